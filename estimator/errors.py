@@ -1,0 +1,33 @@
+"""The errors that this package raises on purpose. Each message says what is wrong and the way out."""
+
+
+class EstimatorError(Exception):
+    """A failure that its message explains in full, so the command line shows no traceback for it."""
+
+
+class ConfigError(EstimatorError, ValueError):
+    """A setting, in Python or in YAML, is wrong or does not fit the run that is on disk."""
+
+
+class DataError(EstimatorError, ValueError):
+    """The input is missing, damaged or not what the model was told to expect."""
+
+
+class NotFittedError(EstimatorError, ValueError, AttributeError):
+    """Weights were needed before any were trained."""
+
+
+class CheckpointError(EstimatorError, RuntimeError):
+    """A checkpoint cannot be written or read."""
+
+
+class EndOfInput(Exception):
+    """A Step has no batch left. It is not StopIteration, which any generator on the way up would swallow."""
+
+
+class Interrupted(SystemExit):
+    """Training saved and stopped because of a signal. Uncaught, it exits with 128 plus the signal's number."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(128 + signum)
+        self.signum = signum
