@@ -1,0 +1,130 @@
+"""Finding checkpoints in a model_dir. Nothing here writes, so all of it is safe beside a live run."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from estimator import storage
+from estimator.checkpoints import format
+from estimator.checkpoints.format import Checkpoint, Damaged, Manifest
+from estimator.errors import CheckpointError, NotFittedError
+from estimator.storage import PathArg
+
+SET_ASIDE_PREFIX = "damaged-"
+
+_log = logging.getLogger(__name__)
+
+
+def folders(model_dir: Path) -> list[Path]:
+    """Returns every folder that is named like a checkpoint, whatever it holds, oldest first."""
+    steps = sorted(step for name in storage.names_in(model_dir) if (step := format.step_of(name)) is not None)
+    return [model_dir / format.folder_name(step) for step in steps]
+
+
+def is_committed(folder: Path) -> bool:
+    """Tells a checkpoint, even a damaged one, from a save or a deletion that is under way or was cut short."""
+    names = storage.names_in(folder)
+    return format.MANIFEST in names or (format.MARKER not in names and any(map(format.is_ours, names)))
+
+
+def manifests(model_dir: Path) -> Iterator[tuple[Path, Manifest]]:
+    """Yields the checkpoints whose manifest is sound, newest first."""
+    for folder in reversed(folders(model_dir)):
+        with contextlib.suppress(Damaged, NotADirectoryError):
+            manifest = format.read_manifest(folder)
+            if manifest.step == format.step_of(folder.name):  # Otherwise it is someone's renamed copy.
+                yield folder, manifest
+
+
+def _complete(model_dir: PathArg) -> Iterator[tuple[Path, Manifest]]:
+    for folder, manifest in manifests(storage.resolve(model_dir)):
+        with contextlib.suppress(FileNotFoundError):
+            if all((folder / name).stat().st_size == file["bytes"] for name, file in manifest.files.items()):
+                yield folder, manifest
+
+
+def list_checkpoints(model_dir: PathArg) -> list[Path]:
+    """Returns the complete checkpoints, oldest first. Their checksums are verified when they are loaded."""
+    return [folder for folder, _ in _complete(model_dir)][::-1]
+
+
+def latest_checkpoint(model_dir: PathArg) -> Path | None:
+    """Returns the complete checkpoint with the highest step, or None if there is none.
+
+    A save that is under way or was cut short is never returned, so this is safe to call during training.
+    """
+    for _ in range(2):  # A live run may replace its only checkpoint between the listing and the look inside.
+        for folder, _manifest in _complete(model_dir):
+            return folder
+    return None
+
+
+def pinned_checkpoints(model_dir: PathArg) -> dict[str, Path]:
+    """Returns the checkpoints that the latest one pins, such as `best`, by name."""
+    for folder, manifest in _complete(model_dir):
+        pins = {name: folder.with_name(format.folder_name(step)) for name, step in manifest.pins.items()}
+        return {name: path for name, path in pins.items() if path.exists()}
+    return {}
+
+
+def read_newest(
+    model_dir: Path, only: tuple[str, ...] | None = None, *, pin: str | None = None
+) -> tuple[Checkpoint | None, list[Path]]:
+    """Returns the newest checkpoint that verifies, and the damaged ones that were passed over with a warning.
+
+    With `pin`, only checkpoints that were pinned under that name are considered. If there are checkpoints but none is
+    good, that is an error, so that damage never leads to a fresh start.
+    """
+    while True:
+        listed = folders(model_dir)
+        pinned = {manifest.pins.get(pin) for _, manifest in manifests(model_dir)} if pin else None
+        problems: dict[Path, Damaged] = {}
+        found = None
+        for folder in reversed(listed):
+            step = format.step_of(folder.name)
+            if (pinned is not None and step not in pinned) or not is_committed(folder):
+                continue
+            try:
+                checkpoint = format.read(folder, only)
+            except Damaged as problem:
+                if is_committed(folder):  # Otherwise a live run has just rotated it away.
+                    problems[folder] = problem
+                continue
+            if checkpoint.manifest.step == step:
+                found = checkpoint
+                break
+        if found or folders(model_dir) == listed:
+            break
+    if found:
+        for reason in problems.values():
+            _log.warning("A checkpoint is damaged: %s. Using step %d instead.", reason, found.manifest.step)
+    elif problems:
+        raise CheckpointError(
+            f"No {pin + ' ' if pin else ''}checkpoint in {model_dir} is readable: "
+            f"{'; '.join(map(str, problems.values()))}. "
+            "Restore one from a backup, or use a new model_dir to start again."
+        )
+    return found, list(problems)
+
+
+def read_named(model_dir: Path, which: PathArg, only: tuple[str, ...] | None = None) -> Checkpoint:
+    """Reads a pin of `model_dir` such as "best", a checkpoint's folder, or the latest checkpoint of any model_dir."""
+    if isinstance(which, str) and (which == "best" or which in pinned_checkpoints(model_dir)):
+        checkpoint, _ = read_newest(model_dir, only, pin=which)
+        if checkpoint is None:
+            pins = ", ".join(pinned_checkpoints(model_dir)) or "none; a ValidationMonitor pins the best"
+            raise NotFittedError(f"No checkpoint in {model_dir} is pinned as {which!r} (pins: {pins}).")
+        return checkpoint
+    return read_path(which, only)
+
+
+def read_path(path: PathArg, only: tuple[str, ...] | None = None) -> Checkpoint:
+    """Reads a checkpoint's folder, or the latest checkpoint of a model_dir."""
+    folder = storage.resolve(path)
+    if is_committed(folder) and not folders(folder):
+        return format.read(folder, only)
+    checkpoint, _ = read_newest(folder, only)
+    if checkpoint is None:
+        raise NotFittedError(f"There is no checkpoint at {folder}.")
+    return checkpoint

@@ -1,0 +1,202 @@
+"""One checkpoint on disk: a folder of safetensors files, and a manifest that commits them.
+
+A save has one moment of commitment, the appearance of `manifest.json`. While a folder is being filled or emptied it
+holds a marker file, which tells the remains of a killed process (cleared without a word) from a checkpoint that has
+lost its manifest (damage, to be reported and kept).
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import fastcrc
+import numpy as np
+import safetensors.numpy
+
+from estimator import storage
+from estimator.checkpoints import tree
+from estimator.errors import CheckpointError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+MARKER = ".incomplete"
+VARIABLES, OPTIMIZER, MODEL = "variables", "optimizer", "model"
+
+_FOLDER = re.compile(r"ckpt-(\d{8}|[1-9]\d{8,})")
+_PART = re.compile(r"(variables|optimizer|model|(rank|ps)-\d+)\.safetensors")
+_SCRATCH = re.compile(rf"\.tmp\w{{6}}|\.{MANIFEST}{storage.TEMPORARY_SUFFIX}")  # The first is safetensors' own.
+_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
+    f"{letter}{bits}": f"{kind}{bits}"
+    for letter, kind in [("F", "float"), ("I", "int"), ("U", "uint")]
+    for bits in (8, 16, 32, 64)
+}
+
+
+class Damaged(CheckpointError):
+    """A checkpoint is not as it was written. An older one may still serve."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    step: int
+    pins: dict[str, int] = dataclasses.field(default_factory=dict)  # Such as {"best": 250}.
+    scheduled: bool = True  # False if it was saved only to be pinned.
+    milestone: bool = False  # Kept for good by keep_checkpoint_every_n_hours.
+    sections: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON that belongs to other modules.
+    files: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # Size and checksum by file name.
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The content of one safetensors file: arrays, and the skeleton that nests them unless they are a flat dict."""
+
+    arrays: tree.Arrays
+    skeleton: Any = None
+
+    @classmethod
+    def of(cls, state: Any, owner: str) -> "Part":
+        skeleton, arrays = tree.split(state, owner)
+        return cls(arrays, skeleton)
+
+    def state(self) -> Any:
+        return self.arrays if self.skeleton is None else tree.join(self.skeleton, self.arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    manifest: Manifest
+    parts: Mapping[str, Part]  # Arrays that were read from disk are read-only views of their file.
+    path: Path | None = None
+
+
+def folder_name(step: int) -> str:
+    return f"ckpt-{step:08d}"
+
+
+def step_of(name: str) -> int | None:
+    """Returns the step in a checkpoint folder's name, or None for any other name."""
+    match = _FOLDER.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def is_ours(file_name: str) -> bool:
+    return file_name in (MANIFEST, MARKER) or bool(_PART.fullmatch(file_name) or _SCRATCH.fullmatch(file_name))
+
+
+def write(folder: Path, checkpoint: Checkpoint) -> Manifest:
+    """Writes and commits a checkpoint whose arrays are contiguous. A failure leaves nothing behind."""
+    if taken := [name for name in storage.names_in(folder) if is_ours(name)]:
+        raise FileExistsError(f"{folder} already holds {taken[0]}, which this run did not write")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MARKER).write_bytes(b"")
+        files = {}
+        for name, part in checkpoint.parts.items():
+            path = folder / f"{name}.safetensors"
+            size, crc = storage.write_with(functools.partial(_write_part, part), path, fastcrc.crc32.iscsi)
+            files[path.name] = {"bytes": size, "crc32c": crc}
+        manifest = dataclasses.replace(checkpoint.manifest, files=files)
+        fields = {"format": FORMAT, **dataclasses.asdict(manifest)}
+        storage.write_atomically(folder / MANIFEST, json.dumps(fields | {"crc32c": _crc(fields)}, indent=1).encode())
+        (folder / MARKER).unlink()
+        storage.sync(folder.parent)
+    except OSError:
+        with contextlib.suppress(OSError):
+            delete(folder)
+        raise
+    return manifest
+
+
+def delete(folder: Path) -> None:
+    """Removes the files that a save writes, and then the folder unless someone has put other files in it."""
+    if (folder / MANIFEST).exists():
+        (folder / MARKER).write_bytes(b"")
+        (folder / MANIFEST).unlink()
+    for name in sorted(filter(is_ours, storage.names_in(folder)), key=lambda name: name == MARKER):
+        (folder / name).unlink()
+    if folder.exists() and not storage.names_in(folder):
+        folder.rmdir()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        intact = fields.pop("crc32c") == _crc(fields)
+        version = fields.pop("format")
+    except FileNotFoundError:
+        raise Damaged(f"{folder} has no {MANIFEST}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise Damaged(f"{folder / MANIFEST} is not a manifest") from None
+    # Before the checksum, which a later format may compute in another way. Mistaking such a checkpoint for a damaged
+    # one would quietly roll the run back.
+    if isinstance(version, int) and version > FORMAT:
+        raise CheckpointError(
+            f"{folder} is in checkpoint format {version}, and this release reads up to format {FORMAT}. "
+            "Upgrade estimator-kit."
+        )
+    try:
+        manifest = Manifest(**fields)
+        intact = intact and all(isinstance(step, int) for step in (manifest.step, *manifest.pins.values()))
+        strays = [name for name in manifest.files if not _PART.fullmatch(name)]
+    except (TypeError, AttributeError):
+        intact = False
+    if not intact:
+        raise Damaged(f"{folder / MANIFEST} does not match its checksum")
+    if strays:
+        raise Damaged(f"{folder / MANIFEST} names {strays[0]!r}, which is not a checkpoint's file")
+    return manifest
+
+
+def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = True) -> Checkpoint:
+    """Opens all parts of a checkpoint, or `only` some. Without `verify`, sizes are checked but no tensor is read."""
+    manifest = read_manifest(folder)
+    parts = {}
+    for file_name, expected in manifest.files.items():
+        name, path = file_name.removesuffix(".safetensors"), folder / file_name
+        if only is not None and name not in only:
+            continue
+        try:
+            content = storage.view(path)
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing") from None
+        if len(content) != expected["bytes"]:
+            raise Damaged(f"{path} has {len(content)} bytes instead of {expected['bytes']}")
+        if verify and fastcrc.crc32.iscsi(content) != expected["crc32c"]:
+            raise Damaged(f"{path} does not match its checksum")
+        try:
+            parts[name] = _view_part(content)
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"{path} is not a safetensors file") from None
+    return Checkpoint(manifest, parts, folder)
+
+
+def _crc(fields: dict[str, Any]) -> int:
+    return fastcrc.crc32.iscsi(json.dumps(fields, sort_keys=True).encode())
+
+
+def _write_part(part: Part, path: Path) -> None:
+    metadata = None if part.skeleton is None else {"skeleton": json.dumps(part.skeleton)}
+    try:
+        safetensors.numpy.save_file(part.arrays, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+def _view_part(content: memoryview) -> Part:
+    """Lays arrays over a file's bytes. The library's loader would copy them all, doubling a restore's memory."""
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(bytes(content[8:start]))
+    skeleton = json.loads(header.pop("__metadata__", {}).get("skeleton", "null"))
+    arrays = {}
+    for name, entry in header.items():
+        if entry["dtype"] == "BF16":
+            import ml_dtypes  # noqa: F401  Importing it teaches NumPy the type.
+        count, offset = math.prod(entry["shape"]), start + entry["data_offsets"][0]
+        arrays[name] = np.frombuffer(content, _DTYPES[entry["dtype"]], count, offset).reshape(entry["shape"])
+    return Part(arrays, skeleton)

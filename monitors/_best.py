@@ -1,0 +1,20 @@
+"""The best value of a metric so far, for the monitors that stop early."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+def read_metric(owner: object, metrics: Mapping[str, Any], name: str) -> float:
+    if name not in metrics:
+        raise ValueError(
+            f"{type(owner).__name__} watches the metric {name!r}, but the evaluation gave: {', '.join(metrics)}."
+        )
+    return float(metrics[name])
+
+
+def improves(value: float, best: float | None, minimize: bool, min_delta: float = 0) -> bool:
+    """Ties do not improve, and neither does a value that is not finite."""
+    if not math.isfinite(value):
+        return False
+    return best is None or (best - value if minimize else value - best) > min_delta

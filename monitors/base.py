@@ -1,0 +1,99 @@
+"""The hooks through which a monitor sees a run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from monitors.session import Session
+
+
+class BaseMonitor:
+    """Sees every step. Subclasses override the hooks they need and call `super()` in them.
+
+    Settings belong in the constructor, and only what the monitor has learned in `state_dict`. Then a rerun remembers
+    the past and obeys today's settings.
+    """
+
+    run_on_all_workers = False  # Otherwise only the chief runs it.
+    stop_reason: str | None = None  # Set it before asking to stop, to tell the user why.
+    session: Session  # Bound before `begin`.
+    estimator: Any = None
+
+    _begun = False
+    _max_steps: int | None = None
+    _current_step: int | None = None
+    _current_epoch: int | None = None
+
+    def set_estimator(self, estimator: Any) -> None:
+        if estimator is None:
+            raise ValueError(f"{type(self).__name__}.set_estimator needs an estimator, but got None.")
+        self.estimator = estimator
+
+    def begin(self, max_steps: int | None = None) -> None:
+        """Called before the first step, with the step at which training will end if that is known."""
+        if self._begun:
+            raise ValueError(f"{type(self).__name__}.begin was called twice without end.")
+        self._begun, self._max_steps, self._current_step = True, max_steps, None
+
+    def step_begin(self, step: int) -> Sequence[str] | None:
+        """Returns the names of the variables and outputs that `step_end` should find in its `output`."""
+        if self._current_step is not None:
+            raise ValueError(f"Step {step} began before step {self._current_step} ended.")
+        if step < 0 or (self._max_steps is not None and step > self._max_steps):
+            raise ValueError(f"Step {step} is outside the run, which has max_steps={self._max_steps}.")
+        self._current_step = step
+        return []
+
+    def step_end(self, step: int, output: Mapping[str, Any]) -> bool | None:
+        """Returns True to stop training once every monitor has seen this step."""
+        if self._current_step != step and self._current_step is not None:
+            raise ValueError(f"Step {step} ended, but it was step {self._current_step} that began.")
+        self._current_step = None
+        return False
+
+    def post_step(self, step: int, session: Session) -> None:
+        """Called after every monitor's `step_end`."""
+
+    def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> bool | None:
+        """Called with every evaluation that any monitor makes. Returns True to stop training."""
+        return False
+
+    def before_save(self, step: int) -> None:
+        """Called before each checkpoint is taken. Raising prevents it."""
+
+    def end(self, session: Session | None = None) -> None:
+        """Called once after `begin`, even if training failed."""
+        if not self._begun:
+            raise ValueError(f"{type(self).__name__}.end was called without begin.")
+        self._begun, self._max_steps, self._current_step = False, None, None
+
+    def epoch_begin(self, epoch: int) -> None:
+        """For loops of your own; `fit` counts steps and never calls it."""
+        if self._current_epoch is not None:
+            raise ValueError(f"Epoch {epoch} began before epoch {self._current_epoch} ended.")
+        self._current_epoch = epoch
+
+    def epoch_end(self, epoch: int) -> None:
+        if self._current_epoch != epoch:
+            raise ValueError(f"Epoch {epoch} ended, but it was epoch {self._current_epoch} that began.")
+        self._current_epoch = None
+
+    def check_peers(self, monitors: Sequence["BaseMonitor"]) -> None:
+        """Called with all the monitors of a run before it starts, to refuse a combination that cannot work."""
+
+    def would_stop(self, step: int) -> bool | None:
+        """Asked on a rerun, with state loaded, if this monitor ended the last run: would today's settings stop too?
+
+        With None, the stop stands unless one of the monitor's constructor arguments has changed.
+        """
+        return None
+
+    @property
+    def state_key(self) -> str:
+        """Files this monitor's state in a checkpoint. It should say what is measured, and hold no other setting."""
+        return type(self).__name__
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Called before `begin`."""

@@ -1,0 +1,72 @@
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from monitors._best import improves, read_metric
+from monitors._common import check_count
+from monitors.base import BaseMonitor
+from monitors.validation import ValidationMonitor
+
+_log = logging.getLogger(__name__)
+
+
+class EarlyStopping(BaseMonitor):
+    """Stops after `patience` evaluations in a row have not improved `metric` by more than `min_delta`.
+
+    It listens to the evaluations called `name`, which a ValidationMonitor or a monitor of your own must make.
+    """
+
+    def __init__(
+        self,
+        metric: str = "loss",
+        *,
+        patience: int,
+        minimize: bool = True,
+        min_delta: float = 0,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        check_count(self, "patience", patience, least=1)
+        if not min_delta >= 0:
+            raise ValueError(f"EarlyStopping: min_delta must be 0 or more, but is {min_delta!r}.")
+        self.metric, self.patience, self.minimize = metric, patience, minimize
+        self.min_delta, self.name = min_delta, name
+        self.best_step: int | None = None
+        self.best_value: float | None = None
+        self._waited = 0
+
+    def check_peers(self, monitors: Sequence[BaseMonitor]) -> None:
+        names = [peer.name for peer in monitors if isinstance(peer, ValidationMonitor)]
+        if self.name in names:
+            return
+        problem = (
+            f"EarlyStopping listens to evaluations with name={self.name!r}, but no ValidationMonitor makes them "
+            f"(validators' names: {names or 'there are none'})."
+        )
+        if all(type(peer).__module__.startswith(("monitors.", "estimator.")) for peer in monitors):
+            raise ValueError(f"{problem} Add one, or correct the name.")
+        _log.warning("%s It will never stop training unless one of your own monitors does.", problem)
+
+    def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> bool:
+        if name != self.name:
+            return False
+        value = read_metric(self, metrics, self.metric)
+        if improves(value, self.best_value, self.minimize, self.min_delta):
+            self.best_step, self.best_value, self._waited = step, value, 0
+        else:
+            self._waited += 1
+        self.stop_reason = f"stopped early: {self.metric} has not improved for {self._waited} evaluations"
+        return self.would_stop(step)
+
+    def would_stop(self, step: int) -> bool:
+        return self._waited >= self.patience
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__name__}({self.name or ''}:{'min' if self.minimize else 'max'} {self.metric})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_step": self.best_step, "best_value": self.best_value, "waited": self._waited}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best_step, self.best_value, self._waited = state["best_step"], state["best_value"], state["waited"]

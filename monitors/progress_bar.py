@@ -1,0 +1,70 @@
+import sys
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from monitors.base import BaseMonitor
+from monitors.session import Session
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_REDRAW_SECS = 0.1
+
+
+class ProgressBar(BaseMonitor):
+    """Shows progress on stderr: a live bar on a terminal, and elsewhere a plain line every `log_secs` seconds."""
+
+    def __init__(self, *, log_secs: float = 10) -> None:
+        super().__init__()
+        self.log_secs = log_secs
+        self._bar: Progress | None = None
+        self._due = self._started = 0.0
+        self._first_step = 0
+        self._loss = self._validation = ""
+
+    def begin(self, max_steps: int | None = None) -> None:
+        super().begin(max_steps)
+        self._first_step, self._started = self.session.global_step, time.monotonic()
+        self._due, self._loss, self._validation = 0.0, "", ""
+        if sys.stderr.isatty():
+            from rich import console, progress
+
+            self._bar = progress.Progress(
+                progress.BarColumn(bar_width=20),
+                progress.TextColumn("{task.description}", markup=False),
+                progress.TimeRemainingColumn(),
+                console=console.Console(stderr=True),
+                auto_refresh=False,
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._bar.add_task("", total=max_steps, completed=self._first_step)
+            self._bar.start()
+
+    def step_end(self, step: int, output: Mapping[str, Any]) -> None:
+        BaseMonitor.step_end(self, step, output)
+        if (now := time.monotonic()) >= self._due or step == self._max_steps:
+            self._due = now + (_REDRAW_SECS if self._bar else self.log_secs)
+            self._loss = f"  loss {float(output['loss']):.4g}"
+            self._show(step)
+
+    def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> None:
+        shown = [key for key in metrics if key not in ("global_step", "examples")][:2]
+        self._validation = f"  {name or 'validation'}: " + " ".join(f"{key} {metrics[key]:.4g}" for key in shown)
+
+    def end(self, session: Session | None = None) -> None:
+        super().end(session)
+        if self._bar:
+            self._show(self.session.global_step)
+            self._bar.stop()
+            self._bar = None
+
+    def _show(self, step: int) -> None:
+        total = f"/{self._max_steps:,}" if self._max_steps else ""
+        done = step - self._first_step
+        rate = f"  {done / (time.monotonic() - self._started):,.1f} steps/s" if done > 1 else ""
+        line = f"step {step:,}{total}{self._loss}{self._validation}"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=step, description=line, refresh=True)
+        else:
+            print(line + rate, file=sys.stderr, flush=True)

@@ -1,0 +1,53 @@
+"""All that a monitor may see of a run, or ask of it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+
+class Session(Protocol):
+    @property
+    def model_dir(self) -> Path: ...
+
+    @property
+    def global_step(self) -> int:
+        """The number of steps done."""
+
+    @property
+    def is_chief(self) -> bool: ...
+
+    def variable_names(self, *, trainable_only: bool = False) -> list[str]: ...
+
+    def variable(self, name: str) -> np.ndarray:
+        """Returns a copy of a variable's present value."""
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        input_fn: Callable[[], Iterable[Any]] | None = None,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        metrics: Any = None,
+        name: str | None = None,
+    ) -> dict[str, Any]:
+        """Evaluates the live weights, charts the result, and passes it to every monitor's `evaluation_end`."""
+
+    def write_scalars(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None: ...
+
+    def write_text(self, tag: str, text: str) -> None:
+        """Shows `text` verbatim in TensorBoard."""
+
+    def request_checkpoint(self, keep_as: str | None = None) -> None:
+        """Asks for a save once every monitor has seen this step. `keep_as` pins it until that name is used again."""
+
+    def withhold_checkpoints(self) -> None:
+        """Declares the live weights unfit to keep, so that this `fit` saves nothing more."""
+
+    def profile(self) -> Mapping[str, float]:
+        """Turns timing on, if called from `begin`, and returns the seconds spent in each phase so far."""

@@ -1,0 +1,41 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from monitors.every_n import EveryN
+from monitors.nan_loss import CULPRIT, GUARD
+
+
+class SummarySaver(EveryN):
+    """Charts the loss, the learning rate and whatever the model logs, every `save_steps` steps.
+
+    `summary_op` names further outputs or variables to chart: a single number as a curve, an array as a histogram.
+    With `histograms`, every trainable variable gets one.
+    """
+
+    def __init__(
+        self, summary_op: str | Sequence[str] | None = None, save_steps: int = 100, *, histograms: bool = False
+    ) -> None:
+        super().__init__(save_steps)
+        self.save_steps, self.histograms = save_steps, histograms
+        self.summary_op = [summary_op] if isinstance(summary_op, str) else list(summary_op or ())
+
+    def every_n_step_begin(self, step: int) -> list[str]:
+        return self.summary_op + (self.session.variable_names(trainable_only=True) if self.histograms else [])
+
+    def every_n_step_end(self, step: int, output: Mapping[str, Any]) -> None:
+        wanted = self.every_n_step_begin(step)
+        variables = self.session.variable_names()
+        scalars = {}
+        for name in output:
+            if name in (GUARD, CULPRIT) or (name in variables and name not in wanted):
+                continue
+            value = np.asarray(output[name])
+            if value.dtype.kind in "OSU":
+                continue
+            if value.size == 1:
+                scalars[name] = float(value.item())
+            elif name in wanted:
+                self.session.write_histogram(step, name, value)
+        self.session.write_scalars(step, scalars)

@@ -1,0 +1,114 @@
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from monitors._best import improves, read_metric
+from monitors._common import check_count
+from monitors.base import BaseMonitor
+from monitors.every_n import EveryN
+
+_log = logging.getLogger(__name__)
+
+
+class ValidationMonitor(EveryN):
+    """Evaluates the live weights every `every_n_steps`, and pins the best as "best" (or "best_<name>").
+
+    `early_stopping_rounds` counts steps, not evaluations: training stops at the first evaluation that comes at least
+    that many steps after the best one.
+    """
+
+    run_on_all_workers = True
+
+    def __init__(
+        self,
+        x: Any = None,
+        y: Any = None,
+        input_fn: Callable[[], Iterable[Any]] | None = None,
+        batch_size: int | None = None,
+        eval_steps: int | None = None,
+        every_n_steps: int = 100,
+        metrics: Sequence[str] | Mapping[str, Any] | None = None,
+        early_stopping_rounds: int | None = None,
+        early_stopping_metric: str = "loss",
+        early_stopping_metric_minimize: bool = True,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(every_n_steps, first_n_steps=0)
+        if (x is None) == (input_fn is None):
+            raise ValueError("ValidationMonitor needs either x or input_fn.")
+        if early_stopping_rounds is not None:
+            check_count(self, "early_stopping_rounds", early_stopping_rounds)
+            if early_stopping_rounds < every_n_steps:
+                _log.warning(
+                    "early_stopping_rounds=%d counts steps, and validation runs every %d, so one evaluation without "
+                    "improvement stops training. To count evaluations, use EarlyStopping(patience=...).",
+                    early_stopping_rounds,
+                    every_n_steps,
+                )
+        self.x, self.y, self.input_fn, self.batch_size = x, y, input_fn, batch_size
+        self.eval_steps, self.metrics, self.name = eval_steps, metrics, name
+        self.early_stopping_rounds = early_stopping_rounds
+        self.early_stopping_metric = early_stopping_metric
+        self.early_stopping_metric_minimize = early_stopping_metric_minimize
+        self.early_stopped = False
+        self.best_step: int | None = None
+        self.best_value: float | None = None
+        self.best_metrics: dict[str, Any] | None = None
+        self._first_step: int | None = None  # Patience runs from here while no value has been finite.
+
+    def check_peers(self, monitors: Sequence[BaseMonitor]) -> None:
+        if sum(isinstance(peer, ValidationMonitor) and peer.name == self.name for peer in monitors) > 1:
+            raise ValueError(
+                f"Two ValidationMonitors have name={self.name!r}, so they would share one curve and one best "
+                "checkpoint. Give each its own name."
+            )
+
+    def begin(self, max_steps: int | None = None) -> None:
+        super().begin(max_steps)
+        self.early_stopped = False
+
+    def every_n_step_end(self, step: int, output: Mapping[str, Any]) -> bool:
+        metrics = self.session.evaluate(
+            self.x,
+            self.y,
+            self.input_fn,
+            batch_size=self.batch_size,
+            steps=self.eval_steps,
+            metrics=self.metrics,
+            name=self.name,
+        )
+        value = read_metric(self, metrics, self.early_stopping_metric)
+        self._first_step = self._first_step or step
+        if improves(value, self.best_value, self.early_stopping_metric_minimize):
+            self.best_step, self.best_value, self.best_metrics = step, value, metrics
+            self.session.request_checkpoint(keep_as=f"best_{self.name}" if self.name else "best")
+        self.early_stopped = self.would_stop(step)
+        if self.early_stopped:
+            since = self.best_step or self._first_step
+            self.stop_reason = f"stopped early: {self.early_stopping_metric} has not improved since step {since}"
+        return self.early_stopped
+
+    def would_stop(self, step: int) -> bool:
+        since = self.best_step or self._first_step
+        rounds = self.early_stopping_rounds
+        return rounds is not None and since is not None and step - since >= rounds
+
+    @property
+    def state_key(self) -> str:
+        goal = "min" if self.early_stopping_metric_minimize else "max"
+        return f"{type(self).__name__}({self.name or ''}:{goal} {self.early_stopping_metric})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "best_step": self.best_step,
+            "best_value": self.best_value,
+            "best_metrics": self.best_metrics,
+            "first_step": self._first_step,
+            "early_stopped": self.early_stopped,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.best_step, self.best_value = state["best_step"], state["best_value"]
+        self.best_metrics, self._first_step = state["best_metrics"], state["first_step"]
+        self.early_stopped = state["early_stopped"]
