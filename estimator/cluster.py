@@ -1,0 +1,134 @@
+"""TF_CONFIG: which processes make up a run, and which of them this one is.
+
+Both dialects are read: the older names its chief `master`, the newer names it `chief` and may add an `evaluator`.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from estimator.errors import ConfigError
+
+__all__ = ["Cluster", "Task", "read_tf_config", "task_index"]
+
+_TRAINING_ROLES = ("chief", "master", "worker")  # In order of rank.
+_ROLES = (*_TRAINING_ROLES, "ps", "evaluator")
+_EXAMPLE = '{"cluster": {"chief": ["host0:2222"], "worker": ["host1:2222"]}, "task": {"type": "worker", "index": 0}}'
+
+
+class Task(NamedTuple):
+    """One process of a cluster."""
+
+    type: str
+    id: int
+    address: str
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The addresses of each job, and this process's place among them. The default is one process on its own."""
+
+    jobs: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    task_type: str | None = None
+    task_id: int = 0
+    environment: str = "local"
+
+    def __post_init__(self) -> None:
+        for role in [*self.jobs, self.task_type]:
+            if role is not None and role not in _ROLES:
+                raise ConfigError(f"TF_CONFIG names the unknown role {role!r}. The roles are {', '.join(_ROLES)}.")
+        if self.task_id < 0:
+            raise ConfigError(f"TF_CONFIG's task index is {self.task_id}, but tasks are numbered from 0.")
+        if self.jobs:
+            self._check_chief()
+            self._check_task()
+
+    @classmethod
+    def from_tf_config(cls, tf_config: Mapping[str, Any]) -> "Cluster":
+        """Builds the cluster that a decoded TF_CONFIG describes."""
+        jobs = _section(tf_config, "cluster")
+        for job, addresses in jobs.items():
+            if not isinstance(addresses, list) or not all(isinstance(a, str) and a for a in addresses):
+                raise ConfigError(f'TF_CONFIG\'s job {job!r} must be a list such as ["host:2222"], not {addresses!r}.')
+        return cls(
+            jobs={job: tuple(addresses) for job, addresses in jobs.items() if addresses},
+            task_type=_section(tf_config, "task").get("type") or None,
+            task_id=task_index(tf_config),
+            environment=tf_config.get("environment") or "local",
+        )
+
+    @property
+    def workers(self) -> list[Task]:
+        """The tasks that train, the chief first. Empty without a cluster."""
+        return [Task(job, i, address) for job in _TRAINING_ROLES for i, address in enumerate(self.jobs.get(job, ()))]
+
+    @property
+    def rank(self) -> int | None:
+        """This process's position in `workers`, or None if it is a parameter server or an evaluator."""
+        if self.task_type not in (None, *_TRAINING_ROLES):
+            return None
+        follows_chief = self.task_type == "worker" and ("chief" in self.jobs or "master" in self.jobs)
+        return self.task_id + follows_chief
+
+    @property
+    def is_chief(self) -> bool:
+        """True for exactly one task: the `chief` or `master` if there is one, else worker 0."""
+        return self.rank == 0
+
+    @property
+    def address(self) -> str | None:
+        """This process's `host:port`, or None if the cluster does not list it."""
+        return self.jobs[self.task_type][self.task_id] if self.task_type in self.jobs else None
+
+    def _check_chief(self) -> None:
+        chiefs = [task.address for task in self.workers if task.type != "worker"]
+        if len(chiefs) > 1:
+            raise ConfigError(
+                f"TF_CONFIG lists {len(chiefs)} chief or master tasks ({', '.join(chiefs)}), but a cluster has one. "
+                "List the others under 'worker'."
+            )
+        if not self.workers:
+            raise ConfigError(f"TF_CONFIG's jobs are {list(self.jobs)}, so nothing trains. Add a 'chief' or 'worker'.")
+
+    def _check_task(self) -> None:
+        if self.task_type is None:
+            if len(self.workers) > 1 or self.task_id:
+                raise ConfigError(f"TF_CONFIG has a cluster but no task type for this process. Example: {_EXAMPLE}")
+        elif self.task_type in self.jobs:
+            if self.task_id >= (size := len(self.jobs[self.task_type])):
+                raise ConfigError(
+                    f"TF_CONFIG's task index is {self.task_id}, but the job {self.task_type!r} has {size} task(s), "
+                    "numbered from 0."
+                )
+        elif self.task_type != "evaluator":  # Nobody connects to an evaluator, so it needs no address.
+            raise ConfigError(f"TF_CONFIG's task type {self.task_type!r} is not among its jobs, {list(self.jobs)}.")
+
+
+def read_tf_config() -> dict[str, Any]:
+    """Decodes the TF_CONFIG environment variable. Unset or blank, it counts as `{}`."""
+    text = os.environ.get("TF_CONFIG", "").strip() or "{}"
+    try:
+        tf_config = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"TF_CONFIG is not valid JSON ({error}): {text!r}. Example: {_EXAMPLE}") from None
+    if not isinstance(tf_config, dict):
+        raise ConfigError(f"TF_CONFIG must be a JSON object, not {text!r}. Example: {_EXAMPLE}")
+    return tf_config
+
+
+def task_index(tf_config: Mapping[str, Any]) -> int:
+    """Returns the task's index, 0 by default. Launchers that fill in a template often write it as a string."""
+    index = _section(tf_config, "task").get("index")
+    try:
+        return 0 if index is None else int(str(index))
+    except ValueError:
+        raise ConfigError(f"TF_CONFIG's task index must be a whole number, not {index!r}.") from None
+
+
+def _section(tf_config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    section = tf_config.get(key) or {}
+    if not isinstance(section, dict):
+        raise ConfigError(f"TF_CONFIG's {key!r} must be a JSON object, not {section!r}. Example: {_EXAMPLE}")
+    return section

@@ -1,0 +1,177 @@
+"""RunConfig: how a run is carried out, as opposed to what it computes."""
+
+import copy
+import os
+from dataclasses import KW_ONLY, dataclass, field, fields
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from estimator.cluster import Cluster, read_tf_config, task_index
+from estimator.errors import ConfigError
+
+__all__ = ["RunConfig", "RuntimeSettings"]
+
+
+class _Unset:
+    """Tells an omitted `save_checkpoints_secs` from None, which turns timed saves off."""
+
+    def __repr__(self) -> str:
+        return "<600 unless steps are given>"
+
+
+_UNSET: Any = _Unset()
+
+
+@dataclass(frozen=True)
+class RuntimeSettings:
+    """Threads, placement logging and GPU share, under TensorFlow's names. 0 threads leaves the choice to libraries."""
+
+    log_device_placement: bool
+    inter_op_parallelism_threads: int
+    intra_op_parallelism_threads: int
+    per_process_gpu_memory_fraction: float
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """The settings of a run, and its cluster as TF_CONFIG gave it at construction. Immutable: see `replace`.
+
+    Args:
+        master: This task's address. None takes it from TF_CONFIG.
+        num_cores: The most threads that numerical libraries may use; 0 sets no limit.
+        log_device_placement: Whether to log where each variable lives.
+        gpu_memory_fraction: The share of a GPU's memory that this process may take.
+        tf_random_seed: Seeds initial weights, shuffling and dropout. None draws a seed, which reruns reuse.
+        save_summary_steps: Steps between TensorBoard summaries; None or 0 writes none.
+        save_checkpoints_secs: Seconds between checkpoints; 600 unless `save_checkpoints_steps` is given.
+        save_checkpoints_steps: Steps between checkpoints. At most one of the two intervals may be given.
+        keep_checkpoint_max: How many recent checkpoints to keep; None or 0 keeps all.
+        keep_checkpoint_every_n_hours: Also keeps one checkpoint for good in each such period.
+        evaluation_master: The address to evaluate on.
+        model_dir: Where checkpoints and summaries go. None takes it from TF_CONFIG, if it is there.
+    """
+
+    master: str | None = None
+    num_cores: int = 0
+    log_device_placement: bool = False
+    gpu_memory_fraction: float = 1
+    tf_random_seed: int | None = None
+    save_summary_steps: int | None = 100
+    save_checkpoints_secs: float | None = _UNSET
+    save_checkpoints_steps: int | None = None
+    keep_checkpoint_max: int | None = 5
+    keep_checkpoint_every_n_hours: float = 10000
+    evaluation_master: str = ""
+    _: KW_ONLY
+    model_dir: str | Path | None = None
+    cluster: Cluster = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        tf_config = read_tf_config()
+        self._set(cluster=Cluster.from_tf_config(tf_config))
+        shared_dir = tf_config.get("model_dir")
+        if self.model_dir is None:
+            self._set(model_dir=shared_dir)
+        elif shared_dir is not None and Path(str(shared_dir)) != Path(str(self.model_dir)):
+            raise ConfigError(
+                f"model_dir is {str(self.model_dir)!r} here but {shared_dir!r} in TF_CONFIG. Give only one of them."
+            )
+        self._resolve()
+
+    def replace(self, **changes: Any) -> "RunConfig":
+        """Returns a checked copy with these settings changed. Setting one save interval clears the other."""
+        settings = [f.name for f in fields(self) if f.init]
+        if unknown := [name for name in changes if name not in settings]:
+            raise ConfigError(f"RunConfig has no setting {unknown[0]!r}. Its settings are {', '.join(settings)}.")
+        intervals = ("save_checkpoints_secs", "save_checkpoints_steps")
+        if any(changes.get(name) is not None for name in intervals):
+            changes = dict.fromkeys(intervals) | changes
+        changed = copy.copy(self)  # Not a new RunConfig, which would read TF_CONFIG again.
+        changed._set(**changes)
+        changed._resolve()
+        return changed
+
+    @property
+    def tf_config(self) -> RuntimeSettings:
+        """The resolved run-time settings. Despite the name, this is not the TF_CONFIG variable."""
+        return RuntimeSettings(self.log_device_placement, self.num_cores, self.num_cores, self.gpu_memory_fraction)
+
+    @property
+    def cluster_spec(self) -> dict[str, list[str]]:
+        return {job: list(addresses) for job, addresses in self.cluster.jobs.items()}
+
+    @property
+    def environment(self) -> str:
+        return self.cluster.environment
+
+    @property
+    def is_chief(self) -> bool:
+        return self.cluster.is_chief
+
+    @property
+    def num_ps_replicas(self) -> int:
+        return len(self.cluster.jobs.get("ps", ()))
+
+    @property
+    def num_worker_replicas(self) -> int:
+        """The number of tasks that train, the chief included; 0 without a cluster."""
+        return len(self.cluster.workers)
+
+    @property
+    def task_id(self) -> int:
+        return self.cluster.task_id
+
+    @property
+    def task_type(self) -> str | None:
+        return self.cluster.task_type
+
+    @staticmethod
+    def get_task_id() -> int:
+        """Returns the task index that TF_CONFIG holds now, 0 by default."""
+        return task_index(read_tf_config())
+
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _resolve(self) -> None:
+        if isinstance(self.save_checkpoints_secs, _Unset):
+            self._set(save_checkpoints_secs=600 if self.save_checkpoints_steps is None else None)
+        if self.master is None:
+            has_peers = sum(map(len, self.cluster.jobs.values())) > 1
+            self._set(master=f"grpc://{self.cluster.address}" if has_peers and self.cluster.address else "")
+        for name, (allowed, accepts) in _RULES.items():
+            if not accepts(value := getattr(self, name)):
+                raise ConfigError(f"RunConfig's {name} must be {allowed}, not {value!r}.")
+            if isinstance(value, Real) and not isinstance(value, bool):  # NumPy's scalars cannot be written as JSON.
+                self._set(**{name: int(value) if isinstance(value, Integral) else float(value)})
+        if self.save_checkpoints_secs is not None and self.save_checkpoints_steps is not None:
+            raise ConfigError(
+                f"RunConfig got both save_checkpoints_secs={self.save_checkpoints_secs} and "
+                f"save_checkpoints_steps={self.save_checkpoints_steps}. Give only one of them."
+            )
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+_RULES = {
+    "master": ("a string or None", lambda v: isinstance(v, str)),
+    "num_cores": ("a whole number, 0 or more", _is_count),
+    "log_device_placement": ("True or False", lambda v: isinstance(v, bool)),
+    "gpu_memory_fraction": ("a number above 0 and at most 1", lambda v: _is_positive(v) and v <= 1),
+    "tf_random_seed": ("None or a whole number, 0 or more", lambda v: v is None or _is_count(v)),
+    "save_summary_steps": ("None or a whole number, 0 or more", lambda v: v is None or _is_count(v)),
+    "save_checkpoints_secs": ("None or a number above 0", lambda v: v is None or _is_positive(v)),
+    "save_checkpoints_steps": ("None or a whole number above 0", lambda v: v is None or (_is_count(v) and v > 0)),
+    "keep_checkpoint_max": ("None or a whole number, 0 or more", lambda v: v is None or _is_count(v)),
+    "keep_checkpoint_every_n_hours": ("a number above 0", _is_positive),
+    "evaluation_master": ("a string", lambda v: isinstance(v, str)),
+    "model_dir": ("None or a path", lambda v: v is None or (isinstance(v, str | os.PathLike) and v != "")),
+}

@@ -1,0 +1,107 @@
+"""Learning-rate schedules. A schedule is any function from the step, counted from 1, to a rate."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Integral, Real
+
+from estimator.errors import ConfigError
+
+__all__ = ["Cosine", "Exponential", "Piecewise", "Schedule", "Warmup"]
+
+Schedule = Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class Warmup:
+    """Rises linearly to the first rate of `then` over `steps` steps. `then` follows, from its own step 1."""
+
+    steps: int
+    then: float | Schedule
+
+    def __post_init__(self) -> None:
+        _check_steps("Warmup's steps", self.steps, minimum=0)
+        if not callable(self.then):
+            check_number("Warmup's then", self.then)
+
+    def __call__(self, step: int) -> float:
+        rate = self.then(max(step - self.steps, 1)) if callable(self.then) else self.then
+        return rate * step / self.steps if step < self.steps else rate
+
+
+@dataclass(frozen=True)
+class Cosine:
+    """Follows half a cosine wave from `initial`, at step 1, to `final`, where it stays once `steps` steps are done."""
+
+    initial: float
+    steps: int
+    final: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_number("Cosine's initial", self.initial)
+        check_number("Cosine's final", self.final)
+        _check_steps("Cosine's steps", self.steps)
+
+    def __call__(self, step: int) -> float:
+        progress = min((step - 1) / self.steps, 1.0)
+        return self.final + (self.initial - self.final) * (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass(frozen=True)
+class Exponential:
+    """Starts at `initial` and is multiplied by `factor` every `steps` steps: smoothly, or at once if `staircase`."""
+
+    initial: float
+    steps: int
+    factor: float
+    staircase: bool = False
+
+    def __post_init__(self) -> None:
+        check_number("Exponential's initial", self.initial)
+        check_number("Exponential's factor", self.factor, positive=True)
+        _check_steps("Exponential's steps", self.steps)
+
+    def __call__(self, step: int) -> float:
+        periods = (step - 1) // self.steps if self.staircase else (step - 1) / self.steps
+        return self.initial * self.factor**periods
+
+
+@dataclass(frozen=True)
+class Piecewise:
+    """Is `values[i]` up to and including step `boundaries[i]`, and the last value after the last boundary."""
+
+    boundaries: Sequence[int]
+    values: Sequence[float]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "boundaries", tuple(self.boundaries))
+        object.__setattr__(self, "values", tuple(self.values))
+        for boundary in self.boundaries:
+            _check_steps("Each of Piecewise's boundaries", boundary)
+        for value in self.values:
+            check_number("Each of Piecewise's values", value)
+        if any(earlier >= later for earlier, later in pairwise(self.boundaries)):
+            raise ConfigError(f"Piecewise's boundaries must increase, but they are {list(self.boundaries)}.")
+        if len(self.values) != len(self.boundaries) + 1:
+            raise ConfigError(
+                f"Piecewise needs one more value than boundaries, but got the values {list(self.values)} "
+                f"and the boundaries {list(self.boundaries)}."
+            )
+
+    def __call__(self, step: int) -> float:
+        return self.values[bisect.bisect_left(self.boundaries, step)]
+
+
+def check_number(what: str, value: object, *, positive: bool = False, below: float = math.inf) -> None:
+    """Raises ConfigError unless `value` is a number from 0 (excluded if `positive`) up to, but not at, `below`."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not 0 <= number < below or (positive and number == 0):
+        bounds = ("above 0" if positive else "0 or more") + (f" and below {below}" if below < math.inf else "")
+        raise ConfigError(f"{what} must be a finite number, {bounds}, not {value!r}.")
+
+
+def _check_steps(what: str, value: object, minimum: int = 1) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
+        raise ConfigError(f"{what} must be a whole number, {minimum} or more, not {value!r}.")

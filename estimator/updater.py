@@ -1,0 +1,200 @@
+"""Applies an optimizer's rule to NumPy variables in place, and owns the state that the rule needs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from estimator.errors import CheckpointError, ConfigError
+
+if TYPE_CHECKING:
+    from estimator.optimizers import Optimizer
+
+__all__ = ["Chunk", "Gradients", "SparseRows", "Updater"]
+
+logger = logging.getLogger(__name__)
+
+# A rule makes a dozen passes over five arrays. In pieces of this size, all passes but the first stay in the L2 cache.
+_CHUNK_BYTES = 128 * 1024
+_CACHE_LINE = 64
+
+# Where a gradient stays zero, as for a dead ReLU, moments decay into denormal numbers, on which arithmetic is many
+# times slower. They are zeroed while still this many times the smallest normal number, so few get there in between.
+_FLUSH_EVERY = 64
+_FLUSH_MARGIN = 2.0**20
+
+
+class SparseRows(NamedTuple):
+    """The gradient of a table that is zero but for some rows: `values[i]` adds to row `indices[i]`."""
+
+    indices: np.ndarray
+    values: np.ndarray
+
+    def coalesce(self) -> SparseRows:
+        """Returns the same gradient with sorted, distinct indices. It shares memory if they already are so."""
+        indices, values = np.asarray(self.indices), np.asarray(self.values)
+        if indices.ndim != 1 or indices.shape != values.shape[:1] or (indices.size and indices.dtype.kind not in "iu"):
+            raise ValueError(
+                f"SparseRows needs one integer index for each row of values, but the indices are {indices.dtype} "
+                f"of shape {indices.shape} and the values have shape {values.shape}."
+            )
+        indices = indices.astype(np.intp, copy=False)
+        if (indices[1:] > indices[:-1]).all():
+            return SparseRows(indices, values)
+        order = np.argsort(indices, kind="stable")
+        indices = indices[order]
+        starts = np.flatnonzero(np.concatenate([[True], indices[1:] != indices[:-1]]))
+        return SparseRows(indices[starts], np.add.reduceat(values[order], starts, axis=0))
+
+
+Gradients = Mapping[str, np.ndarray | SparseRows]
+
+
+class Chunk(NamedTuple):
+    """A piece of one variable, as `Optimizer.update` gets it: vectors of one length and dtype."""
+
+    weights: np.ndarray  # To be changed in place.
+    gradient: np.ndarray  # The caller's memory: never to be written to.
+    slots: dict[str, np.ndarray]  # To be changed in place.
+    scratch: np.ndarray  # Two rows of working space, with arbitrary contents.
+
+
+class Updater:
+    """Optimizers bound to variables. It holds on to the arrays, so change those in place and never swap them."""
+
+    def __init__(self, variables: Mapping[str, np.ndarray], optimizers: Mapping[str, Optimizer]) -> None:
+        for name, variable in variables.items():
+            _check_variable(name, variable)
+        self._variables = dict(variables)
+        self._optimizers = dict(optimizers)
+        self._updates = 0
+        self._slots = {
+            name: {slot: _aligned(variable, initial) for slot, initial in optimizers[name].slots().items()}
+            for name, variable in variables.items()
+        }
+        # Two rows for the rule, and one for a gradient that needs casting.
+        self._scratch = {
+            dtype: _aligned(np.empty((3, _CHUNK_BYTES // dtype.itemsize), dtype))
+            for dtype in {variable.dtype for variable in variables.values()}
+        }
+
+    def apply(self, gradients: Gradients, step: int) -> None:
+        """Updates the variables that have a gradient, at the rate for `step`. If one does not fit, none is changed.
+
+        SparseRows touch only their own rows: elsewhere, moments and weights do not decay.
+        """
+        checked = {name: self._checked(name, gradient) for name, gradient in gradients.items()}
+        optimizers = {id(self._optimizers[name]): self._optimizers[name] for name in checked}
+        rates = {key: optimizer.rate(step) for key, optimizer in optimizers.items()}
+        self._updates += 1
+        for name, gradient in checked.items():
+            optimizer = self._optimizers[name]
+            update = self._update_rows if isinstance(gradient, SparseRows) else self._update
+            update(optimizer, rates[id(optimizer)], self._variables[name], self._slots[name], gradient)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the number of updates and the live slot arrays, not copies."""
+        return {"updates": self._updates, "slots": {name: dict(slots) for name, slots in self._slots.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copies `state` in. Slots that it lacks, because the optimizer was changed, start afresh with a warning."""
+        saved = {(name, slot): value for name, slots in state["slots"].items() for slot, value in slots.items()}
+        live = {(name, slot): array for name, slots in self._slots.items() for slot, array in slots.items()}
+        for (name, slot), array in live.items():
+            if (shape := np.shape(saved.get((name, slot), array))) != array.shape:
+                raise CheckpointError(
+                    f"The optimizer's saved {slot!r} for {name!r} has shape {shape}, but the variable has shape "
+                    f"{array.shape}. To train the changed model, use a new model_dir."
+                )
+        for (name, slot), array in live.items():
+            array[...] = saved.get((name, slot), self._optimizers[name].slots()[slot])
+        missing, unused = live.keys() - saved.keys(), saved.keys() - live.keys()
+        # Fresh moments need their bias correction from the start, or the next steps are several times too long.
+        self._updates = 0 if missing else int(state["updates"])
+        if missing or unused:
+            logger.warning(
+                "The optimizer differs from the saved one. Slots started afresh: %s. Slots dropped: %s.",
+                *(", ".join(sorted({slot for _, slot in keys})) or "none" for keys in (missing, unused)),
+            )
+
+    def _checked(self, name: str, gradient: np.ndarray | SparseRows) -> Any:
+        if name not in self._variables:
+            raise ValueError(f"There is a gradient for {name!r}, but the variables are {list(self._variables)}.")
+        shape = self._variables[name].shape
+        if not isinstance(gradient, SparseRows):
+            gradient = np.asarray(gradient)
+            if gradient.shape != shape:
+                raise ValueError(f"Variable {name!r} has shape {shape}, but its gradient has shape {gradient.shape}.")
+            return gradient
+        indices, values = rows = gradient.coalesce()
+        if not shape or values.shape[1:] != shape[1:]:
+            raise ValueError(f"Variable {name!r} has shape {shape}, but its gradient's rows are {values.shape[1:]}.")
+        if indices.size and not 0 <= indices[0] <= indices[-1] < shape[0]:
+            raise ValueError(
+                f"Variable {name!r} has {shape[0]} rows, but its gradient names rows {indices[0]} to {indices[-1]}."
+            )
+        return rows
+
+    def _update_rows(
+        self, optimizer: Optimizer, rate: float, table: np.ndarray, slots: dict[str, np.ndarray], gradient: SparseRows
+    ) -> None:
+        rows = table.take(gradient.indices, axis=0)
+        slot_rows = {slot: array.take(gradient.indices, axis=0) for slot, array in slots.items()}
+        self._update(optimizer, rate, rows, slot_rows, gradient.values)
+        table[gradient.indices] = rows
+        for slot, array in slots.items():
+            array[gradient.indices] = slot_rows[slot]
+
+    def _update(
+        self, optimizer: Optimizer, rate: float, weights: np.ndarray, slots: dict[str, np.ndarray], gradient: np.ndarray
+    ) -> None:
+        weights, gradient = weights.ravel(), gradient.ravel()
+        slots = {slot: array.ravel() for slot, array in slots.items()}
+        buffer = self._scratch[weights.dtype]
+        for start in range(0, weights.size, buffer.shape[1]):
+            span = slice(start, start + buffer.shape[1])
+            piece = gradient[span]
+            if piece.dtype != weights.dtype:
+                np.copyto(buffer[2, : piece.size], piece)
+                piece = buffer[2, : piece.size]
+            chunk = Chunk(
+                weights[span], piece, {k: array[span] for k, array in slots.items()}, buffer[:2, : piece.size]
+            )
+            optimizer.update(chunk, rate, self._updates)
+            if self._updates % _FLUSH_EVERY == 0:  # By the saved count, so that a resumed run flushes in step.
+                _flush_tiny_slots(chunk)
+
+
+def _flush_tiny_slots(chunk: Chunk) -> None:
+    keep = chunk.scratch[0]
+    for slot in chunk.slots.values():
+        np.abs(slot, out=keep)
+        np.greater_equal(keep, np.finfo(slot.dtype).tiny * _FLUSH_MARGIN, out=keep)
+        slot *= keep
+
+
+def _aligned(like: np.ndarray, value: float = 0.0) -> np.ndarray:
+    """Like `np.full_like`, but starting on a cache line. Pages of zeros take no memory until they are written to."""
+    memory = np.zeros(like.nbytes + _CACHE_LINE, np.uint8)
+    array = np.ndarray(like.shape, like.dtype, memory.data, offset=-memory.ctypes.data % _CACHE_LINE)
+    if value:
+        array.fill(value)
+    return array
+
+
+def _check_variable(name: str, variable: object) -> None:
+    if not isinstance(variable, np.ndarray):
+        problem = f"is a {type(variable).__name__}"
+    elif variable.dtype not in (np.float32, np.float64):
+        problem = f"has dtype {variable.dtype}"
+    elif not (variable.flags.c_contiguous and variable.flags.writeable):
+        problem = "is read-only or not C-contiguous"
+    else:
+        return
+    raise ConfigError(
+        f"Variable {name!r} {problem}, but an optimizer updates float32 or float64 arrays in place. "
+        "Build it with np.array(value, dtype=np.float32, order='C')."
+    )
