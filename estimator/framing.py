@@ -1,0 +1,19 @@
+"""TFRecord framing, which event files share: a length, its checksum, the data, its checksum."""
+
+import struct
+
+from fastcrc import crc32
+
+HEADER = struct.Struct("<QI")
+FOOTER = struct.Struct("<I")
+
+
+def masked_crc(data: bytes) -> int:
+    """Returns CRC-32C as TensorFlow stores it: rotated and offset, so that data holding checksums hashes well."""
+    crc = crc32.iscsi(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def frame(data: bytes) -> bytes:
+    """Returns `data` as one record."""
+    return HEADER.pack(len(data), masked_crc(len(data).to_bytes(8, "little"))) + data + FOOTER.pack(masked_crc(data))

@@ -1,0 +1,205 @@
+"""TensorBoard event files whose curves come out the same however often a run is killed.
+
+TensorBoard reads a folder's files in name order. Its Python readers drop earlier points from a restart marker's step
+on; its Rust data server ignores markers, and drops a tag's points once that tag goes back to an earlier step. So each
+run adds a file that sorts last, opens it with a marker, and never writes a point that is already there.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import textwrap
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from estimator import storage
+from estimator.errors import CheckpointError
+from estimator.framing import FOOTER, HEADER, frame
+
+_FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d{10})\b")
+_BUCKETS = 30
+
+
+class Summaries:
+    """Writes the summaries of `model_dir` and of its subfolders, which TensorBoard calls runs.
+
+    `resumed_step` is the step that training continues from (0 if it is new), or None outside training. Each event goes
+    to the system as it is written, so a live TensorBoard sees it and a killed process cannot lose it.
+    """
+
+    def __init__(self, model_dir: Path, resumed_step: int | None) -> None:
+        self._model_dir = model_dir
+        self._resumed_step = resumed_step
+        self._files: dict[str, BinaryIO] = {}
+        self._last_steps: dict[str, dict[str, int]] = {}  # Per run, per tag. Read only for a point that may repeat.
+        self._unsynced_folders: set[Path] = set()
+        self._closing = threading.Lock()  # Keeps `close` from pulling a file from under `sync`.
+
+    def scalars(self, step: int, values: Mapping[str, float], run: str = "") -> None:
+        points = [{"tag": tag, "simple_value": float(values[tag])} for tag in values if self._is_new(run, step, tag)]
+        if points:
+            self._write(run, step, points)
+
+    def histogram(self, step: int, tag: str, values: ArrayLike) -> None:
+        """Charts the finite values, if there are any."""
+        finite = np.asarray(values, np.float64)
+        finite = finite[np.isfinite(finite)]
+        if finite.size and self._is_new("", step, tag):
+            self._write("", step, [{"tag": tag, "histo": _histogram(finite)}])
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        """Shows `text` verbatim. In training it is always written, since it may differ from the last run's."""
+        if self._resumed_step is None and not self._is_new("", step, tag):
+            return
+        code_block = textwrap.indent(text, "    ").encode(errors="backslashreplace")  # TensorBoard renders Markdown.
+        tensor = {"dtype": "DT_STRING", "string_val": [code_block]}
+        self._write("", step, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}])
+
+    def flush(self) -> None:
+        """Hands the system whatever a failed write left in a buffer."""
+        with self._reporting():
+            for file in self._files.values():
+                file.flush()
+
+    def sync(self) -> None:
+        """Forces what has been written onto the disk. Another thread may go on writing meanwhile."""
+        with self._closing, self._reporting():
+            for file in list(self._files.values()):
+                os.fsync(file.fileno())
+            while self._unsynced_folders:
+                storage.sync(self._unsynced_folders.pop())
+
+    def close(self) -> None:
+        with self._closing, self._reporting(), contextlib.ExitStack() as files:
+            while self._files:
+                files.enter_context(self._files.popitem()[1])
+
+    def _is_new(self, run: str, step: int, tag: str) -> bool:
+        """Claims a point, unless its curve has already come this far."""
+        if self._resumed_step is not None and step > self._resumed_step:
+            return True
+        if run not in self._last_steps:
+            with self._reporting():
+                self._last_steps[run] = _last_steps(self._model_dir / run, self._resumed_step)
+        if step <= self._last_steps[run].get(tag, -1):
+            return False
+        self._last_steps[run][tag] = step
+        return True
+
+    def _write(self, run: str, step: int, points: list[dict[str, Any]]) -> None:
+        record = _record(step=step, summary={"value": points})
+        with self._reporting():
+            file = self._files.get(run) or self._open(run)
+            file.write(record)
+            file.flush()
+
+    def _open(self, run: str) -> BinaryIO:
+        folder = self._model_dir / run
+        folder.mkdir(parents=True, exist_ok=True)
+        file = self._files[run] = _create_last_file(folder)
+        self._unsynced_folders.add(folder)
+        file.write(_record(file_version="brain.Event:2"))
+        if self._resumed_step is not None:  # Also on a first run: one reader ignores the first marker it meets.
+            file.write(_record(step=self._resumed_step + 1, session_log={"status": "START"}))
+        return file
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot write TensorBoard summaries to {self._model_dir}: {error}. "
+                "Check the folder's permissions and free space, then run the same command again."
+            ) from error
+
+
+def _create_last_file(folder: Path) -> BinaryIO:
+    """Creates an event file that sorts after all others, whatever the clock says."""
+    taken = (int(match[1]) for match in map(_FILE_NAME.match, storage.names_in(folder)) if match)
+    stamp = max(int(time.time()), max(taken, default=0) + 1)
+    while True:
+        with contextlib.suppress(FileExistsError):
+            return (folder / f"events.out.tfevents.{stamp:010d}.estimator").open("xb")
+        stamp += 1
+
+
+def _last_steps(folder: Path, resumed_step: int | None) -> dict[str, int]:
+    """Returns each tag's last step, leaving out the points that a restart has withdrawn."""
+    curves: dict[str, list[int]] = defaultdict(list)
+
+    def withdraw_from(step: int) -> None:
+        for steps in curves.values():
+            while steps and steps[-1] >= step:
+                steps.pop()
+
+    for name in filter(_FILE_NAME.match, storage.names_in(folder)):
+        for event in _events(folder / name):
+            if event.session_log.status == event.session_log.START:
+                withdraw_from(event.step)
+            for point in event.summary.value:
+                curves[point.tag].append(event.step)
+    if resumed_step is not None:
+        withdraw_from(resumed_step + 1)
+    return {tag: steps[-1] for tag, steps in curves.items() if steps}
+
+
+def _events(path: Path) -> Iterator[Any]:
+    """Yields a file's events up to the first that is torn, as TensorBoard does."""
+    content, offset = path.read_bytes(), 0
+    while (start := offset + HEADER.size) <= len(content):
+        end = start + HEADER.unpack_from(content, offset)[0]
+        data = content[start:end]
+        if content[offset : end + FOOTER.size] != frame(data):
+            return
+        yield _event_class().FromString(data)
+        offset = end + FOOTER.size
+
+
+def _histogram(values: np.ndarray) -> dict[str, Any]:
+    # np.histogram refuses a range too narrow for its bins, which a constant variable can have.
+    low, high = values.min(), values.max()
+    with np.errstate(all="ignore"):
+        limits = np.unique(np.append(low + (high / _BUCKETS - low / _BUCKETS) * np.arange(1, _BUCKETS), high))
+        limits = limits[limits <= high]
+        return {
+            "min": low,
+            "max": high,
+            "num": values.size,
+            "sum": values.sum(),
+            "sum_squares": values @ values,
+            "bucket_limit": limits.tolist(),
+            "bucket": np.bincount(limits.searchsorted(values)).tolist(),
+        }
+
+
+def _record(**fields: Any) -> bytes:
+    return frame(_event_class()(wall_time=time.time(), **fields).SerializeToString())
+
+
+@functools.cache
+def _event_class() -> Any:
+    """Returns tensorboardX's Event message without running the package's __init__, which imports torch and boto3."""
+    with contextlib.ExitStack() as cleanup:
+        if "tensorboardX" not in sys.modules and (spec := importlib.util.find_spec("tensorboardX")):
+            sys.modules["tensorboardX"] = importlib.util.module_from_spec(spec)
+            cleanup.callback(_forget_tensorboardx)
+        return importlib.import_module("tensorboardX.proto.event_pb2").Event
+
+
+def _forget_tensorboardx() -> None:
+    """Lets a later `import tensorboardX` start from nothing, and so bind its submodules as usual."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] == "tensorboardX":
+            del sys.modules[name]
