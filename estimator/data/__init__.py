@@ -1,0 +1,16 @@
+"""Inputs that know their position: arrays, tables, and any other iterable of batches."""
+
+from estimator.data.batches import SparseTensor, count_rows, slice_rows
+from estimator.data.cursor import Cursor, open_cursor
+from estimator.data.dataset import Dataset, InputFn, as_input_fn
+
+__all__ = [
+    "Cursor",
+    "Dataset",
+    "InputFn",
+    "SparseTensor",
+    "as_input_fn",
+    "count_rows",
+    "open_cursor",
+    "slice_rows",
+]

@@ -1,0 +1,124 @@
+"""Dataset, and the one place where the arguments of fit, evaluate and predict become an input_fn."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from estimator.data.batches import Batch, select
+from estimator.data.plan import Map, Plan
+from estimator.data.sources import ArraySource, Source
+from estimator.errors import ConfigError
+
+InputFn = Callable[[], Iterable[Any]]
+
+
+class Dataset:
+    """Examples, and how to make (features, labels) batches of them. Every method returns a new Dataset.
+
+    `shard` and `shuffle` act on the examples of an epoch, wherever they stand in the chain. Calling a Dataset returns
+    it, so it serves as an `input_fn`. In a run it resumes by seeking; iterated by hand, it takes 0 as the run's seed.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._plan = Plan(source)
+
+    @staticmethod
+    def from_arrays(x: Any, y: Any = None) -> "Dataset":
+        """Wraps data without copying it. A bare array becomes `{"x": x}`; dicts and DataFrames keep their names."""
+        return Dataset(ArraySource(x, y))
+
+    def shuffle(self, *, seed: int | None = None) -> "Dataset":
+        """Gives each epoch its own order, drawn from the epoch's number and `seed`, by default the run's."""
+        return self._with(shuffle=True, seed=seed)
+
+    def repeat(self, num_epochs: int | None = None) -> "Dataset":
+        """Makes `num_epochs` passes, or passes without end."""
+        if num_epochs is None:
+            return self._with(epochs=None)
+        num_epochs = positive("num_epochs", num_epochs)
+        return self._with(epochs=self._plan.epochs and self._plan.epochs * num_epochs)
+
+    def batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
+        """Groups examples. After `repeat`, batches run across epochs; before it, each epoch ends its own last batch.
+
+        On a Dataset that has batches already, it changes their size.
+        """
+        plan = self._plan
+        span_epochs = plan.span_epochs if plan.batch_size else plan.epochs != 1
+        size = positive("batch_size", size)
+        return self._with(batch_size=size, drop_remainder=drop_remainder, span_epochs=span_epochs)
+
+    def map(self, fn: Callable[..., Any], *, random: bool = False, num_threads: int = 1) -> "Dataset":
+        """Replaces each batch (before `batch`, each example) by `fn(features, labels)`.
+
+        With `random`, `fn` also gets a NumPy Generator that depends only on the run's seed and the position.
+        """
+        maps = (*self._plan.maps, Map(fn, random, per_example=self._plan.batch_size is None))
+        return self._with(maps=maps, threads=max(self._plan.threads, positive("num_threads", num_threads)))
+
+    def shard(self, count: int, index: int) -> "Dataset":
+        """Keeps every `count`th example, starting with number `index`."""
+        if not 0 <= index < positive("count", count):
+            raise ConfigError(f"The index of one of {count} shards is between 0 and {count - 1}, not {index}.")
+        outer_count, outer_index = self._plan.shard or (1, 0)
+        return self._with(shard=(outer_count * count, outer_index + outer_count * index))
+
+    def prefetch(self, n: int) -> "Dataset":
+        """Makes up to `n` batches ahead, in a thread. It pays when reading or `map` is slow."""
+        return self._with(prefetch=positive("n", n))
+
+    @property
+    def endless(self) -> bool:
+        return self.batches is None
+
+    @property
+    def batches(self) -> int | None:
+        """The number of batches in all epochs together, or None if there is no end."""
+        return self._plan.batches_from(0)
+
+    @property
+    def sharded(self) -> bool:
+        return self._plan.shard is not None
+
+    def __call__(self) -> "Dataset":
+        return self
+
+    def __iter__(self) -> Iterator[Batch]:
+        for piece in self._plan.run(seed=0, position=0):
+            yield piece.batch if self._plan.batch_size else select(piece.batch, 0)
+
+    def _with(self, **changes: Any) -> "Dataset":
+        dataset = Dataset(self._plan.source)
+        dataset._plan = dataclasses.replace(self._plan, **changes)
+        return dataset
+
+
+def as_input_fn(
+    x: Any, y: Any, input_fn: InputFn | None, *, batch_size: int | None, training: bool, num_epochs: int | None = None
+) -> InputFn:
+    """Returns `input_fn` as it is, or one over the arrays.
+
+    Arrays for training are shuffled and repeated `num_epochs` times (None: without end); others make one ordered pass.
+    Without a `batch_size`, a batch holds every row.
+    """
+    if input_fn is not None:
+        if given := [name for name, value in (("x", x), ("y", y), ("batch_size", batch_size)) if value is not None]:
+            raise ConfigError(f"input_fn makes its own batches, so it cannot be combined with {' and '.join(given)}.")
+        if not callable(input_fn):
+            raise ConfigError(
+                f"input_fn must be a function that returns batches, not a {type(input_fn).__name__}. "
+                "Write input_fn=lambda: batches."
+            )
+        return input_fn
+    if x is None:
+        raise ConfigError("There is no input. Give either x (with y for labels) or input_fn.")
+    source = ArraySource(x, y)
+    dataset = Dataset(source).batch(len(source) if batch_size is None else batch_size)
+    return dataset.shuffle().repeat(num_epochs) if training else dataset
+
+
+def positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ConfigError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)

@@ -1,0 +1,240 @@
+"""The cursor over iterables that are not ours: lists, generators, DataLoaders.
+
+They resume through their own state if they offer one, and otherwise by reading the current epoch again.
+"""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from estimator.data.batches import Batch, fingerprint, is_data_frame, normalise
+from estimator.errors import ConfigError, EndOfInput
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 5
+_TENSOR = "$torch"
+_END: Any = object()
+
+
+class _Epoch:
+    """One pass over an iterable, which starts when it is first needed."""
+
+    def __init__(self, batches: Any, number: int) -> None:
+        single = isinstance(batches, tuple) and len(batches) == 2 and not isinstance(batches[0], tuple | list)
+        iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+        if single or not iterable or isinstance(batches, Mapping) or is_data_frame(batches):
+            raise ConfigError(
+                f"input_fn must return an iterable of (features, labels) batches, not a {type(batches).__name__}. "
+                "For a single batch, return [(features, labels)]."
+            )
+        self.batches, self.number = batches, number
+        self.fetched = 0
+        self.first_batch: str | None = None  # Its fingerprint, which shows whether a replay repeats the original.
+        self._iterator: Iterator[Any] | None = None
+
+    @property
+    def iterator(self) -> Iterator[Any]:
+        if self._iterator is None:
+            self._iterator = iter(self.batches)
+        return self._iterator
+
+    def own_state(self) -> Any:
+        """Returns a copy of the state that the input keeps itself, or None if it has none that can be stored."""
+        getter = (
+            getattr(self.batches, "state_dict", None)
+            or getattr(self._iterator, "state_dict", None)
+            or getattr(self._iterator, "get_state", None)
+        )
+        try:
+            return getter and _to_plain(getter())
+        except _NotPlain:
+            return None
+
+    def load_own_state(self, state: Any) -> bool:
+        setter = (
+            getattr(self.batches, "load_state_dict", None)
+            or getattr(self.iterator, "load_state_dict", None)
+            or getattr(self.iterator, "set_state", None)
+        )
+        if setter:
+            setter(_from_plain(state))
+        return setter is not None
+
+    def close(self) -> None:
+        # A generator that the user made outside input_fn may be meant for a later call, so ours is only let go.
+        if isinstance(self._iterator, Generator) and self._iterator is not self.batches:
+            self._iterator.close()
+        self.batches, self._iterator = (), None
+
+
+class ForeignCursor:
+    identity = None
+
+    def __init__(
+        self,
+        input_fn: Callable[[], Iterable[Any]],
+        batches: Iterable[Any],
+        num_epochs: int | None,
+        before_fetch: Callable[[int, int], object] | None,
+    ) -> None:
+        self._input_fn, self._num_epochs, self._before_fetch = input_fn, num_epochs, before_fetch
+        self.endless = num_epochs is None
+        self._epoch = _Epoch(batches, 0)
+        self._length: int | None = None
+        with contextlib.suppress(TypeError):
+            self._length = len(batches)  # type: ignore[arg-type]
+        self._start_iterator()
+        self._next: Batch | None = None
+        self._held: dict[str, Any] | None = None  # The position, whenever the iterable itself stands elsewhere.
+        self._must_seek = False
+        self._failure: Exception | None = None
+
+    @property
+    def remaining(self) -> int | None:
+        epoch, index = (self._held["epoch"], self._held["index"]) if self._held else self._place()
+        if self._length is None or self._num_epochs is None:
+            return None
+        return max(0, (self._num_epochs - epoch) * self._length - index)
+
+    def peek(self) -> Batch:
+        if self._next is None:
+            self._held = self._held or self._state()
+            self._next = self._fetch()
+        return self._next
+
+    def take(self) -> Batch:
+        batch = self._next or self._fetch()
+        self._next = self._held = None
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._held or self._state())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Only notes the position, so that a run with nothing left to do replays nothing."""
+        at_start = all((each["epoch"], each["index"]) == (0, 0) for each in (state, self.state_dict()))
+        if not at_start:
+            self._held, self._next, self._must_seek, self._failure = dict(state), None, True, None
+
+    def close(self) -> None:
+        self._held = self.state_dict()
+        self._next, self._failure = None, ValueError("The input has been closed.")
+        self._epoch.close()
+
+    def _place(self) -> tuple[int, int]:
+        return self._epoch.number, self._epoch.fetched
+
+    def _state(self) -> dict[str, Any]:
+        epoch = self._epoch
+        own = epoch.own_state() if epoch.fetched else None
+        return {"epoch": epoch.number, "index": epoch.fetched, "first_batch": epoch.first_batch, "own": own}
+
+    def _fetch(self) -> Batch:
+        if self._failure:  # A generator that has failed is finished, which would look like the end of the input.
+            raise self._failure
+        try:
+            if self._must_seek and self._held:
+                self._seek(self._held)
+                self._must_seek = False
+            while (batch := self._pull()) is _END:
+                self._start_next_epoch()
+        except EndOfInput:
+            raise
+        except Exception as error:
+            self._failure = error
+            raise
+        return batch
+
+    def _pull(self) -> Batch:
+        epoch = self._epoch
+        iterator = epoch.iterator
+        if self._before_fetch:
+            self._before_fetch(epoch.number, epoch.fetched)
+        batch = next(iterator, _END)
+        if batch is not _END:
+            batch = normalise(batch)
+            if not epoch.fetched:
+                epoch.first_batch = fingerprint(batch)
+            epoch.fetched += 1
+        return batch
+
+    def _start_next_epoch(self) -> None:
+        number, fetched = self._place()
+        if number and not fetched:
+            raise ConfigError(
+                f"Epoch {number + 1} is empty, since input_fn returned an iterator that was already used up. "
+                "Create the iterator inside input_fn, so that each call starts anew."
+            )
+        if not fetched or self._is_past_end(number + 1):
+            raise EndOfInput
+        self._open(number + 1)
+
+    def _is_past_end(self, epoch: int) -> bool:
+        return self._num_epochs is not None and epoch >= self._num_epochs
+
+    def _open(self, number: int) -> None:
+        self._epoch.close()
+        if self._before_fetch:
+            self._before_fetch(number, -1)
+        self._epoch = _Epoch(self._input_fn(), number)
+
+    def _start_iterator(self) -> None:
+        """Calls iter() now, while any generator that it draws from is still as `before_fetch` left it."""
+        _ = self._epoch.iterator
+
+    def _seek(self, state: Mapping[str, Any]) -> None:
+        number, index = state["epoch"], state["index"]
+        if self._is_past_end(number):
+            raise EndOfInput
+        if state["own"] is not None:
+            self._open(number)
+            if self._epoch.load_own_state(state["own"]):
+                self._epoch.fetched, self._epoch.first_batch = index, state["first_batch"]
+                return
+        # An iterator that can be read only once may have been peeked at, so it is reopened only if it has to be.
+        if self._epoch.number != number or self._epoch.fetched > index:
+            self._open(number)
+        report_at = time.monotonic() + _PROGRESS_SECONDS
+        while self._epoch.fetched < index and self._pull() is not _END:
+            if time.monotonic() > report_at:
+                logger.info("Replaying the input to where it stopped: batch %d of %d.", self._epoch.fetched, index)
+                report_at = time.monotonic() + _PROGRESS_SECONDS
+        if index and (self._epoch.fetched, self._epoch.first_batch) != (index, state["first_batch"]):
+            logger.warning(
+                "The input does not repeat the batches it gave before, so this run will differ from an unbroken one. "
+                "For an exact resume, seed its randomness inside input_fn, or use a Dataset."
+            )
+
+
+class _NotPlain(Exception):
+    """A state holds an object that only pickle could store."""
+
+
+def _to_plain(value: Any) -> Any:
+    if value is None or isinstance(value, int | float | str | bytes | np.generic):
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, Mapping):
+        return {_to_plain(key): _to_plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_to_plain(item) for item in value)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return {_TENSOR: value.detach().cpu().numpy().copy()}
+    raise _NotPlain
+
+
+def _from_plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _TENSOR in value:
+            return sys.modules["torch"].tensor(value[_TENSOR])
+        return {key: _from_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_from_plain(item) for item in value)
+    return value.copy() if isinstance(value, np.ndarray) else value

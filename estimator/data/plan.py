@@ -1,0 +1,166 @@
+"""Turns a Dataset's settings into batches.
+
+A position is the number of examples passed since the start of the first epoch. Every batch is a function of the
+settings, the seed and its position, and travels with that position. So resuming is a seek, and neither threads nor
+reading ahead can change what comes next.
+"""
+
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from estimator.data import order
+from estimator.data.batches import Batch, fingerprint, normalise, select, stack
+from estimator.data.sources import Source
+
+_IDENTITY_ROWS = 256
+T = TypeVar("T")
+
+
+class Map(NamedTuple):
+    fn: Callable[..., Any]
+    random: bool
+    per_example: bool
+
+
+class Piece(NamedTuple):
+    start: int
+    stop: int
+    batch: Batch
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    source: Source
+    shard: tuple[int, int] | None = None  # (count, index)
+    shuffle: bool = False
+    seed: int | None = None
+    epochs: int | None = 1
+    batch_size: int | None = None
+    drop_remainder: bool = False
+    span_epochs: bool = False  # Whether the end of an epoch shares a batch with the start of the next.
+    maps: tuple[Map, ...] = ()
+    threads: int = 1
+    prefetch: int = 0
+
+    @functools.cached_property
+    def length(self) -> int:
+        """The number of examples in an epoch."""
+        count, index = self.shard or (1, 0)
+        return len(range(index, len(self.source), count))
+
+    def identity(self) -> str:
+        size = len(self.source)
+        # Each sampled row of a file costs a block, so there are fewer of them.
+        samples = _IDENTITY_ROWS if self.source.block_rows is None else _IDENTITY_ROWS // 8
+        rows = np.unique(np.linspace(0, size - 1, min(samples, size)).astype(np.int64))
+        return f"{self.length}-{fingerprint((self.source.read(rows), self.shard))}"
+
+    def batches_from(self, position: int) -> int | None:
+        """Returns how many batches follow `position`, or None if they never end."""
+        size = self.batch_size or 1
+
+        def fitting(examples: int) -> int:
+            return examples // size if self.drop_remainder else -(-examples // size)
+
+        if not self.length or not (self.span_epochs or fitting(self.length)):
+            return 0
+        if self.epochs is None:
+            return None
+        left = max(0, self.epochs * self.length - position)
+        if self.span_epochs:
+            return fitting(left)
+        return fitting(left % self.length) + left // self.length * fitting(self.length)
+
+    def run(self, seed: int, position: int) -> Generator[Piece, None, None]:
+        pieces = self._read(seed if self.seed is None else self.seed, position)
+        if self.threads > 1:
+            pieces = _in_threads((functools.partial(self._map, seed, piece) for piece in pieces), self.threads)
+        elif self.maps:
+            pieces = (self._map(seed, piece) for piece in pieces)
+        return _ahead(pieces, self.prefetch) if self.prefetch else pieces
+
+    def _read(self, seed: int, position: int) -> Generator[Piece, None, None]:
+        """Reads a window of whole batches at a time, since slicing costs far less than gathering."""
+        size, length = self.batch_size or 1, self.length
+        count, index = self.shard or (1, 0)
+        order_of = functools.lru_cache(maxsize=1)(functools.partial(self._order, seed))
+        while self.batches_from(position) != 0:
+            epoch, offset = divmod(position, length)
+            wanted = max(size, (order_of(epoch).window_end(offset) - offset) // size * size)
+            if not self.span_epochs:
+                left = length - offset
+                if self.drop_remainder and left < size:
+                    position += left
+                    continue
+                wanted = left if left - wanted < size and not self.drop_remainder else min(wanted, left)
+            elif self.epochs is not None:
+                wanted = min(wanted, self.epochs * length - position)
+
+            parts, missing = [], wanted
+            while missing:
+                parts.append(order_of(epoch).rows(offset, min(offset + missing, length)))
+                epoch, offset, missing = epoch + 1, 0, missing - len(parts[-1])
+            features, labels = self.source.read(np.concatenate(parts) * count + index)
+            for start in range(0, wanted, size):
+                rows = slice(start, min(start + size, wanted))
+                yield Piece(position + start, position + rows.stop, (select(features, rows), select(labels, rows)))
+            position += wanted
+
+    def _order(self, seed: int, epoch: int) -> order.Order:
+        window_rows, block_rows = self.source.window_rows, self.source.block_rows
+        if not self.shuffle:
+            return order.Order(self.length, window_rows)
+        if block_rows is None:
+            return order.FullShuffle(self.length, window_rows, seed, epoch)
+        count = self.shard[0] if self.shard else 1
+        return order.BlockShuffle(self.length, window_rows, max(1, block_rows // count), seed, epoch)
+
+    def _map(self, seed: int, piece: Piece) -> Piece:
+        def apply(number: int, position: int, batch: Batch) -> Batch:
+            fn, random, _ = self.maps[number]
+            if not random:
+                return normalise(fn(*batch))
+            return normalise(fn(*batch, order.generator(seed, order.MAP, number, *(self.shard or ()), position)))
+
+        start, stop, batch = piece
+        for number, step in enumerate(self.maps):
+            if step.per_example:
+                batch = stack([apply(number, start + row, select(batch, row)) for row in range(stop - start)])
+            else:
+                batch = apply(number, start, batch)
+        return Piece(start, stop, batch)
+
+
+def _in_threads(jobs: Iterator[Callable[[], T]], threads: int, depth: int = 0) -> Generator[T, None, None]:
+    """Yields the jobs' results in the jobs' order. A failure comes out in its turn, after the results before it."""
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="estimator-input")
+    pending: deque[Future[T]] = deque()
+    try:
+        while True:
+            try:
+                pending.append(pool.submit(next(jobs)))
+            except Exception as error:
+                while pending:
+                    yield pending.popleft().result()
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            if len(pending) > (depth or threads):
+                yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _ahead(pieces: Iterator[Piece], depth: int) -> Generator[Piece, None, None]:
+    """Makes up to `depth` pieces in a thread before they are asked for."""
+    fetches = iter(lambda: functools.partial(next, pieces, None), None)
+    for piece in _in_threads(fetches, 1, depth):
+        if piece is None:
+            return
+        yield piece

@@ -1,0 +1,80 @@
+"""Where a Dataset's examples come from. A source only finds rows by number; order and position are not its concern."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from estimator.data.batches import Batch, SparseTensor, frame_columns, is_data_frame, leaves, select, series_values
+from estimator.errors import DataError
+
+_WINDOW_BYTES = 1 << 20
+
+
+class Source(Protocol):
+    """A fixed number of examples that can be read in any order.
+
+    Attributes:
+        window_rows: About how many rows to ask for at once.
+        block_rows: How many neighbouring rows cost no more to read than one, or None if neighbours gain nothing.
+            A shuffle keeps the rows of a block within one window.
+    """
+
+    window_rows: int
+    block_rows: int | None
+
+    def __len__(self) -> int: ...
+
+    def read(self, rows: np.ndarray) -> Batch:
+        """Returns these rows, in this order, in arrays that the caller may change. Any thread may call it."""
+
+
+class ArraySource:
+    """Examples that are in memory, or mapped into it."""
+
+    block_rows: int | None = None
+
+    def __init__(self, x: Any, y: Any = None) -> None:
+        if is_data_frame(x):
+            x = frame_columns(x)
+        self._features = _arrays(x, "x") if isinstance(x, Mapping) else {"x": _arrays(x, "x")}
+        self._labels = None if y is None else _arrays(y, "y")
+
+        lengths = {name: len(leaf) for name, part in self._features.items() for leaf in leaves(part)}
+        if not lengths:
+            raise DataError("x has no columns.")
+        self._length = next(iter(lengths.values()))
+        label_lengths = [("y", len(leaf)) for leaf in leaves(self._labels)]
+        for name, length in [*lengths.items(), *label_lengths]:
+            if length != self._length:
+                raise DataError(
+                    f"{next(iter(lengths))!r} has {self._length} rows, but {name!r} has {length}. "
+                    "Every feature and label needs one row per example."
+                )
+        if not self._length:
+            raise DataError("x has no rows.")
+        size = sum(getattr(leaf, "values", leaf).nbytes for leaf in leaves((self._features, self._labels)))
+        self.window_rows = max(1, min(8192, _WINDOW_BYTES * self._length // max(size, 1)))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, rows: np.ndarray) -> Batch:
+        return select(self._features, rows), select(self._labels, rows)
+
+
+def _arrays(value: Any, name: str) -> Any:
+    if isinstance(value, SparseTensor):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _arrays(item, f"{name}[{key!r}]") for key, item in value.items()}
+    try:
+        array = series_values(value) if hasattr(value, "to_numpy") else np.asarray(value)
+    except ValueError as error:
+        raise DataError(f"{name} is not an array: {error} For rows of unequal length, use a SparseTensor.") from error
+    if array.ndim == 0:
+        raise DataError(
+            f"{name} must have one row per example, but it is a {type(value).__name__}. "
+            "Pass a function, a Dataset or a stream of batches as input_fn."
+        )
+    return array
