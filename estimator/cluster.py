@@ -80,7 +80,8 @@ class Cluster:
     @property
     def address(self) -> str | None:
         """This process's `host:port`, or None if the cluster does not list it."""
-        return self.jobs[self.task_type][self.task_id] if self.task_type in self.jobs else None
+        addresses = self.jobs.get(self.task_type or "")
+        return addresses[self.task_id] if addresses else None
 
     def _check_chief(self) -> None:
         chiefs = [task.address for task in self.workers if task.type != "worker"]
