@@ -1,0 +1,318 @@
+"""Estimator: the mathematics that a subclass supplies, and the verbs that run it."""
+
+import contextlib
+import itertools
+import logging
+import numbers
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from estimator import evaluation, storage
+from estimator.checkpoints.contents import unknown_variable
+from estimator.context import Context, Objective
+from estimator.data import InputFn, as_input_fn, count_rows
+from estimator.distribute import Distribution
+from estimator.errors import CheckpointError, ConfigError, DataError
+from estimator.feed import Batch, Feed
+from estimator.graph import Graph, create_global_step
+from estimator.metrics import Metric
+from estimator.metrics import resolve as resolve_metrics
+from estimator.optimizers import Adam, ByPrefix, Optimizer
+from estimator.run_config import RunConfig
+from estimator.schedules import check_number
+from estimator.steps import StandardSingleLossStep, Step
+from estimator.storage import PathArg
+from estimator.summaries import Summaries
+from estimator.training import Outcome, Training
+from estimator.updater import Gradients
+from estimator.weights import Weights
+from monitors import BaseMonitor
+
+Model = TypeVar("Model", bound="Estimator")
+
+_MATHEMATICS = ("forward", "loss", "penalty", "objective")
+
+_log = logging.getLogger(__name__)
+
+
+class Estimator:
+    """A model, and the folder in which its run lives. Subclasses write `build`, `forward` and `loss`.
+
+    Args:
+        model_dir: Where checkpoints and summaries go. With none here or in `config`, a temporary folder is made.
+        params: Settings of your own, kept as `self.params`.
+        optimizer: Adam by default.
+        weight_column_name: The feature that weighs each example, in the loss and in metrics.
+        gradient_clip_norm: The largest global norm that a gradient may have.
+        accumulate_steps: How many batches make one step.
+    """
+
+    _graph_type = Graph
+
+    def __init__(
+        self,
+        model_dir: PathArg | None = None,
+        config: RunConfig | None = None,
+        params: Mapping[str, Any] | None = None,
+        *,
+        optimizer: Optimizer | ByPrefix | None = None,
+        weight_column_name: str | None = None,
+        gradient_clip_norm: float | None = None,
+        accumulate_steps: int = 1,
+    ) -> None:
+        config = config or RunConfig()
+        self.model_dir = _choose_model_dir(model_dir, config)
+        self.config = config.replace(model_dir=self.model_dir)
+        self.params = dict(params or {})
+        if gradient_clip_norm is not None:
+            check_number("gradient_clip_norm", gradient_clip_norm, positive=True)
+        _check_counts(1, accumulate_steps=accumulate_steps)
+        self.optimizer: Any = optimizer
+        self.weight_column_name = weight_column_name
+        self.gradient_clip_norm, self.accumulate_steps = gradient_clip_norm, accumulate_steps
+        self.graph = self._graph_type(settings=config.tf_config)
+        create_global_step(self.graph)
+        self.outcome: Outcome | None = None
+        self._weights = Weights(self)
+
+    # The mathematics.
+
+    def build(self, features: Any, context: Context) -> Any:
+        """Returns the initial variables by name, shaped from the first batch."""
+        raise NotImplementedError(f"{type(self).__name__} must define build(self, features, context).")
+
+    def forward(self, variables: Any, features: Any, context: Context) -> Mapping[str, Any]:
+        """Returns predictions by name, each with one row per example."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, variables, features, context).")
+
+    def loss(self, predictions: Any, labels: Any) -> Any:
+        """Returns one loss per example."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss(self, predictions, labels).")
+
+    def penalty(self, variables: Any) -> Any:
+        """Returns a term that is added to the loss in training only."""
+        return None
+
+    def objective(self, variables: Any, features: Any, labels: Any, context: Context) -> Objective:
+        """Composes `forward`, `loss` and `penalty`. A model that computes its own loss overrides this instead."""
+        predictions = evaluation.check_predictions(self.forward(variables, features, context))
+        losses, rows = self.loss(predictions, labels), count_rows(features)
+        if (shape := tuple(getattr(losses, "shape", ()))) not in ((rows,), (rows, 1)):
+            raise ConfigError(
+                f"loss must return one value for each of {rows} examples, but returned shape {shape}. "
+                "Do not average over the batch, and mind that shapes [n] and [n, 1] broadcast to [n, n]."
+            )
+        if self.weight_column_name is None:
+            loss, weight = losses.mean(), rows
+        else:
+            weights = self._example_weights(features)
+            weight = weights.sum()
+            loss = (losses.reshape(-1) * weights).sum() / (weight + (weight == 0))
+        if context.training and (penalty := self.penalty(variables)) is not None:
+            loss = loss + penalty
+        return Objective(loss, weight=weight, predictions=predictions)
+
+    def gradients(self, variables: Any, features: Any, labels: Any, context: Context) -> tuple[Objective, Gradients]:
+        """Returns the objective and its gradient for each variable, as an array or as SparseRows.
+
+        The default uses autograd. An override is used only while no class further down redefines `forward`, `loss`,
+        `penalty` or `objective`, so a subclass that changes the mathematics never trains on the old gradients.
+        """
+        from estimator.autodiff import differentiate
+
+        return differentiate(lambda traced: self.objective(traced.variables, features, labels, traced), context)
+
+    def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
+        """Returns the metrics that every evaluation reports beside the loss."""
+        return {}
+
+    def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
+        """Returns the Step that `fit` repeats. Override it for an algorithm that is not one loss and one optimizer."""
+        optimizer = self.optimizer or Adam()
+        if not isinstance(optimizer, Optimizer | ByPrefix):
+            raise ConfigError(f"optimizer must be an object such as estimator.optimizers.Adam(), not {optimizer!r}.")
+        gradients = type(self).gradients if self._gradients_are_current() else Estimator.gradients
+        return StandardSingleLossStep(
+            dataset_fn,
+            lambda context, batch: self.objective(context.variables, *batch, context),
+            optimizer,
+            distribution,
+            gradient_clip_norm=self.gradient_clip_norm,
+            accumulate_steps=self.accumulate_steps,
+            gradients_fn=lambda context, batch: gradients(self, context.variables, *batch, context),
+        )
+
+    # What a model learns from its data, other than by gradients.
+
+    def prepare(self, input_fn: InputFn) -> None:
+        """Called once in a run's life, before `build`, to study the training data. Keep findings in `state_dict`."""
+
+    def transform(self, features: Any, labels: Any) -> Batch:
+        """Changes each batch before the methods above see it. `labels` is None when predicting."""
+        return features, labels
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes back what `state_dict` returned, in place of `prepare`."""
+
+    # The verbs.
+
+    def fit(
+        self: Model,
+        x: Any = None,
+        y: Any = None,
+        input_fn: InputFn | None = None,
+        *,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        monitors: Sequence[BaseMonitor] | None = None,
+        max_steps: int | None = None,
+        num_epochs: int | None = None,
+    ) -> Model:
+        """Trains on from the latest checkpoint, and leaves the reason for ending in `outcome`.
+
+        `max_steps` and `num_epochs` are totals, so repeating the call is safe; `steps` adds to the steps done.
+        Without `num_epochs`, arrays repeat for ever and an `input_fn` is read once.
+        """
+        if steps is not None and max_steps is not None:
+            raise ConfigError(f"fit got both steps={steps} and max_steps={max_steps}. Give only one of them.")
+        _check_counts(0, steps=steps, max_steps=max_steps)
+        _check_counts(1, num_epochs=num_epochs)
+        passes = num_epochs if input_fn is not None and num_epochs else 1
+        source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
+        with Training(self, list(monitors or ())) as training:
+            training.run(source, steps, max_steps, passes)
+        return self
+
+    def partial_fit(
+        self: Model,
+        x: Any = None,
+        y: Any = None,
+        input_fn: InputFn | None = None,
+        *,
+        steps: int = 1,
+        batch_size: int | None = None,
+        monitors: Sequence[BaseMonitor] | None = None,
+    ) -> Model:
+        """Takes `steps` more steps, usually on data that has just arrived."""
+        return self.fit(x, y, input_fn, steps=steps, batch_size=batch_size, monitors=monitors)
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        input_fn: InputFn | None = None,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        metrics: Sequence[str] | Mapping[str, Metric | str | Callable[..., Any]] | None = None,
+        name: str | None = None,
+        checkpoint_path: PathArg | None = None,
+    ) -> dict[str, Any]:
+        """Returns `loss`, the metrics, `global_step` and `examples`, and charts them under `eval` or `eval_<name>`.
+
+        It reads `steps` batches, or by default all. `checkpoint_path` is a path or "best"; the default is the latest.
+        """
+        _check_counts(0, steps=steps)
+        evaluation.check_name(name)
+        source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
+        graph_for = self._weights.for_inference(checkpoint_path, source)
+        chosen = resolve_metrics(self.default_metrics()) | resolve_metrics(metrics)
+        feed = Feed(source, seed=0, transform=self.transform, before_fetch=self.graph.before_fetch)
+        with self.graph.running(), contextlib.closing(feed), contextlib.closing(feed()) as stream:
+            if feed.preview().endless and not steps:
+                raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
+            known = steps or feed.preview().remaining is not None
+            first, batches = evaluation.peek(itertools.islice(stream, steps or None))
+            batches = batches if known else evaluation.with_warnings(batches)
+            results = evaluation.evaluate(graph_for(first[0]), self.objective, batches, chosen, self.weight_column_name)
+
+        if session := self._weights.live:
+            if checkpoint_path is None:
+                session.report(name, results)
+            return results
+        try:
+            with contextlib.closing(Summaries(self.model_dir, None)) as summaries:
+                evaluation.chart(summaries, name, results)
+        except CheckpointError as error:  # A read-only model_dir can still be evaluated.
+            _log.warning("The evaluation is not in TensorBoard. %s", error)
+        return results
+
+    def predict(
+        self,
+        x: Any = None,
+        input_fn: InputFn | None = None,
+        *,
+        batch_size: int | None = None,
+        outputs: Sequence[str] | None = None,
+        checkpoint_path: PathArg | None = None,
+        iterate_batches: bool = False,
+    ) -> Iterator[dict[str, Any]]:
+        """Yields a dict of predictions for each example, or for each batch, with the weights as they are now."""
+        source = as_input_fn(x, None, input_fn, batch_size=batch_size, training=False)
+        graph_for = self._weights.for_inference(checkpoint_path, source)
+        names = [outputs] if isinstance(outputs, str) else outputs
+        feed = Feed(source, seed=0, transform=lambda features, labels: self.transform(features, None))
+
+        def generate() -> Iterator[dict[str, Any]]:
+            graph = None
+            for piece, (features, _) in enumerate(feed()):
+                graph = graph or graph_for(features)
+                with graph.running():
+                    predictions = evaluation.check_predictions(graph.infer(self.forward, features, piece=piece))
+                selected = evaluation.select(self._present(predictions), names)
+                yield from [selected] if iterate_batches else evaluation.split_rows(selected, count_rows(features))
+
+        return generate()
+
+    def get_variable_names(self) -> list[str]:
+        return sorted(self._weights.arrays())
+
+    def get_variable_value(self, name: str) -> np.ndarray:
+        """Returns a copy of a variable's latest value."""
+        arrays = self._weights.arrays()
+        if name not in arrays:
+            raise unknown_variable(name, list(arrays), self.model_dir)
+        return np.array(arrays[name])
+
+    def _present(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Turns what `forward` computed into what `predict` yields."""
+        return predictions
+
+    def _example_weights(self, features: Mapping[str, Any]) -> Any:
+        if self.weight_column_name not in features:
+            raise DataError(
+                f"weight_column_name is {self.weight_column_name!r}, but the features are: {', '.join(features)}."
+            )
+        return features[self.weight_column_name].reshape(-1)
+
+    def _gradients_are_current(self) -> bool:
+        """Tells whether `gradients` was written by a class that knew all of today's mathematics."""
+        author = next(cls for cls in type(self).__mro__ if "gradients" in vars(cls))
+        changed = [
+            name
+            for name in _MATHEMATICS
+            if name in vars(self) or getattr(type(self), name) is not getattr(author, name, None)
+        ]
+        if changed and author is not Estimator:
+            _log.info("%s redefines %s, so its gradients come from autograd.", type(self).__name__, changed[0])
+        return not changed
+
+
+def _choose_model_dir(model_dir: PathArg | None, config: RunConfig) -> Path:
+    given = [storage.resolve(path) for path in (model_dir, config.model_dir) if path is not None]
+    if len(set(given)) > 1:
+        raise ConfigError(f"model_dir is {given[0]} here but {given[1]} in the RunConfig. Give only one of them.")
+    return given[0] if given else Path(tempfile.mkdtemp(prefix="estimator-"))
+
+
+def _check_counts(least: int, **counts: Any) -> None:
+    for name, value in counts.items():
+        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least):
+            raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")

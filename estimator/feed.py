@@ -1,0 +1,51 @@
+"""The `dataset_fn` that `fit` hands to `make_step`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from estimator.data import Cursor, open_cursor
+from estimator.data.batches import Batch
+from estimator.errors import EndOfInput
+
+
+def unchanged(features: Any, labels: Any) -> Batch:
+    return features, labels
+
+
+class Feed:
+    """An input function with all that decides its batches. Calling it yields them, from the first."""
+
+    def __init__(
+        self,
+        input_fn: Callable[[], Any],
+        *,
+        seed: int,
+        num_epochs: int = 1,
+        transform: Callable[[Any, Any], Batch] = unchanged,
+        before_fetch: Callable[[int, int], None] | None = None,
+    ) -> None:
+        self.input_fn, self.seed, self.num_epochs = input_fn, seed, num_epochs
+        self.transform, self.before_fetch = transform, before_fetch
+        self._unread: Cursor | None = None
+
+    def __call__(self) -> Iterator[Batch]:
+        with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
+            while True:
+                yield self.transform(*cursor.take())
+
+    def preview(self) -> Cursor:
+        """Returns the cursor that `open` will, so that a look at the first batch costs a one-shot input nothing."""
+        if self._unread is None:
+            self._unread = open_cursor(
+                self.input_fn, seed=self.seed, num_epochs=self.num_epochs, before_fetch=self.before_fetch
+            )
+        return self._unread
+
+    def open(self) -> Cursor:
+        cursor, self._unread = self.preview(), None
+        return cursor
+
+    def close(self) -> None:
+        if self._unread:
+            self.open().close()

@@ -1,0 +1,52 @@
+"""Arithmetic on whole sets of NumPy gradients, dense or sparse."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from estimator.updater import Gradients, SparseRows
+
+
+def weighted_sum(pieces: Sequence[Gradients], factors: Sequence[float]) -> dict[str, np.ndarray | SparseRows]:
+    """Returns new arrays. A variable's gradient stays sparse if it is sparse in every piece."""
+    total: dict[str, Any] = {}
+    for piece, factor in zip(pieces, factors, strict=True):
+        for name, gradient in piece.items():
+            if isinstance(gradient, SparseRows):
+                scaled: Any = SparseRows(gradient.indices, gradient.values * factor)
+            else:
+                scaled = gradient * factor
+            total[name] = _add(total[name], scaled) if name in total else scaled
+    return total
+
+
+def _add(one: Any, other: Any) -> np.ndarray | SparseRows:
+    if isinstance(one, SparseRows) and isinstance(other, SparseRows):
+        return SparseRows(*map(np.concatenate, zip(one, other, strict=True)))
+    dense, rest = (other, one) if isinstance(one, SparseRows) else (one, other)
+    if isinstance(rest, SparseRows):
+        np.add.at(dense, rest.indices, rest.values)
+        return dense
+    return dense + rest
+
+
+def is_finite(value: Any) -> bool:
+    """Tells whether an array, or the values of a sparse one, is free of NaN and infinity. Text is."""
+    array = np.asarray(value if isinstance(value, np.ndarray) else getattr(value, "values", value))
+    if array.dtype in (np.float32, np.float64):  # One pass and no temporary array, unless the squares overflow.
+        with np.errstate(all="ignore"):
+            return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+    return array.dtype.kind not in "fcV" or bool(np.isfinite(array).all())
+
+
+def first_non_finite(batches: Iterable[Any], variables: Mapping[str, Any], gradients: Mapping[str, Any]) -> str | None:
+    """Names where trouble starts, looking at causes before their effects."""
+    suspects: list[tuple[str, Any]] = []
+    for features, labels in batches:
+        suspects += [(f"input {name!r}", value) for name, value in features.items()]
+        suspects += [("the labels", value) for value in (labels.values() if isinstance(labels, Mapping) else [labels])]
+    suspects += [(f"variable {name!r}", value) for name, value in variables.items()]
+    suspects += [(f"the gradient of {name!r}", value) for name, value in gradients.items()]
+    return next((label for label, value in suspects if not is_finite(value)), None)

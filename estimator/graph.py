@@ -1,0 +1,160 @@
+"""Graph, a model's named variables, and the global step. Each back end has a subclass; this one holds NumPy arrays."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from estimator.context import Context
+from estimator.errors import ConfigError
+from estimator.run_config import RuntimeSettings
+
+GLOBAL_STEP = "global_step"
+
+
+class Graph:
+    """A registry of variables by name.
+
+    Attributes:
+        variables: The trainable variables, as the model's methods get them.
+        state: The variables that are saved but not trained.
+        seed: The root of all randomness in `context`.
+    """
+
+    def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
+        self.variables: Any = {}
+        self.state: dict[str, Any] = {}
+        self.global_step: np.ndarray | None = None
+        self.seed = seed
+        self.settings = settings or RuntimeSettings(False, 0, 0, 1)
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator["Graph"]:
+        """Makes this the graph that new Steps use, in this thread or task."""
+        token = _default.set(self)
+        try:
+            yield self
+        finally:
+            _default.reset(token)
+
+    @property
+    def steps_done(self) -> int:
+        return 0 if self.global_step is None else int(self.global_step)
+
+    def add(self, name: str, value: Any, *, trainable: bool = True) -> np.ndarray:
+        """Registers a copy of `value`, and returns the array that training will change in place."""
+        if not isinstance(name, str) or name == GLOBAL_STEP or name in self.variables or name in self.state:
+            raise ConfigError(f"A variable needs a name of its own, in text, and {name!r} is not one.")
+        array = np.array(value, order="C")
+        if array.dtype.kind not in ("f" if trainable else "biuf"):
+            kind = "floating-point numbers" if trainable else "numbers"
+            raise ConfigError(f"Variable {name!r} must be an array of {kind}, but its dtype is {array.dtype}.")
+        (self.variables if trainable else self.state)[name] = array
+        return array
+
+    def build(self, build: Callable[[Any, Context], Any], features: Any) -> None:
+        """Replaces the variables with those that a model's `build` returns."""
+        self.variables, self.state = {}, {}  # New dicts, so that earlier views keep the old ones.
+        context = self.context(training=False, step=0)
+        variables = build(features, context)
+        if not isinstance(variables, Mapping):
+            raise ConfigError(f"build must return a dict of arrays by name, not {type(variables).__name__}.")
+        for name, value in variables.items():
+            self.add(name, value)
+        for name, value in context.state.items():
+            self.add(name, value, trainable=False)
+
+    def names(self, *, trainable_only: bool = False) -> list[str]:
+        if trainable_only:
+            return list(self.variables)
+        return [*self.variables, *self.state, *([] if self.global_step is None else [GLOBAL_STEP])]
+
+    def array(self, name: str) -> np.ndarray:
+        """Returns a variable on the host, without a copy where that is possible."""
+        return self.variables[name] if name in self.variables else np.asarray(self.state[name])
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Returns all that a checkpoint stores as variables."""
+        return {name: self.array(name) for name in self.names() if name != GLOBAL_STEP}
+
+    def read(self, name: str) -> np.ndarray:
+        """Returns a copy of a variable's present value."""
+        return np.array(self.global_step if name == GLOBAL_STEP else self.array(name))
+
+    def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Copies in values for some or all of the variables. The caller has checked names and shapes."""
+        for name, value in arrays.items():
+            if name in self.variables:
+                self.variables[name][...] = value
+            else:
+                self.state[name] = np.array(value)
+
+    def device_of(self, name: str) -> str:
+        return "cpu"
+
+    def view(self) -> "Graph":
+        """Returns a graph with the same variables and a step counter of its own. A later `build` leaves it alone."""
+        view = copy.copy(self)
+        view.global_step = np.array(self.steps_done, np.int64)
+        return view
+
+    def context(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> Context:
+        """Returns the Context of the next step, or of inference. `piece` tells apart the batches of one step."""
+        step = self.steps_done + training if step is None else step
+        key = (self.seed, training, step, rank, piece)
+        return Context(
+            training=training,
+            step=step,
+            variables=self.variables,
+            state=dict(self.state),
+            make_rng=lambda: np.random.default_rng(key),
+        )
+
+    def infer(self, method: Callable[..., Any], *batch: Any, piece: int = 0) -> Any:
+        """Returns `method(variables, *batch, context)` outside training, with its arrays on the host."""
+        return method(self.variables, *batch, self.context(training=False, piece=piece))
+
+    def to_host(self, value: Any) -> Any:
+        """Returns part of a batch with NumPy arrays in place of the back end's own."""
+        return value
+
+    def before_fetch(self, epoch: int, index: int) -> None:
+        """Called before each read from an input that is not a Dataset, for a back end to seed its global generator."""
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Applies the run-time settings while the model computes, and restores the process's own afterwards."""
+        with contextlib.ExitStack() as stack:
+            if threads := self.settings.intra_op_parallelism_threads:
+                from threadpoolctl import threadpool_limits
+
+                stack.enter_context(threadpool_limits(threads))
+            yield
+
+
+_default: ContextVar[Graph] = ContextVar("graph", default=Graph())  # noqa: B039  One for the process is the point.
+
+
+def get_default_graph() -> Graph:
+    return _default.get()
+
+
+def create_global_step(graph: Graph | None = None) -> np.ndarray:
+    """Adds the int64 scalar that counts steps, starting at 0. The loop advances this very array."""
+    graph = graph or get_default_graph()
+    if graph.global_step is not None:
+        raise ValueError("The graph already has a global step. Use get_or_create_global_step.")
+    graph.global_step = np.zeros((), np.int64)
+    return graph.global_step
+
+
+def get_global_step(graph: Graph | None = None) -> np.ndarray | None:
+    return (graph or get_default_graph()).global_step
+
+
+def get_or_create_global_step(graph: Graph | None = None) -> np.ndarray:
+    existing = get_global_step(graph)
+    return create_global_step(graph) if existing is None else existing

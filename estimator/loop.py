@@ -1,0 +1,89 @@
+"""The one training loop. It only sequences: Steps compute, monitors decide, and the Saver saves."""
+
+import contextlib
+import math
+import signal
+from collections.abc import Iterator, Mapping
+
+from estimator.errors import ConfigError, EndOfInput
+from estimator.graph import get_or_create_global_step
+from estimator.saving import Saver
+from estimator.session import RunSession
+from estimator.steps import Step
+
+USED_UP = "the input is used up"
+
+
+def run(train_step: Step, session: RunSession, saver: Saver, last_step: int | None) -> str:
+    """Trains until `last_step`, the end of input, a monitor's stop or a signal. Saves, and returns which it was."""
+    reason = _take_steps(train_step, session, saver, math.inf if last_step is None else last_step)
+    if saver.on_schedule and saver.saved_step < session.global_step and not session.withheld:
+        session.timed("saving", saver.save)(scheduled=True, pins=session.pins, stopped_by=session.stopped_by)
+    session.timed("saving", saver.writer.wait)()
+    return reason
+
+
+def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: float) -> str:
+    monitors, timed, writer = session.monitors, session.timed, saver.writer
+    step_begins = [timed(key, monitor.step_begin) for key, monitor in monitors.items()]
+    step_ends = [(key, timed(key, monitor.step_end)) for key, monitor in monitors.items()]
+    post_steps = [timed(key, monitor.post_step) for key, monitor in monitors.items()]
+    fetch = timed("input", train_step.input.peek) if train_step.input else None
+    compute, save = timed("compute", train_step.__call__), timed("saving", saver.save)
+    global_step = get_or_create_global_step(train_step.graph)
+    step = first_step = int(global_step)
+
+    while step < last_step:
+        try:
+            if fetch:
+                fetch()  # First, so that no monitor begins a step for which there is no batch.
+            step += 1
+            requests: list[str] = []
+            for step_begin in step_begins:
+                if names := step_begin(step):
+                    requests += [names] if isinstance(names, str) else names
+            output = compute(requests)
+        except EndOfInput:
+            return USED_UP
+        global_step[()] = step
+        if step == first_step + 1 and not (isinstance(output, Mapping) and "loss" in output):
+            raise ConfigError(f"{type(train_step).__name__} must return a dict with 'loss', not {output!r}.")
+        if requests:
+            output = session.fulfil(requests, output)
+
+        for key, step_end in step_ends:
+            if step_end(step, output):
+                session.stop(key)
+        for post_step in post_steps:
+            post_step(step, session)
+
+        if writer.failed:
+            writer.wait()
+        if session.pending:
+            session.pending = False
+            signum = session.signum  # Read once: a signal that comes during the save waits for the next step.
+            is_last = bool(session.stopped_by) or step == last_step
+            scheduled = bool(session.save_due or signum or (is_last and saver.on_schedule))
+            if (scheduled or session.pins) and not session.withheld:
+                save(scheduled=scheduled, pins=session.pins, stopped_by=session.stopped_by)
+            session.save_due, session.pins = False, set()
+            if session.stopped_by:
+                return "; ".join(session.stopped_by.values())
+            if signum and not is_last:
+                return f"interrupted by {signal.Signals(signum).name}"
+    return f"reached step {step}"
+
+
+@contextlib.contextmanager
+def monitored(session: RunSession, max_steps: int | None) -> Iterator[None]:
+    """Begins the monitors in order, and ends in that order all that began, whatever is raised."""
+    begun = []
+    try:
+        for monitor in session.monitors.values():
+            monitor.begin(max_steps)
+            begun.append(monitor)
+        yield
+    finally:
+        with contextlib.ExitStack() as stack:
+            for monitor in reversed(begun):
+                stack.callback(monitor.end, session)

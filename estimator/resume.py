@@ -1,0 +1,129 @@
+"""What a rerun continues, resets or skips. docs/checkpoints.md gives these rules as a table."""
+
+import collections
+import dataclasses
+import logging
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from estimator import settings
+from estimator.checkpoints import directory, format, rotation, tree
+from estimator.checkpoints.format import Checkpoint
+from estimator.errors import ConfigError, EndOfInput
+from estimator.graph import Graph
+from estimator.steps import Step
+from monitors import BaseMonitor
+from monitors._common import announce
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class History:
+    """What a checkpoint's manifest says of the run so far, in its section "run"."""
+
+    seed: int
+    input: str | None = None  # The input's identity, if it has one.
+    passes: int = 0  # How often a used-up input was started again. Each pass shuffles differently.
+    settings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # By owner.
+    stopped_by: dict[str, str] = dataclasses.field(default_factory=dict)  # The reason, by the monitor's key.
+    seconds: float = 0.0  # Spent training, over all restarts.
+    milestone_seconds: float = 0.0  # When the last milestone was due.
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "History":
+        return cls(**checkpoint.manifest.sections["run"])
+
+    @property
+    def input_seed(self) -> int:
+        return self.seed + (self.passes << 32)
+
+
+def find_checkpoint(model_dir: Path, unsaved: Checkpoint | None) -> Checkpoint | None:
+    """Returns the checkpoint to continue from, and sets aside the damaged ones after it."""
+    checkpoint, damaged = directory.read_newest(model_dir)
+    for folder in damaged:
+        rotation.set_aside(folder)
+    return newer(checkpoint, unsaved)
+
+
+def newer(saved: Checkpoint | None, unsaved: Checkpoint | None) -> Checkpoint | None:
+    return unsaved if unsaved and (not saved or unsaved.manifest.step > saved.manifest.step) else saved
+
+
+def choose_seed(*candidates: int | None) -> int:
+    """Returns the first seed that is given, or draws one."""
+    return next((seed for seed in candidates if seed is not None), secrets.randbits(31))
+
+
+def restore_variables(graph: Graph, checkpoint: Checkpoint) -> None:
+    """Loads a checkpoint into a built graph, unless the model no longer fits it."""
+    saved, built = checkpoint.parts[format.VARIABLES].arrays, graph.arrays()
+    problems = [f"{name!r} is no longer built" for name in saved if name not in built]
+    for name, array in built.items():
+        if name not in saved:
+            problems.append(f"{name!r} is not in the checkpoint")
+        elif saved[name].shape != np.shape(array):
+            problems.append(f"{name!r} was saved with shape {saved[name].shape}, but is built as {np.shape(array)}")
+    if problems:
+        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise ConfigError(
+            f"The model, as built for this input, does not fit {checkpoint.path or 'its last weights'}: "
+            f"{'; '.join(problems[:3])}{more}. If the input is right, train the changed model in a new model_dir."
+        )
+    graph.assign(saved)
+    assert graph.global_step is not None
+    graph.global_step[()] = checkpoint.manifest.step
+
+
+def by_key(monitors: Sequence[BaseMonitor]) -> dict[str, BaseMonitor]:
+    """Files monitors under their state keys. Position only tells apart those that share one."""
+    seen: collections.Counter[str] = collections.Counter()
+    keyed = {}
+    for monitor in monitors:
+        seen[key := monitor.state_key] += 1
+        keyed[key if seen[key] == 1 else f"{key}#{seen[key]}"] = monitor
+    return keyed
+
+
+def restore_monitors(monitors: Mapping[str, BaseMonitor], saved: Mapping[str, Any]) -> None:
+    """Gives each monitor its saved state, or else the state it was born with, whatever it has seen since."""
+    for key, monitor in monitors.items():
+        # Copying also finds state that cannot be saved, before any time is spent training.
+        fresh = vars(monitor).setdefault("_fresh_state", tree.copy(monitor.state_dict(), f"state of {key}"))
+        if state := saved.get(key, fresh):
+            monitor.load_state_dict(tree.copy(state))
+        monitor.stop_reason = None
+
+
+def standing_stop(history: History, monitors: Mapping[str, BaseMonitor], step: int) -> str | None:
+    """Returns why the last run stopped, if today's monitors would have stopped it too."""
+    for key, reason in history.stopped_by.items():
+        if monitor := monitors.get(key):
+            verdict = monitor.would_stop(step)
+            if verdict is None:
+                verdict = not settings.changes(history.settings.get(key, {}), settings.settings_of(monitor))
+            if verdict:
+                return reason
+    return None
+
+
+def note_settings(history: History, today: dict[str, dict[str, str]]) -> None:
+    """Says which settings differ from the checkpoint's. Today's are the ones in force."""
+    for owner, values in today.items():
+        if changed := settings.changes(history.settings.get(owner, {}), values):
+            announce(_log, f"Changed in {owner} since the checkpoint, and now in force: {', '.join(changed)}.")
+    history.settings = today
+
+
+def has_input(step: Step) -> bool:
+    try:
+        if step.input:
+            step.input.peek()
+    except EndOfInput:
+        return False
+    return True

@@ -1,0 +1,94 @@
+"""The saving phase of a step: what goes into a checkpoint, and what must hold before it is committed."""
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from estimator.checkpoints import format, tree
+from estimator.checkpoints.format import Checkpoint, Manifest, Part
+from estimator.checkpoints.writer import Writer
+from estimator.gradients import is_finite
+from estimator.resume import History
+from estimator.steps import Step
+from estimator.summaries import Summaries
+from monitors import BaseMonitor, CheckpointSaver, NanLossDuringTrainingError
+
+if TYPE_CHECKING:
+    from estimator.estimator import Estimator
+
+
+def rank_part(rank: int) -> str:
+    return f"rank-{rank}"
+
+
+class Saver:
+    """Takes the checkpoints of one `fit`."""
+
+    def __init__(
+        self,
+        model: "Estimator",
+        step: Step,
+        monitors: Mapping[str, BaseMonitor],
+        history: History,
+        pins: Mapping[str, int],
+        writer: Writer,
+        summaries: Summaries,
+    ) -> None:
+        self.writer = writer
+        self.on_schedule = any(isinstance(monitor, CheckpointSaver) for monitor in monitors.values())
+        self.saved_step = model.graph.steps_done
+        self._model, self._step, self._monitors, self._history = model, step, monitors, history
+        self._pins, self._summaries = dict(pins), summaries
+        self._started = time.monotonic() - history.seconds
+        self._trainable = model.graph.names(trainable_only=True)
+        for owner, state in [(step, step.state_dict), (model, model.state_dict)]:
+            if type(owner).state_dict.__module__.partition(".")[0] != "estimator":
+                tree.split(state(), f"state of {type(owner).__name__}")  # Fails now, not at the first save.
+
+    def save(self, *, scheduled: bool, pins: set[str], stopped_by: dict[str, str]) -> None:
+        """Returns once the state is copied. The writer commits it in the background."""
+        step = self._model.graph.steps_done
+        for monitor in self._monitors.values():
+            monitor.before_save(step)
+        self._pins |= dict.fromkeys(pins, step)
+        self._summaries.flush()
+        self.writer.save(self._snapshot(scheduled, stopped_by), self._before_commit)
+        self.saved_step = step
+
+    def keep_in_memory(self, stopped_by: dict[str, str]) -> Checkpoint:
+        """Returns what `save` would write, for a run whose checkpoints are turned off."""
+        snapshot = self._snapshot(False, stopped_by)
+        parts = {
+            name: Part({key: array.copy() for key, array in part.arrays.items()}, part.skeleton)
+            for name, part in snapshot.parts.items()
+        }
+        return Checkpoint(snapshot.manifest, parts)
+
+    def _snapshot(self, scheduled: bool, stopped_by: dict[str, str]) -> Checkpoint:
+        history, graph, cursor = self._history, self._model.graph, self._step.input
+        history.seconds, history.stopped_by = time.monotonic() - self._started, stopped_by
+        period = self._model.config.keep_checkpoint_every_n_hours * 3600
+        if milestone := scheduled and history.seconds > history.milestone_seconds + period:
+            history.milestone_seconds += period
+        own = {
+            "input": cursor.state_dict() if cursor else None,
+            "monitors": {key: monitor.state_dict() for key, monitor in self._monitors.items()},
+        }
+        parts = {
+            format.VARIABLES: Part(graph.arrays()),
+            format.OPTIMIZER: Part.of(self._step.state_dict(), f"state of {type(self._step).__name__}"),
+            rank_part(0): Part.of(own, "state of the input and the monitors"),
+        }
+        if model_state := self._model.state_dict():
+            parts[format.MODEL] = Part.of(model_state, f"state of {type(self._model).__name__}")
+        sections = {"run": dataclasses.asdict(history)}
+        return Checkpoint(Manifest(graph.steps_done, dict(self._pins), scheduled, milestone, sections), parts)
+
+    def _before_commit(self, checkpoint: Checkpoint) -> None:
+        arrays = checkpoint.parts[format.VARIABLES].arrays
+        for name in self._trainable:
+            if name in arrays and not is_finite(arrays[name]):
+                detail = f"variable {name!r} is not finite, so no checkpoint was written"
+                raise NanLossDuringTrainingError(checkpoint.manifest.step, detail)
+        self._summaries.sync()  # A rerun never rewrites the curves up to a checkpoint, so they must outlive it.

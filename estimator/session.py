@@ -1,0 +1,127 @@
+"""The run as monitors see it: the implementation of `monitors.Session`. It collects their requests for the loop."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from estimator.checkpoints.contents import unknown_variable
+from estimator.checkpoints.writer import Writer
+from estimator.errors import ConfigError
+from estimator.evaluation import chart
+from estimator.summaries import Summaries
+from monitors import BaseMonitor
+from monitors.nan_loss import GUARD
+
+if TYPE_CHECKING:
+    from estimator.estimator import Estimator
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class RunSession:
+    """See `monitors.Session` for what monitors may call. The attributes are the loop's."""
+
+    is_chief = True
+
+    def __init__(
+        self, model: "Estimator", monitors: Mapping[str, BaseMonitor], summaries: Summaries, writer: Writer
+    ) -> None:
+        self.monitors, self.wait_for_saves = monitors, writer.wait
+        self.thread = threading.current_thread()
+        self.pending = False  # Whether anything below has changed, so that an ordinary step tests one flag.
+        self.save_due = False
+        self.pins: set[str] = set()
+        self.stopped_by: dict[str, str] = {}
+        self.signum: int | None = None
+        self.withheld = False
+        self._model, self._graph, self._summaries = model, model.graph, summaries
+        self._names = set(self._graph.names())
+        self._seconds: dict[str, float] | None = None
+
+    @property
+    def model_dir(self) -> Path:
+        return self._model.model_dir
+
+    @property
+    def global_step(self) -> int:
+        return self._graph.steps_done
+
+    def variable_names(self, *, trainable_only: bool = False) -> list[str]:
+        return self._graph.names(trainable_only=trainable_only)
+
+    def variable(self, name: str) -> np.ndarray:
+        if name not in self._names:
+            raise unknown_variable(name, self.variable_names(), "the model")
+        return self._graph.read(name)
+
+    def evaluate(self, x: Any = None, y: Any = None, input_fn: Any = None, **options: Any) -> dict[str, Any]:
+        return self._model.evaluate(x, y, input_fn, **options)  # Which calls `report`.
+
+    def write_scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self._summaries.scalars(step, values)
+
+    def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None:
+        self._summaries.histogram(step, tag, values)
+
+    def write_text(self, tag: str, text: str) -> None:
+        self._summaries.text(self.global_step + 1, tag, text)
+
+    def request_checkpoint(self, keep_as: str | None = None) -> None:
+        if keep_as:
+            self.pins.add(keep_as)
+        else:
+            self.save_due = True
+        self.pending = True
+
+    def withhold_checkpoints(self) -> None:
+        self.withheld = True
+
+    def profile(self) -> Mapping[str, float]:
+        if self._seconds is None:
+            self._seconds = collections.defaultdict(float)
+        return self._seconds
+
+    def report(self, name: str | None, metrics: Mapping[str, Any]) -> None:
+        """Charts an evaluation of the live weights and tells every monitor of it."""
+        chart(self._summaries, name, metrics)
+        for key, monitor in self.monitors.items():
+            if monitor.evaluation_end(self.global_step, name, metrics):
+                self.stop(key)
+
+    def stop(self, key: str) -> None:
+        monitor = self.monitors[key]
+        self.stopped_by[key] = monitor.stop_reason or f"{type(monitor).__name__} asked to stop"
+        self.pending = True
+
+    def interrupt(self, signum: int) -> None:
+        self.signum, self.pending = self.signum or signum, True
+
+    def fulfil(self, requests: Sequence[str], output: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Adds the requested variables to a Step's output."""
+        missing = [name for name in requests if name not in output and name != GUARD]
+        if unknown := [name for name in missing if name not in self._names]:
+            raise ConfigError(
+                f"A monitor asked for {unknown[0]!r}, which is neither an output ({', '.join(output)}) "
+                f"nor a variable ({', '.join(self.variable_names())})."
+            )
+        variables = {name: self._graph.read(name) for name in missing}
+        return collections.ChainMap(variables, output) if variables else output  # type: ignore[arg-type]
+
+    def timed(self, phase: str, function: Function) -> Function:
+        """Returns `function` itself unless a monitor has asked for a profile."""
+        if (seconds := self._seconds) is None:
+            return function
+
+        def measured(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                seconds[phase] += time.perf_counter() - start
+
+        return measured  # type: ignore[return-value]

@@ -1,0 +1,37 @@
+"""Turns the signals that ask a process to end into a flag, which the loop reads between steps."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+from estimator.errors import Interrupted
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+@contextlib.contextmanager
+def deferred(notify: Callable[[int], None]) -> Iterator[None]:
+    """Calls `notify` on a signal, and raises for it once the block has ended. A second Ctrl-C raises at once.
+
+    Off the main thread Python delivers no signals, and this does nothing.
+    """
+    received: list[int] = []
+
+    def handle(signum: int, frame: object) -> None:
+        if signum == signal.SIGINT and signum in received:
+            raise KeyboardInterrupt
+        received.append(signum)
+        notify(signum)
+
+    with contextlib.ExitStack() as stack:
+        for signum in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(signum) not in (signal.SIG_IGN, None):  # None is a handler that we could not restore.
+                stack.callback(signal.signal, signum, signal.signal(signum, handle))
+        yield
+    if received:
+        raise_for(received[0])
+
+
+def raise_for(signum: int) -> None:
+    raise KeyboardInterrupt if signum == signal.SIGINT else Interrupted(signum)

@@ -1,0 +1,213 @@
+"""One call of `fit`: takes the model_dir's lock, puts the run back where it was, and hands it to the loop."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from estimator import loop, resume, signals, storage
+from estimator.checkpoints import RunRecord, format, tree
+from estimator.checkpoints.writer import Writer
+from estimator.distribute import Distribution
+from estimator.errors import CheckpointError, ConfigError, DataError, EndOfInput
+from estimator.feed import Feed
+from estimator.graph import get_or_create_global_step
+from estimator.resume import History
+from estimator.run_config import RunConfig
+from estimator.saving import Saver, rank_part
+from estimator.session import RunSession
+from estimator.settings import settings_of
+from estimator.steps import Step
+from estimator.summaries import Summaries
+from monitors import BaseMonitor, CheckpointSaver, NanLoss, NanLossDuringTrainingError, StepCounter, SummarySaver
+from monitors._common import announce
+
+if TYPE_CHECKING:
+    from estimator.estimator import Estimator
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """How a `fit` ended. `steps_run` is 0 if there was nothing left to do."""
+
+    step: int
+    steps_run: int
+    reason: str
+
+    @property
+    def diverged(self) -> bool:
+        return "diverged: " in self.reason
+
+
+class Training:
+    """Holds the parts of one `fit` while they are put together. Use it as a context manager."""
+
+    def __init__(self, model: "Estimator", monitors: Sequence[BaseMonitor]) -> None:
+        self._model, self._graph, self._record = model, model.graph, RunRecord(model.model_dir)
+        self._monitors = resume.by_key(with_defaults(monitors, model.config))
+        self._resources = contextlib.ExitStack()
+
+    def __enter__(self) -> "Training":
+        model = self._model
+        with contextlib.ExitStack() as resources:
+            resources.enter_context(storage.exclusive(model.model_dir))
+            self._checkpoint = checkpoint = resume.find_checkpoint(model.model_dir, model._weights.unsaved)
+            self._start = checkpoint.manifest.step if checkpoint else 0
+            self._saved = checkpoint.parts[rank_part(0)].state() if checkpoint else {"input": None, "monitors": {}}
+            earlier_seed = History.of(checkpoint).seed if checkpoint else self._record.read().get("seed")
+            self._graph.seed = seed = resume.choose_seed(model.config.tf_random_seed, earlier_seed)
+            self._history = dataclasses.replace(History.of(checkpoint), seed=seed) if checkpoint else History(seed)
+            self._writer = resources.enter_context(
+                contextlib.closing(Writer(model.model_dir, model.config.keep_checkpoint_max))
+            )
+            self._writer.tidy()
+            resources.enter_context(self._graph.as_default())
+            resources.enter_context(self._graph.running())
+            get_or_create_global_step(self._graph)[()] = self._start
+            self._resources = resources.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._resources.__exit__(*exception)
+
+    def run(self, input_fn: Callable[[], Any], steps: int | None, max_steps: int | None, num_epochs: int) -> None:
+        """Trains if there is anything left to do, and sets the model's `outcome` either way."""
+        model, history = self._model, self._history
+        last_step = max_steps if steps is None else self._start + steps
+        resume.restore_monitors(self._monitors, self._saved["monitors"])
+        if last_step is not None and self._start >= last_step:
+            return self._skip(resume.standing_stop(history, self._monitors, self._start))
+
+        model._weights.restore_state(self._checkpoint, input_fn)
+        feed = Feed(
+            input_fn,
+            seed=history.input_seed,
+            num_epochs=num_epochs,
+            transform=model.transform,
+            before_fetch=self._graph.before_fetch,
+        )
+        self._resources.callback(feed.close)
+        identity = feed.preview().identity
+        same_input = self._checkpoint is not None and identity == history.input
+        if same_input and (reason := resume.standing_stop(history, self._monitors, self._start)):
+            return self._skip(reason)
+        if self._checkpoint and not same_input:
+            tell = _log.info if model.outcome else lambda message: announce(_log, message)
+            tell(f"The input differs from that of step {self._start}. Weights go on; input and monitors start afresh.")
+            resume.restore_monitors(self._monitors, {})
+        history.input = identity
+
+        step = self._make_step(feed)
+        if same_input and not self._continue_input(step, feed):
+            return self._skip(loop.USED_UP)
+        owners = {type(model).__name__: model, **self._monitors}
+        today = {name: settings_of(owner) for name, owner in owners.items()}
+        resume.note_settings(history, today | {"RunConfig": {"tf_random_seed": str(history.seed)}})
+        self._train(step, last_step)
+
+    def _make_step(self, feed: Feed) -> Step:
+        try:
+            features, _ = feed.transform(*feed.preview().peek())
+        except EndOfInput:
+            raise DataError("The training input has no batches.") from None
+        self._model._weights.build(self._graph, features, self._checkpoint)
+        step = self._model.make_step(feed, Distribution())
+        if not isinstance(step, Step):
+            raise ConfigError(f"make_step must return a Step, not {type(step).__name__}.")
+        step.initialize()
+        self._resources.callback(lambda: step.input and step.input.close())
+        if self._checkpoint:
+            state = self._checkpoint.parts[format.OPTIMIZER].state()
+            # Our own Steps copy out of the file's read-only memory; a user's may keep what it is given.
+            ours = type(step).load_state_dict.__module__.startswith("estimator.")
+            step.load_state_dict(state if ours else tree.copy(state))
+        return step
+
+    def _continue_input(self, step: Step, feed: Feed) -> bool:
+        """Moves the input to its saved position. A used-up one starts again, unless this is the object's first fit."""
+        if step.input is None or self._saved["input"] is None:
+            return True
+        before = self._model.outcome
+        # Replaying a foreign input that we saw run out would only confirm that, and might use up a one-shot one.
+        if step.input.identity or not before or (before.step, before.reason) != (self._start, loop.USED_UP):
+            step.input.load_state_dict(self._saved["input"])
+            if resume.has_input(step):
+                return True
+            if not before:
+                return False
+            self._history.passes += 1
+            feed.seed = self._history.input_seed
+            step.initialize()
+        return True
+
+    def _train(self, step: Step, last_step: int | None) -> None:
+        model, start = self._model, self._start
+        summaries = self._resources.enter_context(contextlib.closing(Summaries(model.model_dir, start)))
+        pins = self._checkpoint.manifest.pins if self._checkpoint else {}
+        self._checkpoint = None  # Lets go of its files.
+        self._resources.callback(self._writer.wait)  # A save in flight still needs the summaries.
+        saver = Saver(model, step, self._monitors, self._history, pins, self._writer, summaries)
+        session = RunSession(model, self._monitors, summaries, self._writer)
+        for monitor in self._monitors.values():
+            monitor.check_peers(list(self._monitors.values()))
+            monitor.session = session
+            monitor.set_estimator(model)
+        self._note(seed=self._history.seed, ended=None)
+        if start:
+            _log.info("Resuming from step %d.", start)
+
+        model._weights.session = session
+        try:
+            with signals.deferred(session.interrupt):
+                with loop.monitored(session, last_step):
+                    reason = loop.run(step, session, saver, last_step)
+                    if saver.saved_step < session.global_step and not session.withheld:
+                        model._weights.unsaved = saver.keep_in_memory(session.stopped_by)
+                self._end(session.global_step, reason)
+        except Exception as error:
+            kind = "diverged" if isinstance(error, NanLossDuringTrainingError) else "failed"
+            with contextlib.suppress(CheckpointError):  # The first error is the one to report.
+                self._end(session.global_step, f"{kind}: {error}")
+            raise
+        finally:
+            model._weights.session = None
+
+    def _skip(self, reason: str | None) -> None:
+        reason = reason or f"reached step {self._start}"
+        cure = "raise max_steps"
+        if self._history.stopped_by and reason in self._history.stopped_by.values():
+            cure = "change or remove the monitor that stopped it"
+        elif reason == loop.USED_UP:
+            cure = "raise num_epochs"
+        announce(_log, f"Nothing to train at step {self._start} ({reason}). To go on, {cure}.")
+        ended = self._record.read().get("ended")
+        if self._start and not (ended and ended["step"] == self._start):  # Killed between its last save and this note.
+            self._note(ended={"step": self._start, "reason": reason})
+        self._model.outcome = Outcome(self._start, 0, reason)
+
+    def _end(self, step: int, reason: str) -> None:
+        self._model.outcome = Outcome(step, step - self._start, reason)
+        self._note(ended={"step": step, "reason": reason})
+
+    def _note(self, **fields: Any) -> None:
+        try:
+            self._record.update(**fields)
+        except OSError as error:
+            raise CheckpointError(f"Cannot write to the model_dir {self._model.model_dir}: {error}") from error
+
+
+def with_defaults(monitors: Sequence[BaseMonitor], config: RunConfig) -> list[BaseMonitor]:
+    """Appends the monitors that every run has, except those of which the user gave their own."""
+    for monitor in monitors:
+        if not isinstance(monitor, BaseMonitor):
+            raise ConfigError(f"monitors must be instances of monitors.BaseMonitor, and {monitor!r} is not one.")
+    defaults: list[BaseMonitor] = []
+    if config.save_summary_steps:
+        defaults += [SummarySaver(save_steps=config.save_summary_steps), StepCounter(config.save_summary_steps)]
+    if config.save_checkpoints_secs or config.save_checkpoints_steps:
+        defaults.append(CheckpointSaver(config.save_checkpoints_secs, config.save_checkpoints_steps))
+    defaults.append(NanLoss())
+    return [*monitors, *(default for default in defaults if not any(isinstance(m, type(default)) for m in monitors))]
