@@ -21,12 +21,13 @@ class ProgressBar(BaseMonitor):
         self._bar: Progress | None = None
         self._due = self._started = 0.0
         self._first_step = 0
-        self._loss = self._validation = ""
+        self._output: Mapping[str, Any] | None = None  # Read only when shown, since that may wait for a device.
+        self._validation = ""
 
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)
         self._first_step, self._started = self.session.global_step, time.monotonic()
-        self._due, self._loss, self._validation = 0.0, "", ""
+        self._due, self._output, self._validation = 0.0, None, ""
         if sys.stderr.isatty():
             from rich import console, progress
 
@@ -43,27 +44,28 @@ class ProgressBar(BaseMonitor):
 
     def step_end(self, step: int, output: Mapping[str, Any]) -> None:
         BaseMonitor.step_end(self, step, output)
-        if (now := time.monotonic()) >= self._due or step == self._max_steps:
+        self._output = output
+        if (now := time.monotonic()) >= self._due and step != self._max_steps:  # `end` shows the last step.
             self._due = now + (_REDRAW_SECS if self._bar else self.log_secs)
-            self._loss = f"  loss {float(output['loss']):.4g}"
-            self._show(step)
+            self._show(step, output)
 
     def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> None:
         shown = [key for key in metrics if key not in ("global_step", "examples")][:2]
         self._validation = f"  {name or 'validation'}: " + " ".join(f"{key} {metrics[key]:.4g}" for key in shown)
 
     def end(self, session: Session | None = None) -> None:
-        super().end(session)
+        if self._output is not None:
+            self._show(self.session.global_step, self._output)
         if self._bar:
-            self._show(self.session.global_step)
             self._bar.stop()
-            self._bar = None
+        self._bar = self._output = None
+        super().end(session)
 
-    def _show(self, step: int) -> None:
+    def _show(self, step: int, output: Mapping[str, Any]) -> None:
         total = f"/{self._max_steps:,}" if self._max_steps else ""
         done = step - self._first_step
         rate = f"  {done / (time.monotonic() - self._started):,.1f} steps/s" if done > 1 else ""
-        line = f"step {step:,}{total}{self._loss}{self._validation}"
+        line = f"step {step:,}{total}  loss {float(output['loss']):.4g}{self._validation}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step, description=line, refresh=True)
         else:
