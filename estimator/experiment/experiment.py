@@ -1,0 +1,194 @@
+"""Experiment: an Estimator with its inputs, and the schedules on which it is trained and evaluated."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from estimator.checkpoints import RunRecord, directory, latest_checkpoint, pinned_checkpoints
+from estimator.data import InputFn, open_cursor
+from estimator.errors import CheckpointError, ConfigError
+from estimator.estimator import Estimator
+from estimator.metrics import resolve as resolve_metrics
+from estimator.settings import settings_of
+from estimator.storage import PathArg
+from monitors import BaseMonitor, ValidationMonitor
+
+_FINAL = "one_pass"
+
+_log = logging.getLogger(__name__)
+
+Metrics = dict[str, Any]
+
+
+class Experiment:
+    """An Estimator with its inputs. An input may be None if no method that is called needs it.
+
+    Args:
+        train_steps: A total, like `fit`'s `max_steps`. None trains until the input ends or a monitor stops it.
+        eval_steps: Batches in an evaluation. None reads them all.
+        eval_delay_secs: How long `evaluate` and `continuous_eval` wait before they start.
+        continuous_eval_throttle_secs: The least time between two rounds of `continuous_eval`.
+        min_eval_frequency: Steps between validations on `eval_input_fn` in `train_and_evaluate`. None or 0: none.
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        train_input_fn: InputFn | None,
+        eval_input_fn: InputFn | None,
+        eval_metrics: Sequence[str] | Mapping[str, Any] | None = None,
+        train_steps: int | None = None,
+        eval_steps: int | None = None,
+        train_monitors: Sequence[BaseMonitor] | None = None,
+        *,
+        eval_delay_secs: float = 0,
+        continuous_eval_throttle_secs: float = 60,
+        min_eval_frequency: int | None = None,
+    ) -> None:
+        if not isinstance(estimator, Estimator):
+            raise ConfigError(f"Experiment needs an Estimator, not {estimator!r}.")
+        self.estimator, self.train_input_fn, self.eval_input_fn = estimator, train_input_fn, eval_input_fn
+        self.eval_metrics = resolve_metrics(eval_metrics)
+        self.train_steps, self.eval_steps = train_steps, eval_steps
+        self.train_monitors = list(train_monitors or ())
+        self.eval_delay_secs, self.continuous_eval_throttle_secs = eval_delay_secs, continuous_eval_throttle_secs
+        self.min_eval_frequency = min_eval_frequency
+
+    def train(self, delay_secs: float | None = None) -> Estimator:
+        time.sleep(delay_secs or 0)
+        return self._fit(self.train_monitors)
+
+    def evaluate(
+        self, delay_secs: float | None = None, name: str | None = None, *, checkpoint_path: PathArg | None = None
+    ) -> Metrics:
+        """Evaluates the best checkpoint if there is one, else the latest. `checkpoint_path` may also be "latest"."""
+        time.sleep(self.eval_delay_secs if delay_secs is None else delay_secs)
+        return self._evaluate(name or _FINAL, choose_checkpoint(self.estimator.model_dir, checkpoint_path))
+
+    def train_and_evaluate(self) -> tuple[Metrics, list[Path]]:
+        """Trains, evaluates like `evaluate`, and returns the metrics and the exports. A rerun does what is missing.
+
+        The metrics are empty if there is no `eval_input_fn`, or if training diverged.
+        """
+        monitors = list(self.train_monitors)
+        if self.min_eval_frequency:
+            monitors.append(
+                ValidationMonitor(
+                    input_fn=self._require_eval_input(),
+                    eval_steps=self.eval_steps,
+                    every_n_steps=self.min_eval_frequency,
+                    metrics=self.eval_metrics,
+                )
+            )
+        identity = self._eval_identity() if self.eval_input_fn is not None else None
+        outcome = self._fit(monitors).outcome
+        if self.eval_input_fn is None or (outcome and outcome.diverged):
+            return {}, []
+        return self._evaluate_once(identity), []
+
+    def continuous_eval(
+        self,
+        delay_secs: float | None = None,
+        throttle_delay_secs: float | None = None,
+        evaluate_checkpoint_only_once: bool = True,
+        continuous_eval_predicate_fn: Callable[[Metrics | None], bool] | None = None,
+        name: str = "continuous",
+    ) -> Metrics | None:
+        """Evaluates the latest checkpoint, round after round, beside a trainer. Returns the last result.
+
+        It ends once the run's last checkpoint is evaluated, however the run ended, or when the predicate returns
+        False. The predicate gets None at first, then each round's result, which is empty if there was nothing new.
+        """
+        self._require_eval_input()
+        time.sleep(self.eval_delay_secs if delay_secs is None else delay_secs)
+        period = self.continuous_eval_throttle_secs if throttle_delay_secs is None else throttle_delay_secs
+        model_dir = self.estimator.model_dir
+        last: Metrics | None = None
+        result: Metrics | None = None
+        seen, due = None, time.monotonic()
+        while continuous_eval_predicate_fn is None or continuous_eval_predicate_fn(result):
+            time.sleep(max(0, due - time.monotonic()))
+            due, result = time.monotonic() + period, {}
+            has_ended = self._has_ended()  # Asked first, so that the checkpoint found next is then the last.
+            checkpoint = latest_checkpoint(model_dir)
+            if checkpoint is None:
+                _log.info("Waiting for a checkpoint in %s.", model_dir)
+            elif checkpoint != seen or not evaluate_checkpoint_only_once:
+                # Naming the folder, not the checkpoint, leaves the trainer free to rotate that one away meanwhile.
+                seen, last = checkpoint, self._evaluate(name, model_dir)
+                result = last
+            if has_ended or (last and self.train_steps is not None and last["global_step"] >= self.train_steps):
+                break
+        return last
+
+    def _fit(self, monitors: Sequence[BaseMonitor]) -> Estimator:
+        if self.train_input_fn is None:
+            raise ConfigError("This Experiment cannot train, because its train_input_fn is None.")
+        return self.estimator.fit(input_fn=self.train_input_fn, max_steps=self.train_steps, monitors=monitors)
+
+    def _evaluate(self, name: str, checkpoint: PathArg | None) -> Metrics:
+        return self.estimator.evaluate(
+            input_fn=self._require_eval_input(),
+            steps=self.eval_steps,
+            metrics=self.eval_metrics,
+            name=name,
+            checkpoint_path=checkpoint,
+        )
+
+    def _evaluate_once(self, identity: str | None) -> Metrics:
+        """Makes the final evaluation, unless the same weights, data and metrics have had it already."""
+        model_dir = self.estimator.model_dir
+        checkpoint, record = choose_checkpoint(model_dir), RunRecord(model_dir)
+        newest = next((manifest for _, manifest in directory.manifests(model_dir)), None)
+        key = {
+            "weights": newest and [newest.step, newest.pins, newest.files],
+            "model": settings_of(self.estimator),
+            "input": [identity, self.eval_steps],
+            "metrics": {name: [type(m).__name__, settings_of(m)] for name, m in self.eval_metrics.items()},
+        }
+        outcome = self.estimator.outcome
+        is_rerun = identity is not None and outcome is not None and not outcome.steps_run
+        if not is_rerun or (metrics := record.done("evaluation", key)) is None:
+            metrics = self._evaluate(_FINAL, checkpoint)
+            try:
+                record.mark_done("evaluation", key, metrics)
+            except OSError as error:
+                raise CheckpointError(f"Cannot write to the model_dir {model_dir}: {error}") from error
+        return metrics
+
+    def _eval_identity(self) -> str | None:
+        """Opens the evaluation input, so that one which cannot serve is refused before training and not after."""
+        with contextlib.closing(open_cursor(self._require_eval_input(), seed=0)) as cursor:
+            if cursor.endless and not self.eval_steps:
+                raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give eval_steps.")
+            return cursor.identity
+
+    def _require_eval_input(self) -> InputFn:
+        if self.eval_input_fn is None:
+            raise ConfigError("This Experiment cannot evaluate, because its eval_input_fn is None.")
+        return self.eval_input_fn
+
+    def _has_ended(self) -> bool:
+        """A run that was interrupted or failed will be restarted, and so will one that is short of today's total."""
+        ended = RunRecord(self.estimator.model_dir).read().get("ended")
+        if not ended or ended["reason"].startswith(("interrupted", "failed")):
+            return False
+        return not (ended["reason"].startswith("reached") and ended["step"] < (self.train_steps or 0))
+
+
+def best_pin(model_dir: Path) -> str | None:
+    """Returns "best" if it is pinned, or else the pin of the only validator that has a name."""
+    pins = [name for name in pinned_checkpoints(model_dir) if name.partition("_")[0] == "best"]
+    return "best" if "best" in pins else pins[0] if len(pins) == 1 else None
+
+
+def choose_checkpoint(model_dir: Path, wanted: PathArg | None = None) -> PathArg | None:
+    """Returns the `checkpoint_path` for `wanted`, by default the best or else the latest, and logs the choice."""
+    wanted = wanted or best_pin(model_dir) or "latest"
+    found = latest_checkpoint(model_dir) if wanted == "latest" else pinned_checkpoints(model_dir).get(str(wanted))
+    if found:
+        _log.info("Using the %s checkpoint, %s.", wanted, found.name)
+    return None if wanted == "latest" else wanted
