@@ -1,0 +1,49 @@
+"""What every reader of files shares: finding them, and deciding what becomes of a bad record."""
+
+import glob
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from estimator import storage
+from estimator.errors import DataError
+from estimator.storage import PathArg
+
+logger = logging.getLogger(__name__)
+
+
+def find_files(path: PathArg | Sequence[PathArg]) -> list[Path]:
+    """Returns the files in the order given, and those of one pattern in the order of their names."""
+    patterns = [path] if isinstance(path, str | os.PathLike) else path
+    if not patterns:
+        raise DataError("The list of input files is empty.")
+    files = []
+    for pattern in map(storage.resolve, patterns):
+        if pattern.is_dir():
+            raise DataError(f"{pattern} is a folder. Name a file, or a pattern such as {pattern / '*'}.")
+        # A folder may have brackets in its name, so as much of the path as exists is taken literally.
+        root = next(each for each in (pattern, *pattern.parents) if each.exists())
+        names = [""] if root == pattern else glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
+        matches = [root / name for name in sorted(names) if (root / name).is_file()]
+        if not matches:
+            raise DataError(f"No file matches {pattern}.")
+        files += matches
+    return files
+
+
+class BadRows:
+    """Raises at the first bad row or, if skipping was asked for, counts them all."""
+
+    def __init__(self, skip: bool) -> None:
+        self._skip, self._count, self._first = skip, 0, ""
+
+    def found(self, count: int, describe_first: Callable[[], str]) -> None:
+        if not self._skip:
+            raise DataError(f"{describe_first()} To leave out such rows, set skip_bad_rows.")
+        self._first = self._first or describe_first()
+        self._count += count
+
+    def report(self) -> None:
+        if self._count:
+            logger.warning("Skipped %d bad row%s, such as %s", self._count, "s" * (self._count > 1), self._first)
