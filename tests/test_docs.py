@@ -39,7 +39,7 @@ def resolves(page, link):
     return target.exists() and (not url.fragment or target.suffix != ".md" or url.fragment in anchors_in(target))
 
 
-@pytest.mark.parametrize("page", filter(script_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
 def test_python_blocks_run_in_order_in_an_empty_folder(page, tmp_path):
     script, folder = tmp_path / f"{page.name}.py", tmp_path / "empty"
     script.write_text(script_of(page), "utf-8")

@@ -126,6 +126,7 @@ def test_a_torn_tail_hides_nothing(tmp_path, reader, lost_bytes):
 @pytest.mark.parametrize(
     "values", [[[1, 2], [3, 4]], [1.0, np.nan, np.inf, 2.0], [1e20] * 3, [-1.7e308, 1.7e308], 0.0, [True, False]]
 )
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning:tensorboard")
 def test_a_histogram_counts_every_finite_value(tmp_path, values):
     with writing(tmp_path, 0) as summaries:
         summaries.histogram(1, "w", values)
