@@ -47,8 +47,8 @@ def differentiate(loss_fn: Callable[[Context], Any], context: Context) -> tuple[
 
     try:
         pull_back, loss = make_vjp(traced)(tuple(variables.values()))
-    except TypeError as error:
-        if "ArrayBox" in str(error):
+    except (TypeError, ValueError) as error:
+        if "ArrayBox" in str(error) or "setting an array element with a sequence" in str(error):
             raise ConfigError(f"{_UNTRACEABLE} NumPy said: {error}") from error
         raise
     finally:

@@ -109,7 +109,7 @@ class Estimator:
         if self.weight_column_name is None:
             loss, weight = losses.mean(), rows
         else:
-            weights = self._example_weights(features)
+            weights = _example_weights(features, self.weight_column_name)
             weight = weights.sum()
             loss = (losses.reshape(-1) * weights).sum() / (weight + (weight == 0))
         if context.training and (penalty := self.penalty(variables)) is not None:
@@ -285,13 +285,6 @@ class Estimator:
         """Turns what `forward` computed into what `predict` yields."""
         return predictions
 
-    def _example_weights(self, features: Mapping[str, Any]) -> Any:
-        if self.weight_column_name not in features:
-            raise DataError(
-                f"weight_column_name is {self.weight_column_name!r}, but the features are: {', '.join(features)}."
-            )
-        return features[self.weight_column_name].reshape(-1)
-
     def _gradients_are_current(self) -> bool:
         """Tells whether `gradients` was written by a class that knew all of today's mathematics."""
         author = next(cls for cls in type(self).__mro__ if "gradients" in vars(cls))
@@ -310,6 +303,12 @@ def _choose_model_dir(model_dir: PathArg | None, config: RunConfig) -> Path:
     if len(set(given)) > 1:
         raise ConfigError(f"model_dir is {given[0]} here but {given[1]} in the RunConfig. Give only one of them.")
     return given[0] if given else Path(tempfile.mkdtemp(prefix="estimator-"))
+
+
+def _example_weights(features: Mapping[str, Any], name: str) -> Any:
+    if name not in features:
+        raise DataError(f"weight_column_name is {name!r}, but the features are: {', '.join(features)}.")
+    return features[name].reshape(-1)
 
 
 def _check_counts(least: int, **counts: Any) -> None:

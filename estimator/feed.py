@@ -1,7 +1,7 @@
 """The `dataset_fn` that `fit` hands to `make_step`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from estimator.data import Cursor, open_cursor
@@ -29,7 +29,7 @@ class Feed:
         self.transform, self.before_fetch = transform, before_fetch
         self._unread: Cursor | None = None
 
-    def __call__(self) -> Iterator[Batch]:
+    def __call__(self) -> Generator[Batch, None, None]:
         with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
             while True:
                 yield self.transform(*cursor.take())

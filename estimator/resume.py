@@ -13,6 +13,8 @@ import numpy as np
 from estimator import settings
 from estimator.checkpoints import directory, format, rotation, tree
 from estimator.checkpoints.format import Checkpoint
+from estimator.data import Cursor
+from estimator.data.batches import fingerprint
 from estimator.errors import ConfigError, EndOfInput
 from estimator.graph import Graph
 from estimator.steps import Step
@@ -118,6 +120,17 @@ def note_settings(history: History, today: dict[str, dict[str, str]]) -> None:
         if changed := settings.changes(history.settings.get(owner, {}), values):
             announce(_log, f"Changed in {owner} since the checkpoint, and now in force: {', '.join(changed)}.")
     history.settings = today
+
+
+def starts_alike(cursor: Cursor, position: Mapping[str, Any] | None) -> bool:
+    """Tells a foreign iterable from the one before it by its first batch.
+
+    Only `partial_fit` and its like ask: they are usually given new data, of which a replay would skip the start.
+    """
+    try:
+        return not position or position["epoch"] > 0 or position["first_batch"] == fingerprint(cursor.peek())
+    except EndOfInput:
+        return True
 
 
 def has_input(step: Step) -> bool:

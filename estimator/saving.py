@@ -43,7 +43,7 @@ class Saver:
         self._started = time.monotonic() - history.seconds
         self._trainable = model.graph.names(trainable_only=True)
         for owner, state in [(step, step.state_dict), (model, model.state_dict)]:
-            if type(owner).state_dict.__module__.partition(".")[0] != "estimator":
+            if not state.__module__.startswith("estimator."):
                 tree.split(state(), f"state of {type(owner).__name__}")  # Fails now, not at the first save.
 
     def save(self, *, scheduled: bool, pins: set[str], stopped_by: dict[str, str]) -> None:

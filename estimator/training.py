@@ -92,6 +92,8 @@ class Training:
         self._resources.callback(feed.close)
         identity = feed.preview().identity
         same_input = self._checkpoint is not None and identity == history.input
+        if same_input and identity is None and steps is not None and model.outcome:
+            same_input = resume.starts_alike(feed.preview(), self._saved["input"])
         if same_input and (reason := resume.standing_stop(history, self._monitors, self._start)):
             return self._skip(reason)
         if self._checkpoint and not same_input:
@@ -118,11 +120,11 @@ class Training:
         if not isinstance(step, Step):
             raise ConfigError(f"make_step must return a Step, not {type(step).__name__}.")
         step.initialize()
-        self._resources.callback(lambda: step.input and step.input.close())
+        self._resources.callback(lambda: step.input.close() if step.input else None)
         if self._checkpoint:
             state = self._checkpoint.parts[format.OPTIMIZER].state()
             # Our own Steps copy out of the file's read-only memory; a user's may keep what it is given.
-            ours = type(step).load_state_dict.__module__.startswith("estimator.")
+            ours = step.load_state_dict.__module__.startswith("estimator.")
             step.load_state_dict(state if ours else tree.copy(state))
         return step
 
