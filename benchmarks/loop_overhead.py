@@ -7,7 +7,6 @@ import warnings
 
 import ignite.engine
 import lightning
-import torch
 from common import in_turns, ratio, report
 
 from estimator import Estimator, StandardInputStep
@@ -92,7 +91,7 @@ def with_lightning(steps):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(IdleModule(), [torch.zeros(())] * steps)
+    trainer.fit(IdleModule(), range(steps))
 
 
 def per_step(run, steps):

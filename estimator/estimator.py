@@ -186,7 +186,7 @@ class Estimator:
         _check_counts(1, num_epochs=num_epochs)
         passes = num_epochs if input_fn is not None and num_epochs else 1
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
-        with Training(self, list(monitors or ())) as training:
+        with Training(self, [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())) as training:
             training.run(source, steps, max_steps, passes)
         return self
 

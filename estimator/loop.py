@@ -84,6 +84,7 @@ def monitored(session: RunSession, max_steps: int | None) -> Iterator[None]:
             begun.append(monitor)
         yield
     finally:
+        session.finished = True
         with contextlib.ExitStack() as stack:
             for monitor in reversed(begun):
                 stack.callback(monitor.end, session)

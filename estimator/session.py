@@ -38,7 +38,7 @@ class RunSession:
         self.pins: set[str] = set()
         self.stopped_by: dict[str, str] = {}
         self.signum: int | None = None
-        self.withheld = False
+        self.withheld = self.finished = False
         self._model, self._graph, self._summaries = model, model.graph, summaries
         self._names = set(self._graph.names())
         self._seconds: dict[str, float] | None = None
@@ -72,6 +72,8 @@ class RunSession:
         self._summaries.text(self.global_step + 1, tag, text)
 
     def request_checkpoint(self, keep_as: str | None = None) -> None:
+        if self.finished:
+            raise RuntimeError("The last checkpoint is taken before `end`. Request one from `step_end` or `post_step`.")
         if keep_as:
             self.pins.add(keep_as)
         else:
