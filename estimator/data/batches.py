@@ -145,7 +145,7 @@ def normalise(batch: Any) -> Batch:
             features = frame_columns(features)
         else:
             features = dict(features) if isinstance(features, Mapping) else {"x": features}
-    if type(labels) is not np.ndarray and hasattr(labels, "to_numpy"):
+    if labels is not None and hasattr(labels, "to_numpy"):
         labels = np.asarray(labels.to_numpy())
     return features, labels
 

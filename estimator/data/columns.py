@@ -47,7 +47,9 @@ class Request:
 
     @property
     def labels(self) -> list[str]:
-        return list(self.label) if isinstance(self.label, list | tuple) else [self.label] * (self.label is not None)  # type: ignore[list-item]
+        if self.label is None:
+            return []
+        return list(self.label) if isinstance(self.label, list | tuple) else [self.label]
 
     @property
     def wanted(self) -> list[str]:

@@ -78,7 +78,7 @@ class _Survey:
     numbers: int = 0
     words: int = 0
     missing: bool = False
-    fractions: bool = False
+    fractions: set[str] = dataclasses.field(default_factory=set)  # The decimal marks by which there are any.
     padded: bool = False  # 007
     largest: int = 0  # Among whole numbers that are long enough to matter.
     # For ".", "," and "either", a chunk and its rows that can be read with that decimal mark only, or differently.
@@ -96,7 +96,9 @@ class _Survey:
         if len(digits) + cells.null_count < len(cells):
             point, comma = (_mask(pc.match_substring_regex(cells, _NUMBER[mark])) for mark in ".,")
             numbers = point | comma | _mask(pc.match_substring_regex(cells, _DECORATED))
-            self.fractions |= bool(((point | comma) & ~whole).any())
+            for mark, valid in ((".", point), (",", comma)):
+                if mark not in self.fractions and _any(pc.match_substring_regex(cells.filter(valid), f"[{mark}eEiI]")):
+                    self.fractions.add(mark)
             either = point & comma & _mask(pc.match_substring(cells, ","))
             if chunk.file.delimiter == ";":
                 either |= point & comma & _mask(pc.match_substring(cells, "."))
@@ -106,10 +108,14 @@ class _Survey:
         self.numbers += int(numbers.sum())
         self.words += len(cells) - cells.null_count - int(numbers.sum())
 
-    def verdict(self) -> ColumnType:
-        if self.words > self.numbers:
+    @property
+    def is_text(self) -> bool:
+        return self.words > self.numbers
+
+    def verdict(self, decimal: str) -> ColumnType:
+        if self.is_text:
             return "string"
-        if self.fractions or not self.numbers:
+        if decimal in self.fractions or not self.numbers:
             return "float64"
         # Identifiers stay text where a number would lose digits.
         if self.padded or self.largest >= (2**53 if self.missing else 2**63):
@@ -132,8 +138,8 @@ def read(
         for name, survey in surveys.items():
             survey.add(chunk, name, cleaner.number(name, chunk.columns[name]))
             survey.missing &= name not in request.labels  # Rows without a label are not kept.
-    types = {name: kind or surveys[name].verdict() for name, kind in forced.items()}
-    decimal = decimal or _decimal_mark({name: each for name, each in surveys.items() if types[name] != "string"})
+    decimal = decimal or _decimal_mark({name: each for name, each in surveys.items() if not each.is_text})
+    types = {name: kind or surveys[name].verdict(decimal) for name, kind in forced.items()}
 
     for chunk in _chunks(files, request, bad_rows):
         columns, bad = {}, np.zeros(len(chunk.numbers), bool)

@@ -10,7 +10,7 @@ import io
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,6 +23,16 @@ from estimator.errors import DataError
 MAX_ROW_BYTES = 4 << 20
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
+_TOO_LONG = f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Is a quote left open?"
+
+
+class _Row(NamedTuple):
+    """One of the first rows, as one delimiter cuts it. It takes the lines from `start` up to `end`."""
+
+    start: int
+    end: int
+    cells: list[str]
+    delimiter: str
 
 
 class CsvFile:
@@ -41,8 +51,8 @@ class CsvFile:
         with self._lines() as lines:
             head = list(itertools.islice(lines, skip_rows, skip_rows + _HEADER_LINES))
         # Each way to read the first rows: the earliest row first, and for one row the delimiter that cuts it most.
-        rows = [(*row, mark) for mark in delimiter or _DELIMITERS for row in _filled_rows(head, mark)]
-        rows.sort(key=lambda row: (row[0], -len(row[2])))
+        rows = [row for mark in delimiter or _DELIMITERS for row in _filled_rows(head, mark)]
+        rows.sort(key=lambda row: (row.start, -len(row.cells)))
         if not rows:
             raise DataError(f"{path} is empty.")
 
@@ -55,21 +65,21 @@ class CsvFile:
                 end = start
         self.lines_before = skip_rows + end
 
-    def _find_header(self, rows: list[Any], wanted: Sequence[str]) -> Any:
+    def _find_header(self, rows: list[_Row], wanted: Sequence[str]) -> _Row:
         keys = {key(name) for name in wanted}
         rows = _without_titles(rows)
-        best = max(rows, key=lambda row: len(keys.intersection(map(key, row[2]))))
-        present = set(map(key, best[2]))
+        best = max(rows, key=lambda row: len(keys.intersection(map(key, row.cells))))
+        present = set(map(key, best.cells))
         if missing := [name for name in wanted if key(name) not in present]:
             advice = (
                 "" if keys & present else " For a file with no header, set names; for another separator, delimiter."
             )
-            raise DataError(no_such_column(missing[0], best[2], self.path) + advice)
+            raise DataError(no_such_column(missing[0], best.cells, self.path) + advice)
         return best
 
-    def _find_first_row(self, rows: list[Any], names: Sequence[str]) -> Any:
-        rows = _without_titles(rows) if len(names) > 1 else rows
-        return next((row for row in rows if row[0] == rows[0][0] and len(row[2]) == len(names)), rows[0])
+    def _find_first_row(self, rows: list[_Row], names: Sequence[str]) -> _Row:
+        first = _without_titles(rows)[0]
+        return next((row for row in rows if row.start <= first.start and len(row.cells) == len(names)), first)
 
     def cells(self, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
         """Yields the rows that have as many cells as the header. Others go to `bad_rows`, unless they are blank."""
@@ -170,25 +180,21 @@ class CsvFile:
             raise DataError(f"Cannot read {self.path}: {_TOO_LONG if 'straddl' in str(error) else error}") from error
 
 
-_TOO_LONG = f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Is a quote left open?"
-
-
-def _filled_rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
-    """Yields the first line, the line after the last, and the cells of each row that is not blank."""
+def _filled_rows(lines: list[str], delimiter: str) -> Iterator[_Row]:
     reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "), 0
     with contextlib.suppress(csv.Error):
         for cells in reader:
             if "".join(cells).strip(_DELIMITERS + ' "\r\n'):
-                yield start, reader.line_num, [cell.strip() for cell in cells]
+                yield _Row(start, reader.line_num, [cell.strip() for cell in cells], delimiter)
             start = reader.line_num
 
 
-def _without_titles(rows: list[Any]) -> list[Any]:
+def _without_titles(rows: list[_Row]) -> list[_Row]:
     """Drops the lines above a table: those that the table's delimiter leaves with a single filled cell."""
     by_delimiter: dict[str, list[int]] = {}
     for start, _, cells, delimiter in rows:
         if sum(map(bool, cells)) > 1:
             by_delimiter.setdefault(delimiter, []).append(start)
     starts = max(by_delimiter.values(), key=len, default=[])
-    is_table = 2 * len(starts) >= len({row[0] for row in rows}) - 2
-    return [row for row in rows if row[0] >= starts[0]] if starts and is_table else rows
+    is_table = 2 * len(starts) >= len({row.start for row in rows}) - 2
+    return [row for row in rows if row.start >= starts[0]] if starts and is_table else rows

@@ -33,8 +33,7 @@ def read(files: Sequence[Path], request: Request, bad_rows: BadRows) -> Iterator
             for name in request.labels:
                 where = pc.is_null(chunk[name], nan_is_null=True).to_numpy() & ~bad
                 if where.any():
-                    describe = functools.partial("{}, row {}: the label {!r} is missing.".format, path)
-                    bad_rows.found(int(where.sum()), functools.partial(describe, start + where.argmax() + 1, name))
+                    bad_rows.found(int(where.sum()), functools.partial(_no_label, path, start + where.argmax(), name))
                     bad |= where
             table = pa.table(columns).filter(~bad)
             for name, kind in types.items():
@@ -42,6 +41,10 @@ def read(files: Sequence[Path], request: Request, bad_rows: BadRows) -> Iterator
                     raise DataError(f"{path}: column {name!r} has missing values. Give it the type float64.")
             yield table
             start += len(chunk)
+
+
+def _no_label(path: Path, row: int, name: str) -> str:
+    return f"{path}, row {row + 1}: the label {name!r} is missing."
 
 
 def _settle_types(files: Sequence[Path], request: Request) -> dict[str, pa.DataType]:

@@ -98,9 +98,11 @@ class Plan:
                 if self.drop_remainder and left < size:
                     position += left
                     continue
-                wanted = left if left - wanted < size and not self.drop_remainder else min(wanted, left)
+                wanted = left if left - wanted < size else wanted
             elif self.epochs is not None:
                 wanted = min(wanted, self.epochs * length - position)
+            if self.drop_remainder:
+                wanted -= wanted % size
 
             parts, missing = [], wanted
             while missing:
