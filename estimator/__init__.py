@@ -1,6 +1,7 @@
 """An Estimator-style training framework in which running the same command again is always safe."""
 
 from estimator import metrics, optimizers, schedules
+from estimator.canned import DNNClassifier, DNNRegressor
 from estimator.checkpoints import latest_checkpoint, list_checkpoints, list_variables, load_variable
 from estimator.context import Context, Objective
 from estimator.data import Dataset
@@ -14,6 +15,8 @@ from monitors import NanLossDuringTrainingError
 
 __all__ = [
     "Context",
+    "DNNClassifier",
+    "DNNRegressor",
     "Dataset",
     "Estimator",
     "Experiment",

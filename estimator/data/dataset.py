@@ -68,6 +68,14 @@ class Dataset:
         """Makes up to `n` batches ahead, in a thread. It pays when reading or `map` is slow."""
         return self._with(prefetch=positive("n", n))
 
+    def one_pass(self) -> "Dataset":
+        """Returns one epoch in the source's order, for studying the data. Batches keep their size only for a `map`."""
+        plan = self._plan
+        once = self._with(shuffle=False, epochs=1, span_epochs=False)
+        if plan.maps and plan.batch_size:
+            return once.batch(plan.batch_size, plan.drop_remainder and plan.length >= plan.batch_size)
+        return once.batch(min(plan.source.window_rows, 4096))
+
     @property
     def endless(self) -> bool:
         return self.batches is None

@@ -1,0 +1,87 @@
+"""Fully connected networks for classification and regression."""
+
+from collections.abc import Sequence
+
+from estimator.canned.input_layer import NumericInputLayer
+from estimator.canned.model import Classifier, Regressor
+from estimator.canned.network import ActivationName, Network
+from estimator.canned.targets import Classes, Scores
+from estimator.optimizers import Adagrad, ByPrefix, Optimizer
+from estimator.run_config import RunConfig
+from estimator.storage import PathArg
+
+
+class DNNClassifier(Classifier):
+    """A fully connected network that assigns each example to one class. Labels are whole numbers or text.
+
+    Args:
+        hidden_units: The width of each hidden layer.
+        feature_columns: The names of the numeric features to use; by default all but the weight column.
+            They are standardised with the mean and deviation of the training data.
+        n_classes: By default, as many as the training labels have. Ids from 0 to `n_classes - 1` need not all occur.
+        optimizer: Adagrad at a rate of 0.05 by default.
+        dropout: The chance that a hidden unit is left out for an example, in training.
+        label_keys: Every class, in the order of `probabilities`; by default the training labels, sorted.
+            Of two classes, the second is the positive one.
+    """
+
+    def __init__(
+        self,
+        hidden_units: Sequence[int],
+        feature_columns: Sequence[str] | None = None,
+        model_dir: PathArg | None = None,
+        n_classes: int | None = None,
+        weight_column_name: str | None = None,
+        optimizer: Optimizer | ByPrefix | None = None,
+        activation_fn: ActivationName = "relu",
+        dropout: float | None = None,
+        gradient_clip_norm: float | None = None,
+        *,
+        config: RunConfig | None = None,
+        label_keys: Sequence[str | int] | None = None,
+        accumulate_steps: int = 1,
+    ) -> None:
+        super().__init__(
+            NumericInputLayer(feature_columns, excluded=weight_column_name),
+            Network(hidden_units, activation_fn, dropout),
+            Classes(n_classes, label_keys),
+            model_dir=model_dir,
+            config=config,
+            optimizer=optimizer or Adagrad(),
+            weight_column_name=weight_column_name,
+            gradient_clip_norm=gradient_clip_norm,
+            accumulate_steps=accumulate_steps,
+        )
+        self.hidden_units, self.activation_fn, self.dropout = hidden_units, activation_fn, dropout
+
+
+class DNNRegressor(Regressor):
+    """A fully connected network that predicts `label_dimension` numbers. Other arguments are as in DNNClassifier."""
+
+    def __init__(
+        self,
+        hidden_units: Sequence[int],
+        feature_columns: Sequence[str] | None = None,
+        model_dir: PathArg | None = None,
+        weight_column_name: str | None = None,
+        optimizer: Optimizer | ByPrefix | None = None,
+        activation_fn: ActivationName = "relu",
+        dropout: float | None = None,
+        gradient_clip_norm: float | None = None,
+        *,
+        config: RunConfig | None = None,
+        label_dimension: int = 1,
+        accumulate_steps: int = 1,
+    ) -> None:
+        super().__init__(
+            NumericInputLayer(feature_columns, excluded=weight_column_name),
+            Network(hidden_units, activation_fn, dropout),
+            Scores(label_dimension),
+            model_dir=model_dir,
+            config=config,
+            optimizer=optimizer or Adagrad(),
+            weight_column_name=weight_column_name,
+            gradient_clip_norm=gradient_clip_norm,
+            accumulate_steps=accumulate_steps,
+        )
+        self.hidden_units, self.activation_fn, self.dropout = hidden_units, activation_fn, dropout

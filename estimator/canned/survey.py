@@ -1,0 +1,54 @@
+"""A look through the training data before training, which costs the training none of it."""
+
+import copy
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+from estimator.data import Dataset, InputFn, count_rows
+from estimator.data.batches import Batch, leaves
+from estimator.feed import Feed
+
+# How much is read of an input that may never end. A stream's share waits in memory until training has used it.
+_MOST_EXAMPLES = 50_000
+_MOST_BYTES = 256 << 20
+
+_log = logging.getLogger(__name__)
+
+
+class Rewindable:
+    """An input_fn that hands out again what `survey` took from an iterator, as there may be no second one."""
+
+    def __init__(self, input_fn: InputFn) -> None:
+        self._input_fn = input_fn
+        self._rewound: Iterator[Any] | None = None
+
+    def __call__(self) -> Iterable[Any]:
+        rewound, self._rewound = self._rewound, None
+        return self._input_fn() if rewound is None else rewound
+
+    def rewind(self, taken: list[Batch], rest: Iterator[Any]) -> None:
+        self._rewound = itertools.chain((taken.pop(0) for _ in range(len(taken))), rest)
+
+
+def survey(input_fn: InputFn) -> Iterator[Batch]:
+    """Yields one epoch of a Dataset, all of an input that has a length, and the start of any other."""
+    source = input_fn()
+    if isinstance(source, Dataset):
+        yield from source.one_pass()
+        return
+    taken: list[Batch] = []
+    examples = size = 0
+    for batch in Feed(lambda: source, seed=0)():
+        if isinstance(source, Iterator):
+            taken.append(copy.deepcopy(batch))  # A generator may refill the same arrays.
+        yield batch
+        if isinstance(source, Iterator) or not isinstance(source, Sized):
+            examples += max(1, count_rows(batch[0]))
+            size += sum(getattr(leaf, "nbytes", 0) for leaf in leaves(batch))
+            if examples >= _MOST_EXAMPLES or size >= _MOST_BYTES:
+                _log.info("The input has no known end, so scaling and classes come from its first %d rows.", examples)
+                break
+    if isinstance(source, Iterator) and isinstance(input_fn, Rewindable):
+        input_fn.rewind(taken, source)

@@ -1,0 +1,164 @@
+"""What a model is to predict: learns that from the labels, picks the head, and puts labels in the head's form."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from estimator.canned.heads import BinaryHead, Head, MultiClassHead, RegressionHead
+from estimator.canned.network import is_count
+from estimator.canned.wording import listed
+from estimator.errors import ConfigError, DataError
+
+
+class Target:
+    """The hooks are for a target that has something to learn: `reset`, then `observe` for each batch, then `settle`."""
+
+    head: Head
+
+    def encode(self, labels: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def reset(self) -> None: ...
+
+    def observe(self, labels: Any) -> None:
+        self.encode(labels)  # A bad label is better found before training than an hour into it.
+
+    def settle(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Scores(Target):
+    """A fixed number of real numbers for each example."""
+
+    def __init__(self, label_dimension: int) -> None:
+        if not is_count(label_dimension):
+            raise ConfigError(f"label_dimension must be a whole number, 1 or more, not {label_dimension!r}.")
+        self.head = RegressionHead(label_dimension)
+
+    def encode(self, labels: Any) -> np.ndarray:
+        array, units = _as_array(labels), self.head.units
+        if array.size != len(array) * units:
+            raise DataError(
+                f"label_dimension is {units}, but a batch's labels have shape {array.shape}. "
+                "Set label_dimension to the number of labels that an example has."
+            )
+        try:
+            scores = array.astype(np.float32)
+        except (TypeError, ValueError) as error:
+            raise DataError(f"A regressor's labels must be numbers ({error}). For classes, use a classifier.") from None
+        if not np.isfinite(scores).all():
+            raise DataError("A label is missing or infinite. Fill it in, or drop its row.")
+        return scores.reshape(-1) if units == 1 else scores.reshape(-1, units)
+
+
+class Classes(Target):
+    """One class for each example. A class's id is its place in `keys`."""
+
+    def __init__(self, n_classes: int | None, label_keys: Sequence[str | int] | None) -> None:
+        if n_classes is not None and not is_count(n_classes, 2):
+            raise ConfigError(f"n_classes must be a whole number, 2 or more, not {n_classes!r}.")
+        keys = (
+            None if label_keys is None else [key.item() if isinstance(key, np.generic) else key for key in label_keys]
+        )
+        if keys is not None:
+            if isinstance(label_keys, str) or not 2 <= len(set(keys)) == len(keys) or len(set(map(type, keys))) > 1:
+                raise ConfigError(f"label_keys must list two or more distinct classes of one type, not {label_keys!r}.")
+            if n_classes not in (None, len(keys)):
+                raise ConfigError(f"n_classes is {n_classes}, but label_keys lists {len(keys)}. Leave n_classes out.")
+        self._n_classes, self._label_keys = n_classes, keys
+        self._seen: set[Any] = set()
+        self.keys: list[Any] = []
+
+    def encode(self, labels: Any) -> np.ndarray:
+        values = _one_each(labels)
+        try:
+            return np.fromiter(map(self._ids.__getitem__, values), np.int64, len(values))
+        except KeyError as error:
+            raise self._unknown(error.args[0]) from None
+
+    def decode(self, ids: np.ndarray) -> np.ndarray:
+        return np.array(self.keys)[ids]
+
+    def reset(self) -> None:
+        self._seen = set()
+
+    def observe(self, labels: Any) -> None:
+        self._seen.update(map(_as_key, set(_one_each(labels))))
+
+    def settle(self) -> None:
+        self._adopt(self._label_keys or self._infer_keys())
+        self.encode(np.array(sorted(self._seen, key=str), object))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"keys": self.keys}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        keys = state["keys"]
+        if self._label_keys not in (None, keys) or self._n_classes not in (None, len(keys)):
+            setting = f"label_keys is {self._label_keys}" if self._label_keys else f"n_classes is {self._n_classes}"
+            raise ConfigError(
+                f"{setting}, but the saved model has the classes {listed(keys)}. To change them, use a new model_dir."
+            )
+        self._adopt(keys)
+
+    def _infer_keys(self) -> list[Any]:
+        if len({type(key) for key in self._seen} - {bool}) > 1:
+            raise DataError(f"The labels mix types: {listed(self._seen)}. Make them all text or all whole numbers.")
+        keys, count = sorted(self._seen), self._n_classes
+        if count and len(keys) < count and self._seen <= set(range(count)):
+            return list(range(count))
+        if count not in (None, len(keys)):
+            raise DataError(
+                f"n_classes is {count}, but the training labels have {len(keys)} classes: {listed(keys)}. "
+                "Leave n_classes out, or list every class in label_keys."
+            )
+        if len(keys) < 2:
+            raise DataError(
+                f"Every training label is {listed(keys)}, and a classifier needs two classes. "
+                "If others come later, give n_classes or label_keys."
+            )
+        return keys
+
+    def _adopt(self, keys: list[Any]) -> None:
+        self.keys, self._ids = keys, {key: index for index, key in enumerate(keys)}
+        self.head = BinaryHead() if len(keys) == 2 else MultiClassHead(len(keys))
+
+    def _unknown(self, label: Any) -> DataError:
+        return DataError(
+            f"The label {_as_key(label)!r} is not one of the model's classes, which are {listed(self.keys)}. "
+            "Correct the label, or train in a new model_dir with every class listed in label_keys."
+        )
+
+
+def _as_array(labels: Any) -> np.ndarray:
+    if labels is None:
+        raise DataError("The input has no labels. Give y, or name the label column.")
+    if isinstance(labels, Mapping):  # Several label columns of a table, in the order given.
+        return np.column_stack(list(labels.values()))
+    return np.atleast_1d(np.asarray(labels))
+
+
+def _one_each(labels: Any) -> list[Any]:
+    array = _as_array(labels)
+    if array.size != len(array):
+        raise DataError(
+            f"A classifier takes one label for each example, but a batch's labels have shape {array.shape}. "
+            "Give classes as ids or names, not one-hot."
+        )
+    return array.ravel().tolist()
+
+
+def _as_key(label: Any) -> int | str | bytes:
+    label = label.item() if isinstance(label, np.generic) else label
+    if label is None or label != label or label in ("", b""):
+        raise DataError("A label is missing. Fill it in, or drop its row.")
+    if isinstance(label, float) and label.is_integer():
+        return int(label)
+    if not isinstance(label, int | str | bytes):
+        raise DataError(f"A class is a whole number or text, not {label!r}. To predict a quantity, use a regressor.")
+    return label
