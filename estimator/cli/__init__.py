@@ -1,0 +1,86 @@
+"""The `estimator` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> status`."""
+
+import argparse
+import contextlib
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+
+from estimator.cli import evaluate, init, inspect, predict, train
+from estimator.cli._common import BAD_INPUT, DIVERGED, FAILED
+from estimator.errors import ConfigError, DataError, EstimatorError, Interrupted, NotFittedError
+from monitors import NanLossDuringTrainingError
+
+__all__ = ["main"]
+
+_COMMANDS = {"init": init, "train": train, "evaluate": evaluate, "predict": predict, "inspect": inspect}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status. Results go to stdout; logs, progress and errors to stderr."""
+    arguments = _parse(argv)
+    try:
+        with _logging_to_stderr():
+            status = _COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+        return status
+    except (KeyboardInterrupt, Interrupted) as error:
+        resume = " Run the same command again to continue." if arguments.command == "train" else ""
+        print(f"Interrupted.{resume}", file=sys.stderr)
+        return 128 + getattr(error, "signum", signal.SIGINT)
+    except BrokenPipeError:  # As in `estimator inspect run | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except Exception as error:
+        if (status := _status_of(error)) is None:
+            raise  # A fault in someone's code, for which the traceback is the explanation.
+        print(f"error: {error}", file=sys.stderr)
+        return status
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="estimator", description="Train, evaluate and use models described in YAML.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    # argparse leaves over the overrides that follow an option, as in `evaluate CONFIG --json eval.steps=5`.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest:
+        if "overrides" not in arguments or any(word.startswith("-") for word in rest):
+            commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(rest)}")
+        arguments.overrides = [*arguments.overrides, *rest]
+    return arguments
+
+
+def _status_of(error: Exception) -> int | None:
+    if isinstance(error, NanLossDuringTrainingError):
+        return DIVERGED
+    # `monitors` cannot import our error classes, so it refuses a setting, such as a misspelt metric, with ValueError.
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    refused = type(error) is ValueError and frame.f_globals.get("__package__") == "monitors"
+    if refused or isinstance(error, ConfigError | DataError | NotFittedError):
+        return BAD_INPUT
+    return FAILED if isinstance(error, EstimatorError) else None
+
+
+class _StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up for each record, because a live progress bar replaces it to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    handler = _StderrHandler()
+    with contextlib.ExitStack() as undo:
+        for logger in map(logging.getLogger, ("estimator", "monitors")):
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(logger.removeHandler, handler)
+            logger.setLevel(logging.INFO)
+            logger.addHandler(handler)
+        yield

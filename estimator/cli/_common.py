@@ -1,0 +1,73 @@
+"""What the commands share: exit statuses, the config's arguments, and plain output."""
+
+import argparse
+import json
+import math
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from estimator.storage import PathArg
+
+if TYPE_CHECKING:
+    from estimator.experiment.config import Config
+
+OK, FAILED, BAD_INPUT, DIVERGED = range(4)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="the experiment's YAML file")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="dotted.key=value", help="changes to the config")
+
+
+def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--checkpoint", help="best, latest, another pin or a folder (default: the best if there is one, or the latest)"
+    )
+
+
+def load_config(arguments: argparse.Namespace) -> "Config":
+    from estimator.experiment.config import Config  # It brings pydantic, which --help and inspect do not need.
+
+    return Config(arguments.config, arguments.overrides)
+
+
+def shown(path: PathArg) -> str:
+    """Returns a path relative to the shell if it lies below, in a form that no command mistakes for an option."""
+    path = Path(path).absolute()
+    text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return os.path.join(".", text) if text.startswith("-") else text
+
+
+def command(*words: str) -> str:
+    return shlex.join(words)
+
+
+def metric_rows(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [
+        (name, f"{value:.4g}" if isinstance(value, float) else str(value))
+        for name, value in metrics.items()
+        if name != "global_step"
+    ]
+
+
+def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
+    cells = [["".join(c if c.isprintable() else repr(c)[1:-1] for c in cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def to_json(value: Any) -> str:
+    """Returns strict JSON, in which a number that is not finite is null."""
+    return json.dumps(_finite(value), allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

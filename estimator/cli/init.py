@@ -1,0 +1,44 @@
+"""Write a starter experiment, with its data, into a folder."""
+
+import argparse
+from importlib import resources
+
+import numpy as np
+
+from estimator import storage
+from estimator.cli import _common
+from estimator.errors import ConfigError
+
+_CONFIG = "experiment.yaml"
+_ROWS = {"train.csv": 900, "validation.csv": 300, "test.csv": 300}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="made if it does not exist; nothing in it is overwritten")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder = storage.resolve(arguments.folder)
+    files = {_CONFIG: (resources.files("estimator.cli") / "starter.yaml").read_bytes()}
+    files |= {name: _spirals(rows, seed) for seed, (name, rows) in enumerate(_ROWS.items())}
+    try:
+        missing = {name: content for name, content in files.items() if not (folder / name).exists()}
+        if taken := [name for name in files if name not in missing and (folder / name).read_bytes() != files[name]]:
+            raise ConfigError(f"{folder} already has its own {', '.join(taken)}. Choose another folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in missing.items():
+            storage.write_atomically(folder / name, content)
+    except OSError as error:
+        raise ConfigError(f"Cannot write the starter into {folder}: {error}") from error
+    print(f"{_common.shown(folder)} holds {', '.join(files)}. Train it with:")
+    print(f"  {_common.command('estimator', 'train', _common.shown(folder / _CONFIG))}")
+    return _common.OK
+
+
+def _spirals(rows: int, seed: int) -> bytes:
+    """Returns a CSV file of noisy points on three spiral arms, which no linear model can tell apart."""
+    rng = np.random.default_rng(seed)
+    arms, radii = rng.integers(3, size=rows), rng.uniform(0.1, 2, rows)
+    angles = 2 * np.pi * arms / 3 + 2.5 * radii + rng.normal(0, 0.4, rows)
+    lines = map("{:.4f},{:.4f},{}\n".format, radii * np.cos(angles), radii * np.sin(angles), arms)
+    return ("x,y,arm\n" + "".join(lines)).encode()

@@ -1,0 +1,54 @@
+"""Show a run: why it ended, its checkpoints and its variables."""
+
+import argparse
+from typing import Any
+
+from estimator.checkpoints import describe
+from estimator.cli import _common
+from estimator.cli._common import print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_dir", metavar="MODEL_DIR", help="a run's folder, or one checkpoint's")
+    parser.add_argument("--verify", action="store_true", help="check every byte against its checksum")
+    parser.add_argument("--json", action="store_true", help="print the run as one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    account = describe(arguments.model_dir, verify=arguments.verify)
+    if arguments.json:
+        print(_common.to_json(account))
+    else:
+        _print(account, verified=arguments.verify)
+    return _common.FAILED if any(entry["problem"] for entry in account["checkpoints"]) else _common.OK
+
+
+def _print(account: dict[str, Any], *, verified: bool) -> None:
+    ended = account["ended"]
+    rows = [("Run", _common.shown(account["model_dir"]))]
+    if account["seed"] is not None:
+        rows.append(("Seed", str(account["seed"])))
+        rows.append(("Ended", f"at step {ended['step']}: {ended['reason']}" if ended else "not yet, or it was killed"))
+    if account["set_aside"]:
+        rows.append(("Set aside", ", ".join(account["set_aside"])))
+    print_table(rows)
+
+    sound = [entry for entry in account["checkpoints"] if not entry["problem"]]
+    rows_of_checkpoints: list[tuple[str, ...]] = []
+    for entry in account["checkpoints"]:
+        notes = [name for name, step in account["pins"].items() if step == entry["step"]]
+        notes += ["latest"] if entry in sound[-1:] else []
+        notes += [f"DAMAGED: {entry['problem']}"] if entry["problem"] else ["verified"] if verified else []
+        rows_of_checkpoints.append((entry["name"], f"step {entry['step']}", _size(entry["bytes"]), ", ".join(notes)))
+    print("\nCheckpoints")
+    print_table(rows_of_checkpoints or [("none",)], indent="  ")
+
+    if account["variables"]:
+        print("\nVariables")
+        print_table([(v["name"], str(v["shape"]), v["dtype"]) for v in account["variables"]], indent="  ")
+
+
+def _size(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)

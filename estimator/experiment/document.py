@@ -1,0 +1,172 @@
+"""YAML text and command-line overrides, as a tree of nodes that know where they were written.
+
+Scalars stay text here. Whether `12e3` is a number or a name is for the argument that receives it to say.
+"""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from estimator.errors import ConfigError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 50
+MAX_VALUES = 100_000  # With every alias expanded.
+
+_TAG = "tag:yaml.org,2002:"
+_TOO_DEEP = f"The nesting is deeper than {MAX_DEPTH} levels, or an alias refers to itself."
+_TOO_MANY = f"There are more than {MAX_VALUES:,} values once aliases are expanded."
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    value: "str | list[Node] | dict[str, Node]"
+    keys: tuple[str, ...]  # The way here from the top.
+    where: str  # A file and line, or an override.
+    folder: Path  # What a path written here is relative to.
+    quoted: bool = False
+
+    @property
+    def is_null(self) -> bool:
+        return not self.quoted and self.value in ("", "~", "null", "Null", "NULL")
+
+    def child(self, key: str, value: "str | list[Node] | dict[str, Node]") -> "Node":
+        return Node(value, (*self.keys, key), self.where, self.folder)
+
+    def error(self, problem: str) -> ConfigError:
+        return ConfigError(": ".join(filter(None, [self.where, ".".join(self.keys), problem])))
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """Returns a sentence or two with the nearest valid name, and all of them."""
+    by_lower = {choice.lower(): choice for choice in valid}
+    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    guess = f"Did you mean {by_lower[nearest[0]]!r}? " if nearest else ""
+    return f"{guess}The choices are: {', '.join(by_lower.values()) or 'none'}."
+
+
+def read(path: Path) -> Node:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a config. Is it the right file?")
+    return _Reader(content, str(path), path.absolute().parent.resolve(), numbered=True).tree(())
+
+
+def override(root: Node, assignment: str) -> None:
+    """Applies one `dotted.key=value`, in which a number selects an item of a list."""
+    dotted, equals, text = assignment.partition("=")
+    keys, where = tuple(dotted.strip().split(".")), f"override {assignment!r}"
+    if not equals or not all(keys) or len(keys) > MAX_DEPTH:
+        raise ConfigError(f"{where}: An override has the form dotted.key=value, such as train.max_steps=500.")
+    # The shell has already removed one layer of quotes, so a `#` or `: ` in anything else is just text.
+    if text.lstrip().startswith(("[", "{", "'", '"')):
+        new = _Reader(text, where, Path.cwd(), numbered=False).tree(keys)
+    else:
+        new = Node(text.strip(), keys, where, Path.cwd())
+
+    parent = root
+    for depth, key in enumerate(keys, 1):
+        here = Node({}, keys[:depth], where, new.folder)
+        items: Any = parent.value
+        if isinstance(items, str):
+            raise here.error(f"{'.'.join(parent.keys) or 'The config'} is the value {items!r}, which has no keys.")
+        if isinstance(items, list) and not (key.isdecimal() and int(key) < len(items)):
+            raise here.error(f"{'.'.join(parent.keys)} is a list of {len(items)}; choose an item by number, from 0.")
+        slot = int(key) if isinstance(items, list) else key
+        if depth == len(keys):
+            items[slot] = new
+        elif (isinstance(items, dict) and slot not in items) or items[slot].is_null:
+            items[slot] = here
+        parent = items[slot]
+
+
+class _Reader(yaml.SafeLoader):
+    """Uses PyYAML up to its node graph. Nothing is constructed, so no tag can run code."""
+
+    def __init__(self, content: bytes | str, source: str, folder: Path, *, numbered: bool) -> None:
+        self._source, self._folder, self._numbered = source, folder, numbered
+        self._depth = self._composed = self._expanded = 0
+        try:
+            super().__init__(content)
+        except yaml.reader.ReaderError as error:
+            raise self._unreadable(error) from None
+
+    def tree(self, keys: tuple[str, ...]) -> Node:
+        try:
+            top = self.get_single_node()
+        except yaml.reader.ReaderError as error:
+            raise self._unreadable(error) from None
+        except yaml.MarkedYAMLError as error:
+            context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+            hint = " Indent and separate with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+            raise self._error(error.problem_mark, f"This is not valid YAML: {error.problem}{context}.{hint}") from None
+        if top is None:
+            raise ConfigError(f"{self._source} is empty. `estimator init DIR` writes a config to start from.")
+        return self._expand(top, keys, top.start_mark, depth=0)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth, self._composed = self._depth + 1, self._composed + 1
+        if self._depth > MAX_DEPTH or self._composed > 2 * MAX_VALUES:  # Keys are composed too.
+            raise self._error(self.get_mark(), _TOO_DEEP if self._depth > MAX_DEPTH else _TOO_MANY)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """Leaves untagged nodes without a tag, where PyYAML would guess their type."""
+        return ""
+
+    def _expand(self, raw: yaml.Node, keys: tuple[str, ...], mark: Any, depth: int) -> Node:
+        self._expanded += 1
+        if depth > MAX_DEPTH or self._expanded > MAX_VALUES:
+            raise self._error(mark, _TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)
+        if raw.tag and raw.tag.removeprefix(_TAG) not in ("str", "int", "float", "bool", "null", "seq", "map"):
+            raise self._error(mark, f"The tag {raw.tag} is not supported. Name a class with `type:` instead.")
+        where = self._where(mark)
+        if isinstance(raw, yaml.ScalarNode):
+            quoted = raw.tag == _TAG + "str" or (raw.style is not None and not raw.tag)
+            return Node(raw.value, keys, where, self._folder, quoted)
+        if isinstance(raw, yaml.SequenceNode):
+            items = [self._expand(v, (*keys, str(i)), v.start_mark, depth + 1) for i, v in enumerate(raw.value)]
+            return Node(items, keys, where, self._folder)
+        return Node(self._entries(raw, keys, depth + 1), keys, where, self._folder)
+
+    def _entries(self, raw: yaml.Node, keys: tuple[str, ...], depth: int) -> dict[str, Node]:
+        entries: dict[str, Node] = {}
+        lines: dict[str, int] = {}
+        for key, value in raw.value:
+            name, mark = key.value, key.start_mark
+            if not isinstance(name, str):
+                raise self._error(mark, "A key must be a name, not a list or a block.")
+            if name in lines:
+                twice = f"This key is given twice, on lines {lines[name]} and {mark.line + 1}. Remove one."
+                raise self._error(mark, f"{'.'.join((*keys, name))}: {twice}")
+            lines[name] = mark.line + 1
+            if name != "<<":
+                entries[name] = self._expand(value, (*keys, name), mark, depth)
+                continue
+            for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                merged = self._expand(source, keys, mark, depth).value
+                if not isinstance(merged, dict):
+                    raise self._error(mark, "`<<` merges a block of keys, or a list of such blocks.")
+                entries = merged | entries
+        return entries
+
+    def _where(self, mark: Any) -> str:
+        return f"{self._source}:{mark.line + 1}" if self._numbered else self._source
+
+    def _error(self, mark: Any, problem: str) -> ConfigError:
+        return ConfigError(f"{self._where(mark)}: {problem}")
+
+    def _unreadable(self, error: yaml.reader.ReaderError) -> ConfigError:
+        return ConfigError(
+            f"{self._source} is not UTF-8 text at position {error.position} ({error.reason}). Save it as UTF-8."
+        )
