@@ -1,7 +1,9 @@
 """`import estimator` beside importing its base dependencies, each in a new process."""
 
+import compileall
 import subprocess
 import sys
+from pathlib import Path
 
 from common import in_turns, ratio, report
 
@@ -15,6 +17,8 @@ def importing(modules):
 
 
 if __name__ == "__main__":
+    for package in ("estimator", "monitors"):  # As pip has done for the others.
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     base = "numpy, yaml, tensorboardX, safetensors"
     results = in_turns({"estimator": importing("estimator"), base: importing(base)}, rounds=15)
     report("Import time", "ms", results)
