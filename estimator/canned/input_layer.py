@@ -97,7 +97,7 @@ class NumericInputLayer:
                     return table.T
             except (KeyError, ValueError):
                 pass  # The slower way below takes any shapes, or names the fault.
-        blocks = []
+        blocks: list[np.ndarray] = []
         for name, width in self._widths.items():
             column = _column(features, name)
             if (found := math.prod(column.shape[1:])) != width:

@@ -9,6 +9,7 @@ from estimator.canned.input_layer import NumericInputLayer
 from estimator.canned.network import Network
 from estimator.canned.survey import Rewindable, survey
 from estimator.canned.targets import Classes, Target
+from estimator.canned.wording import listed
 from estimator.context import Context, Objective
 from estimator.data import InputFn, count_rows
 from estimator.distribute import Distribution
@@ -96,7 +97,7 @@ class CannedModel(Estimator):
         if len(labels) != len(inputs):
             raise DataError(f"A batch has {len(inputs)} rows of features, but {len(labels)} labels.")
         if self.weight_column_name is not None:
-            changed[self.weight_column_name] = self._checked_weights(features, len(inputs))
+            changed[self.weight_column_name] = _checked_weights(features, self.weight_column_name, len(inputs))
         return changed, labels
 
     def state_dict(self) -> dict[str, Any]:
@@ -109,17 +110,6 @@ class CannedModel(Estimator):
     def fit(self: Model, x: Any = None, y: Any = None, input_fn: InputFn | None = None, **options: Any) -> Model:
         """As `Estimator.fit`. A new run first reads the data once, to learn its scaling and its classes."""
         return super().fit(x, y, Rewindable(input_fn) if callable(input_fn) else input_fn, **options)
-
-    def _checked_weights(self, features: Mapping[str, Any], rows: int) -> np.ndarray:
-        name = self.weight_column_name
-        weights = self._example_weights({key: np.asarray(v) if key == name else v for key, v in features.items()})
-        if (
-            weights.dtype.kind not in "biuf"
-            or len(weights) != rows
-            or not (np.isfinite(weights) & (weights >= 0)).all()
-        ):
-            raise DataError(f"The weight column {name!r} must hold one finite number, 0 or more, for each example.")
-        return weights.astype(np.float32, copy=False)
 
     def _predict_one(self, output: str, x: Any, input_fn: InputFn | None, **options: Any) -> Iterator[Any]:
         return (predictions[output] for predictions in self.predict(x, input_fn, outputs=[output], **options))
@@ -148,3 +138,12 @@ class Regressor(CannedModel):
     def predict_scores(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
         """Yields a number for each example, or `label_dimension` of them. The options are those of `predict`."""
         return self._predict_one("scores", x, input_fn, **options)
+
+
+def _checked_weights(features: Mapping[str, Any], name: str, rows: int) -> np.ndarray:
+    if name not in features:
+        raise DataError(f"weight_column_name is {name!r}, but the input has only {listed(features)}.")
+    weights = np.asarray(features[name]).reshape(-1)
+    if weights.dtype.kind not in "biuf" or len(weights) != rows or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise DataError(f"The weight column {name!r} must hold one finite number, 0 or more, for each example.")
+    return weights.astype(np.float32, copy=False)
