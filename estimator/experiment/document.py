@@ -105,9 +105,7 @@ class _Reader(yaml.SafeLoader):
         except yaml.reader.ReaderError as error:
             raise self._unreadable(error) from None
         except yaml.MarkedYAMLError as error:
-            context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-            hint = " Indent and separate with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-            raise self._error(error.problem_mark, f"This is not valid YAML: {error.problem}{context}.{hint}") from None
+            raise self._invalid(error) from None
         if top is None:
             raise ConfigError(f"{self._source} is empty. `estimator init DIR` writes a config to start from.")
         return self._expand(top, keys, top.start_mark, depth=0)
@@ -165,6 +163,20 @@ class _Reader(yaml.SafeLoader):
 
     def _error(self, mark: Any, problem: str) -> ConfigError:
         return ConfigError(f"{self._where(mark)}: {problem}")
+
+    def _invalid(self, error: yaml.MarkedYAMLError) -> ConfigError:
+        mark: Any = error.problem_mark
+        context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+        problem = f"This is not valid YAML: {error.problem}{context}."
+        # Two causes that cannot be seen in an editor, and one that comes with copying from a web page.
+        lines = mark.buffer.split("\n")[: mark.line + 1]
+        if "'\\t'" in problem:
+            problem += " Indent and separate with spaces, not tabs."
+        elif "'`'" in problem:
+            problem += " Remove the ``` lines around the config."
+        elif numbers := [number for number, line in enumerate(lines, 1) if "\xa0" in line.partition("#")[0]]:
+            problem += f" Line {numbers[0]} has a no-break space, which YAML does not take for a space."
+        return self._error(mark, problem)
 
     def _unreadable(self, error: yaml.reader.ReaderError) -> ConfigError:
         return ConfigError(

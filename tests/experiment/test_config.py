@@ -148,6 +148,8 @@ def test_the_resolved_config_reloads_equal(load, tmp_path, text):
         ("[4]", "[4]\n  model_dir: x", r"c.yaml:5: estimator.model_dir: .* top level"),
         ("[4]", "[4", r"c.yaml:5: This is not valid YAML.*line 4"),
         ("  hidden", "\thidden", r"c.yaml:4: .*not tabs"),
+        ("model_dir: ", "model_dir:\xa0", r"Line 1 has a no-break space"),
+        ("model_dir", "```yaml\nmodel_dir", r"c.yaml:1: .*Remove the ``` lines"),
         ("[4]", "!!python/tuple [4]", r"c.yaml:4: The tag .* is not supported"),
         ("rows.csv", "nothing.csv", r"c.yaml:9: train.input.*nothing.csv"),
         ("batch_size: 3", "num_epochs: null", r"c.yaml:12: eval.input: .*never ends"),
