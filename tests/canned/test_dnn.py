@@ -159,11 +159,11 @@ def test_an_ordinary_run_does_not_import_autograd(tmp_path):
 
 @pytest.mark.parametrize(
     "labels",
-    [NAMES, NAMES.astype(object), THREE * 10 - 5, THREE.astype(float), TWO.astype(bool), THREE[:, None]],
+    [NAMES, NAMES.astype(object), THREE * 10 - 5, THREE.astype(float), X[:, 0] > 0, THREE[:, None]],
     ids=["text", "objects", "not from zero", "whole floats", "truth values", "a column"],
 )
 def test_a_new_object_predicts_classes_as_the_labels_spell_them(make, labels):
-    make(optimizer=optimizers.Adam(0.03)).fit(X, labels, max_steps=400)
+    make(optimizer=optimizers.Adam(0.1)).fit(X, labels, max_steps=100)
     assert list(make().predict_classes(X)) == labels.ravel().tolist()
     assert make().evaluate(X, labels)["accuracy"] == 1
 
