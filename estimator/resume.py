@@ -38,7 +38,7 @@ class History:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "History":
-        return cls(**checkpoint.manifest.sections["run"])
+        return cls(**format.known_fields(cls, checkpoint.manifest.sections["run"]))
 
     @property
     def input_seed(self) -> int:

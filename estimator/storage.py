@@ -10,6 +10,7 @@ from estimator.errors import CheckpointError, ConfigError
 
 PathArg = str | os.PathLike[str]
 TEMPORARY_SUFFIX = ".partial"
+LOCK = ".lock"
 
 
 def resolve(path: PathArg) -> Path:
@@ -72,7 +73,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     """Creates `folder` and holds its lock, which the system releases when the process dies."""
     import filelock  # It brings asyncio along, which would double the time of `import estimator`.
 
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    lock = filelock.FileLock(folder / LOCK, timeout=0, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):

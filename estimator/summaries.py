@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import math
 import os
 import re
 import sys
@@ -135,24 +136,23 @@ def _create_last_file(folder: Path) -> BinaryIO:
         stamp += 1
 
 
-def _last_steps(folder: Path, resumed_step: int | None) -> dict[str, int]:
-    """Returns each tag's last step, leaving out the points that a restart has withdrawn."""
-    curves: dict[str, list[int]] = defaultdict(list)
-
-    def withdraw_from(step: int) -> None:
-        for steps in curves.values():
-            while steps and steps[-1] >= step:
-                steps.pop()
-
+def read_curves(folder: Path) -> dict[str, list[tuple[int, Any]]]:
+    """Returns each tag's steps and Summary.Value messages, leaving out the points that a restart has withdrawn."""
+    curves: dict[str, list[tuple[int, Any]]] = defaultdict(list)
     for name in filter(_FILE_NAME.match, storage.names_in(folder)):
         for event in _events(folder / name):
             if event.session_log.status == event.session_log.START:
-                withdraw_from(event.step)
+                for points in curves.values():
+                    while points and points[-1][0] >= event.step:
+                        points.pop()
             for point in event.summary.value:
-                curves[point.tag].append(event.step)
-    if resumed_step is not None:
-        withdraw_from(resumed_step + 1)
-    return {tag: steps[-1] for tag, steps in curves.items() if steps}
+                curves[point.tag].append((event.step, point))
+    return {tag: points for tag, points in curves.items() if points}
+
+
+def _last_steps(folder: Path, resumed_step: int | None) -> dict[str, int]:
+    limit = math.inf if resumed_step is None else resumed_step
+    return {tag: step for tag, points in read_curves(folder).items() for step, _ in points if step <= limit}
 
 
 def _events(path: Path) -> Iterator[Any]:

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from estimator import loop, resume, signals, storage
@@ -49,29 +50,36 @@ class Training:
         self._model, self._graph, self._record = model, model.graph, RunRecord(model.model_dir)
         self._monitors = resume.by_key(with_defaults(monitors, model.config))
         self._resources = contextlib.ExitStack()
+        self._files = contextlib.ExitStack()  # What a save in flight still needs: the lock and the summaries.
 
     def __enter__(self) -> "Training":
         model = self._model
-        with contextlib.ExitStack() as resources:
-            resources.enter_context(storage.exclusive(model.model_dir))
+        with self._reporting(), contextlib.ExitStack() as files, contextlib.ExitStack() as resources:
+            files.enter_context(storage.exclusive(model.model_dir))
             self._checkpoint = checkpoint = resume.find_checkpoint(model.model_dir, model._weights.unsaved)
             self._start = checkpoint.manifest.step if checkpoint else 0
             self._saved = checkpoint.parts[rank_part(0)].state() if checkpoint else {"input": None, "monitors": {}}
             earlier_seed = History.of(checkpoint).seed if checkpoint else self._record.read().get("seed")
             self._graph.seed = seed = resume.choose_seed(model.config.tf_random_seed, earlier_seed)
             self._history = dataclasses.replace(History.of(checkpoint), seed=seed) if checkpoint else History(seed)
-            self._writer = resources.enter_context(
-                contextlib.closing(Writer(model.model_dir, model.config.keep_checkpoint_max))
-            )
+            self._writer = Writer(model.model_dir, model.config.keep_checkpoint_max)
             self._writer.tidy()
             resources.enter_context(self._graph.as_default())
             resources.enter_context(self._graph.running())
             get_or_create_global_step(self._graph)[()] = self._start
-            self._resources = resources.pop_all()
+            self._resources, self._files = resources.pop_all(), files.pop_all()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        self._resources.__exit__(*exception)
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        self._files.callback(self._writer.close)
+        try:
+            self._resources.close()
+        finally:
+            if kind is KeyboardInterrupt and self._writer.busy:
+                # A second Ctrl-C waits for nothing. If the process lives on, the save ends and then frees the lock.
+                threading.Thread(target=self._files.close, daemon=True).start()
+            else:
+                self._files.close()
 
     def run(self, input_fn: Callable[[], Any], steps: int | None, max_steps: int | None, num_epochs: int) -> None:
         """Trains if there is anything left to do, and sets the model's `outcome` either way."""
@@ -147,10 +155,9 @@ class Training:
 
     def _train(self, step: Step, last_step: int | None) -> None:
         model, start = self._model, self._start
-        summaries = self._resources.enter_context(contextlib.closing(Summaries(model.model_dir, start)))
+        summaries = self._files.enter_context(contextlib.closing(Summaries(model.model_dir, start)))
         pins = self._checkpoint.manifest.pins if self._checkpoint else {}
         self._checkpoint = None  # Lets go of its files.
-        self._resources.callback(self._writer.wait)  # A save in flight still needs the summaries.
         saver = Saver(model, step, self._monitors, self._history, pins, self._writer, summaries)
         session = RunSession(model, self._monitors, summaries, self._writer)
         for monitor in self._monitors.values():
@@ -186,7 +193,8 @@ class Training:
             cure = "raise num_epochs"
         announce(_log, f"Nothing to train at step {self._start} ({reason}). To go on, {cure}.")
         ended = self._record.read().get("ended")
-        if self._start and not (ended and ended["step"] == self._start):  # Killed between its last save and this note.
+        noted = ended and ended["step"] == self._start and not ended["reason"].startswith(("interrupted", "failed"))
+        if self._start and not noted:  # The run was cut short after its last save.
             self._note(ended={"step": self._start, "reason": reason})
         self._model.outcome = Outcome(self._start, 0, reason)
 
@@ -195,10 +203,18 @@ class Training:
         self._note(ended={"step": step, "reason": reason})
 
     def _note(self, **fields: Any) -> None:
-        try:
+        with self._reporting():
             self._record.update(**fields)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            raise CheckpointError(f"Cannot write to the model_dir {self._model.model_dir}: {error}") from error
+            raise CheckpointError(
+                f"Cannot use the model_dir {self._model.model_dir}: {error}. "
+                "Remove the cause and run the same command again."
+            ) from error
 
 
 def with_defaults(monitors: Sequence[BaseMonitor], config: RunConfig) -> list[BaseMonitor]:

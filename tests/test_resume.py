@@ -1,10 +1,13 @@
+import dataclasses
 import logging
 import shutil
 
 import numpy as np
 import pytest
 
-from estimator import RunConfig, latest_checkpoint, optimizers
+from estimator import Dataset, RunConfig, latest_checkpoint, optimizers
+from estimator.checkpoints import directory, format
+from estimator.data.sources import ArraySource
 from estimator.errors import CheckpointError
 from monitors import BaseMonitor, EarlyStopping, ValidationMonitor
 from tests.helpers import Crash, LeastSquares, Losses, Noisy, crash_at, files_in, make_rows, weights_of
@@ -175,3 +178,28 @@ def test_state_that_cannot_be_saved_is_named_before_the_first_step(tmp_path):
     with pytest.raises(CheckpointError, match=r"Keeper.*'seen' is a set"):
         train(tmp_path, keeper, max_steps=5)
     assert keeper.by_step == {}
+
+
+def test_resuming_at_step_a_million_reads_no_more_than_at_step_ten(tmp_path):
+    class Counted(ArraySource):
+        rows_read = 0
+
+        def read(self, rows):
+            self.rows_read += len(rows)
+            return super().read(rows)
+
+    def fit(folder, max_steps):
+        source = Counted(X, Y)
+        model = LeastSquares(folder, CONFIG).fit(
+            input_fn=Dataset(source).shuffle().batch(8).repeat(), max_steps=max_steps
+        )
+        return model.outcome.steps_run, source.rows_read
+
+    fit(tmp_path / "early", 10)
+    early = directory.read_path(tmp_path / "early")
+    state = early.parts["rank-0"].state()
+    state["input"]["epoch"] += (1_000_000 - 10) // 5
+    manifest, parts = dataclasses.replace(early.manifest, step=1_000_000), {"rank-0": format.Part.of(state, "")}
+    format.write(tmp_path / "late/ckpt-01000000", format.Checkpoint(manifest, early.parts | parts))
+
+    assert fit(tmp_path / "late", 1_000_005) == fit(tmp_path / "early", 15)

@@ -28,6 +28,14 @@ def is_committed(folder: Path) -> bool:
     return format.MANIFEST in names or (format.MARKER not in names and any(map(format.is_ours, names)))
 
 
+def _survey(model_dir: Path) -> list[tuple[Path, bool]]:
+    """Returns something that changes whenever a live run commits or deletes a checkpoint.
+
+    Such a run may replace its only checkpoint under a reader, who must then look again before concluding anything.
+    """
+    return [(folder, is_committed(folder)) for folder in folders(model_dir)]
+
+
 def manifests(model_dir: Path) -> Iterator[tuple[Path, Manifest]]:
     """Yields the checkpoints whose manifest is sound, newest first."""
     for folder in reversed(folders(model_dir)):
@@ -38,10 +46,16 @@ def manifests(model_dir: Path) -> Iterator[tuple[Path, Manifest]]:
 
 
 def _complete(model_dir: PathArg) -> Iterator[tuple[Path, Manifest]]:
-    for folder, manifest in manifests(storage.resolve(model_dir)):
-        with contextlib.suppress(FileNotFoundError):
-            if all((folder / name).stat().st_size == file["bytes"] for name, file in manifest.files.items()):
-                yield folder, manifest
+    root, found = storage.resolve(model_dir), False
+    while not found:
+        before = _survey(root)
+        for folder, manifest in manifests(root):
+            with contextlib.suppress(FileNotFoundError):
+                if all((folder / name).stat().st_size == file["bytes"] for name, file in manifest.files.items()):
+                    found = True
+                    yield folder, manifest
+        if _survey(root) == before:
+            return
 
 
 def list_checkpoints(model_dir: PathArg) -> list[Path]:
@@ -54,10 +68,7 @@ def latest_checkpoint(model_dir: PathArg) -> Path | None:
 
     A save that is under way or was cut short is never returned, so this is safe to call during training.
     """
-    for _ in range(2):  # A live run may replace its only checkpoint between the listing and the look inside.
-        for folder, _manifest in _complete(model_dir):
-            return folder
-    return None
+    return next((folder for folder, _ in _complete(model_dir)), None)
 
 
 def pinned_checkpoints(model_dir: PathArg) -> dict[str, Path]:
@@ -77,11 +88,11 @@ def read_newest(
     good, that is an error, so that damage never leads to a fresh start.
     """
     while True:
-        listed = folders(model_dir)
+        listed = _survey(model_dir)
         pinned = {manifest.pins.get(pin) for _, manifest in manifests(model_dir)} if pin else None
         problems: dict[Path, Damaged] = {}
         found = None
-        for folder in reversed(listed):
+        for folder, _ in reversed(listed):
             step = format.step_of(folder.name)
             if (pinned is not None and step not in pinned) or not is_committed(folder):
                 continue
@@ -94,7 +105,7 @@ def read_newest(
             if checkpoint.manifest.step == step:
                 found = checkpoint
                 break
-        if found or folders(model_dir) == listed:
+        if found or _survey(model_dir) == listed:
             break
     if found:
         for reason in problems.values():

@@ -96,13 +96,15 @@ def write(folder: Path, checkpoint: Checkpoint) -> Manifest:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / MARKER).write_bytes(b"")
+        storage.sync(folder)  # Or a power cut could leave files without their marker, which would pass for damage.
         files = {}
         for name, part in checkpoint.parts.items():
             path = folder / f"{name}.safetensors"
             size, crc = storage.write_with(functools.partial(_write_part, part), path, fastcrc.crc32.iscsi)
             files[path.name] = {"bytes": size, "crc32c": crc}
         manifest = dataclasses.replace(checkpoint.manifest, files=files)
-        fields = {"format": FORMAT, **dataclasses.asdict(manifest)}
+        # The checksum is of what a reader will see: JSON turns keys into text, which sorts differently.
+        fields = json.loads(json.dumps({"format": FORMAT, **dataclasses.asdict(manifest)}))
         storage.write_atomically(folder / MANIFEST, json.dumps(fields | {"crc32c": _crc(fields)}, indent=1).encode())
         (folder / MARKER).unlink()
         storage.sync(folder.parent)
@@ -115,41 +117,50 @@ def write(folder: Path, checkpoint: Checkpoint) -> Manifest:
 
 def delete(folder: Path) -> None:
     """Removes the files that a save writes, and then the folder unless someone has put other files in it."""
+    if folder.is_symlink():  # It leads to files that another run wrote.
+        return
     if (folder / MANIFEST).exists():
-        (folder / MARKER).write_bytes(b"")
-        (folder / MANIFEST).unlink()
+        (folder / MANIFEST).replace(folder / MARKER)  # One step, and one that needs no free space.
     for name in sorted(filter(is_ours, storage.names_in(folder)), key=lambda name: name == MARKER):
         (folder / name).unlink()
     if folder.exists() and not storage.names_in(folder):
         folder.rmdir()
 
 
+def known_fields(record: type, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entries that a dataclass has. A later release may add others without changing the format."""
+    return {field.name: fields[field.name] for field in dataclasses.fields(record) if field.name in fields}
+
+
 def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
     try:
-        fields = json.loads((folder / MANIFEST).read_bytes())
-        intact = fields.pop("crc32c") == _crc(fields)
-        version = fields.pop("format")
+        fields = json.loads(path.read_bytes())
+        version, crc = fields["format"], fields.pop("crc32c", None)
+        ours = crc == _crc(fields | {"format": FORMAT})
     except FileNotFoundError:
         raise Damaged(f"{folder} has no {MANIFEST}") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise Damaged(f"{folder / MANIFEST} is not a manifest") from None
-    # Before the checksum, which a later format may compute in another way. Mistaking such a checkpoint for a damaged
-    # one would quietly roll the run back.
-    if isinstance(version, int) and version > FORMAT:
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise Damaged(f"{path} is not a manifest") from None
+    # A newer format may checksum itself in another way, and taking it for damage would roll the run back. But if the
+    # checksum fits our own format, it is only the version's digit that was damaged.
+    if isinstance(version, int) and version > FORMAT and not ours:
         raise CheckpointError(
             f"{folder} is in checkpoint format {version}, and this release reads up to format {FORMAT}. "
             "Upgrade estimator-kit."
         )
+    if not ours or version != FORMAT:
+        raise Damaged(f"{path} does not match its checksum")
     try:
-        manifest = Manifest(**fields)
-        intact = intact and all(isinstance(step, int) for step in (manifest.step, *manifest.pins.values()))
-        strays = [name for name in manifest.files if not _PART.fullmatch(name)]
-    except (TypeError, AttributeError):
-        intact = False
-    if not intact:
-        raise Damaged(f"{folder / MANIFEST} does not match its checksum")
-    if strays:
-        raise Damaged(f"{folder / MANIFEST} names {strays[0]!r}, which is not a checkpoint's file")
+        manifest = Manifest(**known_fields(Manifest, fields))
+        numbers = [file[key] for file in manifest.files.values() for key in ("bytes", "crc32c")]
+        sound = all(isinstance(number, int) for number in (manifest.step, *manifest.pins.values(), *numbers))
+    except (TypeError, KeyError, AttributeError):
+        sound = False
+    if not sound:
+        raise Damaged(f"{path} is not a manifest")
+    if strays := [name for name in manifest.files if not _PART.fullmatch(name)]:
+        raise Damaged(f"{path} names {strays[0]!r}, which is not a checkpoint's file")
     return manifest
 
 

@@ -41,7 +41,7 @@ def rotate(model_dir: Path, manifests: dict[int, Manifest], keep_max: int | None
 def clear_leftovers(model_dir: Path) -> None:
     """Removes what a kill left of a save or a deletion."""
     for folder in directory.folders(model_dir):
-        if not folder.is_dir():
+        if folder.is_symlink() or not folder.is_dir():
             continue
         if not directory.is_committed(folder):
             format.delete(folder)

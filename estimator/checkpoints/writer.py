@@ -1,7 +1,7 @@
 """Saves in the background: the loop only copies into a reused buffer, and one thread does the rest."""
 
+import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +16,16 @@ class Writer:
 
     def __init__(self, model_dir: Path, keep_max: int | None) -> None:
         self._model_dir, self._keep_max = model_dir, keep_max
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._in_flight: Future[None] | None = None
+        self._idle = threading.Event()
+        self._idle.set()
+        self._error: BaseException | None = None
         self._buffers: dict[tuple[str, str], np.ndarray] = {}
         self._manifests = {manifest.step: manifest for _, manifest in directory.manifests(model_dir)}
         self.failed = False  # A plain attribute, because the loop looks at it on every step.
+
+    @property
+    def busy(self) -> bool:
+        return not self._idle.is_set()
 
     def tidy(self) -> None:
         """Finishes what a killed process left undone."""
@@ -32,19 +37,22 @@ class Writer:
         self.wait()
         previous, self._buffers = self._buffers, {}
         parts = {name: self._copy(name, part, previous) for name, part in checkpoint.parts.items()}
-        self._in_flight = self._thread.submit(self._write, Checkpoint(checkpoint.manifest, parts), before_commit)
+        copy, done = Checkpoint(checkpoint.manifest, parts), threading.Event()
+        # A daemon, so that a stalled disk cannot keep a process alive after a second Ctrl-C.
+        threading.Thread(target=self._run, args=(copy, before_commit, done), name="checkpoint", daemon=True).start()
+        self._idle = done
 
     def wait(self) -> None:
         """Blocks until the last save is durable, and raises whatever stopped it."""
-        in_flight, self._in_flight = self._in_flight, None
-        if in_flight:
-            in_flight.result()
+        self._idle.wait()
+        error, self._error = self._error, None
+        if error:
+            raise error
 
     def close(self) -> None:
         try:
             self.wait()
         finally:
-            self._thread.shutdown()
             self._buffers = {}
 
     def _copy(self, name: str, part: Part, previous: Mapping[tuple[str, str], np.ndarray]) -> Part:
@@ -57,6 +65,14 @@ class Writer:
             copies[key] = self._buffers[name, key] = buffer
         return Part(copies, part.skeleton)
 
+    def _run(self, checkpoint: Checkpoint, before_commit: Callable[[Checkpoint], None], done: threading.Event) -> None:
+        try:
+            self._write(checkpoint, before_commit)
+        except BaseException as error:
+            self._error, self.failed = error, True
+        finally:
+            done.set()
+
     def _write(self, checkpoint: Checkpoint, before_commit: Callable[[Checkpoint], None]) -> None:
         step = checkpoint.manifest.step
         try:
@@ -64,11 +80,7 @@ class Writer:
             self._manifests[step] = format.write(self._model_dir / format.folder_name(step), checkpoint)
             rotation.rotate(self._model_dir, self._manifests, self._keep_max)
         except OSError as error:
-            self.failed = True
             raise CheckpointError(
                 f"Saving step {step} in {self._model_dir} failed: {error}. "
                 "Earlier checkpoints are intact; remove the cause and run the same command again."
             ) from error
-        except BaseException:
-            self.failed = True
-            raise
