@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint crash-test
 
 demo: $(VENV)/.installed
 	$(BIN)/estimator train configs/digits.yaml
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2
+
+crash-test: $(VENV)/.installed
+	$(BIN)/python -m estimator.crashtest --kills 200
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

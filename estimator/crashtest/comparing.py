@@ -1,0 +1,45 @@
+"""What two runs of one command must have in common, read from their model_dirs."""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from estimator.checkpoints import RunRecord, directory
+from estimator.checkpoints.format import Checkpoint
+from estimator.summaries import read_curves
+
+
+def result_of(model_dir: Path, timed_tags: Collection[str]) -> dict[str, Any]:
+    """Returns the facts of a finished run, each under a name that serves in a message."""
+    latest = directory.read_path(model_dir)
+    facts = {
+        "the last step": latest.manifest.step,
+        "the ending": RunRecord(model_dir).read().get("ended"),
+        "the best step": latest.manifest.pins,
+        **dict(_contents("latest", latest)),
+    }
+    for pin in latest.manifest.pins:
+        facts.update(_contents(pin, directory.read_named(model_dir, pin)))
+    for folder in {path.parent for path in model_dir.rglob("events.out.tfevents.*")}:
+        for tag, points in read_curves(folder).items():
+            name = f"the curve {(folder.relative_to(model_dir) / tag).as_posix()}"
+            if points[-1][1].metadata.plugin_data.plugin_name == "text":
+                facts[name] = None  # A text describes one start, such as its config, so a rerun adds another.
+            else:
+                facts[name] = [(step, None if tag in timed_tags else p.SerializeToString()) for step, p in points]
+    return facts
+
+
+def differences(expected: dict[str, Any], found: dict[str, Any]) -> list[str]:
+    return sorted(name for name in expected | found if expected.get(name, ...) != found.get(name, ...))
+
+
+def _contents(label: str, checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+    for name, part in checkpoint.parts.items():
+        if name.startswith("rank-"):  # A monitor's state may hold times. What it decided shows in the other facts.
+            continue
+        yield f"{name} in the {label} checkpoint", repr(part.skeleton)
+        for key, array in part.arrays.items():
+            digest = hashlib.sha256(array.tobytes()).digest()
+            yield f"{name}/{key} in the {label} checkpoint", (array.dtype.name, array.shape, digest)

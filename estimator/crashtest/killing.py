@@ -1,0 +1,192 @@
+"""Runs a command and kills it. All is observed from outside, in the model_dir, so the command needs no change."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from estimator import storage
+from estimator.checkpoints import RunRecord, directory, format
+from estimator.crashtest.comparing import differences, result_of
+from estimator.errors import ConfigError, EstimatorError
+from estimator.storage import PathArg
+
+PLACEHOLDER = "{model_dir}"
+VALIDATING = ".validating"  # A command that keeps this file in its model_dir while it validates has those kills named.
+
+_BUILT_IN = (sys.executable, "-m", "estimator.crashtest.case", PLACEHOLDER)
+_KILLS_PER_RUN = 10
+_AIMED_AT_RESTORE = 0.15
+_POLL_SECS = 0.001
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Report:
+    """The test passed if `differences` is empty. `kills` counts the kills by what they cut short."""
+
+    last_step: int
+    pins: dict[str, int]
+    runs: int = 0
+    kills: Counter[str] = dataclasses.field(default_factory=Counter)
+    differences: list[str] = dataclasses.field(default_factory=list)
+
+    def __str__(self) -> str:
+        ending = ", ".join(f"{name} step {step}" for name, step in {"last": self.last_step, **self.pins}.items())
+        phases = ", ".join(f"{phase} {count}" for phase, count in self.kills.most_common())
+        verdict = self.differences or [f"Every run ended as the unbroken one did: {ending}."]
+        return "\n".join([f"Kills: {self.kills.total()} ({phases}). Runs: {self.runs}.", *verdict])
+
+
+def crash_test(
+    folder: PathArg,
+    command: Sequence[PathArg] | None = None,
+    *,
+    kills: int = 20,
+    seed: int = 0,
+    env: Mapping[str, str] | None = None,
+    timed_tags: Collection[str] = (),
+) -> Report:
+    """Runs `command` unbroken, then again with SIGKILLs and restarts until `kills` have landed inside `fit`.
+
+    Args:
+        folder: A new or empty folder for the model_dirs (`unbroken`, `broken-1`, ...) and their logs.
+        command: Its words, with `{model_dir}` where the model_dir goes. The default is the built-in case. A kill takes
+            its whole process group, so it may be a launcher of workers.
+        seed: Draws the moments. Which instruction each one hits also depends on the machine.
+        env: Added to the command's environment.
+        timed_tags: Curves whose values depend on the clock, like `global_step/sec`. Only their steps are compared.
+    """
+    root, words = storage.resolve(folder), [str(word) for word in command or _BUILT_IN]
+    if not any(PLACEHOLDER in word for word in words):
+        raise ConfigError(f"The command must say {PLACEHOLDER} where its model_dir goes, but it is: {' '.join(words)}")
+    if kills < 1:
+        raise ConfigError(f"kills must be 1 or more, not {kills}.")
+    if storage.names_in(root):
+        raise ConfigError(f"{root} is not empty. Give the crash test a new folder.")
+    timed = {"global_step/sec", *timed_tags}
+
+    unbroken = _Run(words, root / "unbroken", env)
+    restore_secs, training_secs = unbroken.measure()
+    expected = result_of(unbroken.model_dir, timed)
+    report, rng, misses = Report(expected["the last step"], expected["the best step"]), random.Random(seed), 0
+
+    while (left := kills - report.kills.total()) > 0:
+        report.runs += 1
+        run = _Run(words, root / f"broken-{report.runs}", env)
+        RunRecord(run.model_dir).update(seed=RunRecord(unbroken.model_dir).read()["seed"])  # In case it was drawn.
+        for moment in sorted(rng.random() for _ in range(min(left, _KILLS_PER_RUN))):
+            in_restore, share = rng.random() < _AIMED_AT_RESTORE, rng.random()
+            ahead = max(moment - run.saved_step() / report.last_step, share / (4 * _KILLS_PER_RUN))
+            if in_restore and run.saved_step():
+                phase = run.kill(share * restore_secs, after_writing=False)
+            else:
+                phase = run.kill(ahead * training_secs, after_writing=True)
+            if phase is None:
+                break
+            report.kills[phase] += 1
+        run.finish()
+        found = differences(expected, result_of(run.model_dir, timed))
+        report.differences += [f"{run.model_dir.name} differs in {name}." for name in found]
+        _log.info("Run %d %s; %d kills so far.", report.runs, "differs" if found else "agrees", report.kills.total())
+        misses = misses + 1 if kills - report.kills.total() == left else 0
+        if misses == 10:
+            raise ConfigError("The command finishes training before a kill can land. Give it more steps.")
+    return report
+
+
+class _Run:
+    """One model_dir, and the processes that train in it one after another."""
+
+    def __init__(self, words: Sequence[str], model_dir: Path, env: Mapping[str, str] | None) -> None:
+        self.model_dir, self._output = model_dir, model_dir.with_suffix(".log")
+        self._words = [word.replace(PLACEHOLDER, str(model_dir)) for word in words]
+        self._env = {**os.environ, **(env or {})}
+        self._names_at_start: set[str] = set()
+        model_dir.mkdir(parents=True)
+
+    def saved_step(self) -> int:
+        return next((manifest.step for _, manifest in directory.manifests(self.model_dir)), 0)
+
+    def measure(self) -> tuple[float, float]:
+        """Runs to the end. Returns the seconds from entering `fit` to its first write, and from there to its end."""
+        with self._start() as process:
+            stages = (self._has_entered, self._has_written, self._has_ended)
+            entered, written, ended = (_wait_until(stage, process) for stage in stages)
+            self._check(process.wait())
+        if not self.saved_step():
+            raise ConfigError(f"The command left no checkpoint in {self.model_dir}. Does it train there, and save?")
+        return written - entered, ended - written
+
+    def finish(self) -> None:
+        with self._start() as process:
+            self._check(process.wait())
+
+    def kill(self, delay: float, *, after_writing: bool) -> str | None:
+        """Kills a new process `delay` after it enters `fit`, or first writes. Returns the phase, or None if late."""
+        with self._start() as process:
+            deadline = _wait_until(self._has_written if after_writing else self._has_entered, process) + delay
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._check(process.wait(max(deadline - time.monotonic(), 0)))
+        return self._phase() if process.returncode == -signal.SIGKILL and not self._has_ended() else None
+
+    @contextlib.contextmanager
+    def _start(self) -> Iterator["subprocess.Popen[bytes]"]:
+        for name in (storage.LOCK, VALIDATING):  # The lock's return shows that Python's start-up is over.
+            (self.model_dir / name).unlink(missing_ok=True)
+        self._names_at_start = set(storage.names_in(self.model_dir))
+        with self._output.open("ab") as output:
+            process = subprocess.Popen(
+                self._words,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def _check(self, status: int) -> None:
+        if status:
+            tail = "\n".join(self._output.read_text(errors="replace").splitlines()[-20:])
+            raise EstimatorError(f"The command exited with status {status}. Its log, {self._output}, ends:\n{tail}")
+
+    def _has_entered(self) -> bool:
+        return (self.model_dir / storage.LOCK).exists()
+
+    def _has_written(self) -> bool:
+        new = set(storage.names_in(self.model_dir)) - self._names_at_start
+        return any(name.startswith(("events.", "ckpt-", VALIDATING)) for name in new)
+
+    def _has_ended(self) -> bool:
+        return bool(RunRecord(self.model_dir).read().get("ended"))
+
+    def _phase(self) -> str:
+        """Reads from what a kill left where it landed. Saves run beside the loop, and count first."""
+        if not self._has_written():
+            return "restore"
+        for folder in directory.folders(self.model_dir):
+            if not directory.is_committed(folder) or (folder / format.MARKER).exists():
+                return "rotation" if folder.name < format.folder_name(self.saved_step()) else "save"
+        return "validation" if (self.model_dir / VALIDATING).exists() else "step"
+
+
+def _wait_until(condition: Callable[[], bool], process: "subprocess.Popen[bytes]") -> float:
+    """Returns the time at which the condition held or the process had exited."""
+    while not condition() and process.poll() is None:
+        time.sleep(_POLL_SECS)
+    return time.monotonic()
