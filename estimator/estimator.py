@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from estimator import evaluation, storage
+from estimator import batch_faults, evaluation, storage
 from estimator.checkpoints.contents import unknown_variable
 from estimator.context import Context, Objective
 from estimator.data import InputFn, as_input_fn, count_rows
@@ -64,13 +64,15 @@ class Estimator:
         gradient_clip_norm: float | None = None,
         accumulate_steps: int = 1,
     ) -> None:
+        if isinstance(model_dir, RunConfig) or not isinstance(config, RunConfig | None):
+            raise ConfigError("Give the run's settings as config=RunConfig(...). The first argument is model_dir.")
         config = config or RunConfig()
         self.model_dir = _choose_model_dir(model_dir, config)
         self.config = config.replace(model_dir=self.model_dir)
         self.params = dict(params or {})
         if gradient_clip_norm is not None:
             check_number("gradient_clip_norm", gradient_clip_norm, positive=True)
-        _check_counts(1, accumulate_steps=accumulate_steps)
+        check_counts(1, accumulate_steps=accumulate_steps)
         self.optimizer: Any = optimizer
         self.weight_column_name = weight_column_name
         self.gradient_clip_norm, self.accumulate_steps = gradient_clip_norm, accumulate_steps
@@ -78,6 +80,7 @@ class Estimator:
         create_global_step(self.graph)
         self.outcome: Outcome | None = None
         self._weights = Weights(self)
+        self._trained_on: batch_faults.Layout | None = None
 
     # The mathematics.
 
@@ -109,7 +112,7 @@ class Estimator:
         if self.weight_column_name is None:
             loss, weight = losses.mean(), rows
         else:
-            weights = _example_weights(features, self.weight_column_name)
+            weights = evaluation.example_weights(features, self.weight_column_name)
             weight = weights.sum()
             loss = (losses.reshape(-1) * weights).sum() / (weight + (weight == 0))
         if context.training and (penalty := self.penalty(variables)) is not None:
@@ -136,6 +139,12 @@ class Estimator:
         if not isinstance(optimizer, Optimizer | ByPrefix):
             raise ConfigError(f"optimizer must be an object such as estimator.optimizers.Adam(), not {optimizer!r}.")
         gradients = type(self).gradients if self._gradients_are_current() else Estimator.gradients
+
+        def gradients_fn(context: Context, batch: Batch) -> tuple[Objective, Gradients]:
+            features, labels = batch
+            with batch_faults.explained(features, self._trained_on or self.graph.layout, lacks_labels=labels is None):
+                return gradients(self, context.variables, batch_faults.explicit(features), labels, context)
+
         return StandardSingleLossStep(
             dataset_fn,
             lambda context, batch: self.objective(context.variables, *batch, context),
@@ -143,7 +152,7 @@ class Estimator:
             distribution,
             gradient_clip_norm=self.gradient_clip_norm,
             accumulate_steps=self.accumulate_steps,
-            gradients_fn=lambda context, batch: gradients(self, context.variables, *batch, context),
+            gradients_fn=gradients_fn,
         )
 
     # What a model learns from its data, other than by gradients.
@@ -182,12 +191,14 @@ class Estimator:
         """
         if steps is not None and max_steps is not None:
             raise ConfigError(f"fit got both steps={steps} and max_steps={max_steps}. Give only one of them.")
-        _check_counts(0, steps=steps, max_steps=max_steps)
-        _check_counts(1, num_epochs=num_epochs)
+        check_counts(0, steps=steps, max_steps=max_steps)
+        check_counts(1, num_epochs=num_epochs)
         passes = num_epochs if input_fn is not None and num_epochs else 1
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
         with Training(self, [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())) as training:
             training.run(source, steps, max_steps, passes)
+        if self.outcome and self.outcome.steps_run:
+            self._trained_on = self.graph.layout
         return self
 
     def partial_fit(
@@ -219,7 +230,7 @@ class Estimator:
 
         It reads `steps` batches, or by default all. `checkpoint_path` is a path or "best"; the default is the latest.
         """
-        _check_counts(0, steps=steps)
+        check_counts(0, steps=steps)
         evaluation.check_name(name)
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
         graph_for = self._weights.for_inference(checkpoint_path, source)
@@ -231,7 +242,8 @@ class Estimator:
             known = steps or feed.preview().remaining is not None
             first, batches = evaluation.peek(itertools.islice(stream, steps or None))
             batches = batches if known else evaluation.with_warnings(batches)
-            results = evaluation.evaluate(graph_for(first[0]), self.objective, batches, chosen, self.weight_column_name)
+            graph, trained_on = self._fitted(graph_for, first[0])
+            results = evaluation.evaluate(graph, self.objective, batches, chosen, self.weight_column_name, trained_on)
 
         if session := self._weights.live:
             if checkpoint_path is None:
@@ -263,8 +275,9 @@ class Estimator:
         def generate() -> Iterator[dict[str, Any]]:
             graph = None
             for piece, (features, _) in enumerate(feed()):
-                graph = graph or graph_for(features)
-                with graph.running():
+                if graph is None:
+                    graph, trained_on = self._fitted(graph_for, features)
+                with graph.running(), batch_faults.explained(features, trained_on):
                     predictions = evaluation.check_predictions(graph.infer(self.forward, features, piece=piece))
                 selected = evaluation.select(self._present(predictions), names)
                 yield from [selected] if iterate_batches else evaluation.split_rows(selected, count_rows(features))
@@ -280,6 +293,18 @@ class Estimator:
         if name not in arrays:
             raise unknown_variable(name, list(arrays), self.model_dir)
         return np.array(arrays[name])
+
+    def _fitted(self, graph_for: Callable[[Any], Graph], features: Any) -> tuple[Graph, batch_faults.Layout | None]:
+        """Returns the graph for these features, and the layout that it was trained on as far as that is known."""
+        with batch_faults.explained(features, self._trained_on):
+            graph = graph_for(features)
+            if graph is self.graph:  # The live one. Building beside it might disturb the run.
+                return graph, graph.layout
+            trained_on = self._trained_on or graph.layout
+            if not graph.fits(self.build, features):  # It was kept from an earlier call, with other features.
+                changes = batch_faults.reshaped(features, trained_on) or f"it has {', '.join(map(str, features))}"
+                raise DataError(f"The input does not fit the model's trained variables: {changes}.")
+        return graph, trained_on
 
     def _present(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:
         """Turns what `forward` computed into what `predict` yields."""
@@ -305,13 +330,7 @@ def _choose_model_dir(model_dir: PathArg | None, config: RunConfig) -> Path:
     return given[0] if given else Path(tempfile.mkdtemp(prefix="estimator-"))
 
 
-def _example_weights(features: Mapping[str, Any], name: str) -> Any:
-    if name not in features:
-        raise DataError(f"weight_column_name is {name!r}, but the features are: {', '.join(features)}.")
-    return features[name].reshape(-1)
-
-
-def _check_counts(least: int, **counts: Any) -> None:
+def check_counts(least: int, **counts: Any) -> None:
     for name, value in counts.items():
         if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least):
             raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from estimator.batch_faults import Layout, explained
 from estimator.context import as_objective
 from estimator.data import count_rows
 from estimator.errors import ConfigError, DataError
@@ -30,13 +31,16 @@ def evaluate(
     batches: Iterable[Batch],
     metrics: Mapping[str, Metric],
     weight_column_name: str | None,
+    trained_on: Layout | None = None,
 ) -> dict[str, Any]:
     """Returns the loss and the metrics that one batch of all the rows would give."""
     loss_sum, weight_sum, examples = 0.0, 0.0, 0
     parts: dict[str, list[Any]] = {name: [] for name in metrics}
     for piece, (features, labels) in enumerate(batches):
-        objective = as_objective(graph.infer(objective_fn, features, labels, piece=piece))
         rows = count_rows(features)
+        weights = example_weights(features, weight_column_name) if weight_column_name else np.ones(rows)
+        with explained(features, trained_on, lacks_labels=labels is None):
+            objective = as_objective(graph.infer(objective_fn, features, labels, piece=piece))
         weight = float(rows if objective.weight is None else objective.weight)
         loss_sum += float(objective.loss) * weight if weight else 0.0
         weight_sum, examples = weight_sum + weight, examples + rows
@@ -44,7 +48,6 @@ def evaluate(
             continue
         if objective.predictions is None:
             raise ConfigError("Metrics need predictions. Return Objective(loss, predictions=...) from `objective`.")
-        weights = features[weight_column_name] if weight_column_name else np.ones(rows)
         weights = np.asarray(graph.to_host(weights), np.float64).ravel()
         for name, metric in metrics.items():
             parts[name].append(metric.summarize(objective.predictions, graph.to_host(labels), weights))
@@ -53,6 +56,15 @@ def evaluate(
     results = {name: metric.result(metric.combine(parts[name])) for name, metric in metrics.items()}
     loss = loss_sum / weight_sum if weight_sum else math.nan
     return {"loss": loss, **results, "global_step": graph.steps_done, "examples": examples}
+
+
+def example_weights(features: Mapping[str, Any], name: str) -> Any:
+    if name not in features:
+        raise DataError(f"weight_column_name is {name!r}, but the features are: {', '.join(features)}.")
+    weights, rows = features[name].reshape(-1), count_rows(features)
+    if len(weights) != rows:
+        raise DataError(f"The weight column {name!r} has {len(weights)} values in a batch of {rows}. Give one a row.")
+    return weights
 
 
 def with_warnings(batches: Iterable[Batch]) -> Iterator[Batch]:

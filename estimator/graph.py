@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from estimator.batch_faults import Layout, explicit, layout_of
 from estimator.context import Context
 from estimator.errors import ConfigError
 from estimator.run_config import RuntimeSettings
@@ -22,6 +25,7 @@ class Graph:
         variables: The trainable variables, as the model's methods get them.
         state: The variables that are saved but not trained.
         seed: The root of all randomness in `context`.
+        layout: That of the features from which the variables were built.
     """
 
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
@@ -29,6 +33,8 @@ class Graph:
         self.state: dict[str, Any] = {}
         self.global_step: np.ndarray | None = None
         self.seed = seed
+        self.layout: Layout | None = None
+        self._fitting: set[Layout] = set()
         self.settings = settings or RuntimeSettings(False, 0, 0, 1)
 
     @contextlib.contextmanager
@@ -59,13 +65,26 @@ class Graph:
         """Replaces the variables with those that a model's `build` returns."""
         self.variables, self.state = {}, {}  # New dicts, so that earlier views keep the old ones.
         context = self.context(training=False, step=0)
-        variables = build(features, context)
+        self.layout = layout_of(features)
+        self._fitting = {self.layout}
+        variables = build(explicit(features), context)
         if not isinstance(variables, Mapping):
             raise ConfigError(f"build must return a dict of arrays by name, not {type(variables).__name__}.")
         for name, value in variables.items():
             self.add(name, value)
         for name, value in context.state.items():
             self.add(name, value, trainable=False)
+
+    def fits(self, build: Callable[[Any, Context], Any], features: Any) -> bool:
+        """Tells whether `build` would give variables of the present shapes for these features too."""
+        if self.layout is None or (layout := layout_of(features)) in self._fitting:
+            return True
+        trial = self.view()
+        trial.build(build, features)
+        ours, theirs = ({name: array.shape for name, array in graph.arrays().items()} for graph in (self, trial))
+        if ours == theirs:
+            self._fitting.add(layout)
+        return ours == theirs
 
     def names(self, *, trainable_only: bool = False) -> list[str]:
         if trainable_only:
@@ -113,9 +132,9 @@ class Graph:
             make_rng=lambda: np.random.default_rng(key),
         )
 
-    def infer(self, method: Callable[..., Any], *batch: Any, piece: int = 0) -> Any:
-        """Returns `method(variables, *batch, context)` outside training, with its arrays on the host."""
-        return method(self.variables, *batch, self.context(training=False, piece=piece))
+    def infer(self, method: Callable[..., Any], features: Any, *labels: Any, piece: int = 0) -> Any:
+        """Returns `method(variables, features, *labels, context)` outside training, with its arrays on the host."""
+        return method(self.variables, explicit(features), *labels, self.context(training=False, piece=piece))
 
     def to_host(self, value: Any) -> Any:
         """Returns part of a batch with NumPy arrays in place of the back end's own."""
@@ -129,10 +148,16 @@ class Graph:
         """Applies the run-time settings while the model computes, and restores the process's own afterwards."""
         with contextlib.ExitStack() as stack:
             if threads := self.settings.intra_op_parallelism_threads:
-                from threadpoolctl import threadpool_limits
-
-                stack.enter_context(threadpool_limits(threads))
+                stack.enter_context(_thread_pools(len(sys.modules)).limit(limits=threads))
             yield
+
+
+@functools.lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> Any:
+    """Searching the loaded libraries is slow, so it is repeated only once an import may have brought another."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 _default: ContextVar[Graph] = ContextVar("graph", default=Graph())  # noqa: B039  One for the process is the point.

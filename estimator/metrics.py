@@ -199,6 +199,8 @@ def resolve(metrics: Sequence[str] | Mapping[str, Metric | str | PerExample] | N
     if metrics is None:
         return {}
     if isinstance(metrics, Mapping):
+        if taken := [name for name in ("loss", "global_step", "examples") if name in metrics]:
+            raise ConfigError(f"Every evaluation reports {taken[0]!r} itself. Give this metric another name.")
         return {name: _resolve_one(metric) for name, metric in metrics.items()}
     names = [metrics] if isinstance(metrics, str) else metrics
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):

@@ -246,3 +246,18 @@ def test_importing_loads_nothing_heavy():
     code = f"import estimator, sys; print(sorted({heavy} & set(sys.modules)))"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_num_cores_does_not_search_the_libraries_for_each_batch(tmp_path, monkeypatch):
+    model = LeastSquares(tmp_path, RunConfig(num_cores=1)).fit(X, Y, steps=1)
+    searches, search = [], threadpoolctl.ThreadpoolController.__init__
+    monkeypatch.setattr(threadpoolctl.ThreadpoolController, "__init__", lambda self: searches.append(search(self)))
+
+    assert len(list(model.predict(X, batch_size=1))) == len(X)
+    assert len(searches) <= 2
+
+
+@pytest.mark.parametrize("arguments", [{"model_dir": SEEDED}, {"config": {"tf_random_seed": 3}}])
+def test_a_misplaced_config_is_pointed_out(arguments):
+    with pytest.raises(ValueError, match="config=RunConfig"):
+        LeastSquares(**arguments)

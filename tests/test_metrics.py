@@ -104,3 +104,9 @@ def test_metrics_are_given_by_name_object_or_function():
         resolve(["acc"])
     with pytest.raises(ConfigError, match=r"write AUC\(\)"):
         resolve({"auc": AUC})
+
+
+@pytest.mark.parametrize("name", ["loss", "global_step", "examples"])
+def test_a_metric_cannot_take_the_name_of_another_result(name):
+    with pytest.raises(ValueError, match="another name"):
+        resolve({name: "mse"})

@@ -10,7 +10,7 @@ from typing import Any
 from estimator.checkpoints import RunRecord, directory, latest_checkpoint, pinned_checkpoints
 from estimator.data import InputFn, open_cursor
 from estimator.errors import CheckpointError, ConfigError
-from estimator.estimator import Estimator
+from estimator.estimator import Estimator, check_counts
 from estimator.metrics import resolve as resolve_metrics
 from estimator.settings import settings_of
 from estimator.storage import PathArg
@@ -50,6 +50,7 @@ class Experiment:
     ) -> None:
         if not isinstance(estimator, Estimator):
             raise ConfigError(f"Experiment needs an Estimator, not {estimator!r}.")
+        check_counts(0, train_steps=train_steps, eval_steps=eval_steps, min_eval_frequency=min_eval_frequency)
         self.estimator, self.train_input_fn, self.eval_input_fn = estimator, train_input_fn, eval_input_fn
         self.eval_metrics = resolve_metrics(eval_metrics)
         self.train_steps, self.eval_steps = train_steps, eval_steps

@@ -80,3 +80,8 @@ def test_starting_the_command_line_loads_no_config_or_table_library():
     code = "import sys, estimator.cli; print(sorted({'pydantic', 'rich', 'pyarrow'} & set(sys.modules)))"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_bad_number_of_eval_steps_is_refused_before_training(tmp_path):
+    with pytest.raises(ValueError, match="eval_steps must be a whole number"):
+        Experiment(LeastSquares(tmp_path), None, None, eval_steps=-1)

@@ -1,0 +1,58 @@
+"""Tells the user when a model's code fails because of the batch, and leaves every other failure as it is."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from estimator.errors import DataError, EstimatorError
+
+Layout = frozenset[tuple[str, tuple[int, ...]]]  # Each feature's name, and its shape for one example.
+
+
+class MissingFeatureError(DataError, KeyError):
+    __str__ = DataError.__str__  # KeyError's would put the message in quotes.
+
+
+class _Features(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise MissingFeatureError(
+            f"The model reads the feature {name!r}, but the input has: {', '.join(map(str, self))}."
+        )
+
+
+def explicit(features: Any) -> Any:
+    """Returns the features as a dict that, asked for one it lacks, lists those it has."""
+    return _Features(features) if type(features) is dict else features
+
+
+def layout_of(features: Any) -> Layout:
+    items = features.items() if isinstance(features, Mapping) else ()
+    return frozenset((name, tuple(getattr(value, "shape", ()))[1:]) for name, value in items)
+
+
+def reshaped(features: Any, trained_on: Layout | None) -> str:
+    """Names the features whose shape has changed. That alone is no fault: sequences may differ in length."""
+    before = dict(trained_on or ())
+    return "; ".join(
+        f"{name!r} has shape {shape} for each example, but had {before[name]} in training"
+        for name, shape in sorted(layout_of(features), key=str)
+        if before.get(name, shape) != shape
+    )
+
+
+@contextlib.contextmanager
+def explained(features: Any, trained_on: Layout | None, *, lacks_labels: bool = False) -> Iterator[None]:
+    """Raises a DataError from a failure that a changed shape or absent labels account for."""
+    try:
+        yield
+    except EstimatorError:
+        raise
+    except (ValueError, TypeError, IndexError, AttributeError, RuntimeError) as error:
+        if lacks_labels and "NoneType" in str(error):
+            raise DataError(
+                f"The input has no labels, and the model fails without them ({error}). "
+                "Give y, or name the label column."
+            ) from error
+        if changes := reshaped(features, trained_on):
+            raise DataError(f"The model cannot take this input: {changes}. It failed with: {error}") from error
+        raise
