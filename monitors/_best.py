@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from monitors.errors import SettingError
+
 
 def read_metric(owner: object, metrics: Mapping[str, Any], name: str) -> float:
     if name not in metrics:
-        raise ValueError(
+        raise SettingError(
             f"{type(owner).__name__} watches the metric {name!r}, but the evaluation gave: {', '.join(metrics)}."
         )
     return float(metrics[name])

@@ -31,13 +31,19 @@ class BaseMonitor:
     def begin(self, max_steps: int | None = None) -> None:
         """Called before the first step, with the step at which training will end if that is known."""
         if self._begun:
-            raise ValueError(f"{type(self).__name__}.begin was called twice without end.")
+            raise ValueError(
+                f"{type(self).__name__}.begin was called twice without end. An `end` of its own must call "
+                "super().end(session), and one monitor can serve only one run at a time."
+            )
         self._begun, self._max_steps, self._current_step = True, max_steps, None
 
     def step_begin(self, step: int) -> Sequence[str] | None:
         """Returns the names of the variables and outputs that `step_end` should find in its `output`."""
         if self._current_step is not None:
-            raise ValueError(f"Step {step} began before step {self._current_step} ended.")
+            raise ValueError(
+                f"Step {step} began before step {self._current_step} ended. "
+                f"{type(self).__name__}.step_end must call super().step_end(step, output)."
+            )
         if step < 0 or (self._max_steps is not None and step > self._max_steps):
             raise ValueError(f"Step {step} is outside the run, which has max_steps={self._max_steps}.")
         self._current_step = step
@@ -63,7 +69,10 @@ class BaseMonitor:
     def end(self, session: Session | None = None) -> None:
         """Called once after `begin`, even if training failed."""
         if not self._begun:
-            raise ValueError(f"{type(self).__name__}.end was called without begin.")
+            raise ValueError(
+                f"{type(self).__name__}.end was called without begin. A `begin` of its own must call "
+                "super().begin(max_steps)."
+            )
         self._begun, self._max_steps, self._current_step = False, None, None
 
     def epoch_begin(self, epoch: int) -> None:

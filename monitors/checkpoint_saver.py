@@ -2,6 +2,7 @@ import time
 
 from monitors._common import check_count
 from monitors.base import BaseMonitor
+from monitors.errors import SettingError
 from monitors.session import Session
 
 
@@ -11,11 +12,11 @@ class CheckpointSaver(BaseMonitor):
     def __init__(self, save_secs: float | None = None, save_steps: int | None = None) -> None:
         super().__init__()
         if (save_secs is None) == (save_steps is None):
-            raise ValueError("CheckpointSaver needs exactly one of save_secs and save_steps.")
+            raise SettingError("CheckpointSaver needs exactly one of save_secs and save_steps.")
         if save_secs is None:
             check_count(self, "save_steps", save_steps, least=1)
         elif not isinstance(save_secs, int | float) or not save_secs > 0:
-            raise ValueError(f"CheckpointSaver: save_secs must be a number above 0, but is {save_secs!r}.")
+            raise SettingError(f"CheckpointSaver: save_secs must be a number above 0, but is {save_secs!r}.")
         self.save_secs, self.save_steps = save_secs, save_steps
         self._saved_at = 0.0
 

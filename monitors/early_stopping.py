@@ -5,6 +5,7 @@ from typing import Any
 from monitors._best import improves, read_metric
 from monitors._common import check_count
 from monitors.base import BaseMonitor
+from monitors.errors import SettingError
 from monitors.validation import ValidationMonitor
 
 _log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class EarlyStopping(BaseMonitor):
         super().__init__()
         check_count(self, "patience", patience, least=1)
         if not min_delta >= 0:
-            raise ValueError(f"EarlyStopping: min_delta must be 0 or more, but is {min_delta!r}.")
+            raise SettingError(f"EarlyStopping: min_delta must be 0 or more, but is {min_delta!r}.")
         self.metric, self.patience, self.minimize = metric, patience, minimize
         self.min_delta, self.name = min_delta, name
         self.best_step: int | None = None
@@ -44,7 +45,7 @@ class EarlyStopping(BaseMonitor):
             f"(validators' names: {names or 'there are none'})."
         )
         if all(type(peer).__module__.startswith(("monitors.", "estimator.")) for peer in monitors):
-            raise ValueError(f"{problem} Add one, or correct the name.")
+            raise SettingError(f"{problem} Add one, or correct the name.")
         _log.warning("%s It will never stop training unless one of your own monitors does.", problem)
 
     def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from monitors._common import check_count
 from monitors.base import BaseMonitor
+from monitors.errors import SettingError
 from monitors.session import Session
 
 # Requesting GUARD asks the Step to withhold an update that is not finite. It answers, under the same name, whether it
@@ -43,7 +44,7 @@ class NanLoss(BaseMonitor):
         check_count(self, "every_n_steps", every_n_steps, least=1)
         check_count(self, "max_skips", max_skips)
         if max_skips and every_n_steps > 1:
-            raise ValueError("NanLoss can only skip bad updates if it sees them all: set every_n_steps=1.")
+            raise SettingError("NanLoss can only skip bad updates if it sees them all: set every_n_steps=1.")
         self.loss_tensor, self.every_n_steps = loss_tensor, every_n_steps
         self.fail_on_nan_loss, self.max_skips = fail_on_nan_loss, max_skips
         self.skipped_steps: list[int] = []

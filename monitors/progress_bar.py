@@ -33,8 +33,8 @@ class ProgressBar(BaseMonitor):
 
             self._bar = progress.Progress(
                 progress.BarColumn(bar_width=20),
-                progress.TextColumn("{task.description}", markup=False),
                 progress.TimeRemainingColumn(),
+                progress.TextColumn("{task.description}", markup=False),
                 console=console.Console(stderr=True),
                 auto_refresh=False,
                 redirect_stdout=sys.stdout.isatty(),
@@ -51,7 +51,7 @@ class ProgressBar(BaseMonitor):
 
     def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> None:
         shown = [key for key in metrics if key not in ("global_step", "examples")][:2]
-        self._validation = f"  {name or 'validation'}: " + " ".join(f"{key} {metrics[key]:.4g}" for key in shown)
+        self._validation = f"{name or 'validation'}: " + " ".join(f"{key} {metrics[key]:.4g}" for key in shown)
 
     def end(self, session: Session | None = None) -> None:
         if self._output is not None:
@@ -65,8 +65,9 @@ class ProgressBar(BaseMonitor):
         total = f"/{self._max_steps:,}" if self._max_steps else ""
         done = step - self._first_step
         rate = f"  {done / (time.monotonic() - self._started):,.1f} steps/s" if done > 1 else ""
-        line = f"step {step:,}{total}  loss {float(output['loss']):.4g}{self._validation}"
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=step, description=line, refresh=True)
+        line = f"step {step:,}{total}  loss {float(output['loss']):.4g}"
+        parts = [line, self._validation] if self._validation else [line]
+        if self._bar:  # On one line they would leave no room for the bar in 80 columns.
+            self._bar.update(self._bar.task_ids[0], completed=step, description="\n".join(parts), refresh=True)
         else:
-            print(line + rate, file=sys.stderr, flush=True)
+            print("  ".join(parts) + rate, file=sys.stderr, flush=True)

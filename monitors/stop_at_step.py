@@ -3,6 +3,7 @@ from typing import Any
 
 from monitors._common import check_count
 from monitors.base import BaseMonitor
+from monitors.errors import SettingError
 
 
 class StopAtStep(BaseMonitor):
@@ -13,7 +14,7 @@ class StopAtStep(BaseMonitor):
     def __init__(self, num_steps: int | None = None, last_step: int | None = None) -> None:
         super().__init__()
         if (num_steps is None) == (last_step is None):
-            raise ValueError("StopAtStep needs exactly one of num_steps and last_step.")
+            raise SettingError("StopAtStep needs exactly one of num_steps and last_step.")
         check_count(self, *(("last_step", last_step) if num_steps is None else ("num_steps", num_steps)), least=1)
         self.num_steps, self.last_step = num_steps, last_step
         self._stop_at = last_step

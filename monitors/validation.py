@@ -5,6 +5,7 @@ from typing import Any
 from monitors._best import improves, read_metric
 from monitors._common import check_count
 from monitors.base import BaseMonitor
+from monitors.errors import SettingError
 from monitors.every_n import EveryN
 
 _log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class ValidationMonitor(EveryN):
     ) -> None:
         super().__init__(every_n_steps, first_n_steps=0)
         if (x is None) == (input_fn is None):
-            raise ValueError("ValidationMonitor needs either x or input_fn.")
+            raise SettingError("ValidationMonitor needs either x or input_fn.")
         if early_stopping_rounds is not None:
             check_count(self, "early_stopping_rounds", early_stopping_rounds)
             if early_stopping_rounds < every_n_steps:
@@ -58,7 +59,7 @@ class ValidationMonitor(EveryN):
 
     def check_peers(self, monitors: Sequence[BaseMonitor]) -> None:
         if sum(isinstance(peer, ValidationMonitor) and peer.name == self.name for peer in monitors) > 1:
-            raise ValueError(
+            raise SettingError(
                 f"Two ValidationMonitors have name={self.name!r}, so they would share one curve and one best "
                 "checkpoint. Give each its own name."
             )

@@ -6,13 +6,13 @@ import logging
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 
 from estimator.cli import evaluate, init, inspect, predict, train
 from estimator.cli._common import BAD_INPUT, DIVERGED, FAILED
 from estimator.errors import ConfigError, DataError, EstimatorError, Interrupted, NotFittedError
 from monitors import NanLossDuringTrainingError
+from monitors.errors import SettingError
 
 __all__ = ["main"]
 
@@ -58,10 +58,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def _status_of(error: Exception) -> int | None:
     if isinstance(error, NanLossDuringTrainingError):
         return DIVERGED
-    # `monitors` cannot import our error classes, so it refuses a setting, such as a misspelt metric, with ValueError.
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    refused = type(error) is ValueError and frame.f_globals.get("__package__") == "monitors"
-    if refused or isinstance(error, ConfigError | DataError | NotFittedError):
+    if isinstance(error, ConfigError | DataError | NotFittedError | SettingError):
         return BAD_INPUT
     return FAILED if isinstance(error, EstimatorError) else None
 

@@ -28,7 +28,7 @@ def _print(account: dict[str, Any], *, verified: bool) -> None:
     rows = [("Run", _common.shown(account["model_dir"]))]
     if account["seed"] is not None:
         rows.append(("Seed", str(account["seed"])))
-        rows.append(("Ended", f"at step {ended['step']}: {ended['reason']}" if ended else "not yet, or it was killed"))
+        rows.append(("Ended", f"at step {ended['step']} ({ended['reason']})" if ended else "not yet, or it was killed"))
     if account["set_aside"]:
         rows.append(("Set aside", ", ".join(account["set_aside"])))
     print_table(rows)

@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     model_dir, outcome = experiment.estimator.model_dir, experiment.estimator.outcome
     assert outcome is not None
 
-    rows = [("Ended", f"at step {outcome.step}: {outcome.reason}")]
+    rows = [("Ended", f"at step {outcome.step} ({outcome.reason})")]
     if best := best_pin(model_dir):
         rows.append(("Best", shown(pinned_checkpoints(model_dir)[best])))
     if latest := latest_checkpoint(model_dir):

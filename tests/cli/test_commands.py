@@ -207,3 +207,17 @@ def test_inspect_shows_the_run_and_verify_finds_a_flipped_bit(run):
     assert all(part in shown.out for part in ("at step 200", "best", "latest", "verified", "kB", "dnn/logits/weights"))
     assert (shown.status, run("inspect", "run").status, verified.status) == (0, 0, 1)
     assert "checksum" in json.loads(verified.out)["checkpoints"][-1]["problem"]
+
+
+def test_a_setting_that_a_monitor_refuses_in_mid_run_is_bad_input(run):
+    result = run(*TRAIN, "monitors.0.early_stopping_metric=acc")
+
+    assert result.status == 2
+    assert "watches the metric 'acc'" in result.err
+
+
+def test_train_and_inspect_give_the_reason_for_ending_in_brackets(run):
+    stopping = run("train", "experiment.yaml", "monitors.0.every_n_steps=5", "monitors.0.early_stopping_rounds=5")
+
+    for result in (stopping, run("inspect", "run")):
+        assert " (stopped early: loss has not improved since step " in result.out

@@ -83,3 +83,11 @@ def test_hooks_out_of_order_are_refused(calls):
 def test_bad_settings_fail_at_construction(name, arguments, message):
     with pytest.raises(ValueError, match=message):
         getattr(monitors, name)(**arguments)
+
+
+@pytest.mark.parametrize("hook", ["begin", "step_end"])
+def test_a_hook_that_forgets_super_is_told_so(tmp_path, hook):
+    forgetful = type("Forgetful", (BaseMonitor,), {hook: lambda self, *args: None})
+
+    with pytest.raises(ValueError, match=rf"Forgetful.*must call super\(\)\.{hook}"):
+        Scripted(tmp_path).train(forgetful(), max_steps=2)

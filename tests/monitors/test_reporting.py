@@ -93,6 +93,24 @@ def test_progress_shows_the_last_step_of_a_run_that_stops_early(tmp_path, capsys
     assert capsys.readouterr().err.splitlines()[-1].startswith("step 10/50  loss 10  validation: loss 10")
 
 
+def test_the_bar_keeps_its_width_beside_validation_in_80_columns(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    model = Scripted(tmp_path)
+    validation = ValidationMonitor(input_fn=model.scoring(float), every_n_steps=3, name="held_out_before_training")
+    model.train(ProgressBar(), validation, max_steps=3)
+
+    last_frame = capsys.readouterr().err.rpartition("\x1b[2K")[2]
+    assert "━" * 20 in last_frame
+    assert "held_out_before_training: loss 3" in last_frame
+
+
+def test_a_scope_that_is_no_regular_expression_is_refused_at_once():
+    with pytest.raises(ValueError, match="not a regular expression"):
+        LoggingTrainable("*weights")
+
+
 def test_progress_is_a_bar_on_a_terminal_and_gives_the_cursor_back(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
