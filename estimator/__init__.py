@@ -4,7 +4,23 @@ from estimator import metrics, optimizers, schedules
 from estimator.canned import DNNClassifier, DNNRegressor
 from estimator.checkpoints import latest_checkpoint, list_checkpoints, list_variables, load_variable
 from estimator.context import Context, Objective
-from estimator.data import Dataset
+from estimator.data import (
+    Dataset,
+    FixedLenFeature,
+    SparseTensor,
+    TextLineReader,
+    TFRecordReader,
+    TFRecordWriter,
+    VarLenFeature,
+    parse_example,
+    read_batch_examples,
+    read_batch_features,
+    read_batch_record_features,
+    read_csv,
+    read_keyed_batch_examples,
+    read_keyed_batch_features,
+    read_parquet,
+)
 from estimator.errors import NotFittedError
 from estimator.estimator import Estimator
 from estimator.experiment import Experiment
@@ -20,14 +36,20 @@ __all__ = [
     "Dataset",
     "Estimator",
     "Experiment",
+    "FixedLenFeature",
     "Graph",
     "NanLossDuringTrainingError",
     "NotFittedError",
     "Objective",
     "RunConfig",
+    "SparseTensor",
     "StandardInputStep",
     "StandardSingleLossStep",
     "Step",
+    "TFRecordReader",
+    "TFRecordWriter",
+    "TextLineReader",
+    "VarLenFeature",
     "create_global_step",
     "get_global_step",
     "get_or_create_global_step",
@@ -37,5 +59,13 @@ __all__ = [
     "load_variable",
     "metrics",
     "optimizers",
+    "parse_example",
+    "read_batch_examples",
+    "read_batch_features",
+    "read_batch_record_features",
+    "read_csv",
+    "read_keyed_batch_examples",
+    "read_keyed_batch_features",
+    "read_parquet",
     "schedules",
 ]

@@ -1,6 +1,7 @@
 """TFRecord framing, which event files share: a length, its checksum, the data, its checksum."""
 
 import struct
+from typing import Any
 
 from fastcrc import crc32
 
@@ -9,8 +10,11 @@ FOOTER = struct.Struct("<I")
 
 
 def masked_crc(data: bytes) -> int:
-    """Returns CRC-32C as TensorFlow stores it: rotated and offset, so that data holding checksums hashes well."""
-    crc = crc32.iscsi(data)
+    return mask(crc32.iscsi(data))
+
+
+def mask(crc: Any) -> Any:
+    """Returns a CRC-32C, or an array of them, as TensorFlow stores it: rotated and offset, to hash well in its turn."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 

@@ -1,19 +1,42 @@
-"""Inputs that know their position: arrays, tables, and any other iterable of batches."""
+"""Inputs that know their position: arrays, tables, record files, and any other iterable of batches."""
 
 from estimator.data.batches import SparseTensor, count_rows, slice_rows
 from estimator.data.cursor import Cursor, open_cursor
 from estimator.data.dataset import Dataset, InputFn, as_input_fn
+from estimator.data.example import parse_example
+from estimator.data.example_proto import encode_example
+from estimator.data.features import FixedLenFeature, VarLenFeature
+from estimator.data.read_batch import (
+    read_batch_examples,
+    read_batch_features,
+    read_batch_record_features,
+    read_keyed_batch_examples,
+    read_keyed_batch_features,
+)
+from estimator.data.record_formats import TextLineReader, TFRecordReader, TFRecordWriter
 from estimator.data.tables import read_csv, read_parquet
 
 __all__ = [
     "Cursor",
     "Dataset",
+    "FixedLenFeature",
     "InputFn",
     "SparseTensor",
+    "TFRecordReader",
+    "TFRecordWriter",
+    "TextLineReader",
+    "VarLenFeature",
     "as_input_fn",
     "count_rows",
+    "encode_example",
     "open_cursor",
+    "parse_example",
+    "read_batch_examples",
+    "read_batch_features",
+    "read_batch_record_features",
     "read_csv",
+    "read_keyed_batch_examples",
+    "read_keyed_batch_features",
     "read_parquet",
     "slice_rows",
 ]

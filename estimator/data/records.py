@@ -1,0 +1,83 @@
+"""Records that share one buffer, which spares making an object of each."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from estimator.errors import DataError
+
+PADDING = 8  # Spare bytes at the end of a buffer, so that a whole word can be read at any place in it.
+_SHORT_STRING = 32
+_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+
+
+class BadRecords(DataError):
+    """Some records of a group cannot be used. Whoever knows where they came from says so."""
+
+    def __init__(self, rows: Sequence[int] | np.ndarray, problem: str) -> None:
+        super().__init__(problem)
+        self.rows = np.asarray(rows)  # The problem described is that of the first.
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """Record `i` is `data[starts[i] : ends[i]]`."""
+
+    data: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+    @staticmethod
+    def of(records: Sequence[bytes]) -> "Records":
+        if wrong := [row for row, record in enumerate(records) if not isinstance(record, bytes | bytearray)]:
+            raise BadRecords(wrong, f"a serialized Example is bytes, not {type(records[wrong[0]]).__name__}.")
+        lengths = np.fromiter(map(len, records), np.int64, len(records))
+        ends = np.cumsum(lengths)
+        return Records(np.frombuffer(b"".join([*records, bytes(PADDING)]), np.uint8), ends - lengths, ends)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, rows: np.ndarray) -> "Records":
+        return Records(self.data, self.starts[rows], self.ends[rows])
+
+    def views(self) -> Iterator[memoryview]:
+        return map(self.data.data.__getitem__, map(slice, self.starts.tolist(), self.ends.tolist()))
+
+    def words(self, count: int) -> list[np.ndarray]:
+        """Returns the first `count` 64-bit words of every record, with zeros beyond its end."""
+        words, lengths = at_any_byte(self.data, "<u8"), self.ends - self.starts
+        return [
+            words[np.minimum(self.starts + skip, self.ends)] & _LOW_BYTES.take(lengths - skip, mode="clip")
+            for skip in range(0, 8 * count, 8)
+        ]
+
+    def to_array(self) -> np.ndarray:
+        """Returns the records as an array of bytes objects."""
+        lengths = self.ends - self.starts
+        # NumPy makes objects of its own strings several times faster than slicing does, but drops trailing zeros.
+        sliced = (lengths > _SHORT_STRING) | ((self.data[self.ends - 1] == 0) & (lengths > 0))
+        count = (int(lengths.max(initial=1, where=~sliced)) + 7) // 8
+        array = np.stack(self.words(count), axis=1).view(f"S{8 * count}").ravel().astype(object)
+        if sliced.any():
+            array[sliced] = np.fromiter(map(bytes, self[sliced].views()), object)
+        return array
+
+
+def at_any_byte(data: np.ndarray, dtype: str) -> np.ndarray:
+    """Returns a view whose item `i` is the `dtype` that starts at byte `i`."""
+    return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data.data, strides=(1,))
+
+
+@contextlib.contextmanager
+def mapper(threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Yields a `map` that works in `threads` threads and keeps the order."""
+    if threads == 1:
+        yield map
+    else:
+        with ThreadPoolExecutor(threads, thread_name_prefix="estimator-records") as pool:
+            yield pool.map
