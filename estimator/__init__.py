@@ -1,5 +1,7 @@
 """An Estimator-style training framework in which running the same command again is always safe."""
 
+from typing import TYPE_CHECKING, Any
+
 from estimator import metrics, optimizers, schedules
 from estimator.canned import DNNClassifier, DNNRegressor
 from estimator.checkpoints import latest_checkpoint, list_checkpoints, list_variables, load_variable
@@ -26,9 +28,14 @@ from estimator.estimator import Estimator
 from estimator.experiment import Experiment
 from estimator.graph import Graph, create_global_step, get_global_step, get_or_create_global_step
 from estimator.run_config import RunConfig
+from estimator.serving import load_export
 from estimator.steps import StandardInputStep, StandardSingleLossStep, Step
 from monitors import NanLossDuringTrainingError
 
+if TYPE_CHECKING:
+    from estimator.sklearn import SKCompat as SKCompat
+
+# SKCompat is left out, or `from estimator import *` would need scikit-learn.
 __all__ = [
     "Context",
     "DNNClassifier",
@@ -56,6 +63,7 @@ __all__ = [
     "latest_checkpoint",
     "list_checkpoints",
     "list_variables",
+    "load_export",
     "load_variable",
     "metrics",
     "optimizers",
@@ -69,3 +77,13 @@ __all__ = [
     "read_parquet",
     "schedules",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "SKCompat":
+        raise AttributeError(f"module 'estimator' has no attribute {name!r}")
+    try:
+        from estimator.sklearn import SKCompat
+    except ImportError as error:
+        raise ImportError("SKCompat needs scikit-learn 1.6 or later: pip install 'estimator-kit[sklearn]'") from error
+    return SKCompat

@@ -5,6 +5,7 @@ from monitors.capture_variable import CaptureVariable
 from monitors.checkpoint_saver import CheckpointSaver
 from monitors.early_stopping import EarlyStopping
 from monitors.every_n import EveryN
+from monitors.export import ExportMonitor
 from monitors.logging_trainable import LoggingTrainable
 from monitors.nan_loss import NanLoss, NanLossDuringTrainingError
 from monitors.print_tensor import PrintTensor
@@ -22,6 +23,7 @@ __all__ = [
     "CheckpointSaver",
     "EarlyStopping",
     "EveryN",
+    "ExportMonitor",
     "LoggingTrainable",
     "NanLoss",
     "NanLossDuringTrainingError",

@@ -75,6 +75,12 @@ class BaseMonitor:
             )
         self._begun, self._max_steps, self._current_step = False, None, None
 
+    def after_training(self, estimator: Any) -> None:
+        """Called after `end` if training ended well, and also, with no other hook, by a rerun that has no step left.
+
+        It is the place for a closing action that a kill must not skip. The action has to be safe to repeat.
+        """
+
     def epoch_begin(self, epoch: int) -> None:
         """For loops of your own; `fit` counts steps and never calls it."""
         if self._current_epoch is not None:

@@ -1,0 +1,227 @@
+"""SKCompat. This module imports scikit-learn, so `estimator` loads it on first use."""
+
+import contextlib
+import copy
+import inspect
+import tempfile
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import ClassifierTags, RegressorTags, Tags, check_array, check_consistent_length, check_random_state
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from estimator import export
+from estimator.canned.model import Classifier, Regressor
+from estimator.errors import ConfigError, DataError
+from estimator.estimator import Estimator
+from estimator.run_config import RunConfig
+from estimator.serving import Export
+from monitors import BaseMonitor
+
+_NESTED = "estimator__"
+_WEIGHTS = "sample_weight"
+_PREDICT_BATCH = 4096
+_NO_FILES: dict[str, Any] = {"save_checkpoints_secs": None, "save_checkpoints_steps": None, "save_summary_steps": 0}
+
+
+class SKCompat(BaseEstimator):
+    """An Estimator as scikit-learn expects one. The model's own arguments are the parameters `estimator__<name>`.
+
+    `estimator` is only a pattern: each `fit` trains a new model like it, and keeps the result in memory. If it was
+    given a `model_dir`, each run is also kept there in a new subfolder.
+
+    Args:
+        max_steps: Training ends here or after `num_epochs`, whichever comes first. One of them may be None.
+        random_state: Replaces the `tf_random_seed` of the model's config.
+        task: What a model of your own does. A classifier gets class ids from 0 up and predicts `probabilities`, one
+            for each class; a regressor predicts `scores`.
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        *,
+        batch_size: int | None = 128,
+        max_steps: int | None = 1000,
+        num_epochs: int | None = None,
+        monitors: Sequence[BaseMonitor] | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        task: Literal["classification", "regression"] | None = None,
+    ) -> None:
+        self.estimator, self.batch_size, self.max_steps, self.num_epochs = estimator, batch_size, max_steps, num_epochs
+        self.monitors, self.random_state, self.task = monitors, random_state, task
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "SKCompat":
+        self._check_settings()
+        if y is None:
+            raise DataError("SKCompat requires y to be passed, but the target y is None.")
+        features = self._features(X, reset=True)
+        labels, changes = self._classes(y) if self._classifies() else self._scores(y)
+        check_consistent_length(X, labels)
+        if sample_weight is not None:
+            features[_WEIGHTS] = _checked_weights(sample_weight, labels)
+            changes["weight_column_name"] = _WEIGHTS
+
+        given = _arguments(self.estimator)
+        config: RunConfig = given.get("config") or RunConfig()
+        if self.random_state is not None:
+            config = config.replace(tf_random_seed=int(check_random_state(self.random_state).randint(2**31)))
+        with contextlib.ExitStack() as cleanup:
+            if given.get("model_dir") is None and config.model_dir is None:
+                folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="estimator-"))
+                config = config.replace(**_NO_FILES)
+            else:
+                self.estimator.model_dir.mkdir(parents=True, exist_ok=True)
+                folder = tempfile.mkdtemp(prefix="fit-", dir=self.estimator.model_dir)
+            changes["config"] = config.replace(model_dir=folder)
+            model = _like(self.estimator, changes).fit(
+                features,
+                labels,
+                batch_size=self.batch_size,
+                max_steps=self.max_steps,
+                num_epochs=self.num_epochs,
+                monitors=copy.deepcopy(self.monitors),
+            )
+            self._export = Export(copy.deepcopy(export.snapshot(model)), _like(self.estimator, changes))
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        if self._classifies():
+            likeliest = self.predict_proba(X).argmax(axis=1)
+            return self.classes_[likeliest]
+        return self._output(X, "scores").reshape(-1, *self._score_shape)
+
+    @available_if(lambda self: self._classifies())
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._output(X, "probabilities")
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Returns a classifier's accuracy or a regressor's R²."""
+        measure = accuracy_score if self._classifies() else r2_score
+        return float(measure(y, self.predict(X), sample_weight=sample_weight))
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        params = super().get_params(deep=False)
+        if deep and isinstance(self.estimator, Estimator):
+            nested = _defaults(type(self.estimator)) | _arguments(self.estimator)
+            params |= {_NESTED + name: value for name, value in nested.items()}
+        return params
+
+    def set_params(self, **params: Any) -> "SKCompat":
+        super().set_params(**{name: value for name, value in params.items() if not name.startswith(_NESTED)})
+        if nested := {name.removeprefix(_NESTED): value for name, value in params.items() if name.startswith(_NESTED)}:
+            if unknown := [name for name in nested if _NESTED + name not in self.get_params()]:
+                raise ConfigError(
+                    f"{type(self.estimator).__name__} has no argument {unknown[0]!r}. "
+                    f"The parameters are {', '.join(self.get_params())}."
+                )
+            arguments = _arguments(self.estimator) | nested
+            # Lending it the old pattern's folder keeps the new one from making a temporary folder of its own.
+            config = (arguments.get("config") or RunConfig()).replace(model_dir=self.estimator.model_dir)
+            is_placed = "model_dir" in nested or getattr(nested.get("config"), "model_dir", None)
+            self.estimator = type(self.estimator)(**arguments | ({} if is_placed else {"config": config}))
+            self.estimator._arguments = (), arguments
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_export")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        if self._classifies():
+            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        else:
+            tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
+            tags.target_tags.multi_output = True
+        return tags
+
+    def _classifies(self) -> bool:
+        return isinstance(self.estimator, Classifier) or self.task == "classification"
+
+    def _check_settings(self) -> None:
+        if not isinstance(self.estimator, Estimator):
+            raise ConfigError(f"SKCompat needs an Estimator, such as DNNClassifier([32]), not {self.estimator!r}.")
+        name = type(self.estimator).__name__
+        tasks: list[str | None] = ["classification", "regression"]
+        if isinstance(self.estimator, Classifier | Regressor):
+            tasks = [None, tasks[isinstance(self.estimator, Regressor)]]
+        if self.task not in tasks:
+            raise ConfigError(f"For {name}, task must be {tasks[0]!r} or {tasks[1]!r}, not {self.task!r}.")
+        if "config" not in _defaults(type(self.estimator)) | _arguments(self.estimator):
+            raise ConfigError(f"{name} must take the argument `config`, or **kwargs, and pass it on to Estimator.")
+        if self.max_steps is None and self.num_epochs is None:
+            raise ConfigError("With neither max_steps nor num_epochs, training would never end. Set one of them.")
+
+    def _features(self, X: Any, *, reset: bool) -> dict[str, Any]:
+        """A table keeps its named columns, which may hold text and missing cells. Anything else is the matrix `x`."""
+        is_table = hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns)
+        checked = validate_data(self, X, reset=reset, skip_check_array=is_table)
+        names = getattr(self, "feature_names_in_", None)
+        if names is None:
+            return {"x": np.asarray(checked)}
+        return {name: np.asarray(X[name] if is_table else checked[:, place]) for place, name in enumerate(names)}
+
+    def _classes(self, y: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
+        check_classification_targets(y)
+        self.classes_, ids = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise DataError(f"y has only one class, {self.classes_[0]!r}, and a classifier needs two.")
+        return ids, {name: None for name in ("n_classes", "label_keys") if name in self._canned_arguments()}
+
+    def _scores(self, y: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        self._score_shape = y.shape[1:]
+        return y, {"label_dimension": y[0].size} if "label_dimension" in self._canned_arguments() else {}
+
+    def _canned_arguments(self) -> dict[str, Any]:
+        return _defaults(type(self.estimator)) if isinstance(self.estimator, Classifier | Regressor) else {}
+
+    def _output(self, X: Any, name: str) -> np.ndarray:
+        check_is_fitted(self)
+        features = self._features(X, reset=False)
+        batches = self._export.predict(features, batch_size=_PREDICT_BATCH, outputs=[name], iterate_batches=True)
+        return np.concatenate([batch[name] for batch in batches], dtype=np.float64)
+
+
+def _checked_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:
+    weights = check_array(sample_weight, ensure_2d=False, input_name=_WEIGHTS)
+    if weights.shape != (len(labels),):
+        raise DataError(f"sample_weight has shape {weights.shape}, but there are {len(labels)} examples.")
+    if not weights.any():
+        raise DataError("Every sample_weight is zero, so there is nothing to learn from.")
+    return weights
+
+
+def _arguments(model: Estimator) -> dict[str, Any]:
+    """Returns what the model's constructor was given, all by name."""
+    args, kwargs = model._arguments
+    inherited = (inspect.signature(vars(cls)["__init__"]) for cls in type(model).__mro__ if "__init__" in vars(cls))
+    names: list[str] = []
+    while len(names) < len(args):  # What a constructor takes as *args, it passes on to the next.
+        names += [name for name, p in next(inherited).parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _defaults(model_type: type) -> dict[str, Any]:
+    """Returns the constructor's optional arguments, with those that it passes on as **kwargs."""
+    found: dict[str, Any] = {}
+    for cls in model_type.__mro__:
+        if "__init__" in vars(cls):
+            parameters = inspect.signature(vars(cls)["__init__"]).parameters.values()
+            found = {p.name: p.default for p in parameters if p.default is not p.empty} | found
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+                break
+    return found
+
+
+def _like(model: Estimator, changes: dict[str, Any]) -> Estimator:
+    """Returns a new, untrained model. Its folder is the one in `changes["config"]`."""
+    arguments = {name: value for name, value in _arguments(model).items() if name != "model_dir"}
+    return type(model)(**copy.deepcopy(arguments) | changes)

@@ -1,0 +1,47 @@
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from monitors._common import check_count
+from monitors.every_n import EveryN
+from monitors.session import Session
+
+
+class ExportMonitor(EveryN):
+    """Exports on multiples of `every_n_steps`, and when training has ended. `exports_to_keep=None` keeps all.
+
+    It has a checkpoint taken first and exports that. An export is thus never ahead of what a rerun starts from, and a
+    run that is killed and restarted leaves the same exports as an unbroken one.
+    """
+
+    def __init__(
+        self, every_n_steps: int, export_dir: str | os.PathLike[str], *, exports_to_keep: int | None = 5
+    ) -> None:
+        super().__init__(every_n_steps, first_n_steps=0)
+        check_count(self, "every_n_steps", every_n_steps, least=1)
+        if exports_to_keep is not None:
+            check_count(self, "exports_to_keep", exports_to_keep, least=1)
+        self.export_dir, self.exports_to_keep = export_dir, exports_to_keep
+        self.last_export_dir: Path | None = None
+        self._due = False
+
+    def begin(self, max_steps: int | None = None) -> None:
+        super().begin(max_steps)
+        self._due = 0 < self.session.global_step == self._last_active  # A kill may have come just after the save.
+
+    def step_begin(self, step: int) -> Sequence[str] | None:
+        if self._due:
+            self._export(self.estimator)
+        return super().step_begin(step)
+
+    def every_n_post_step(self, step: int, session: Session) -> None:
+        session.request_checkpoint(keep_as="export")
+        self._due = True
+
+    def after_training(self, estimator: Any) -> None:
+        self._export(estimator)
+
+    def _export(self, estimator: Any) -> None:
+        self._due = False
+        self.last_export_dir = estimator.export(self.export_dir, exports_to_keep=self.exports_to_keep)
