@@ -1,6 +1,7 @@
 """Estimator: the mathematics that a subclass supplies, and the verbs that run it."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import numbers
@@ -11,12 +12,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from estimator import batch_faults, evaluation, storage
+from estimator import batch_faults, charts, evaluation, export, storage
 from estimator.checkpoints.contents import unknown_variable
 from estimator.context import Context, Objective
 from estimator.data import InputFn, as_input_fn, count_rows
+from estimator.data.dataset import positive
 from estimator.distribute import Distribution
-from estimator.errors import CheckpointError, ConfigError, DataError
+from estimator.errors import CheckpointError, ConfigError
 from estimator.feed import Batch, Feed
 from estimator.graph import Graph, create_global_step
 from estimator.metrics import Metric
@@ -52,6 +54,8 @@ class Estimator:
     """
 
     _graph_type = Graph
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]  # Those of the constructor, for SKCompat to make another.
+    _reading: Mapping[str, Any] = {}  # The options with which a config read its CSV files, for an export to keep.
 
     def __init__(
         self,
@@ -72,7 +76,7 @@ class Estimator:
         self.params = dict(params or {})
         if gradient_clip_norm is not None:
             check_number("gradient_clip_norm", gradient_clip_norm, positive=True)
-        check_counts(1, accumulate_steps=accumulate_steps)
+        positive("accumulate_steps", accumulate_steps)
         self.optimizer: Any = optimizer
         self.weight_column_name = weight_column_name
         self.gradient_clip_norm, self.accumulate_steps = gradient_clip_norm, accumulate_steps
@@ -80,7 +84,12 @@ class Estimator:
         create_global_step(self.graph)
         self.outcome: Outcome | None = None
         self._weights = Weights(self)
-        self._trained_on: batch_faults.Layout | None = None
+
+    @functools.wraps(__init__, assigned=())  # So that the class's signature stays that of __init__.
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        model = super().__new__(cls)
+        model._arguments = args, kwargs
+        return model
 
     # The mathematics.
 
@@ -139,10 +148,11 @@ class Estimator:
         if not isinstance(optimizer, Optimizer | ByPrefix):
             raise ConfigError(f"optimizer must be an object such as estimator.optimizers.Adam(), not {optimizer!r}.")
         gradients = type(self).gradients if self._gradients_are_current() else Estimator.gradients
+        trained_on = self._weights.trained_on or self.graph.layout
 
         def gradients_fn(context: Context, batch: Batch) -> tuple[Objective, Gradients]:
             features, labels = batch
-            with batch_faults.explained(features, self._trained_on or self.graph.layout, lacks_labels=labels is None):
+            with batch_faults.explained(features, trained_on, lacks_labels=labels is None):
                 return gradients(self, context.variables, batch_faults.explicit(features), labels, context)
 
         return StandardSingleLossStep(
@@ -197,8 +207,7 @@ class Estimator:
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
         with Training(self, [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())) as training:
             training.run(source, steps, max_steps, passes)
-        if self.outcome and self.outcome.steps_run:
-            self._trained_on = self.graph.layout
+            training.wrap_up()
         return self
 
     def partial_fit(
@@ -235,6 +244,7 @@ class Estimator:
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
         graph_for = self._weights.for_inference(checkpoint_path, source)
         chosen = resolve_metrics(self.default_metrics()) | resolve_metrics(metrics)
+        chosen |= charts.for_classes(self._class_names())
         feed = Feed(source, seed=0, transform=self.transform, before_fetch=self.graph.before_fetch)
         with self.graph.running(), contextlib.closing(feed), contextlib.closing(feed()) as stream:
             if feed.preview().endless and not steps:
@@ -242,7 +252,7 @@ class Estimator:
             known = steps or feed.preview().remaining is not None
             first, batches = evaluation.peek(itertools.islice(stream, steps or None))
             batches = batches if known else evaluation.with_warnings(batches)
-            graph, trained_on = self._fitted(graph_for, first[0])
+            graph, trained_on = self._weights.fitted(graph_for, first[0])
             results = evaluation.evaluate(graph, self.objective, batches, chosen, self.weight_column_name, trained_on)
 
         if session := self._weights.live:
@@ -276,13 +286,24 @@ class Estimator:
             graph = None
             for piece, (features, _) in enumerate(feed()):
                 if graph is None:
-                    graph, trained_on = self._fitted(graph_for, features)
+                    graph, trained_on = self._weights.fitted(graph_for, features)
                 with graph.running(), batch_faults.explained(features, trained_on):
                     predictions = evaluation.check_predictions(graph.infer(self.forward, features, piece=piece))
                 selected = evaluation.select(self._present(predictions), names)
                 yield from [selected] if iterate_batches else evaluation.split_rows(selected, count_rows(features))
 
         return generate()
+
+    def export(
+        self, export_dir: PathArg, *, checkpoint_path: PathArg | None = None, exports_to_keep: int | None = None
+    ) -> Path:
+        """Writes all that `load_export` needs to a new numbered folder in `export_dir`, and returns that folder.
+
+        If the newest one there holds this very model, it is returned instead. `exports_to_keep=None` keeps all.
+        """
+        check_counts(1, exports_to_keep=exports_to_keep)
+        export.check_folder(export_dir, self.model_dir)
+        return export.write(storage.resolve(export_dir), export.snapshot(self, checkpoint_path), exports_to_keep)
 
     def get_variable_names(self) -> list[str]:
         return sorted(self._weights.arrays())
@@ -294,17 +315,9 @@ class Estimator:
             raise unknown_variable(name, list(arrays), self.model_dir)
         return np.array(arrays[name])
 
-    def _fitted(self, graph_for: Callable[[Any], Graph], features: Any) -> tuple[Graph, batch_faults.Layout | None]:
-        """Returns the graph for these features, and the layout that it was trained on as far as that is known."""
-        with batch_faults.explained(features, self._trained_on):
-            graph = graph_for(features)
-            if graph is self.graph:  # The live one. Building beside it might disturb the run.
-                return graph, graph.layout
-            trained_on = self._trained_on or graph.layout
-            if not graph.fits(self.build, features):  # It was kept from an earlier call, with other features.
-                changes = batch_faults.reshaped(features, trained_on) or f"it has {', '.join(map(str, features))}"
-                raise DataError(f"The input does not fit the model's trained variables: {changes}.")
-        return graph, trained_on
+    def _class_names(self) -> list[str]:
+        """Returns a classifier's name for each column of `probabilities`."""
+        return []
 
     def _present(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:
         """Turns what `forward` computed into what `predict` yields."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from estimator import charts
 from estimator.batch_faults import Layout, explained
 from estimator.context import as_objective
 from estimator.data import count_rows
@@ -55,7 +56,7 @@ def evaluate(
                 parts[name] = [metric.combine(parts[name])]
     results = {name: metric.result(metric.combine(parts[name])) for name, metric in metrics.items()}
     loss = loss_sum / weight_sum if weight_sum else math.nan
-    return {"loss": loss, **results, "global_step": graph.steps_done, "examples": examples}
+    return charts.set_apart({"loss": loss, **results, "global_step": graph.steps_done, "examples": examples}, metrics)
 
 
 def example_weights(features: Mapping[str, Any], name: str) -> Any:
@@ -64,6 +65,8 @@ def example_weights(features: Mapping[str, Any], name: str) -> Any:
     weights, rows = features[name].reshape(-1), count_rows(features)
     if len(weights) != rows:
         raise DataError(f"The weight column {name!r} has {len(weights)} values in a batch of {rows}. Give one a row.")
+    if isinstance(weights, np.ndarray) and weights.min(initial=0) < 0:  # On a device, looking would stall the step.
+        raise DataError(f"The weight column {name!r} holds {weights.min()}, but weights are 0 or more.")
     return weights
 
 
@@ -85,7 +88,10 @@ def check_name(name: str | None) -> None:
 def chart(summaries: Summaries, name: str | None, results: Mapping[str, Any]) -> None:
     """Writes results beside the training curves, under the same tags, so that TensorBoard overlays them."""
     scalars = {tag: value for tag, value in results.items() if tag not in ("global_step", "examples")}
-    summaries.scalars(results["global_step"], scalars, f"eval_{name}" if name else "eval")
+    step, run = results["global_step"], f"eval_{name}" if name else "eval"
+    summaries.scalars(step, scalars, run)
+    for label, curve in charts.charts_of(results).get(charts.PR_CURVES, {}).items():
+        summaries.pr_curve(step, f"precision_recall/{label}", curve, run)
 
 
 def check_predictions(predictions: Any) -> Mapping[str, Any]:

@@ -10,6 +10,7 @@ from estimator.graph import get_or_create_global_step
 from estimator.saving import Saver
 from estimator.session import RunSession
 from estimator.steps import Step
+from monitors import BaseMonitor, EveryN
 
 USED_UP = "the input is used up"
 
@@ -27,7 +28,7 @@ def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: 
     monitors, timed, writer = session.monitors, session.timed, saver.writer
     step_begins = [timed(key, monitor.step_begin) for key, monitor in monitors.items()]
     step_ends = [(key, timed(key, monitor.step_end)) for key, monitor in monitors.items()]
-    post_steps = [timed(key, monitor.post_step) for key, monitor in monitors.items()]
+    post_steps = [timed(key, monitor.post_step) for key, monitor in monitors.items() if _has_post_step(monitor)]
     fetch = timed("input", train_step.input.peek) if train_step.input else None
     compute, save = timed("compute", train_step.__call__), timed("saving", saver.save)
     global_step = get_or_create_global_step(train_step.graph)
@@ -72,6 +73,14 @@ def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: 
             if signum and not is_last:
                 return f"interrupted by {signal.Signals(signum).name}"
     return f"reached step {step}"
+
+
+def _has_post_step(monitor: BaseMonitor) -> bool:
+    """Most monitors inherit one that does nothing, and calling those is a fifth of an idle step's time."""
+    hook = getattr(monitor.post_step, "__func__", None)
+    if isinstance(monitor, EveryN) and hook is EveryN.post_step:
+        return getattr(monitor.every_n_post_step, "__func__", None) is not EveryN.every_n_post_step
+    return hook is not BaseMonitor.post_step
 
 
 @contextlib.contextmanager

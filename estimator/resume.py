@@ -30,6 +30,7 @@ class History:
 
     seed: int
     input: str | None = None  # The input's identity, if it has one.
+    features: dict[str, Sequence[int]] = dataclasses.field(default_factory=dict)  # Their shapes for one example.
     passes: int = 0  # How often a used-up input was started again. Each pass shuffles differently.
     settings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # By owner.
     stopped_by: dict[str, str] = dataclasses.field(default_factory=dict)  # The reason, by the monitor's key.

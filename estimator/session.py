@@ -13,6 +13,7 @@ from estimator.checkpoints.contents import unknown_variable
 from estimator.checkpoints.writer import Writer
 from estimator.errors import ConfigError
 from estimator.evaluation import chart
+from estimator.metrics import resolve
 from estimator.summaries import Summaries
 from monitors import BaseMonitor
 from monitors.nan_loss import GUARD
@@ -61,6 +62,11 @@ class RunSession:
 
     def evaluate(self, x: Any = None, y: Any = None, input_fn: Any = None, **options: Any) -> dict[str, Any]:
         return self._model.evaluate(x, y, input_fn, **options)  # Which calls `report`.
+
+    def metric_names(self, metrics: Any = None) -> list[str] | None:
+        if not self._model.evaluate.__module__.startswith("estimator."):
+            return None
+        return ["loss", *resolve(self._model.default_metrics()) | resolve(metrics), "global_step", "examples"]
 
     def write_scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._summaries.scalars(step, values)

@@ -59,6 +59,15 @@ class Summaries:
         if finite.size and self._is_new("", step, tag):
             self._write("", step, [{"tag": tag, "histo": _histogram(finite)}])
 
+    def pr_curve(self, step: int, tag: str, curve: np.ndarray, run: str) -> None:
+        """`curve` has a column for each threshold, and the rows TP, FP, TN, FN, precision and recall."""
+        if self._is_new(run, step, tag):
+            shape = {"dim": [{"size": size} for size in curve.shape]}
+            tensor = {"dtype": "DT_FLOAT", "tensor_shape": shape, "tensor_content": curve.astype("<f4").tobytes()}
+            content = _message("plugin_pr_curve_pb2", "PrCurvePluginData")(num_thresholds=curve.shape[1])
+            plugin = {"plugin_name": "pr_curves", "content": content.SerializeToString()}
+            self._write(run, step, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": plugin}}])
+
     def text(self, step: int, tag: str, text: str) -> None:
         """Shows `text` verbatim. In training it is always written, since it may differ from the last run's."""
         if self._resumed_step is None and not self._is_new("", step, tag):
@@ -188,14 +197,18 @@ def _record(**fields: Any) -> bytes:
     return frame(_event_class()(wall_time=time.time(), **fields).SerializeToString())
 
 
-@functools.cache
 def _event_class() -> Any:
-    """Returns tensorboardX's Event message without running the package's __init__, which imports torch and boto3."""
+    return _message("event_pb2", "Event")
+
+
+@functools.cache
+def _message(module: str, name: str) -> Any:
+    """Returns one of tensorboardX's messages without running the package's __init__, which imports torch and boto3."""
     with contextlib.ExitStack() as cleanup:
         if "tensorboardX" not in sys.modules and (spec := importlib.util.find_spec("tensorboardX")):
             sys.modules["tensorboardX"] = importlib.util.module_from_spec(spec)
             cleanup.callback(_forget_tensorboardx)
-        return importlib.import_module("tensorboardX.proto.event_pb2").Event
+        return getattr(importlib.import_module(f"tensorboardX.proto.{module}"), name)
 
 
 def _forget_tensorboardx() -> None:

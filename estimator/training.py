@@ -118,12 +118,19 @@ class Training:
         resume.note_settings(history, today | {"RunConfig": {"tf_random_seed": str(history.seed)}})
         self._train(step, last_step)
 
+    def wrap_up(self) -> None:
+        """Lets the monitors act on the final weights, even those of an earlier process that was killed too soon."""
+        if (outcome := self._model.outcome) and outcome.step and not outcome.diverged:
+            for monitor in self._monitors.values():
+                monitor.after_training(self._model)
+
     def _make_step(self, feed: Feed) -> Step:
         try:
             features, _ = feed.transform(*feed.preview().peek())
         except EndOfInput:
             raise DataError("The training input has no batches.") from None
         self._model._weights.build(self._graph, features, self._checkpoint)
+        self._history.features = self._history.features or dict(sorted(self._graph.layout or (), key=str))
         step = self._model.make_step(feed, Distribution())
         if not isinstance(step, Step):
             raise ConfigError(f"make_step must return a Step, not {type(step).__name__}.")

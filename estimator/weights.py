@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from estimator import resume, storage
+from estimator import batch_faults, resume, storage
 from estimator.checkpoints import directory, format, tree
 from estimator.checkpoints.contents import variables_of
 from estimator.checkpoints.format import Checkpoint
-from estimator.errors import NotFittedError
+from estimator.errors import DataError, NotFittedError
 from estimator.graph import Graph
 from estimator.session import RunSession
 from estimator.storage import PathArg
@@ -32,6 +32,7 @@ class Weights:
     def __init__(self, model: "Estimator") -> None:
         self.session: RunSession | None = None
         self.unsaved: Checkpoint | None = None
+        self.trained_on: batch_faults.Layout | None = None
         self._model = model
         self._cached: tuple[Any, Graph] | None = None
 
@@ -42,10 +43,12 @@ class Weights:
 
     def restore_state(self, checkpoint: Checkpoint | None, input_fn: Callable[[], Any]) -> None:
         """Gives the model what it learned from its data: from a checkpoint, or on a fresh run from the data."""
-        self._cached = None
+        self._cached = self.trained_on = None
         if checkpoint is None:
-            self._model.prepare(input_fn)
-        elif format.MODEL in checkpoint.parts:
+            return self._model.prepare(input_fn)
+        if "run" in checkpoint.manifest.sections and (features := resume.History.of(checkpoint).features):
+            self.trained_on = frozenset((name, tuple(shape)) for name, shape in features.items())
+        if format.MODEL in checkpoint.parts:
             self._model.load_state_dict(tree.copy(checkpoint.parts[format.MODEL].state()))
 
     def build(self, graph: Graph, features: Any, checkpoint: Checkpoint | None) -> None:
@@ -58,6 +61,7 @@ class Weights:
 
     def for_inference(self, which: PathArg | None, input_fn: Callable[[], Any]) -> Callable[[Any], Graph]:
         """Finds the weights now. Returns a function that gives their graph, from the first batch's features."""
+        which = None if which == "latest" else which
         if which is None and self.live:
             return lambda features: self._model.graph
         key = (which, id(self.unsaved), self._newest_manifest(which))
@@ -77,12 +81,24 @@ class Weights:
 
         return load
 
+    def fitted(self, graph_for: Callable[[Any], Graph], features: Any) -> tuple[Graph, batch_faults.Layout | None]:
+        """Returns the graph for these features, and the layout that it was trained on as far as that is known."""
+        with batch_faults.explained(features, self.trained_on):
+            graph = graph_for(features)
+            if graph is self._model.graph:  # The live one. Building beside it might disturb the run.
+                return graph, graph.layout
+            trained_on = self.trained_on or graph.layout
+            if not graph.fits(self._model.build, features):  # It was kept from an earlier call, with other features.
+                changes = batch_faults.reshaped(features, trained_on) or f"it has {', '.join(map(str, features))}"
+                raise DataError(f"The input does not fit the model's trained variables: {changes}.")
+        return graph, trained_on
+
     def checkpoint(self, which: PathArg | None = None) -> Checkpoint:
         """Reads the latest checkpoint, a pinned one or the one at a path."""
         model_dir = self._model.model_dir
         if self.live:
             self.live.wait_for_saves()
-        if which is not None:
+        if which is not None and which != "latest":
             return directory.read_named(model_dir, which, _FOR_INFERENCE)
         if checkpoint := resume.newer(directory.read_newest(model_dir, _FOR_INFERENCE)[0], self.unsaved):
             return checkpoint

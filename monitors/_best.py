@@ -1,17 +1,21 @@
 """The best value of a metric so far, for the monitors that stop early."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from monitors.errors import SettingError
 
 
-def read_metric(owner: object, metrics: Mapping[str, Any], name: str) -> float:
-    if name not in metrics:
+def check_metric(owner: object, names: Collection[str] | None, name: str) -> None:
+    if names is not None and name not in names:
         raise SettingError(
-            f"{type(owner).__name__} watches the metric {name!r}, but the evaluation gave: {', '.join(metrics)}."
+            f"{type(owner).__name__} watches the metric {name!r}, but the evaluation gives: {', '.join(names)}."
         )
+
+
+def read_metric(owner: object, metrics: Mapping[str, Any], name: str) -> float:
+    check_metric(owner, metrics, name)
     return float(metrics[name])
 
 

@@ -2,7 +2,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from monitors._best import improves, read_metric
+from monitors._best import check_metric, improves, read_metric
 from monitors._common import check_count
 from monitors.base import BaseMonitor
 from monitors.errors import SettingError
@@ -35,18 +35,25 @@ class EarlyStopping(BaseMonitor):
         self.best_step: int | None = None
         self.best_value: float | None = None
         self._waited = 0
+        self._validator: ValidationMonitor | None = None
 
     def check_peers(self, monitors: Sequence[BaseMonitor]) -> None:
-        names = [peer.name for peer in monitors if isinstance(peer, ValidationMonitor)]
-        if self.name in names:
+        validators = {peer.name: peer for peer in monitors if isinstance(peer, ValidationMonitor)}
+        if self.name in validators:
+            self._validator = validators[self.name]
             return
         problem = (
             f"EarlyStopping listens to evaluations with name={self.name!r}, but no ValidationMonitor makes them "
-            f"(validators' names: {names or 'there are none'})."
+            f"(validators' names: {list(validators) or 'there are none'})."
         )
         if all(type(peer).__module__.startswith(("monitors.", "estimator.")) for peer in monitors):
             raise SettingError(f"{problem} Add one, or correct the name.")
         _log.warning("%s It will never stop training unless one of your own monitors does.", problem)
+
+    def begin(self, max_steps: int | None = None) -> None:
+        if self._validator:
+            check_metric(self, self.session.metric_names(self._validator.metrics), self.metric)
+        super().begin(max_steps)
 
     def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> bool:
         if name != self.name:

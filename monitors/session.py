@@ -36,6 +36,9 @@ class Session(Protocol):
     ) -> dict[str, Any]:
         """Evaluates the live weights, charts the result, and passes it to every monitor's `evaluation_end`."""
 
+    def metric_names(self, metrics: Any = None) -> list[str] | None:
+        """Returns the keys that `evaluate` would give with these metrics, or None if only evaluating can tell."""
+
     def write_scalars(self, step: int, values: Mapping[str, float]) -> None: ...
 
     def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None: ...

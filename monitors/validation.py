@@ -2,7 +2,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from monitors._best import improves, read_metric
+from monitors._best import check_metric, improves, read_metric
 from monitors._common import check_count
 from monitors.base import BaseMonitor
 from monitors.errors import SettingError
@@ -65,6 +65,7 @@ class ValidationMonitor(EveryN):
             )
 
     def begin(self, max_steps: int | None = None) -> None:
+        check_metric(self, self.session.metric_names(self.metrics), self.early_stopping_metric)
         super().begin(max_steps)
         self.early_stopped = False
 

@@ -261,3 +261,30 @@ def test_num_cores_does_not_search_the_libraries_for_each_batch(tmp_path, monkey
 def test_a_misplaced_config_is_pointed_out(arguments):
     with pytest.raises(ValueError, match="config=RunConfig"):
         LeastSquares(**arguments)
+
+
+def test_a_misspelt_metric_is_refused_before_the_first_step(model):
+    losses, validator = Losses(), ValidationMonitor(X, Y, metrics=["mae"], early_stopping_metric="mea")
+
+    with pytest.raises(ValueError, match="gives: loss, mae"):
+        model.fit(X, Y, steps=200, monitors=[losses, validator])
+    assert losses.by_step == {}
+
+
+def test_a_new_object_knows_the_shapes_that_were_trained_on(tmp_path):
+    class Fixed(LeastSquares):
+        def build(self, features, context):
+            return {"w": np.zeros(3)}
+
+    Fixed(tmp_path).fit(X, Y, steps=1)
+
+    with pytest.raises(ValueError, match=r"'x' has shape \(2,\) for each example, but had \(3,\)"):
+        Fixed(tmp_path).evaluate(X[:, :2], Y)
+
+
+def test_checkpoints_are_named_by_word_or_refused_with_the_pins(model):
+    model.fit(X, Y, steps=3, monitors=[ValidationMonitor(X, Y, every_n_steps=2)])
+
+    assert model.evaluate(X, Y, checkpoint_path="latest")["global_step"] == 3
+    with pytest.raises(NotFittedError, match="pins: best"):
+        model.evaluate(X, Y, checkpoint_path="bst")

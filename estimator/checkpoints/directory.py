@@ -121,7 +121,8 @@ def read_newest(
 
 def read_named(model_dir: Path, which: PathArg, only: tuple[str, ...] | None = None) -> Checkpoint:
     """Reads a pin of `model_dir` such as "best", a checkpoint's folder, or the latest checkpoint of any model_dir."""
-    if isinstance(which, str) and (which == "best" or which in pinned_checkpoints(model_dir)):
+    is_word = isinstance(which, str) and which.isidentifier() and not storage.resolve(which).exists()
+    if isinstance(which, str) and (is_word or which == "best" or which in pinned_checkpoints(model_dir)):
         checkpoint, _ = read_newest(model_dir, only, pin=which)
         if checkpoint is None:
             pins = ", ".join(pinned_checkpoints(model_dir)) or "none; a ValidationMonitor pins the best"

@@ -145,7 +145,7 @@ def test_a_resolved_config_that_we_did_not_write_is_kept(run):
     [
         (("train", "gone.yaml"), 2, "gone.yaml"),
         ((*TRAIN, "train.input.label=amr"), 2, "arm"),
-        ((*TRAIN, "monitors.0.early_stopping_metric=acuracy"), 2, "gave: loss, accuracy"),
+        ((*TRAIN, "monitors.0.early_stopping_metric=acuracy"), 2, "gives: loss, accuracy"),
         ((*TRAIN, "estimator.optimizer={type: SGD, learning_rate: 1e30}"), 3, "step"),
         (("evaluate", "experiment.yaml"), 2, "checkpoint"),
         (("inspect", "nowhere"), 2, "no run"),

@@ -107,8 +107,10 @@ DIFFERENCES = {
             0: {"steps_run": 2, "last_checkpoint": 2, "evaluations": evaluated(1, 2), "early_stopped": True}
         },
     },
+    "A metric that does not exist is refused before the first step.": {
+        "mon-val-missing-metric": {0: {"steps_run": 0, "evaluations": [], "last_checkpoint": None}},
+    },
     "A step that raises goes no further and is not saved, but `end` is still called.": {
-        "mon-val-missing-metric": {0: {"last_checkpoint": None}},
         "mon-nan-is-checkpointed": {0: {"last_checkpoint": 2}},
         "mon-nan-builtin": {0: {"trace": lambda trace: [*trace[:-1], ["m", "end"]]}},
         "mon-nan-loss": {0: {"trace": lambda trace: [*trace, ["a", "end"]]}},
