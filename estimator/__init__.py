@@ -2,8 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-from estimator import metrics, optimizers, schedules
-from estimator.canned import DNNClassifier, DNNRegressor
+from estimator import feature_column, metrics, optimizers, schedules
+from estimator.canned import (
+    DNNClassifier,
+    DNNLinearCombinedClassifier,
+    DNNLinearCombinedRegressor,
+    DNNRegressor,
+    LinearClassifier,
+    LinearRegressor,
+)
 from estimator.checkpoints import latest_checkpoint, list_checkpoints, list_variables, load_variable
 from estimator.context import Context, Objective
 from estimator.data import (
@@ -39,12 +46,16 @@ if TYPE_CHECKING:
 __all__ = [
     "Context",
     "DNNClassifier",
+    "DNNLinearCombinedClassifier",
+    "DNNLinearCombinedRegressor",
     "DNNRegressor",
     "Dataset",
     "Estimator",
     "Experiment",
     "FixedLenFeature",
     "Graph",
+    "LinearClassifier",
+    "LinearRegressor",
     "NanLossDuringTrainingError",
     "NotFittedError",
     "Objective",
@@ -58,6 +69,7 @@ __all__ = [
     "TextLineReader",
     "VarLenFeature",
     "create_global_step",
+    "feature_column",
     "get_global_step",
     "get_or_create_global_step",
     "latest_checkpoint",

@@ -72,12 +72,12 @@ class Updater:
         self._optimizers = dict(optimizers)
         self._updates = 0
         self._slots = {
-            name: {slot: _aligned(variable, initial) for slot, initial in optimizers[name].slots().items()}
+            name: {slot: aligned(variable, initial) for slot, initial in optimizers[name].slots().items()}
             for name, variable in variables.items()
         }
         # Two rows for the rule, and one for a gradient that needs casting.
         self._scratch = {
-            dtype: _aligned(np.empty((3, _CHUNK_BYTES // dtype.itemsize), dtype))
+            dtype: aligned(np.empty((3, _CHUNK_BYTES // dtype.itemsize), dtype))
             for dtype in {variable.dtype for variable in variables.values()}
         }
 
@@ -176,7 +176,7 @@ def _flush_tiny_slots(chunk: Chunk) -> None:
         slot *= keep
 
 
-def _aligned(like: np.ndarray, value: float = 0.0) -> np.ndarray:
+def aligned(like: np.ndarray, value: float = 0.0) -> np.ndarray:
     """Like `np.full_like`, but starting on a cache line. Pages of zeros take no memory until they are written to."""
     memory = np.zeros(like.nbytes + _CACHE_LINE, np.uint8)
     array = np.ndarray(like.shape, like.dtype, memory.data, offset=-memory.ctypes.data % _CACHE_LINE)

@@ -1,5 +1,14 @@
-"""Ready-made models. Each is an input layer, a network and a head, put together by one base class."""
+"""Ready-made models. One base class joins feature columns, a linear part or a network or both, and a head."""
 
+from estimator.canned.combined import DNNLinearCombinedClassifier, DNNLinearCombinedRegressor
 from estimator.canned.dnn import DNNClassifier, DNNRegressor
+from estimator.canned.linear import LinearClassifier, LinearRegressor
 
-__all__ = ["DNNClassifier", "DNNRegressor"]
+__all__ = [
+    "DNNClassifier",
+    "DNNLinearCombinedClassifier",
+    "DNNLinearCombinedRegressor",
+    "DNNRegressor",
+    "LinearClassifier",
+    "LinearRegressor",
+]

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from estimator.canned.input_layer import NumericInputLayer
 from estimator.canned.model import Classifier, Regressor
 from estimator.canned.network import ActivationName, Network
+from estimator.canned.selection import Columns
 from estimator.canned.targets import Classes, Scores
-from estimator.optimizers import Adagrad, ByPrefix, Optimizer
+from estimator.optimizers import ByPrefix, Optimizer
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 
@@ -16,8 +16,8 @@ class DNNClassifier(Classifier):
 
     Args:
         hidden_units: The width of each hidden layer.
-        feature_columns: The names of the numeric features to use; by default all but the weight column.
-            They are standardised with the mean and deviation of the training data.
+        feature_columns: Columns, and names of features whose columns are to be inferred from the training data.
+            By default, every feature but the weight column is inferred.
         n_classes: By default, as many as the training labels have. Ids from 0 to `n_classes - 1` need not all occur.
         optimizer: Adagrad at a rate of 0.05 by default.
         dropout: The chance that a hidden unit is left out for an example, in training.
@@ -28,7 +28,7 @@ class DNNClassifier(Classifier):
     def __init__(
         self,
         hidden_units: Sequence[int],
-        feature_columns: Sequence[str] | None = None,
+        feature_columns: Columns | None = None,
         model_dir: PathArg | None = None,
         n_classes: int | None = None,
         weight_column_name: str | None = None,
@@ -42,17 +42,18 @@ class DNNClassifier(Classifier):
         accumulate_steps: int = 1,
     ) -> None:
         super().__init__(
-            NumericInputLayer(feature_columns, excluded=weight_column_name),
+            {"dnn": feature_columns},
             Network(hidden_units, activation_fn, dropout),
             Classes(n_classes, label_keys),
             model_dir=model_dir,
             config=config,
-            optimizer=optimizer or Adagrad(),
+            optimizer=optimizer,
             weight_column_name=weight_column_name,
             gradient_clip_norm=gradient_clip_norm,
             accumulate_steps=accumulate_steps,
         )
-        self.hidden_units, self.activation_fn, self.dropout = hidden_units, activation_fn, dropout
+        self.hidden_units, self.feature_columns = hidden_units, feature_columns
+        self.activation_fn, self.dropout = activation_fn, dropout
 
 
 class DNNRegressor(Regressor):
@@ -61,7 +62,7 @@ class DNNRegressor(Regressor):
     def __init__(
         self,
         hidden_units: Sequence[int],
-        feature_columns: Sequence[str] | None = None,
+        feature_columns: Columns | None = None,
         model_dir: PathArg | None = None,
         weight_column_name: str | None = None,
         optimizer: Optimizer | ByPrefix | None = None,
@@ -74,14 +75,16 @@ class DNNRegressor(Regressor):
         accumulate_steps: int = 1,
     ) -> None:
         super().__init__(
-            NumericInputLayer(feature_columns, excluded=weight_column_name),
+            {"dnn": feature_columns},
             Network(hidden_units, activation_fn, dropout),
             Scores(label_dimension),
             model_dir=model_dir,
             config=config,
-            optimizer=optimizer or Adagrad(),
+            optimizer=optimizer,
             weight_column_name=weight_column_name,
             gradient_clip_norm=gradient_clip_norm,
             accumulate_steps=accumulate_steps,
         )
-        self.hidden_units, self.activation_fn, self.dropout = hidden_units, activation_fn, dropout
+        self.hidden_units, self.feature_columns = hidden_units, feature_columns
+        self.activation_fn, self.dropout = activation_fn, dropout
+        self.label_dimension = label_dimension

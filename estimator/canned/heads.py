@@ -98,18 +98,24 @@ class MultiClassHead(Head):
 
 
 class RegressionHead(Head):
-    """Squared error, not halved, and averaged over the outputs."""
+    """Squared error, not halved, and averaged over the outputs. A score is `offset + scale * logit`."""
+
+    def __init__(self, units: int, offset: Any = 0, scale: Any = 1) -> None:
+        super().__init__(units)
+        self.offset, self.scale = np.asarray(offset, np.float32), np.asarray(scale, np.float32)
 
     def predictions(self, logits: Any) -> dict[str, Any]:
-        return {"scores": logits[:, 0] if self.units == 1 else logits}
+        scores = logits * self.scale + self.offset
+        return {"scores": scores[:, 0] if self.units == 1 else scores}
 
     def loss(self, predictions: Mapping[str, Any], labels: np.ndarray) -> Any:
         return ((predictions["scores"] - labels) ** 2).reshape(-1, self.units).mean(axis=1)
 
     def differentiate(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        logits -= labels.reshape(logits.shape)
+        logits *= self.scale
+        logits -= labels.reshape(logits.shape) - self.offset
         losses = np.square(logits).mean(axis=1)
-        logits *= 2 / self.units
+        logits *= self.scale * (2 / self.units)
         return losses
 
 

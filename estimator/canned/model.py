@@ -1,45 +1,75 @@
 """What all canned models share. A model of a new kind only chooses its parts."""
 
+import contextlib
+import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from estimator.canned.input_layer import NumericInputLayer
+from estimator.canned.columns import DenseColumn, from_plain, to_plain
 from estimator.canned.network import Network
+from estimator.canned.parts import Axes, Deep, Part, Wide
+from estimator.canned.selection import Columns, PartName, Selection
 from estimator.canned.survey import Rewindable, survey
 from estimator.canned.targets import Classes, Target
 from estimator.canned.wording import listed
 from estimator.context import Context, Objective
 from estimator.data import InputFn, count_rows
+from estimator.data.columns import ColumnType
 from estimator.distribute import Distribution
 from estimator.errors import DataError
 from estimator.estimator import Estimator
 from estimator.feed import Batch
+from estimator.graph import Graph
+from estimator.optimizers import Adagrad, ByPrefix, Ftrl, Optimizer
 from estimator.steps import Step
+from estimator.storage import PathArg
 from estimator.updater import Gradients
 
 Model = TypeVar("Model", bound="CannedModel")
 
-INPUT_LAYER = "input_layer"
+_PREDICTION_SETTINGS = {
+    *("feature_columns", "hidden_units", "activation_fn", "label_dimension", "weight_column_name"),
+    *("linear_feature_columns", "dnn_feature_columns", "dnn_hidden_units", "dnn_activation_fn"),
+}
+
+
+class _QuietGraph(Graph):
+    """When training diverges, NanLoss says so and names the cause. NumPy's warnings on the way would only bury that."""
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), np.errstate(over="ignore", invalid="ignore"):
+            yield
 
 
 class CannedModel(Estimator):
-    """Features pass through an input layer and a network to logits, which the target's head interprets.
+    """Features pass through a linear part, a network or both to logits, which the target's head interprets.
 
-    The mathematics gets batches as `transform` leaves them: the matrix `features["input_layer"]` beside the weight
-    column, and classes as ids. A subclass may change any of it, and then trains with gradients from autograd.
+    The mathematics gets batches as `transform` leaves them: the network's numbers in `features["input_layer"]`, the
+    linear part's in `features["linear_input"]`, each table's ids under the table's name, the weight column, and
+    classes as ids. A subclass may change any of it, and then trains with gradients from autograd.
     """
 
-    def __init__(self, input_layer: NumericInputLayer, network: Network, target: Target, **settings: Any) -> None:
+    _graph_type = _QuietGraph
+
+    def __init__(
+        self, columns: Mapping[PartName, Columns | None], network: Network | None, target: Target, **settings: Any
+    ) -> None:
+        self._selection = Selection(columns, excluded=settings["weight_column_name"])
         super().__init__(**settings)
-        self._input_layer, self._network, self._target = input_layer, network, target
+        self._network, self._target = network, target
+        self._parts: list[Part] = []
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
-        return self._network.build(features[INPUT_LAYER].shape[1], self._target.head.units, context.rng)
+        built = [part.build(self._target.head.units, context.rng) for part in self._parts]
+        return {name: value for variables in built for name, value in variables.items()}
 
     def forward(self, variables: Any, features: Any, context: Context) -> dict[str, Any]:
-        return self._target.head.predictions(self._network.logits(variables, features[INPUT_LAYER], context))
+        first, *others = (part.logits(variables, features, context) for part in self._parts)
+        return self._target.head.predictions(sum(others, first))
 
     def loss(self, predictions: Any, labels: Any) -> Any:
         return self._target.head.loss(predictions, labels)
@@ -58,58 +88,121 @@ class CannedModel(Estimator):
 
     def gradients(self, variables: Any, features: Any, labels: Any, context: Context) -> tuple[Objective, Gradients]:
         """The gradients lie in buffers that the next call overwrites."""
-        inputs = features[INPUT_LAYER]
-        rows = len(inputs)
-        logits = self._network.forward(variables, inputs, context)
+        logits, *others = (part.forward(variables, features, context) for part in self._parts)
+        for other in others:
+            logits += other
+        rows = len(logits)
         losses = self._target.head.differentiate(logits, labels)
         if self.weight_column_name is not None:
             weights = features[self.weight_column_name]
             losses *= weights
             logits *= weights[:, None]
         logits /= rows
-        return Objective(losses.sum() / rows, weight=rows), self._network.backward(variables, inputs, logits)
+        gradients = {}
+        for part in self._parts:
+            gradients |= part.backward(variables, features, logits)
+        return Objective(losses.sum() / rows, weight=rows), gradients
 
     def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
         return self._target.head.metrics()
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
-        self._network.release()
+        if self._network:
+            self._network.release()
         return super().make_step(dataset_fn, distribution)
 
     def prepare(self, input_fn: InputFn) -> None:
-        self._input_layer.reset()
+        self._selection.reset()
         self._target.reset()
         examples = 0
         for features, labels in survey(input_fn):
-            self._input_layer.observe(features)
+            self._selection.observe(features)
             self._target.observe(labels)
             examples += count_rows(features)
         if not examples:
             raise DataError("The training input has no examples.")
-        self._target.settle()
+        self._selection.settle()
+        self._target.settle(rescale=self._selection.is_inferred)
+        self._assemble()
 
     def transform(self, features: Any, labels: Any) -> Batch:
-        inputs = self._input_layer(features)
-        changed = {INPUT_LAYER: inputs}
+        values, changed = self._selection.values(features), {}
+        for part in self._parts:
+            changed |= part.encode(values)
         if labels is None:
             return changed, None
         labels = self._target.encode(labels)
-        if len(labels) != len(inputs):
-            raise DataError(f"A batch has {len(inputs)} rows of features, but {len(labels)} labels.")
+        if len(labels) != values.size:
+            raise DataError(f"A batch has {values.size} rows of features, but {len(labels)} labels.")
         if self.weight_column_name is not None:
-            changed[self.weight_column_name] = _checked_weights(features, self.weight_column_name, len(inputs))
+            changed[self.weight_column_name] = _checked_weights(features, self.weight_column_name, values.size)
         return changed, labels
 
     def state_dict(self) -> dict[str, Any]:
-        return {"input_layer": self._input_layer.state_dict(), "target": self._target.state_dict()}
+        return {"columns": self._selection.state_dict(), "target": self._target.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._input_layer.load_state_dict(state["input_layer"])
+        self._selection.load_state_dict(state["columns"])
         self._target.load_state_dict(state["target"])
+        self._assemble()
 
     def fit(self: Model, x: Any = None, y: Any = None, input_fn: InputFn | None = None, **options: Any) -> Model:
-        """As `Estimator.fit`. A new run first reads the data once, to learn its scaling and its classes."""
+        """As `Estimator.fit`. A new run first reads the data once, to learn its columns and its classes."""
         return super().fit(x, y, Rewindable(input_fn) if callable(input_fn) else input_fn, **options)
+
+    # What export and warm start need to know.
+
+    def _spec(self) -> dict[str, Any]:
+        """Returns the constructor's arguments that prediction needs, as data that JSON can hold."""
+        names = inspect.signature(self._canned_class().__init__).parameters.keys() & _PREDICTION_SETTINGS
+        return {name: to_plain(getattr(self, name)) for name in sorted(names)}
+
+    @classmethod
+    def _from_spec(cls: type[Model], spec: Mapping[str, Any], model_dir: PathArg) -> Model:
+        """Undoes `_spec`. A subclass whose constructor takes other arguments overrides both."""
+        return cls(model_dir=model_dir, **{name: from_plain(value) for name, value in spec.items()})
+
+    @classmethod
+    def _canned_class(cls) -> type["CannedModel"]:
+        """Returns the ready-made model that this class is, or is derived from."""
+        return next(base for base in cls.__mro__ if base.__module__.startswith("estimator.canned."))
+
+    def _input_types(self) -> dict[str, ColumnType]:
+        """Returns the features that prediction reads, each with the type to ask a table reader for."""
+        self._require_parts()
+        return self._selection.types()
+
+    def _input_layout(self) -> list[tuple[DenseColumn, slice]]:
+        """Returns the network's columns, each with its rows in the first layer's weights."""
+        return [entry for part in self._require_parts() if isinstance(part, Deep) for entry in part.layout]
+
+    def _axes(self) -> Axes:
+        """Returns, for each axis of each variable, what its places stand for, or None if only their number does.
+
+        Labels are tokens, `("oov", bucket, buckets)`, classes, and for a network's inputs `(column name, label)`.
+        """
+        parts = self._require_parts()
+        return {name: axes for part in parts for name, axes in part.axes(self._target.labels()).items()}
+
+    def _require_parts(self) -> list[Part]:
+        if not self._parts:
+            self._weights.restore_state(self._weights.checkpoint(), list)
+        return self._parts
+
+    def _assemble(self) -> None:
+        """Makes the parts, once the columns are known."""
+        scaling, self._parts = self._selection.scaling, []
+        if self._network:
+            self._parts.append(Deep(cast(list[DenseColumn], self._selection.columns("dnn")), scaling, self._network))
+        if linear := self._selection.columns("linear"):
+            self._parts.append(Wide(linear, scaling))
+        self.optimizer = self.optimizer or self._default_optimizer()
+
+    def _default_optimizer(self) -> Optimizer | ByPrefix:
+        return Adagrad() if self._network else self._linear_optimizer()
+
+    def _linear_optimizer(self) -> Optimizer:
+        return Ftrl(min(0.2, 1 / math.sqrt(len(self._selection.columns("linear")))))
 
     def _predict_one(self, output: str, x: Any, input_fn: InputFn | None, **options: Any) -> Iterator[Any]:
         return (predictions[output] for predictions in self.predict(x, input_fn, outputs=[output], **options))

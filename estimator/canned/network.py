@@ -2,17 +2,17 @@
 
 import itertools
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from estimator.canned.columns import is_count
 from estimator.canned.ops import numpy_for, sigmoid
 from estimator.context import Context
 from estimator.errors import ConfigError
 from estimator.schedules import check_number
-from estimator.updater import _aligned
+from estimator.updater import aligned
 
 ActivationName = Literal["relu", "tanh", "sigmoid"]
 Variables = Mapping[str, Any]
@@ -64,7 +64,7 @@ class Network:
         self._hidden_units = [int(units) for units in hidden_units]
         self._activation, self._dropout = _ACTIVATIONS[activation_fn], float(dropout or 0)
         scopes = [*(f"dnn/hiddenlayer_{index}" for index in range(len(hidden_units))), "dnn/logits"]
-        self._layers = [(f"{scope}/weights", f"{scope}/biases") for scope in scopes]
+        self.layers = [(f"{scope}/weights", f"{scope}/biases") for scope in scopes]
         self._buffers: list[_Buffers] = []
         self._gradients: dict[str, np.ndarray] = {}
 
@@ -72,7 +72,7 @@ class Network:
         """Returns Glorot-uniform weights and zero biases."""
         variables = {}
         shapes = itertools.pairwise([inputs, *self._hidden_units, logits])
-        for (weights, biases), shape in zip(self._layers, shapes, strict=True):
+        for (weights, biases), shape in zip(self.layers, shapes, strict=True):
             limit = math.sqrt(6 / sum(shape))
             variables[weights] = rng.uniform(-limit, limit, shape).astype(np.float32)
             variables[biases] = np.zeros(shape[1], np.float32)
@@ -83,7 +83,7 @@ class Network:
         self._buffers, self._gradients = [], {}
 
     def logits(self, variables: Variables, x: Any, context: Context) -> Any:
-        *hidden, last = self._layers
+        *hidden, last = self.layers
         for weights, biases in hidden:
             x = self._activation.formula(x @ variables[weights] + variables[biases])
             if self._dropout and context.training:
@@ -93,7 +93,7 @@ class Network:
     def forward(self, variables: Variables, x: np.ndarray, context: Context) -> np.ndarray:
         """Returns what `logits` does, in a buffer that the next call overwrites, and keeps what `backward` needs."""
         self._reserve(variables, len(x))
-        for (weights, biases), (output, slope, mask) in zip(self._layers, self._buffers, strict=True):
+        for (weights, biases), (output, slope, mask) in zip(self.layers, self._buffers, strict=True):
             x = np.matmul(x, variables[weights], out=output)
             x += variables[biases]
             if output is not self._buffers[-1].output:
@@ -104,17 +104,20 @@ class Network:
                     slope *= mask
         return x
 
-    def backward(self, variables: Variables, x: np.ndarray, delta: np.ndarray) -> dict[str, np.ndarray]:
-        """Turns the gradient of the last `forward`'s logits into the variables'. The next call overwrites them."""
-        for index in reversed(range(len(self._layers))):
-            weights, biases = self._layers[index]
+    def backward(self, variables: Variables, x: np.ndarray, delta: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
+        """Turns the gradient of the last `forward`'s logits into the variables' and that of the first weighted sums.
+
+        The next call overwrites them.
+        """
+        for index in reversed(range(len(self.layers))):
+            weights, biases = self.layers[index]
             below = self._buffers[index - 1] if index else None
             np.matmul((below.output if below else x).T, delta, out=self._gradients[weights])
             np.add.reduce(delta, axis=0, out=self._gradients[biases])
             if below:
                 delta = np.matmul(delta, variables[weights].T, out=below.scratch)
                 delta *= below.slope
-        return dict(self._gradients)
+        return dict(self._gradients), delta
 
     def _draw_mask(self, context: Context, out: np.ndarray) -> np.ndarray:
         context.rng.random(dtype=np.float32, out=out)
@@ -124,11 +127,7 @@ class Network:
 
     def _reserve(self, variables: Variables, rows: int) -> None:
         if not self._gradients:
-            self._gradients = {name: _aligned(variables[name]) for layer in self._layers for name in layer}
+            self._gradients = {name: aligned(variables[name]) for layer in self.layers for name in layer}
         if not self._buffers or len(self._buffers[0].output) != rows:
-            shapes = [np.empty((rows, len(variables[biases])), np.float32) for _, biases in self._layers]
-            self._buffers = [_Buffers(*(_aligned(like) for _ in _Buffers._fields)) for like in shapes]
-
-
-def is_count(value: object, least: int = 1) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+            shapes = [np.empty((rows, len(variables[biases])), np.float32) for _, biases in self.layers]
+            self._buffers = [_Buffers(*(aligned(like) for _ in _Buffers._fields)) for like in shapes]

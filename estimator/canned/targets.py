@@ -1,39 +1,55 @@
 """What a model is to predict: learns that from the labels, picks the head, and puts labels in the head's form."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from estimator.canned.columns import is_count
 from estimator.canned.heads import BinaryHead, Head, MultiClassHead, RegressionHead
-from estimator.canned.network import is_count
+from estimator.canned.profiles import Moments
 from estimator.canned.wording import listed
 from estimator.errors import ConfigError, DataError
+from monitors._common import announce
+
+_log = logging.getLogger(__name__)
 
 
-class Target:
-    """The hooks are for a target that has something to learn: `reset`, then `observe` for each batch, then `settle`."""
+class Target(ABC):
+    """Learns by `reset`, then `observe` for each batch, then `settle`."""
 
     head: Head
 
-    def encode(self, labels: Any) -> np.ndarray:
-        raise NotImplementedError
+    @abstractmethod
+    def encode(self, labels: Any) -> np.ndarray: ...
 
+    @abstractmethod
     def reset(self) -> None: ...
 
-    def observe(self, labels: Any) -> None:
-        self.encode(labels)  # A bad label is better found before training than an hour into it.
+    @abstractmethod
+    def observe(self, labels: Any) -> None: ...
 
-    def settle(self) -> None: ...
+    @abstractmethod
+    def settle(self, *, rescale: bool) -> None:
+        """`rescale` is for a model whose scaling has been left to us."""
 
-    def state_dict(self) -> dict[str, Any]:
-        return {}
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
 
+    @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def labels(self) -> Sequence[Hashable] | None:
+        """Returns what each logit stands for, or None if they mean nothing beyond their number."""
+        return None
 
 
 class Scores(Target):
     """A fixed number of real numbers for each example."""
+
+    head: RegressionHead
 
     def __init__(self, label_dimension: int) -> None:
         if not is_count(label_dimension):
@@ -54,6 +70,26 @@ class Scores(Target):
         if not np.isfinite(scores).all():
             raise DataError("A label is missing or infinite. Fill it in, or drop its row.")
         return scores.reshape(-1) if units == 1 else scores.reshape(-1, units)
+
+    def reset(self) -> None:
+        self._moments = Moments()
+
+    def observe(self, labels: Any) -> None:
+        self._moments.add(self.encode(labels).reshape(-1, self.head.units))
+
+    def settle(self, *, rescale: bool) -> None:
+        # Weights move by about the learning rate a step, and would take an age to reach labels in the thousands.
+        # Small labels are not magnified, as that would shrink their gradients.
+        terms = (self._moments.mean, np.maximum(self._moments.deviation, 1)) if rescale else ()
+        self.head = RegressionHead(self.head.units, *terms)
+        if self._moments.deviation.max() > 1e9:
+            _log.warning("The labels vary by billions, which can overflow float32 and stall training. Divide them.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"offset": self.head.offset.tolist(), "scale": self.head.scale.tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.head = RegressionHead(self.head.units, state["offset"], state["scale"])
 
 
 class Classes(Target):
@@ -90,9 +126,14 @@ class Classes(Target):
     def observe(self, labels: Any) -> None:
         self._seen.update(map(_as_key, set(_one_each(labels))))
 
-    def settle(self) -> None:
+    def settle(self, *, rescale: bool) -> None:
         self._adopt(self._label_keys or self._infer_keys())
         self.encode(np.array(sorted(self._seen, key=str), object))
+        if not self._label_keys:
+            announce(_log, f"Classes: {listed(self.keys)}.")
+
+    def labels(self) -> Sequence[Hashable]:
+        return self.keys[-self.head.units :]
 
     def state_dict(self) -> dict[str, Any]:
         return {"keys": self.keys}

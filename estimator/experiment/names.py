@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import monitors
-from estimator import canned, data, metrics, optimizers, schedules
+from estimator import canned, data, feature_column, metrics, optimizers, schedules
 from estimator.experiment.document import Node, suggest
 
 _REFERENCE = re.compile(r"(?P<source>.+\.py|[\w.]+):(?P<name>[^\W\d]\w*)")
@@ -25,7 +25,7 @@ def _classes(*modules: ModuleType) -> dict[str, Any]:
 
 
 INPUTS: dict[str, Any] = {"csv": data.read_csv, "parquet": data.read_parquet}
-OBJECTS: dict[str, Any] = _classes(canned, optimizers, schedules, metrics, monitors)
+OBJECTS: dict[str, Any] = _classes(canned, feature_column, optimizers, schedules, metrics, monitors)
 
 
 def is_reference(text: str) -> bool:

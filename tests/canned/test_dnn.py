@@ -197,8 +197,8 @@ def test_an_unseen_label_is_named_beside_the_known_ones(make):
         ({}, X, TWO * 0, "needs two classes"),
         ({"n_classes": 2}, X, THREE, "have 3 classes"),
         ({"label_keys": ["low", "high"]}, X, NAMES, "'middle' is not one"),
-        ({}, {"a": X[:, 0], "b": np.where(TWO, 1, np.nan)}, TWO, "'b' has a missing"),
-        ({}, {"name": NAMES}, TWO, "needs a numeric feature"),
+        ({}, {"a": X[:, 0], "b": np.where(TWO, 1, np.inf)}, TWO, "'b' has an infinite"),
+        ({}, {"empty": X[:, 0] * np.nan}, TWO, "can use none of 'empty'"),
         ({"feature_columns": ["z"]}, X, TWO, "reads the feature 'z'"),
         ({"weight_column_name": "w"}, X, TWO, "weight_column_name is 'w'"),
         ({"weight_column_name": "w"}, {"x": X, "w": -WEIGHTS}, TWO, "0 or more"),
@@ -230,15 +230,14 @@ def test_a_bad_setting_fails_at_construction(make, setting):
         make(**setting)
 
 
-def test_features_are_sorted_by_name_and_standardised_over_all_training_data(make, caplog):
-    x = {"time": 1.7e12 + np.arange(60), "name": NAMES, "constant": np.full(60, 0.1), "a": X[:, :2], "w": WEIGHTS}
+def test_features_are_sorted_by_name_and_standardised_over_all_training_data(make):
+    x = {"time": 1.7e12 + np.arange(60), "constant": np.full(60, 0.1), "a": X[:, :2], "w": WEIGHTS}
     batches = list(Dataset.from_arrays(x, TWO).batch(7))
     model = make(weight_column_name="w").fit(input_fn=lambda: batches, max_steps=1)
 
     varying = np.column_stack([X[:, :2], np.arange(60)])
     expected = np.insert((varying - varying.mean(axis=0)) / varying.std(axis=0), 2, 0, axis=1)
     np.testing.assert_allclose(model.transform(x, None)[0]["input_layer"], expected, atol=1e-4)
-    assert "leaves them out: 'name'" in caplog.text
 
 
 def test_columns_in_any_order_predict_like_one_array(make):
@@ -250,7 +249,7 @@ def test_columns_in_any_order_predict_like_one_array(make):
 
 @pytest.mark.parametrize(
     ("b", "message"),
-    [(NAMES, "'b' must be an array of numbers"), (X, "'b' has 3 values"), (SCORES * np.inf, "'b' has a missing")],
+    [(NAMES, "'b' must be an array of numbers"), (X, "'b' has 3 values"), (SCORES * np.inf, "'b' has an inf")],
 )
 def test_a_feature_that_changed_since_training_is_named(make, b, message):
     model = make().fit({"a": X[:, 0], "b": X[:, 1]}, TWO, max_steps=1)

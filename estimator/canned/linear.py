@@ -1,0 +1,73 @@
+"""Linear models for classification and regression."""
+
+from collections.abc import Sequence
+
+from estimator.canned.model import Classifier, Regressor
+from estimator.canned.selection import Columns
+from estimator.canned.targets import Classes, Scores
+from estimator.optimizers import ByPrefix, Optimizer
+from estimator.run_config import RunConfig
+from estimator.storage import PathArg
+
+
+class LinearClassifier(Classifier):
+    """Logistic regression, with a weight for each number and each id. Weights start at zero.
+
+    The default optimizer is FTRL at a rate of `min(0.2, 1 / sqrt(number of columns))`. Other arguments are as in
+    DNNClassifier.
+    """
+
+    def __init__(
+        self,
+        feature_columns: Columns | None = None,
+        model_dir: PathArg | None = None,
+        n_classes: int | None = None,
+        weight_column_name: str | None = None,
+        optimizer: Optimizer | ByPrefix | None = None,
+        gradient_clip_norm: float | None = None,
+        *,
+        config: RunConfig | None = None,
+        label_keys: Sequence[str | int] | None = None,
+        accumulate_steps: int = 1,
+    ) -> None:
+        super().__init__(
+            {"linear": feature_columns},
+            None,
+            Classes(n_classes, label_keys),
+            model_dir=model_dir,
+            config=config,
+            optimizer=optimizer,
+            weight_column_name=weight_column_name,
+            gradient_clip_norm=gradient_clip_norm,
+            accumulate_steps=accumulate_steps,
+        )
+        self.feature_columns = feature_columns
+
+
+class LinearRegressor(Regressor):
+    """Linear regression of `label_dimension` numbers. Other arguments are as in LinearClassifier."""
+
+    def __init__(
+        self,
+        feature_columns: Columns | None = None,
+        model_dir: PathArg | None = None,
+        weight_column_name: str | None = None,
+        optimizer: Optimizer | ByPrefix | None = None,
+        gradient_clip_norm: float | None = None,
+        *,
+        config: RunConfig | None = None,
+        label_dimension: int = 1,
+        accumulate_steps: int = 1,
+    ) -> None:
+        super().__init__(
+            {"linear": feature_columns},
+            None,
+            Scores(label_dimension),
+            model_dir=model_dir,
+            config=config,
+            optimizer=optimizer,
+            weight_column_name=weight_column_name,
+            gradient_clip_norm=gradient_clip_norm,
+            accumulate_steps=accumulate_steps,
+        )
+        self.feature_columns, self.label_dimension = feature_columns, label_dimension

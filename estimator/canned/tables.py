@@ -1,0 +1,58 @@
+"""Variables with a row for each id. Reading them, and their gradients, cost by the batch and not by the table."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from estimator.canned.columns import CategoricalColumn
+from estimator.canned.values import Ragged, Values
+from estimator.updater import SparseRows
+
+
+def look_up(variables: Any, name: str, ids: np.ndarray) -> Any:
+    """Returns rows of the table `name`. No model reads a table in any other way."""
+    return variables[name][ids]
+
+
+def known_ids(column: CategoricalColumn, values: Values) -> Ragged:
+    ids = column.ids(values)
+    return ids.where(ids.values >= 0)
+
+
+def combine(variables: Any, name: str, ids: Ragged, examples: int, combiner: str = "sum") -> Any:
+    """Returns each example's rows of the table, joined into one. An example with no id gets zeros."""
+    found = _scaled(look_up(variables, name, ids.values), ids, combiner)
+    return (_sum_by_row if isinstance(found, np.ndarray) else _traceable_sum())(found, ids.rows, examples)
+
+
+def gradient(delta: np.ndarray, ids: Ragged, combiner: str = "sum") -> SparseRows:
+    """Turns the gradient of what `combine` returned into the table's."""
+    # Coalesced here, since the norm and the update would otherwise each do it.
+    return SparseRows(ids.values, _scaled(delta[ids.rows], ids, combiner)).coalesce()
+
+
+def _scaled(found: Any, ids: Ragged, combiner: str) -> Any:
+    if combiner == "sum":
+        return found
+    counts = np.bincount(ids.rows).astype(np.float32)[ids.rows, None]
+    return found / (counts if combiner == "mean" else np.sqrt(counts))
+
+
+def _sum_by_row(found: np.ndarray, rows: np.ndarray, examples: int) -> np.ndarray:
+    rows, sums = SparseRows(rows, found).coalesce()
+    if len(rows) == examples:
+        return sums
+    total = np.zeros((examples, found.shape[1]), found.dtype)
+    total[rows] = sums
+    return total
+
+
+@functools.cache
+def _traceable_sum() -> Callable[..., Any]:
+    from autograd.extend import defvjp, primitive
+
+    traceable = primitive(_sum_by_row)
+    defvjp(traceable, lambda total, found, rows, examples: lambda delta: delta[rows])
+    return traceable
