@@ -1,21 +1,25 @@
 """TFRecord framing, which event files share: a length, its checksum, the data, its checksum."""
 
 import struct
-from typing import Any
 
+import numpy as np
 from fastcrc import crc32
 
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
+_MASK_OFFSET = 0xA282EAD8
 
 
 def masked_crc(data: bytes) -> int:
-    return mask(crc32.iscsi(data))
+    """Returns CRC-32C as TensorFlow stores it: rotated and offset, so that data holding checksums hashes well."""
+    crc = crc32.iscsi(data)
+    return ((crc >> 15 | crc << 17) + _MASK_OFFSET) & 0xFFFFFFFF
 
 
-def mask(crc: Any) -> Any:
-    """Returns a CRC-32C, or an array of them, as TensorFlow stores it: rotated and offset, to hash well in its turn."""
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+def unmask(stored: np.ndarray) -> np.ndarray:
+    """Returns the plain CRCs for an array of uint32 as `masked_crc` gives them."""
+    rotated = stored - np.uint32(_MASK_OFFSET)
+    return rotated << 15 | rotated >> 17
 
 
 def frame(data: bytes) -> bytes:

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from estimator.data.records import Records, at_any_byte
+from estimator.data.records import PADDING, Records, at_any_byte
 
 FEW = 16  # A step costs about as much as protobuf takes for this many records.
 _FIELD_1, _FIELD_2, _FIELD_3 = 0x0A, 0x12, 0x1A
 _LIST_TAGS = {"string": _FIELD_1, "float32": _FIELD_2, "int64": _FIELD_3}
 _LENGTH_BYTES, _VARINT_BYTES = 4, 10
+_TOP_BITS = np.uint64(0x8080808080808080)
+_CONTINUATIONS = np.array([int.from_bytes(b"\x80" * (size - 1), "little") for size in range(9)], np.uint64)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -30,32 +32,32 @@ class Column(NamedTuple):
 
 
 class Names:
-    """Finds keys among the wanted names by a hash, and then compares them in full."""
+    """Finds keys among the wanted names."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        encoded = [name.encode() for name in names]
-        self._count, self._words = len(names), (max(map(len, encoded)) + 7) // 8
-        hashes, self._parts = self._split(Records.of(encoded))
-        self._order = np.argsort(hashes)
-        self._hashes = hashes[self._order]
+        encoded = Records.of([name.encode() for name in names])
+        self._lengths = encoded.ends - encoded.starts
+        self._width = min(int(self._lengths.max()) // 8 + 1, PADDING // 8)  # With room to tell a longer key apart.
+        self._words = encoded.words(self._width)
+        self._mixers = np.cumprod(np.full(self._width, _MIXER))
+        self._order = np.argsort(self._words @ self._mixers)
+        self._hashes = self._words[self._order] @ self._mixers
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._lengths)
 
     def find(self, keys: Records) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the number of each key's name, or -1, and which keys only share a hash with a name."""
-        hashes, parts = self._split(keys)
+        """Returns the number of each key's name, or -1, and which keys have a name's hash but may not be that name."""
+        words, lengths = keys.words(self._width), keys.ends - keys.starts
+        if (lengths == lengths[0]).all() and (words[1:] == words[:-1]).all():  # As a rule, so one look-up does for all.
+            words, lengths = words[:1], lengths[:1]
+        hashes = words @ self._mixers
         places = np.searchsorted(self._hashes[:-1], hashes)
         numbers, found = self._order[places], self._hashes[places] == hashes
-        differs = np.logical_or.reduce([ours[numbers] != part for ours, part in zip(self._parts, parts, strict=True)])
-        return np.where(found, numbers, -1), found & differs
-
-    def _split(self, keys: Records) -> tuple[np.ndarray, list[np.ndarray]]:
-        parts = [(keys.ends - keys.starts).view(np.uint64), *keys.words(self._words)]
-        hashes = parts[0]
-        for part in parts[1:]:
-            hashes = hashes * _MIXER + part
-        return hashes, parts
+        unsure = (self._lengths[numbers] != lengths) | (lengths > PADDING)
+        for ours, theirs in zip(self._words.T, words.T, strict=True):
+            unsure |= ours[numbers] != theirs
+        return np.where(found, numbers, -1), found & unsure
 
 
 def locate(examples: Records, names: Names) -> tuple[list[Records], np.ndarray]:
@@ -65,8 +67,8 @@ def locate(examples: Records, names: Names) -> tuple[list[Records], np.ndarray]:
     for rows, entry in _repeated_field(entries, unusual):
         key, bad_key = _first_field(entry, _FIELD_1)
         feature, bad_feature = _only_field(Records(entry.data, key.ends, entry.ends), _FIELD_2)
-        numbers, collides = names.find(key)
-        unusual[rows[bad_key | bad_feature | collides]] = True
+        numbers, unsure = names.find(key)
+        unusual[rows[bad_key | bad_feature | unsure]] = True
         cells = numbers * len(examples) + rows
         starts.ravel()[cells], ends.ravel()[cells] = feature.starts, feature.ends  # Of repeated keys, the last wins.
     return [Records(examples.data, *span) for span in zip(starts[:-1], ends[:-1], strict=True)], unusual
@@ -80,6 +82,11 @@ def decode(features: Records, dtype: str) -> tuple[Column, np.ndarray]:
 
 
 def _strings(lists: Records, unusual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    strings, bad = _only_field(lists, _FIELD_1)
+    if not bad.any():  # No list has a second string.
+        has_one = lists.ends > lists.starts
+        return (strings if has_one.all() else strings[has_one]).to_array(), has_one.astype(np.int64)
+
     steps = list(_repeated_field(lists, unusual))
     counts = np.zeros(len(lists), np.int64)
     for rows, _ in steps:
@@ -105,19 +112,22 @@ def _integers(lists: Records, unusual: np.ndarray) -> tuple[np.ndarray, np.ndarr
     sizes = packed.ends - packed.starts
     unusual |= bad | ((lists.data[packed.ends - 1] >= 0x80) & (sizes > 0))
     sizes[unusual] = 0
-    digits = _gather(packed, sizes, np.dtype(np.uint8))
-    is_last = digits < 0x80
-    if is_last.all():
-        return digits.astype(np.int64), sizes
+    if (longest := int(sizes.max())) <= 8:
+        words = packed.words(1)[:, 0]
+        if (
+            (words & _TOP_BITS) == _CONTINUATIONS.take(sizes)
+        ).all():  # No list has a second number, so a word holds it.
+            words = words[sizes > 0].view(np.int64)
+            return sum((words >> k & 0x7F << 7 * k for k in range(1, longest)), words & 0x7F), np.minimum(sizes, 1)
 
-    lasts, row_ends = np.flatnonzero(is_last), np.cumsum(sizes)
+    digits = _gather(packed, sizes, np.dtype(np.uint8))
+    lasts, row_ends = np.flatnonzero(digits < 0x80), np.cumsum(sizes)
     lengths = np.diff(lasts, prepend=-1)
     values = digits[lasts].astype(np.int64)
     overflows = lengths + (values > 1) > _VARINT_BYTES
     unusual[np.searchsorted(row_ends, lasts[overflows], "right")] = True
-    for back in range(1, min(lengths.max(), _VARINT_BYTES)):
-        longer = np.flatnonzero(lengths > back)
-        values[longer] = values[longer] << 7 | digits[lasts[longer] - back] & 0x7F
+    for back in range(1, min(lengths.max(initial=0), _VARINT_BYTES)):
+        values = np.where(lengths > back, values << 7 | digits.take(lasts - back, mode="clip") & 0x7F, values)
     return values, np.diff(np.searchsorted(lasts, row_ends), prepend=0)
 
 
@@ -127,23 +137,28 @@ def _gather(packed: Records, counts: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if longest and total == longest * np.count_nonzero(counts):  # Lists of one length are copied whole.
         return at_any_byte(packed.data, f"V{longest * dtype.itemsize}")[packed.starts[counts > 0]].view(dtype)
     shifts = packed.starts - (np.cumsum(counts) - counts) * dtype.itemsize
-    return at_any_byte(packed.data, dtype.str)[np.repeat(shifts, counts) + np.arange(total) * dtype.itemsize]
+    return at_any_byte(packed.data, dtype.str)[
+        np.repeat(shifts, counts) + np.arange(0, total * dtype.itemsize, dtype.itemsize)
+    ]
 
 
 def _first_field(messages: Records, tag: int) -> tuple[Records, np.ndarray]:
     """Returns the content of each message's first field, and where that is no such field. There it is empty."""
     data, starts = messages.data, messages.starts + 2
+    bad = data.take(messages.starts) != tag
     byte = data[1:].take(messages.starts)
-    lengths, continues = (byte & 0x7F).astype(np.int64), byte >= 0x80
-    for place in range(1, _LENGTH_BYTES):
-        if not continues.any():
-            break
-        byte = data.take(starts) * continues
-        lengths |= (byte & 0x7F).astype(np.int64) << 7 * place
-        starts += continues
-        continues = byte >= 0x80
-    ends = starts + lengths
-    bad = (data.take(messages.starts) != tag) | continues | (ends > messages.ends)
+    ends = starts + byte
+    if byte.max() >= 0x80:
+        lengths = (byte & 0x7F).astype(np.int64)
+        for place in range(1, _LENGTH_BYTES):
+            if not (continues := byte >= 0x80).any():
+                break
+            byte = data.take(starts) * continues
+            lengths |= (byte & 0x7F).astype(np.int64) << 7 * place
+            starts += continues
+        bad |= byte >= 0x80
+        ends = starts + lengths
+    bad |= ends > messages.ends
     if bad.any():
         starts, ends = np.where(bad, messages.ends, starts), np.where(bad, messages.ends, ends)
     return Records(data, starts, ends), bad
@@ -152,7 +167,8 @@ def _first_field(messages: Records, tag: int) -> tuple[Records, np.ndarray]:
 def _only_field(messages: Records, tag: int) -> tuple[Records, np.ndarray]:
     """Like `_first_field`, for messages that hold that field alone, or nothing."""
     content, bad = _first_field(messages, tag)
-    return content, (bad | (content.ends != messages.ends)) & (messages.starts < messages.ends)
+    bad |= content.ends != messages.ends
+    return content, bad & (messages.starts < messages.ends) if bad.any() else bad
 
 
 def _repeated_field(messages: Records, unusual: np.ndarray) -> Iterator[tuple[np.ndarray, Records]]:

@@ -16,7 +16,7 @@ from fastcrc import crc32
 
 from estimator import framing, storage
 from estimator.data.example_proto import encode_example
-from estimator.data.records import BadRecords, Records, at_any_byte
+from estimator.data.records import PADDING, BadRecords, Records, at_any_byte
 from estimator.errors import ConfigError, DataError
 from estimator.storage import PathArg
 
@@ -25,6 +25,8 @@ _CHUNK_BYTES = 1 << 20
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 _MAGIC = {"gzip": (b"\x1f\x8b",), "zlib": (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")}
 _HEADER, _FOOTER = framing.HEADER.size, framing.FOOTER.size
+_RESIDUE = 0x48674BC7
+_RESET = bytes(8) + bytes.fromhex("f62e80b0")  # crc32.iscsi(_RESET, _RESIDUE) == 0
 _TOO_LONG = f"a record is at most {MAX_RECORD_BYTES >> 30} GiB long, and this one is longer."
 
 
@@ -68,10 +70,18 @@ class TFRecordReader:
             raise Unreadable("the file ends in the middle of this record.")
 
     def unwrap(self, framed: Records) -> Records:
-        records = Records(framed.data, framed.starts + _HEADER, framed.ends - _FOOTER)
-        checksums = np.fromiter(map(crc32.iscsi, records.views()), np.uint32, len(records))
-        if len(bad := np.flatnonzero(framing.mask(checksums) != at_any_byte(records.data, "<u4")[records.ends])):
-            raise BadRecords(bad, "the data does not match its checksum.")
+        """Checks records that fill their buffer, and returns their data. The framing is overwritten.
+
+        Any data followed by its plain CRC has the same CRC, the residue, and _RESET takes that back to the start. So
+        with the footers unmasked and _RESET for each header, one call checks every record.
+        """
+        data, records = framed.data, Records(framed.data, framed.starts + _HEADER, framed.ends - _FOOTER)
+        expected = framing.unmask(at_any_byte(data, "<u4")[records.ends])
+        at_any_byte(data, "<u4")[records.ends] = expected
+        at_any_byte(data, f"V{_HEADER}")[framed.starts] = np.void(_RESET)
+        if crc32.iscsi(data[:-PADDING].data, _RESIDUE) != _RESIDUE:
+            checksums = np.fromiter(map(crc32.iscsi, records.views()), np.uint32)
+            raise BadRecords(np.flatnonzero(checksums != expected), "the data does not match its checksum.")
         return records
 
     def place(self, number: int, offset: int) -> str:
@@ -116,7 +126,7 @@ Reader = TFRecordReader | TextLineReader
 
 
 class TFRecordWriter:
-    """Writes a TFRecord file, which takes the place of `path` on `close`. So an interrupted job leaves no short file."""
+    """Writes a TFRecord file, which takes the place of `path` on `close`: an interrupted job leaves no short file."""
 
     def __init__(self, path: PathArg, compression: str | None = None) -> None:
         compression, self._path = _compression(compression), storage.resolve(path)
@@ -182,9 +192,9 @@ def _sound_lengths(chunk: bytes, headers: np.ndarray) -> tuple[np.ndarray, str |
         return headers, None
     data = np.frombuffer(chunk, np.uint8)
     lengths = at_any_byte(data, "<u8")[headers]
-    distinct, places = np.unique(lengths, return_inverse=True)
+    distinct = np.unique(lengths)
     checksums = np.array([framing.masked_crc(length.tobytes()) for length in distinct], np.uint32)
-    damaged = checksums[places] != at_any_byte(data, "<u4")[headers + 8]
+    damaged = checksums[np.searchsorted(distinct, lengths)] != at_any_byte(data, "<u4")[headers + 8]
     if not (bad := damaged | (lengths > MAX_RECORD_BYTES)).any():
         return lengths.astype(np.int64), None
     first = bad.argmax()

@@ -121,7 +121,7 @@ class Pipeline:
             self.reader,
             decode,
             name=self.name,
-            most_rows=self.queue_capacity // 2,
+            most_rows=self.queue_capacity * 7 // 8,
             block_rows=self.read_batch_size,
             threads=self.reader_num_threads,
             skip_bad=self.skip_bad_records,

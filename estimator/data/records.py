@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,9 +11,8 @@ import numpy as np
 
 from estimator.errors import DataError
 
-PADDING = 8  # Spare bytes at the end of a buffer, so that a whole word can be read at any place in it.
-_SHORT_STRING = 32
-_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+PADDING = 128  # Spare bytes at the end of a buffer, so that this many can be read at any place in it.
+_SHORT_STRING = 48
 
 
 class BadRecords(DataError):
@@ -48,21 +48,19 @@ class Records:
     def views(self) -> Iterator[memoryview]:
         return map(self.data.data.__getitem__, map(slice, self.starts.tolist(), self.ends.tolist()))
 
-    def words(self, count: int) -> list[np.ndarray]:
-        """Returns the first `count` 64-bit words of every record, with zeros beyond its end."""
-        words, lengths = at_any_byte(self.data, "<u8"), self.ends - self.starts
-        return [
-            words[np.minimum(self.starts + skip, self.ends)] & _LOW_BYTES.take(lengths - skip, mode="clip")
-            for skip in range(0, 8 * count, 8)
-        ]
+    def words(self, count: int) -> np.ndarray:
+        """Returns the first `count` 64-bit words of each record as a row, with zeros beyond its end."""
+        words = at_any_byte(self.data, f"V{8 * count}")[self.starts].view("<u8").reshape(len(self), count)
+        words &= _masks(count).take(self.ends - self.starts, axis=0, mode="clip")
+        return words
 
     def to_array(self) -> np.ndarray:
         """Returns the records as an array of bytes objects."""
         lengths = self.ends - self.starts
         # NumPy makes objects of its own strings several times faster than slicing does, but drops trailing zeros.
         sliced = (lengths > _SHORT_STRING) | ((self.data[self.ends - 1] == 0) & (lengths > 0))
-        count = (int(lengths.max(initial=1, where=~sliced)) + 7) // 8
-        array = np.stack(self.words(count), axis=1).view(f"S{8 * count}").ravel().astype(object)
+        count = (int(np.max(lengths * ~sliced, initial=1)) + 7) // 8
+        array = self.words(count).view(f"S{8 * count}").ravel().astype(object)
         if sliced.any():
             array[sliced] = np.fromiter(map(bytes, self[sliced].views()), object)
         return array
@@ -71,6 +69,12 @@ class Records:
 def at_any_byte(data: np.ndarray, dtype: str) -> np.ndarray:
     """Returns a view whose item `i` is the `dtype` that starts at byte `i`."""
     return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data.data, strides=(1,))
+
+
+@functools.cache
+def _masks(count: int) -> np.ndarray:
+    """Returns rows of `count` words, of which row `i` keeps the first `i` bytes."""
+    return (np.tri(8 * count + 1, 8 * count, -1, np.uint8) * 0xFF).view("<u8")
 
 
 @contextlib.contextmanager

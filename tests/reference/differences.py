@@ -13,6 +13,7 @@ import pytest
 REFUSED = {"error": "ValueError"}
 NOTHING_RUNS = {"steps_run": 0, "last_checkpoint": None, "trace": []}
 DIVERGED = {"error": "NanLossDuringTrainingError"}
+ONE_TWO_THREE = {"indices": [[0, 0], [0, 1], [0, 2]], "values": [1, 2, 3], "dense_shape": [1, 3]}
 
 
 def steps(*numbers, name="m", active=()):
@@ -135,6 +136,16 @@ DIFFERENCES = {
         "rot-hours-restart": {1: {"on_disk": [4, 7, 10, 11, 12]}},
         "rot-hours-short-runs": {1: {"on_disk": [4, 6]}, 2: {"on_disk": [4, 8, 9]}},
     },
+    "Damage is reported as soon as it is seen, before the sound records near it are handed out.": {
+        "tfr-bad-data-crc": {"records_hex": []},
+        "tfr-cut-data": {"records_hex": []},
+        "tfr-ex-cut-file": {"batches": []},
+    },
+    "Numbers may come in any mix of packed and unpacked runs, as protobuf allows.": {
+        "tfr-two-packed-runs": {"n": ONE_TWO_THREE},
+        "tfr-unpacked-then-packed": {"error": None, "n": ONE_TWO_THREE},
+    },
+    "Every pattern in a list must match a file.": {"tfr-ex-list-one-missing": {"batches": [], "end": "ValueError"}},
 }
 
 
@@ -156,7 +167,7 @@ def without_opening_save(fit, first_step):
 def cases(file_name):
     """Returns a recording's cases as pytest parameters: the input, TensorFlow's result, and where ours differs."""
     ours = {case: result for results in DIFFERENCES.values() for case, result in results.items()}
-    recorded = json.loads(Path(__file__).with_name(file_name).read_text())["cases"]
+    recorded = json.loads((Path(__file__).parent / file_name).read_text())["cases"]
     return [pytest.param(case["input"], case["expected"], ours.get(case["id"], {}), id=case["id"]) for case in recorded]
 
 
