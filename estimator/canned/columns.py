@@ -257,6 +257,6 @@ def _is_finite(value: object) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
-def _kinds(base: type) -> dict[str, type]:
+def _kinds(base: Any) -> dict[str, type]:
     below = {kind: cls for subclass in base.__subclasses__() for kind, cls in _kinds(subclass).items()}
     return below | ({vars(base)["kind"]: base} if "kind" in vars(base) else {})

@@ -80,8 +80,13 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
     ) -> None:
         super().__init__(
             Classes(n_classes, label_keys),
-            *(linear_feature_columns, linear_optimizer),
-            *(dnn_feature_columns, dnn_optimizer, dnn_hidden_units, dnn_activation_fn, dnn_dropout),
+            linear_feature_columns,
+            linear_optimizer,
+            dnn_feature_columns,
+            dnn_optimizer,
+            dnn_hidden_units,
+            dnn_activation_fn,
+            dnn_dropout,
             model_dir=model_dir,
             config=config,
             weight_column_name=weight_column_name,
@@ -112,8 +117,13 @@ class DNNLinearCombinedRegressor(_Combined, Regressor):
     ) -> None:
         super().__init__(
             Scores(label_dimension),
-            *(linear_feature_columns, linear_optimizer),
-            *(dnn_feature_columns, dnn_optimizer, dnn_hidden_units, dnn_activation_fn, dnn_dropout),
+            linear_feature_columns,
+            linear_optimizer,
+            dnn_feature_columns,
+            dnn_optimizer,
+            dnn_hidden_units,
+            dnn_activation_fn,
+            dnn_dropout,
             model_dir=model_dir,
             config=config,
             weight_column_name=weight_column_name,

@@ -98,7 +98,7 @@ class CannedModel(Estimator):
             losses *= weights
             logits *= weights[:, None]
         logits /= rows
-        gradients = {}
+        gradients: dict[str, Any] = {}
         for part in self._parts:
             gradients |= part.backward(variables, features, logits)
         return Objective(losses.sum() / rows, weight=rows), gradients
@@ -126,7 +126,8 @@ class CannedModel(Estimator):
         self._assemble()
 
     def transform(self, features: Any, labels: Any) -> Batch:
-        values, changed = self._selection.values(features), {}
+        values = self._selection.values(features)
+        changed: dict[str, Any] = {}
         for part in self._parts:
             changed |= part.encode(values)
         if labels is None:

@@ -63,5 +63,5 @@ def _terms(column: NumericColumn, scaling: Scaling) -> np.ndarray:
     """Returns three rows: what to subtract, what to multiply by, and what a missing value comes to."""
     mean, deviation = scaling[column.key] if column.learns else (0, 1)
     shift, factor = (mean, 1 / deviation) if column.standardize else (0, 1)
-    default = {None: np.nan, "mean": mean}.get(column.default_value, column.default_value)  # type: ignore[arg-type]
+    default = mean if column.default_value == "mean" else np.array(column.default_value, float)  # None is NaN.
     return np.array([np.broadcast_to(term, column.width) for term in (shift, factor, (default - shift) * factor)])

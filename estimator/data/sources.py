@@ -6,9 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from estimator.data.batches import Batch, SparseTensor, frame_columns, is_data_frame, leaves, select, series_values
-from estimator.errors import DataError
+from estimator.errors import ConfigError, DataError
 
 _WINDOW_BYTES = 1 << 20
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Source(Protocol):
@@ -61,6 +62,31 @@ class ArraySource:
 
     def read(self, rows: np.ndarray) -> Batch:
         return select(self._features, rows), select(self._labels, rows)
+
+
+class Share:
+    """The rows of a source whose place in [0, 1) lies within `split`.
+
+    Places advance by the golden ratio, which spreads any share evenly, even over a sorted file. They depend on no
+    seed, and a row keeps its place when the file grows.
+    """
+
+    def __init__(self, source: Source, split: tuple[float, float]) -> None:
+        if np.shape(split) != (2,) or not 0 <= split[0] < split[1] <= 1:
+            raise ConfigError(f"split must be a start and a stop between 0 and 1, such as (0, 0.8), not {split!r}.")
+        places = np.arange(len(source)) * _GOLDEN_RATIO % 1
+        self._source, self._rows = source, np.flatnonzero((split[0] <= places) & (places < split[1]))
+        if not len(self._rows):
+            raise DataError(f"split {split} holds none of the table's {len(source)} rows. Widen it.")
+        share = split[1] - split[0]
+        self.window_rows = max(1, int(source.window_rows * share))
+        self.block_rows = source.block_rows and max(1, int(source.block_rows * share))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def read(self, rows: np.ndarray) -> Batch:
+        return self._source.read(self._rows[rows])
 
 
 def _arrays(value: Any, name: str) -> Any:

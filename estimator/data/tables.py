@@ -6,7 +6,7 @@ from typing import Literal
 from estimator.data.columns import ColumnType, Request
 from estimator.data.dataset import Dataset, positive
 from estimator.data.files import BadRows, find_files
-from estimator.data.sources import Source
+from estimator.data.sources import Share, Source
 from estimator.errors import ConfigError
 from estimator.storage import PathArg
 
@@ -28,6 +28,7 @@ def read_csv(
     na_values: list[str] | None = None,
     label_suffix: str = "",
     skip_bad_rows: bool = False,
+    split: tuple[float, float] | None = None,
     max_memory_mb: float = 128,
 ) -> Dataset:
     """Reads CSV or TSV files, also compressed, into batches of (dict of columns, labels).
@@ -49,6 +50,7 @@ def read_csv(
         na_values: The cells that mean "missing", in place of the usual spellings. An empty cell always does.
         label_suffix: Text to remove from the end of each label, such as a full stop.
         skip_bad_rows: Leave out, and count, rows with the wrong number of cells, a word for a number, or no label.
+        split: A share of the rows, spread evenly: (0, 0.8) and (0.8, 1) divide a table into four fifths and the rest.
         max_memory_mb: A table larger than this goes to a temporary file and is shuffled by blocks.
     """
     from estimator.data import csv_reader, csv_text, spool
@@ -71,7 +73,7 @@ def read_csv(
     tables = csv_reader.read(files, request, bad_rows, decimal, na_values, label_suffix)
     source = spool.to_source(tables, request, max_memory_mb, files[0].path)
     bad_rows.report()
-    return _dataset(source, batch_size, shuffle, num_epochs)
+    return _dataset(source, batch_size, shuffle, num_epochs, split)
 
 
 def read_parquet(
@@ -84,6 +86,7 @@ def read_parquet(
     columns: list[str] | None = None,
     types: ColumnType | dict[str, ColumnType] | None = None,
     skip_bad_rows: bool = False,
+    split: tuple[float, float] | None = None,
     max_memory_mb: float = 128,
 ) -> Dataset:
     """Reads Parquet files as `read_csv` reads text. List columns come as SparseTensors, dates and times as text."""
@@ -94,9 +97,11 @@ def read_parquet(
     request = Request.of(label, columns, types).settled(parquet_reader.header(files[0]))
     source = spool.to_source(parquet_reader.read(files, request, bad_rows), request, max_memory_mb, files[0])
     bad_rows.report()
-    return _dataset(source, batch_size, shuffle, num_epochs)
+    return _dataset(source, batch_size, shuffle, num_epochs, split)
 
 
-def _dataset(source: Source, batch_size: int, shuffle: bool, num_epochs: int | None) -> Dataset:
-    dataset = Dataset(source).batch(batch_size).repeat(num_epochs)
+def _dataset(
+    source: Source, batch_size: int, shuffle: bool, num_epochs: int | None, split: tuple[float, float] | None
+) -> Dataset:
+    dataset = Dataset(source if split is None else Share(source, split)).batch(batch_size).repeat(num_epochs)
     return dataset.shuffle() if shuffle else dataset
