@@ -69,10 +69,15 @@ class PrecisionRecallCurves(Chart):
         return curves or None
 
 
-def for_classes(classes: Sequence[str]) -> dict[str, Metric]:
+def class_names(classes: Sequence[Any]) -> list[str]:
+    return [each.decode(errors="backslashreplace") if isinstance(each, bytes) else str(each) for each in classes]
+
+
+def for_classes(classes: Sequence[Any]) -> dict[str, Metric]:
     if not 2 <= len(classes) <= _MOST_CLASSES:
         return {}
-    return {CONFUSION: ConfusionMatrix(classes), PR_CURVES: PrecisionRecallCurves(classes)}
+    names = class_names(classes)
+    return {CONFUSION: ConfusionMatrix(names), PR_CURVES: PrecisionRecallCurves(names)}
 
 
 def set_apart(values: Mapping[str, Any], metrics: Mapping[str, Metric]) -> Results:

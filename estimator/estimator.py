@@ -1,7 +1,6 @@
 """Estimator: the mathematics that a subclass supplies, and the verbs that run it."""
 
 import contextlib
-import functools
 import itertools
 import logging
 import numbers
@@ -85,11 +84,12 @@ class Estimator:
         self.outcome: Outcome | None = None
         self._weights = Weights(self)
 
-    @functools.wraps(__init__, assigned=())  # So that the class's signature stays that of __init__.
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         model = super().__new__(cls)
         model._arguments = args, kwargs
         return model
+
+    vars(__new__)["__wrapped__"] = __init__  # Keeps the class's signature that of __init__.
 
     # The mathematics.
 
@@ -244,7 +244,7 @@ class Estimator:
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
         graph_for = self._weights.for_inference(checkpoint_path, source)
         chosen = resolve_metrics(self.default_metrics()) | resolve_metrics(metrics)
-        chosen |= charts.for_classes(self._class_names())
+        chosen |= charts.for_classes(self._classes())
         feed = Feed(source, seed=0, transform=self.transform, before_fetch=self.graph.before_fetch)
         with self.graph.running(), contextlib.closing(feed), contextlib.closing(feed()) as stream:
             if feed.preview().endless and not steps:
@@ -315,8 +315,12 @@ class Estimator:
             raise unknown_variable(name, list(arrays), self.model_dir)
         return np.array(arrays[name])
 
-    def _class_names(self) -> list[str]:
-        """Returns a classifier's name for each column of `probabilities`."""
+    def _input_types(self) -> dict[str, Any]:
+        """Returns the features that the model reads, with their types as `read_csv` names them, if it knows them."""
+        return {}
+
+    def _classes(self) -> list[Any]:
+        """Returns a classifier's class for each column of `probabilities`."""
         return []
 
     def _present(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -54,6 +54,8 @@ def snapshot(model: "Estimator", checkpoint_path: PathArg | None = None) -> Chec
 
 
 def check_folder(export_dir: PathArg, model_dir: Path) -> None:
+    if storage.resolve(export_dir).is_file():
+        raise ConfigError(f"export_dir must be a folder, but {export_dir} is a file.")
     if storage.resolve(export_dir).resolve() == model_dir.resolve():
         raise ConfigError(f"export_dir cannot be the model_dir itself. Use a folder such as {model_dir / 'export'}.")
 

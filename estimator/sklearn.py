@@ -124,7 +124,8 @@ class SKCompat(BaseEstimator):
             # Lending it the old pattern's folder keeps the new one from making a temporary folder of its own.
             config = (arguments.get("config") or RunConfig()).replace(model_dir=self.estimator.model_dir)
             is_placed = "model_dir" in nested or getattr(nested.get("config"), "model_dir", None)
-            self.estimator = type(self.estimator)(**arguments | ({} if is_placed else {"config": config}))
+            lent: dict[str, Any] = {} if is_placed else {"config": config}
+            self.estimator = type(self.estimator)(**arguments | lent)
             self.estimator._arguments = (), arguments
         return self
 

@@ -222,6 +222,9 @@ class Classifier(CannedModel):
         """Yields each example's probabilities, in the order of `label_keys` or else of the sorted classes."""
         return self._predict_one("probabilities", x, input_fn, **options)
 
+    def _classes(self) -> list[Any]:
+        return self._target.keys
+
     def _present(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:
         return {key: self._target.decode(value) if key == "classes" else value for key, value in predictions.items()}
 

@@ -62,11 +62,16 @@ class Network:
         if dropout is not None:
             check_number("dropout", dropout, below=1)
         self._hidden_units = [int(units) for units in hidden_units]
-        self._activation, self._dropout = _ACTIVATIONS[activation_fn], float(dropout or 0)
+        self._activation_fn, self._dropout = activation_fn, float(dropout or 0)
         scopes = [*(f"dnn/hiddenlayer_{index}" for index in range(len(hidden_units))), "dnn/logits"]
         self.layers = [(f"{scope}/weights", f"{scope}/biases") for scope in scopes]
         self._buffers: list[_Buffers] = []
         self._gradients: dict[str, np.ndarray] = {}
+
+    @property
+    def _activation(self) -> _Activation:
+        """Looked up by name, since its lambdas would keep a model from being pickled."""
+        return _ACTIVATIONS[self._activation_fn]
 
     def build(self, inputs: int, logits: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Returns Glorot-uniform weights and zero biases."""

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
-from estimator.cli import evaluate, init, inspect, predict, train
+from estimator.cli import evaluate, export, init, inspect, predict, train
 from estimator.cli._common import BAD_INPUT, DIVERGED, FAILED
 from estimator.errors import ConfigError, DataError, EstimatorError, Interrupted, NotFittedError
 from monitors import NanLossDuringTrainingError
@@ -16,7 +16,7 @@ from monitors.errors import SettingError
 
 __all__ = ["main"]
 
-_COMMANDS = {"init": init, "train": train, "evaluate": evaluate, "predict": predict, "inspect": inspect}
+_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in (init, train, evaluate, predict, export, inspect)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,5 +17,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(_common.to_json(metrics))
     else:
+        _common.print_confusion(metrics)
         _common.print_table([*_common.metric_rows(metrics), ("global_step", str(metrics["global_step"]))])
     return _common.OK

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     experiment = _common.load_config(arguments).experiment()
-    metrics, _ = experiment.train_and_evaluate()
+    metrics, exports = experiment.train_and_evaluate()
     model_dir, outcome = experiment.estimator.model_dir, experiment.estimator.outcome
     assert outcome is not None
 
@@ -26,6 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
     if metrics:
         weights = f"{best or 'latest'} weights, step {metrics['global_step']}"
         rows.append(("Evaluation", f"{', '.join(map(' '.join, metric_rows(metrics)))} ({weights})"))
+    rows += [("Export", shown(path)) for path in exports]
     rows.append(("Curves", command("tensorboard", "--logdir", shown(model_dir))))
+    _common.print_confusion(metrics)
     print_table(rows)
     return _common.DIVERGED if outcome.diverged else _common.OK

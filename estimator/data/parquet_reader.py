@@ -27,7 +27,7 @@ def read(files: Sequence[Path], request: Request, bad_rows: BadRows) -> Iterator
     types = _settle_types(files, request)
     for path in files:
         start = 0
-        for chunk in _chunks(path, request.wanted):
+        for chunk in chunks(path, request.wanted):
             columns = {name: _convert(chunk[name], types[name], name, path) for name in request.wanted}
             bad = np.zeros(len(chunk), bool)
             for name in request.labels:
@@ -64,7 +64,7 @@ def _settle_types(files: Sequence[Path], request: Request) -> dict[str, pa.DataT
 
     whole = [name for name, kind in types.items() if kind == pa.int64() and not request.type_of(name)]
     missing, largest = set(), dict.fromkeys(whole, 0)
-    for chunk in (chunk for path in files if whole for chunk in _chunks(path, whole)):
+    for chunk in (chunk for path in files if whole for chunk in chunks(path, whole)):
         for name in whole:
             if chunk[name].null_count and name not in request.labels:
                 missing.add(name)
@@ -112,7 +112,7 @@ def _convert(column: pa.ChunkedArray, kind: pa.DataType, name: str, path: Path) 
         raise DataError(f"{path}: column {name!r} cannot be read as {kind}: {error}") from error
 
 
-def _chunks(path: Path, names: list[str]) -> Iterator[pa.Table]:
+def chunks(path: Path, names: list[str]) -> Iterator[pa.Table]:
     with _opened(path) as file:
         stored = file.schema_arrow.names
         spelling = {name: stored[place] for name, place in locate(names, stored, path).items()}

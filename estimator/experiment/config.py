@@ -1,5 +1,6 @@
 """A config file: its sections, and the Experiment that they describe."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveInt
 
 from estimator.data import InputFn
+from estimator.errors import NotFittedError
 from estimator.estimator import Estimator
-from estimator.experiment import annotations, checks, document, names, plan, resolved
+from estimator.experiment import annotations, checks, document, names, plan, reading, record_inputs, resolved
 from estimator.experiment.experiment import Experiment
 from estimator.experiment.plan import Block
 from estimator.metrics import Metric, PerExample, resolve
@@ -20,6 +22,9 @@ from monitors import BaseMonitor, ProgressBar, ValidationMonitor
 __all__ = ["Config"]
 
 _TRAINING_INPUT = {"shuffle": True, "num_epochs": None}
+# The options that also hold for a file to predict on. Skipping a row there would put the predictions out of line.
+_READING = ["label", "batch_size", "columns", "types"]
+_READING += ["names", "delimiter", "decimal", "encoding", "skip_rows", "na_values"]
 
 
 @dataclasses.dataclass
@@ -35,6 +40,12 @@ class _Eval:
     metrics: Sequence[str] | Mapping[str, Metric | str | PerExample] | None = None
 
 
+@dataclasses.dataclass
+class _Export:
+    export_dir: Path | None = None
+    exports_to_keep: PositiveInt | None = 5
+
+
 @dataclasses.dataclass(kw_only=True)
 class _File:
     model_dir: Path
@@ -43,6 +54,7 @@ class _File:
     train: _Train | None = None
     eval: _Eval | None = None
     monitors: list[BaseMonitor] | None = None
+    export: _Export | None = None
 
 
 class Config:
@@ -74,47 +86,70 @@ class Config:
                 f"{block.name.node.value} must take the argument `config`, or **kwargs, and pass it on to Estimator: "
                 "that is how it gets model_dir and run_config."
             )
-        return block.build(config=config.replace(model_dir=self.model_dir))
+        model = block.build(config=config.replace(model_dir=self.model_dir))
+        if like := self._example_input():
+            kept = _READING if like.factory in names.TABLES.values() else ["label"]
+            model._reading = {name: plan.build(like.arguments[name]) for name in kept if name in like.arguments}
+        return model
 
     def experiment(self, *, training: bool = True) -> Experiment:
         """Builds the experiment. Without `training`, only the `eval` section's files have to exist."""
         self._require("train" if training else "eval")
         train = self._sections["train"].build() if training else _Train(None)
-        evaluation = self._sections["eval"].build() if "eval" in self._sections else _Eval(None)
+        model, evaluation = self.estimator(), _Eval(None)
+        trained = self._trained_types(model, train.input_fn)
         if "eval" in self._sections:
+            evaluation = self._sections["eval"].build(input_fn=_read_alike(self._input("eval"), trained))
             self._check_eval(evaluation)
         return Experiment(
-            self.estimator(),
+            model,
             train.input_fn,
             evaluation.input_fn,
             eval_metrics=evaluation.metrics,
             train_steps=train.max_steps,
             eval_steps=evaluation.steps,
-            train_monitors=self._monitors(evaluation) if training else (),
+            train_monitors=self._monitors(evaluation, trained) if training else (),
+            **self.export_options(),
         )
 
-    def prediction_input(self, path: Path) -> InputFn:
-        """Returns one ordered pass over `path`, read with the options of eval.input, or else of train.input."""
-        like = next((self._input(section) for section in ("eval", "train") if section in self._sections), None)
-        reader = names.INPUTS["parquet" if path.suffix.lower() in (".parquet", ".pq") else "csv"]
-        if like and like.factory not in names.INPUTS.values() and "path" in like.arguments:
-            return like.build(path=path if isinstance(plan.build(like.arguments["path"]), Path) else str(path))
-        options = plan.build(like.arguments) if like and like.factory is reader else {}
-        label = (like.arguments.get("label") if like else None) or []
-        labels = {name.casefold() for name in ([label] if isinstance(label, str) else label)}
+    def export_options(self, *, required: bool = False) -> dict[str, Any]:
+        """Returns the `export` section as arguments. If there is none, they are empty unless `required`."""
+        if "export" not in self._sections and not required:
+            return {}
+        section = self._sections["export"].build() if "export" in self._sections else _Export()
+        return dataclasses.asdict(section) | {"export_dir": section.export_dir or Path(self.model_dir, "export")}
 
-        def without_labels(columns: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: value for name, value in columns.items() if name.casefold() not in labels}
+    def own_input(self, path: Path) -> InputFn | None:
+        """Returns an input over `path`, if the config's reads records, or is the user's own and has a `path`."""
+        for block in (self._input(section) for section in ("eval", "train") if section in self._sections):
+            if record_inputs.can_read(block.factory, path):
+                return block.build(**record_inputs.for_prediction(path, plan.build(block.arguments)))
+        like = self._example_input()
+        if not like or like.factory in names.INPUTS.values() or "path" not in like.arguments:
+            return None
+        return like.build(path=path if isinstance(plan.build(like.arguments["path"]), Path) else str(path))
 
-        if isinstance(options.get("types"), dict):
-            options["types"] = without_labels(options["types"])
-        # No row may be skipped, or the predictions would no longer line up with the file.
-        options |= {"path": path, "label": None, "shuffle": False, "num_epochs": 1, "skip_bad_rows": False}
-        return reader(**options).map(lambda features, _: (without_labels(features), None))
+    def _example_input(self) -> Block | None:
+        """Returns the input whose options serve for new files."""
+        return next((self._input(section) for section in ("eval", "train") if section in self._sections), None)
 
-    def _monitors(self, evaluation: _Eval) -> list[BaseMonitor]:
+    def _trained_types(self, model: Estimator, train_input: Any) -> dict[str, Any]:
+        """Returns the columns' types in training, from its table or else from the model's checkpoint."""
+        if train_input is not None:
+            block = self._input("train")
+            is_table = block.factory in names.TABLES.values()
+            return reading.types_in(train_input, block.arguments.get("label")) if is_table else {}
+        with contextlib.suppress(NotFittedError):  # The evaluation will say so.
+            model._weights.restore_state(model._weights.checkpoint(), list)
+            label, classes = model._reading.get("label"), model._classes()
+            if isinstance(label, str) and classes and isinstance(classes[0], str):
+                return model._input_types() | {label: "string"}
+            return model._input_types()
+        return {}
+
+    def _monitors(self, evaluation: _Eval, trained: Mapping[str, Any]) -> list[BaseMonitor]:
         blocks: list[Block] = self._sections.get("monitors", [])
-        built = [block.build(**self._from_eval(block, evaluation)) for block in blocks]
+        built = [block.build(**self._from_eval(block, evaluation, trained)) for block in blocks]
         for block, monitor in zip(blocks, built, strict=True):
             with block.blamed():
                 monitor.check_peers(built)
@@ -122,7 +157,7 @@ class Config:
             built.append(ProgressBar())
         return [*built, resolved.KeepConfig(self.to_yaml())]
 
-    def _from_eval(self, block: Block, evaluation: _Eval) -> dict[str, Any]:
+    def _from_eval(self, block: Block, evaluation: _Eval, trained: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what a ValidationMonitor takes from the `eval` section because it does not give its own."""
         if ValidationMonitor not in getattr(block.factory, "__mro__", ()):
             return {}
@@ -136,7 +171,9 @@ class Config:
         with block.blamed():
             resolve(plan.build(block.arguments.get("metrics")))
         parameters, _ = annotations.parameters(block.factory)
-        return {key: value for key, value in shared.items() if key in parameters and block.arguments.get(key) is None}
+        shared = {key: value for key, value in shared.items() if key in parameters and block.arguments.get(key) is None}
+        own = block.arguments.get("input_fn")
+        return shared | ({"input_fn": _read_alike(own, trained)} if own else {})
 
     def _check_eval(self, evaluation: _Eval) -> None:
         """Finds now what the final evaluation would find only after all the training."""
@@ -157,3 +194,22 @@ def _refuse_endless(batches: Block, steps: int | None, limit: str) -> None:
         raise batches.node.error(
             f"With num_epochs: null this input never ends, nor would its evaluation. Remove that, or set {limit}."
         )
+
+
+def _read_alike(batches: Block, trained: Mapping[str, Any]) -> InputFn:
+    if not trained or batches.factory not in names.TABLES.values():
+        return batches.build()
+    return reading.read_alike(batches.build, plan.build(batches.arguments), trained)
+
+
+def csv_options(assignments: Sequence[str]) -> dict[str, Any]:
+    """Checks and returns `key=value` options of `read_csv`."""
+    root = document.Node({}, (), "the command line", Path.cwd())
+    for assignment in assignments:
+        document.override(root, assignment)
+    assert isinstance(root.value, dict)
+    parameters, _ = annotations.parameters(names.INPUTS["csv"])
+    for name, node in root.value.items():
+        if name not in _READING:
+            raise node.error(f"An export takes only options for reading CSV. {document.suggest(name, _READING)}")
+    return {name: plan.build(checks.check(node, parameters[name].annotation)) for name, node in root.value.items()}

@@ -2,19 +2,21 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from estimator import charts, export, storage
 from estimator.checkpoints import RunRecord, directory, latest_checkpoint, pinned_checkpoints
 from estimator.data import InputFn, open_cursor
-from estimator.errors import CheckpointError, ConfigError
+from estimator.errors import CheckpointError, ConfigError, EstimatorError
 from estimator.estimator import Estimator, check_counts
 from estimator.metrics import resolve as resolve_metrics
 from estimator.settings import settings_of
 from estimator.storage import PathArg
-from monitors import BaseMonitor, ValidationMonitor
+from monitors import BaseMonitor, ExportMonitor, ValidationMonitor
 
 _FINAL = "one_pass"
 
@@ -32,6 +34,7 @@ class Experiment:
         eval_delay_secs: How long `evaluate` and `continuous_eval` wait before they start.
         continuous_eval_throttle_secs: The least time between two rounds of `continuous_eval`.
         min_eval_frequency: Steps between validations on `eval_input_fn` in `train_and_evaluate`. None or 0: none.
+        export_dir: Where `train_and_evaluate` exports the weights that it has evaluated, keeping `exports_to_keep`.
     """
 
     def __init__(
@@ -47,6 +50,8 @@ class Experiment:
         eval_delay_secs: float = 0,
         continuous_eval_throttle_secs: float = 60,
         min_eval_frequency: int | None = None,
+        export_dir: PathArg | None = None,
+        exports_to_keep: int | None = 5,
     ) -> None:
         if not isinstance(estimator, Estimator):
             raise ConfigError(f"Experiment needs an Estimator, not {estimator!r}.")
@@ -57,6 +62,9 @@ class Experiment:
         self.train_monitors = list(train_monitors or ())
         self.eval_delay_secs, self.continuous_eval_throttle_secs = eval_delay_secs, continuous_eval_throttle_secs
         self.min_eval_frequency = min_eval_frequency
+        self.export_dir = None if export_dir is None else storage.resolve(export_dir)
+        self.exports_to_keep = exports_to_keep
+        self._check_exports()
 
     def train(self, delay_secs: float | None = None) -> Estimator:
         time.sleep(delay_secs or 0)
@@ -72,7 +80,7 @@ class Experiment:
     def train_and_evaluate(self) -> tuple[Metrics, list[Path]]:
         """Trains, evaluates like `evaluate`, and returns the metrics and the exports. A rerun does what is missing.
 
-        The metrics are empty if there is no `eval_input_fn`, or if training diverged.
+        The metrics are empty if there is no `eval_input_fn`, or if training diverged. Then nothing is exported either.
         """
         monitors = list(self.train_monitors)
         if self.min_eval_frequency:
@@ -86,9 +94,10 @@ class Experiment:
             )
         identity = self._eval_identity() if self.eval_input_fn is not None else None
         outcome = self._fit(monitors).outcome
-        if self.eval_input_fn is None or (outcome and outcome.diverged):
+        if outcome and outcome.diverged:
             return {}, []
-        return self._evaluate_once(identity), []
+        metrics = {} if self.eval_input_fn is None else self._evaluate_once(identity)
+        return metrics, [self._export_once(self.export_dir)] if self.export_dir else []
 
     def continuous_eval(
         self,
@@ -143,10 +152,7 @@ class Experiment:
         """Makes the final evaluation, unless the same weights, data and metrics have had it already."""
         model_dir = self.estimator.model_dir
         checkpoint, record = choose_checkpoint(model_dir), RunRecord(model_dir)
-        newest = next((manifest for _, manifest in directory.manifests(model_dir)), None)
-        key = {
-            "weights": newest and [newest.step, newest.pins, newest.files],
-            "model": settings_of(self.estimator),
+        key = self._model_key() | {
             "input": [identity, self.eval_steps],
             "metrics": {name: [type(m).__name__, settings_of(m)] for name, m in self.eval_metrics.items()},
         }
@@ -154,11 +160,45 @@ class Experiment:
         is_rerun = identity is not None and outcome is not None and not outcome.steps_run
         if not is_rerun or (metrics := record.done("evaluation", key)) is None:
             metrics = self._evaluate(_FINAL, checkpoint)
-            try:
-                record.mark_done("evaluation", key, metrics)
-            except OSError as error:
-                raise CheckpointError(f"Cannot write to the model_dir {model_dir}: {error}") from error
-        return metrics
+            self._mark_done(charts.CONFUSION, key, charts.charts_of(metrics).get(charts.CONFUSION))
+            self._mark_done("evaluation", key, metrics)
+            return metrics
+        results = charts.Results(metrics)
+        results.charts = {charts.CONFUSION: record.done(charts.CONFUSION, key)}
+        return results
+
+    def _export_once(self, export_dir: Path) -> Path:
+        """Exports, unless this run's export is there already, even if others have come after it."""
+        model_dir = self.estimator.model_dir
+        key = self._model_key() | {"to": [os.path.relpath(export_dir, model_dir), self.exports_to_keep]}
+        if noted := RunRecord(model_dir).done("export", key):
+            with contextlib.suppress(EstimatorError):
+                if export.read(export_dir / noted["name"]).manifest.files == noted["files"]:
+                    return export_dir / noted["name"]
+        best = best_pin(model_dir)
+        folder = self.estimator.export(export_dir, checkpoint_path=best, exports_to_keep=self.exports_to_keep)
+        self._mark_done("export", key, {"name": folder.name, "files": export.read(folder).manifest.files})
+        return folder
+
+    def _check_exports(self) -> None:
+        """Finds now what an export would find only after training."""
+        check_counts(1, exports_to_keep=self.exports_to_keep)
+        folders = [storage.resolve(each.export_dir) for each in self.train_monitors if isinstance(each, ExportMonitor)]
+        folders += [self.export_dir] if self.export_dir else []
+        for folder in folders:
+            export.check_folder(folder, self.estimator.model_dir)
+            if folders.count(folder) > 1:
+                raise ConfigError(f"Two exporters would take turns in {folder}. Give each an export_dir of its own.")
+
+    def _model_key(self) -> dict[str, Any]:
+        newest = next((manifest for _, manifest in directory.manifests(self.estimator.model_dir)), None)
+        return {"weights": newest and [newest.step, newest.pins, newest.files], "model": settings_of(self.estimator)}
+
+    def _mark_done(self, action: str, key: Any, result: Any) -> None:
+        try:
+            RunRecord(self.estimator.model_dir).mark_done(action, key, result)
+        except OSError as error:
+            raise CheckpointError(f"Cannot write to the model_dir {self.estimator.model_dir}: {error}") from error
 
     def _eval_identity(self) -> str | None:
         """Opens the evaluation input, so that one which cannot serve is refused before training and not after."""

@@ -150,7 +150,7 @@ def test_a_resolved_config_that_we_did_not_write_is_kept(run):
         (("evaluate", "experiment.yaml"), 2, "checkpoint"),
         (("inspect", "nowhere"), 2, "no run"),
         (("predict", "experiment.yaml", "--input", "test.csv", "--output", "test.csv"), 2, "replace the input"),
-        (("predict", "experiment.yaml", "--input", "test.csv", "--output", "out.xlsx"), 2, ".csv or .jsonl"),
+        (("predict", "experiment.yaml", "--input", "test.csv", "--output", "out.xlsx"), 2, ".parquet or .jsonl"),
     ],
 )
 def test_a_failure_has_its_status_and_a_message(run, words, status, message):

@@ -1,0 +1,89 @@
+"""Writes tables to CSV, Parquet or JSON lines, one at a time."""
+
+import contextlib
+import csv
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from estimator import storage
+from estimator.errors import ConfigError, EstimatorError
+
+_NUMBER = re.compile(r" *-[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)? *")
+
+
+def write(path: Path, tables: Iterable[pa.Table]) -> None:
+    """Writes in the format of the path's suffix. The file takes the place of `path` only once it is complete."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}{storage.TEMPORARY_SUFFIX}")
+    try:
+        WRITERS[path.suffix.lower()](temporary, tables)
+        storage.sync(temporary)
+        os.replace(temporary, path)
+    except OSError as error:
+        raise EstimatorError(f"{path} was not written: {error}") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _write_csv(path: Path, tables: Iterable[pa.Table]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        for number, table in enumerate(_alike(tables)):
+            if not number:
+                writer.writerow(map(_as_text, table.column_names))
+            writer.writerows(zip(*map(_cells, table.columns), strict=True))
+
+
+def _write_parquet(path: Path, tables: Iterable[pa.Table]) -> None:
+    with contextlib.ExitStack() as stack:
+        writer = None
+        for table in _alike(tables):
+            writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema))
+            writer.write_table(table)
+
+
+def _write_json_lines(path: Path, tables: Iterable[pa.Table]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for table in tables:
+            file.writelines(json.dumps(_plain(row), default=str) + "\n" for row in table.to_pylist())
+
+
+WRITERS = {".csv": _write_csv, ".parquet": _write_parquet, ".pq": _write_parquet, ".jsonl": _write_json_lines}
+
+
+def _alike(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    schema = None
+    for table in tables:
+        if (schema := schema or table.schema) != table.schema:
+            raise ConfigError("The columns change between batches, which a table cannot hold. Write .jsonl.")
+        yield table
+
+
+def _cells(column: pa.ChunkedArray) -> Iterable[str]:
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        return column.cast(pa.string()).fill_null("").to_pylist()  # The shortest digits that give the number back.
+    return ("" if value is None else _as_text(str(_plain(value))) for value in column.to_pylist())
+
+
+def _as_text(text: str) -> str:
+    """Keeps a spreadsheet from running a cell as a formula. A negative number is none, and stays as it is."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
+    return "'" + text if is_formula or text.startswith(("\t", "\r")) else text
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, float | np.floating) and not math.isfinite(value):
+        return None
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value

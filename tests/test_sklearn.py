@@ -1,0 +1,88 @@
+import pickle
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from estimator import DNNClassifier, DNNRegressor, SKCompat, list_checkpoints
+from estimator.optimizers import Adam
+from tests.helpers import LeastSquares, files_in, make_rows
+
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": "Unlike a weight, a repeated row changes batches and scaling.",
+}
+X, SCORES = make_rows(90)
+LABELS = np.where(SCORES > 0, "up", "down")
+
+
+@pytest.mark.parametrize("kind", [DNNClassifier, DNNRegressor])
+def test_it_passes_the_checks_of_scikit_learn(kind):
+    wrapped = SKCompat(kind([16], optimizer=Adam(0.1)), max_steps=30, batch_size=None)
+
+    results = check_estimator(wrapped, expected_failed_checks=EXPECTED_FAILURES, on_fail=None, on_skip=None)
+
+    assert {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"} == {}
+    assert {result["check_name"] for result in results if result["status"] == "xfail"} == set(EXPECTED_FAILURES)
+
+
+def test_a_grid_search_over_a_pipeline_varies_the_model_and_leaves_no_folder(tmp_path, monkeypatch):
+    pipeline = make_pipeline(StandardScaler(), SKCompat(DNNClassifier([4]), max_steps=40, random_state=0))
+    grid = {"skcompat__estimator__hidden_units": [[8]], "skcompat__estimator__optimizer": [Adam(1e-9), Adam(0.05)]}
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    search = GridSearchCV(pipeline, grid, cv=2, error_score="raise").fit(X, LABELS)
+
+    assert search.best_params_["skcompat__estimator__optimizer"] == Adam(0.05)
+    assert search.best_estimator_[-1].estimator.hidden_units == [8]
+    assert search.score(X, LABELS) > 0.9
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_each_fit_starts_afresh_and_leaves_the_model_dir_as_it_was(tmp_path):
+    model = DNNClassifier([4], model_dir=tmp_path).fit(X, LABELS, max_steps=3)
+    before, wrapped = files_in(tmp_path), SKCompat(model, max_steps=20, random_state=1)
+
+    once = clone(wrapped).fit(X, LABELS).predict_proba(X)
+    again = wrapped.fit(X[:, :2], SCORES > 1).fit(X, LABELS).predict_proba(X)
+
+    np.testing.assert_array_equal(once, again)
+    assert before.items() <= files_in(tmp_path).items()
+    assert [len(list_checkpoints(run)) for run in tmp_path.glob("fit-*")] == [1, 1, 1]
+
+
+def test_a_pickle_of_a_model_on_a_table_predicts_the_same_in_another_process():
+    table = pd.DataFrame(X, columns=["a", "b", "c"]).assign(kind=LABELS)
+    wrapped = SKCompat(DNNRegressor([4]), max_steps=10).fit(table, SCORES)
+    code = "import pickle, sys; model, x = pickle.load(sys.stdin.buffer); print(model.predict(x).tolist())"
+
+    expected = wrapped.predict(table).tolist()
+    done = subprocess.run([sys.executable, "-c", code], input=pickle.dumps((wrapped, table)), capture_output=True)
+
+    assert done.stdout.decode().strip() == str(expected), done.stderr.decode()
+
+
+def test_a_model_of_ones_own_has_to_name_its_task():
+    model = LeastSquares(optimizer=Adam(0.1))
+
+    with pytest.raises(ValueError, match="task must be 'classification' or 'regression'"):
+        SKCompat(model).fit(X, SCORES)
+    assert SKCompat(model, max_steps=100, task="regression").fit(X, SCORES).score(X, SCORES) > 0.95
+
+
+def test_a_misspelt_parameter_is_refused():
+    with pytest.raises(ValueError, match="no argument 'hidden'"):
+        SKCompat(DNNClassifier([4])).set_params(estimator__hidden=[2])
+
+
+def test_importing_the_package_does_not_import_scikit_learn():
+    code = "import sys; from estimator import *; sys.exit('sklearn' in sys.modules)"
+
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
