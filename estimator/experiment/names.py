@@ -14,6 +14,7 @@ from typing import Any
 
 import monitors
 from estimator import canned, data, feature_column, metrics, optimizers, schedules
+from estimator.experiment import record_inputs
 from estimator.experiment.document import Node, suggest
 
 _REFERENCE = re.compile(r"(?P<source>.+\.py|[\w.]+):(?P<name>[^\W\d]\w*)")
@@ -24,7 +25,8 @@ def _classes(*modules: ModuleType) -> dict[str, Any]:
     return {name: cls for name, cls in members.items() if inspect.isclass(cls) and not inspect.isabstract(cls)}
 
 
-INPUTS: dict[str, Any] = {"csv": data.read_csv, "parquet": data.read_parquet}
+TABLES: dict[str, Any] = {"csv": data.read_csv, "parquet": data.read_parquet}
+INPUTS: dict[str, Any] = TABLES | {"tfrecord": record_inputs.tfrecord, "text": record_inputs.text}
 OBJECTS: dict[str, Any] = _classes(canned, feature_column, optimizers, schedules, metrics, monitors)
 
 
