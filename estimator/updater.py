@@ -17,8 +17,9 @@ __all__ = ["Chunk", "Gradients", "SparseRows", "Updater"]
 
 logger = logging.getLogger(__name__)
 
-# A rule makes a dozen passes over five arrays. In pieces of this size, all passes but the first stay in the L2 cache.
-_CHUNK_BYTES = 128 * 1024
+# A rule makes a dozen passes over five arrays. In pieces of this size, all passes but the first stay in the cache.
+# Smaller pieces lose more to NumPy's cost per call than they gain.
+_CHUNK_BYTES = 512 * 1024
 _CACHE_LINE = 64
 
 # Where a gradient stays zero, as for a dead ReLU, moments decay into denormal numbers, on which arithmetic is many

@@ -20,26 +20,26 @@ Variables = Mapping[str, Any]
 
 class _Activation(NamedTuple):
     formula: Callable[[Any], Any]
-    in_place: Callable[[np.ndarray], object]
-    slope: Callable[[np.ndarray, np.ndarray], object]  # Writes the derivative, given the activation's output.
+    in_place: Callable[[np.ndarray, np.ndarray], None]  # Overwrites its input, and writes the derivative.
+
+
+def _relu(x: np.ndarray, slope: np.ndarray) -> None:
+    x *= np.greater(x, 0, out=slope)  # `maximum` with a scalar is four times slower than this product.
+
+
+def _tanh(x: np.ndarray, slope: np.ndarray) -> None:
+    np.subtract(1, np.square(np.tanh(x, out=x), out=slope), out=slope)
+
+
+def _sigmoid(x: np.ndarray, slope: np.ndarray) -> None:
+    np.copyto(x, sigmoid(x))
+    np.multiply(x, np.subtract(1, x, out=slope), out=slope)
 
 
 _ACTIVATIONS = {
-    "relu": _Activation(
-        lambda x: x * (x > 0),  # Unlike `maximum`, whose slope autograd takes to be a half at 0.
-        lambda x: np.maximum(x, 0, out=x),
-        lambda y, out: np.greater(y, 0, out=out),
-    ),
-    "tanh": _Activation(
-        lambda x: numpy_for(x).tanh(x),
-        lambda x: np.tanh(x, out=x),
-        lambda y, out: np.subtract(1, np.square(y, out=out), out=out),
-    ),
-    "sigmoid": _Activation(
-        sigmoid,
-        lambda x: np.copyto(x, sigmoid(x)),
-        lambda y, out: np.multiply(y, np.subtract(1, y, out=out), out=out),
-    ),
+    "relu": _Activation(lambda x: x * (x > 0), _relu),  # Not `maximum`, whose slope autograd takes to be a half at 0.
+    "tanh": _Activation(lambda x: numpy_for(x).tanh(x), _tanh),
+    "sigmoid": _Activation(sigmoid, _sigmoid),
 }
 
 
@@ -102,8 +102,7 @@ class Network:
             x = np.matmul(x, variables[weights], out=output)
             x += variables[biases]
             if output is not self._buffers[-1].output:
-                self._activation.in_place(x)
-                self._activation.slope(x, slope)
+                self._activation.in_place(x, slope)
                 if self._dropout and context.training:
                     x *= self._draw_mask(context, mask)
                     slope *= mask
