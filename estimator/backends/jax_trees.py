@@ -1,0 +1,203 @@
+"""Pytrees as named arrays, and the way of arrays and batches between the host and jit."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimator.batch_faults import MissingFeatureError
+from estimator.data import SparseTensor
+from estimator.errors import ConfigError, DataError
+
+Arrays = dict[str, jax.Array]
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+_PLAIN_KEYS = (jax.tree_util.DictKey, jax.tree_util.SequenceKey)
+
+
+def path_name(path: Sequence[Any]) -> str:
+    """Spells a key path as `layers/0/weight`."""
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def owned(value: Any) -> jax.Array:
+    """Returns a copy on the device, which is safe to donate. Its type is not weak, as that would cost a compilation."""
+    if isinstance(value, jax.Array) and is_key(value):
+        return value.copy()
+    # On the CPU, JAX may adopt NumPy's memory, so the copy is made first.
+    array = jnp.asarray(value.copy() if isinstance(value, _ARRAYS) else value)
+    return array.astype(array.dtype)
+
+
+def stored(array: jax.Array) -> np.ndarray:
+    """Returns an array as a checkpoint holds it."""
+    return np.asarray(jax.random.key_data(array) if is_key(array) else array)
+
+
+def restored(value: np.ndarray, like: jax.Array) -> jax.Array:
+    """Undoes `stored`."""
+    if is_key(like):
+        return jax.random.wrap_key_data(owned(value), impl=jax.random.key_impl(like))
+    return jnp.asarray(np.array(value, like.dtype))
+
+
+def readable(array: jax.Array) -> np.ndarray:
+    """Returns a result on the host, in a type that NumPy and metrics can compute with."""
+    value = stored(array)
+    return value.astype(np.float32) if value.dtype == jnp.bfloat16 else value.copy()
+
+
+def check_storable(name: str, array: jax.Array) -> None:
+    if not (is_key(array) or array.dtype == jnp.bfloat16 or array.dtype.type.__module__ == "numpy") or (
+        jnp.issubdtype(array.dtype, jnp.complexfloating)
+    ):
+        raise ConfigError(
+            f"Variable {name!r} has dtype {array.dtype}, which a checkpoint cannot hold. "
+            "Keep it in real numbers of 16 bits or more, and convert it in `forward`."
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Structure:
+    """All of a pytree but its arrays. Those travel in flat dicts, which jit reads far faster than a model's classes."""
+
+    treedef: Any
+    names: list[str | None]  # One for each leaf. None marks a constant, such as an activation function.
+    constants: list[Any]
+
+    @classmethod
+    def split(cls, tree: Any) -> tuple["Structure", Arrays, Arrays]:
+        """Returns the structure, and copies of the arrays that are trained and of those that are not."""
+        names: list[str | None] = []
+        constants: list[Any] = []
+        trained: Arrays = {}
+        untrained: Arrays = {}
+        tied: dict[int, str] = {}
+        for path, leaf, box in _leaves(tree):
+            # In a plain dict or list a float is a weight. In a module it is a setting, such as a dropout rate.
+            is_weight = isinstance(leaf, float) and all(isinstance(key, _PLAIN_KEYS) for key in path)
+            name = (path_name(path) or "variable") if is_weight or isinstance(leaf, _ARRAYS) else None
+            constants.append(None if name else leaf)
+            names.append(tied.setdefault(id(box), name) if name and box is not None else name)
+            if name is None or names[-1] != name:
+                continue
+            if name in trained or name in untrained:
+                raise ConfigError(f"Two leaves of the variables are both named {name!r}. Rename one.")
+            array = owned(leaf)
+            check_storable(name, array)
+            is_parameter = box is None or isinstance(box, sys.modules["flax.nnx"].Param)
+            (trained if is_parameter and jnp.issubdtype(array.dtype, jnp.floating) else untrained)[name] = array
+        return cls(jax.tree.structure(tree), names, constants), trained, untrained
+
+    def join(self, arrays: Mapping[str, Any]) -> Any:
+        pairs = zip(self.names, self.constants, strict=True)
+        return self.treedef.unflatten([arrays[name] if name else constant for name, constant in pairs])
+
+    def only(self, arrays: Mapping[str, Any]) -> Any:
+        """Returns the tree with each of these arrays once, and None for every other leaf: what an optimizer sees."""
+        left: dict[Any, Any] = dict(arrays)
+        return self.treedef.unflatten([left.pop(name, None) for name in self.names])
+
+    def changes(self, tree: Any, before: Arrays) -> Arrays:
+        """Returns `before`, with what has been assigned in place to the joined `tree`, as Flax NNX layers do."""
+        aliases = dict(zip(self._paths, self.names, strict=True))
+        after = dict(before)
+        for path, leaf, _ in _leaves(tree):
+            if (name := aliases.get(path_name(path))) in before and leaf is not before[name]:
+                after[name] = leaf
+        return after
+
+    @property
+    def _paths(self) -> list[str]:
+        return [path_name(path) for path, _, _ in _leaves(self.treedef.unflatten(range(len(self.names))))]
+
+
+def _leaves(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
+    """Yields each leaf with its path, and with the Flax NNX Variable that holds it and nothing else, if one does."""
+    boxes = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, boxes)):
+        inner = jax.tree.leaves_with_path(node)
+        if isinstance(node, boxes) and len(inner) == 1:
+            yield path, inner[0][1], node
+        else:
+            yield from ((path + rest, leaf, None) for rest, leaf in inner)
+
+
+def conform(new: Any, old: Any, owner: str) -> Any:
+    """Returns `new` in the dtypes of `old`, so that the next step's arguments are like this one's."""
+    if jax.tree.structure(new) != jax.tree.structure(old):
+        before, after = ([path_name(path) for path, _ in jax.tree.leaves_with_path(tree)] for tree in (old, new))
+        raise ConfigError(
+            f"{owner} must keep the structure that `build` gave it, but went from {before} to {after}. "
+            "Create every entry in `build`."
+        )
+
+    def cast(path: Any, value: Any, like: jax.Array) -> jax.Array:
+        value = value if isinstance(value, jax.Array) else jnp.asarray(value)
+        truncated = jnp.issubdtype(value.dtype, jnp.floating) and not jnp.issubdtype(like.dtype, jnp.floating)
+        if value.shape != like.shape or truncated:
+            raise ConfigError(
+                f"{owner}: {path_name(path)!r} was built as {like.dtype} {like.shape}, but a step makes it "
+                f"{value.dtype} {value.shape}. Build it with the shape and kind of number that it will have."
+            )
+        return value if is_key(like) else value.astype(like.dtype)
+
+    return jax.tree.map_with_path(cast, new, old)
+
+
+class Columns(dict[str, Any]):
+    """Features or labels as they enter jit. Unlike a dict they keep their order, and know what had to stay outside."""
+
+    outside: tuple[str, ...] = ()
+
+    def __missing__(self, name: str) -> Any:
+        if name in self.outside:
+            raise MissingFeatureError(
+                f"The model reads {name!r}, but only dense arrays of numbers can enter JAX, and it is not one. "
+                "Convert it in the model's `transform`, which runs on the host."
+            )
+        known = ", ".join(map(str, [*self, *self.outside]))
+        raise MissingFeatureError(f"The model reads the feature {name!r}, but the input has: {known}.")
+
+
+def _columns(names: tuple[Sequence[str], tuple[str, ...]], values: Any) -> Columns:
+    columns = Columns(zip(names[0], values, strict=True))
+    columns.outside = names[1]
+    return columns
+
+
+jax.tree_util.register_pytree_node(Columns, lambda part: (part.values(), (tuple(part), part.outside)), _columns)
+
+
+def for_jit(part: Any, *, copy: bool = False) -> Any:
+    """Returns features or labels without the named entries that jit cannot take, such as text."""
+    if part is None or isinstance(part, jax.Array):
+        return part
+    if isinstance(part, tuple):
+        return tuple(for_jit(item, copy=copy) for item in part)
+    if isinstance(part, dict | Mapping):
+        columns = Columns()
+        for name, value in part.items():
+            try:
+                columns[name] = for_jit(value, copy=copy)
+            except DataError:
+                columns.outside += (name,)
+        return columns
+    try:
+        array = None if isinstance(part, SparseTensor) else np.array(part) if copy else np.asarray(part)
+    except ValueError:  # Rows of unequal length.
+        array = None
+    if array is None or not (array.dtype.kind in "biufc" or array.dtype == jnp.bfloat16):
+        raise DataError(
+            "The labels are not a dense array of numbers, and nothing else can enter JAX. "
+            "Convert them in the model's `transform`, which runs on the host."
+        )
+    return array
