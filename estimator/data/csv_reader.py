@@ -1,9 +1,11 @@
 """Gives the cells of CSV files their types.
 
 The files are read twice. The first pass sees every cell before it settles each column's type and the decimal mark,
-so neither can change halfway. The second converts.
+so neither can change halfway. The second converts. Regular expressions say what a number is, but they are slow, so
+both passes first try pyarrow's cast on cells that have nothing in them but digits, signs and one kind of mark.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -23,6 +25,7 @@ _MISSING_NUMBER = ("na", "n/a", "n.a.", "nan", "-nan", "null", "none", "-", "--"
 
 _SIGN = "[-+\u2212]?"
 _SPACERS = " '\u00a0\u202f\u2019"
+_PLAIN = b"0123456789+-eE"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -55,6 +58,9 @@ class _Cleaner:
         self._labels, self._label_suffix = request.labels, label_suffix
         self._missing = pa.array(["", *(_MISSING if na_values is None else map(str, na_values))])
         self._missing_number = pa.array(_MISSING_NUMBER if na_values is None else [], pa.string())
+        spellings = self._missing.to_pylist() + self._missing_number.to_pylist()
+        self._longest_plain = max(len(each) for each in spellings if _is_plain(pa.array([each]), ".,"))
+        self._any_missing = pa.array(spellings)
 
     def text(self, name: str, cells: pa.Array) -> pa.Array:
         """Returns the cells without the spaces round them, and null for missing ones."""
@@ -67,6 +73,9 @@ class _Cleaner:
         return _without(cells, pc.is_in(cells, self._missing))
 
     def number(self, name: str, cells: pa.Array) -> pa.Array:
+        if _is_plain(cells, ".,") and not (self._label_suffix and name in self._labels):
+            may_be_missing = _any(pc.less_equal(pc.binary_length(cells), self._longest_plain))
+            return _without(cells, pc.is_in(cells, self._any_missing)) if may_be_missing else cells
         cells = self.text(name, cells)
         return _without(cells, pc.is_in(pc.ascii_lower(cells), self._missing_number))
 
@@ -92,8 +101,9 @@ class _Survey:
         lengths = pc.binary_length(digits).to_numpy()
         self.padded |= bool((_mask(pc.starts_with(digits, "0")) & (lengths > 1)).any())
         self.largest = max([self.largest, *(int(cell[:20]) for cell in digits.filter(lengths > 15).to_pylist())])
-        numbers = whole
-        if len(digits) + cells.null_count < len(cells):
+        if len(digits) + cells.null_count == len(cells) or self._is_more_of_the_same(cells):
+            numbers = _mask(cells.is_valid())
+        else:
             point, comma = (_mask(pc.match_substring_regex(cells, _NUMBER[mark])) for mark in ".,")
             numbers = point | comma | _mask(pc.match_substring_regex(cells, _DECORATED))
             for mark, valid in ((".", point), (",", comma)):
@@ -107,6 +117,10 @@ class _Survey:
                     self.marks[mark] = _Chunk(chunk.file, chunk.numbers, {name: chunk.columns[name]}), where
         self.numbers += int(numbers.sum())
         self.words += len(cells) - cells.null_count - int(numbers.sum())
+
+    def _is_more_of_the_same(self, cells: pa.Array) -> bool:
+        """Whether all are numbers with a decimal mark that the column has shown already."""
+        return any(_cast_plain(cells, "float64", mark) is not None for mark in self.fractions & self.marks.keys())
 
     @property
     def is_text(self) -> bool:
@@ -198,8 +212,8 @@ def _not_a_number(name: str, forced: ColumnType | None, decimal: str) -> str:
 
 def _parse(cells: pa.Array, kind: ColumnType, decimal: str) -> pa.Array:
     """Returns the cells as numbers, and null for those that are none."""
-    if not _any(pc.invert(pc.ascii_is_decimal(cells))) and (pc.max(pc.binary_length(cells)).as_py() or 0) < 19:
-        return cells.cast(kind)
+    if (numbers := _cast_plain(cells, kind, decimal)) is not None:
+        return numbers
     cells = _without(cells, pc.invert(pc.match_substring_regex(cells, _NUMBER[decimal])))
     cells = pc.replace_substring_regex(cells, f"^[+]|[{_OTHER_MARK[decimal]}{_SPACERS}]", "")
     cells = pc.replace_substring(pc.replace_substring(cells, decimal, "."), "\u2212", "-")
@@ -209,6 +223,20 @@ def _parse(cells: pa.Array, kind: ColumnType, decimal: str) -> pa.Array:
     wide = _without(cells, pc.invert(pc.match_substring_regex(cells, r"^-?\d{1,19}$"))).cast(pa.decimal128(19))
     too_large = pc.greater(pc.abs(wide), pa.scalar(2**63 - 1).cast(wide.type))
     return _without(wide, too_large).cast(kind)
+
+
+def _cast_plain(cells: pa.Array, kind: ColumnType, decimal: str) -> pa.Array | None:
+    """Returns the cells as numbers if all are spelled as a program would, such as -1.5e3."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        if _is_plain(cells, decimal):
+            return (cells if decimal == "." else pc.replace_substring(cells, decimal, ".")).cast(kind)
+    return None
+
+
+def _is_plain(cells: pa.Array, marks: str) -> bool:
+    """Looks at the bytes of all cells at once. Those may include other cells', which can only give a needless no."""
+    text = cells.buffers()[2]
+    return text is None or not text.to_pybytes().translate(None, _PLAIN + marks.encode())
 
 
 def _without(cells: pa.Array, where: pa.Array) -> pa.Array:

@@ -21,6 +21,8 @@ from estimator.data.files import BadRows
 from estimator.errors import DataError
 
 MAX_ROW_BYTES = 4 << 20
+_BLOCK_BYTES = 256 << 10  # pyarrow reads 32 blocks ahead, so this decides the memory that it takes.
+_CHUNK_BYTES = 4 << 20  # Enough cells in each column, even of a wide table, to make a call of pyarrow worth while.
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
 _TOO_LONG = f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Is a quote left open?"
@@ -83,6 +85,22 @@ class CsvFile:
 
     def cells(self, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
         """Yields the rows that have as many cells as the header. Others go to `bad_rows`, unless they are blank."""
+        with self._lines() as lines:
+            if not any(line.strip() for line in itertools.islice(lines, self.lines_before, None)):
+                return
+        done = 0
+        with self._explained():
+            try:
+                for batch in _joined(self._blocks(_BLOCK_BYTES, bad_rows)):
+                    yield batch
+                    done += len(batch)
+            except pa.ArrowInvalid:  # A row must fit a block. Any other fault will come up again.
+                for batch in self._blocks(MAX_ROW_BYTES, bad_rows):
+                    if done < len(batch):
+                        yield batch[done:]
+                    done = max(0, done - len(batch))
+
+    def _blocks(self, size: int, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
         misfits, may_be_open = 0, False
 
         def on_misfit(row: Any) -> str:
@@ -92,17 +110,14 @@ class CsvFile:
             return "skip"
 
         places = [str(place) for place in range(len(self.header))]
-        with self._lines() as lines:
-            if not any(line.strip() for line in itertools.islice(lines, self.lines_before, None)):
-                return
-        with self._explained(), self._bytes() as stream:
+        with self._bytes() as stream:
             reader = pyarrow.csv.open_csv(
                 stream,
                 pyarrow.csv.ReadOptions(
                     column_names=places,
                     skip_rows=self.lines_before,
                     encoding=self._encoding,
-                    block_size=MAX_ROW_BYTES,
+                    block_size=size,
                     use_threads=False,
                 ),
                 pyarrow.csv.ParseOptions(
@@ -178,6 +193,11 @@ class CsvFile:
                     "cp1252 or utf-16. A compressed file needs a name that ends in .gz, .bz2 or .zst."
                 ) from error
             raise DataError(f"Cannot read {self.path}: {_TOO_LONG if 'straddl' in str(error) else error}") from error
+
+
+def _joined(blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    while some := list(itertools.islice(blocks, _CHUNK_BYTES // _BLOCK_BYTES)):
+        yield from pa.Table.from_batches(some).combine_chunks().to_batches()
 
 
 def _filled_rows(lines: list[str], delimiter: str) -> Iterator[_Row]:

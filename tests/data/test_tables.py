@@ -174,3 +174,24 @@ def test_bad_parquet_is_named(write, tmp_path):
         read_parquet(tmp_path / "t.parquet", label="y")
     with pytest.raises(DataError, match=r"cut\.parquet as Parquet"):
         read_parquet(write((tmp_path / "t.parquet").read_bytes()[:-20], "cut.parquet"))
+
+
+def test_a_long_row_deep_in_a_large_file_loses_and_repeats_no_other(write):
+    notes = ["n" * 100] * 60_000
+    notes[50_000] = "long " * 400_000 + "row"
+    path = write("id,note\nshort\n" + "".join(f"{number},{note}\n" for number, note in enumerate(notes)))
+
+    [(features, _)] = read_csv(path, batch_size=len(notes) + 1, skip_bad_rows=True)
+
+    assert features["id"].tolist() == list(range(len(notes))) and features["note"].tolist() == notes
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_odd_cells_are_still_noticed_after_megabytes_of_plain_numbers(write, mark):
+    start = "size;note\n" + f"-1{mark}5;{'n' * 100}\n" * 50_000
+
+    [(features, _)] = read_csv(write(start + "-999;n\n;n\n2e3;n\n"), batch_size=60_000, na_values=["-999"])
+
+    np.testing.assert_array_equal(features["size"][-4:], [-1.5, np.nan, np.nan, 2000])
+    with pytest.raises(DataError, match="line 50002: column 'size' holds '10-12'"):
+        read_csv(write(start + "10-12;n\n"))
