@@ -120,6 +120,10 @@ class Graph:
         view.global_step = np.array(self.steps_done, np.int64)
         return view
 
+    def blank(self) -> "Graph":
+        """Returns a graph that is set up like this one, and has no variables."""
+        return type(self)(settings=self.settings)
+
     def context(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> Context:
         """Returns the Context of the next step, or of inference. `piece` tells apart the batches of one step."""
         step = self.steps_done + training if step is None else step

@@ -68,10 +68,7 @@ def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
         raise ConfigError(f"{content.path} holds the weights of {name}, but the model is a {type(model).__name__}.")
     export.warn_of_changes(section["settings"], model)
     # The weights that the object may have are neither needed nor always possible to copy.
-    blank: dict[int, Any] = {
-        id(model._weights): None,
-        id(model.graph): type(model.graph)(settings=model.graph.settings),
-    }
+    blank: dict[int, Any] = {id(model._weights): None, id(model.graph): model.graph.blank()}
     return Export(content, copy.deepcopy(model, blank))
 
 

@@ -14,6 +14,7 @@ from estimator.checkpoints.writer import Writer
 from estimator.errors import ConfigError
 from estimator.evaluation import chart
 from estimator.metrics import resolve
+from estimator.steps import Step
 from estimator.summaries import Summaries
 from monitors import BaseMonitor
 from monitors.nan_loss import GUARD
@@ -30,7 +31,7 @@ class RunSession:
     is_chief = True
 
     def __init__(
-        self, model: "Estimator", monitors: Mapping[str, BaseMonitor], summaries: Summaries, writer: Writer
+        self, model: "Estimator", step: Step, monitors: Mapping[str, BaseMonitor], summaries: Summaries, writer: Writer
     ) -> None:
         self.monitors, self.wait_for_saves = monitors, writer.wait
         self.thread = threading.current_thread()
@@ -40,7 +41,7 @@ class RunSession:
         self.stopped_by: dict[str, str] = {}
         self.signum: int | None = None
         self.withheld = self.finished = False
-        self._model, self._graph, self._summaries = model, model.graph, summaries
+        self._model, self._graph, self._step, self._summaries = model, model.graph, step, summaries
         self._names = set(self._graph.names())
         self._seconds: dict[str, float] | None = None
 
@@ -95,8 +96,9 @@ class RunSession:
         return self._seconds
 
     def report(self, name: str | None, metrics: Mapping[str, Any]) -> None:
-        """Charts an evaluation of the live weights and tells every monitor of it."""
+        """Charts an evaluation of the live weights and tells the Step and every monitor of it."""
         chart(self._summaries, name, metrics)
+        self._step.evaluation_end(name, metrics)
         for key, monitor in self.monitors.items():
             if monitor.evaluation_end(self.global_step, name, metrics):
                 self.stop(key)

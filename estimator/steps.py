@@ -42,6 +42,9 @@ class Step:
         """
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, requests=()).")
 
+    def evaluation_end(self, name: str | None, metrics: Mapping[str, Any]) -> None:
+        """Called with each evaluation of the live weights, for an algorithm that reacts to them."""
+
     def state_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint must hold beside the variables and the input's position."""
         return {}

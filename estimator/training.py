@@ -166,7 +166,7 @@ class Training:
         pins = self._checkpoint.manifest.pins if self._checkpoint else {}
         self._checkpoint = None  # Lets go of its files.
         saver = Saver(model, step, self._monitors, self._history, pins, self._writer, summaries)
-        session = RunSession(model, self._monitors, summaries, self._writer)
+        session = RunSession(model, step, self._monitors, summaries, self._writer)
         for monitor in self._monitors.values():
             monitor.check_peers(list(self._monitors.values()))
             monitor.session = session

@@ -75,6 +75,11 @@ def classes(annotation: Any) -> list[Any]:
     return [cls for cls, _ in options(annotation)]
 
 
+def is_deferred(annotation: Any) -> bool:
+    """Tells whether a block stands for a call whose first argument comes later, such as an optimizer's parameters."""
+    return functools.partial in classes(annotation)
+
+
 def is_path(annotation: Any) -> bool:
     return any(inspect.isclass(cls) and issubclass(cls, os.PathLike) for cls in classes(annotation))
 

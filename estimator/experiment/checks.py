@@ -93,6 +93,8 @@ def _check_block(
     node: Node, entries: dict[str, Node], factory: abc.Callable[..., Any], name: Named | None, annotation: Any
 ) -> Block:
     parameters, is_open = annotations.parameters(factory)
+    if annotations.is_deferred(annotation):
+        parameters = dict(list(parameters.items())[1:])
     elsewhere = {
         key: place
         for base, places in _ELSEWHERE.items()
@@ -132,5 +134,5 @@ def _built_in(annotation: Any) -> dict[str, Any]:
     def serves(candidate: type, cls: Any) -> bool:
         return cls is Any or cls in candidate.__mro__ or (cls is abc.Callable and "__call__" in dir(candidate))
 
-    classes = annotations.classes(annotation)
+    classes = [] if annotations.is_deferred(annotation) else annotations.classes(annotation)
     return {name: found for name, found in names.OBJECTS.items() if any(serves(found, cls) for cls in classes)}

@@ -49,6 +49,8 @@ class Block:
     def build(self, **supplied: Any) -> Any:
         arguments = {key: build(value) for key, value in self.arguments.items() if key not in supplied}
         call = functools.partial(self.factory, **arguments, **supplied)
+        if annotations.is_deferred(self.annotation):
+            return call
         with self.blamed():
             result = call()
         if self.annotation is not Input:
