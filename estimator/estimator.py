@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import numbers
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,13 +13,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from estimator import batch_faults, charts, evaluation, export, storage
-from estimator.checkpoints.contents import unknown_variable
+from estimator.checkpoints.source import Source, unknown_variable
+from estimator.checkpoints.warm_settings import WarmStartSettings, as_settings
+from estimator.checkpoints.warm_start import Translation
 from estimator.context import Context, Objective
 from estimator.data import InputFn, as_input_fn, count_rows
 from estimator.data.dataset import positive
 from estimator.distribute import Distribution
 from estimator.errors import CheckpointError, ConfigError
-from estimator.feed import Batch, Feed
+from estimator.feed import Batch, Feed, Rewindable
 from estimator.graph import Graph, create_global_step
 from estimator.metrics import Metric
 from estimator.metrics import resolve as resolve_metrics
@@ -44,15 +47,17 @@ class Estimator:
     """A model, and the folder in which its run lives. Subclasses write `build`, `forward` and `loss`.
 
     Args:
-        model_dir: Where checkpoints and summaries go. With none here or in `config`, a temporary folder is made.
+        model_dir: Where checkpoints and summaries go. With none here or in `config`, `fit` makes a temporary folder.
         params: Settings of your own, kept as `self.params`.
         optimizer: Adam by default.
         weight_column_name: The feature that weighs each example, in the loss and in metrics.
+        warm_start_from: Where the variables get their first values, until `model_dir` has a checkpoint.
         gradient_clip_norm: The largest global norm that a gradient may have.
         accumulate_steps: How many batches make one step.
     """
 
     _graph_type = Graph
+    _builds_from_batch = True  # Whether `build` needs its features.
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]  # Those of the constructor, for SKCompat to make another.
     _reading: Mapping[str, Any] = {}  # The options with which a config read its CSV files, for an export to keep.
 
@@ -64,13 +69,16 @@ class Estimator:
         *,
         optimizer: Optimizer | ByPrefix | None = None,
         weight_column_name: str | None = None,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
         gradient_clip_norm: float | None = None,
         accumulate_steps: int = 1,
     ) -> None:
         if isinstance(model_dir, RunConfig) or not isinstance(config, RunConfig | None):
             raise ConfigError("Give the run's settings as config=RunConfig(...). The first argument is model_dir.")
         config = config or RunConfig()
-        self.model_dir = _choose_model_dir(model_dir, config)
+        given = _given_model_dir(model_dir, config)
+        self.model_dir = given or Path(tempfile.gettempdir(), f"estimator-{os.urandom(8).hex()}")
+        self._is_temporary = given is None
         self.config = config.replace(model_dir=self.model_dir)
         self.params = dict(params or {})
         if gradient_clip_norm is not None:
@@ -78,6 +86,7 @@ class Estimator:
         positive("accumulate_steps", accumulate_steps)
         self.optimizer: Any = optimizer
         self.weight_column_name = weight_column_name
+        self.warm_start_from = as_settings(warm_start_from)
         self.gradient_clip_norm, self.accumulate_steps = gradient_clip_norm, accumulate_steps
         self.graph = self._graph_type(settings=config.tf_config)
         create_global_step(self.graph)
@@ -205,8 +214,10 @@ class Estimator:
         check_counts(1, num_epochs=num_epochs)
         passes = num_epochs if input_fn is not None and num_epochs else 1
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
+        if self._is_temporary:
+            self.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
         with Training(self, [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())) as training:
-            training.run(source, steps, max_steps, passes)
+            training.run(Rewindable(source), steps, max_steps, passes)
             training.wrap_up()
         return self
 
@@ -315,6 +326,14 @@ class Estimator:
             raise unknown_variable(name, list(arrays), self.model_dir)
         return np.array(arrays[name])
 
+    def _inherit(self, source: Source, input_fn: InputFn | None) -> Translation:
+        """Readies the model for a warm start. It gets an `input_fn` only if it is to infer without `prepare` so far."""
+        if input_fn and source.state and any(cls.__name__ in source.owners for cls in type(self).__mro__):
+            self.load_state_dict(source.state)
+        elif input_fn:
+            self.prepare(input_fn)
+        return Translation(source)
+
     def _input_types(self) -> dict[str, Any]:
         """Returns the features that the model reads, with their types as `read_csv` names them, if it knows them."""
         return {}
@@ -340,11 +359,11 @@ class Estimator:
         return not changed
 
 
-def _choose_model_dir(model_dir: PathArg | None, config: RunConfig) -> Path:
+def _given_model_dir(model_dir: PathArg | None, config: RunConfig) -> Path | None:
     given = [storage.resolve(path) for path in (model_dir, config.model_dir) if path is not None]
     if len(set(given)) > 1:
         raise ConfigError(f"model_dir is {given[0]} here but {given[1]} in the RunConfig. Give only one of them.")
-    return given[0] if given else Path(tempfile.mkdtemp(prefix="estimator-"))
+    return given[0] if given else None
 
 
 def check_counts(least: int, **counts: Any) -> None:

@@ -1,7 +1,8 @@
 """The `dataset_fn` that `fit` hands to `make_step`."""
 
 import contextlib
-from collections.abc import Callable, Generator
+import itertools
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from estimator.data import Cursor, open_cursor
@@ -11,6 +12,21 @@ from estimator.errors import EndOfInput
 
 def unchanged(features: Any, labels: Any) -> Batch:
     return features, labels
+
+
+class Rewindable:
+    """The input_fn that `prepare` gets. What is taken from an iterator can be put back, as there may be no second."""
+
+    def __init__(self, input_fn: Callable[[], Any]) -> None:
+        self._input_fn = input_fn
+        self._rewound: Iterator[Any] | None = None
+
+    def __call__(self) -> Any:
+        rewound, self._rewound = self._rewound, None
+        return self._input_fn() if rewound is None else rewound
+
+    def rewind(self, taken: list[Batch], rest: Iterator[Any]) -> None:
+        self._rewound = itertools.chain((taken.pop(0) for _ in range(len(taken))), rest)
 
 
 class Feed:

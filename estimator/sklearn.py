@@ -120,13 +120,7 @@ class SKCompat(BaseEstimator):
                     f"{type(self.estimator).__name__} has no argument {unknown[0]!r}. "
                     f"The parameters are {', '.join(self.get_params())}."
                 )
-            arguments = _arguments(self.estimator) | nested
-            # Lending it the old pattern's folder keeps the new one from making a temporary folder of its own.
-            config = (arguments.get("config") or RunConfig()).replace(model_dir=self.estimator.model_dir)
-            is_placed = "model_dir" in nested or getattr(nested.get("config"), "model_dir", None)
-            lent: dict[str, Any] = {} if is_placed else {"config": config}
-            self.estimator = type(self.estimator)(**arguments | lent)
-            self.estimator._arguments = (), arguments
+            self.estimator = type(self.estimator)(**_arguments(self.estimator) | nested)
         return self
 
     def __sklearn_is_fitted__(self) -> bool:

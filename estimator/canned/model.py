@@ -8,13 +8,16 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from estimator.canned import inheritance, warm_start
 from estimator.canned.columns import DenseColumn, from_plain, to_plain
 from estimator.canned.network import Network
 from estimator.canned.parts import Axes, Deep, Part, Wide
 from estimator.canned.selection import Columns, PartName, Selection
-from estimator.canned.survey import Rewindable, survey
+from estimator.canned.survey import survey
 from estimator.canned.targets import Classes, Target
 from estimator.canned.wording import listed
+from estimator.checkpoints.source import Source
+from estimator.checkpoints.warm_start import Translation
 from estimator.context import Context, Objective
 from estimator.data import InputFn, count_rows
 from estimator.data.columns import ColumnType
@@ -54,6 +57,7 @@ class CannedModel(Estimator):
     """
 
     _graph_type = _QuietGraph
+    _builds_from_batch = False
 
     def __init__(
         self, columns: Mapping[PartName, Columns | None], network: Network | None, target: Target, **settings: Any
@@ -62,6 +66,7 @@ class CannedModel(Estimator):
         super().__init__(**settings)
         self._network, self._target = network, target
         self._parts: list[Part] = []
+        self._chosen_optimizer: Optimizer | ByPrefix | None = None
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
         built = [part.build(self._target.head.units, context.rng) for part in self._parts]
@@ -147,10 +152,6 @@ class CannedModel(Estimator):
         self._target.load_state_dict(state["target"])
         self._assemble()
 
-    def fit(self: Model, x: Any = None, y: Any = None, input_fn: InputFn | None = None, **options: Any) -> Model:
-        """As `Estimator.fit`. A new run first reads the data once, to learn its columns and its classes."""
-        return super().fit(x, y, Rewindable(input_fn) if callable(input_fn) else input_fn, **options)
-
     # What export and warm start need to know.
 
     def _spec(self) -> dict[str, Any]:
@@ -167,6 +168,10 @@ class CannedModel(Estimator):
     def _canned_class(cls) -> type["CannedModel"]:
         """Returns the ready-made model that this class is, or is derived from."""
         return next(base for base in cls.__mro__ if base.__module__.startswith("estimator.canned."))
+
+    def _inherit(self, source: Source, input_fn: InputFn | None) -> Translation:
+        self.load_state_dict((inheritance.without_data if input_fn else inheritance.after_survey)(self, source))
+        return warm_start.translation(self, source)
 
     def _input_types(self) -> dict[str, ColumnType]:
         """Returns the features that prediction reads, each with the type to ask a table reader for."""
@@ -197,7 +202,8 @@ class CannedModel(Estimator):
             self._parts.append(Deep(cast(list[DenseColumn], self._selection.columns("dnn")), scaling, self._network))
         if linear := self._selection.columns("linear"):
             self._parts.append(Wide(linear, scaling))
-        self.optimizer = self.optimizer or self._default_optimizer()
+        if self.optimizer is None or self.optimizer is self._chosen_optimizer:  # The default depends on the columns.
+            self.optimizer = self._chosen_optimizer = self._default_optimizer()
 
     def _default_optimizer(self) -> Optimizer | ByPrefix:
         return Adagrad() if self._network else self._linear_optimizer()

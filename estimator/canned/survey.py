@@ -1,35 +1,18 @@
 """A look through the training data before training, which costs the training none of it."""
 
 import copy
-import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sized
-from typing import Any
+from collections.abc import Iterator, Sized
 
 from estimator.data import Dataset, InputFn, count_rows
 from estimator.data.batches import Batch, leaves
-from estimator.feed import Feed
+from estimator.feed import Feed, Rewindable
 
 # How much is read of an input that may never end. A stream's share waits in memory until training has used it.
 _MOST_EXAMPLES = 50_000
 _MOST_BYTES = 256 << 20
 
 _log = logging.getLogger(__name__)
-
-
-class Rewindable:
-    """An input_fn that hands out again what `survey` took from an iterator, as there may be no second one."""
-
-    def __init__(self, input_fn: InputFn) -> None:
-        self._input_fn = input_fn
-        self._rewound: Iterator[Any] | None = None
-
-    def __call__(self) -> Iterable[Any]:
-        rewound, self._rewound = self._rewound, None
-        return self._input_fn() if rewound is None else rewound
-
-    def rewind(self, taken: list[Batch], rest: Iterator[Any]) -> None:
-        self._rewound = itertools.chain((taken.pop(0) for _ in range(len(taken))), rest)
 
 
 def survey(input_fn: InputFn) -> Iterator[Batch]:

@@ -288,3 +288,13 @@ def test_the_survey_of_an_endless_dataset_sees_every_row_after_its_map(make):
     data = Dataset.from_arrays(X, labels).shuffle().batch(8).repeat().map(lambda x, y: (x, y + 10))
     model = make().fit(input_fn=data, max_steps=1)
     assert model.state_dict()["target"] == {"keys": [10, 11, 12]}
+
+
+def test_a_temporary_model_dir_is_private_and_made_only_for_a_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    model = DNNRegressor([2])
+    assert list(tmp_path.iterdir()) == []
+
+    model.fit(np.eye(2), np.ones(2), steps=1)
+
+    assert list(tmp_path.iterdir()) == [model.model_dir] and model.model_dir.stat().st_mode & 0o077 == 0
