@@ -11,6 +11,7 @@ from estimator.errors import CheckpointError, ConfigError
 PathArg = str | os.PathLike[str]
 TEMPORARY_SUFFIX = ".partial"
 LOCK = ".lock"
+PIECE_BYTES = 4 << 20
 
 
 def resolve(path: PathArg) -> Path:
@@ -58,6 +59,22 @@ def view(path: Path) -> memoryview:
         if os.fstat(file.fileno()).st_size == 0:
             return memoryview(b"")
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def pieces(path: Path, start: int, stop: int, size: int = PIECE_BYTES) -> Iterator[memoryview]:
+    """Yields a range of a file in one reused buffer. Unlike a `view`, what has been read does not stay resident."""
+    buffer = memoryview(bytearray(min(size, stop - start)))
+    with path.open("rb") as file:
+        file.seek(start)
+        for position in range(start, stop, size):
+            piece = buffer[: stop - position]
+            if file.readinto(piece) < len(piece):
+                raise CheckpointError(f"{path} is cut short.")
+            yield piece
+
+
+def is_file(path: Path) -> bool:
+    return os.path.isfile(path)
 
 
 def names_in(folder: Path) -> list[str]:

@@ -17,9 +17,9 @@ import textwrap
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +27,10 @@ from numpy.typing import ArrayLike
 from estimator import storage
 from estimator.errors import CheckpointError
 from estimator.framing import FOOTER, HEADER, frame
+from estimator.storage.growing import GrowingFile
+from estimator.storage.url import Url
+
+File = TypeVar("File")
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d{10})\b")
 _BUCKETS = 30
@@ -36,13 +40,14 @@ class Summaries:
     """Writes the summaries of `model_dir` and of its subfolders, which TensorBoard calls runs.
 
     `resumed_step` is the step that training continues from (0 if it is new), or None outside training. Each event goes
-    to the system as it is written, so a live TensorBoard sees it and a killed process cannot lose it.
+    to the system as it is written, so a live TensorBoard sees it and a killed process cannot lose it. An object
+    store gets them in batches, and at the latest on `sync`.
     """
 
     def __init__(self, model_dir: Path, resumed_step: int | None) -> None:
         self._model_dir = model_dir
         self._resumed_step = resumed_step
-        self._files: dict[str, BinaryIO] = {}
+        self._files: dict[str, BinaryIO | GrowingFile] = {}
         self._last_steps: dict[str, dict[str, int]] = {}  # Per run, per tag. Read only for a point that may repeat.
         self._unsynced_folders: set[Path] = set()
         self._closing = threading.Lock()  # Keeps `close` from pulling a file from under `sync`.
@@ -83,17 +88,20 @@ class Summaries:
                 file.flush()
 
     def sync(self) -> None:
-        """Forces what has been written onto the disk. Another thread may go on writing meanwhile."""
+        """Forces what has been written onto the disk, or into the store. Another thread may go on writing meanwhile."""
         with self._closing, self._reporting():
             for file in list(self._files.values()):
-                os.fsync(file.fileno())
+                if isinstance(file, GrowingFile):
+                    file.sync()
+                else:
+                    os.fsync(file.fileno())
             while self._unsynced_folders:
                 storage.sync(self._unsynced_folders.pop())
 
     def close(self) -> None:
         with self._closing, self._reporting(), contextlib.ExitStack() as files:
             while self._files:
-                files.enter_context(self._files.popitem()[1])
+                files.callback(self._files.popitem()[1].close)
 
     def _is_new(self, run: str, step: int, tag: str) -> bool:
         """Claims a point, unless its curve has already come this far."""
@@ -114,10 +122,9 @@ class Summaries:
             file.write(record)
             file.flush()
 
-    def _open(self, run: str) -> BinaryIO:
+    def _open(self, run: str) -> BinaryIO | GrowingFile:
         folder = self._model_dir / run
-        folder.mkdir(parents=True, exist_ok=True)
-        file = self._files[run] = _create_last_file(folder)
+        file = self._files[run] = _open_last_file(folder)
         self._unsynced_folders.add(folder)
         file.write(_record(file_version="brain.Event:2"))
         if self._resumed_step is not None:  # Also on a first run: one reader ignores the first marker it meets.
@@ -135,13 +142,20 @@ class Summaries:
             ) from error
 
 
-def _create_last_file(folder: Path) -> BinaryIO:
+def _open_last_file(folder: Path) -> BinaryIO | GrowingFile:
+    if isinstance(folder, Url):
+        return GrowingFile(lambda data: _create_last_file(folder, lambda url: url.create(data)))
+    folder.mkdir(parents=True, exist_ok=True)
+    return _create_last_file(folder, lambda path: path.open("xb"))
+
+
+def _create_last_file(folder: Path, create: Callable[[Any], File]) -> File:
     """Creates an event file that sorts after all others, whatever the clock says."""
     taken = (int(match[1]) for match in map(_FILE_NAME.match, storage.names_in(folder)) if match)
     stamp = max(int(time.time()), max(taken, default=0) + 1)
     while True:
         with contextlib.suppress(FileExistsError):
-            return (folder / f"events.out.tfevents.{stamp:010d}.estimator").open("xb")
+            return create(folder / f"events.out.tfevents.{stamp:010d}.estimator")
         stamp += 1
 
 

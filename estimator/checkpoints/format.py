@@ -120,7 +120,7 @@ def delete(folder: Path) -> None:
     if folder.is_symlink():  # It leads to files that another run wrote.
         return
     if (folder / MANIFEST).exists():
-        (folder / MANIFEST).replace(folder / MARKER)  # One step, and one that needs no free space.
+        storage.move(folder / MANIFEST, folder / MARKER)  # On a disk this is one step, and needs no free space.
     for name in sorted(filter(is_ours, storage.names_in(folder)), key=lambda name: name == MARKER):
         (folder / name).unlink()
     if folder.exists() and not storage.names_in(folder):
@@ -181,7 +181,7 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
         if verify and fastcrc.crc32.iscsi(content) != expected["crc32c"]:
             raise Damaged(f"{path} does not match its checksum")
         try:
-            parts[name] = _view_part(content)
+            parts[name] = view_part(content)
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{path} is not a safetensors file") from None
     return Checkpoint(manifest, parts, folder)
@@ -199,10 +199,9 @@ def _write_part(part: Part, path: Path) -> None:
         raise OSError(str(error)) from error
 
 
-def _view_part(content: memoryview) -> Part:
+def view_part(content: memoryview) -> Part:
     """Lays arrays over a file's bytes. The library's loader would copy them all, doubling a restore's memory."""
-    start = 8 + int.from_bytes(content[:8], "little")
-    header = json.loads(bytes(content[8:start]))
+    header, start = _header(content)
     skeleton = json.loads(header.pop("__metadata__", {}).get("skeleton", "null"))
     arrays = {}
     for name, entry in header.items():
@@ -211,3 +210,16 @@ def _view_part(content: memoryview) -> Part:
         count, offset = math.prod(entry["shape"]), start + entry["data_offsets"][0]
         arrays[name] = np.frombuffer(content, _DTYPES[entry["dtype"]], count, offset).reshape(entry["shape"])
     return Part(arrays, skeleton)
+
+
+def offset_of(content: memoryview, name: str) -> int:
+    """Returns where an array starts in a safetensors file."""
+    header, start = _header(content)
+    return start + header[name]["data_offsets"][0]
+
+
+def _header(content: memoryview) -> tuple[dict[str, Any], int]:
+    start = 8 + int.from_bytes(content[:8], "little")
+    if start > len(content):
+        raise ValueError("The header is longer than the file.")
+    return json.loads(bytes(content[8:start])), start

@@ -50,9 +50,9 @@ def clear_leftovers(model_dir: Path) -> None:
 
 
 def set_aside(folder: Path) -> None:
-    """Renames a damaged checkpoint, which frees its step for a new save and keeps the evidence."""
+    """Moves a damaged checkpoint, which frees its step for a new save and keeps the evidence."""
     suffixes = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
     targets = (folder.with_name(f"{directory.SET_ASIDE_PREFIX}{folder.name}{suffix}") for suffix in suffixes)
     target = next(target for target in targets if not target.exists())
-    folder.rename(target)
+    storage.move(folder, target)
     _log.warning("Set %s aside as %s.", folder.name, target)

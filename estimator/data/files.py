@@ -1,6 +1,5 @@
 """What every reader of files shares: finding them, and deciding what becomes of a bad record."""
 
-import glob
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -22,11 +21,7 @@ def find_files(path: PathArg | Sequence[PathArg]) -> list[Path]:
     for pattern in map(storage.resolve, patterns):
         if pattern.is_dir():
             raise DataError(f"{pattern} is a folder. Name a file, or a pattern such as {pattern / '*'}.")
-        # A folder may have brackets in its name, so as much of the path as exists is taken literally.
-        root = next(each for each in (pattern, *pattern.parents) if each.exists())
-        names = [""] if root == pattern else glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
-        matches = [root / name for name in sorted(names) if (root / name).is_file()]
-        if not matches:
+        if not (matches := storage.matching(pattern)):
             raise DataError(f"No file matches {pattern}.")
         files += matches
     return files

@@ -1,0 +1,184 @@
+"""The few file operations on which durability rests, on a disk or in an object store.
+
+Every write to a model_dir goes through them, and nothing else needs to know which of the two it is writing to.
+"""
+
+import contextlib
+import glob
+import mmap
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, cast
+from urllib.parse import unquote
+
+from estimator.errors import CheckpointError, ConfigError
+from estimator.storage import store
+from estimator.storage.url import Url
+
+PathArg = str | os.PathLike[str]
+TEMPORARY_SUFFIX = ".partial"
+LOCK = ".lock"
+
+_DOWNLOAD_BYTES = 32 << 20
+
+
+def is_url(path: object) -> bool:
+    return "://" in str(path)
+
+
+def resolve(path: PathArg) -> Path:
+    """Returns an absolute path, so that a later change of directory cannot move a run.
+
+    A URL gives a `Url`, which stands in for a Path but raises if it is handed to the operating system.
+    """
+    if isinstance(path, Url):
+        return cast(Path, path)
+    if not is_url(path):
+        return Path(path).expanduser().absolute()
+    store.refuse_credentials(str(path))
+    scheme, _, rest = str(path).partition("://")
+    if scheme.lower() in ("file", "local"):
+        return resolve(unquote(rest))
+    if not (names := [name for name in rest.split("/") if name not in ("", ".")]):
+        raise ConfigError(f"{path} names no bucket. Use a URL such as {scheme}://bucket/folder.")
+    store.check_driver(text := f"{scheme.lower()}://{'/'.join(names)}")
+    return cast(Path, Url(text))
+
+
+def relative(path: PathArg, start: PathArg) -> str:
+    """Returns the way from `start` to `path`, or all of `path` if either is a URL."""
+    return str(path) if is_url(path) or is_url(start) else os.path.relpath(path, start)
+
+
+def sync(path: Path) -> None:
+    """Forces a file's bytes, or a folder's entries, onto the disk. A store has done so before it answers."""
+    if isinstance(path, Url):
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replaces `path` so that a reader, or a restart after a power cut, finds all of the old or all of the new."""
+    if isinstance(path, Url):
+        return path.write_bytes(data)
+    temporary = path.with_name(f".{path.name}{TEMPORARY_SUFFIX}")
+    try:
+        temporary.write_bytes(data)
+        publish(temporary, path)
+    except OSError:
+        temporary.unlink(missing_ok=True)
+        raise
+    sync(path.parent)
+
+
+def draft_of(path: Path, tag: str = "") -> Path:
+    """Returns a local name under which to write what `publish` will make `path`. The caller deletes what is left."""
+    if isinstance(path, Url):
+        return Path(tempfile.gettempdir(), f"estimator-{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
+    return path.with_name(f".{path.name}{tag}{TEMPORARY_SUFFIX}")
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Puts a finished draft in the place of `path`, all at once."""
+    if isinstance(path, Url):
+        path.upload(draft)
+        draft.unlink()
+    else:
+        sync(draft)
+        os.replace(draft, path)
+
+
+def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[memoryview], int]) -> tuple[int, int]:
+    """Has a library write `path`, makes the file durable, and returns its size and checksum."""
+    if isinstance(path, Url):
+        with tempfile.TemporaryDirectory(prefix="estimator-upload-") as folder:
+            write(draft := Path(folder, path.name))
+            content = view(draft)
+            path.upload(draft)
+            return len(content), checksum(content)
+    write(path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # Some libraries write 0600, which locks out the rest of a team.
+    content = view(path)
+    result = len(content), checksum(content)
+    sync(path)
+    return result
+
+
+def move(source: Path, target: Path) -> None:
+    """Renames a file or a folder. A store copies all and then deletes, so a kill may leave both but never neither."""
+    if not isinstance(source, Url):
+        source.replace(target)
+        return
+    files = source.files()
+    for file in files:
+        Url(f"{target}{file.text.removeprefix(source.text)}").copy_from(file)
+    for file in files:
+        file.unlink()
+
+
+def view(path: Path) -> memoryview:
+    """Returns a file's bytes without holding them in memory. They stay valid after the file is deleted."""
+    with path.open("rb") as file:
+        if not isinstance(path, Url):
+            return _mapped(file)
+        with tempfile.TemporaryFile() as copy:  # It has no name, so not even a kill leaves it behind.
+            shutil.copyfileobj(file, copy, _DOWNLOAD_BYTES)
+            copy.flush()
+            return _mapped(copy)
+
+
+def _mapped(file: IO[bytes]) -> memoryview:
+    if os.fstat(file.fileno()).st_size == 0:
+        return memoryview(b"")
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def names_in(folder: Path) -> list[str]:
+    """Lists a folder in order. One that does not exist is empty."""
+    try:
+        return sorted(entry.name for entry in folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def matching(pattern: Path) -> list[Path]:
+    """Returns the file of that name, or else the files that match it, in the order of their names."""
+    if isinstance(pattern, Url):
+        return [pattern] if pattern.is_file() else cast(list[Path], pattern.matches())
+    # A folder may have brackets in its name, so as much of the path as exists is taken literally.
+    root = next(each for each in (pattern, *pattern.parents) if each.exists())
+    names = [""] if root == pattern else glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
+    return [root / name for name in sorted(names) if (root / name).is_file()]
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Creates `folder` and holds its lock, which does not outlive the process."""
+    import filelock  # It brings asyncio along, which would double the time of `import estimator`.
+
+    from estimator.storage import lease
+
+    with contextlib.ExitStack() as held:
+        try:
+            if isinstance(folder, Url):
+                held.enter_context(lease.held(folder / LOCK))
+            else:
+                folder.mkdir(parents=True, exist_ok=True)
+                if not os.access(folder, os.W_OK):
+                    raise PermissionError("permission denied")
+                held.enter_context(filelock.FileLock(folder / LOCK, timeout=0, thread_local=False))
+        except (filelock.Timeout, lease.Taken):
+            raise CheckpointError(
+                f"Another trainer is using {folder}. Wait for it to end, or choose another model_dir."
+            ) from None
+        except OSError as error:
+            raise CheckpointError(f"Cannot write to the model_dir {folder}: {error}") from error
+        yield

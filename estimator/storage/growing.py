@@ -1,0 +1,57 @@
+"""A log in an object store, where nothing can be appended."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from estimator.storage.url import Url
+
+UPLOAD_SECS = 30.0
+ROLL_BYTES = 1 << 20
+
+
+class GrowingFile:
+    """Collects writes, and uploads them on `sync`, on `close` and every so often, so that writing never waits.
+
+    An upload replaces the file with a longer one. Once that is large, the log goes on in a new file, which
+    `create(data)` makes and names.
+    """
+
+    def __init__(self, create: Callable[[bytes], Url]) -> None:
+        self._create = create
+        self._file: Url | None = None
+        self._content, self._uploaded = bytearray(), 0
+        self._writing, self._uploading, self._closed = threading.Lock(), threading.Lock(), threading.Event()
+        threading.Thread(target=self._keep_uploading, name="upload", daemon=True).start()
+
+    def write(self, data: bytes) -> None:
+        with self._writing:
+            self._content += data
+
+    def flush(self) -> None:
+        """Nothing lies between here and the store."""
+
+    def sync(self) -> None:
+        with self._uploading:
+            with self._writing:
+                content = bytes(self._content)
+            if len(content) == self._uploaded:
+                return
+            if self._file:
+                self._file.write_bytes(content)
+            else:
+                self._file = self._create(content)
+            self._uploaded = len(content)
+            if self._uploaded >= ROLL_BYTES:
+                with self._writing:
+                    del self._content[: self._uploaded]
+                self._file, self._uploaded = None, 0
+
+    def close(self) -> None:
+        self._closed.set()
+        self.sync()
+
+    def _keep_uploading(self) -> None:
+        while not self._closed.wait(UPLOAD_SECS):
+            with contextlib.suppress(OSError):  # Nothing is dropped, and the next `sync` reports a fault that lasts.
+                self.sync()

@@ -1,0 +1,96 @@
+"""Talking to an object store: finding its fsspec driver, and telling passing faults from permanent ones."""
+
+import errno
+import logging
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from estimator.errors import ConfigError, EstimatorError
+
+Result = TypeVar("Result")
+
+PAUSES_SECS = (0.1, 0.5, 2, 8)  # Between the attempts at one request.
+
+_SECRETS = re.compile(r"(?<=://)[^/]*:.*(?=@)|(?<=\?)[\w.-]+=.*")
+_IN_THE_EXTRA = ("s3", "s3a", "gs", "gcs")
+_PERMANENT_NUMBERS = (errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_PERMANENT_WORDS = re.compile(r"credential|forbidden|unauthorized", re.IGNORECASE)
+
+_log = logging.getLogger(__name__)
+
+
+class StoreError(EstimatorError, OSError):
+    """A store has refused a request, or has failed at it every time."""
+
+
+def refuse_credentials(url: str) -> None:
+    """A path ends up in logs, messages and the resolved config, so it must hold no secret."""
+    if (shown := _SECRETS.sub("***", url)) != url:
+        raise ConfigError(
+            f"{shown} has credentials or options in it, which would end up in logs and saved files. "
+            "Give them in the environment, for example as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+
+
+def check_driver(url: str) -> None:
+    scheme = url.partition("://")[0]
+    install = "Install it with: pip install 'estimator-kit[remote]'"
+    try:
+        import fsspec
+    except ImportError:
+        raise ConfigError(f"{url} is a URL, which needs fsspec. {install}") from None
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ValueError:
+        raise ConfigError(
+            f"{url} has the unknown scheme {scheme!r}. Use a local path, or a URL such as s3://bucket/folder."
+        ) from None
+    except ImportError as error:
+        advice = install if scheme in _IN_THE_EXTRA else error
+        raise ConfigError(f"The driver for {url} is missing. {advice}") from None
+
+
+def request(verb: str, url: str, action: Callable[[Any, str], Result]) -> Result:
+    """Returns `action(filesystem, key)`, which must be safe to repeat.
+
+    Whatever a driver raises becomes FileNotFoundError, FileExistsError or StoreError.
+    """
+    import fsspec
+
+    pauses = iter(PAUSES_SECS)
+    while True:
+        try:
+            # Other processes write here too, so a remembered listing would hide their checkpoints.
+            return action(*fsspec.url_to_fs(url, use_listings_cache=False))
+        except FileNotFoundError as error:
+            if "bucket does not exist" in str(error):
+                raise StoreError(
+                    f"cannot {verb} {url}: there is no such bucket; check its name or create it"
+                ) from error
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", url) from error
+        except FileExistsError:
+            raise
+        except Exception as error:  # Drivers let through the classes of botocore, aiohttp and others.
+            fault = f"{type(error).__name__}: {error}".rstrip(".")
+            if _is_refusal(error):
+                raise StoreError(f"cannot {verb} {url} ({fault}); check the credentials and their rights") from error
+            if _is_mistake(error):
+                raise StoreError(f"cannot {verb} {url} ({fault})") from error
+            if (pause := next(pauses, None)) is None:
+                raise StoreError(f"cannot {verb} {url} in {len(PAUSES_SECS) + 1} attempts ({fault})") from error
+            _log.warning("Could not %s %s (%s). Trying again.", verb, url, fault)
+            time.sleep(pause)
+
+
+def _is_refusal(error: Exception) -> bool:
+    # gcsfs and botocore have no common class for these, so their names and opening words must tell.
+    opening = f"{type(error).__name__} {str(error)[:20]}"
+    return isinstance(error, PermissionError) or bool(_PERMANENT_WORDS.search(opening))
+
+
+def _is_mistake(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in _PERMANENT_NUMBERS
+    return isinstance(error, ValueError | TypeError | NotImplementedError) or "Validation" in type(error).__name__
