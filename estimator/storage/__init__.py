@@ -22,6 +22,7 @@ from estimator.storage.url import Url
 PathArg = str | os.PathLike[str]
 TEMPORARY_SUFFIX = ".partial"
 LOCK = ".lock"
+PIECE_BYTES = 4 << 20
 
 _DOWNLOAD_BYTES = 32 << 20
 
@@ -139,6 +140,22 @@ def _mapped(file: IO[bytes]) -> memoryview:
     if os.fstat(file.fileno()).st_size == 0:
         return memoryview(b"")
     return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def pieces(path: Path, start: int, stop: int, size: int = PIECE_BYTES) -> Iterator[memoryview]:
+    """Yields a range of a file in one reused buffer. Unlike a `view`, what has been read does not stay resident."""
+    buffer = memoryview(bytearray(min(size, stop - start)))
+    with path.open("rb") as file:
+        file.seek(start)
+        for position in range(start, stop, size):
+            piece = buffer[: stop - position]
+            if file.readinto(piece) < len(piece):
+                raise CheckpointError(f"{path} is cut short.")
+            yield piece
+
+
+def is_file(path: Path) -> bool:
+    return path.is_file() if isinstance(path, Url) else os.path.isfile(path)
 
 
 def names_in(folder: Path) -> list[str]:
