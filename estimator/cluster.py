@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from estimator.errors import ConfigError
 
-__all__ = ["Cluster", "Task", "read_tf_config", "task_index"]
+__all__ = ["Cluster", "Task", "read_tf_config", "split_address", "task_index"]
 
 _TRAINING_ROLES = ("chief", "master", "worker")  # In order of rank.
 _ROLES = (*_TRAINING_ROLES, "ps", "evaluator")
@@ -24,6 +24,9 @@ class Task(NamedTuple):
     type: str
     id: int
     address: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.id}" + (f" ({self.address})" if self.address else "")
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,10 @@ class Cluster:
 
     @classmethod
     def from_tf_config(cls, tf_config: Mapping[str, Any]) -> "Cluster":
-        """Builds the cluster that a decoded TF_CONFIG describes."""
+        """Builds the cluster that a decoded TF_CONFIG describes or else the one that torchrun made."""
         jobs = _section(tf_config, "cluster")
+        if not jobs and (launched := cls._from_torchrun()):
+            return launched
         for job, addresses in jobs.items():
             if not isinstance(addresses, list) or not all(isinstance(a, str) and a for a in addresses):
                 raise ConfigError(f'TF_CONFIG\'s job {job!r} must be a list such as ["host:2222"], not {addresses!r}.')
@@ -58,6 +63,25 @@ class Cluster:
             task_id=task_index(tf_config),
             environment=tf_config.get("environment") or "local",
         )
+
+    @classmethod
+    def _from_torchrun(cls) -> "Cluster | None":
+        size, rank, host, port = map(os.environ.get, ("WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT"))
+        if not (size and rank and host and port):
+            return None
+        if not (size.isdecimal() and rank.isdecimal()):
+            raise ConfigError(f"WORLD_SIZE and RANK must be whole numbers, not {size!r} and {rank!r}.")
+        return cls({"worker": (f"{host}:{port}", *[""] * (int(size) - 1))}, "worker", int(rank))
+
+    @property
+    def members(self) -> list[Task]:
+        """The tasks that exchange data in every step: the workers, then the parameter servers."""
+        return self.workers + [Task("ps", i, address) for i, address in enumerate(self.jobs.get("ps", ()))]
+
+    @property
+    def task(self) -> Task:
+        """This process, in a cluster."""
+        return Task(self.task_type, self.task_id, self.address or "") if self.task_type else self.workers[0]
 
     @property
     def workers(self) -> list[Task]:
@@ -117,6 +141,14 @@ def read_tf_config() -> dict[str, Any]:
     if not isinstance(tf_config, dict):
         raise ConfigError(f"TF_CONFIG must be a JSON object, not {text!r}. Example: {_EXAMPLE}")
     return tf_config
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Returns the host and port of `host:port`, with or without a scheme such as `grpc://`."""
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise ConfigError(f"{address!r} is not an address. Write it as host:port.")
+    return host.strip("[]"), int(port)
 
 
 def task_index(tf_config: Mapping[str, Any]) -> int:

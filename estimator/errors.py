@@ -21,6 +21,17 @@ class CheckpointError(EstimatorError, RuntimeError):
     """A checkpoint cannot be written or read."""
 
 
+class ClusterError(EstimatorError, RuntimeError):
+    """Another task is late, dead or cut off, or has failed."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause.rstrip('.')}. Restart all the tasks to resume from the last checkpoint."
+
+
 class EndOfInput(Exception):
     """A Step has no batch left. It is not StopIteration, which any generator on the way up would swallow."""
 

@@ -1,7 +1,6 @@
 """Estimator: the mathematics that a subclass supplies, and the verbs that run it."""
 
 import contextlib
-import itertools
 import logging
 import numbers
 import os
@@ -256,19 +255,27 @@ class Estimator:
         graph_for = self._weights.for_inference(checkpoint_path, source)
         chosen = resolve_metrics(self.default_metrics()) | resolve_metrics(metrics)
         chosen |= charts.for_classes(self._classes())
-        feed = Feed(source, seed=0, transform=self.transform, before_fetch=self.graph.before_fetch)
-        with self.graph.running(), contextlib.closing(feed), contextlib.closing(feed()) as stream:
+        session = self._weights.live
+        sharing = session.sharing if session and checkpoint_path is None else Distribution()
+        feed = Feed(
+            source, seed=0, transform=self.transform, before_fetch=self.graph.before_fetch, distribution=sharing
+        )
+        with self.graph.running(), contextlib.closing(feed), contextlib.closing(feed.own_batches(steps or None)) as own:
             if feed.preview().endless and not steps:
                 raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
             known = steps or feed.preview().remaining is not None
-            first, batches = evaluation.peek(itertools.islice(stream, steps or None))
-            batches = batches if known else evaluation.with_warnings(batches)
-            graph, trained_on = self._weights.fitted(graph_for, first[0])
-            results = evaluation.evaluate(graph, self.objective, batches, chosen, self.weight_column_name, trained_on)
+            batches = own if known else evaluation.with_warnings(own)
+            graph, trained_on = self.graph, self.graph.layout
+            if sharing.num_replicas == 1:  # One of several workers has the live graph, and perhaps no rows.
+                first, batches = evaluation.peek(batches)
+                graph, trained_on = self._weights.fitted(graph_for, first[0])
+            results = evaluation.evaluate(
+                graph, self.objective, batches, chosen, self.weight_column_name, trained_on, sharing
+            )
 
-        if session := self._weights.live:
-            if checkpoint_path is None:
-                session.report(name, results)
+        if session and checkpoint_path is None:
+            session.report(name, results)
+        if session or not (self.config.is_chief or self.config.task_type == "evaluator"):
             return results
         try:
             with contextlib.closing(Summaries(self.model_dir, None)) as summaries:

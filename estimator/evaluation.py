@@ -14,6 +14,7 @@ from estimator import charts
 from estimator.batch_faults import Layout, explained
 from estimator.context import as_objective
 from estimator.data import count_rows
+from estimator.distribute import Distribution
 from estimator.errors import ConfigError, DataError
 from estimator.feed import Batch
 from estimator.graph import Graph
@@ -32,9 +33,10 @@ def evaluate(
     batches: Iterable[Batch],
     metrics: Mapping[str, Metric],
     weight_column_name: str | None,
-    trained_on: Layout | None = None,
+    trained_on: Layout | None,
+    distribution: Distribution,
 ) -> dict[str, Any]:
-    """Returns the loss and the metrics that one batch of all the rows would give."""
+    """Returns the loss and the metrics that one batch of all the workers' rows would give."""
     loss_sum, weight_sum, examples = 0.0, 0.0, 0
     parts: dict[str, list[Any]] = {name: [] for name in metrics}
     for piece, (features, labels) in enumerate(batches):
@@ -54,7 +56,16 @@ def evaluate(
             parts[name].append(metric.summarize(objective.predictions, graph.to_host(labels), weights))
             if piece % _COMBINE_EVERY == _COMBINE_EVERY - 1:
                 parts[name] = [metric.combine(parts[name])]
-    results = {name: metric.result(metric.combine(parts[name])) for name, metric in metrics.items()}
+    totals = {name: metrics[name].combine(parts[name]) for name in metrics if parts[name]}
+    losses, weights, counts, everyone = zip(
+        *distribution.gather((loss_sum, weight_sum, examples, totals), "finish evaluating"), strict=True
+    )
+    loss_sum, weight_sum, examples = sum(losses), sum(weights), sum(counts)
+    if not examples:
+        raise DataError("The input has no examples.")
+    results = {
+        name: m.result(m.combine([theirs[name] for theirs in everyone if theirs])) for name, m in metrics.items()
+    }
     loss = loss_sum / weight_sum if weight_sum else math.nan
     return charts.set_apart({"loss": loss, **results, "global_step": graph.steps_done, "examples": examples}, metrics)
 

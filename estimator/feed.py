@@ -7,6 +7,8 @@ from typing import Any
 
 from estimator.data import Cursor, open_cursor
 from estimator.data.batches import Batch
+from estimator.distribute import Distribution
+from estimator.distribute.shares import Share
 from estimator.errors import EndOfInput
 
 
@@ -40,15 +42,25 @@ class Feed:
         num_epochs: int = 1,
         transform: Callable[[Any, Any], Batch] = unchanged,
         before_fetch: Callable[[int, int], None] | None = None,
+        distribution: Distribution | None = None,
     ) -> None:
         self.input_fn, self.seed, self.num_epochs = input_fn, seed, num_epochs
         self.transform, self.before_fetch = transform, before_fetch
+        self.distribution = distribution or Distribution()
         self._unread: Cursor | None = None
 
     def __call__(self) -> Generator[Batch, None, None]:
         with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
-            while True:
+            while cursor.peek():  # Which is where workers agree on the end.
                 yield self.transform(*cursor.take())
+
+    def own_batches(self, limit: int | None) -> Generator[Batch, None, None]:
+        """Yields this worker's rows of the first `limit` batches, and no stand-ins."""
+        with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
+            for _ in itertools.islice(iter(cursor.peek, None), limit):
+                batch = cursor.take()
+                if not self.distribution.idle:
+                    yield self.transform(*batch)
 
     def preview(self) -> Cursor:
         """Returns the cursor that `open` will, so that a look at the first batch costs a one-shot input nothing."""
@@ -56,6 +68,8 @@ class Feed:
             self._unread = open_cursor(
                 self.input_fn, seed=self.seed, num_epochs=self.num_epochs, before_fetch=self.before_fetch
             )
+            if self.distribution.num_replicas > 1:
+                self._unread = Share(self._unread, self.distribution)
         return self._unread
 
     def open(self) -> Cursor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from estimator.distribute import Distribution
 from estimator.updater import Gradients, SparseRows
 
 
@@ -30,6 +31,36 @@ def _add(one: Any, other: Any) -> np.ndarray | SparseRows:
         np.add.at(dense, rest.indices, rest.values)
         return dense
     return dense + rest
+
+
+def average_step(
+    distribution: Distribution,
+    loss: float,
+    weight: float,
+    gradients: Gradients,
+    old_state: Mapping[str, Any],
+    new_state: Mapping[str, Any],
+) -> tuple[float, dict[str, Any], dict[str, Any]]:
+    """Returns the loss, gradients and state of all the workers' rows together, after one exchange.
+
+    Of floating-point state the change is averaged, not the value, so that a constant keeps every bit. Other state,
+    such as a counter, is taken to be the same on every worker.
+    """
+    moved = [name for name, value in old_state.items() if np.asarray(value).dtype.kind in "fV"]
+    values = {f"gradient/{name}": gradient for name, gradient in gradients.items()}
+    with np.errstate(invalid="ignore"):  # A mask may hold infinities.
+        for name in moved:
+            new, old = new_state[name], old_state[name]
+            values[f"state/{name}"] = np.where(new == old, 0, new - old)
+    means = distribution.mean(values | {"loss": loss}, weight)
+    state = {name: np.asarray(old_state[name] + means[f"state/{name}"], old_state[name].dtype) for name in moved}
+    return float(means["loss"]), {name: means[f"gradient/{name}"] for name in gradients}, {**new_state, **state}
+
+
+def agree_on_culprit(distribution: Distribution, culprit: str | None) -> str | None:
+    """A bad input reaches one worker, and the others see only the gradient that it spoiled."""
+    culprits = [found for found in distribution.gather(culprit) if found]
+    return min(culprits, key=lambda found: found.startswith("the gradient"), default=None)
 
 
 def is_finite(value: Any) -> bool:

@@ -19,18 +19,19 @@ def run(train_step: Step, session: RunSession, saver: Saver, last_step: int | No
     """Trains until `last_step`, the end of input, a monitor's stop or a signal. Saves, and returns which it was."""
     reason = _take_steps(train_step, session, saver, math.inf if last_step is None else last_step)
     if saver.on_schedule and saver.saved_step < session.global_step and not session.withheld:
-        session.timed("saving", saver.save)(scheduled=True, pins=session.pins, stopped_by=session.stopped_by)
+        session.timed("saving", saver.save)(scheduled=True, pins=set(), stopped_by=session.stopped_by)
     session.timed("saving", saver.writer.wait)()
     return reason
 
 
 def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: float) -> str:
-    monitors, timed, writer = session.monitors, session.timed, saver.writer
-    step_begins = [timed(key, monitor.step_begin) for key, monitor in monitors.items()]
-    step_ends = [(key, timed(key, monitor.step_end)) for key, monitor in monitors.items()]
-    post_steps = [timed(key, monitor.post_step) for key, monitor in monitors.items() if _has_post_step(monitor)]
+    monitors, hook, timed, writer = session.monitors, session.hook, session.timed, saver.writer
+    step_begins = [hook(key, monitor.step_begin) for key, monitor in monitors.items()]
+    step_ends = [(key, hook(key, monitor.step_end)) for key, monitor in monitors.items()]
+    post_steps = [hook(key, monitor.post_step) for key, monitor in monitors.items() if _has_post_step(monitor)]
     fetch = timed("input", train_step.input.peek) if train_step.input else None
     compute, save = timed("compute", train_step.__call__), timed("saving", saver.save)
+    agree = timed("agreeing", session.agree) if train_step.distribution.num_replicas > 1 else None
     global_step = get_or_create_global_step(train_step.graph)
     step = first_step = int(global_step)
 
@@ -47,8 +48,8 @@ def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: 
         except EndOfInput:
             return USED_UP
         global_step[()] = step
-        if step == first_step + 1 and not (isinstance(output, Mapping) and "loss" in output):
-            raise ConfigError(f"{type(train_step).__name__} must return a dict with 'loss', not {output!r}.")
+        if step == first_step + 1:
+            _check_first(train_step, output)
         if requests:
             output = session.fulfil(requests, output)
 
@@ -60,19 +61,28 @@ def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: 
 
         if writer.failed:
             writer.wait()
-        if session.pending:
-            session.pending = False
-            signum = session.signum  # Read once: a signal that comes during the save waits for the next step.
+        if agree() if agree else session.pending:
+            save_due, pins, signum = session.take_requests()
             is_last = bool(session.stopped_by) or step == last_step
-            scheduled = bool(session.save_due or signum or (is_last and saver.on_schedule))
-            if (scheduled or session.pins) and not session.withheld:
-                save(scheduled=scheduled, pins=session.pins, stopped_by=session.stopped_by)
-            session.save_due, session.pins = False, set()
+            scheduled = bool(save_due or signum or (is_last and saver.on_schedule))
+            if (scheduled or pins) and not session.withheld:
+                save(scheduled=scheduled, pins=pins, stopped_by=session.stopped_by)
             if session.stopped_by:
                 return "; ".join(session.stopped_by.values())
             if signum and not is_last:
                 return f"interrupted by {signal.Signals(signum).name}"
     return f"reached step {step}"
+
+
+def _check_first(train_step: Step, output: object) -> None:
+    name, distribution = type(train_step).__name__, train_step.distribution
+    if not (isinstance(output, Mapping) and "loss" in output):
+        raise ConfigError(f"{name} must return a dict with 'loss', not {output!r}.")
+    if distribution.num_replicas > 1 and not distribution.has_averaged:
+        raise ConfigError(
+            f"{name} is written for one process: with {distribution.num_replicas} workers, each would train a model "
+            "of its own. Average its gradients with self.distribution.mean(...)."
+        )
 
 
 def _has_post_step(monitor: BaseMonitor) -> bool:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import numpy as np
 
 from estimator import settings
 from estimator.checkpoints import directory, format, rotation, tree
-from estimator.checkpoints.format import Checkpoint
+from estimator.checkpoints.format import Checkpoint, Manifest, Part
 from estimator.data import Cursor
 from estimator.data.batches import fingerprint
+from estimator.distribute import Distribution
 from estimator.errors import ConfigError, EndOfInput
 from estimator.graph import Graph
 from estimator.steps import Step
@@ -31,6 +32,7 @@ class History:
     seed: int
     input: str | None = None  # The input's identity, if it has one.
     features: dict[str, Sequence[int]] = dataclasses.field(default_factory=dict)  # Their shapes for one example.
+    workers: int = 1
     passes: int = 0  # How often a used-up input was started again. Each pass shuffles differently.
     settings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # By owner.
     stopped_by: dict[str, str] = dataclasses.field(default_factory=dict)  # The reason, by the monitor's key.
@@ -52,6 +54,38 @@ def find_checkpoint(model_dir: Path, unsaved: Checkpoint | None) -> Checkpoint |
     for folder in damaged:
         rotation.set_aside(folder)
     return newer(checkpoint, unsaved)
+
+
+def hand_over(checkpoint: Checkpoint | None, distribution: Distribution) -> Checkpoint | None:
+    """Sends the chief's checkpoint to the other workers, so that they need not see its disk."""
+    if distribution.num_replicas == 1:
+        return checkpoint
+    parts = {name: part for name, part in checkpoint.parts.items() if not name.startswith("ps-")} if checkpoint else {}
+    message = checkpoint and (dataclasses.asdict(checkpoint.manifest), {k: vars(part) for k, part in parts.items()})
+    message = distribution.broadcast(message, "load the checkpoint")
+    if distribution.is_chief or message is None:
+        return checkpoint
+    return Checkpoint(Manifest(**message[0]), {name: Part(**fields) for name, fields in message[1].items()})
+
+
+def follow_chief(distribution: Distribution, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+    """Gives all workers what the chief made on a fresh start, since their data or generators may differ."""
+    if distribution.num_replicas > 1:
+        value = distribution.broadcast(read() if distribution.is_chief else None, "build the model")
+        if value and not distribution.is_chief:
+            write(value)
+
+
+def rank_part(rank: int) -> str:
+    return f"rank-{rank}"
+
+
+def own_state(checkpoint: Checkpoint | None, distribution: Distribution) -> dict[str, Any]:
+    """Returns this worker's place in the input and its monitors' state. In a cluster of a new size, the chief's."""
+    if checkpoint is None:
+        return {"input": None, "monitors": {}}
+    same_size = History.of(checkpoint).workers == distribution.num_replicas
+    return checkpoint.parts[rank_part(distribution.rank if same_size else 0)].state()
 
 
 def newer(saved: Checkpoint | None, unsaved: Checkpoint | None) -> Checkpoint | None:

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from estimator import storage
 from estimator.cluster import Cluster, read_tf_config, task_index
 from estimator.errors import ConfigError
 
@@ -38,7 +39,7 @@ class RunConfig:
     """The settings of a run, and its cluster as TF_CONFIG gave it at construction. Immutable: see `replace`.
 
     Args:
-        master: This task's address. None takes it from TF_CONFIG.
+        master: Where the tasks meet, if not at the chief's address. None reads as this task's own, from TF_CONFIG.
         num_cores: The most threads that numerical libraries may use; 0 sets no limit.
         log_device_placement: Whether to log where each variable lives.
         gpu_memory_fraction: The share of a GPU's memory that this process may take.
@@ -50,6 +51,7 @@ class RunConfig:
         keep_checkpoint_every_n_hours: Also keeps one checkpoint for good in each such period.
         evaluation_master: The address to evaluate on.
         model_dir: Where checkpoints and summaries go. None takes it from TF_CONFIG, if it is there.
+        cluster_timeout_secs: How long a task waits for another before it gives up.
     """
 
     master: str | None = None
@@ -65,12 +67,15 @@ class RunConfig:
     evaluation_master: str = ""
     _: KW_ONLY
     model_dir: str | Path | None = None
+    cluster_timeout_secs: float = 600
     cluster: Cluster = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         tf_config = read_tf_config()
         self._set(cluster=Cluster.from_tf_config(tf_config))
         shared_dir = tf_config.get("model_dir")
+        for folder in (self.model_dir, shared_dir):
+            storage.refuse_credentials(str(folder))
         if self.model_dir is None:
             self._set(model_dir=shared_dir)
         elif shared_dir is not None and Path(str(shared_dir)) != Path(str(self.model_dir)):
@@ -100,6 +105,12 @@ class RunConfig:
     @property
     def cluster_spec(self) -> dict[str, list[str]]:
         return {job: list(addresses) for job, addresses in self.cluster.jobs.items()}
+
+    @property
+    def meeting_point(self) -> str:
+        """The address at which the tasks of a cluster find each other."""
+        is_own = self.master in ("", f"grpc://{self.cluster.address}")
+        return self.cluster.workers[0].address if is_own else str(self.master)
 
     @property
     def environment(self) -> str:
@@ -172,6 +183,7 @@ _RULES = {
     "save_checkpoints_steps": ("None or a whole number above 0", lambda v: v is None or (_is_count(v) and v > 0)),
     "keep_checkpoint_max": ("None or a whole number, 0 or more", lambda v: v is None or _is_count(v)),
     "keep_checkpoint_every_n_hours": ("a number above 0", _is_positive),
+    "cluster_timeout_secs": ("a number above 0", _is_positive),
     "evaluation_master": ("a string", lambda v: isinstance(v, str)),
     "model_dir": ("None or a path", lambda v: v is None or (isinstance(v, str | os.PathLike) and v != "")),
 }

@@ -9,17 +9,13 @@ from estimator.checkpoints import format, tree
 from estimator.checkpoints.format import Checkpoint, Manifest, Part
 from estimator.checkpoints.writer import Writer
 from estimator.gradients import is_finite
-from estimator.resume import History
+from estimator.resume import History, rank_part
 from estimator.steps import Step
 from estimator.summaries import Summaries
 from monitors import BaseMonitor, CheckpointSaver, NanLossDuringTrainingError
 
 if TYPE_CHECKING:
     from estimator.estimator import Estimator
-
-
-def rank_part(rank: int) -> str:
-    return f"rank-{rank}"
 
 
 class Saver:
@@ -36,7 +32,8 @@ class Saver:
         summaries: Summaries,
     ) -> None:
         self.writer = writer
-        self.on_schedule = any(isinstance(monitor, CheckpointSaver) for monitor in monitors.values())
+        on_schedule = any(isinstance(monitor, CheckpointSaver) for monitor in monitors.values())
+        self.on_schedule = step.distribution.broadcast(on_schedule)
         self.saved_step = model.graph.steps_done
         self._model, self._step, self._monitors, self._history = model, step, monitors, history
         self._pins, self._summaries = dict(pins), summaries
@@ -52,8 +49,10 @@ class Saver:
         for monitor in self._monitors.values():
             monitor.before_save(step)
         self._pins |= dict.fromkeys(pins, step)
-        self._summaries.flush()
-        self.writer.save(self._snapshot(scheduled, stopped_by), self._before_commit)
+        snapshot = self._snapshot(scheduled, stopped_by)
+        if self._step.distribution.is_chief:
+            self._summaries.flush()
+            self.writer.save(snapshot, self._before_commit)
         self.saved_step = step
 
     def keep_in_memory(self, stopped_by: dict[str, str]) -> Checkpoint:
@@ -78,8 +77,9 @@ class Saver:
         parts = {
             format.VARIABLES: Part(graph.arrays()),
             format.OPTIMIZER: Part.of(self._step.state_dict(), f"state of {type(self._step).__name__}"),
-            rank_part(0): Part.of(own, "state of the input and the monitors"),
         }
+        for rank, state in enumerate(self._step.distribution.gather(own, "send their state for a checkpoint")):
+            parts[rank_part(rank)] = Part.of(state, "state of the input and the monitors")
         if model_state := self._model.state_dict():
             parts[format.MODEL] = Part.of(model_state, f"state of {type(self._model).__name__}")
         sections = {"run": dataclasses.asdict(history)}

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from estimator.checkpoints.contents import unknown_variable
+from estimator.checkpoints.source import unknown_variable
 from estimator.checkpoints.writer import Writer
+from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from estimator.evaluation import chart
 from estimator.metrics import resolve
@@ -28,8 +29,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class RunSession:
     """See `monitors.Session` for what monitors may call. The attributes are the loop's."""
 
-    is_chief = True
-
     def __init__(
         self, model: "Estimator", step: Step, monitors: Mapping[str, BaseMonitor], summaries: Summaries, writer: Writer
     ) -> None:
@@ -40,9 +39,15 @@ class RunSession:
         self.pins: set[str] = set()
         self.stopped_by: dict[str, str] = {}
         self.signum: int | None = None
+        self.agreed_signum: int | None = None  # The one that ended the run, whichever worker received it.
         self.withheld = self.finished = False
         self._model, self._graph, self._step, self._summaries = model, model.graph, step, summaries
         self._names = set(self._graph.names())
+        self._distribution = step.distribution
+        self.is_chief = step.distribution.is_chief
+        self.sharing = Distribution()  # Who takes part in an evaluation that starts now.
+        everyone = step.distribution.gather(list(monitors), "start")
+        self._everywhere = set.intersection(*map(set, everyone)) if len(everyone) > 1 else set()
         self._seconds: dict[str, float] | None = None
 
     @property
@@ -70,13 +75,16 @@ class RunSession:
         return ["loss", *resolve(self._model.default_metrics()) | resolve(metrics), "global_step", "examples"]
 
     def write_scalars(self, step: int, values: Mapping[str, float]) -> None:
-        self._summaries.scalars(step, values)
+        if self.is_chief:
+            self._summaries.scalars(step, values)
 
     def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None:
-        self._summaries.histogram(step, tag, values)
+        if self.is_chief:
+            self._summaries.histogram(step, tag, values)
 
     def write_text(self, tag: str, text: str) -> None:
-        self._summaries.text(self.global_step + 1, tag, text)
+        if self.is_chief:
+            self._summaries.text(self.global_step + 1, tag, text)
 
     def request_checkpoint(self, keep_as: str | None = None) -> None:
         if self.finished:
@@ -97,8 +105,10 @@ class RunSession:
 
     def report(self, name: str | None, metrics: Mapping[str, Any]) -> None:
         """Charts an evaluation of the live weights and tells the Step and every monitor of it."""
-        chart(self._summaries, name, metrics)
-        self._step.evaluation_end(name, metrics)
+        if self.is_chief:
+            chart(self._summaries, name, metrics)
+        if self.sharing.num_replicas == self._distribution.num_replicas:  # Otherwise the Steps would drift apart.
+            self._step.evaluation_end(name, metrics)
         for key, monitor in self.monitors.items():
             if monitor.evaluation_end(self.global_step, name, metrics):
                 self.stop(key)
@@ -110,6 +120,34 @@ class RunSession:
 
     def interrupt(self, signum: int) -> None:
         self.signum, self.pending = self.signum or signum, True
+
+    def agree(self) -> bool:
+        """Tells whether any worker has a request. All then call `take_requests`, at this very step."""
+        return self._distribution.any(self.pending, "finish with the step's monitors")
+
+    def take_requests(self) -> tuple[bool, set[str], int | None]:
+        """Returns whether any worker wants a save, the pins, and a signal. A later signal waits for the next step."""
+        self.pending = False
+        ours = (self.save_due, sorted(self.pins), self.signum, self.stopped_by, self.withheld)
+        due, pins, signums, stops, withheld = zip(*self._distribution.gather(ours), strict=True)
+        self.save_due, self.pins, self.withheld = False, set(), any(withheld)
+        self.stopped_by = dict(collections.ChainMap(*stops))
+        self.agreed_signum = next(filter(None, signums), None)
+        return any(due), set().union(*pins), self.agreed_signum
+
+    def hook(self, key: str, function: Function) -> Function:
+        """Prepares a monitor's hook for the loop. If every worker runs that monitor, they share its evaluations."""
+        if key not in self._everywhere:
+            return self.timed(key, function)
+
+        def shared(*args: Any) -> Any:
+            alone, self.sharing = self.sharing, self._distribution
+            try:
+                return function(*args)
+            finally:
+                self.sharing = alone
+
+        return self.timed(key, shared)  # type: ignore[return-value]
 
     def fulfil(self, requests: Sequence[str], output: Mapping[str, Any]) -> Mapping[str, Any]:
         """Adds the requested variables to a Step's output."""

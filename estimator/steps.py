@@ -11,7 +11,7 @@ from estimator.data import Cursor, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import EndOfInput
 from estimator.feed import Batch, Feed
-from estimator.gradients import first_non_finite, weighted_sum
+from estimator.gradients import agree_on_culprit, average_step, first_non_finite, weighted_sum
 from estimator.graph import get_default_graph
 from estimator.optimizers import ByPrefix, Optimizer, clip_by_global_norm, global_norm
 from estimator.updater import Gradients
@@ -52,6 +52,9 @@ class Step:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes back what `state_dict` returned."""
 
+    def _adopt_weights(self) -> None:
+        """Called in place of `load_state_dict` after a warm start."""
+
 
 class StandardInputStep(Step):
     """A Step that reads `dataset_fn()` through `next_batch`, and resumes where it was."""
@@ -76,9 +79,13 @@ class StandardInputStep(Step):
         """Returns `count` batches, or as many as are left if that is at least one."""
         batches = [self.next_batch()]
         if count > 1:
+            idle = [self.distribution.idle]
             with contextlib.suppress(EndOfInput):
                 while len(batches) < count:
                     batches.append(self.next_batch())
+                    idle.append(self.distribution.idle)
+            self.distribution.idle = all(idle)
+            return [batch for batch, stands_in in zip(batches, idle, strict=True) if not stands_in] or batches[:1]
         return batches
 
 
@@ -110,14 +117,23 @@ class StandardSingleLossStep(StandardInputStep):
     def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
         guarded = GUARD in requests
         batches = self.next_batches(self._accumulate_steps)
-        state = copy.deepcopy(self.graph.state) if guarded else self.graph.state
-        loss, gradients, context = self._mean_gradients(batches, state)
+        shared = self.distribution.num_replicas > 1
+        state = copy.deepcopy(self.graph.state) if guarded or shared else self.graph.state
+        objective, gradients, context = self._mean_gradients(batches, state)
+        loss = float(objective.loss)
+        if shared:
+            weight = count_rows(batches[0][0]) if objective.weight is None else objective.weight
+            loss, gradients, context.state = average_step(
+                self.distribution, loss, weight, gradients, self.graph.state, context.state
+            )
         outputs = {"loss": loss, **self._optimizer.rates(context.step), **context.logged}
 
         norm = global_norm(gradients)
         finite = math.isfinite(loss) and math.isfinite(norm)
         if not finite:
-            outputs[CULPRIT] = first_non_finite(batches, self.graph.variables, gradients)
+            outputs[CULPRIT] = agree_on_culprit(
+                self.distribution, first_non_finite(batches, self.graph.variables, gradients)
+            )
         if guarded:
             outputs[GUARD] = not finite
         if finite or not guarded:
@@ -133,8 +149,11 @@ class StandardSingleLossStep(StandardInputStep):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._updater.load_state_dict(state)
 
-    def _mean_gradients(self, batches: list[Batch], state: dict[str, Any]) -> tuple[float, Gradients, Context]:
-        """Returns the loss and gradients that one batch of all the rows would give, and the last context."""
+    def _adopt_weights(self) -> None:
+        self._updater._adopt_weights()
+
+    def _mean_gradients(self, batches: list[Batch], state: dict[str, Any]) -> tuple[Objective, Gradients, Context]:
+        """Returns the objective and gradients that one batch of all the rows would give, and the last context."""
         loss_sum = weight_sum = 0.0
         total: Gradients = {}
         for piece, batch in enumerate(batches):
@@ -143,11 +162,12 @@ class StandardSingleLossStep(StandardInputStep):
             result, gradients = self._gradients_fn(context, batch)
             objective, state = as_objective(result), context.state
             if len(batches) == 1:
-                return float(objective.loss), gradients, context
+                return objective, gradients, context
             weight = float(count_rows(batch[0]) if objective.weight is None else objective.weight)
             loss_sum, weight_sum = loss_sum + float(objective.loss) * weight, weight_sum + weight
             total = weighted_sum([total, gradients], [1.0, weight])  # At once, as a model may reuse its buffers.
-        return loss_sum / (weight_sum or 1), weighted_sum([total], [1 / (weight_sum or 1)]), context
+        objective = Objective(loss_sum / (weight_sum or 1), weight=weight_sum)
+        return objective, weighted_sum([total], [1 / (weight_sum or 1)]), context
 
     def _differentiate(self, context: Context, batch: Batch) -> tuple[Objective, Gradients]:
         from estimator.autodiff import differentiate

@@ -5,18 +5,19 @@ import dataclasses
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from estimator import loop, resume, signals, storage
-from estimator.checkpoints import RunRecord, format, tree
+from estimator.checkpoints import RunRecord, format, latest_checkpoint, tree
 from estimator.checkpoints.writer import Writer
-from estimator.distribute import Distribution
+from estimator.distribute import connect
 from estimator.errors import CheckpointError, ConfigError, DataError, EndOfInput
 from estimator.feed import Feed
 from estimator.graph import get_or_create_global_step
 from estimator.resume import History
 from estimator.run_config import RunConfig
-from estimator.saving import Saver, rank_part
+from estimator.saving import Saver
 from estimator.session import RunSession
 from estimator.settings import settings_of
 from estimator.steps import Step
@@ -48,22 +49,29 @@ class Training:
 
     def __init__(self, model: "Estimator", monitors: Sequence[BaseMonitor]) -> None:
         self._model, self._graph, self._record = model, model.graph, RunRecord(model.model_dir)
-        self._monitors = resume.by_key(with_defaults(monitors, model.config))
-        self._resources = contextlib.ExitStack()
-        self._files = contextlib.ExitStack()  # What a save in flight still needs: the lock and the summaries.
+        everyone = resume.by_key(with_defaults(monitors, model.config))
+        self._distribution, self._is_chief = connect(model.config), model.config.is_chief
+        self._monitors = {key: each for key, each in everyone.items() if self._is_chief or each.run_on_all_workers}
+        self._resources = ExitStack()
+        self._files = ExitStack()  # What a save in flight still needs: the lock and the summaries.
 
     def __enter__(self) -> "Training":
-        model = self._model
-        with self._reporting(), contextlib.ExitStack() as files, contextlib.ExitStack() as resources:
-            files.enter_context(storage.exclusive(model.model_dir))
-            self._checkpoint = checkpoint = resume.find_checkpoint(model.model_dir, model._weights.unsaved)
+        model, distribution = self._model, self._distribution
+        with distribution.together(), self._reporting(), ExitStack() as files, ExitStack() as resources:
+            checkpoint = seed = None
+            if self._is_chief:
+                files.enter_context(storage.exclusive(model.model_dir))
+                checkpoint = resume.find_checkpoint(model.model_dir, model._weights.unsaved)
+                earlier_seed = History.of(checkpoint).seed if checkpoint else self._record.read().get("seed")
+                seed = resume.choose_seed(model.config.tf_random_seed, earlier_seed)
+            self._checkpoint = checkpoint = resume.hand_over(checkpoint, distribution)
             self._start = checkpoint.manifest.step if checkpoint else 0
-            self._saved = checkpoint.parts[rank_part(0)].state() if checkpoint else {"input": None, "monitors": {}}
-            earlier_seed = History.of(checkpoint).seed if checkpoint else self._record.read().get("seed")
-            self._graph.seed = seed = resume.choose_seed(model.config.tf_random_seed, earlier_seed)
+            self._saved = resume.own_state(checkpoint, distribution)
+            self._graph.seed = seed = distribution.broadcast(seed or 0)
             self._history = dataclasses.replace(History.of(checkpoint), seed=seed) if checkpoint else History(seed)
             self._writer = Writer(model.model_dir, model.config.keep_checkpoint_max)
-            self._writer.tidy()
+            if self._is_chief:
+                self._writer.tidy()
             resources.enter_context(self._graph.as_default())
             resources.enter_context(self._graph.running())
             get_or_create_global_step(self._graph)[()] = self._start
@@ -83,29 +91,38 @@ class Training:
 
     def run(self, input_fn: Callable[[], Any], steps: int | None, max_steps: int | None, num_epochs: int) -> None:
         """Trains if there is anything left to do, and sets the model's `outcome` either way."""
-        model, history = self._model, self._history
+        with self._distribution.together():
+            self._run(input_fn, steps, max_steps, num_epochs)
+
+    def _run(self, input_fn: Callable[[], Any], steps: int | None, max_steps: int | None, num_epochs: int) -> None:
+        model, history, distribution = self._model, self._history, self._distribution
         last_step = max_steps if steps is None else self._start + steps
+        if len(set(limits := distribution.gather(last_step, "start"))) > 1:
+            raise ConfigError(f"The workers must all train to the same step, but their last steps are {limits}.")
         resume.restore_monitors(self._monitors, self._saved["monitors"])
         if last_step is not None and self._start >= last_step:
-            return self._skip(resume.standing_stop(history, self._monitors, self._start))
+            return self._skip(self._standing_stop())
 
         model._weights.restore_state(self._checkpoint, input_fn)
+        if not self._checkpoint:
+            resume.follow_chief(distribution, model.state_dict, model.load_state_dict)
         feed = Feed(
             input_fn,
             seed=history.input_seed,
             num_epochs=num_epochs,
             transform=model.transform,
             before_fetch=self._graph.before_fetch,
+            distribution=distribution,
         )
         self._resources.callback(feed.close)
         identity = feed.preview().identity
         same_input = self._checkpoint is not None and identity == history.input
         if same_input and identity is None and steps is not None and model.outcome:
-            same_input = resume.starts_alike(feed.preview(), self._saved["input"])
-        if same_input and (reason := resume.standing_stop(history, self._monitors, self._start)):
+            same_input = not distribution.any(not resume.starts_alike(feed.preview(), self._saved["input"]))
+        if same_input and (reason := self._standing_stop()):
             return self._skip(reason)
         if self._checkpoint and not same_input:
-            tell = _log.info if model.outcome else lambda message: announce(_log, message)
+            tell = _log.info if model.outcome else self._announce
             tell(f"The input differs from that of step {self._start}. Weights go on; input and monitors start afresh.")
             resume.restore_monitors(self._monitors, {})
         history.input = identity
@@ -115,25 +132,42 @@ class Training:
             return self._skip(loop.USED_UP)
         owners = {type(model).__name__: model, **self._monitors}
         today = {name: settings_of(owner) for name, owner in owners.items()}
-        resume.note_settings(history, today | {"RunConfig": {"tf_random_seed": str(history.seed)}})
+        if self._is_chief:
+            resume.note_settings(history, today | {"RunConfig": {"tf_random_seed": str(history.seed)}})
+        if self._is_chief and self._start and history.workers != distribution.num_replicas:
+            _log.warning(
+                "The checkpoint is from %d worker(s), and there are now %d. Training goes on, but will not match an "
+                "unbroken run bit for bit.",
+                history.workers,
+                distribution.num_replicas,
+            )
+        history.workers = distribution.num_replicas
         self._train(step, last_step)
 
     def wrap_up(self) -> None:
         """Lets the monitors act on the final weights, even those of an earlier process that was killed too soon."""
-        if (outcome := self._model.outcome) and outcome.step and not outcome.diverged:
+        if self._is_chief and (outcome := self._model.outcome) and outcome.step and not outcome.diverged:
             for monitor in self._monitors.values():
                 monitor.after_training(self._model)
 
+    def _standing_stop(self) -> str | None:
+        return self._distribution.broadcast(resume.standing_stop(self._history, self._monitors, self._start))
+
     def _make_step(self, feed: Feed) -> Step:
-        try:
-            features, _ = feed.transform(*feed.preview().peek())
-        except EndOfInput:
-            raise DataError("The training input has no batches.") from None
-        self._model._weights.build(self._graph, features, self._checkpoint)
+        batch: Any = ({}, None)
+        with contextlib.suppress(EndOfInput):
+            batch = feed.preview().peek()
+        if not batch[0] and batch[1] is None:
+            raise DataError("The training input has no batches.")
+        self._model._weights.build(self._graph, feed.transform(*batch)[0], self._checkpoint)
+        if not self._checkpoint:
+            resume.follow_chief(self._distribution, self._graph.arrays, self._graph.assign)
         self._history.features = self._history.features or dict(sorted(self._graph.layout or (), key=str))
-        step = self._model.make_step(feed, Distribution())
+        step = self._model.make_step(feed, self._distribution)
         if not isinstance(step, Step):
             raise ConfigError(f"make_step must return a Step, not {type(step).__name__}.")
+        if step.distribution.num_replicas != self._distribution.num_replicas:
+            raise ConfigError(f"make_step must pass its `distribution` on to {type(step).__name__}.")
         step.initialize()
         self._resources.callback(lambda: step.input.close() if step.input else None)
         if self._checkpoint:
@@ -141,6 +175,8 @@ class Training:
             # Our own Steps copy out of the file's read-only memory; a user's may keep what it is given.
             ours = step.load_state_dict.__module__.startswith("estimator.")
             step.load_state_dict(state if ours else tree.copy(state))
+        elif self._model.warm_start_from:
+            step._adopt_weights()
         return step
 
     def _continue_input(self, step: Step, feed: Feed) -> bool:
@@ -172,7 +208,7 @@ class Training:
             monitor.session = session
             monitor.set_estimator(model)
         self._note(seed=self._history.seed, ended=None)
-        if start:
+        if start and self._is_chief:
             _log.info("Resuming from step %d.", start)
 
         model._weights.session = session
@@ -180,9 +216,11 @@ class Training:
             with signals.deferred(session.interrupt):
                 with loop.monitored(session, last_step):
                     reason = loop.run(step, session, saver, last_step)
-                    if saver.saved_step < session.global_step and not session.withheld:
+                    if self._is_unsaved(saver, session.global_step) and not session.withheld:
                         model._weights.unsaved = saver.keep_in_memory(session.stopped_by)
                 self._end(session.global_step, reason)
+            if session.agreed_signum:  # Another worker received it.
+                signals.raise_for(session.agreed_signum)
         except Exception as error:
             kind = "diverged" if isinstance(error, NanLossDuringTrainingError) else "failed"
             with contextlib.suppress(CheckpointError):  # The first error is the one to report.
@@ -191,6 +229,18 @@ class Training:
         finally:
             model._weights.session = None
 
+    def _is_unsaved(self, saver: Saver, step: int) -> bool:
+        """Tells whether some worker will not find the last step in its model_dir, once the chief has committed it."""
+        if self._distribution.num_replicas == 1:
+            return saver.saved_step < step
+        self._distribution.any(False, "commit the last checkpoint")
+        latest = latest_checkpoint(self._model.model_dir)
+        return self._distribution.any(latest is None or format.step_of(latest.name) != step)
+
+    def _announce(self, message: str) -> None:
+        if self._is_chief:
+            announce(_log, message)
+
     def _skip(self, reason: str | None) -> None:
         reason = reason or f"reached step {self._start}"
         cure = "raise max_steps"
@@ -198,7 +248,7 @@ class Training:
             cure = "change or remove the monitor that stopped it"
         elif reason == loop.USED_UP:
             cure = "raise num_epochs"
-        announce(_log, f"Nothing to train at step {self._start} ({reason}). To go on, {cure}.")
+        self._announce(f"Nothing to train at step {self._start} ({reason}). To go on, {cure}.")
         ended = self._record.read().get("ended")
         noted = ended and ended["step"] == self._start and not ended["reason"].startswith(("interrupted", "failed"))
         if self._start and not noted:  # The run was cut short after its last save.
@@ -210,8 +260,9 @@ class Training:
         self._note(ended={"step": step, "reason": reason})
 
     def _note(self, **fields: Any) -> None:
-        with self._reporting():
-            self._record.update(**fields)
+        if self._is_chief:
+            with self._reporting():
+                self._record.update(**fields)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import fastcrc
 import numpy as np
@@ -31,6 +31,7 @@ VARIABLES, OPTIMIZER, MODEL = "variables", "optimizer", "model"
 _FOLDER = re.compile(r"ckpt-(\d{8}|[1-9]\d{8,})")
 _PART = re.compile(r"(variables|optimizer|model|(rank|ps)-\d+)\.safetensors")
 _SCRATCH = re.compile(rf"\.tmp\w{{6}}|\.{MANIFEST}{storage.TEMPORARY_SUFFIX}")  # The first is safetensors' own.
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
     f"{letter}{bits}": f"{kind}{bits}"
     for letter, kind in [("F", "float"), ("I", "int"), ("U", "uint")]
@@ -66,6 +67,15 @@ class Part:
 
     def state(self) -> Any:
         return self.arrays if self.skeleton is None else tree.join(self.skeleton, self.arrays)
+
+    def to_bytes(self) -> bytes:
+        """Returns the content of this part's file, to be sent to another process."""
+        arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
+        return safetensors.numpy.save(arrays, {"skeleton": json.dumps(self.skeleton)})
+
+    @staticmethod
+    def from_bytes(content: memoryview) -> "Part":
+        return view_part(content)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +175,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = True) -> Checkpoint:
-    """Opens all parts of a checkpoint, or `only` some. Without `verify`, sizes are checked but no tensor is read."""
+    """Opens all parts of a checkpoint, or `only` some. Without `verify`, only shapes and types can be relied on."""
     manifest = read_manifest(folder)
     parts = {}
     for file_name, expected in manifest.files.items():
@@ -173,7 +183,7 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
         if only is not None and name not in only:
             continue
         try:
-            content = storage.view(path)
+            content = storage.view(path) if verify else outline(path)
         except FileNotFoundError:
             raise Damaged(f"{path} is missing") from None
         if len(content) != expected["bytes"]:
@@ -210,6 +220,16 @@ def view_part(content: memoryview) -> Part:
         count, offset = math.prod(entry["shape"]), start + entry["data_offsets"][0]
         arrays[name] = np.frombuffer(content, _DTYPES[entry["dtype"]], count, offset).reshape(entry["shape"])
     return Part(arrays, skeleton)
+
+
+def outline(path: Path) -> memoryview:
+    """Returns a safetensors file of which only the size and the header can be relied on, to spare a download."""
+
+    def header(file: IO[bytes]) -> bytes:
+        length = file.read(8)
+        return length + file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
+
+    return storage.view(path, header)
 
 
 def offset_of(content: memoryview, name: str) -> int:

@@ -1,5 +1,20 @@
-"""How a Step's work is shared among processes."""
+"""How a Step's work is shared among processes. torch is imported only when there is more than one."""
+
+from typing import TYPE_CHECKING
 
 from estimator.distribute.base import Distribution
 
-__all__ = ["Distribution"]
+if TYPE_CHECKING:
+    from estimator.run_config import RunConfig
+
+__all__ = ["Distribution", "connect"]
+
+
+def connect(config: "RunConfig") -> Distribution:
+    """Returns this process's share of `config`'s cluster, once all its tasks have met."""
+    if len(config.cluster.members) < 2:
+        return Distribution()
+    from estimator.distribute.data_parallel import DataParallel
+    from estimator.distribute.group import Group
+
+    return DataParallel(Group.of(config))

@@ -1,12 +1,46 @@
 """The distribution of one process, which is also the interface that the others implement."""
 
+import contextlib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
 
 class Distribution:
-    """The workers that take each step together. This class is a single process, with nobody to wait for."""
+    """The workers that take each step together. This class is a single process, with nobody to wait for.
+
+    Every worker must call the same methods in the same order. Values may be whatever a `state_dict` may hold.
+
+    Attributes:
+        idle: True while this worker's batch only stands in for data that it lacks. `mean` then leaves it out.
+        has_averaged: Whether `mean` was ever called. If a Step does not, its workers drift apart.
+    """
 
     rank = 0
     num_replicas = 1
+    idle = False
+    has_averaged = False
 
     @property
     def is_chief(self) -> bool:
         return self.rank == 0
+
+    def mean(self, values: Mapping[str, Any], weight: float = 1.0) -> dict[str, Any]:
+        """Returns the workers' numbers, arrays or SparseRows, averaged by `weight`. The next call overwrites them."""
+        return dict(values)
+
+    def any(self, flag: bool, purpose: str = "agree") -> bool:
+        return flag
+
+    def gather(self, value: Value, purpose: str = "share their results") -> list[Value]:
+        """Returns every worker's value, by rank. `purpose` completes "Waiting for the workers to ..."."""
+        return [value]
+
+    def broadcast(self, value: Value, purpose: str = "send its state") -> Value:
+        """Returns the chief's value."""
+        return value
+
+    def together(self) -> contextlib.AbstractContextManager[Any]:
+        """Ends the other tasks, with the reason, if the block raises."""
+        return contextlib.nullcontext()

@@ -1,0 +1,178 @@
+"""The tasks of a cluster, joined through torch.distributed. Values travel as safetensors bytes, never as pickles."""
+
+import atexit
+import contextlib
+import datetime
+import ipaddress
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from estimator.checkpoints import format
+from estimator.cluster import split_address
+from estimator.distribute.roll_call import RollCall
+from estimator.errors import ClusterError, ConfigError
+
+if TYPE_CHECKING:
+    from estimator.run_config import RunConfig
+
+try:
+    import torch
+    import torch.distributed as dist
+except ModuleNotFoundError as error:
+    raise ConfigError("A cluster needs torch.distributed. Run: pip install 'estimator-kit[distributed]'") from error
+
+_log = logging.getLogger(__name__)
+
+
+class Group:
+    """The workers, by rank, and after them the parameter servers. Collectives are among the workers alone.
+
+    A process has one Group, which lasts from `fit` to `fit` unless one fails.
+    """
+
+    _current: ClassVar["Group | None"] = None
+
+    @classmethod
+    def of(cls, config: "RunConfig") -> "Group":
+        if cls._current is None:
+            cls._current = cls(config)
+            atexit.register(cls._current.close)
+        elif cls._current.tasks != config.cluster.members:
+            raise ConfigError("This process has already joined another cluster. Start one process for each.")
+        return cls._current
+
+    def __init__(self, config: "RunConfig") -> None:
+        cluster = config.cluster
+        self.tasks, self.num_workers = cluster.members, len(cluster.workers)
+        self.rank = self.tasks.index(cluster.task)
+        self._timeout = config.cluster_timeout_secs
+        if dist.is_initialized():
+            raise ConfigError("torch.distributed is already set up. Leave init_process_group to the Estimator.")
+        host, port = split_address(config.meeting_point)
+        deadline = time.monotonic() + self._timeout
+        self._store = self._open_store(host, port, deadline)
+        self._roll_call = RollCall(self._store.clone(), self.tasks, self.rank)
+        with self.together():
+            self._wait_for_all(deadline)
+            if _is_loopback(host):  # Otherwise gloo listens wherever the host's name leads.
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+            timeout = datetime.timedelta(seconds=self._timeout)
+            with self.waiting("connect"):
+                dist.init_process_group(
+                    "gloo", store=self._store, rank=self.rank, world_size=len(self.tasks), timeout=timeout
+                )
+                has_servers = self.num_workers < len(self.tasks)
+                self.workers = dist.new_group(list(range(self.num_workers)), timeout) if has_servers else None
+
+    def sum(self, array: np.ndarray, purpose: str) -> None:
+        """Adds up the workers' arrays in place. All get the same bits, in every run."""
+        with self.waiting(purpose):
+            dist.all_reduce(torch.from_numpy(array), group=self.workers)
+
+    def gather(self, value: Any, purpose: str) -> list[Any]:
+        message = _encode(value)
+        sizes = np.zeros(self.num_workers, np.int64)
+        sizes[self.rank] = len(message)
+        self.sum(sizes, purpose)
+        slots = torch.zeros(self.num_workers, -(-int(sizes.max()) // 8) * 8, dtype=torch.uint8)  # Each aligned.
+        slots[self.rank, : len(message)] = message
+        with self.waiting(purpose):
+            dist.all_gather(list(slots), slots[self.rank].clone(), group=self.workers)
+        return [_decode(slot[:size]) for slot, size in zip(slots, sizes.tolist(), strict=True)]
+
+    def broadcast(self, value: Any, purpose: str) -> Any:
+        message = _encode(value) if self.rank == 0 else torch.empty(0)
+        size = torch.tensor(len(message))
+        with self.waiting(purpose):
+            dist.broadcast(size, 0, group=self.workers)
+            message = message if self.rank == 0 else torch.empty(int(size), dtype=torch.uint8)
+            dist.broadcast(message, 0, group=self.workers)
+        return value if self.rank == 0 else _decode(message)
+
+    @contextlib.contextmanager
+    def waiting(self, purpose: str, peers: Sequence[int] | None = None) -> Iterator[None]:
+        """Wraps an exchange with all workers, or with `peers`, so that a delay or a failure names the task at fault."""
+        self._roll_call.exchanges += peers is None
+        with self._roll_call.waiting(purpose, peers):
+            try:
+                yield
+            except RuntimeError as error:
+                if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+                    raise
+                raise ClusterError(self._roll_call.explain(purpose, peers)) from error
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+        except ClusterError as error:
+            self.close(error.cause)
+            raise
+        except Exception as error:
+            self.close(f"{self.tasks[self.rank]} failed: {type(error).__name__}: {error}")
+            raise
+
+    def close(self, failure: str | None = None) -> None:
+        """Leaves the cluster, which breaks any exchange that the others are waiting in."""
+        if self._store is None:
+            return
+        self._roll_call.stop(failure)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        Group._current = self.workers = self._store = None
+
+    def _open_store(self, host: str, port: int, deadline: float) -> Any:
+        # Under torchrun the launcher hosts the store, and keeps it from one restart to the next.
+        hosts = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        if not hosts:
+            wait_for_port(host, port, deadline, str(self.tasks[0]))
+        try:
+            timeout = datetime.timedelta(seconds=self._timeout)
+            store = dist.TCPStore(host, port, is_master=hosts, timeout=timeout, wait_for_workers=False)
+        except RuntimeError as error:
+            raise ClusterError(f"Cannot meet the other tasks at {host}:{port}: {error}.") from error
+        return dist.PrefixStore(f"estimator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+    def _wait_for_all(self, deadline: float) -> None:
+        with self._roll_call.waiting("join"):
+            while absent := self._roll_call.absent():
+                if failure := self._roll_call.reported_failure():
+                    raise ClusterError(failure)
+                if time.monotonic() > deadline:
+                    raise ClusterError(f"{self._roll_call.names(absent)} did not join within {self._timeout:g} s.")
+                time.sleep(0.02)
+
+
+def wait_for_port(host: str, port: int, deadline: float, name: str) -> None:
+    """Returns once `name` listens. The store's own client would wait in silence, and deaf to Ctrl-C."""
+    reminder = time.monotonic() + 5
+    while True:
+        try:
+            return socket.create_connection((host, port), timeout=1).close()
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise ClusterError(f"{name} did not open {host}:{port} in time ({error}).") from None
+            if time.monotonic() > reminder:
+                reminder = time.monotonic() + 10
+                _log.warning("Waiting for %s to open %s:%d.", name, host, port)
+            time.sleep(0.05)
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    return False
+
+
+def _encode(value: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(format.Part.of([value], "message").to_bytes()), dtype=torch.uint8)
+
+
+def _decode(message: torch.Tensor) -> Any:
+    return format.Part.from_bytes(message.numpy().data).state()[0]

@@ -1,0 +1,74 @@
+"""How an input is divided among workers.
+
+If all of them see the same input, each takes its rows of every batch. The batches are then those of one process, the
+position is the same everywhere, and the number of workers may change between runs. If their inputs differ, as after
+`Dataset.shard`, each takes its own whole.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from estimator.data import Cursor, count_rows, slice_rows
+from estimator.data.batches import Batch, fingerprint
+from estimator.distribute.base import Distribution
+from estimator.errors import EndOfInput
+
+
+class Share:
+    """A Cursor over one worker's part of an input. It ends for all workers at once, and only when all of it is used.
+
+    A worker without rows for a step gets a stand-in batch, and is `idle`: it must still take part in the exchange.
+    """
+
+    def __init__(self, cursor: Cursor, distribution: Distribution) -> None:
+        self._cursor, self._distribution = cursor, distribution
+        self._stand_in = self._own_next() or ({}, None)  # The first batch, which a rerun finds again.
+        mark = cursor.identity or fingerprint(self._stand_in)
+        marks = distribution.gather([mark, cursor.identity, cursor.endless], "open the input")
+        self._is_common = all(other == marks[0] for other in marks)
+        identities = [identity for _, identity, _ in marks]
+        self.identity = cursor.identity if self._is_common else fingerprint(identities) if all(identities) else None
+        self.endless = any(endless for _, _, endless in marks)
+        self._goes_on: bool | None = None
+
+    @property
+    def remaining(self) -> int | None:
+        return self._cursor.remaining
+
+    def peek(self) -> Batch:
+        """Returns a whole batch, from which a model can be built. With their own inputs, all workers call it."""
+        if self._is_common:
+            return self._cursor.peek()
+        batch = self._own_next()
+        if self._goes_on is None:
+            self._goes_on = self._distribution.any(batch is not None, "read a batch")
+        if not self._goes_on:
+            raise EndOfInput
+        return batch or self._stand_in
+
+    def take(self) -> Batch:
+        distribution, self._goes_on = self._distribution, None
+        if not self._is_common:
+            distribution.idle = self._own_next() is None
+            return self._stand_in if distribution.idle else self._cursor.take()
+        batch = self._cursor.take()
+        rows, size = count_rows(batch[0]), distribution.num_replicas
+        start, stop = (-(-rows * rank // size) for rank in (distribution.rank, distribution.rank + 1))
+        distribution.idle = start == stop
+        return batch if distribution.idle else slice_rows(batch, start, stop)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._cursor.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._goes_on = None
+        self._cursor.load_state_dict(state)
+
+    def close(self) -> None:
+        self._cursor.close()
+
+    def _own_next(self) -> Batch | None:
+        try:
+            return self._cursor.peek()
+        except EndOfInput:
+            return None
