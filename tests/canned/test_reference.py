@@ -1,8 +1,5 @@
 """Hashes, names and linear training equal what TensorFlow 1.15 was recorded to do."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -10,23 +7,18 @@ import estimator
 from estimator import feature_column as fc
 from estimator.canned.values import Values, is_text
 from estimator.data import SparseTensor
+from tests.reference.differences import cases, overlay
 
 CONTRIB = {
     "real_valued_column": lambda column_name, dimension: fc.numeric_column(column_name, dimension),
     "sparse_column_with_keys": lambda column_name, keys: fc.categorical_column_with_vocabulary_list(column_name, keys),
-    "embedding_column": lambda sparse_id_column, dimension: fc.embedding_column(sparse_id_column, dimension),
 }
-
-
-def cases(name):
-    recorded = json.loads((Path(__file__).parents[1] / "reference" / name).read_text())["cases"]
-    # The canned models follow tf.contrib.learn, so the case recorded from tf.estimator does not apply.
-    return [pytest.param(c["input"], c["expected"], id=c["id"]) for c in recorded if c["id"] != "can-core-linear"]
+RENAMED = {"sparse_id_column": "categorical_column"}
 
 
 def built(value):
     if isinstance(value, dict):
-        arguments = {name: built(item) for name, item in value.items() if name != "fn"}
+        arguments = {RENAMED.get(name, name): built(item) for name, item in value.items() if name != "fn"}
         return (CONTRIB.get(value["fn"]) or getattr(fc, value["fn"]))(**arguments)
     return [built(item) for item in value] if isinstance(value, list) else value
 
@@ -39,8 +31,9 @@ def as_feature(value):
     return SparseTensor(indices, [item for items in rows for item in items], [len(rows), max(map(len, rows))])
 
 
-@pytest.mark.parametrize(("given", "expected"), cases("hashing.json"))
-def test_ids_equal_tensorflows(given, expected):
+@pytest.mark.parametrize(("given", "recorded", "ours"), cases("hashing.json"))
+def test_ids_equal_tensorflows(given, recorded, ours):
+    expected = overlay(recorded, ours)
     if "error" in expected:
         with pytest.raises(ValueError, match="Crossing a hashed column"):
             built(given["column"])
@@ -51,11 +44,15 @@ def test_ids_equal_tensorflows(given, expected):
     assert [ids[rows == row].tolist() for row in range(size)] == expected["ids"]
 
 
-@pytest.mark.parametrize(("given", "expected"), cases("canned.json"))
-def test_models_equal_tensorflows(given, expected, tmp_path):
+@pytest.mark.parametrize(("given", "recorded", "ours"), cases("canned.json"))
+def test_models_equal_tensorflows(given, recorded, ours, tmp_path):
+    expected = overlay(recorded, ours)
     arguments = {name: built(value) for name, value in given["args"].items() if not name.startswith("fix_")}
     x, y = {key: np.array(value) for key, value in given["features"].items()}, np.array(given["labels"])
-    model = getattr(estimator, given["class"].removeprefix("learn."))(model_dir=tmp_path, **arguments)
+    api, _, kind = given["class"].partition(".")
+    if api == "estimator":  # It sums a batch's losses, which is our mean if each row weighs as much as there are rows.
+        x["rows"], arguments["weight_column_name"] = np.full(len(y), len(y)), "rows"
+    model = getattr(estimator, kind)(model_dir=tmp_path, **arguments)
     model.fit(x, y, steps=given["steps"])
     predictions, metrics = next(model.predict(x, iterate_batches=True)), model.evaluate(x, y)
 
@@ -70,5 +67,4 @@ def test_models_equal_tensorflows(given, expected, tmp_path):
     for key, values in expected.get("predictions", {}).items():
         np.testing.assert_allclose(predictions[key], values, atol=1e-6)
     for key, value in expected.get("metrics", {}).items():
-        # TensorFlow joins the points of the precision-recall curve by trapezoids, which flatters it.
-        assert metrics[key] == pytest.approx(value, abs=0.02 if key == "auc_precision_recall" else 1e-5)
+        assert metrics[key] == pytest.approx(value, abs=1e-5)

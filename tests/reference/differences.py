@@ -33,6 +33,22 @@ def without_last(trace):
     return trace[:-1]
 
 
+def in_contrib_terms(recorded):
+    """Renames tf.estimator's variables and metrics. Its `loss` is a sum, and `average_loss` what we call loss."""
+    names = {
+        "linear/linear_model/bias_weights": "linear/bias_weight",
+        "linear/linear_model/k/weights": "linear/k/weights",
+        "linear/linear_model/x/weights": "linear/x/weight",
+        "average_loss": "loss",
+        "accuracy_baseline": "accuracy/baseline_label_mean",
+        "label/mean": "labels/actual_label_mean",
+        "prediction/mean": "labels/prediction_mean",
+        "precision": "precision/positive_threshold_0.500000_mean",
+        "recall": "recall/positive_threshold_0.500000_mean",
+    }
+    return {names.get(name, name): value for name, value in recorded.items() if name != "loss"}
+
+
 # reason -> case -> our result
 DIFFERENCES = {
     "A bad setting or TF_CONFIG is a ValueError at construction, as in tf.estimator.": {
@@ -145,7 +161,28 @@ DIFFERENCES = {
         "tfr-two-packed-runs": {"n": ONE_TWO_THREE},
         "tfr-unpacked-then-packed": {"error": None, "n": ONE_TWO_THREE},
     },
+    "An old row or column may be used more than once.": {
+        "remap-m-dup-rows": {"error": None, "matrix": [[20, 21, 22], [20, 21, 22]]},
+        "remap-m-dup-cols": {"error": None, "matrix": [[12, 12]]},
+    },
+    "A column past the end is refused, not left as uninitialised memory.": {"remap-m-col-out-of-range": REFUSED},
     "Every pattern in a list must match a file.": {"tfr-ex-list-one-missing": {"batches": [], "end": "ValueError"}},
+    "auc_precision_recall is the average precision, here (1 + 1 + 1 + 4/5) / 4, with no line drawn between points.": {
+        "can-linear-binary": {"metrics": lambda metrics: metrics | {"auc_precision_recall": 0.95}},
+    },
+    "Names and shapes are tf.contrib.learn's, not tf.estimator's. The numbers agree, but for the average precision.": {
+        "can-core-linear": {
+            "variable_shapes": in_contrib_terms,
+            "variables": in_contrib_terms,
+            "prediction_shapes": {"logits": [6, 1], "logistic": [6, 1], "probabilities": [6, 2], "classes": [6]},
+            "predictions": lambda recorded: (
+                {key: recorded[key] for key in ("logits", "logistic", "probabilities")}
+                | {"classes": [row[0] for row in recorded["class_ids"]]}
+            ),
+            "metric_keys": lambda keys: list(in_contrib_terms(dict.fromkeys(keys))),
+            "metrics": lambda metrics: in_contrib_terms(metrics) | {"auc_precision_recall": 0.95},
+        },
+    },
 }
 
 
