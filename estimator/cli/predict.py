@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=[],
         metavar="dotted.key=value",
-        help="changes to the config, or for an export to the CSV options, such as encoding=cp1252",
+        help="changes to the config, or to how an export reads its input, such as encoding=cp1252",
     )
     parser.add_argument("--input", required=True, metavar="FILE", help="rows like those of training; labels optional")
     parser.add_argument("--output", required=True, metavar="FILE", help="a .csv, .parquet or .jsonl file to write")
@@ -44,12 +44,12 @@ def run(arguments: argparse.Namespace) -> int:
     source, output = storage.resolve(arguments.input), storage.resolve(arguments.output)
     if output.suffix.lower() not in table_writers.WRITERS:
         raise ConfigError(f"--output must end in .csv, .parquet or .jsonl, but is {arguments.output}.")
-    if not output.parent.is_dir() or output.is_dir():
+    if not (storage.is_url(output) or output.parent.is_dir()) or output.is_dir():
         raise ConfigError(f"--output must be a file in a folder that exists, but is {arguments.output}.")
-    if output.exists() and source.exists() and output.samefile(source):
+    if storage.is_same(output, source):
         raise ConfigError(f"--output would replace the input, {arguments.input}. Choose another name.")
 
-    model, config, checkpoint = (_from_export if Path(arguments.config).is_dir() else _from_config)(arguments)
+    model, config, checkpoint = (_from_export if storage.resolve(arguments.config).is_dir() else _from_config)(arguments)
     input_fn = (config and config.own_input(source)) or scoring.read_features(source, model)
     batches = model.predict(input_fn=input_fn, checkpoint_path=checkpoint, iterate_batches=True)
     kept = scoring.read_verbatim(source, model, arguments.keep) if arguments.keep else None
@@ -70,7 +70,7 @@ def _from_config(arguments: argparse.Namespace) -> tuple[Estimator, "Config | No
 
 
 def _from_export(arguments: argparse.Namespace) -> tuple[Estimator, "Config | None", Any]:
-    from estimator.experiment.config import Config, csv_options
+    from estimator.experiment.config import Config, reading_options
 
     if arguments.checkpoint:
         raise ConfigError("An export holds one set of weights, so --checkpoint cannot choose. Name another export.")
@@ -78,5 +78,10 @@ def _from_export(arguments: argparse.Namespace) -> tuple[Estimator, "Config | No
     export = load_export(arguments.config, model=config.estimator() if config else None)
     _log.info("Using the export %s, of step %d.", _common.shown(export.path or ""), export.global_step)
     model = export._model
-    model._reading = {**model._reading, **csv_options(arguments.overrides)}
+    reading = {**model._reading, **reading_options(arguments.overrides)}
+    if "compression" in reading:
+        if not reading.get("records"):
+            raise ConfigError("compression is for an export that reads TFRecord. A table's is told by its suffix.")
+        reading["records"] = reading["records"] | {"compression": reading.pop("compression")}
+    model._reading = reading
     return model, config, None

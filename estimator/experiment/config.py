@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveInt
 
 from estimator.data import InputFn
+from estimator import storage
 from estimator.errors import NotFittedError
 from estimator.estimator import Estimator
 from estimator.experiment import annotations, checks, document, names, plan, reading, record_inputs, resolved
@@ -61,6 +62,8 @@ class Config:
     """A YAML file with its `dotted.key=value` overrides. All keys are checked at once; objects are built on demand."""
 
     def __init__(self, path: PathArg, overrides: Sequence[str] = ()) -> None:
+        if storage.is_url(path):
+            raise ConfigError(f"A config must be a local file, and {storage.resolve(path)} is a URL. Download it first.")
         root = document.read(Path(path))
         if not isinstance(root.value, dict):
             raise root.error("A config is a block of keys such as model_dir, estimator and train.")
@@ -75,7 +78,7 @@ class Config:
 
     def to_yaml(self) -> str:
         """Returns the resolved config, with paths relative to model_dir, where it is kept."""
-        return resolved.dump(plan.to_plain(self._file, Path(self.model_dir).resolve()))
+        return resolved.dump(plan.to_plain(self._file, storage.resolve(self.model_dir).resolve()))
 
     def estimator(self) -> Estimator:
         block = self._sections["estimator"]
@@ -90,6 +93,10 @@ class Config:
         if like := self._example_input():
             kept = _READING if like.factory in names.TABLES.values() else ["label"]
             model._reading = {name: plan.build(like.arguments[name]) for name in kept if name in like.arguments}
+        for batches in self._inputs():
+            if batches.factory in (record_inputs.tfrecord, record_inputs.text):
+                arguments = plan.build(batches.arguments)
+                model._reading = {"records": record_inputs.described(arguments), **model._reading}
         return model
 
     def experiment(self, *, training: bool = True) -> Experiment:
@@ -117,11 +124,11 @@ class Config:
         if "export" not in self._sections and not required:
             return {}
         section = self._sections["export"].build() if "export" in self._sections else _Export()
-        return dataclasses.asdict(section) | {"export_dir": section.export_dir or Path(self.model_dir, "export")}
+        return dataclasses.asdict(section) | {"export_dir": section.export_dir or storage.resolve(self.model_dir) / "export"}
 
     def own_input(self, path: Path) -> InputFn | None:
         """Returns an input over `path`, if the config's reads records, or is the user's own and has a `path`."""
-        for block in (self._input(section) for section in ("eval", "train") if section in self._sections):
+        for block in self._inputs():
             if record_inputs.can_read(block.factory, path):
                 return block.build(**record_inputs.for_prediction(path, plan.build(block.arguments)))
         like = self._example_input()
@@ -131,7 +138,10 @@ class Config:
 
     def _example_input(self) -> Block | None:
         """Returns the input whose options serve for new files."""
-        return next((self._input(section) for section in ("eval", "train") if section in self._sections), None)
+        return next(iter(self._inputs()), None)
+
+    def _inputs(self) -> list[Block]:
+        return [self._input(section) for section in ("eval", "train") if section in self._sections]
 
     def _trained_types(self, model: Estimator, train_input: Any) -> dict[str, Any]:
         """Returns the columns' types in training, from its table or else from the model's checkpoint."""
@@ -202,14 +212,15 @@ def _read_alike(batches: Block, trained: Mapping[str, Any]) -> InputFn:
     return reading.read_alike(batches.build, plan.build(batches.arguments), trained)
 
 
-def csv_options(assignments: Sequence[str]) -> dict[str, Any]:
-    """Checks and returns `key=value` options of `read_csv`."""
+def reading_options(assignments: Sequence[str]) -> dict[str, Any]:
+    """Checks and returns `key=value` options of `read_csv`, and a TFRecord file's `compression`."""
     root = document.Node({}, (), "the command line", Path.cwd())
     for assignment in assignments:
         document.override(root, assignment)
     assert isinstance(root.value, dict)
-    parameters, _ = annotations.parameters(names.INPUTS["csv"])
+    parameters = {**annotations.parameters(record_inputs.tfrecord)[0], **annotations.parameters(names.INPUTS["csv"])[0]}
+    known = [*_READING, "compression"]
     for name, node in root.value.items():
-        if name not in _READING:
-            raise node.error(f"An export takes only options for reading CSV. {document.suggest(name, _READING)}")
+        if name not in known:
+            raise node.error(f"An export takes only options for reading its input. {document.suggest(name, known)}")
     return {name: plan.build(checks.check(node, parameters[name].annotation)) for name, node in root.value.items()}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ from estimator.storage import PathArg
 
 Dtype = Literal["int64", "float32", "string"]
 Compression = Literal["gzip", "zlib"]
+
+_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq"}
 
 
 @dataclasses.dataclass
@@ -76,9 +78,27 @@ def text(
 
 
 def can_read(factory: Any, path: Path) -> bool:
-    """Whether an input of this type is the one for a file to predict on. TFRecord files have no usual suffix."""
-    is_table = {suffix.lower() for suffix in path.suffixes} & {".csv", ".tsv", ".parquet", ".pq"}
-    return factory is text or (factory is tfrecord and not is_table)
+    """Whether an input of this type is the one for a file to predict on."""
+    return factory is text or (factory is tfrecord and not is_table(path))
+
+
+def is_table(path: Path) -> bool:
+    """Files of records have no usual suffix, so they are told by not having a table's."""
+    return not _TABLE_SUFFIXES.isdisjoint(map(str.lower, path.suffixes))
+
+
+def described(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns how to read such records as JSON data, for an export. It is empty if reading them takes code."""
+    if not arguments.get("features") or arguments.get("parse_fn"):
+        return {}
+    features = {name: dataclasses.asdict(_in_full(each)) for name, each in arguments["features"].items()}
+    return {"features": features, "compression": arguments.get("compression")}
+
+
+def read_described(path: Path, description: Mapping[str, Any], names: Iterable[str], batch_size: int) -> data.Dataset:
+    """Returns these features of every record, in order."""
+    features: dict[str, Dtype | Feature] = {name: Feature(**description["features"][name]) for name in names}
+    return tfrecord(path, features=features, compression=description["compression"], batch_size=batch_size)
 
 
 def for_prediction(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -88,6 +108,10 @@ def for_prediction(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
         labels, features = [label] if isinstance(label, str) else label, arguments.get("features") or {}
         changes |= {"label": None, "features": {name: features[name] for name in features if name not in labels}}
     return changes
+
+
+def _in_full(feature: Dtype | Feature) -> Feature:
+    return Feature(feature) if isinstance(feature, str) else feature
 
 
 def _read(
@@ -107,9 +131,7 @@ def _read(
             raise ConfigError("A label is one of the features, so describe those too.")
         read_examples = data.read_keyed_batch_examples if keyed else data.read_batch_examples
         return read_examples(path, num_threads=num_threads, **settings)
-    described = {
-        name: (Feature(each) if isinstance(each, str) else each).description for name, each in features.items()
-    }
+    descriptions = {name: _in_full(each).description for name, each in features.items()}
     settings |= dict.fromkeys(["reader_num_threads", "parser_num_threads"], positive("num_threads", num_threads))
     read_features = data.read_keyed_batch_features if keyed else data.read_batch_features
-    return read_features(path, features=described, label=label, **settings)
+    return read_features(path, features=descriptions, label=label, **settings)

@@ -13,18 +13,26 @@ from estimator.data.columns import key
 from estimator.data.files import find_files
 from estimator.errors import ConfigError, DataError
 from estimator.estimator import Estimator
+from estimator.experiment import record_inputs
 from estimator.experiment.reading import with_types
 
 _BATCH_ROWS = 4096
 _MEMORY_MB = 8  # The rows are read once and in order, so holding more of them would gain nothing.
+_SINGLE: list[list[int] | None] = [None, [], [1]]
+_PLACES = {"classes": -2, "probabilities": -1}  # What people look for comes first.
 _PER_CLASS = ("probabilities", "logits")
 
 
 def read_features(path: Path, model: Estimator) -> Dataset:
     """Returns every row in order, without the label. A model that knows its columns gets just those, as in training."""
-    options = dict(model._reading)
+    options = _table_options(model)
     label = options.pop("label", None) or []
     labels = set(map(key, [label] if isinstance(label, str) else label))
+    if records := _records(path, model):
+        names = [name for name in model._input_types() or records["features"] if key(name) not in labels]
+        if missing := [name for name in names if name not in records["features"]]:
+            raise ConfigError(f"The model reads {missing[0]!r}, which is not among its TFRecord input's features.")
+        return record_inputs.read_described(path, records, names, _BATCH_ROWS)
     if _is_parquet(path):
         options = {name: options[name] for name in ("columns", "types", "batch_size") if name in options}
     if isinstance(options.get("types"), dict):
@@ -37,14 +45,46 @@ def read_features(path: Path, model: Estimator) -> Dataset:
 
 
 def read_verbatim(path: Path, model: Estimator, names: Sequence[str]) -> Iterator[pa.Table]:
-    """Yields columns as the file has them: a CSV's as text with nothing trimmed, Parquet's with their own types."""
+    """Yields columns as the file has them: a CSV's as text with nothing trimmed, others with their own types."""
     names = list(dict.fromkeys(names))
+    if records := _records(path, model):
+        return _kept_features(path, records, names)
     if _is_parquet(path):
         return (table for file in find_files(path) for table in parquet_reader.chunks(file, names))
-    options: dict[str, Any] = {**model._reading, "label": None, "columns": names, "batch_size": _BATCH_ROWS}
+    options: dict[str, Any] = {**_table_options(model), "label": None, "columns": names, "batch_size": _BATCH_ROWS}
     # Naming the features too finds the same header, and so the same rows, as `read_features` does.
     options["types"] = dict.fromkeys([*model._input_types(), *names], "verbatim")
     return (pa.table(columns) for columns, _ in read_csv(path, max_memory_mb=_MEMORY_MB, **options))
+
+
+def _table_options(model: Estimator) -> dict[str, Any]:
+    return {name: value for name, value in model._reading.items() if name != "records"}
+
+
+def _records(path: Path, model: Estimator) -> Mapping[str, Any] | None:
+    """Returns the description of the file's records, or None if it is a table."""
+    records = model._reading.get("records")
+    is_named_so = any(suffix.lower().startswith(".tfrec") for suffix in path.suffixes)
+    if record_inputs.is_table(path) or (records is None and not is_named_so):
+        return None
+    if not records:
+        raise ConfigError(
+            f"Reading {path} as records takes a `tfrecord` input with `features` and no `parse_fn`, which this model "
+            "did not have. Name a config whose eval.input reads the file (for an export, --model CONFIG), without "
+            "--keep if it has a parse_fn. A table's name must end in .csv, .tsv or .parquet."
+        )
+    return records
+
+
+def _kept_features(path: Path, records: Mapping[str, Any], names: Sequence[str]) -> Iterator[pa.Table]:
+    single = [name for name, each in records["features"].items() if not each["ragged"] and each["shape"] in _SINGLE]
+    if wrong := [name for name in names if name not in single]:
+        raise ConfigError(
+            f"--keep takes a feature of one value that the input's `features` describe, not {wrong[0]!r}. "
+            f"There are: {', '.join(single) or 'none'}."
+        )
+    batches = record_inputs.read_described(path, records, names, _BATCH_ROWS)
+    return (pa.table({name: features[name].reshape(-1) for name in names}) for features, _ in batches)
 
 
 class Tables:
@@ -67,7 +107,8 @@ class Tables:
 
     def __iter__(self) -> Iterator[pa.Table]:
         for batch in self._batches:
-            table = pa.table(dict(column for name in batch for column in self._columns(name, np.asarray(batch[name]))))
+            names = sorted(batch, key=lambda name: _PLACES.get(name, 0))
+            table = pa.table(dict(column for name in names for column in self._columns(name, np.asarray(batch[name]))))
             self.rows += len(table)
             yield table if self._kept is None else _beside(self._take(self._kept, len(table)), table)
         if self._kept and any(map(len, [*self._waiting, *self._kept])):

@@ -45,6 +45,35 @@ def test_a_model_is_trained_evaluated_and_asked_from_tfrecords(tmp_path, capsys)
     assert [row["classes"] for row in rows] == ["right", "left", "right"]
 
 
+def test_an_export_reads_tfrecords_and_keeps_their_features(tmp_path, capsys):
+    gaps = "train.input.features.gap={dtype: float32, default_value: .nan}"
+    training = ["train", "c.yaml", "export.export_dir=served", "eval=null", gaps]
+    assert main(training) == main(training) == 0
+    assert [path.name for path in (tmp_path / "served").glob("v*")] == ["v000001"]
+    with TFRecordWriter("plain") as plain:
+        plain.write({"x": [-15.0, 1], "n": 7})
+
+    def predicted(*arguments):
+        assert main(["predict", *arguments, "--output", "out.csv"]) == 0
+        return [row[:2] for row in csv.reader((tmp_path / "out.csv").read_text().splitlines())][1:]
+
+    assert predicted("served", "--input", "new.gz", "--keep", "n") == [["0", "right"], ["0", "left"], ["0", "right"]]
+    assert predicted("served", "compression=null", "--input", "plain", "--keep", "n") == [["7", "left"]]
+    assert predicted("c.yaml", "eval=null", gaps, "--input", "train.gz", "--keep", "side")[0] == ["left", "left"]
+    assert main(["predict", "served", "--input", "new.gz", "--output", "out.csv", "--keep", "x"]) == 2
+    assert "not 'x'" in capsys.readouterr().err
+
+
+def test_a_model_that_knows_only_tables_refuses_tfrecords(tmp_path, capsys):
+    (tmp_path / "t.csv").write_text("x,side\n-1,left\n1,right\n")
+    (tmp_path / "new.gz").rename("new.tfrecord.gz")
+    table = ["train.input={type: csv, path: t.csv, label: side}", "eval=null"]
+    assert main(["train", "c.yaml", *table]) == 0
+
+    assert main(["predict", "c.yaml", *table, "--input", "new.tfrecord.gz", "--output", "out.csv"]) == 2
+    assert "`tfrecord` input" in capsys.readouterr().err
+
+
 def test_training_shuffles_and_repeats_and_evaluation_does_not():
     experiment = Config("c.yaml", ["eval.input.features.tags={dtype: string, ragged: true}"]).experiment()
     train, evaluation = experiment.train_input_fn(), experiment.eval_input_fn()
