@@ -11,7 +11,16 @@ from estimator.canned import (
     LinearClassifier,
     LinearRegressor,
 )
-from estimator.checkpoints import latest_checkpoint, list_checkpoints, list_variables, load_variable
+from estimator.checkpoints import (
+    VocabInfo,
+    WarmStartSettings,
+    generate_vocab_remapping,
+    latest_checkpoint,
+    list_checkpoints,
+    list_variables,
+    load_and_remap_matrix,
+    load_variable,
+)
 from estimator.context import Context, Objective
 from estimator.data import (
     Dataset,
@@ -68,13 +77,17 @@ __all__ = [
     "TFRecordWriter",
     "TextLineReader",
     "VarLenFeature",
+    "VocabInfo",
+    "WarmStartSettings",
     "create_global_step",
     "feature_column",
+    "generate_vocab_remapping",
     "get_global_step",
     "get_or_create_global_step",
     "latest_checkpoint",
     "list_checkpoints",
     "list_variables",
+    "load_and_remap_matrix",
     "load_export",
     "load_variable",
     "metrics",

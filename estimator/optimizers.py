@@ -61,6 +61,9 @@ class Optimizer(ABC):
         """Returns an Updater, with fresh slots, that changes these arrays in place."""
         return Updater(variables, dict.fromkeys(variables, self))
 
+    def _adopt(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:  # noqa: B027  Few rules need it.
+        """Changes fresh slots so that training goes on from these weights."""
+
     def _check(self, *names: str, positive: bool = False, below: float = math.inf) -> None:
         for name in names:
             check_number(f"{type(self).__name__}'s {name}", getattr(self, name), positive=positive, below=below)
@@ -195,7 +198,8 @@ class RMSProp(Optimizer):
 class Ftrl(Optimizer):
     """FTRL-Proximal in TensorFlow's form. `l1` drives weights to exactly zero; `l2` adds `l2 * w**2` to the objective.
 
-    Each update derives the weights from the slots, so their initial values are mostly lost. Use it for linear models.
+    Each update derives the weights from the slots, so initial values are mostly lost, except those of a warm start.
+    Use it for linear models.
     """
 
     learning_rate: float | Schedule = 0.2
@@ -229,6 +233,11 @@ class Ftrl(Optimizer):
         work *= rate
         root += 2 * self.l2 * rate
         np.divide(work, root, out=chunk.weights)
+
+    def _adopt(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:
+        if rate := self.rate(1):  # The last line of the rule, solved for `linear`.
+            stiffness = math.sqrt(self.initial_accumulator_value) / rate + 2 * self.l2
+            slots["linear"][...] = -weights * stiffness - self.l1 * np.sign(weights)
 
 
 @dataclass(frozen=True)

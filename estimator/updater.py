@@ -96,6 +96,10 @@ class Updater:
             update = self._update_rows if isinstance(gradient, SparseRows) else self._update
             update(optimizer, rates[id(optimizer)], self._variables[name], self._slots[name], gradient)
 
+    def _adopt_weights(self) -> None:
+        for name, optimizer in self._optimizers.items():
+            optimizer._adopt(self._variables[name], self._slots[name])
+
     def state_dict(self) -> dict[str, Any]:
         """Returns the number of updates and the live slot arrays, not copies."""
         return {"updates": self._updates, "slots": {name: dict(slots) for name, slots in self._slots.items()}}

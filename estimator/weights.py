@@ -1,6 +1,7 @@
-"""Where a model's weights come from: the run in progress, a checkpoint, or memory when saving is turned off."""
+"""Where a model's weights come from: the run in progress, a checkpoint, memory when saving is off, or a warm start."""
 
 import contextlib
+import dataclasses
 import logging
 import threading
 from collections.abc import Callable
@@ -9,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from estimator import batch_faults, resume, storage
-from estimator.checkpoints import directory, format, tree
-from estimator.checkpoints.contents import variables_of
-from estimator.checkpoints.format import Checkpoint
+from estimator.checkpoints import RunRecord, directory, format, tree, warm_start
+from estimator.checkpoints.format import Checkpoint, Manifest, Part
+from estimator.checkpoints.sources import open_source, variables_of
 from estimator.errors import DataError, NotFittedError
 from estimator.graph import Graph
 from estimator.session import RunSession
@@ -35,6 +36,8 @@ class Weights:
         self.trained_on: batch_faults.Layout | None = None
         self._model = model
         self._cached: tuple[Any, Graph] | None = None
+        self._pending: warm_start.Translation | None = None  # A warm start that waits for its graph to be built.
+        self._untrained: Checkpoint | None = None  # A warm start's weights, which serve until there is a checkpoint.
 
     @property
     def live(self) -> RunSession | None:
@@ -43,9 +46,9 @@ class Weights:
 
     def restore_state(self, checkpoint: Checkpoint | None, input_fn: Callable[[], Any]) -> None:
         """Gives the model what it learned from its data: from a checkpoint, or on a fresh run from the data."""
-        self._cached = self.trained_on = None
+        self._cached = self._pending = self.trained_on = None
         if checkpoint is None:
-            return self._model.prepare(input_fn)
+            return self._start_afresh(input_fn, training=True)
         if "run" in checkpoint.manifest.sections and (features := resume.History.of(checkpoint).features):
             self.trained_on = frozenset((name, tuple(shape)) for name, shape in features.items())
         if format.MODEL in checkpoint.parts:
@@ -55,6 +58,9 @@ class Weights:
         graph.build(self._model.build, features)
         if checkpoint:
             resume.restore_variables(graph, checkpoint)
+        elif self._pending and (settings := self._model.warm_start_from):
+            translation, self._pending = self._pending, None
+            graph.assign(warm_start.initial_values(settings, translation, graph.arrays()))
         if graph.settings.log_device_placement:
             for name, array in graph.arrays().items():
                 announce(_log, f"{name}: {array.dtype} {array.shape} on {graph.device_of(name)}")
@@ -68,11 +74,14 @@ class Weights:
         if self._cached and self._cached[0] == key:
             cached = self._cached[1]
             return lambda features: cached
-        checkpoint = self.checkpoint(which)
-        if not self.session:  # The run in progress needs the state it has.
-            self.restore_state(checkpoint, input_fn)
+        found = self._find(which)
+        if found is None:
+            self._start_afresh(input_fn, training=False)
+        elif not self.session:  # The run in progress needs the state it has.
+            self.restore_state(found, input_fn)
 
         def load(features: Any) -> Graph:
+            checkpoint = found or self._warm_start_alone(features)
             graph = self._model.graph.view()
             graph.seed = resume.History.of(checkpoint).seed
             self.build(graph, features, checkpoint)
@@ -94,15 +103,16 @@ class Weights:
         return graph, trained_on
 
     def checkpoint(self, which: PathArg | None = None) -> Checkpoint:
-        """Reads the latest checkpoint, a pinned one or the one at a path."""
-        model_dir = self._model.model_dir
-        if self.live:
-            self.live.wait_for_saves()
-        if which is not None and which != "latest":
-            return directory.read_named(model_dir, which, _FOR_INFERENCE)
-        if checkpoint := resume.newer(directory.read_newest(model_dir, _FOR_INFERENCE)[0], self.unsaved):
+        """Reads the latest checkpoint, a pinned one or the one at a path. Before the first, a warm start serves."""
+        if checkpoint := self._find(None if which == "latest" else which):
             return checkpoint
-        raise NotFittedError(f"There is no checkpoint in {model_dir}. Train the model first, or check model_dir.")
+        if self._model._builds_from_batch:
+            raise NotFittedError(
+                f"There is no checkpoint in {self._model.model_dir}, and a warm start needs a batch to build the model "
+                "from. Call fit, evaluate or predict first."
+            )
+        self._start_afresh(list, training=False)
+        return self._warm_start_alone({})
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Returns the latest variables by name, with no need for a batch to build from."""
@@ -110,6 +120,45 @@ class Weights:
             graph = self._model.graph
             return graph.arrays() | {"global_step": graph.read("global_step")}
         return variables_of(self.checkpoint())
+
+    def _find(self, which: PathArg | None) -> Checkpoint | None:
+        """Returns None if the weights have yet to come from a warm start."""
+        model_dir = self._model.model_dir
+        if self.live:
+            self.live.wait_for_saves()
+        if which is not None:
+            return directory.read_named(model_dir, which, _FOR_INFERENCE)
+        if checkpoint := resume.newer(directory.read_newest(model_dir, _FOR_INFERENCE)[0], self.unsaved):
+            return checkpoint
+        if self._model.warm_start_from and not self.session:
+            return self._untrained
+        raise NotFittedError(f"There is no checkpoint in {model_dir}. Train the model first, or check model_dir.")
+
+    def _start_afresh(self, input_fn: Callable[[], Any], *, training: bool) -> None:
+        model, self._untrained = self._model, None
+        # Opened first, so that a wrong path costs no pass over the data.
+        source = open_source(model.warm_start_from.ckpt_to_initialize_from) if model.warm_start_from else None
+        if training:
+            model.prepare(input_fn)
+        if source:
+            self._pending = model._inherit(source, None if training else input_fn)
+
+    def _warm_start_alone(self, features: Any) -> Checkpoint:
+        """Returns the weights of step 0 as a checkpoint. It stays in memory, so a later `fit` is still a first one."""
+        if self._untrained is None:
+            model, graph = self._model, self._model.graph.view()
+            if self._pending is None:  # An earlier try failed.
+                self._start_afresh(list, training=False)
+            graph.seed = resume.choose_seed(
+                model.config.tf_random_seed, RunRecord(model.model_dir).read().get("seed"), 0
+            )
+            self.build(graph, features, None)
+            parts = {format.VARIABLES: Part(graph.arrays())}
+            if state := model.state_dict():
+                parts[format.MODEL] = Part.of(state, f"state of {type(model).__name__}")
+            history = resume.History(graph.seed, features=dict(graph.layout or ()))
+            self._untrained = Checkpoint(Manifest(0, sections={"run": dataclasses.asdict(history)}), parts)
+        return self._untrained
 
     def _newest_manifest(self, which: PathArg | None) -> Any:
         """Returns something that changes whenever `which` may mean other weights, without reading any."""

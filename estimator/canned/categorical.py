@@ -148,6 +148,9 @@ class IdentityColumn(FeatureColumn, CategoricalColumn):
     def size(self) -> int:
         return self.num_buckets
 
+    def labels(self) -> Sequence[Hashable]:
+        return range(self.size)
+
     def ids(self, values: Values) -> Ragged:
         rows, ids = values.tokens(self.key, text=False)
         if (outside := (ids < 0) | (ids >= self.size)).any():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
 from abc import ABC, abstractmethod
@@ -162,6 +163,10 @@ class BucketizedColumn(DenseColumn, CategoricalColumn):
     @property
     def width(self) -> int:
         return self.size
+
+    def labels(self) -> Sequence[Hashable]:
+        ranges = itertools.pairwise([-math.inf, *self.boundaries, math.inf])
+        return list(itertools.product(range(self.source.width), ranges))
 
     def ids(self, values: Values) -> Ragged:
         source = self.source

@@ -7,6 +7,7 @@ from estimator.canned.model import CannedModel, Classifier, Regressor
 from estimator.canned.network import ActivationName, Network
 from estimator.canned.selection import Columns, PartName
 from estimator.canned.targets import Classes, Scores, Target
+from estimator.checkpoints import WarmStartSettings
 from estimator.errors import ConfigError
 from estimator.optimizers import Adagrad, ByPrefix, Optimizer
 from estimator.run_config import RunConfig
@@ -77,6 +78,7 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
         config: RunConfig | None = None,
         label_keys: Sequence[str | int] | None = None,
         accumulate_steps: int = 1,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
         super().__init__(
             Classes(n_classes, label_keys),
@@ -92,6 +94,7 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
             weight_column_name=weight_column_name,
             gradient_clip_norm=gradient_clip_norm,
             accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
         )
 
 
@@ -114,6 +117,7 @@ class DNNLinearCombinedRegressor(_Combined, Regressor):
         config: RunConfig | None = None,
         label_dimension: int = 1,
         accumulate_steps: int = 1,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
         super().__init__(
             Scores(label_dimension),
@@ -129,5 +133,6 @@ class DNNLinearCombinedRegressor(_Combined, Regressor):
             weight_column_name=weight_column_name,
             gradient_clip_norm=gradient_clip_norm,
             accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
         )
         self.label_dimension = label_dimension

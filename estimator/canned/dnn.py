@@ -6,6 +6,7 @@ from estimator.canned.model import Classifier, Regressor
 from estimator.canned.network import ActivationName, Network
 from estimator.canned.selection import Columns
 from estimator.canned.targets import Classes, Scores
+from estimator.checkpoints import WarmStartSettings
 from estimator.optimizers import ByPrefix, Optimizer
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
@@ -40,6 +41,7 @@ class DNNClassifier(Classifier):
         config: RunConfig | None = None,
         label_keys: Sequence[str | int] | None = None,
         accumulate_steps: int = 1,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
         super().__init__(
             {"dnn": feature_columns},
@@ -51,6 +53,7 @@ class DNNClassifier(Classifier):
             weight_column_name=weight_column_name,
             gradient_clip_norm=gradient_clip_norm,
             accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
         )
         self.hidden_units, self.feature_columns = hidden_units, feature_columns
         self.activation_fn, self.dropout = activation_fn, dropout
@@ -73,6 +76,7 @@ class DNNRegressor(Regressor):
         config: RunConfig | None = None,
         label_dimension: int = 1,
         accumulate_steps: int = 1,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
         super().__init__(
             {"dnn": feature_columns},
@@ -84,6 +88,7 @@ class DNNRegressor(Regressor):
             weight_column_name=weight_column_name,
             gradient_clip_norm=gradient_clip_norm,
             accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
         )
         self.hidden_units, self.feature_columns = hidden_units, feature_columns
         self.activation_fn, self.dropout = activation_fn, dropout

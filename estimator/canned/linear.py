@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from estimator.canned.model import Classifier, Regressor
 from estimator.canned.selection import Columns
 from estimator.canned.targets import Classes, Scores
+from estimator.checkpoints import WarmStartSettings
 from estimator.optimizers import ByPrefix, Optimizer
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
@@ -29,6 +30,7 @@ class LinearClassifier(Classifier):
         config: RunConfig | None = None,
         label_keys: Sequence[str | int] | None = None,
         accumulate_steps: int = 1,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
         super().__init__(
             {"linear": feature_columns},
@@ -40,6 +42,7 @@ class LinearClassifier(Classifier):
             weight_column_name=weight_column_name,
             gradient_clip_norm=gradient_clip_norm,
             accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
         )
         self.feature_columns = feature_columns
 
@@ -58,6 +61,7 @@ class LinearRegressor(Regressor):
         config: RunConfig | None = None,
         label_dimension: int = 1,
         accumulate_steps: int = 1,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
         super().__init__(
             {"linear": feature_columns},
@@ -69,5 +73,6 @@ class LinearRegressor(Regressor):
             weight_column_name=weight_column_name,
             gradient_clip_norm=gradient_clip_norm,
             accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
         )
         self.feature_columns, self.label_dimension = feature_columns, label_dimension

@@ -19,8 +19,8 @@ class NumericBlock:
         self._widths = {column.key: column.width for column in columns}
         self._keys = [column.key for column in columns for _ in range(column.width)]
         self._standardizes = any(column.standardize for column in columns)
-        terms = [np.empty((3, 0)), *(_terms(column, scaling) for column in columns)]
-        shift, factor, self._fill = np.concatenate(terms, axis=1)
+        parts = [np.empty((3, 0)), *(terms(column, scaling) for column in columns)]
+        shift, factor, self._fill = np.concatenate(parts, axis=1)
         self._scaling = {np.dtype(kind): (shift.astype(kind), factor.astype(kind)) for kind in (np.float32, np.float64)}
 
     def __call__(self, values: Values) -> np.ndarray:
@@ -59,7 +59,7 @@ class NumericBlock:
         )
 
 
-def _terms(column: NumericColumn, scaling: Scaling) -> np.ndarray:
+def terms(column: NumericColumn, scaling: Scaling) -> np.ndarray:
     """Returns three rows: what to subtract, what to multiply by, and what a missing value comes to."""
     mean, deviation = scaling[column.key] if column.learns else (0, 1)
     shift, factor = (mean, 1 / deviation) if column.standardize else (0, 1)

@@ -26,6 +26,8 @@ from estimator.errors import ConfigError, DataError
 Columns = Sequence[str | Column]
 PartName = Literal["linear", "dnn"]
 
+UNSEEN = "?"  # The kind of a feature in a warm start that has had no training data.
+
 
 class Selection:
     """Learns by `reset`, then `observe` for each batch, then `settle`.
@@ -35,12 +37,13 @@ class Selection:
             feature but `excluded`.
 
     Attributes:
+        names: For each part, the features to infer columns for, or None for all.
         scaling: The training data's mean and deviation, for each feature that needs them.
     """
 
     def __init__(self, requests: Mapping[PartName, Columns | None], excluded: str | None) -> None:
         self._given = {part: _checked(part, request) for part, request in requests.items()}
-        self._names = {
+        self.names = {
             part: request if request is None else sorted({name for name in request if isinstance(name, str)})
             for part, request in requests.items()
         }
@@ -51,12 +54,18 @@ class Selection:
         """Returns a part's columns, sorted by name."""
         return _in_order([*self._settled.get(part, ()), *self._inferred.get(part, ())])
 
+    def declared(self, part: PartName) -> list[Column]:
+        return self._given.get(part, [])
+
     @property
     def is_inferred(self) -> bool:
         return not any(self._given.values())
 
     def values(self, features: Mapping[str, Any]) -> Values:
-        return Values(features, len(feature(features, next(iter(self._kinds)))), self._text_keys)
+        text_keys = self._text_keys
+        if self._unseen:
+            text_keys = text_keys | {key for key in self._unseen if is_text(feature(features, key))}
+        return Values(features, len(feature(features, next(iter(self._kinds)))), text_keys)
 
     def types(self) -> dict[str, ColumnType]:
         """Returns the type in which a table reader should give each feature that the model reads."""
@@ -87,7 +96,7 @@ class Selection:
         for profile in numeric:
             profile.flush()
         choices = {}
-        for part, names in self._names.items():
+        for part, names in self.names.items():
             self._inferred[part] = []
             for key in self._candidates if names is None else names:
                 if key not in choices:
@@ -117,7 +126,7 @@ class Selection:
         given, inferred = (
             {part: from_plain(state[key][part]) for part in self._given} for key in ("given", "inferred")
         )
-        for part, names in self._names.items():
+        for part, names in self.names.items():
             if names is not None:
                 now = _by_name(names, self._given[part])
                 saved = _by_name([column.features[0] for column in inferred[part]], given[part])
@@ -132,7 +141,7 @@ class Selection:
     def _start(self, features: Mapping[str, Any]) -> None:
         """Decides from the first batch what to study."""
         self._candidates = sorted(features.keys() - {self._excluded})
-        to_infer = [key for names in self._names.values() for key in (self._candidates if names is None else names)]
+        to_infer = [key for names in self.names.values() for key in (self._candidates if names is None else names)]
         self._profiles = {key: inference.profile_for(key, feature(features, key)) for key in to_infer}
         given = [column for columns in self._given.values() for column in columns]
         for column in given:
@@ -146,6 +155,7 @@ class Selection:
     def _adopt(self, kinds: dict[str, str], scaling: dict[str, Any]) -> None:
         self._kinds, self.scaling = kinds, scaling  # A kind is NumPy's letter for it, with U for any text.
         self._text_keys = {key for key, kind in kinds.items() if kind == "U"}
+        self._unseen = [key for key, kind in kinds.items() if kind == UNSEEN]
         self._state = {  # Made once, as every save asks for it.
             "given": {part: to_plain(columns) for part, columns in self._settled.items()},
             "inferred": {part: to_plain(columns) for part, columns in self._inferred.items()},

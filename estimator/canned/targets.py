@@ -135,6 +135,11 @@ class Classes(Target):
     def labels(self) -> Sequence[Hashable]:
         return self.keys[-self.head.units :]
 
+    def assumed_keys(self, likely: Sequence[Any]) -> list[Any]:
+        """Returns the classes of a model that has seen no labels: those declared, or else the `likely` ones."""
+        fits = self._n_classes in (None, len(likely))
+        return self._label_keys or list(likely if fits else range(self._n_classes or 0))
+
     def state_dict(self) -> dict[str, Any]:
         return {"keys": self.keys}
 

@@ -1,6 +1,5 @@
-"""Looking inside checkpoints without a model."""
+"""Looking inside checkpoints, ours or others', without a model."""
 
-import difflib
 from pathlib import Path
 from typing import Any
 
@@ -9,40 +8,34 @@ import numpy as np
 from estimator import storage
 from estimator.checkpoints import directory, format
 from estimator.checkpoints.record import RunRecord
-from estimator.errors import ConfigError, NotFittedError
+from estimator.checkpoints.sources import open_source, own_folder, variables_of
+from estimator.checkpoints.tensorflow import TensorFlowCheckpoint
+from estimator.errors import NotFittedError
 from estimator.storage import PathArg
 
 
-def variables_of(checkpoint: format.Checkpoint) -> dict[str, np.ndarray]:
-    """Returns a checkpoint's variables, with the global step, which the manifest holds, among them."""
-    return checkpoint.parts[format.VARIABLES].arrays | {"global_step": np.array(checkpoint.manifest.step, np.int64)}
-
-
-def unknown_variable(name: str, names: list[str], where: object) -> ConfigError:
-    nearest = difflib.get_close_matches(name, names, n=10, cutoff=0)
-    return ConfigError(f"There is no variable {name!r} in {where}. The nearest names are: {', '.join(nearest)}.")
-
-
 def list_variables(path: PathArg) -> list[tuple[str, tuple[int, ...]]]:
-    """Returns sorted (name, shape) pairs for a checkpoint, or for the latest one in a model_dir."""
-    variables = variables_of(directory.read_path(path, (format.VARIABLES,)))
-    return sorted((name, array.shape) for name, array in variables.items())
+    """Returns sorted (name, shape) pairs.
+
+    `path` is a checkpoint or an export, or a folder of them, ours or TensorFlow's; or a .safetensors file.
+    """
+    return sorted((name, tensor.shape) for name, tensor in open_source(path).tensors.items())
 
 
 def load_variable(path: PathArg, name: str) -> np.ndarray:
-    """Returns one variable of a checkpoint, or of the latest one in a model_dir."""
-    variables = variables_of(directory.read_path(path, (format.VARIABLES,)))
-    if name not in variables:
-        raise unknown_variable(name, list(variables), path)
-    return variables[name].copy()
+    """Returns one of the variables that `list_variables` names."""
+    source = open_source(path)
+    return np.require(source.read(source.require(name)), requirements="W")
 
 
 def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
     """Returns a JSON-ready account of a run, or of one checkpoint. With `verify`, every byte is checked."""
     root = storage.resolve(model_dir)
-    record = RunRecord(root).read()
+    record = {} if storage.is_file(root) else RunRecord(root).read()
+    if not record and not own_folder(root):
+        return _describe_foreign(root, verify)
     entries, newest = [], None
-    for folder in filter(directory.is_committed, directory.folders(root) or [root]):
+    for folder in filter(directory.is_committed, directory.folders(root) or [own_folder(root) or root]):
         entry: dict[str, Any] = {"name": folder.name, "step": format.step_of(folder.name), "problem": None}
         try:
             newest = format.read(folder, verify=verify)
@@ -52,8 +45,6 @@ def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
         entry["bytes"] = _size(folder)
         if directory.is_committed(folder):  # A live run may have rotated it away meanwhile.
             entries.append(entry)
-    if not entries and not record:
-        raise NotFittedError(f"There is no run and no checkpoint at {root}.")
     return {
         "model_dir": str(root),
         "seed": record.get("seed"),
@@ -66,6 +57,30 @@ def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
             for name, array in sorted(variables_of(newest).items() if newest else [])
         ],
     }
+
+
+def _describe_foreign(root: Path, verify: bool) -> dict[str, Any]:
+    try:
+        source = open_source(root)
+    except NotFittedError:
+        raise NotFittedError(f"There is no run and no checkpoint at {root}.") from None
+    entry: dict[str, Any] = {"name": source.path.name, "step": None, "problem": None, "bytes": 0}
+    try:
+        if isinstance(source, TensorFlowCheckpoint):
+            entry["bytes"] = source.size()
+            if verify:
+                source.verify()
+        else:
+            entry["bytes"] = source.path.stat().st_size
+        if (step := source.find("global_step")) and source.tensors[step] in (((), "int64"), ((), "int32")):
+            entry["step"] = int(source.read(step))
+    except format.Damaged as problem:
+        entry["problem"] = str(problem)
+    variables = [
+        {"name": name, "shape": list(shape), "dtype": dtype} for name, (shape, dtype) in sorted(source.tensors.items())
+    ]
+    run: dict[str, Any] = {"model_dir": str(root), "seed": None, "ended": None, "pins": {}, "set_aside": []}
+    return run | {"checkpoints": [entry], "variables": variables}
 
 
 def _size(folder: Path) -> int:

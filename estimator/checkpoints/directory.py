@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from estimator.storage import PathArg
 
 SET_ASIDE_PREFIX = "damaged-"
 
+_EXPORT = re.compile(r"v(\d{6}|[1-9]\d{6,})")
+
 _log = logging.getLogger(__name__)
 
 
@@ -20,6 +23,12 @@ def folders(model_dir: Path) -> list[Path]:
     """Returns every folder that is named like a checkpoint, whatever it holds, oldest first."""
     steps = sorted(step for name in storage.names_in(model_dir) if (step := format.step_of(name)) is not None)
     return [model_dir / format.folder_name(step) for step in steps]
+
+
+def exports(export_dir: Path) -> list[Path]:
+    """Returns every folder that is named like an export, whatever it holds, oldest first."""
+    names = filter(_EXPORT.fullmatch, storage.names_in(export_dir))
+    return [export_dir / name for name in sorted(names, key=lambda name: int(name[1:]))]
 
 
 def is_committed(folder: Path) -> bool:

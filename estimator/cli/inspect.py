@@ -9,7 +9,7 @@ from estimator.cli._common import print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model_dir", metavar="MODEL_DIR", help="a run's folder, or one checkpoint's")
+    parser.add_argument("model_dir", metavar="MODEL_DIR", help="a run or a checkpoint, ours or TensorFlow's")
     parser.add_argument("--verify", action="store_true", help="check every byte against its checksum")
     parser.add_argument("--json", action="store_true", help="print the run as one JSON object")
 
@@ -39,7 +39,8 @@ def _print(account: dict[str, Any], *, verified: bool) -> None:
         notes = [name for name, step in account["pins"].items() if step == entry["step"]]
         notes += ["latest"] if entry in sound[-1:] else []
         notes += [f"DAMAGED: {entry['problem']}"] if entry["problem"] else ["verified"] if verified else []
-        rows_of_checkpoints.append((entry["name"], f"step {entry['step']}", _size(entry["bytes"]), ", ".join(notes)))
+        at = "" if entry["step"] is None else f"step {entry['step']}"
+        rows_of_checkpoints.append((entry["name"], at, _size(entry["bytes"]), ", ".join(notes)))
     print("\nCheckpoints")
     print_table(rows_of_checkpoints or [("none",)], indent="  ")
 
