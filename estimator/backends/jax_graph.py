@@ -136,7 +136,7 @@ def _infer(
     context = context_for(ticket, structure.join(arrays), state, training=False)
     result, objective = method(context.variables, *batch, context), None
     if isinstance(result, Objective):
-        result, objective = result.predictions, (result.loss, result.weight)
+        objective, result = (result.loss, result.weight), result.predictions
     return objective, collections.OrderedDict(result) if isinstance(result, Mapping) else result  # jit sorts a dict.
 
 

@@ -34,7 +34,9 @@ class Updater:
         """Returns new weights and slots. `extras` are for the optimizers that want more than gradients."""
         weights, tree = self._structure.only(trained), self._structure.only(gradients)
         try:
-            updates, state = self._optimizer.update(tree, self._treedef.unflatten(slots), weights, grad=tree, **extras)
+            updates, state = self._optimizer.update(
+                tree, jax.tree.unflatten(self._treedef, slots), weights, grad=tree, **extras
+            )
         except jax.errors.ConcretizationTypeError as error:
             raise ConfigError(
                 "The optimizer or its schedule branches in Python on the step or a gradient, which jit cannot do. "

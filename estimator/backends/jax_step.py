@@ -74,7 +74,8 @@ class JaxStep(StandardInputStep):
         ticket = functools.partial(graph.ticket, training=True, rank=self.distribution.rank)
         carried = Carried(graph.untrained, graph.state)
         if self._is_split:
-            sums, changed = None, carried
+            sums: Any = None
+            changed = carried
             for piece, batch in enumerate(batches):
                 sums, changed, logged = self._jit_add(sums, graph.trained, changed, batch, ticket(piece=piece))
             sums = self._combine(sums)

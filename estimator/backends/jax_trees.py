@@ -133,7 +133,7 @@ def _leaves(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
 
 def conform(new: Any, old: Any, owner: str) -> Any:
     """Returns `new` in the dtypes of `old`, so that the next step's arguments are like this one's."""
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
         before, after = ([path_name(path) for path, _ in jax.tree.leaves_with_path(tree)] for tree in (old, new))
         raise ConfigError(
             f"{owner} must keep the structure that `build` gave it, but went from {before} to {after}. "

@@ -1,0 +1,84 @@
+"""Between NumPy and torch: batches on their way in, and weights, state and outputs on their way out."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(function, item) for item in value)
+    return function(value)
+
+
+def to_array(value: Any) -> Any:
+    """Returns a tensor's very bits as an array, which shares its memory on a CPU. Anything else passes through."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    tensor = value.detach().cpu().to_dense()
+    return (
+        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype is torch.bfloat16 else tensor.numpy()
+    )
+
+
+def to_tensor(value: Any) -> Any:
+    """Undoes `to_array`, with a copy: a checkpoint's arrays are read-only views of its file."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype == ml_dtypes.bfloat16:
+        return to_tensor(value.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(value.copy())
+
+
+def to_host(value: Any) -> Any:
+    """Returns a tensor as an array for metrics and monitors, which cannot compute in half precision."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return np.array(to_array(value.float() if value.dtype in (torch.bfloat16, torch.float16) else value))
+
+
+def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Returns one leaf of a batch as torch's layers want it: floats as `dtype`, NumPy's integers as int64."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        if value.dtype.kind in "iu" and value.dtype != np.uint8:  # Bytes are pixels, and cheaper to move as they are.
+            value = value.astype(np.int64, copy=False)
+        # A view is copied, or an in-place layer would change the caller's data.
+        value = torch.from_numpy(value if value.flags.owndata and value.flags.writeable else value.copy())
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.to(device, dtype if value.is_floating_point() else None, non_blocking=device.type == "cuda")
+
+
+class Outputs(Mapping[str, Any]):
+    """A step's outputs. Each stays on its device until it is read, and is then a number or a NumPy array."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = {name: v.detach() if isinstance(v, torch.Tensor) else v for name, v in values.items()}
+        loss = self._values.get("loss")
+        self.on_device = isinstance(loss, torch.Tensor) and loss.is_cuda
+        if self.on_device:
+            # NanLoss reads the loss a step late. An ordinary copy would then wait for that later step as well.
+            self._values["loss"] = values["loss"].detach().to("cpu", non_blocking=True)
+            self._copied = torch.cuda.current_stream(values["loss"].device).record_event()
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._values[name]
+        if not isinstance(value, torch.Tensor):
+            return value
+        if self.on_device:
+            self._copied.synchronize()
+        return to_host(value) if value.ndim else value.item()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)

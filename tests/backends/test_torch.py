@@ -1,0 +1,422 @@
+import logging
+import random
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+
+from estimator import NanLossDuringTrainingError, Objective, RunConfig, latest_checkpoint, list_checkpoints, load_export
+from estimator.errors import ConfigError, DataError
+from monitors import BaseMonitor, NanLoss, ValidationMonitor
+from tests.helpers import At, Crash, Losses, crash_at, make_rows, weights_of
+
+torch = pytest.importorskip("torch")
+
+from safetensors.torch import load_file  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.optim import SGD, Adam, AdamW, lr_scheduler  # noqa: E402
+from torch.utils.data import DataLoader, TensorDataset  # noqa: E402
+
+from estimator.backends.torch import TorchEstimator  # noqa: E402
+
+X, Y = make_rows()
+ROWS = {"x": X, "y": Y, "batch_size": 8}
+SEEDED = RunConfig(tf_random_seed=3, num_cores=1)
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU.")
+
+
+def network():
+    return nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
+
+
+class Net(TorchEstimator):
+    def __init__(self, model_dir, make=network, config=SEEDED, device="cpu", **options):
+        super().__init__(model_dir, config, device=device, **options)
+        self.make = make
+
+    def build(self, features, context):
+        return self.make()
+
+    def forward(self, variables, features, context):
+        return {"scores": variables(features["x"])[:, 0]}
+
+    def loss(self, predictions, labels):
+        return (predictions["scores"] - labels) ** 2
+
+
+class Seen(BaseMonitor):
+    def __init__(self, name):
+        self.name, self.values = name, []
+
+    def step_end(self, step, output):
+        self.values.append(output[self.name])
+
+
+class Odd(nn.Module):
+    """Has tied, frozen, transposed and channels_last weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.frozen = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3).requires_grad_(False)
+        self.second.weight = self.first.weight
+        self.transposed = nn.Parameter(torch.randn(8, 3).t())
+        self.conv = nn.Conv2d(2, 1, 2).to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        x = self.frozen(self.second(self.first(x))) @ self.transposed
+        return self.conv(x.reshape(-1, 2, 2, 2)).flatten(1)
+
+
+def line():
+    return nn.Linear(3, 1)
+
+
+def assert_resumes_exactly(tmp_path, make_model, stops=(3, 7, 10), **data):
+    for stop in (*stops, 14):
+        resumed = make_model(tmp_path / "resumed").fit(**data or ROWS, max_steps=stop)
+    straight = make_model(tmp_path / "straight").fit(**data or ROWS, max_steps=14)
+    assert weights_of(resumed) == weights_of(straight) and resumed.outcome.step == 14
+
+
+def chained(optimizer):
+    warm_up, decay = lr_scheduler.LinearLR(optimizer, total_iters=4), lr_scheduler.StepLR(optimizer, 2)
+    return lr_scheduler.SequentialLR(optimizer, [warm_up, decay], [4])
+
+
+SETUPS = {
+    "default": {},
+    "one cycle": {"optimizer": AdamW, "scheduler": partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20)},
+    "chained": {"optimizer": partial(SGD, lr=0.05, momentum=0.9), "scheduler": chained},
+    "odd weights": {"make": Odd, "optimizer": partial(AdamW, fused=True)},
+    "bfloat16": {"make": lambda: network().bfloat16()},
+    "float64": {"make": lambda: network().double()},
+    "autocast": {"autocast": "bfloat16", "accumulate_steps": 2},
+    "loss scaling": {"autocast": "float16", "gradient_clip_norm": 1.0},
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
+def test_a_run_resumes_exactly(tmp_path, options):
+    assert_resumes_exactly(tmp_path, partial(Net, **options))
+
+
+def test_training_equals_a_hand_written_loop(tmp_path):
+    def parts():
+        torch.manual_seed(0)
+        module = line()
+        optimizer = AdamW(module.parameters(), lr=0.1)
+        return module, optimizer, lr_scheduler.StepLR(optimizer, 2)
+
+    batches = list(DataLoader(TensorDataset(torch.tensor(X).float(), torch.tensor(Y).float()), 8))
+    expected, optimizer, scheduler = parts()
+    for x, y in batches:
+        optimizer.zero_grad()
+        ((expected(x)[:, 0] - y) ** 2).mean().backward()
+        nn.utils.clip_grad_norm_(expected.parameters(), 0.5)
+        optimizer.step()
+        scheduler.step()
+
+    module, optimizer, scheduler = parts()
+    Net(tmp_path, lambda: module, optimizer=optimizer, scheduler=scheduler, gradient_clip_norm=0.5).fit(
+        input_fn=lambda: batches
+    )
+    assert torch.equal(module.weight, expected.weight)
+
+
+class Jittered(TensorDataset):
+    def __getitem__(self, index):
+        return X[index] + 0.1 * (torch.rand(()).item() + np.random.rand() + random.random()), Y[index]
+
+    def __len__(self):
+        return len(X)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", ["plain", "stateful"])
+@pytest.mark.parametrize("made", ["once", "each epoch"])
+def test_a_shuffled_loader_resumes_exactly(tmp_path, caplog, kind, workers, made):
+    loader_type = DataLoader
+    if kind == "stateful":
+        loader_type = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    # A StatefulDataLoader's state leaves out its workers' generators.
+    rows = list(zip(X, Y, strict=True)) if kind == "stateful" and workers else Jittered()
+
+    def train(folder, max_steps):
+        def make():
+            return loader_type(rows, 8, shuffle=True, num_workers=workers)
+
+        torch.manual_seed(0 if kind == "stateful" else max_steps)
+        loader = make()
+        input_fn = (lambda: loader) if made == "once" else make
+        return Net(tmp_path / folder).fit(input_fn=input_fn, num_epochs=9, max_steps=max_steps)
+
+    for stop in (3, 5, 7):
+        train("resumed", stop)
+    assert weights_of(train("resumed", 12)) == weights_of(train("straight", 12))
+    assert "differ" not in caplog.text
+
+
+def test_evaluating_and_predicting_do_not_disturb_training(tmp_path):
+    def loader():
+        return DataLoader(Jittered(), 8, shuffle=True)
+
+    def meddle():
+        model.evaluate(input_fn=loader, checkpoint_path="best")
+        list(model.predict(input_fn=loader))
+
+    torch.manual_seed(0)
+    module = network()
+    model = Net(tmp_path / "watched", lambda: module)
+    monitors = [ValidationMonitor(input_fn=loader, every_n_steps=3), At(8, meddle)]
+    model.fit(input_fn=loader, num_epochs=3, monitors=monitors)
+    torch.manual_seed(0)
+    module = network()
+
+    assert weights_of(model) == weights_of(Net(tmp_path / "alone", lambda: module).fit(input_fn=loader, num_epochs=3))
+
+
+def test_dropout_differs_by_step_and_is_off_in_evaluation(tmp_path):
+    model, losses = Net(tmp_path, optimizer=partial(SGD, lr=0.0)), Losses()
+    model.fit(input_fn=lambda: [(X, Y)] * 4, monitors=[losses])
+
+    assert len(set(losses.by_step.values())) == 4
+    assert model.evaluate(X, Y, batch_size=7)["loss"] == pytest.approx(model.evaluate(X, Y)["loss"])
+
+
+def test_the_callers_generators_and_threads_are_left_as_they_were(tmp_path):
+    def state():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    before, threads, inside = state(), torch.get_num_threads(), []
+    model = Net(tmp_path).fit(**ROWS, max_steps=2, monitors=[At(1, lambda: inside.append(torch.get_num_threads()))])
+    list(model.predict(X))
+    model.evaluate(X, Y)
+
+    assert (state(), torch.get_num_threads(), inside) == (before, threads, [1])
+
+
+@pytest.mark.parametrize("scheduler_is", ["an object", "a factory"])
+def test_existing_objects_can_be_fitted_again_even_after_a_failure(tmp_path, scheduler_is):
+    def make(folder):
+        torch.manual_seed(0)
+        module = network()
+        optimizer, scheduler = Adam(module.parameters(), 0.1), partial(lr_scheduler.ExponentialLR, gamma=0.8)
+        scheduler = scheduler(optimizer) if scheduler_is == "an object" else scheduler
+        return Net(tmp_path / folder, lambda: module, optimizer=optimizer, scheduler=scheduler), module
+
+    model, module = make("again")
+    model.fit(**ROWS, max_steps=3)
+    with pytest.raises(Crash):
+        model.fit(**ROWS, max_steps=9, monitors=[crash_at(6)])
+    model.fit(**ROWS, max_steps=7).fit(**ROWS, max_steps=9)
+    model.evaluate(X, Y, checkpoint_path=list_checkpoints(model.model_dir)[0])
+
+    assert weights_of(model) == weights_of(make("straight")[0].fit(**ROWS, max_steps=9))
+    assert module[0].weight.detach().numpy().tobytes() == weights_of(model)["0.weight"]
+
+
+def test_a_model_that_bypasses_variables_is_not_evaluated_on_the_wrong_weights(tmp_path):
+    class Bypassing(Net):
+        net = line()
+
+        def forward(self, variables, features, context):
+            return super().forward(self.net, features, context)
+
+    model = Bypassing(tmp_path, lambda: Bypassing.net).fit(**ROWS, max_steps=1)
+    with pytest.raises(ConfigError, match="Call `variables`"):
+        model.evaluate(X, Y)
+
+
+@pytest.mark.parametrize(("scheduler", "factor"), [(None, 1), (partial(lr_scheduler.ExponentialLR, gamma=0.5), 1 / 8)])
+def test_an_edited_rate_takes_effect(tmp_path, caplog, scheduler, factor):
+    caplog.set_level(logging.INFO)
+    Net(tmp_path, optimizer=partial(Adam, lr=0.1), scheduler=scheduler).fit(**ROWS, max_steps=3)
+    rates = Seen("learning_rate")
+    Net(tmp_path, optimizer=partial(Adam, lr=0.4), scheduler=scheduler).fit(**ROWS, max_steps=4, monitors=[rates])
+
+    assert rates.values == [0.4 * factor] and "lr: 0.1 -> 0.4" in caplog.text
+
+
+def test_another_optimizer_starts_afresh_and_says_so(tmp_path, caplog):
+    Net(tmp_path, optimizer=partial(SGD, momentum=0.9)).fit(**ROWS, max_steps=2)
+
+    assert Net(tmp_path).fit(**ROWS, max_steps=4).outcome.step == 4 and "was SGD and is now Adam" in caplog.text
+
+
+def test_state_that_an_optimizer_keeps_in_its_groups_survives(tmp_path):
+    class Decaying(SGD):
+        def step(self):
+            super().step()
+            self.param_groups[0]["lr"] *= 0.9
+
+    assert_resumes_exactly(tmp_path, partial(Net, optimizer=Decaying))
+
+
+def test_a_plateau_scheduler_follows_validation_across_restarts(tmp_path):
+    rates, scheduler = Seen("learning_rate"), partial(lr_scheduler.ReduceLROnPlateau, factor=0.5, patience=1)
+    for stop in (3, 8):
+        model = Net(tmp_path, line, optimizer=partial(SGD, lr=0.01, maximize=True), scheduler=scheduler)
+        model.fit(**ROWS, max_steps=stop, monitors=[rates, ValidationMonitor(X, Y, every_n_steps=1)])
+
+    assert rates.values == [0.01] * 3 + [0.005] * 2 + [0.0025] * 2 + [0.00125]
+
+
+@pytest.mark.parametrize("make", [network, Odd, lambda: Odd().bfloat16()])
+def test_weights_load_into_the_bare_module_and_from_an_export(tmp_path, make):
+    model = Net(tmp_path / "run", make).fit(**ROWS, max_steps=5)
+    bare = make().eval()
+    bare.load_state_dict(load_file(latest_checkpoint(model.model_dir) / "variables.safetensors"))
+    expected = bare(torch.tensor(X).to(next(bare.parameters()).dtype))[:, 0].tolist()
+
+    for source in (model, load_export(model.export(tmp_path / "export"), model=model)):
+        assert [row["scores"] for row in source.predict(X)] == expected
+
+
+def test_an_export_predicts_under_the_models_autocast(tmp_path):
+    model = Net(tmp_path / "run", autocast="bfloat16").fit(**ROWS, max_steps=2)
+
+    assert list(load_export(model.export(tmp_path / "export"), model=model).predict(X)) == list(model.predict(X))
+
+
+def test_frozen_weights_stay_and_tied_ones_move_together(tmp_path):
+    first = weights_of(Net(tmp_path, Odd, optimizer=AdamW).fit(**ROWS, max_steps=1))
+    last = weights_of(Net(tmp_path, Odd, optimizer=AdamW).fit(**ROWS, max_steps=5))
+
+    assert last["frozen.weight"] == first["frozen.weight"]
+    assert last["first.weight"] == last["second.weight"] != first["first.weight"]
+
+
+def test_accumulated_batches_count_by_their_weights(tmp_path):
+    def train(folder, cuts):
+        batches = [({"x": X[rows], "w": np.arange(40)[rows]}, Y[rows]) for rows in cuts]
+        model = Net(tmp_path / folder, line, optimizer=SGD, weight_column_name="w", accumulate_steps=len(cuts))
+        model.fit(input_fn=lambda: batches, monitors=[losses := Losses()])
+        return [losses.by_step[1], *model.get_variable_value("weight")[0]]
+
+    assert train("parts", [slice(1), slice(1, 9), slice(9, 40)]) == pytest.approx(train("whole", [slice(40)]))
+
+
+def test_a_models_own_loss_state_and_logged_values_are_used(tmp_path):
+    class Own(Net):
+        def build(self, features, context):
+            context.state["rows"] = 0
+            return line()
+
+        def objective(self, variables, features, labels, context):
+            context.state["rows"] = context.state["rows"] + len(labels)
+            context.log("noise", noise := torch.rand(2, generator=context.rng))
+            return Objective(nn.functional.mse_loss(variables(features["x"])[:, 0], labels + noise.sum()))
+
+    assert_resumes_exactly(tmp_path, Own)
+    model = Own(tmp_path / "resumed").fit(**ROWS, steps=1, monitors=[noise := Seen("noise")])
+    assert model.get_variable_value("rows") == 15 * 8 and type(noise.values[0]) is np.ndarray
+
+
+def test_an_in_place_layer_leaves_the_callers_arrays_alone(tmp_path):
+    x = X.astype(np.float32)
+    Net(tmp_path, lambda: nn.Sequential(nn.ReLU(inplace=True), line())).fit(x, Y, max_steps=1).evaluate(x, Y)
+
+    assert x.min() < 0
+
+
+def poisoned():
+    return [(X * (np.nan if index == 2 else 1), Y) for index in range(5)]
+
+
+def test_divergence_names_its_cause(tmp_path):
+    with pytest.raises(NanLossDuringTrainingError, match=r"At step 3.*input 'x'"):
+        Net(tmp_path).fit(input_fn=poisoned)
+
+
+def test_a_skipped_update_leaves_weights_and_statistics_alone(tmp_path):
+    def train(stop):
+        model = Net(tmp_path).fit(input_fn=poisoned, max_steps=stop, monitors=[NanLoss(max_skips=1)])
+        return weights_of(model) | {"global_step": None}
+
+    assert train(2) == train(3) != train(5)
+
+
+@pytest.mark.parametrize("max_skips", [0, 1])
+def test_an_overflow_under_loss_scaling_is_not_divergence(tmp_path, max_skips):
+    model, watch = Net(tmp_path, line, autocast="float16", optimizer=partial(SGD, lr=0.1)), NanLoss(max_skips=max_skips)
+    model.fit(X, Y, max_steps=40, monitors=[watch, losses := Losses()])
+
+    assert losses.by_step[2] == pytest.approx(losses.by_step[1], rel=1e-3)  # The first update overflowed.
+    assert losses.by_step[40] < 0.1 and not watch.skipped_steps
+
+
+def test_a_compiled_model_is_compiled_once_and_keeps_its_names(tmp_path):
+    graphs = []
+
+    @torch._dynamo.register_backend
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    compiled = Net(tmp_path / "compiled", compile="counting").fit(**ROWS, max_steps=6)
+
+    assert weights_of(compiled) == weights_of(Net(tmp_path / "eager").fit(**ROWS, max_steps=6)) and len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"make": dict}, "must return an nn.Module, not dict"),
+        ({"make": lambda: nn.LazyLinear(1)}, "call it once"),
+        ({"optimizer": "Adam"}, "must be a torch Optimizer"),
+        ({"optimizer": SGD(line().parameters())}, "not in the module"),
+        ({"scheduler": lr_scheduler.StepLR(SGD(line().parameters()), 1)}, "another optimizer"),
+        ({"device": "cuda:99"}, "no device 'cuda:99'"),
+        ({"autocast": "half"}, "autocast must be"),
+    ],
+)
+def test_a_wrong_set_up_is_explained(tmp_path, options, message):
+    with pytest.raises(ConfigError, match=message):
+        Net(tmp_path, **options).fit(**ROWS, max_steps=1)
+
+
+def test_an_input_of_another_width_is_explained(tmp_path):
+    with pytest.raises(DataError, match=r"'x' has shape \(2,\)"):
+        Net(tmp_path).fit(**ROWS, max_steps=1).evaluate(X[:, :2], Y)
+
+
+def test_without_torch_the_error_says_what_to_install():
+    code = "import sys; sys.modules['torch'] = None; import estimator.backends.torch"
+
+    assert "estimator-kit[torch]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+@needs_gpu
+@pytest.mark.parametrize("autocast", [None, "float16"])
+def test_a_run_on_a_gpu_resumes_exactly(tmp_path, autocast):
+    assert_resumes_exactly(tmp_path, partial(Net, device=None, autocast=autocast))
+
+
+@needs_gpu
+def test_an_ordinary_step_does_not_wait_for_the_gpu(tmp_path):
+    strict = [At(3, lambda: torch.cuda.set_sync_debug_mode("error")), At(8, lambda: torch.cuda.set_sync_debug_mode(0))]
+    try:
+        assert Net(tmp_path, device=None).fit(**ROWS, max_steps=9, monitors=strict).graph.device.type == "cuda"
+    finally:
+        torch.cuda.set_sync_debug_mode(0)
+
+
+@needs_gpu
+def test_divergence_on_a_gpu_is_caught_before_a_save(tmp_path):
+    with pytest.raises(NanLossDuringTrainingError, match="At step 3"):
+        Net(tmp_path, device=None).fit(input_fn=poisoned, max_steps=3)
+    assert latest_checkpoint(tmp_path) is None
+
+
+@needs_gpu
+def test_the_share_of_gpu_memory_holds_during_fit_only(tmp_path):
+    shares = []
+    note = At(1, lambda: shares.append(torch.cuda.get_per_process_memory_fraction()))
+    Net(tmp_path, config=RunConfig(gpu_memory_fraction=0.5), device=None).fit(**ROWS, max_steps=1, monitors=[note])
+
+    assert [*shares, torch.cuda.get_per_process_memory_fraction()] == pytest.approx([0.5, 1], abs=0.01)
