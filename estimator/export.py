@@ -6,8 +6,8 @@ last, even if it holds an earlier, better step or comes from another run.
 """
 
 import contextlib
+import json
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 FORMAT = 1
 SECTION = "export"
 
-_VERSION = re.compile(r"v(\d{6}|[1-9]\d{6,})")
 _TRAINING_ONLY = ("optimizer", "gradient_clip_norm", "accumulate_steps", "weight_column_name", "dropout")
 
 _log = logging.getLogger(__name__)
@@ -73,7 +72,7 @@ def write(export_dir: Path, content: Checkpoint, keep: int | None) -> Path:
             with storage.exclusive(export_dir):
                 _tidy(export_dir, None)
                 if not _holds(_newest(export_dir), content):
-                    number = max((int(folder.name[1:]) for folder in _folders(export_dir)), default=0) + 1
+                    number = max((int(folder.name[1:]) for folder in directory.exports(export_dir)), default=0) + 1
                     format.write(export_dir / f"v{number:06d}", content)
                 _tidy(export_dir, keep)
     except (OSError, CheckpointError) as error:  # The latter is the lock's, which speaks of a model_dir.
@@ -110,13 +109,8 @@ def _prediction_settings(found: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in found.items() if not key.partition(".")[0].endswith(_TRAINING_ONLY)}
 
 
-def _folders(export_dir: Path) -> list[Path]:
-    names = filter(_VERSION.fullmatch, storage.names_in(export_dir))
-    return [export_dir / name for name in sorted(names, key=lambda name: int(name[1:]))]
-
-
 def _committed(export_dir: Path) -> list[Path]:
-    return list(filter(directory.is_committed, _folders(export_dir)))
+    return list(filter(directory.is_committed, directory.exports(export_dir)))
 
 
 def _newest(export_dir: Path) -> Path | None:
@@ -129,7 +123,7 @@ def _holds(folder: Path | None, content: Checkpoint) -> bool:
             name: (part.skeleton, {key: (array.dtype, array.shape) for key, array in part.arrays.items()})
             for name, part in export.parts.items()
         }
-        return export.manifest.step, export.manifest.sections, parts
+        return export.manifest.step, json.dumps(export.manifest.sections, sort_keys=True), parts  # As text, NaN == NaN.
 
     with contextlib.suppress(CheckpointError, ConfigError):
         if folder and described(found := read(folder)) == described(content):
@@ -144,7 +138,7 @@ def _holds(folder: Path | None, content: Checkpoint) -> bool:
 def _litter(export_dir: Path, keep: int | None) -> list[Path]:
     """Returns what a kill left behind, and the sound exports beyond `keep`. Anything else may be someone's own."""
     remains, sound = [], []
-    for folder in _folders(export_dir):
+    for folder in directory.exports(export_dir):
         names = storage.names_in(folder)
         if folder.is_symlink() or not folder.is_dir():
             continue

@@ -12,7 +12,10 @@ _MASK_OFFSET = 0xA282EAD8
 
 def masked_crc(data: bytes) -> int:
     """Returns CRC-32C as TensorFlow stores it: rotated and offset, so that data holding checksums hashes well."""
-    crc = crc32.iscsi(data)
+    return mask(crc32.iscsi(data))
+
+
+def mask(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + _MASK_OFFSET) & 0xFFFFFFFF
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from estimator.charts import CONFUSION, charts_of
-from estimator.storage import PathArg
+from estimator.storage import PathArg, is_url
 
 if TYPE_CHECKING:
     from estimator.experiment.config import Config
@@ -37,6 +37,8 @@ def load_config(arguments: argparse.Namespace) -> "Config":
 
 def shown(path: PathArg) -> str:
     """Returns a path relative to the shell if it lies below, in a form that no command mistakes for an option."""
+    if is_url(path):
+        return str(path)
     path = Path(path).absolute()
     text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     return os.path.join(".", text) if text.startswith("-") else text

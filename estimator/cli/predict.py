@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from estimator import storage
@@ -49,7 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
     if storage.is_same(output, source):
         raise ConfigError(f"--output would replace the input, {arguments.input}. Choose another name.")
 
-    model, config, checkpoint = (_from_export if storage.resolve(arguments.config).is_dir() else _from_config)(arguments)
+    model, config, checkpoint = (_from_export if storage.resolve(arguments.config).is_dir() else _from_config)(
+        arguments
+    )
     input_fn = (config and config.own_input(source)) or scoring.read_features(source, model)
     batches = model.predict(input_fn=input_fn, checkpoint_path=checkpoint, iterate_batches=True)
     kept = scoring.read_verbatim(source, model, arguments.keep) if arguments.keep else None

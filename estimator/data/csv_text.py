@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from estimator import storage
 from estimator.data.columns import key, no_such_column
 from estimator.data.files import BadRows
 from estimator.errors import DataError
@@ -23,6 +24,7 @@ from estimator.errors import DataError
 MAX_ROW_BYTES = 4 << 20
 _BLOCK_BYTES = 256 << 10  # pyarrow reads 32 blocks ahead, so this decides the memory that it takes.
 _CHUNK_BYTES = 4 << 20  # Enough cells in each column, even of a wide table, to make a call of pyarrow worth while.
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".lz4": "lz4", ".zst": "zstd"}
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
 _TOO_LONG = f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Is a quote left open?"
@@ -169,7 +171,9 @@ class CsvFile:
                 start = reader.line_num
 
     def _bytes(self) -> Any:
-        return pa.input_stream(str(self.path))  # It decompresses by the file's extension.
+        # Given a name, pyarrow would know the compression by its extension; given a file, it must be told.
+        source = self.path.open("rb") if storage.is_url(self.path) else str(self.path)
+        return pa.input_stream(source, _COMPRESSIONS.get(self.path.suffix))
 
     @contextlib.contextmanager
     def _lines(self) -> Iterator[Iterator[str]]:

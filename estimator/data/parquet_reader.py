@@ -10,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from estimator import storage
 from estimator.data.columns import Request, locate
 from estimator.data.files import BadRows
 from estimator.errors import DataError
+from estimator.storage.url import BLOCK_BYTES
 
 _CHUNK_ROWS = 8192
 _FORCED = {"verbatim": "string"}
@@ -122,8 +124,13 @@ def chunks(path: Path, names: list[str]) -> Iterator[pa.Table]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    remote = storage.is_url(path)
+    buffer_size = BLOCK_BYTES if remote else 1 << 16  # Of each column. In a store, every refill is a request.
     try:
-        with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True) as file:
+        with (
+            path.open("rb") if remote else contextlib.nullcontext(path) as source,
+            pq.ParquetFile(source, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True) as file,
+        ):
             yield file
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"Cannot read {path} as Parquet: {error}") from error

@@ -3,7 +3,6 @@
 import codecs
 import dataclasses
 import functools
-import os
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
@@ -131,7 +130,7 @@ class TFRecordWriter:
     def __init__(self, path: PathArg, compression: str | None = None) -> None:
         compression, self._path = _compression(compression), storage.resolve(path)
         self._compressor = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
-        self._temporary = self._path.with_name(f".{self._path.name}{storage.TEMPORARY_SUFFIX}")
+        self._temporary = storage.draft_of(self._path)
         self._file = self._temporary.open("wb")
 
     def write(self, record: bytes | Mapping[str, Any]) -> None:
@@ -150,8 +149,7 @@ class TFRecordWriter:
             return
         with self._file:
             self._file.write(self._compressor.flush() if self._compressor else b"")
-        storage.sync(self._temporary)
-        os.replace(self._temporary, self._path)
+        storage.publish(self._temporary, self._path)
 
     def __enter__(self) -> "TFRecordWriter":
         return self

@@ -18,7 +18,7 @@ from estimator.data.record_formats import Reader
 from estimator.data.record_source import RecordSource
 from estimator.data.records import BadRecords, Records, mapper
 from estimator.errors import ConfigError, DataError
-from estimator.storage import PathArg
+from estimator.storage import PathArg, is_url
 
 KEY = "__key__"
 Patterns = PathArg | Sequence[PathArg]
@@ -140,7 +140,7 @@ def _named_files(file_pattern: Patterns) -> list[tuple[str, Path]]:
     found = []
     for pattern in [file_pattern] if isinstance(file_pattern, str | os.PathLike) else file_pattern:
         for path in find_files(pattern):
-            name = str(path) if Path(pattern).expanduser().is_absolute() else os.path.relpath(path)
+            name = str(path) if is_url(pattern) or Path(pattern).expanduser().is_absolute() else os.path.relpath(path)
             found.append((name if os.path.dirname(name) else os.path.join(os.curdir, name), path))
     if not found:
         raise DataError("The list of input files is empty.")

@@ -14,6 +14,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from estimator import storage
 from estimator.data.batches import Batch
 from estimator.data.record_formats import Reader, Unreadable, read_chunks
 from estimator.data.records import PADDING, BadRecords, Records, mapper
@@ -28,7 +29,7 @@ _PROGRESS_SECS = 10
 class _File(NamedTuple):
     path: Path
     bounds: np.ndarray  # Record i lies between bounds[i] and bounds[i + 1] of the decompressed content.
-    spooled_at: int | None  # Where that content starts in the spool, if the file is compressed.
+    spooled_at: int | None  # Where that content starts in the spool, if the file is compressed or in a store.
 
 
 class RecordSource:
@@ -52,7 +53,7 @@ class RecordSource:
         self._reader, self._decode, self._threads, self._skip_bad = reader, decode, threads, skip_bad
         self._prefix = f"{name}: " if name else ""
         self._spool: IO[bytes] | None = None
-        if reader.compression:
+        if reader.compression or any(map(storage.is_url, paths)):
             self._spool = tempfile.TemporaryFile()  # noqa: SIM115  It has no name, so not even a kill leaves it behind.
             weakref.finalize(self, self._spool.close)
         self._last_word = time.monotonic()

@@ -22,11 +22,10 @@ _NUMBER = re.compile(r" *-[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)? *")
 
 def write(path: Path, tables: Iterable[pa.Table]) -> None:
     """Writes in the format of the path's suffix. The file takes the place of `path` only once it is complete."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}{storage.TEMPORARY_SUFFIX}")
+    temporary = storage.draft_of(path, f".{os.getpid()}")
     try:
         WRITERS[path.suffix.lower()](temporary, tables)
-        storage.sync(temporary)
-        os.replace(temporary, path)
+        storage.publish(temporary, path)
     except OSError as error:
         raise EstimatorError(f"{path} was not written: {error}") from error
     finally:

@@ -6,6 +6,7 @@ import os
 from collections import abc
 from typing import Any
 
+from estimator import storage
 from estimator.estimator import Estimator
 from estimator.experiment import annotations, names
 from estimator.experiment.annotations import Parameter
@@ -35,7 +36,8 @@ def check(node: Node, annotation: Any, *, is_argument: bool = True) -> Any:
     if annotations.is_path(annotation) and not node.is_null:
         if not text:
             raise node.error("A path cannot be empty.")
-        if "://" in text:
+        if storage.is_url(text):
+            storage.refuse_credentials(text)  # Not as the node's error, which would quote an override.
             return text
         return Location(os.path.normpath(node.folder / os.path.expanduser(text)), as_text=str in classes)
     if names.is_reference(text) and abc.Callable in classes:

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from estimator.data import InputFn
 from estimator import storage
+from estimator.data import InputFn
 from estimator.errors import NotFittedError
 from estimator.estimator import Estimator
 from estimator.experiment import annotations, checks, document, names, plan, reading, record_inputs, resolved
@@ -63,7 +63,9 @@ class Config:
 
     def __init__(self, path: PathArg, overrides: Sequence[str] = ()) -> None:
         if storage.is_url(path):
-            raise ConfigError(f"A config must be a local file, and {storage.resolve(path)} is a URL. Download it first.")
+            raise ConfigError(
+                f"A config must be a local file, and {storage.resolve(path)} is a URL. Download it first."
+            )
         root = document.read(Path(path))
         if not isinstance(root.value, dict):
             raise root.error("A config is a block of keys such as model_dir, estimator and train.")
@@ -124,7 +126,9 @@ class Config:
         if "export" not in self._sections and not required:
             return {}
         section = self._sections["export"].build() if "export" in self._sections else _Export()
-        return dataclasses.asdict(section) | {"export_dir": section.export_dir or storage.resolve(self.model_dir) / "export"}
+        return dataclasses.asdict(section) | {
+            "export_dir": section.export_dir or storage.resolve(self.model_dir) / "export"
+        }
 
     def own_input(self, path: Path) -> InputFn | None:
         """Returns an input over `path`, if the config's reads records, or is the user's own and has a `path`."""

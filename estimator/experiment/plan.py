@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from estimator import storage
 from estimator.errors import EstimatorError
 from estimator.experiment import annotations, names
 from estimator.experiment.document import Node
@@ -102,9 +102,9 @@ def to_plain(plan: Any, folder: Path) -> Any:
             return {yaml_key(key): to_plain(value, folder) for key, value in entries.items()}
         case Named():
             file, text = names.source_file(plan.node), str(plan.node.value)
-            return f"{os.path.relpath(file, folder)}:{text.rpartition(':')[2]}" if file else text
+            return f"{storage.relative(file, folder)}:{text.rpartition(':')[2]}" if file else text
         case Location():
-            return os.path.relpath(plan.path, folder)
+            return storage.relative(plan.path, folder)
         case dict():
             return {key: to_plain(value, folder) for key, value in plan.items()}
         case list() | tuple():

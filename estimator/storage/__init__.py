@@ -16,7 +16,7 @@ from typing import IO, cast
 from urllib.parse import unquote
 
 from estimator.errors import CheckpointError, ConfigError
-from estimator.storage import store
+from estimator.storage.store import check_driver, refuse_credentials
 from estimator.storage.url import Url
 
 PathArg = str | os.PathLike[str]
@@ -40,13 +40,13 @@ def resolve(path: PathArg) -> Path:
         return cast(Path, path)
     if not is_url(path):
         return Path(path).expanduser().absolute()
-    store.refuse_credentials(str(path))
+    refuse_credentials(str(path))
     scheme, _, rest = str(path).partition("://")
     if scheme.lower() in ("file", "local"):
         return resolve(unquote(rest))
     if not (names := [name for name in rest.split("/") if name not in ("", ".")]):
         raise ConfigError(f"{path} names no bucket. Use a URL such as {scheme}://bucket/folder.")
-    store.check_driver(text := f"{scheme.lower()}://{'/'.join(names)}")
+    check_driver(text := f"{scheme.lower()}://{'/'.join(names)}")
     return cast(Path, Url(text))
 
 
@@ -125,13 +125,20 @@ def move(source: Path, target: Path) -> None:
         file.unlink()
 
 
-def view(path: Path) -> memoryview:
-    """Returns a file's bytes without holding them in memory. They stay valid after the file is deleted."""
+def view(path: Path, needed: Callable[[IO[bytes]], bytes] | None = None) -> memoryview:
+    """Returns a file's bytes without holding them in memory. They stay valid after the file is deleted.
+
+    If only the file's start will be looked at, `needed` reads that much, and the rest may be left as zeros.
+    """
     with path.open("rb") as file:
         if not isinstance(path, Url):
             return _mapped(file)
         with tempfile.TemporaryFile() as copy:  # It has no name, so not even a kill leaves it behind.
-            shutil.copyfileobj(file, copy, _DOWNLOAD_BYTES)
+            if needed:
+                copy.write(needed(file))
+                copy.truncate(file.seek(0, os.SEEK_END))
+            else:
+                shutil.copyfileobj(file, copy, _DOWNLOAD_BYTES)
             copy.flush()
             return _mapped(copy)
 
@@ -156,6 +163,12 @@ def pieces(path: Path, start: int, stop: int, size: int = PIECE_BYTES) -> Iterat
 
 def is_file(path: Path) -> bool:
     return path.is_file() if isinstance(path, Url) else os.path.isfile(path)
+
+
+def is_same(path: Path, other: Path) -> bool:
+    if isinstance(path, Url) or isinstance(other, Url):
+        return path == other
+    return path.exists() and other.exists() and path.samefile(other)
 
 
 def names_in(folder: Path) -> list[str]:

@@ -27,7 +27,7 @@ class StoreError(EstimatorError, OSError):
 
 def refuse_credentials(url: str) -> None:
     """A path ends up in logs, messages and the resolved config, so it must hold no secret."""
-    if (shown := _SECRETS.sub("***", url)) != url:
+    if "://" in url and (shown := _SECRETS.sub("***", url)) != url:
         raise ConfigError(
             f"{shown} has credentials or options in it, which would end up in logs and saved files. "
             "Give them in the environment, for example as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."

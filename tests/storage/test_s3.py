@@ -1,0 +1,115 @@
+import gzip
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+
+import estimator
+from estimator import FixedLenFeature, TFRecordWriter, list_checkpoints, load_export, load_variable
+from estimator.checkpoints import describe
+from estimator.cli import main
+from estimator.crashtest import crash_test
+from estimator.errors import CheckpointError, DataError, EstimatorError
+from monitors import ValidationMonitor
+from tests.checkpoints.runs import X, Y, names_in, train
+from tests.helpers import At, Noisy, weights_of
+
+ROOT = Path(__file__).parents[2]
+ROWS = "a,b,y\n" + "".join(f"{i / 40},{'uv'[i % 2]},{i % 7 / 2}\n" for i in range(40))
+
+SHORT_RUN = """
+import sys
+from monitors import ValidationMonitor
+from tests.checkpoints.runs import X, Y, train
+
+train(sys.argv[1], 60, ValidationMonitor(X, Y, every_n_steps=25), every=13, keep=2)
+"""
+
+
+def test_a_run_in_a_bucket_resumes_pins_rotates_and_serves_like_one_on_a_disk(bucket, tmp_path):
+    def run(folder, steps):
+        return train(folder, steps, ValidationMonitor(X, -Y, every_n_steps=5), keep=1)
+
+    run(f"{bucket}/run/", 12)
+    remote, local = run(f"{bucket}/run", 20), run(tmp_path, 20)
+
+    assert weights_of(remote) == weights_of(local)
+    assert names_in(f"{bucket}/run") == names_in(tmp_path)
+    assert remote.evaluate(X, Y, checkpoint_path="best") == local.evaluate(X, Y, checkpoint_path="best")
+    exported = load_export(remote.export(f"{bucket}/export"), model=Noisy())
+    assert list(exported.predict(X)) == list(local.predict(X))
+    warm = Noisy(tmp_path / "warm", optimizer=estimator.optimizers.Adam(1e-30), warm_start_from=f"{bucket}/run")
+    np.testing.assert_array_equal(warm.fit(X, Y, steps=1).get_variable_value("w"), load_variable(tmp_path, "w"))
+
+
+def test_a_damaged_checkpoint_is_set_aside_and_a_second_trainer_is_refused(s3, bucket):
+    def intrude():
+        with pytest.raises(CheckpointError, match="Another trainer"):
+            train(bucket, 20)
+
+    expected = weights_of(train(bucket, 20, At(3, intrude)))
+    s3.pipe_file(f"{bucket}/ckpt-00000020/variables.safetensors", b"spoilt")
+
+    assert weights_of(train(bucket, 20)) == expected
+    assert describe(bucket)["set_aside"] == ["damaged-ckpt-00000020"]
+    assert s3.cat_file(f"{bucket}/damaged-ckpt-00000020/variables.safetensors") == b"spoilt"
+
+
+def test_a_missing_bucket_is_named_and_not_created(s3):
+    for use in (list_checkpoints, lambda url: train(url, 1)):
+        with pytest.raises(EstimatorError, match="no such bucket"):
+            use("s3://absent/run")
+    assert not s3.exists("absent")
+
+
+def test_a_config_trains_exports_and_predicts_with_every_path_a_url(s3, bucket, tmp_path, capsys):
+    s3.pipe({f"{bucket}/data/1.csv.gz": gzip.compress(ROWS.encode()), f"{bucket}/data/.1.csv.gz": b"hidden"})
+    s3.pipe_file(f"{bucket}/test.csv", ROWS.encode())
+    (tmp_path / "test.csv").write_text(ROWS)
+    (config := tmp_path / "run.yaml").write_text(
+        "model_dir: mine\n"
+        "estimator: {type: LinearRegressor}\n"
+        f"train: {{input: {{type: csv, path: '{bucket}/data/*.gz', label: y, batch_size: 8}}, max_steps: 10}}\n"
+        "eval: {input: {type: csv, path: test.csv, label: y}}\n"
+        "export: {exports_to_keep: 1}\n"
+    )
+    predict = ["predict", f"{bucket}/run/export", "--input", f"{bucket}/test.csv", "--output", f"{bucket}/out/y.csv"]
+
+    assert main(["train", str(config), f"model_dir={bucket}/run"]) == main(predict) == 0
+    assert f"{bucket}/run/ckpt-00000010" in capsys.readouterr().out.replace("\n", "")
+    assert len(s3.cat_file(f"{bucket}/out/y.csv").splitlines()) == 41
+    assert f"path: {tmp_path}/test.csv" in s3.cat_file(f"{bucket}/run/resolved.yaml").decode()
+    assert main(["inspect", f"{bucket}/run", "--json", "--verify"]) == 0
+    assert json.loads(capsys.readouterr().out)["ended"]["step"] == 10
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["run.yaml", "test.csv"]
+
+
+def test_parquet_and_records_in_a_bucket_give_the_same_batches(s3, bucket, tmp_path):
+    (tmp_path / "rows.csv").write_text(ROWS)
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(tmp_path / "rows.csv"), tmp_path / "rows.parquet")
+    s3.put_file(tmp_path / "rows.parquet", f"{bucket}/rows.parquet")
+    for shard in range(2):
+        with TFRecordWriter(f"{bucket}/records/{shard}.tfrecord") as writer:
+            writer.write({"n": shard})
+
+    def labels(path):
+        return [y.tolist() for _, y in estimator.Dataset.from_parquet(path, label="y").batch(16)]
+
+    assert labels(f"{bucket}/rows.parquet") == labels(tmp_path / "rows.parquet")
+    spec = {"n": FixedLenFeature([], "int64")}
+    (batch,) = estimator.read_batch_record_features(f"{bucket}/**/*.tfrecord", 2, spec, False, 1)
+    assert batch["n"].tolist() == [0, 1]
+    with pytest.raises(DataError, match="No file matches"):
+        labels(f"{bucket}/other-*.parquet")
+
+
+def test_a_run_in_a_bucket_that_is_killed_ends_like_an_unbroken_one(bucket, monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+    report = crash_test(bucket, [sys.executable, "-c", SHORT_RUN, "{model_dir}"], kills=2)
+
+    assert (report.differences, report.kills.total(), report.last_step) == ([], 2, 60)
