@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from estimator import storage
+
 _NOT_SETTINGS = {"self", "model_dir", "config", "warm_start_from", "x", "y", "input_fn"}
 
 
@@ -29,7 +31,9 @@ def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 def _flatten(path: str, value: Any) -> dict[str, str]:
     """Leaves out whatever has no stable spelling: data, and objects that print as an address."""
-    if isinstance(value, str) and os.path.isabs(value):  # A checkpoint holds no absolute path.
+    if isinstance(value, str) and (
+        os.path.isabs(value) or storage.is_url(value)
+    ):  # A checkpoint holds no absolute path.
         return {}
     if value is None or isinstance(value, bool | int | float | str):
         return {path: str(value)}

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import tempfile
+import uuid
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from estimator import export
+from estimator import export, storage
 from estimator.canned.model import Classifier, Regressor
 from estimator.errors import ConfigError, DataError
 from estimator.estimator import Estimator
@@ -75,6 +76,8 @@ class SKCompat(BaseEstimator):
             if given.get("model_dir") is None and config.model_dir is None:
                 folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="estimator-"))
                 config = config.replace(**_NO_FILES)
+            elif storage.is_url(self.estimator.model_dir):
+                folder = f"{self.estimator.model_dir}/fit-{uuid.uuid4().hex[:12]}"
             else:
                 self.estimator.model_dir.mkdir(parents=True, exist_ok=True)
                 folder = tempfile.mkdtemp(prefix="fit-", dir=self.estimator.model_dir)

@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m estimator.crashtest", description=__doc__)
     parser.add_argument("--kills", type=int, default=20, help="how many must land (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="draws the moments (default: %(default)s)")
-    parser.add_argument("--folder", help="where to keep the runs (default: a temporary one, kept if the test fails)")
+    parser.add_argument("--folder", help="a folder or URL for the runs (default: a temporary one, kept on failure)")
     parser.add_argument("--timed-tag", action="append", default=[], help="a curve whose values depend on the clock")
     parser.add_argument(
         "command",

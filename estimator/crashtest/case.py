@@ -29,7 +29,7 @@ class Network(Estimator):
 
 class MarkedValidation(ValidationMonitor):
     def every_n_step_end(self, step: int, output: Mapping[str, Any]) -> bool:
-        (mark := self.session.model_dir / VALIDATING).touch()
+        (mark := self.session.model_dir / VALIDATING).write_bytes(b"")
         try:
             return super().every_n_step_end(step, output)
         finally:

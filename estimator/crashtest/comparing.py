@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from estimator import storage
 from estimator.checkpoints import RunRecord, directory
 from estimator.checkpoints.format import Checkpoint
 from estimator.summaries import read_curves
@@ -21,9 +22,9 @@ def result_of(model_dir: Path, timed_tags: Collection[str]) -> dict[str, Any]:
     }
     for pin in latest.manifest.pins:
         facts.update(_contents(pin, directory.read_named(model_dir, pin)))
-    for folder in {path.parent for path in model_dir.rglob("events.out.tfevents.*")}:
+    for folder in {path.parent for path in storage.matching(model_dir / "**" / "events.out.tfevents.*")}:
         for tag, points in read_curves(folder).items():
-            name = f"the curve {(folder.relative_to(model_dir) / tag).as_posix()}"
+            name = f"the curve {f'{folder}/{tag}'.removeprefix(f'{model_dir}/')}"
             if points[-1][1].metadata.plugin_data.plugin_name == "text":
                 facts[name] = None  # A text describes one start, such as its config, so a rerun adds another.
             else:

@@ -8,6 +8,7 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ _BUILT_IN = (sys.executable, "-m", "estimator.crashtest.case", PLACEHOLDER)
 _KILLS_PER_RUN = 10
 _AIMED_AT_RESTORE = 0.15
 _POLL_SECS = 0.001
+_STORE_POLL_SECS = 0.05
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ def crash_test(
     """Runs `command` unbroken, then again with SIGKILLs and restarts until `kills` have landed inside `fit`.
 
     Args:
-        folder: A new or empty folder for the model_dirs (`unbroken`, `broken-1`, ...) and their logs.
+        folder: A new or empty folder, or a URL, for the model_dirs (`unbroken`, `broken-1`, ...) and their logs.
         command: Its words, with `{model_dir}` where the model_dir goes. The default is the built-in case. A kill takes
             its whole process group, so it may be a launcher of workers.
         seed: Draws the moments. Which instruction each one hits also depends on the machine.
@@ -108,10 +110,13 @@ class _Run:
     """One model_dir, and the processes that train in it one after another."""
 
     def __init__(self, words: Sequence[str], model_dir: Path, env: Mapping[str, str] | None) -> None:
-        self.model_dir, self._output = model_dir, model_dir.with_suffix(".log")
+        self.model_dir, self._log = model_dir, model_dir.with_name(f"{model_dir.name}.log")
+        self._output = b""  # Of all its processes so far.
+        self._poll_secs = _STORE_POLL_SECS if storage.is_url(model_dir) else _POLL_SECS
         self._words = [word.replace(PLACEHOLDER, str(model_dir)) for word in words]
         self._env = {**os.environ, **(env or {})}
         self._names_at_start: set[str] = set()
+        self._leases_at_start: set[str] = set()
         model_dir.mkdir(parents=True)
 
     def saved_step(self) -> int:
@@ -121,30 +126,36 @@ class _Run:
         """Runs to the end. Returns the seconds from entering `fit` to its first write, and from there to its end."""
         with self._start() as process:
             stages = (self._has_entered, self._has_written, self._has_ended)
-            entered, written, ended = (_wait_until(stage, process) for stage in stages)
-            self._check(process.wait())
+            entered, written, ended = (self._wait_until(stage, process) for stage in stages)
+            process.wait()
+        self._check(process.returncode)
         if not self.saved_step():
             raise ConfigError(f"The command left no checkpoint in {self.model_dir}. Does it train there, and save?")
         return written - entered, ended - written
 
     def finish(self) -> None:
         with self._start() as process:
-            self._check(process.wait())
+            process.wait()
+        self._check(process.returncode)
 
     def kill(self, delay: float, *, after_writing: bool) -> str | None:
         """Kills a new process `delay` after it enters `fit`, or first writes. Returns the phase, or None if late."""
         with self._start() as process:
-            deadline = _wait_until(self._has_written if after_writing else self._has_entered, process) + delay
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._check(process.wait(max(deadline - time.monotonic(), 0)))
+            deadline = self._wait_until(self._has_written if after_writing else self._has_entered, process) + delay
+            try:
+                status = process.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                status = 0
+        self._check(status)
         return self._phase() if process.returncode == -signal.SIGKILL and not self._has_ended() else None
 
     @contextlib.contextmanager
     def _start(self) -> Iterator["subprocess.Popen[bytes]"]:
         for name in (storage.LOCK, VALIDATING):  # The lock's return shows that Python's start-up is over.
-            (self.model_dir / name).unlink(missing_ok=True)
-        self._names_at_start = set(storage.names_in(self.model_dir))
-        with self._output.open("ab") as output:
+            if (self.model_dir / name).is_file():
+                (self.model_dir / name).unlink()
+        self._names_at_start, self._leases_at_start = set(storage.names_in(self.model_dir)), self._leases()
+        with tempfile.TemporaryFile() as output:
             process = subprocess.Popen(
                 self._words,
                 env=self._env,
@@ -153,20 +164,33 @@ class _Run:
                 stderr=output,
                 start_new_session=True,
             )
-        try:
-            yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            try:
+                yield process
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                output.seek(0)
+                self._output += output.read()
+                self._log.write_bytes(self._output)
 
     def _check(self, status: int) -> None:
         if status:
-            tail = "\n".join(self._output.read_text(errors="replace").splitlines()[-20:])
-            raise EstimatorError(f"The command exited with status {status}. Its log, {self._output}, ends:\n{tail}")
+            tail = "\n".join(self._output.decode(errors="replace").splitlines()[-20:])
+            raise EstimatorError(f"The command exited with status {status}. Its log, {self._log}, ends:\n{tail}")
+
+    def _wait_until(self, condition: Callable[[], bool], process: "subprocess.Popen[bytes]") -> float:
+        """Returns the time at which the condition held or the process had exited."""
+        while not condition() and process.poll() is None:
+            time.sleep(self._poll_secs)
+        return time.monotonic()
+
+    def _leases(self) -> set[str]:
+        """In an object store the lock is a folder, to which each trainer adds a file."""
+        return set(storage.names_in(self.model_dir / storage.LOCK))
 
     def _has_entered(self) -> bool:
-        return (self.model_dir / storage.LOCK).exists()
+        return (self.model_dir / storage.LOCK).is_file() or bool(self._leases() - self._leases_at_start)
 
     def _has_written(self) -> bool:
         new = set(storage.names_in(self.model_dir)) - self._names_at_start
@@ -183,10 +207,3 @@ class _Run:
             if not directory.is_committed(folder) or (folder / format.MARKER).exists():
                 return "rotation" if folder.name < format.folder_name(self.saved_step()) else "save"
         return "validation" if (self.model_dir / VALIDATING).exists() else "step"
-
-
-def _wait_until(condition: Callable[[], bool], process: "subprocess.Popen[bytes]") -> float:
-    """Returns the time at which the condition held or the process had exited."""
-    while not condition() and process.poll() is None:
-        time.sleep(_POLL_SECS)
-    return time.monotonic()
