@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from estimator import storage
 from estimator.data import InputFn
-from estimator.errors import NotFittedError
+from estimator.errors import ConfigError, NotFittedError
 from estimator.estimator import Estimator
 from estimator.experiment import annotations, checks, document, names, plan, reading, record_inputs, resolved
 from estimator.experiment.experiment import Experiment
