@@ -124,7 +124,7 @@ def test_checkpoints_rotate_as_in_tensorflow(given, recorded, ours, tmp_path, mo
 
 def test_every_listed_difference_is_a_recorded_case_and_is_listed_once():
     files = ["run_config.json", "monitor_traces.json", "checkpoint_rotation.json"]
-    files += ["canned.json", "hashing.json", "tfrecord/expected.json"]
+    files += ["canned.json", "hashing.json", "remap.json", "tfrecord/expected.json"]
     used = [case.id for name in files for case in differences.cases(name) if case.values[2]]
 
     assert sorted(used) == sorted(case for results in differences.DIFFERENCES.values() for case in results)
