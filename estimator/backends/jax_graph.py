@@ -152,6 +152,8 @@ def _configure(settings: RuntimeSettings) -> None:
     """Passes on the settings that JAX reads from the environment, once in a process, when it first computes."""
     if threads := settings.intra_op_parallelism_threads:
         _request("num_cores", "PJRT_NPROC", threads)
+    if "LOCAL_RANK" in os.environ and not backends_are_initialized():  # Or each worker would claim every GPU.
+        jax.config.update("jax_cuda_visible_devices", os.environ["LOCAL_RANK"])
     fraction = settings.per_process_gpu_memory_fraction
     if fraction < 1 and not (backends_are_initialized() and jax.default_backend() == "cpu"):
         older = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to have both names set.

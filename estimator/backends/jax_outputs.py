@@ -57,5 +57,5 @@ class Outputs(Mapping[str, Any]):
         return not math.isfinite(sum(self._checks))
 
     def _culprit(self) -> str | None:
-        variables = self._graph.arrays() if self._guarded else {}  # Otherwise the update has spoilt the evidence.
+        variables = self._graph.to_host(self._graph.trained) if self._guarded else {}  # Or the update has spoilt them.
         return first_non_finite(self._batches, variables, dict(zip(self._graph.trained, self._checks[1:], strict=True)))

@@ -1,6 +1,7 @@
 """One update of a JAX model. The host only hands over a batch; nothing comes back until a monitor reads it."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from estimator.evaluation import example_weights
 from estimator.feed import Batch
+from estimator.gradients import agree_on_culprit, average_step
 from estimator.steps import StandardInputStep
-from monitors.nan_loss import GUARD
+from monitors.nan_loss import CULPRIT, GUARD
 
 
 class Carried(NamedTuple):
@@ -41,8 +43,8 @@ class Sums(NamedTuple):
 class JaxStep(StandardInputStep):
     """Minimises `loss_fn(context, batch)`.
 
-    One batch in one process takes a single jitted call. Otherwise there is a call for each batch's gradients, then
-    `_combine`, then a call for the update.
+    One batch in one process takes a single jitted call. Otherwise there is a call for each batch's gradients, then the
+    workers' exchange on the host, then a call for the update.
     """
 
     graph: JaxGraph
@@ -73,12 +75,15 @@ class JaxStep(StandardInputStep):
         batches = [self._prepare(batch) for batch in self.next_batches(self._accumulate_steps)]
         ticket = functools.partial(graph.ticket, training=True, rank=self.distribution.rank)
         carried = Carried(graph.untrained, graph.state)
+        diverged = False
         if self._is_split:
             sums: Any = None
             changed = carried
             for piece, batch in enumerate(batches):
                 sums, changed, logged = self._jit_add(sums, graph.trained, changed, batch, ticket(piece=piece))
-            sums = self._combine(sums)
+            if self.distribution.num_replicas > 1:
+                sums, changed = self._average(sums, carried, changed)
+                diverged = not math.isfinite(sums.loss)
             result = self._jit_finish(guarded, graph.trained, updater.slots, carried, changed, sums, logged)
         else:
             result = self._jit_whole(guarded, graph.trained, updater.slots, carried, batches[0], ticket())
@@ -86,7 +91,8 @@ class JaxStep(StandardInputStep):
         graph.trained.update(trained)
         graph.untrained.update(carried.untrained)
         graph.state.update(carried.state)
-        return Outputs(report, graph, batches, guarded)
+        outputs = Outputs(report, graph, batches, guarded)
+        return {**outputs, CULPRIT: agree_on_culprit(self.distribution, outputs[CULPRIT])} if diverged else outputs
 
     def state_dict(self) -> dict[str, Any]:
         return self._updater.state_dict()
@@ -103,9 +109,15 @@ class JaxStep(StandardInputStep):
             example_weights(batch[0], self._weight_column_name)  # Inside jit, their values cannot be checked.
         return batch
 
-    def _combine(self, sums: Sums) -> Sums:
-        """Returns the sums of all workers, given this one's. The leaves may be NumPy arrays."""
-        return sums
+    def _average(self, sums: Sums, carried: Carried, changed: Carried) -> tuple[Sums, Carried]:
+        """Returns what one worker would have made of all the workers' rows."""
+        weight = float(sums.weight)
+        loss, gradients = jax.tree.map(lambda value: np.asarray(value) / (weight or 1), (sums.loss, sums.gradients))
+        loss, gradients, state = average_step(
+            self.distribution, loss, weight, gradients, _floats(carried), _floats(changed)
+        )
+        changed = jax.tree.map_with_path(lambda path, leaf: state.get(jax.tree_util.keystr(path), leaf), changed)
+        return Sums(1.0, loss, gradients), changed
 
     # Inside jit.
 
@@ -176,6 +188,11 @@ class JaxStep(StandardInputStep):
 def _widened(value: Any) -> jax.Array:
     """Sums in half precision would lose the smaller terms."""
     return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+
+
+def _floats(tree: Any) -> dict[str, np.ndarray]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path): np.asarray(x) for path, x in leaves if jnp.issubdtype(x.dtype, jnp.floating)}
 
 
 def _no_loss(tree: Any) -> Any:

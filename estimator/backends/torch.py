@@ -1,6 +1,7 @@
 """TorchEstimator, and the parts that a Step of your own can use."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -78,7 +79,12 @@ class TorchEstimator(Estimator):
         )
         if self.compile:
             objective = torch.compile(objective, backend="inductor" if self.compile is True else self.compile)
-        return TorchStep(
+        step_type = TorchStep
+        if distribution.num_replicas > 1:
+            from estimator.backends.torch_parallel import ParallelTorchStep
+
+            step_type = ParallelTorchStep
+        return step_type(
             dataset_fn,
             objective,
             updater,
@@ -92,6 +98,8 @@ def _choose_device(given: str | torch.device | None) -> torch.device:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     known = ["cpu", *["cuda"] * bool(count), *(f"cuda:{index}" for index in range(count))]
     name = ("cuda" if count else "cpu") if given is None else str(given)
+    if name == "cuda" and "LOCAL_RANK" in os.environ:  # torch's launcher numbers the workers of a machine.
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     if name not in known:
         raise ConfigError(f"There is no device {name!r} to train on. This process has: {', '.join(known)}.")
     if name == "cpu":

@@ -15,7 +15,7 @@ from estimator.data import count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from estimator.feed import Batch
-from estimator.gradients import first_non_finite
+from estimator.gradients import agree_on_culprit, first_non_finite
 from estimator.steps import StandardInputStep
 from monitors.nan_loss import CULPRIT, GUARD
 
@@ -58,7 +58,7 @@ class TorchStep(StandardInputStep):
             roll_back()
             self.updater.skip()
         else:
-            self._update()
+            self.updater.apply()
         return Outputs(outputs)
 
     def evaluation_end(self, name: str | None, metrics: Mapping[str, Any]) -> None:
@@ -75,7 +75,7 @@ class TorchStep(StandardInputStep):
         """Leaves the gradients that one batch of all the rows would give. Returns its loss, and what was logged."""
         if len(batches) == 1:
             objective, context = self._forward(batches[0], 0)
-            self._backward(objective.loss)
+            self.updater.backward(objective.loss)
             return objective.loss.detach(), context.logged
         rows = [count_rows(features) for features, _ in batches]
         loss: Any = 0.0
@@ -84,7 +84,7 @@ class TorchStep(StandardInputStep):
             objective, context = self._forward(batch, piece)
             # The true denominator is known only at the end. Until then, the rows keep half precision in range.
             share = (rows[piece] if objective.weight is None else objective.weight) / sum(rows)
-            self._backward(objective.loss * share)
+            self.updater.backward(objective.loss * share)
             loss, total = loss + objective.loss.detach().float() * share, total + share
         total = total + (total == 0)
         with torch.no_grad():
@@ -105,12 +105,6 @@ class TorchStep(StandardInputStep):
             graph.state[name] = torch.as_tensor(value).detach()
         return objective, context
 
-    def _backward(self, loss: torch.Tensor) -> None:
-        self.updater.backward(loss)
-
-    def _update(self) -> None:
-        self.updater.apply()
-
     def _is_finite(self, loss: torch.Tensor, *, gradients_too: bool) -> bool:
         if not gradients_too or self.updater.scales_loss:
             return math.isfinite(loss.item())
@@ -119,7 +113,8 @@ class TorchStep(StandardInputStep):
 
     def _culprit(self, batches: list[Batch]) -> str | None:
         parameters = dict(self.graph.variables.named_parameters())
-        return first_non_finite(*self.graph.to_host((batches, parameters, self.updater.gradients())))
+        suspects = self.graph.to_host((batches, parameters, self.updater.gradients()))
+        return agree_on_culprit(self.distribution, first_non_finite(*suspects))
 
     def _remember_state(self) -> Callable[[], None]:
         """Returns a function that undoes what a bad batch did to batch-norm statistics and their like."""

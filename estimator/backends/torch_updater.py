@@ -18,7 +18,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from estimator.backends.torch_tensors import map_leaves, to_array, to_tensor
+from estimator.backends.torch_tensors import map_leaves, to_array, to_host, to_tensor
+from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from monitors._common import announce
 
@@ -95,6 +96,13 @@ class Updater:
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {name: p.grad for name, p in zip(self._names, self._parameters, strict=True) if p.grad is not None}
+
+    def average(self, distribution: Distribution, weight: float) -> None:
+        """Replaces the gradients by the workers' mean, in which this worker's count by `weight`, such as its rows."""
+        if distribution.num_replicas > 1:
+            gradients = self.gradients()
+            for name, mean in distribution.mean(map_leaves(to_host, gradients), weight).items():
+                gradients[name].copy_(torch.from_numpy(mean))
 
     @property
     def scales_loss(self) -> bool:

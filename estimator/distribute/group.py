@@ -3,8 +3,6 @@
 import atexit
 import contextlib
 import datetime
-import ipaddress
-import logging
 import os
 import socket
 import time
@@ -12,22 +10,17 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import torch
+import torch.distributed as dist
 
 from estimator.checkpoints import format
 from estimator.cluster import split_address
 from estimator.distribute.roll_call import RollCall
+from estimator.distribute.stores import host_store, is_loopback, reach_store
 from estimator.errors import ClusterError, ConfigError
 
 if TYPE_CHECKING:
     from estimator.run_config import RunConfig
-
-try:
-    import torch
-    import torch.distributed as dist
-except ModuleNotFoundError as error:
-    raise ConfigError("A cluster needs torch.distributed. Run: pip install 'estimator-kit[distributed]'") from error
-
-_log = logging.getLogger(__name__)
 
 
 class Group:
@@ -56,24 +49,24 @@ class Group:
             raise ConfigError("torch.distributed is already set up. Leave init_process_group to the Estimator.")
         host, port = split_address(config.meeting_point)
         deadline = time.monotonic() + self._timeout
-        self._store = self._open_store(host, port, deadline)
+        self._store = self._open_store(host, port)
         self._roll_call = RollCall(self._store.clone(), self.tasks, self.rank)
         with self.together():
             self._wait_for_all(deadline)
-            if _is_loopback(host):  # Otherwise gloo listens wherever the host's name leads.
+            if is_loopback(host):  # Otherwise gloo listens wherever the host's name leads.
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
             timeout = datetime.timedelta(seconds=self._timeout)
             with self.waiting("connect"):
                 dist.init_process_group(
-                    "gloo", store=self._store, rank=self.rank, world_size=len(self.tasks), timeout=timeout
+                    _backend(), store=self._store, rank=self.rank, world_size=len(self.tasks), timeout=timeout
                 )
                 has_servers = self.num_workers < len(self.tasks)
                 self.workers = dist.new_group(list(range(self.num_workers)), timeout) if has_servers else None
 
-    def sum(self, array: np.ndarray, purpose: str) -> None:
+    def sum(self, array: np.ndarray | torch.Tensor, purpose: str) -> None:
         """Adds up the workers' arrays in place. All get the same bits, in every run."""
         with self.waiting(purpose):
-            dist.all_reduce(torch.from_numpy(array), group=self.workers)
+            dist.all_reduce(torch.as_tensor(array), group=self.workers)
 
     def gather(self, value: Any, purpose: str) -> list[Any]:
         message = _encode(value)
@@ -127,16 +120,12 @@ class Group:
             dist.destroy_process_group()
         Group._current = self.workers = self._store = None
 
-    def _open_store(self, host: str, port: int, deadline: float) -> Any:
+    def _open_store(self, host: str, port: int) -> Any:
         # Under torchrun the launcher hosts the store, and keeps it from one restart to the next.
-        hosts = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        if not hosts:
-            wait_for_port(host, port, deadline, str(self.tasks[0]))
-        try:
-            timeout = datetime.timedelta(seconds=self._timeout)
-            store = dist.TCPStore(host, port, is_master=hosts, timeout=timeout, wait_for_workers=False)
-        except RuntimeError as error:
-            raise ClusterError(f"Cannot meet the other tasks at {host}:{port}: {error}.") from error
+        if self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            store = host_store(host, port, self._timeout)
+        else:
+            store = reach_store(host, port, self._timeout, str(self.tasks[0]))
         return dist.PrefixStore(f"estimator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
     def _wait_for_all(self, deadline: float) -> None:
@@ -149,25 +138,9 @@ class Group:
                 time.sleep(0.02)
 
 
-def wait_for_port(host: str, port: int, deadline: float, name: str) -> None:
-    """Returns once `name` listens. The store's own client would wait in silence, and deaf to Ctrl-C."""
-    reminder = time.monotonic() + 5
-    while True:
-        try:
-            return socket.create_connection((host, port), timeout=1).close()
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise ClusterError(f"{name} did not open {host}:{port} in time ({error}).") from None
-            if time.monotonic() > reminder:
-                reminder = time.monotonic() + 10
-                _log.warning("Waiting for %s to open %s:%d.", name, host, port)
-            time.sleep(0.05)
-
-
-def _is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    return False
+def _backend() -> str:
+    """NCCL connects only when a tensor on a GPU is first sent."""
+    return "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
 
 
 def _encode(value: Any) -> torch.Tensor:

@@ -116,4 +116,5 @@ class RollCall:
         while not self._stopped.wait(BEAT_SECS):
             if (waiting := self._waiting) and time.monotonic() > self._reminder_due:
                 self._reminder_due = time.monotonic() + _REMINDER_SECS
-                _log.warning("Waiting for %s to %s.", self.names(self._awaited(waiting[1])) or "the others", waiting[0])
+                if awaited := self._awaited(waiting[1]):  # Otherwise all are at work, as in a long backward pass.
+                    _log.warning("Waiting for %s to %s.", self.names(awaited), waiting[0])

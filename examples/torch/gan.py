@@ -3,8 +3,6 @@
 It learns to draw points on a ring. `predict` turns each row of its input into a new point.
 """
 
-import functools
-
 import numpy as np
 import torch
 from torch import nn
@@ -35,14 +33,15 @@ class TakeTurns(StandardInputStep):
         context = self.graph.context(training=True, rank=self.distribution.rank)  # Seeds this step's randomness.
         critic = context.variables["critic"]
         fake = self.generate(context.variables, features, context)["points"]
-        caught = self.minimise("critic", critic_loss(critic, features["x"], fake.detach()))
-        fooled = self.minimise("generator", softplus(-critic(fake)).mean())
+        caught = self.minimise("critic", critic_loss(critic, features["x"], fake.detach()), len(fake))
+        fooled = self.minimise("generator", softplus(-critic(fake)).mean(), len(fake))
         return Outputs({"loss": caught, "generator_loss": fooled})
 
-    def minimise(self, name, loss):
+    def minimise(self, name, loss, rows):
         updater = self.updaters[name]
         updater.clear()
         updater.backward(loss)
+        updater.average(self.distribution, rows)  # For a run on several workers.
         updater.apply()
         return loss
 
@@ -68,9 +67,10 @@ class GAN(TorchEstimator):
         return Objective(loss, predictions=predictions)
 
     def make_step(self, dataset_fn, distribution):
-        make_updater = functools.partial(
-            Updater, optimizer=self.optimizer, scheduler=self.scheduler, gradient_clip_norm=self.gradient_clip_norm
-        )
+        def make_updater(module):
+            optimizer = self.make_optimizer(module)
+            return Updater(module, optimizer, self.scheduler, gradient_clip_norm=self.gradient_clip_norm)
+
         return TakeTurns(dataset_fn, distribution, self.forward, make_updater)
 
 
