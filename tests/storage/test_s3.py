@@ -97,7 +97,7 @@ def test_parquet_and_records_in_a_bucket_give_the_same_batches(s3, bucket, tmp_p
             writer.write({"n": shard})
 
     def labels(path):
-        return [y.tolist() for _, y in estimator.Dataset.from_parquet(path, label="y").batch(16)]
+        return [y.tolist() for _, y in estimator.read_parquet(path, label="y").batch(16)]
 
     assert labels(f"{bucket}/rows.parquet") == labels(tmp_path / "rows.parquet")
     spec = {"n": FixedLenFeature([], "int64")}
