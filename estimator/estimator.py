@@ -318,9 +318,13 @@ class Estimator:
         """Writes all that `load_export` needs to a new numbered folder in `export_dir`, and returns that folder.
 
         If the newest one there holds this very model, it is returned instead. `exports_to_keep=None` keeps all.
+        In a cluster only the chief writes, and the other tasks return `export_dir`.
         """
         check_counts(1, exports_to_keep=exports_to_keep)
         export.check_folder(export_dir, self.model_dir)
+        if not self.config.is_chief:
+            _log.info("Leaving the export to the chief.")
+            return storage.resolve(export_dir)
         return export.write(storage.resolve(export_dir), export.snapshot(self, checkpoint_path), exports_to_keep)
 
     def get_variable_names(self) -> list[str]:

@@ -139,8 +139,8 @@ class RunConfig:
 
     @staticmethod
     def get_task_id() -> int:
-        """Returns the task index that TF_CONFIG holds now, 0 by default."""
-        return task_index(read_tf_config())
+        """Returns the task index that TF_CONFIG holds now, or else torchrun's rank, or else 0."""
+        return task_index(tf_config) if (tf_config := read_tf_config()) else Cluster.from_tf_config({}).task_id
 
     def _set(self, **values: Any) -> None:
         for name, value in values.items():

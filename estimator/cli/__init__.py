@@ -6,11 +6,13 @@ import logging
 import os
 import signal
 import sys
+import textwrap
+import traceback
 from collections.abc import Iterator, Sequence
 
 from estimator.cli import evaluate, export, init, inspect, predict, train
 from estimator.cli._common import BAD_INPUT, DIVERGED, FAILED
-from estimator.errors import ConfigError, DataError, EstimatorError, Interrupted, NotFittedError
+from estimator.errors import ClusterError, ConfigError, DataError, EstimatorError, Interrupted, NotFittedError
 from monitors import NanLossDuringTrainingError
 from monitors.errors import SettingError
 
@@ -29,16 +31,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except (KeyboardInterrupt, Interrupted) as error:
         resume = " Run the same command again to continue." if arguments.command == "train" else ""
-        print(f"Interrupted.{resume}", file=sys.stderr)
+        if not _follower():
+            _say(f"Interrupted.{resume}")
         return 128 + getattr(error, "signum", signal.SIGINT)
     except BrokenPipeError:  # As in `estimator inspect run | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except Exception as error:
         if (status := _status_of(error)) is None:
-            raise  # A fault in someone's code, for which the traceback is the explanation.
-        print(f"error: {error}", file=sys.stderr)
-        return status
+            if not _follower():
+                raise  # A fault in someone's code, for which the traceback is the explanation.
+            _say(traceback.format_exc().rstrip())
+        elif not (_follower() and isinstance(error, ClusterError)):
+            _say(f"error: {error}")
+        return status or FAILED
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -63,12 +69,22 @@ def _status_of(error: Exception) -> int | None:
     return FAILED if isinstance(error, EstimatorError) else None
 
 
+def _follower() -> str:
+    """Returns this worker's name if it shares a terminal with an earlier one, who speaks for both when it can."""
+    return f"worker {os.environ.get('RANK')}" if os.environ.get("LOCAL_RANK", "0") != "0" else ""
+
+
+def _say(text: str) -> None:
+    prefix = f"[{name}] " if (name := _follower()) else ""
+    print(textwrap.indent(f"{text}\n", prefix), end="", file=sys.stderr, flush=True)  # One write keeps lines whole.
+
+
 class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up for each record, because a live progress bar replaces it to keep lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        print(prefix + self.format(record), file=sys.stderr, flush=True)
+        _say(prefix + self.format(record))
 
 
 @contextlib.contextmanager
@@ -78,6 +94,6 @@ def _logging_to_stderr() -> Iterator[None]:
         for logger in map(logging.getLogger, ("estimator", "monitors")):
             undo.callback(logger.setLevel, logger.level)
             undo.callback(logger.removeHandler, handler)
-            logger.setLevel(logging.INFO)
+            logger.setLevel(logging.WARNING if _follower() else logging.INFO)
             logger.addHandler(handler)
         yield

@@ -1,22 +1,36 @@
 """Train a config's model, or continue it, and then evaluate it."""
 
 import argparse
+import sys
 
 from estimator.checkpoints import latest_checkpoint, pinned_checkpoints
 from estimator.cli import _common
 from estimator.cli._common import command, metric_rows, print_table, shown
+from estimator.cluster import Cluster, read_tf_config
+from estimator.distribute import launcher
+from estimator.errors import ConfigError
+from estimator.estimator import check_counts
 from estimator.experiment.experiment import best_pin
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _common.add_config_arguments(parser)
+    parser.add_argument("--workers", type=int, default=1, metavar="N", help="train in N processes on this machine")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    experiment = _common.load_config(arguments).experiment()
+    check_counts(1, **{"--workers": arguments.workers})
+    launcher.end_with_launcher()
+    config = _common.load_config(arguments)
+    if arguments.workers > 1:
+        return _run_workers(arguments)
+    experiment = config.experiment()
     metrics, exports = experiment.train_and_evaluate()
-    model_dir, outcome = experiment.estimator.model_dir, experiment.estimator.outcome
-    assert outcome is not None
+    model = experiment.estimator
+    model_dir, outcome = model.model_dir, model.outcome
+    status = _common.DIVERGED if outcome and outcome.diverged else _common.OK
+    if outcome is None or not (model.config.is_chief or metrics):
+        return status
 
     rows = [("Ended", f"at step {outcome.step} ({outcome.reason})")]
     if best := best_pin(model_dir):
@@ -24,10 +38,18 @@ def run(arguments: argparse.Namespace) -> int:
     if latest := latest_checkpoint(model_dir):
         rows.append(("Latest", shown(latest)))
     if metrics:
-        weights = f"{best or 'latest'} weights, step {metrics['global_step']}"
+        weights = f"{best if best and model.config.is_chief else 'latest'} weights, step {metrics['global_step']}"
         rows.append(("Evaluation", f"{', '.join(map(' '.join, metric_rows(metrics)))} ({weights})"))
     rows += [("Export", shown(path)) for path in exports]
     rows.append(("Curves", command("tensorboard", "--logdir", shown(model_dir))))
     _common.print_confusion(metrics)
     print_table(rows)
-    return _common.DIVERGED if outcome.diverged else _common.OK
+    return status
+
+
+def _run_workers(arguments: argparse.Namespace) -> int:
+    if Cluster.from_tf_config(read_tf_config()).jobs:
+        raise ConfigError("--workers starts a cluster, but TF_CONFIG or torchrun has made one already. Leave one out.")
+    # With -m, a file such as monitors.py in the shell's folder would hide our package from the workers alone.
+    program = f"import sys; sys.path[0] = {sys.path[0]!r}; from estimator.cli import main; sys.exit(main())"
+    return launcher.launch(["-c", program, "train", "--", arguments.config, *arguments.overrides], arguments.workers)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from estimator.distribute.base import Distribution
+from estimator.distribute.base import Distribution, require_torch
 
 if TYPE_CHECKING:
     from estimator.run_config import RunConfig
@@ -14,6 +14,7 @@ def connect(config: "RunConfig") -> Distribution:
     """Returns this process's share of `config`'s cluster, once all its tasks have met."""
     if len(config.cluster.members) < 2:
         return Distribution()
+    require_torch()
     from estimator.distribute.data_parallel import DataParallel
     from estimator.distribute.group import Group
 

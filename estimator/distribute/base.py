@@ -1,8 +1,11 @@
 """The distribution of one process, which is also the interface that the others implement."""
 
 import contextlib
+import importlib.util
 from collections.abc import Mapping
 from typing import Any, TypeVar
+
+from estimator.errors import ConfigError
 
 Value = TypeVar("Value")
 
@@ -44,3 +47,8 @@ class Distribution:
     def together(self) -> contextlib.AbstractContextManager[Any]:
         """Ends the other tasks, with the reason, if the block raises."""
         return contextlib.nullcontext()
+
+
+def require_torch() -> None:
+    if not importlib.util.find_spec("torch"):
+        raise ConfigError("A cluster needs torch.distributed. Run: pip install 'estimator-kit[distributed]'")

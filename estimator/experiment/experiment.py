@@ -80,6 +80,7 @@ class Experiment:
         """Trains, evaluates like `evaluate`, and returns the metrics and the exports. A rerun does what is missing.
 
         The metrics are empty if there is no `eval_input_fn`, or if training diverged. Then nothing is exported either.
+        In a cluster, only the chief evaluates and exports.
         """
         monitors = list(self.train_monitors)
         if self.min_eval_frequency:
@@ -93,7 +94,7 @@ class Experiment:
             )
         identity = self._eval_identity() if self.eval_input_fn is not None else None
         outcome = self._fit(monitors).outcome
-        if outcome and outcome.diverged:
+        if not self.estimator.config.is_chief or (outcome and outcome.diverged):
             return {}, []
         metrics = {} if self.eval_input_fn is None else self._evaluate_once(identity)
         return metrics, [self._export_once(self.export_dir)] if self.export_dir else []

@@ -1,0 +1,120 @@
+"""Runs one command as several workers on this machine, with the part of torchrun that starts and ends processes.
+
+The rest of torchrun would listen on every interface, exit with 1 whatever happened, and give a save 30 s.
+"""
+
+import contextlib
+import logging
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from estimator.distribute.base import require_torch
+from estimator.errors import EstimatorError
+
+_LAUNCHER = "ESTIMATOR_LAUNCHER_PID"
+_HOST = "127.0.0.1"
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_GRACE_SECS = 10  # For the others to learn of a failure and report it.
+
+
+def launch(arguments: Sequence[str], count: int) -> int:
+    """Runs Python with `arguments` in `count` workers, passes signals on to them, and returns the job's exit status."""
+    require_torch()
+    from estimator.distribute.stores import host_store
+
+    store = host_store(_HOST, 0, _GRACE_SECS)
+    with _started(arguments, _environments(count, store.port)) as workers:
+        received = _supervise(workers)
+        statuses = [worker.poll() for worker in workers]
+    if received and any(status is None or status < 0 for status in statuses):  # It came before training had begun.
+        return 128 + received[0]
+    return _status_of(statuses)
+
+
+def end_with_launcher() -> None:
+    """Lets a kill of the command reach this worker, which would otherwise train on and keep model_dir locked."""
+
+    def watch(launcher: int) -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if launcher := os.environ.pop(_LAUNCHER, None):
+        threading.Thread(target=watch, args=(int(launcher),), name="launcher-watch", daemon=True).start()
+
+
+def _environments(count: int, port: int) -> list[dict[str, str]]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    common = {
+        "MASTER_ADDR": _HOST,
+        "MASTER_PORT": port,
+        "WORLD_SIZE": count,
+        "LOCAL_WORLD_SIZE": count,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, cores // count)),
+        _LAUNCHER: os.getpid(),
+    }
+    ranked = (common | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count))
+    return [{name: str(value) for name, value in variables.items()} for variables in ranked]
+
+
+@contextlib.contextmanager
+def _started(arguments: Sequence[str], environments: list[dict[str, str]]) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """Starts the workers, each in a session of its own, and kills any that outlast the block."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
+    handlers = {signum: signal.getsignal(signum) for signum in (*_FORWARDED, signal.SIGHUP, signal.SIGQUIT)}
+
+    def restore_handlers() -> None:
+        for signum, handler in handlers.items():
+            signal.signal(signum, handler)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(restore_handlers)
+        logs = DefaultLogsSpecs(stack.enter_context(tempfile.TemporaryDirectory(prefix="estimator-workers-")))
+        commands = dict.fromkeys(range(len(environments)), tuple(arguments))
+        context = start_processes("worker", sys.executable, commands, dict(enumerate(environments)), logs)
+        stack.callback(context.close, signal.SIGKILL)
+        restore_handlers()  # torch has put in its own, even under nohup.
+        yield [handler.proc for handler in context.subprocess_handlers.values()]  # type: ignore[attr-defined]
+
+
+def _supervise(workers: Sequence[subprocess.Popen[bytes]]) -> list[int]:
+    """Waits until all have ended, or have had their time after a failure. Returns the signals that came."""
+    received: list[int] = []
+    deadline = math.inf
+
+    def forward(signum: int, frame: object) -> None:
+        nonlocal deadline
+        if signum == signal.SIGINT and signum in received:  # A second Ctrl-C waits for no save.
+            deadline = time.monotonic() + 1
+        received.append(signum)
+        for worker in workers:
+            worker.send_signal(signum)
+
+    for signum in _FORWARDED:
+        if signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, forward)
+    while None in (statuses := [worker.poll() for worker in workers]) and time.monotonic() < deadline:
+        if any(statuses):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECS)
+        time.sleep(0.05)
+    return received
+
+
+def _status_of(statuses: Sequence[int | None]) -> int:
+    """Workers that only heard of another's failure exit with 1, so any other status says more."""
+    for rank, status in enumerate(statuses):
+        if status and status < 0:
+            raise EstimatorError(
+                f"worker {rank} was killed by {signal.Signals(-status).name}. Run the same command again to continue."
+            )
+    return max(status or 0 for status in statuses)
