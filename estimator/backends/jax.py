@@ -3,14 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-try:
-    import optax
-except ModuleNotFoundError as error:
-    raise ImportError("JaxEstimator needs JAX and optax: pip install 'estimator-kit[jax]'") from error
-
 from estimator import batch_faults
-from estimator.backends.jax_graph import JaxGraph
-from estimator.backends.jax_step import JaxStep
+from estimator.backends.extras import needs_extra
 from estimator.context import Context, Objective
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
@@ -19,6 +13,12 @@ from estimator.feed import Batch
 from estimator.run_config import RunConfig
 from estimator.steps import Step
 from estimator.storage import PathArg
+
+with needs_extra("jax"):
+    import optax
+
+    from estimator.backends.jax_graph import JaxGraph
+    from estimator.backends.jax_step import JaxStep
 
 __all__ = ["JaxEstimator"]
 

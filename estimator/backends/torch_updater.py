@@ -205,14 +205,13 @@ class Updater:
             self._schedule(*self._validation_losses[index : index + self._on_plateau])
 
     def _schedule(self, *metric: float) -> None:
-        progress = _progress[self.scheduler]
-        if progress.steps:
+        if getattr(self.optimizer, "_opt_called", False):
             self.scheduler.step(*metric)
         else:
             with warnings.catch_warnings():  # In a replay or after a skip, no update has come before.
                 warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
                 self.scheduler.step(*metric)
-        progress.steps += 1
+        _progress[self.scheduler].steps += 1
 
 
 def _made(given: Any, argument: Any, name: str, kind: type, example: str) -> Any:

@@ -49,9 +49,11 @@ class Net(TorchEstimator):
 
 class Seen(BaseMonitor):
     def __init__(self, name):
+        super().__init__()
         self.name, self.values = name, []
 
     def step_end(self, step, output):
+        super().step_end(step, output)
         self.values.append(output[self.name])
 
 
