@@ -26,8 +26,9 @@ def run(train_step: Step, session: RunSession, saver: Saver, last_step: int | No
 
 def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: float) -> str:
     monitors, hook, timed, writer = session.monitors, session.hook, session.timed, saver.writer
-    step_begins = [hook(key, monitor.step_begin) for key, monitor in monitors.items()]
-    step_ends = [(key, hook(key, monitor.step_end)) for key, monitor in monitors.items()]
+    watchers = {key: monitor for key, monitor in monitors.items() if _watches_steps(monitor)}
+    step_begins = [hook(key, monitor.step_begin) for key, monitor in watchers.items()]
+    step_ends = [(key, hook(key, monitor.step_end)) for key, monitor in watchers.items()]
     post_steps = [hook(key, monitor.post_step) for key, monitor in monitors.items() if _has_post_step(monitor)]
     fetch = timed("input", train_step.input.peek) if train_step.input else None
     compute, save = timed("compute", train_step.__call__), timed("saving", saver.save)
@@ -85,12 +86,19 @@ def _check_first(train_step: Step, output: object) -> None:
         )
 
 
+def _inherits(monitor: BaseMonitor, base: type, hook: str) -> bool:
+    """Most monitors inherit hooks that do nothing, and calling those would be a quarter of an idle step's time."""
+    return getattr(getattr(monitor, hook), "__func__", None) is getattr(base, hook)
+
+
+def _watches_steps(monitor: BaseMonitor) -> bool:
+    return not (_inherits(monitor, BaseMonitor, "step_begin") and _inherits(monitor, BaseMonitor, "step_end"))
+
+
 def _has_post_step(monitor: BaseMonitor) -> bool:
-    """Most monitors inherit one that does nothing, and calling those is a fifth of an idle step's time."""
-    hook = getattr(monitor.post_step, "__func__", None)
-    if isinstance(monitor, EveryN) and hook is EveryN.post_step:
-        return getattr(monitor.every_n_post_step, "__func__", None) is not EveryN.every_n_post_step
-    return hook is not BaseMonitor.post_step
+    if _inherits(monitor, EveryN, "post_step"):
+        return not _inherits(monitor, EveryN, "every_n_post_step")
+    return not _inherits(monitor, BaseMonitor, "post_step")
 
 
 @contextlib.contextmanager

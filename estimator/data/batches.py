@@ -132,14 +132,17 @@ def series_values(series: Any) -> np.ndarray:
 
 def normalise(batch: Any) -> Batch:
     """Returns whatever an input yielded as (dict of features, labels)."""
-    features, labels = batch, None
-    if isinstance(batch, tuple | list):
-        if len(batch) not in (1, 2):
-            raise DataError(
-                f"The input gave a {type(batch).__name__} of {len(batch)} items, but a batch is (features, labels). "
-                "Put several features, or example weights, into a dict."
-            )
-        features, labels = batch if len(batch) == 2 else (batch[0], None)
+    if not isinstance(batch, (tuple, list)):
+        features, labels = batch, None
+    elif len(batch) == 2:
+        features, labels = batch
+    elif len(batch) == 1:
+        features, labels = batch[0], None
+    else:
+        raise DataError(
+            f"The input gave a {type(batch).__name__} of {len(batch)} items, but a batch is (features, labels). "
+            "Put several features, or example weights, into a dict."
+        )
     if type(features) is not dict:
         if is_data_frame(features):
             features = frame_columns(features)

@@ -5,6 +5,7 @@ They resume through their own state if they offer one, and otherwise by reading 
 
 import contextlib
 import logging
+import operator
 import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -20,6 +21,9 @@ logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
 _TENSOR = "$torch"
 _END: Any = object()
+_FIELDS = ("epoch", "index", "first_batch", "own")
+
+_Position = tuple[int, int, str | None, Any]  # Of _FIELDS. One is made for every batch, and a plain tuple is cheapest.
 
 
 class _Epoch:
@@ -37,6 +41,7 @@ class _Epoch:
         self.fetched = 0
         self.first_batch: str | None = None  # Its fingerprint, which shows whether a replay repeats the original.
         self._iterator: Iterator[Any] | None = None
+        self._keeps_state = True  # Until it turns out not to.
 
     @property
     def iterator(self) -> Iterator[Any]:
@@ -44,13 +49,18 @@ class _Epoch:
             self._iterator = iter(self.batches)
         return self._iterator
 
-    def own_state(self) -> Any:
+    def position(self) -> _Position:
+        own = self._own_state() if self._keeps_state and self.fetched else None
+        return self.number, self.fetched, self.first_batch, own
+
+    def _own_state(self) -> Any:
         """Returns a copy of the state that the input keeps itself, or None if it has none that can be stored."""
         getter = (
             getattr(self.batches, "state_dict", None)
             or getattr(self._iterator, "state_dict", None)
             or getattr(self._iterator, "get_state", None)
         )
+        self._keeps_state = getter is not None
         try:
             return getter and _to_plain(getter())
         except _NotPlain:
@@ -91,20 +101,20 @@ class ForeignCursor:
             self._length = len(batches)  # type: ignore[arg-type]
         self._start_iterator()
         self._next: Batch | None = None
-        self._held: dict[str, Any] | None = None  # The position, whenever the iterable itself stands elsewhere.
+        self._held: _Position | None = None  # The position, whenever the iterable itself stands elsewhere.
         self._must_seek = False
         self._failure: Exception | None = None
 
     @property
     def remaining(self) -> int | None:
-        epoch, index = (self._held["epoch"], self._held["index"]) if self._held else self._place()
+        epoch, index = self._held[:2] if self._held else self._place()
         if self._length is None or self._num_epochs is None:
             return None
         return max(0, (self._num_epochs - epoch) * self._length - index)
 
     def peek(self) -> Batch:
         if self._next is None:
-            self._held = self._held or self._state()
+            self._held = self._held or self._epoch.position()
             self._next = self._fetch()
         return self._next
 
@@ -114,33 +124,29 @@ class ForeignCursor:
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._held or self._state())
+        return dict(zip(_FIELDS, self._held or self._epoch.position(), strict=True))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Only notes the position, so that a run with nothing left to do replays nothing."""
         at_start = all((each["epoch"], each["index"]) == (0, 0) for each in (state, self.state_dict()))
         if not at_start:
-            self._held, self._next, self._must_seek, self._failure = dict(state), None, True, None
+            self._held = operator.itemgetter(*_FIELDS)(state)
+            self._next, self._must_seek, self._failure = None, True, None
 
     def close(self) -> None:
-        self._held = self.state_dict()
+        self._held = self._held or self._epoch.position()
         self._next, self._failure = None, ValueError("The input has been closed.")
         self._epoch.close()
 
     def _place(self) -> tuple[int, int]:
         return self._epoch.number, self._epoch.fetched
 
-    def _state(self) -> dict[str, Any]:
-        epoch = self._epoch
-        own = epoch.own_state() if epoch.fetched else None
-        return {"epoch": epoch.number, "index": epoch.fetched, "first_batch": epoch.first_batch, "own": own}
-
     def _fetch(self) -> Batch:
         if self._failure:  # A generator that has failed is finished, which would look like the end of the input.
             raise self._failure
         try:
             if self._must_seek and self._held:
-                self._seek(self._held)
+                self._seek(*self._held)
                 self._must_seek = False
             while (batch := self._pull()) is _END:
                 self._start_next_epoch()
@@ -188,14 +194,13 @@ class ForeignCursor:
         """Calls iter() now, while any generator that it draws from is still as `before_fetch` left it."""
         _ = self._epoch.iterator
 
-    def _seek(self, state: Mapping[str, Any]) -> None:
-        number, index = state["epoch"], state["index"]
+    def _seek(self, number: int, index: int, first_batch: str | None, own: Any) -> None:
         if self._is_past_end(number):
             raise EndOfInput
-        if state["own"] is not None:
+        if own is not None:
             self._open(number)
-            if self._epoch.load_own_state(state["own"]):
-                self._epoch.fetched, self._epoch.first_batch = index, state["first_batch"]
+            if self._epoch.load_own_state(own):
+                self._epoch.fetched, self._epoch.first_batch = index, first_batch
                 return
         # An iterator that can be read only once may have been peeked at, so it is reopened only if it has to be.
         if self._epoch.number != number or self._epoch.fetched > index:
@@ -205,7 +210,7 @@ class ForeignCursor:
             if time.monotonic() > report_at:
                 logger.info("Replaying the input to where it stopped: batch %d of %d.", self._epoch.fetched, index)
                 report_at = time.monotonic() + _PROGRESS_SECONDS
-        if index and (self._epoch.fetched, self._epoch.first_batch) != (index, state["first_batch"]):
+        if index and (self._epoch.fetched, self._epoch.first_batch) != (index, first_batch):
             logger.warning(
                 "The input does not repeat the batches it gave before, so this run will differ from an unbroken one. "
                 "For an exact resume, seed its randomness inside input_fn, or use a Dataset."
