@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint crash-test
+.PHONY: demo test lint crash-test bench
 
 demo: $(VENV)/.installed
 	$(BIN)/estimator train configs/digits.yaml
@@ -12,6 +12,14 @@ test: $(VENV)/.installed-dev
 
 crash-test: $(VENV)/.installed
 	$(BIN)/python -m estimator.crashtest --kills 200
+
+# One at a time, and on to the end even if one fails. `make bench BENCHMARKS=dnn` runs one.
+BENCHMARKS ?= loop_overhead import_time checkpoints tfrecord input_scaling dnn embeddings remap \
+	torch_backend jax_backend cluster quality
+bench: $(VENV)/.installed-bench $(VENV)-tensorflow/.installed
+	@status=0; for name in $(BENCHMARKS); do \
+		TF_PYTHON=$(VENV)-tensorflow/bin/python $(BIN)/python benchmarks/$$name.py || status=1; \
+	done; exit $$status
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -26,6 +34,12 @@ $(VENV)/.installed: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.installed-dev: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+$(VENV)/.installed-%: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@ $(VENV)/.installed
+
+# TensorFlow is a peer in one benchmark. It has a venv of its own, as other libraries would import it if they found it.
+$(VENV)-tensorflow/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet tensorflow-cpu
+	@touch $@

@@ -2,32 +2,20 @@
 
 import functools
 import tempfile
-import time
 
 import numpy as np
 from common import in_turns, ratio, report
+from stopwatch import Stopwatch
 
 from estimator import DNNLinearCombinedClassifier, RunConfig, feature_column
-from monitors import BaseMonitor
 
 BATCH, WARM_UP, STEPS, DIMENSION = 128, 200, 2000, 16
-
-
-class Stopwatch(BaseMonitor):
-    """Times the steps alone. Building and saving a table do grow with its size."""
-
-    def step_end(self, step, output):
-        super().step_end(step, output)
-        if step == WARM_UP:
-            self.start = time.perf_counter()
-        if step == WARM_UP + STEPS:
-            self.seconds = time.perf_counter() - self.start
 
 
 def microseconds_a_step(rows):
     rng = np.random.default_rng(0)
     ids = rng.integers(rows, size=BATCH * (WARM_UP + STEPS))  # Uniform ids are the worst case for the cache.
-    column, stopwatch = feature_column.categorical_column_with_identity("id", rows), Stopwatch()
+    column, stopwatch = feature_column.categorical_column_with_identity("id", rows), Stopwatch(WARM_UP, STEPS)
     with tempfile.TemporaryDirectory() as folder:
         model = DNNLinearCombinedClassifier(
             folder,
@@ -37,7 +25,7 @@ def microseconds_a_step(rows):
             config=RunConfig(tf_random_seed=0, num_cores=1),
         )
         model.fit({"id": ids}, ids % 2, batch_size=BATCH, max_steps=WARM_UP + STEPS, monitors=[stopwatch])
-    return stopwatch.seconds / STEPS * 1e6
+    return 1e6 / stopwatch.steps_per_second()
 
 
 if __name__ == "__main__":
