@@ -1,5 +1,16 @@
 """The errors that this package raises on purpose. Each message says what is wrong and the way out."""
 
+__all__ = [
+    "CheckpointError",
+    "ClusterError",
+    "ConfigError",
+    "DataError",
+    "EndOfInput",
+    "EstimatorError",
+    "Interrupted",
+    "NotFittedError",
+]
+
 
 class EstimatorError(Exception):
     """A failure that its message explains in full, so the command line shows no traceback for it."""

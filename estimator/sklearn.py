@@ -24,6 +24,8 @@ from estimator.run_config import RunConfig
 from estimator.serving import Export
 from monitors import BaseMonitor
 
+__all__ = ["SKCompat"]
+
 _NESTED = "estimator__"
 _WEIGHTS = "sample_weight"
 _PREDICT_BATCH = 4096
