@@ -11,6 +11,7 @@ import numpy as np
 
 from estimator.checkpoints.source import unknown_variable
 from estimator.checkpoints.writer import Writer
+from estimator.delegation import Delegate
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from estimator.evaluation import chart
@@ -24,6 +25,13 @@ if TYPE_CHECKING:
     from estimator.estimator import Estimator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def metric_names(model: "Estimator", metrics: Any) -> list[str] | None:
+    """Returns the keys that a prepared model's `evaluate` would give, or None if only evaluating can tell."""
+    if not model.evaluate.__module__.startswith("estimator."):
+        return None
+    return ["loss", *resolve(model.default_metrics()) | resolve(metrics), "global_step", "examples"]
 
 
 class RunSession:
@@ -45,6 +53,7 @@ class RunSession:
         self._names = set(self._graph.names())
         self._distribution = step.distribution
         self.is_chief = step.distribution.is_chief
+        self.delegate: Delegate | None = None
         self.sharing = Distribution()  # Who takes part in an evaluation that starts now.
         everyone = step.distribution.gather(list(monitors), "start")
         self._everywhere = set.intersection(*map(set, everyone)) if len(everyone) > 1 else set()
@@ -58,6 +67,10 @@ class RunSession:
     def global_step(self) -> int:
         return self._graph.steps_done
 
+    @property
+    def _all_take_part(self) -> bool:
+        return self.sharing.num_replicas == self._distribution.num_replicas
+
     def variable_names(self, *, trainable_only: bool = False) -> list[str]:
         return self._graph.names(trainable_only=trainable_only)
 
@@ -67,12 +80,15 @@ class RunSession:
         return self._graph.read(name)
 
     def evaluate(self, x: Any = None, y: Any = None, input_fn: Any = None, **options: Any) -> dict[str, Any]:
+        arguments = {"x": x, "y": y, "input_fn": input_fn, **options}
+        if self.delegate and self._all_take_part and self.delegate.takes(arguments):
+            results = self.delegate.evaluate(options.get("name"))
+            self.report(options.get("name"), results)
+            return results
         return self._model.evaluate(x, y, input_fn, **options)  # Which calls `report`.
 
     def metric_names(self, metrics: Any = None) -> list[str] | None:
-        if not self._model.evaluate.__module__.startswith("estimator."):
-            return None
-        return ["loss", *resolve(self._model.default_metrics()) | resolve(metrics), "global_step", "examples"]
+        return metric_names(self._model, metrics)
 
     def write_scalars(self, step: int, values: Mapping[str, float]) -> None:
         if self.is_chief:
@@ -107,7 +123,7 @@ class RunSession:
         """Charts an evaluation of the live weights and tells the Step and every monitor of it."""
         if self.is_chief:
             chart(self._summaries, name, metrics)
-        if self.sharing.num_replicas == self._distribution.num_replicas:  # Otherwise the Steps would drift apart.
+        if self._all_take_part:  # Otherwise the Steps would drift apart.
             self._step.evaluation_end(name, metrics)
         for key, monitor in self.monitors.items():
             if monitor.evaluation_end(self.global_step, name, metrics):

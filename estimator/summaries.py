@@ -81,6 +81,17 @@ class Summaries:
         tensor = {"dtype": "DT_STRING", "string_val": [code_block]}
         self._write("", step, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}])
 
+    def hparams(self, name: str, values: Mapping[str, float | str], run: str) -> None:
+        """Makes `run` a row of the HParams tab, in which its scalars are the metrics."""
+        if self._is_new(run, 0, tag := "_hparams_/session_start_info"):
+            content = _message("plugin_hparams_pb2", "HParamsPluginData")(session_start_info={"group_name": name})
+            for key, value in values.items():
+                field = "string_value" if isinstance(value, str) else "number_value"
+                setattr(content.session_start_info.hparams[key], field, value)
+            plugin = {"plugin_name": "hparams", "content": content.SerializeToString()}
+            tensor = {"dtype": "DT_FLOAT", "float_val": [0]}
+            self._write(run, 0, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": plugin}}])
+
     def flush(self) -> None:
         """Hands the system whatever a failed write left in a buffer."""
         with self._reporting():

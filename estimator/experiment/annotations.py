@@ -90,7 +90,7 @@ def scalar(node: Node, annotation: Any) -> Any:
     if not node.quoted:
         if text.lower() in _AMBIGUOUS and Any in classes(annotation):
             raise node.error(f"{text!r} could be text or a truth value. Write true or false, or put it in quotes.")
-        for meaning in [None] if node.is_null else _meanings(text):
+        for meaning in [None] if node.is_null else meanings(text):
             with contextlib.suppress(pydantic.ValidationError):
                 adapter.validate_python(meaning, strict=True)
                 return meaning
@@ -125,7 +125,8 @@ def describe(annotation: Any) -> str:
     return " or ".join(dict.fromkeys(by_name.get(name, name) for name in names))
 
 
-def _meanings(text: str) -> list[Any]:
+def meanings(text: str) -> list[Any]:
+    """Returns what unquoted text could stand for, other than text or null."""
     if text.lower() in _WORDS:
         return [_WORDS[text.lower()]]
     if not NUMBER.match(text):

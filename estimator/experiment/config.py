@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from estimator import storage
 from estimator.data import InputFn
-from estimator.errors import ConfigError, NotFittedError
+from estimator.errors import NotFittedError
 from estimator.estimator import Estimator
 from estimator.experiment import annotations, checks, document, names, plan, reading, record_inputs, resolved
 from estimator.experiment.experiment import Experiment
@@ -56,21 +56,17 @@ class _File:
     eval: _Eval | None = None
     monitors: list[BaseMonitor] | None = None
     export: _Export | None = None
+    sweep: None = None  # `estimator sweep` reads it.
 
 
 class Config:
     """A YAML file with its `dotted.key=value` overrides. All keys are checked at once; objects are built on demand."""
 
-    def __init__(self, path: PathArg, overrides: Sequence[str] = ()) -> None:
-        if storage.is_url(path):
-            raise ConfigError(
-                f"A config must be a local file, and {storage.resolve(path)} is a URL. Download it first."
-            )
-        root = document.read(Path(path))
-        if not isinstance(root.value, dict):
-            raise root.error("A config is a block of keys such as model_dir, estimator and train.")
+    def __init__(self, path: PathArg | document.Node, overrides: Sequence[str] = ()) -> None:
+        root = path if isinstance(path, document.Node) else document.read(path)
         for assignment in overrides:
             document.override(root, assignment)
+        root.entries.pop("sweep", None)
         self._file: Block = checks.check(root, _File)
         self._sections = {name: section for name, section in self._file.arguments.items() if section is not None}
         self.model_dir = plan.build(self._sections["model_dir"])
@@ -78,9 +74,9 @@ class Config:
             for key, value in _TRAINING_INPUT.items():
                 batches.arguments.setdefault(key, value)
 
-    def to_yaml(self) -> str:
-        """Returns the resolved config, with paths relative to model_dir, where it is kept."""
-        return resolved.dump(plan.to_plain(self._file, storage.resolve(self.model_dir).resolve()))
+    def to_yaml(self, folder: PathArg | None = None, header: str = resolved.HEADER) -> str:
+        """Returns the resolved config, with paths relative to the folder where it is kept, by default model_dir."""
+        return header + resolved.dump(plan.to_plain(self._file, storage.resolve(folder or self.model_dir).resolve()))
 
     def estimator(self) -> Estimator:
         block = self._sections["estimator"]

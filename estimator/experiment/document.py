@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from estimator import storage
 from estimator.errors import ConfigError
 
 MAX_BYTES = 1 << 20
@@ -34,6 +35,12 @@ class Node:
     def is_null(self) -> bool:
         return not self.quoted and self.value in ("", "~", "null", "Null", "NULL")
 
+    @property
+    def entries(self) -> "dict[str, Node]":
+        if not isinstance(self.value, dict):
+            raise self.error("Expected a block of keys.")
+        return self.value
+
     def child(self, key: str, value: "str | list[Node] | dict[str, Node]") -> "Node":
         return Node(value, (*self.keys, key), self.where, self.folder)
 
@@ -49,7 +56,10 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return f"{guess}The choices are: {', '.join(by_lower.values()) or 'none'}."
 
 
-def read(path: Path) -> Node:
+def read(source: storage.PathArg) -> Node:
+    if storage.is_url(source):
+        raise ConfigError(f"A config must be a local file, and {storage.resolve(source)} is a URL. Download it first.")
+    path = Path(source)
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -57,24 +67,34 @@ def read(path: Path) -> Node:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a config. Is it the right file?")
-    return _Reader(content, str(path), path.absolute().parent.resolve(), numbered=True).tree(())
+    root = _Reader(content, str(path), path.absolute().parent.resolve(), numbered=True).tree(())
+    if not isinstance(root.value, dict):
+        raise root.error("A config is a block of keys such as model_dir, estimator and train.")
+    return root
 
 
 def override(root: Node, assignment: str) -> None:
     """Applies one `dotted.key=value`, in which a number selects an item of a list."""
+    new = read_override(assignment)
+    assign(root, new.keys, new)
+
+
+def read_override(assignment: str) -> Node:
     dotted, equals, text = assignment.partition("=")
     keys, where = tuple(dotted.strip().split(".")), f"override {assignment!r}"
     if not equals or not all(keys) or len(keys) > MAX_DEPTH:
         raise ConfigError(f"{where}: An override has the form dotted.key=value, such as train.max_steps=500.")
     # The shell has already removed one layer of quotes, so a `#` or `: ` in anything else is just text.
     if text.lstrip().startswith(("[", "{", "'", '"')):
-        new = _Reader(text, where, Path.cwd(), numbered=False).tree(keys)
-    else:
-        new = Node(text.strip(), keys, where, Path.cwd())
+        return _Reader(text, where, Path.cwd(), numbered=False).tree(keys)
+    return Node(text.strip(), keys, where, Path.cwd())
 
+
+def assign(root: Node, keys: tuple[str, ...], new: Node) -> None:
+    """Puts `new` at `keys`, and makes the blocks on the way that are missing."""
     parent = root
     for depth, key in enumerate(keys, 1):
-        here = Node({}, keys[:depth], where, new.folder)
+        here = Node({}, keys[:depth], new.where, new.folder)
         items: Any = parent.value
         if isinstance(items, str):
             raise here.error(f"{'.'.join(parent.keys) or 'The config'} is the value {items!r}, which has no keys.")

@@ -10,7 +10,7 @@ from estimator.experiment.annotations import NUMBER
 from monitors import BaseMonitor
 
 FILE_NAME = "resolved.yaml"
-_HEADER = "# Resolved by `estimator train`, which rewrites this file. Paths are relative to this folder.\n"
+HEADER = "# Resolved by `estimator train`, which rewrites this file. Paths are relative to this folder.\n"
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("-+.012345
 
 
 def dump(config: dict[str, Any]) -> str:
-    return _HEADER + yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class KeepConfig(BaseMonitor):
@@ -37,8 +37,8 @@ class KeepConfig(BaseMonitor):
         super().begin(max_steps)
         self.session.write_text("config", self._text)
         path, content = self.session.model_dir / FILE_NAME, self._text.encode()
-        present = path.read_bytes() if path.exists() else _HEADER.encode()
-        if not present.startswith(_HEADER.encode()):
+        present = path.read_bytes() if path.exists() else HEADER.encode()
+        if not present.startswith(HEADER.encode()):
             _log.warning("%s is not ours, so it stays as it is. Move it away to have the config kept there.", path)
         elif present != content:
             storage.write_atomically(path, content)
