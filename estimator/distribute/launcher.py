@@ -50,16 +50,21 @@ def end_with_launcher() -> None:
         threading.Thread(target=watch, args=(int(launcher),), name="launcher-watch", daemon=True).start()
 
 
-def _environments(count: int, port: int) -> list[dict[str, str]]:
+def shared_environment(count: int) -> dict[str, str]:
+    """Returns the variables with which `count` child processes share the cores, and can `end_with_launcher`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = os.environ.get("OMP_NUM_THREADS", max(1, cores // count))
+    return {"OMP_NUM_THREADS": str(threads), _LAUNCHER: str(os.getpid())}
+
+
+def _environments(count: int, port: int) -> list[dict[str, str]]:
     common = {
         "MASTER_ADDR": _HOST,
         "MASTER_PORT": port,
         "WORLD_SIZE": count,
         "LOCAL_WORLD_SIZE": count,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, cores // count)),
-        _LAUNCHER: os.getpid(),
+        **shared_environment(count),
     }
     ranked = (common | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count))
     return [{name: str(value) for name, value in variables.items()} for variables in ranked]

@@ -1,0 +1,38 @@
+"""Train a config with many values from its `sweep` block, or continue doing so, and rank the trials."""
+
+import argparse
+import logging
+
+from estimator.cli import _common
+from estimator.cli._common import command, print_table, shown
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _common.add_config_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from estimator.experiment.sweep import results, runner  # These bring pydantic, which --help does not need.
+    from estimator.experiment.sweep.definition import Definition
+
+    definition = Definition(arguments.config, arguments.overrides)
+    report = runner.run(definition)
+
+    table = [["trial", "state", definition.metric, "step", *results.labels(definition)]]
+    for trial in report.trials:
+        score = [f"{trial.metrics[definition.metric]:.4g}", str(trial.step)] if trial.metrics else ["-", "-"]
+        table.append([trial.name, trial.state, *score, *results.describe(definition, trial)])
+    print_table(table)
+    print()
+    rows = [("Best", shown(report.best_config))] if report.best_config else []
+    print_table([*rows, ("HParams", command("tensorboard", "--logdir", shown(definition.folder)))])
+
+    if any(trial.state == "failed" and trial.values in definition.space for trial in report.trials):
+        _log.warning("Some trials failed. Running the same command again gives them another try.")
+        return _common.FAILED
+    if report.best_config:
+        return _common.OK
+    _log.warning("No trial completed, so there is no best config.")
+    return _common.DIVERGED if any(trial.state == "diverged" for trial in report.trials) else _common.FAILED

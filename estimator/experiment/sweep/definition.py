@@ -1,0 +1,157 @@
+"""A config with a `sweep` block: checked as a whole before any trial starts, and the source of each trial's config."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt
+
+from estimator.experiment import checks, document
+from estimator.experiment.config import Config
+from estimator.experiment.document import Node, suggest
+from estimator.experiment.experiment import Experiment
+from estimator.experiment.sweep.space import RANGE_KEYS, Space, Values, to_data
+from estimator.experiment.sweep.trial import validator_of
+from estimator.session import metric_names
+from estimator.storage import PathArg
+
+MAX_GRID = 100_000
+
+
+@dataclasses.dataclass
+class _Block:
+    parameters: Any = None  # These three are read from their nodes.
+    sampler: Any = None
+    pruner: Any = None
+    trials: PositiveInt | None = None
+    parallel: PositiveInt = 1
+    metric: str | None = None
+    minimize: bool | None = None
+
+
+class Definition:
+    """What a sweep is to try, and how its trials are compared.
+
+    `sampler` and `pruner` are nodes, since only Optuna can check them. The first is None for a grid.
+    """
+
+    def __init__(self, path: PathArg, overrides: Sequence[str] = ()) -> None:
+        self._root = document.read(path)
+        changes = [document.read_override(assignment) for assignment in overrides]
+        for change in changes:
+            document.assign(self._root, _regroup(change.keys), change)
+        if "sweep" not in self._root.entries:
+            raise self._root.error("This command needs the section 'sweep', with `parameters`.")
+        self.node = self._root.entries.pop("sweep")
+        self._given = given = {key: node for key, node in self.node.entries.items() if not node.is_null}
+        unread = {key: self.node.child(key, "") for key in ("parameters", "sampler", "pruner")}
+        block = checks.check(dataclasses.replace(self.node, value=given | unread), _Block).build()
+        if "parameters" not in given:
+            raise self.node.error("The key 'parameters' is missing.")
+
+        self.space = Space(given["parameters"])
+        for change in changes:
+            if self.space.covers(change.keys):
+                raise change.error("The sweep sets this key. To change its values, override it in sweep.parameters.")
+        self.trials: int | None = block.trials
+        self.parallel: int = block.parallel
+        self.sampler = given["sampler"] if "sampler" in given and given["sampler"].value != "grid" else None
+        self.pruner = given.get("pruner")
+        self._check_size()
+
+        experiment = self._rehearse()
+        self.folder: Path = experiment.estimator.model_dir / "sweep"
+        self.metric, self.minimize = self._goal(experiment, block)
+
+    def tree(self, values: Values, model_dir: Path | None = None) -> Node:
+        """Returns the config of a trial."""
+        root = copy.deepcopy(self._root)
+        for key in sorted(values, key=len):  # A block comes before the keys in it.
+            node = copy.deepcopy(self.space.parameters[key].node_of(values[key]))
+            document.assign(root, tuple(key.split(".")), node)
+        if model_dir:
+            root.entries["model_dir"] = root.child("model_dir", str(model_dir))
+        return root
+
+    def constants(self) -> dict[str, Any]:
+        """Returns what trials must have in common for their scores to be comparable, by dotted key."""
+        goal = {"sweep.parameters": sorted(self.space.parameters), "sweep.metric": self.metric}
+        return goal | {"sweep.minimize": self.minimize} | dict(self._leaves(self._root, ()))
+
+    def _leaves(self, node: Node, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        if self.space.covers(keys) or keys[:1] in (("model_dir",), ("export",)):
+            return
+        if isinstance(node.value, str):
+            if keys[0] != "run_config" or keys[-1] == "tf_random_seed":
+                yield ".".join(keys), to_data(node, os.path.basename)
+            return
+        for key, item in node.value.items() if isinstance(node.value, dict) else enumerate(node.value):
+            yield from self._leaves(item, (*keys, str(key)))
+
+    def _check_size(self) -> None:
+        if self.sampler:
+            if self.trials is None:
+                raise self.node.error("The key 'trials' is missing. A sampler needs to be told how many to run.")
+            return
+        cure = "or choose a sampler such as TPESampler"
+        for parameter in self.space.parameters.values():
+            if parameter.size == float("inf"):
+                raise parameter.node.error(f"A grid cannot try every number. Give a step, list the values, {cure}.")
+        if self.space.size > MAX_GRID:
+            raise self._given["parameters"].error(f"This grid has {self.space.size:,} points. Thin it out, {cure}.")
+
+    def _rehearse(self) -> Experiment:
+        """Builds the objects of a trial for each listed value and each end of a range. Returns the first trial's."""
+        first = {key: parameter.examples()[0] for key, parameter in self.space.parameters.items()}
+        experiment = self._checked(Config(self.tree(first)).experiment())
+        for key, parameter in self.space.parameters.items():
+            for value in parameter.examples()[1:]:
+                config = Config(self.tree(first | {key: value}))
+                if key.partition(".")[0] in ("estimator", "run_config"):
+                    config.estimator()  # Which spares reading the data.
+                else:
+                    self._checked(config.experiment())
+        return experiment
+
+    def _checked(self, experiment: Experiment) -> Experiment:
+        validator, steps = validator_of(experiment), experiment.train_steps
+        if experiment.estimator.config.num_worker_replicas > 1:
+            raise self.node.error("A sweep runs on one machine, with one process for each trial. Unset TF_CONFIG.")
+        if validator is None and experiment.eval_input_fn is None:
+            raise self.node.error("Trials need a score. Add a ValidationMonitor without a name, or eval.input.")
+        if validator is None and self.pruner:
+            raise self.pruner.error("A pruner judges a trial by its validations. Add a ValidationMonitor.")
+        if validator and steps is not None and steps < validator.every_n_steps:
+            raise self.node.error(
+                f"A trial of {steps} steps would get no score, as the first validation is at step "
+                f"{validator.every_n_steps}. Lower the ValidationMonitor's every_n_steps."
+            )
+        return experiment
+
+    def _goal(self, experiment: Experiment, block: _Block) -> tuple[str, bool]:
+        validator, model = validator_of(experiment), experiment.estimator
+        known = {"loss": True}
+        if validator:
+            known[validator.early_stopping_metric] = validator.early_stopping_metric_minimize
+        metric = block.metric or (validator.early_stopping_metric if validator else "loss")
+        where = self._given.get("metric", self.node)
+        if metric != "loss":
+            assert experiment.train_input_fn is not None
+            model.prepare(experiment.train_input_fn)  # A classifier's metrics depend on the classes that it finds.
+            names = metric_names(model, validator.metrics if validator else experiment.eval_metrics)
+            if names is not None and metric not in names:
+                raise where.error(f"The evaluation has no metric {metric!r}. {suggest(metric, names)}")
+        if block.minimize is None and metric not in known:
+            raise where.error(f"Is less {metric} better? Add minimize: true or minimize: false.")
+        return metric, known[metric] if block.minimize is None else block.minimize
+
+
+def _regroup(keys: tuple[str, ...]) -> tuple[str, ...]:
+    """Keeps a parameter's dotted key in one piece, as in the override `sweep.parameters.estimator.dropout.high=0.3`."""
+    if keys[:2] != ("sweep", "parameters") or len(keys) < 4:
+        return keys
+    end = len(keys) - (keys[-1] in RANGE_KEYS)
+    return (*keys[:2], ".".join(keys[2:end]), *keys[end:])

@@ -1,0 +1,81 @@
+"""`sweep.json`: each trial's values and result. It is all that a sweep remembers, and Optuna has no part in it."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from estimator import storage
+from estimator.checkpoints import latest_checkpoint
+from estimator.checkpoints.format import known_fields
+from estimator.errors import CheckpointError, ConfigError
+from estimator.experiment.sweep.space import Values, spell
+
+FORMAT = 1
+FILE_NAME = "sweep.json"
+
+State = Literal["completed", "pruned", "diverged", "failed", "unfinished"]
+
+
+@dataclasses.dataclass
+class Trial:
+    number: int
+    values: Values
+    state: State = "unfinished"
+    step: int | None = None  # That of the weights which have these metrics.
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    curve: list[list[Any]] = dataclasses.field(default_factory=list)  # The step and score of each validation.
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number:03d}"
+
+    @property
+    def has_ended(self) -> bool:
+        """A failure is no end: its cause, such as a full disk or a bug, may be gone by the next run."""
+        return self.state not in ("unfinished", "failed")
+
+
+class Record:
+    """The trials in `folder`. Those that ran under other `constants` are refused, as they cannot be compared."""
+
+    def __init__(self, folder: Path, constants: dict[str, Any]) -> None:
+        self._path, self._constants = folder / FILE_NAME, constants
+        earlier, self.trials = self._read()
+        changes = [
+            f"{key}: {_said(earlier, key)} -> {_said(constants, key)}"
+            for key in earlier | constants
+            if (key in earlier, earlier.get(key)) != (key in constants, constants.get(key))
+        ]
+        if changes and any(trial.has_ended or latest_checkpoint(folder / trial.name) for trial in self.trials):
+            raise ConfigError(
+                f"The config has changed since the trials in {folder} ran ({'; '.join(changes)}), so new trials could "
+                "not be ranked with them. Undo the change, or start a new sweep with another model_dir."
+            )
+        if changes:  # No trial got anywhere, and this is probably the cure.
+            self.trials = []
+
+    def save(self) -> None:
+        fields = {"constants": self._constants, "trials": [dataclasses.asdict(trial) for trial in self.trials]}
+        storage.write_atomically(self._path, json.dumps({"sweep_format": FORMAT} | fields, indent=1).encode())
+
+    def _read(self) -> tuple[dict[str, Any], list[Trial]]:
+        cure = "Restore it, or start a new sweep with another model_dir."
+        try:
+            fields = json.loads(self._path.read_bytes())
+            if (version := fields["sweep_format"]) > FORMAT:
+                raise CheckpointError(
+                    f"{self._path} is in format {version}, and this release reads up to format {FORMAT}. "
+                    "Upgrade estimator-kit."
+                )
+            return dict(fields["constants"]), [Trial(**known_fields(Trial, entry)) for entry in fields["trials"]]
+        except FileNotFoundError:
+            if any(name.startswith("trial-") for name in storage.names_in(self._path.parent)):
+                raise CheckpointError(f"{self._path} is missing, but there are trials beside it. {cure}") from None
+            return {}, []
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise CheckpointError(f"{self._path} is damaged, or belongs to another program. {cure}") from None
+
+
+def _said(constants: dict[str, Any], key: str) -> str:
+    return spell(constants[key]) if key in constants else "not set"

@@ -1,0 +1,174 @@
+"""Runs a sweep's trials, some at a time, until there are enough."""
+
+import contextlib
+import dataclasses
+import logging
+import signal
+from collections.abc import Iterator
+from multiprocessing import connection
+from pathlib import Path
+from typing import Any
+
+from estimator import signals, storage
+from estimator.errors import CheckpointError
+from estimator.experiment.sweep import results
+from estimator.experiment.sweep.definition import Definition
+from estimator.experiment.sweep.process import TrialProcess
+from estimator.experiment.sweep.record import Record, Trial
+from estimator.experiment.sweep.search import Search
+
+_POLL_SECS = 0.05
+_RESTARTS = 2  # Of one trial in one run. What kills it a third time, such as a lack of memory, would go on doing so.
+_FIRST_FAILURES = 3  # So many before any trial has ended point to a fault in all of them.
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    trials: list[Trial]  # The best first.
+    best_config: Path | None
+
+
+def run(definition: Definition) -> Report:
+    """Does what is left of a sweep. On a signal, the trials save and this raises as `fit` does."""
+    search = _search_for(definition)
+    try:
+        with storage.exclusive(definition.folder):
+            record = Record(definition.folder, definition.constants())
+            for trial in record.trials:
+                if trial.has_ended and (definition.folder / trial.name).exists():  # The user may have cleared it away.
+                    results.chart(definition, trial)
+            _Runner(definition, record, search).run()
+            return Report(results.ranked(definition, record.trials), results.write_best(definition, record.trials))
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot run the sweep in {definition.folder}: {error}. Remove the cause and run the same command again."
+        ) from error
+
+
+def _search_for(definition: Definition) -> Search:
+    if not (node := definition.sampler or definition.pruner):
+        return Search(definition)
+    try:
+        from estimator.experiment.sweep.study import Study
+    except ModuleNotFoundError as error:
+        raise node.error(f"This needs {error.name}: pip install 'estimator-kit[sweep]'") from error
+    return Study(definition)
+
+
+@dataclasses.dataclass
+class _Running:
+    trial: Trial
+    process: TrialProcess
+    restarts: int
+    has_reported: bool = False
+
+
+class _Runner:
+    def __init__(self, definition: Definition, record: Record, search: Search) -> None:
+        self._definition, self._record, self._search = definition, record, search
+        outside = [trial for trial in record.trials if trial.values not in definition.space]
+        # A value is often removed because its trials fail or take too long. They wait for it to come back.
+        self._set_aside = [trial for trial in outside if not trial.has_ended]
+        self._waiting = [trial for trial in record.trials if not trial.has_ended and trial not in outside]
+        self._running: list[_Running] = []
+        self._failures = 0
+        self._is_interrupted = False
+        if outside:
+            names = ", ".join(trial.name for trial in outside)
+            _log.info("Outside today's parameters, and so kept in the table but not trained further: %s.", names)
+
+    def run(self) -> None:
+        upcoming, started = self._upcoming(), 0
+        with signals.deferred(self._interrupt), contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._kill_all)
+            while True:
+                while self._has_room() and (trial := next(upcoming, None)):
+                    self._start(trial)
+                    started += 1
+                if not self._running:
+                    break
+                connection.wait([each.process.connection for each in self._running], _POLL_SECS)
+                for running in list(self._running):
+                    self._attend(running)
+        if self._is_futile():
+            _log.warning("The sweep stops here, as %d trials have failed and none has ended.", self._failures)
+        elif not started or (self._has_budget() and self._definition.trials):
+            cure = "add values to sweep.parameters" if self._has_budget() else "raise sweep.trials"
+            _log.info("There is no trial left to run. To go on, %s.", cure)
+
+    def _upcoming(self) -> Iterator[Trial]:
+        """Yields the trials that an earlier run left, and then new ones. Each is on record before it is yielded."""
+        trials = self._record.trials
+        if self._waiting or self._has_budget():
+            self._search.recall(trials)
+        yield from self._waiting
+        while self._has_budget() and (values := self._search.propose(trials)):
+            trials.append(Trial(len(trials), values))
+            self._record.save()
+            yield trials[-1]
+
+    def _has_budget(self) -> bool:
+        limit = self._definition.trials
+        return limit is None or len(self._record.trials) - len(self._set_aside) < limit
+
+    def _has_room(self) -> bool:
+        return len(self._running) < self._definition.parallel and not self._is_interrupted and not self._is_futile()
+
+    def _is_futile(self) -> bool:
+        return self._failures >= _FIRST_FAILURES and not any(trial.has_ended for trial in self._record.trials)
+
+    def _start(self, trial: Trial, restarts: int = 0) -> None:
+        definition, folder = self._definition, self._definition.folder / trial.name
+        pairs = zip(results.labels(definition), results.describe(definition, trial), strict=True)
+        _log.info("%s %s: %s", trial.name, "resumes" if folder.exists() else "starts", ", ".join(map(" ".join, pairs)))
+        job = {"config": definition.tree(trial.values, folder), "metric": definition.metric}
+        self._running.append(_Running(trial, TrialProcess(folder, job, definition.parallel), restarts))
+
+    def _attend(self, running: _Running) -> None:
+        process = running.process
+        if self._is_interrupted:
+            process.stop()
+        status = process.status  # Asked first, so that no last message can come after the look for one.
+        if message := process.receive():
+            if "curve" in message:
+                process.send(self._search.is_hopeless(running.trial, message["curve"]))
+            else:
+                running.has_reported = True
+                self._conclude(running, message)
+        elif status is not None:
+            self._running.remove(running)
+            process.close()
+            if not (running.has_reported or self._is_interrupted):
+                self._revive(running, status)
+
+    def _revive(self, running: _Running, status: int) -> None:
+        fate = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        if running.restarts < _RESTARTS:
+            _log.warning("%s %s.", running.trial.name, fate)
+            self._start(running.trial, running.restarts + 1)
+        else:
+            self._conclude(running, {"problem": f"Its process {fate}, also after {_RESTARTS} restarts."})
+
+    def _conclude(self, running: _Running, message: dict[str, Any]) -> None:
+        definition, trial = self._definition, running.trial
+        vars(trial).update(message.get("result", {"state": "failed"}))
+        self._record.save()
+        self._search.tell(trial)
+        if not trial.has_ended:
+            self._failures += 1
+            _log.warning("%s failed: %s See %s.", trial.name, message["problem"], running.process.log)
+            return
+        score = f": {definition.metric} {trial.metrics[definition.metric]:.4g}" if trial.metrics else ""
+        _log.info("%s %s%s", trial.name, trial.state, score)
+        results.chart(definition, trial)
+        results.write_best(definition, self._record.trials)
+
+    def _interrupt(self, signum: int) -> None:
+        self._is_interrupted = True
+
+    def _kill_all(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for running in self._running:
+                stack.callback(running.process.close)

@@ -1,0 +1,140 @@
+"""The search by Optuna's samplers and pruners.
+
+The study lives in memory, and each run plays the record into a new one. So nothing on disk depends on Optuna's version,
+no pickled sampler is read, and a sampler still goes on from the very state that a kill found it in.
+"""
+
+import dataclasses
+import importlib.util
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState
+
+from estimator.experiment import annotations, checks, names
+from estimator.experiment.document import Node, suggest
+from estimator.experiment.sweep.definition import Definition
+from estimator.experiment.sweep.record import Trial
+from estimator.experiment.sweep.search import Search
+from estimator.experiment.sweep.space import Choices, Range, Values, tidy
+
+_SAMPLERS = ["grid", "RandomSampler", "TPESampler", "GPSampler", "QMCSampler", "CmaEsSampler", "NSGAIISampler"]
+_PRUNERS = ["MedianPruner", "PercentilePruner", "SuccessiveHalvingPruner", "HyperbandPruner", "ThresholdPruner"]
+_PRUNERS += ["PatientPruner"]
+# What Optuna would miss only some trials into the sweep.
+_NEEDS = {"GPSampler": ["scipy", "torch"], "QMCSampler": ["scipy"], "CmaEsSampler": ["cmaes"]}
+_REPEATS = 5  # How often a sampler may propose what has been tried, before chance chooses in its place.
+
+
+class Study(Search):
+    """Trials outside today's ranges are kept from Optuna, which has no place for their values."""
+
+    def __init__(self, definition: Definition) -> None:
+        super().__init__(definition)
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+        sampler, pruner = definition.sampler, definition.pruner
+        self._space, self._metric = definition.space, definition.metric
+        self._sampler = _build(sampler, optuna.samplers.BaseSampler, _SAMPLERS) if sampler else None
+        self._chance = optuna.samplers.RandomSampler(seed=1)
+        self._study = optuna.create_study(
+            study_name="sweep",  # Hyperband deals trials into brackets by it.
+            direction="minimize" if definition.minimize else "maximize",
+            sampler=self._sampler or self._chance,
+            pruner=_build(pruner, optuna.pruners.BasePruner, _PRUNERS) if pruner else optuna.pruners.NopPruner(),
+        )
+        self._distributions = {key: _distribution(each) for key, each in self._space.parameters.items()}
+        self._asked: dict[int, optuna.Trial] = {}  # By our number.
+        self._verdicts: dict[tuple[int, int], bool] = {}  # By number and step.
+
+    def recall(self, trials: Sequence[Trial]) -> None:
+        for trial in trials:
+            if not self._sampler or self.propose(trials[: trial.number]) != trial.values:
+                if drawn := self._asked.pop(trial.number, None):  # The block was edited, or trials had overlapped.
+                    self._study.tell(drawn, state=TrialState.FAIL)
+                if trial.values not in self._space:
+                    continue
+                self._dictate(trial.number, trial.values)
+            if trial.has_ended:
+                self.tell(trial)
+
+    def propose(self, trials: Sequence[Trial]) -> Values | None:
+        if not self._sampler:
+            if values := super().propose(trials):
+                self._dictate(len(trials), values)
+            return values
+        taken = [trial.values for trial in trials]
+        if len(taken) >= self._space.size and sum(values in self._space for values in taken) >= self._space.size:
+            return None
+        for attempt in itertools.count():
+            self._study.sampler = self._sampler if attempt < _REPEATS else self._chance
+            drawn = self._study.ask(self._distributions)
+            self._study.sampler = self._sampler
+            values = {
+                key: each.values[drawn.params[key]] if isinstance(each, Choices) else tidy(drawn.params[key])
+                for key, each in self._space.parameters.items()
+            }
+            if values not in taken:
+                break
+            self._study.tell(drawn, state=TrialState.FAIL)
+        self._asked[len(trials)] = drawn
+        return values
+
+    def is_hopeless(self, trial: Trial, curve: list[list[Any]]) -> bool:
+        """Judges each step once, so a trial that is restarted gets the same answers again."""
+        asked, verdict = self._asked[trial.number], False
+        for step, score in curve:
+            if (trial.number, step) not in self._verdicts:
+                asked.report(score, step)
+                self._verdicts[trial.number, step] = bool(asked.should_prune())
+            verdict = self._verdicts[trial.number, step]
+        return verdict
+
+    def tell(self, trial: Trial) -> None:
+        self.is_hopeless(trial, trial.curve)
+        asked = self._asked.pop(trial.number)
+        if trial.state == "completed":
+            self._study.tell(asked, trial.metrics[self._metric])
+        else:  # A sampler forgets a failed trial, but should learn to avoid what diverges.
+            self._study.tell(asked, state=TrialState.PRUNED if trial.has_ended else TrialState.FAIL)
+
+    def _dictate(self, number: int, values: Values) -> None:
+        self._study.enqueue_trial(
+            {
+                key: each.values.index(values[key]) if isinstance(each, Choices) else values[key]
+                for key, each in self._space.parameters.items()
+            }
+        )
+        self._asked[number] = self._study.ask(self._distributions)
+
+
+def _distribution(parameter: Choices | Range) -> BaseDistribution:
+    if isinstance(parameter, Choices):
+        return CategoricalDistribution(list(range(parameter.size)))  # Optuna takes no lists or blocks as choices.
+    kind: Any = IntDistribution if parameter.is_whole else FloatDistribution
+    return kind(parameter.low, parameter.high, log=parameter.log, step=parameter.step)
+
+
+def _build(node: Node, base: type, choices: Sequence[str]) -> Any:
+    """Builds a block whose type is one of `choices` or a user's own class. A `seed` that is not given is 0."""
+    entries = {"type": node} if isinstance(node.value, str) else dict(node.entries)
+    if "type" not in entries:
+        raise node.error(f"This block needs the key `type`. {suggest('', choices)}")
+    named = entries["type"]
+    if named.value == "grid" and "grid" in choices:
+        raise node.error("A grid has no options. Write sampler: grid.")
+    if named.value in choices:
+        package = base.__module__.rpartition(".")[0]
+        entries["type"] = dataclasses.replace(named, value=f"{package}:{named.value}")
+    elif not names.is_reference(str(named.value)):
+        raise named.error(f"Unknown type {named.value!r}. {suggest(str(named.value), choices)}")
+    block = checks.check(dataclasses.replace(node, value=entries), base)
+    if missing := [name for name in _NEEDS.get(block.factory.__name__, ()) if not importlib.util.find_spec(name)]:
+        raise named.error(f"{block.factory.__name__} needs more than Optuna: pip install {' '.join(missing)}")
+    if "seed" in annotations.parameters(block.factory)[0]:
+        block.arguments.setdefault("seed", 0)
+    return block.build()
