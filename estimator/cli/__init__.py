@@ -10,15 +10,18 @@ import textwrap
 import traceback
 from collections.abc import Iterator, Sequence
 
-from estimator.cli import evaluate, export, init, inspect, predict, train
+from estimator.cli import evaluate, export, init, inspect, predict, sweep, train
 from estimator.cli._common import BAD_INPUT, DIVERGED, FAILED
 from estimator.errors import ClusterError, ConfigError, DataError, EstimatorError, Interrupted, NotFittedError
+from estimator.storage.store import Outage
 from monitors import NanLossDuringTrainingError
 from monitors.errors import SettingError
 
 __all__ = ["main"]
 
-_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in (init, train, evaluate, predict, export, inspect)}
+_COMMANDS = {
+    module.__name__.rpartition(".")[2]: module for module in (init, train, sweep, evaluate, predict, export, inspect)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except (KeyboardInterrupt, Interrupted) as error:
-        resume = " Run the same command again to continue." if arguments.command == "train" else ""
+        resume = " Run the same command again to continue." if arguments.command in ("train", "sweep") else ""
         if not _follower():
             _say(f"Interrupted.{resume}")
         return 128 + getattr(error, "signum", signal.SIGINT)
@@ -65,8 +68,13 @@ def _status_of(error: Exception) -> int | None:
     if isinstance(error, NanLossDuringTrainingError):
         return DIVERGED
     if isinstance(error, ConfigError | DataError | NotFittedError | SettingError):
-        return BAD_INPUT
+        return FAILED if _comes_of_outage(error) else BAD_INPUT
     return FAILED if isinstance(error, EstimatorError) else None
+
+
+def _comes_of_outage(error: BaseException | None) -> bool:
+    """An input is not bad because its store is down, and a scheduler should try the job again."""
+    return error is not None and (isinstance(error, Outage) or _comes_of_outage(error.__context__))
 
 
 def _follower() -> str:

@@ -48,9 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
     if storage.is_same(output, source):
         raise ConfigError(f"--output would replace the input, {arguments.input}. Choose another name.")
 
-    model, config, checkpoint = (_from_export if storage.resolve(arguments.config).is_dir() else _from_config)(
-        arguments
-    )
+    given = storage.resolve(arguments.config)
+    is_export = not given.is_file() if storage.is_url(given) else given.is_dir()
+    model, config, checkpoint = (_from_export if is_export else _from_config)(arguments)
     input_fn = (config and config.own_input(source)) or scoring.read_features(source, model)
     batches = model.predict(input_fn=input_fn, checkpoint_path=checkpoint, iterate_batches=True)
     kept = scoring.read_verbatim(source, model, arguments.keep) if arguments.keep else None

@@ -7,6 +7,7 @@ from collections import abc
 from typing import Any
 
 from estimator import storage
+from estimator.errors import ConfigError
 from estimator.estimator import Estimator
 from estimator.experiment import annotations, names
 from estimator.experiment.annotations import Parameter
@@ -38,6 +39,10 @@ def check(node: Node, annotation: Any, *, is_argument: bool = True) -> Any:
             raise node.error("A path cannot be empty.")
         if storage.is_url(text):
             storage.refuse_credentials(text)  # Not as the node's error, which would quote an override.
+            try:
+                storage.resolve(text)
+            except ConfigError as error:
+                raise node.error(str(error)) from None
             return text
         return Location(os.path.normpath(node.folder / os.path.expanduser(text)), as_text=str in classes)
     if names.is_reference(text) and abc.Callable in classes:

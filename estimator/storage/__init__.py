@@ -7,6 +7,7 @@ import contextlib
 import glob
 import mmap
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -25,10 +26,12 @@ LOCK = ".lock"
 PIECE_BYTES = 4 << 20
 
 _DOWNLOAD_BYTES = 32 << 20
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9]+:/")  # A single letter is a drive.
 
 
 def is_url(path: object) -> bool:
-    return "://" in str(path)
+    """Also counts a URL that has lost a slash, so that `resolve` refuses it before it becomes a local folder."""
+    return "://" in str(path) or bool(_SCHEME.match(str(path)))
 
 
 def resolve(path: PathArg) -> Path:
@@ -41,7 +44,12 @@ def resolve(path: PathArg) -> Path:
     if not is_url(path):
         return Path(path).expanduser().absolute()
     refuse_credentials(str(path))
-    scheme, _, rest = str(path).partition("://")
+    scheme, slashes, rest = str(path).partition("://")
+    if not slashes:
+        raise ConfigError(
+            f"A URL needs two slashes after {scheme.partition('/')[0]!r}, but this has one. "
+            "pathlib.Path and os.path.normpath drop the second, so give a URL as a str."
+        )
     if scheme.lower() in ("file", "local"):
         return resolve(unquote(rest))
     if not (names := [name for name in rest.split("/") if name not in ("", ".")]):
@@ -199,6 +207,8 @@ def exclusive(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         try:
             if isinstance(folder, Url):
+                if folder.is_file():
+                    raise NotADirectoryError("it is a file")
                 held.enter_context(lease.held(folder / LOCK))
             else:
                 folder.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ no two clocks are ever compared. A holder also locks a local file, by which its 
 
 import contextlib
 import logging
+import posixpath
 import re
 import tempfile
 import threading
@@ -14,6 +15,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -56,12 +58,12 @@ class _Lease:
             _wait_until_free(lock / str(max(earlier)))
         self._lock, self._token, self._number = lock, token, max(earlier, default=0) + 1
         self._file = lock / str(self._number)
-        self._renewing, self._renewed, self._ended = threading.RLock(), time.time(), False
+        self._renewing, self._renewed, self._ended = threading.Lock(), time.time(), False
         try:
             self._file.create(self._claim())
         except FileExistsError:
             raise Taken from None
-        if self._is_superseded():  # Our number was free only because a later holder had cleared it away.
+        if max(_numbers(lock), default=0) > self._number:  # Our number was free only because a later holder cleared it.
             raise Taken
         for number in earlier:
             (lock / str(number)).unlink()
@@ -69,12 +71,12 @@ class _Lease:
     def keep(self, stop: threading.Event) -> None:
         while not stop.wait(RENEW_SECS):
             with contextlib.suppress(OSError):  # `check` reports it, if it lasts until something must be written.
-                self._renew()
+                request("write", str(self._file), lambda fs, _: self._renew(fs), attempts=1)
 
-    def check(self) -> None:
+    def check(self, fs: Any) -> None:
         # By the wall clock, which unlike the monotonic one goes on while a machine is suspended.
         if not 0 <= time.time() - self._renewed < EXPIRY_SECS / 2:
-            self._renew()
+            self._renew(fs)
         if self._ended:
             raise StoreError("another trainer has taken it over, while this one was stalled or cut off")
 
@@ -82,23 +84,20 @@ class _Lease:
         with self._renewing, contextlib.suppress(OSError):  # Then it expires.
             if not self._ended:
                 self._ended = True
-                self._write(b"")
+                request("write", str(self._file), lambda fs, key: fs.pipe_file(key, b""), attempts=3)
 
-    def _renew(self) -> None:
+    def _renew(self, fs: Any) -> None:
+        """Goes to the driver directly: past our own guard, and with the retries left to the caller."""
         with self._renewing:
             if not self._ended:
                 started = time.time()
-                self._write(self._claim())
-                self._ended, self._renewed = self._is_superseded(), started
+                fs.pipe_file(str(self._file), self._claim())
+                names = map(posixpath.basename, fs.ls(str(self._lock), detail=False))
+                self._ended = any(name.isdecimal() and int(name) > self._number for name in names)
+                self._renewed = started
 
     def _claim(self) -> bytes:
         return f"{self._token} {time.time_ns()}".encode()
-
-    def _write(self, data: bytes) -> None:
-        request("write", str(self._file), lambda fs, key: fs.pipe_file(key, data))  # Past our own guard.
-
-    def _is_superseded(self) -> bool:
-        return max(_numbers(self._lock), default=0) > self._number
 
 
 def _numbers(lock: Url) -> list[int]:

@@ -11,9 +11,9 @@ from estimator.errors import ConfigError, EstimatorError
 
 Result = TypeVar("Result")
 
-PAUSES_SECS = (0.1, 0.5, 2, 8)  # Between the attempts at one request.
+PAUSES_SECS = (0.1, 0.5, 2, 8, 20)  # Between the attempts at one request.
 
-_SECRETS = re.compile(r"(?<=://)[^/]*:.*(?=@)|(?<=\?)[\w.-]+=.*")
+_SECRETS = re.compile(r"(?<=:/)(/?)[^/]*:.*(?=@)|(?<=\?)[\w.-]+=.*")
 _IN_THE_EXTRA = ("s3", "s3a", "gs", "gcs")
 _PERMANENT_NUMBERS = (errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _PERMANENT_WORDS = re.compile(r"credential|forbidden|unauthorized", re.IGNORECASE)
@@ -25,9 +25,13 @@ class StoreError(EstimatorError, OSError):
     """A store has refused a request, or has failed at it every time."""
 
 
+class Outage(StoreError):
+    """Every attempt has failed, through no mistake in the request. The same command may succeed later."""
+
+
 def refuse_credentials(url: str) -> None:
     """A path ends up in logs, messages and the resolved config, so it must hold no secret."""
-    if "://" in url and (shown := _SECRETS.sub("***", url)) != url:
+    if ":/" in url and (shown := _SECRETS.sub(r"\1***", url)) != url:
         raise ConfigError(
             f"{shown} has credentials or options in it, which would end up in logs and saved files. "
             "Give them in the environment, for example as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
@@ -52,42 +56,54 @@ def check_driver(url: str) -> None:
         raise ConfigError(f"The driver for {url} is missing. {advice}") from None
 
 
-def request(verb: str, url: str, action: Callable[[Any, str], Result]) -> Result:
+def request(verb: str, url: str, action: Callable[[Any, str], Result], attempts: int | None = None) -> Result:
     """Returns `action(filesystem, key)`, which must be safe to repeat.
 
     Whatever a driver raises becomes FileNotFoundError, FileExistsError or StoreError.
     """
-    import fsspec
-
-    pauses = iter(PAUSES_SECS)
+    attempts = attempts or len(PAUSES_SECS) + 1
+    pauses = iter(PAUSES_SECS[: attempts - 1])
     while True:
         try:
-            # Other processes write here too, so a remembered listing would hide their checkpoints.
-            return action(*fsspec.url_to_fs(url, use_listings_cache=False))
+            return action(*_connect(url))
         except FileNotFoundError as error:
             if "bucket does not exist" in str(error):
                 raise StoreError(
                     f"cannot {verb} {url}: there is no such bucket; check its name or create it"
                 ) from error
             raise FileNotFoundError(errno.ENOENT, "No such file or directory", url) from error
-        except FileExistsError:
+        except (FileExistsError, StoreError):
             raise
         except Exception as error:  # Drivers let through the classes of botocore, aiohttp and others.
             fault = f"{type(error).__name__}: {error}".rstrip(".")
+            if "(PreconditionFailed)" in str(error.__cause__):  # s3fs knows it only in Amazon's own words.
+                raise FileExistsError(errno.EEXIST, "File exists", url) from error
             if _is_refusal(error):
                 raise StoreError(f"cannot {verb} {url} ({fault}); check the credentials and their rights") from error
             if _is_mistake(error):
                 raise StoreError(f"cannot {verb} {url} ({fault})") from error
             if (pause := next(pauses, None)) is None:
-                raise StoreError(f"cannot {verb} {url} in {len(PAUSES_SECS) + 1} attempts ({fault})") from error
+                raise Outage(f"cannot {verb} {url} in {attempts} attempts ({fault})") from error
             _log.warning("Could not %s %s (%s). Trying again.", verb, url, fault)
             time.sleep(pause)
 
 
+def _connect(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    options: dict[str, Any] = {"use_listings_cache": False}  # It would hide the checkpoints of other processes.
+    if url.startswith(("s3://", "s3a://")):
+        # botocore's silent retries would multiply those of s3fs and ours: half an hour for a server that hangs.
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}} | configured
+    return fsspec.url_to_fs(url, **options)
+
+
 def _is_refusal(error: Exception) -> bool:
+    if isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403):
+        return True
     # gcsfs and botocore have no common class for these, so their names and opening words must tell.
-    opening = f"{type(error).__name__} {str(error)[:20]}"
-    return isinstance(error, PermissionError) or bool(_PERMANENT_WORDS.search(opening))
+    return bool(_PERMANENT_WORDS.search(f"{type(error).__name__} {str(error)[:20]}"))
 
 
 def _is_mistake(error: Exception) -> bool:

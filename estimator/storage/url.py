@@ -18,7 +18,7 @@ from estimator.storage.store import Result
 
 BLOCK_BYTES = 4 << 20
 
-guards: dict["Url", Callable[[], None]] = {}  # By folder. Each may forbid a change to anything in its folder.
+guards: dict["Url", Callable[[Any], None]] = {}  # By folder. Each gets the filesystem, and may forbid a change there.
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -156,10 +156,13 @@ class Url:
         return store.request(verb, self.text, action)
 
     def _change(self, verb: str, action: Callable[[Any, str], object]) -> None:
-        for folder, guard in list(guards.items()):
-            if self.is_relative_to(folder):
-                guard()
-        self._ask(verb, action)
+        def guarded(fs: Any, key: str) -> None:  # At every attempt, since a lease can be lost between two.
+            for folder, guard in list(guards.items()):
+                if self.is_relative_to(folder):
+                    guard(fs)
+            action(fs, key)
+
+        self._ask(verb, guarded)
 
 
 class _Ranges(io.RawIOBase):

@@ -1,7 +1,9 @@
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -81,7 +83,7 @@ def test_a_stop_at_any_change_to_the_store_is_made_good_by_a_rerun(flaky, tmp_pa
 
 @pytest.mark.parametrize(
     ("error", "attempts", "message"),
-    [(TimeoutError("slow"), 5, "in 5 attempts"), (PermissionError("Access Denied"), 1, "check the credentials")],
+    [(TimeoutError("slow"), 6, "in 6 attempts"), (PermissionError("Access Denied"), 1, "check the credentials")],
 )
 def test_retries_are_bounded_and_a_refusal_gets_none(flaky, error, attempts, message):
     def fail(verb, key):
@@ -146,12 +148,55 @@ def test_a_stalled_trainer_that_was_displaced_writes_nothing_more(flaky, quick_l
     assert not [key for key in flaky.store if "ckpt-" in key]
 
 
-def test_an_unknown_scheme_is_refused_and_makes_no_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_trainer_that_is_displaced_between_two_attempts_does_not_commit(flaky, quick_lease):
+    def cut_off(verb, key):
+        if key.endswith("manifest.json") and verb == "pipe_file" and flaky.attempts[verb, key] == 1:
+            fsspec.filesystem("flaky").pipe_file(f"{RUN}/.lock/2", b"0" * 32 + b" 1")
+            time.sleep(lease.EXPIRY_SECS)
+            raise TimeoutError
 
-    with pytest.raises(ConfigError, match="unknown scheme 's4'"):
-        train("s4://bucket/run", 1)
-    assert list(tmp_path.iterdir()) == []
+    flaky.fault = cut_off
+    with pytest.raises(CheckpointError, match="another trainer has taken it over"):
+        train(RUN, 10)
+    assert latest_checkpoint(RUN) is None
+
+
+def test_an_input_whose_store_is_down_is_not_called_bad(flaky, tmp_path, capsys):
+    (config := tmp_path / "run.yaml").write_text(
+        "model_dir: run\nestimator: {type: LinearRegressor}\n"
+        "train: {input: {type: csv, path: 'flaky://bucket/rows.csv', label: y, batch_size: 1}, max_steps: 1}\n"
+    )
+    assert main(["train", str(config)]) == 2
+
+    def down(verb, key):
+        if verb == "cat_file":
+            raise ConnectionResetError
+
+    fsspec.filesystem("flaky").pipe_file("bucket/rows.csv", b"a,y\n1,2\n")
+    flaky.fault = down
+    assert main(["train", str(config)]) == 1
+    assert "flaky://bucket/rows.csv in 6 attempts" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("url", "message"), [("s4://bucket/run", "unknown scheme 's4'"), (Path("flaky://bucket/run"), "two slashes")]
+)
+def test_a_bad_url_is_refused_and_makes_no_folder(tmp_path, monkeypatch, capsys, url, message):
+    monkeypatch.chdir(tmp_path)
+    (config := tmp_path / "run.yaml").write_text(f"model_dir: {url}\nestimator: {{type: LinearRegressor}}\n")
+
+    with pytest.raises(ConfigError, match=message):
+        train(url, 1)
+    assert main(["train", str(config)]) == 2
+    assert re.search(f"run.yaml:1: model_dir: .*{message}", capsys.readouterr().err)
+    assert list(tmp_path.iterdir()) == [config]
+
+
+def test_a_file_in_a_store_cannot_be_a_model_dir(flaky):
+    fsspec.filesystem("flaky").pipe_file(RUN, b"rows")
+
+    with pytest.raises(CheckpointError, match=r"Cannot write to the model_dir .*: it is a file"):
+        train(RUN, 1)
 
 
 def test_a_file_url_is_a_local_folder(tmp_path):
@@ -165,7 +210,9 @@ def test_fsspec_is_not_needed_until_there_is_a_url_and_then_the_extra_is_named(m
     assert "pip install 'estimator-kit[remote]'" in subprocess.getoutput(f'{sys.executable} -c "{script}"')
 
 
-@pytest.mark.parametrize("url", ["flaky://key:hun/ter2@bucket/run", "flaky://bucket/run?token=hunter2"])
+@pytest.mark.parametrize(
+    "url", ["flaky://key:hun/ter2@bucket/run", "flaky:/key:hunter2@bucket", "flaky://bucket/run?token=hunter2"]
+)
 def test_credentials_in_a_url_are_refused_without_being_shown(flaky, tmp_path, capsys, url):
     (config := tmp_path / "run.yaml").write_text("model_dir: run\nestimator: {type: LinearRegressor}\n")
 
