@@ -53,7 +53,7 @@ class TorchGraph(Graph):
         _check_module(module)
         if self._is_view:  # The module, or part of it, may be the one in training, which must keep its weights.
             self._originals = tuple(map(weakref.ref, module.modules()))
-            module = copy.deepcopy(module)
+            module = _copy_of(module)
         self.variables, self._training = module.to(self.device), None
         self._names = tuple(module.state_dict())
         floats = (parameter.dtype for parameter in module.parameters() if parameter.is_floating_point())
@@ -115,15 +115,24 @@ class TorchGraph(Graph):
         if self._training is not training or self.variables.training is not training:
             self.variables.train(training)
             self._training = training
-        key = (self.seed, training, step, rank, piece)
-        self._seed(*key)
+        seed = self.reseed(training, step, rank, piece)
         return Context(
             training=training,
             step=step,
             variables=self.variables,
             state=dict(self.state),
-            make_rng=lambda: torch.Generator(self.device).manual_seed(_hash(*key, "rng")),
+            make_rng=lambda: torch.Generator(self.device).manual_seed(_hash(seed, "rng")),
         )
+
+    def reseed(self, *key: object) -> int:
+        """Seeds the global generators from the run's seed and `key`, and returns the number that it used."""
+        seed = _hash(self.seed, *key)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` visits every kind of device, and is slow.
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed >> 32)  # Seeded like torch's, it would draw the same numbers.
+        return seed
 
     def place(self, batch: Batch) -> Batch:
         """Returns a batch as tensors on the device. Floats take the module's type, but labels never a half one."""
@@ -144,7 +153,7 @@ class TorchGraph(Graph):
         return map_leaves(to_host, value)
 
     def before_fetch(self, epoch: int, index: int) -> None:
-        self._seed(self.seed, "input", epoch, index)
+        self.reseed("input", epoch, index)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -170,15 +179,6 @@ class TorchGraph(Graph):
         with contextlib.suppress(AttributeError):  # The short way, for monitors that read every variable in turn.
             return self.variables.get_parameter(name)
         return self._tensors()[name]
-
-    def _seed(self, *key: object) -> None:
-        """`torch.manual_seed` would do, but it visits every kind of device and takes a tenth of a small step."""
-        seed = _hash(*key)
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.default_generators[self.device.index].manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed >> 32)  # Seeded like torch's, it would draw the same numbers.
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
@@ -219,6 +219,13 @@ def _convert(part: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return explicit(map_leaves(functools.partial(to_device, device=device, dtype=dtype), part))
 
 
+def _copy_of(module: nn.Module) -> nn.Module:
+    """`weight_norm` and pruning leave a computed weight on their layer, and torch copies no tensor with a history."""
+    attributes = (value for layer in module.modules() for value in vars(layer).values())
+    computed = {id(each): each.detach() for each in attributes if isinstance(each, torch.Tensor) and not each.is_leaf}
+    return copy.deepcopy(module, computed)
+
+
 def _check_module(module: Any) -> None:
     if not isinstance(module, nn.Module):
         raise ConfigError(f"build must return an nn.Module, not {type(module).__name__}. Put several in a ModuleDict.")
@@ -227,5 +234,7 @@ def _check_module(module: Any) -> None:
             raise ConfigError(f"The module's {name!r} is a {type(value).__name__}, but only tensors can be saved.")
         if nn.parameter.is_lazy(value):
             raise ConfigError(f"The module's {name!r} has no shape yet. In build, call it once on the features.")
+        if value.is_complex():
+            raise ConfigError(f"The module's {name!r} is complex, which no checkpoint holds. Use torch.view_as_real.")
         if name == GLOBAL_STEP:
             raise ConfigError(f"The name {name!r} is taken by the run's own step counter. Rename the module's.")

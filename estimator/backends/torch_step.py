@@ -42,10 +42,10 @@ class TorchStep(StandardInputStep):
 
     def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
         guarded = GUARD in requests
+        self.graph.reseed("transform", self.graph.steps_done, self.distribution.rank)
         batches = self.next_batches(self._accumulate_steps)
         roll_back = self._remember_state() if guarded else None
-        self.updater.clear()
-        loss, logged = self._mean_gradients(batches)
+        loss, logged = self._renew_gradients(batches)
         outputs = {"loss": loss, **self.updater.rates(), **logged}
 
         # Looking makes the host wait for a GPU, so there it is done only on request.
@@ -58,7 +58,7 @@ class TorchStep(StandardInputStep):
             roll_back()
             self.updater.skip()
         else:
-            self.updater.apply()
+            self.updater.apply(lambda: self._renew_gradients(batches)[0])
         return Outputs(outputs)
 
     def evaluation_end(self, name: str | None, metrics: Mapping[str, Any]) -> None:
@@ -70,6 +70,10 @@ class TorchStep(StandardInputStep):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.updater.load_state_dict(state)
+
+    def _renew_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
+        self.updater.clear()
+        return self._mean_gradients(batches)
 
     def _mean_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
         """Leaves the gradients that one batch of all the rows would give. Returns its loss, and what was logged."""

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from estimator.backends.torch_tensors import map_leaves, to_array, to_host, to_tensor
@@ -24,6 +24,7 @@ from estimator.errors import ConfigError
 from monitors._common import announce
 
 _SCHEDULED = ("lr", "momentum", "betas")
+_SPARSE = "sparse_coo"
 
 _log = logging.getLogger(__name__)
 
@@ -83,6 +84,8 @@ class Updater:
         self._on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         if self._on_plateau and self.scheduler.mode != "min":
             raise ConfigError("ReduceLROnPlateau follows the validation loss here, so its mode must be 'min'.")
+        if isinstance(self.optimizer, LBFGS) and (gradient_clip_norm or loss_scaling):
+            raise ConfigError("LBFGS needs the true gradients, so it cannot go with gradient_clip_norm or float16.")
         self._clip_norm = gradient_clip_norm
         self._scaler = torch.amp.GradScaler(self._parameters[0].device.type) if loss_scaling else None
         self._validation_losses: list[float] = []
@@ -114,8 +117,11 @@ class Updater:
         rates = [group["lr"] for group in self.optimizer.param_groups if "lr" in group]
         return {f"learning_rate/{i}" if len(rates) > 1 else "learning_rate": rate for i, rate in enumerate(rates)}
 
-    def apply(self) -> None:
-        """Clips the gradients, updates the parameters and moves the schedule on."""
+    def apply(self, recompute: Callable[[], torch.Tensor] | None = None) -> None:
+        """Clips the gradients, updates the parameters and moves the schedule on.
+
+        `recompute` is for LBFGS, which tries several points: it renews the gradients and returns the loss.
+        """
         if self._clip_norm:
             if self._scaler:
                 self._scaler.unscale_(self.optimizer)
@@ -123,6 +129,8 @@ class Updater:
         if self._scaler:
             self._scaler.step(self.optimizer)
             self._scaler.update()
+        elif isinstance(self.optimizer, LBFGS):
+            self.optimizer.step(recompute)
         else:
             self.optimizer.step()
         self.skip()
@@ -143,7 +151,8 @@ class Updater:
         slots = self.optimizer.state_dict()["state"]
         state = {
             "optimizer": type(self.optimizer).__name__,
-            "slots": {self._names[index]: values for index, values in slots.items()},
+            "slots": {self._names[index]: map_leaves(_packed, values) for index, values in slots.items()},
+            "dtypes": self._dtypes(),
             "settings": self._settings,
             "groups": self._groups(),
             "steps": self._steps,
@@ -155,7 +164,7 @@ class Updater:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._steps, self._validation_losses = state["steps"], list(state["validation_losses"])
         if state["optimizer"] == (name := type(self.optimizer).__name__):
-            self._load_slots(state["slots"])
+            self._load_slots(state["slots"], keep_dtypes=state["dtypes"] == self._dtypes())
             self._load_groups(state["settings"], state["groups"])
         else:
             _log.warning("The optimizer was %s and is now %s, whose state starts afresh.", state["optimizer"], name)
@@ -172,12 +181,20 @@ class Updater:
             for group in self.optimizer.param_groups
         ]
 
-    def _load_slots(self, saved: Mapping[str, Any]) -> None:
+    def _dtypes(self) -> list[str]:
+        return sorted({str(parameter.dtype) for parameter in self._parameters})
+
+    def _load_slots(self, saved: Mapping[str, Any], *, keep_dtypes: bool) -> None:
         slots = {}
         for index, (name, parameter) in enumerate(zip(self._names, self._parameters, strict=True)):
             if name in saved:
-                slots[index] = {key: _laid_out_like(parameter, value) for key, value in saved[name].items()}
+                slots[index] = {key: _unpacked(value, parameter) for key, value in saved[name].items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": slots})
+        for index, values in slots.items() if keep_dtypes else ():  # Torch has cast each to its parameter's type.
+            loaded = self.optimizer.state[self._parameters[index]]
+            for key, value in values.items():
+                if isinstance(value, torch.Tensor) and loaded[key].dtype != value.dtype:
+                    loaded[key] = value.to(loaded[key].device)
 
     def _load_groups(self, settings: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
         """Some optimizers keep state among their options. That comes back, unless the user has edited the option."""
@@ -224,9 +241,19 @@ def _made(given: Any, argument: Any, name: str, kind: type, example: str) -> Any
     return made
 
 
-def _laid_out_like(parameter: torch.Tensor, saved: Any) -> Any:
-    """Files are in C order, but fused kernels take a slot to have its parameter's strides, such as channels_last."""
+def _packed(slot: Any) -> Any:
+    """A sparse slot keeps its very entries, since a dense one would add them up in another order."""
+    if isinstance(slot, torch.Tensor) and slot.is_sparse:
+        return {_SPARSE: (slot._indices(), slot._values(), slot.is_coalesced())}
+    return slot
+
+
+def _unpacked(saved: Any, parameter: torch.Tensor) -> Any:
     slot = map_leaves(to_tensor, saved)
+    if isinstance(slot, dict) and _SPARSE in slot:
+        indices, values, coalesced = slot[_SPARSE]
+        return torch.sparse_coo_tensor(indices, values, parameter.shape, is_coalesced=coalesced, check_invariants=True)
+    # Files are in C order, but fused kernels take a slot to have its parameter's strides, such as channels_last.
     if isinstance(slot, torch.Tensor) and slot.shape == parameter.shape and not parameter.is_contiguous():
         return torch.empty_like(parameter, dtype=slot.dtype).copy_(slot)
     return slot

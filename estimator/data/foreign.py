@@ -21,9 +21,10 @@ logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
 _TENSOR = "$torch"
 _END: Any = object()
-_FIELDS = ("epoch", "index", "first_batch", "own")
+_FIELDS = ("epoch", "index", "first_batch", "own", "generators")
 
-_Position = tuple[int, int, str | None, Any]  # Of _FIELDS. One is made for every batch, and a plain tuple is cheapest.
+# Of _FIELDS. One is made for every batch, and a plain tuple is cheapest.
+_Position = tuple[int, int, str | None, Any, list[bytes]]
 
 
 class _Epoch:
@@ -42,6 +43,12 @@ class _Epoch:
         self.first_batch: str | None = None  # Its fingerprint, which shows whether a replay repeats the original.
         self._iterator: Iterator[Any] | None = None
         self._keeps_state = True  # Until it turns out not to.
+        self.generators = [each.get_state().numpy().tobytes() for each in _torch_generators(batches)]  # As it starts.
+
+    def set_generators(self, states: list[bytes]) -> None:
+        for generator, state in zip(_torch_generators(self.batches), states, strict=False):
+            generator.set_state(sys.modules["torch"].ByteTensor(list(state)))
+        self.generators = states
 
     @property
     def iterator(self) -> Iterator[Any]:
@@ -51,7 +58,7 @@ class _Epoch:
 
     def position(self) -> _Position:
         own = self._own_state() if self._keeps_state and self.fetched else None
-        return self.number, self.fetched, self.first_batch, own
+        return self.number, self.fetched, self.first_batch, own, self.generators
 
     def _own_state(self) -> Any:
         """Returns a copy of the state that the input keeps itself, or None if it has none that can be stored."""
@@ -194,7 +201,7 @@ class ForeignCursor:
         """Calls iter() now, while any generator that it draws from is still as `before_fetch` left it."""
         _ = self._epoch.iterator
 
-    def _seek(self, number: int, index: int, first_batch: str | None, own: Any) -> None:
+    def _seek(self, number: int, index: int, first_batch: str | None, own: Any, generators: list[bytes]) -> None:
         if self._is_past_end(number):
             raise EndOfInput
         if own is not None:
@@ -203,8 +210,9 @@ class ForeignCursor:
                 self._epoch.fetched, self._epoch.first_batch = index, first_batch
                 return
         # An iterator that can be read only once may have been peeked at, so it is reopened only if it has to be.
-        if self._epoch.number != number or self._epoch.fetched > index:
+        if self._epoch.number != number or self._epoch.fetched > index or self._epoch.generators != generators:
             self._open(number)
+            self._epoch.set_generators(generators)
         report_at = time.monotonic() + _PROGRESS_SECONDS
         while self._epoch.fetched < index and self._pull() is not _END:
             if time.monotonic() > report_at:
@@ -215,6 +223,15 @@ class ForeignCursor:
                 "The input does not repeat the batches it gave before, so this run will differ from an unbroken one. "
                 "For an exact resume, seed its randomness inside input_fn, or use a Dataset."
             )
+
+
+def _torch_generators(loader: Any) -> list[Any]:
+    """Returns the generators that a DataLoader was given. Each epoch draws on from where the last one left them."""
+    if not (torch := sys.modules.get("torch")) or not isinstance(loader, torch.utils.data.DataLoader):
+        return []
+    owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))
 
 
 class _NotPlain(Exception):

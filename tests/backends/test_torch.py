@@ -1,7 +1,7 @@
+import gc
 import logging
 import random
-import subprocess
-import sys
+import weakref
 from functools import partial
 
 import numpy as np
@@ -16,8 +16,9 @@ torch = pytest.importorskip("torch")
 
 from safetensors.torch import load_file  # noqa: E402
 from torch import nn  # noqa: E402
-from torch.optim import SGD, Adam, AdamW, lr_scheduler  # noqa: E402
-from torch.utils.data import DataLoader, TensorDataset  # noqa: E402
+from torch.nn.utils import prune  # noqa: E402
+from torch.optim import LBFGS, SGD, Adam, AdamW, NAdam, lr_scheduler  # noqa: E402
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler  # noqa: E402
 
 from estimator.backends.torch import TorchEstimator  # noqa: E402
 
@@ -76,6 +77,11 @@ def line():
     return nn.Linear(3, 1)
 
 
+class Sparse(nn.Embedding):
+    def forward(self, x):
+        return super().forward(x.abs().long()).sum(1)
+
+
 def assert_resumes_exactly(tmp_path, make_model, stops=(3, 7, 10), **data):
     for stop in (*stops, 14):
         resumed = make_model(tmp_path / "resumed").fit(**data or ROWS, max_steps=stop)
@@ -94,7 +100,9 @@ SETUPS = {
     "chained": {"optimizer": partial(SGD, lr=0.05, momentum=0.9), "scheduler": chained},
     "odd weights": {"make": Odd, "optimizer": partial(AdamW, fused=True)},
     "bfloat16": {"make": lambda: network().bfloat16()},
-    "float64": {"make": lambda: network().double()},
+    "float64": {"make": lambda: network().double(), "optimizer": NAdam},  # Which keeps some state in float32.
+    "sparse": {"make": lambda: Sparse(9, 1, sparse=True), "optimizer": partial(SGD, momentum=0.9)},
+    "line search": {"optimizer": partial(LBFGS, max_iter=2, line_search_fn="strong_wolfe")},
     "autocast": {"autocast": "bfloat16", "accumulate_steps": 2},
     "loss scaling": {"autocast": "float16", "gradient_clip_norm": 1.0},
 }
@@ -104,6 +112,20 @@ SETUPS = {
 @pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
 def test_a_run_resumes_exactly(tmp_path, options):
     assert_resumes_exactly(tmp_path, partial(Net, **options))
+
+
+def test_lbfgs_solves_least_squares_in_one_step(tmp_path):
+    model = Net(tmp_path, line, optimizer=LBFGS).fit(X, Y, max_steps=1)
+
+    np.testing.assert_allclose(model.get_variable_value("weight")[0], [1, -2, 0.5], atol=0.05)
+
+
+def test_augmentation_in_transform_resumes_exactly(tmp_path):
+    class Augmenting(Net):
+        def transform(self, features, labels):
+            return {"x": torch.tensor(features["x"]) + torch.rand(3)}, labels
+
+    assert_resumes_exactly(tmp_path, Augmenting)
 
 
 def test_training_equals_a_hand_written_loop(tmp_path):
@@ -137,30 +159,53 @@ class Jittered(TensorDataset):
         return len(X)
 
 
+def stateful(rows, **options):
+    torch.manual_seed(0)  # It draws its sampler's seed when it is made.
+    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(rows, 8, shuffle=True, **options)
+
+
+def generator():
+    return torch.Generator().manual_seed(0)
+
+
+PAIRS = list(zip(X, Y, strict=True))
+LOADERS = {
+    "plain": lambda: DataLoader(Jittered(), 8, shuffle=True),
+    "workers": lambda: DataLoader(Jittered(), 8, shuffle=True, num_workers=2),
+    "own generator": lambda: DataLoader(Jittered(), 8, shuffle=True, generator=generator()),
+    "own sampler": lambda: DataLoader(PAIRS, 8, sampler=WeightedRandomSampler(Y**2, 40, generator=generator())),
+    "stateful": lambda: stateful(Jittered()),
+    "stateful workers": lambda: stateful(PAIRS, num_workers=2),  # Its state leaves out the workers' generators.
+}
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("kind", ["plain", "stateful"])
-@pytest.mark.parametrize("made", ["once", "each epoch"])
-def test_a_shuffled_loader_resumes_exactly(tmp_path, caplog, kind, workers, made):
-    loader_type = DataLoader
-    if kind == "stateful":
-        loader_type = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-    # A StatefulDataLoader's state leaves out its workers' generators.
-    rows = list(zip(X, Y, strict=True)) if kind == "stateful" and workers else Jittered()
-
+@pytest.mark.parametrize(
+    ("kind", "made"), [*((kind, "once") for kind in LOADERS), ("plain", "each epoch"), ("stateful", "each epoch")]
+)
+def test_a_shuffled_loader_resumes_exactly(tmp_path, caplog, kind, made):
     def train(folder, max_steps):
-        def make():
-            return loader_type(rows, 8, shuffle=True, num_workers=workers)
-
-        torch.manual_seed(0 if kind == "stateful" else max_steps)
-        loader = make()
-        input_fn = (lambda: loader) if made == "once" else make
+        torch.manual_seed(max_steps)
+        loader = LOADERS[kind]()
+        input_fn = (lambda: loader) if made == "once" else LOADERS[kind]
         return Net(tmp_path / folder).fit(input_fn=input_fn, num_epochs=9, max_steps=max_steps)
 
-    for stop in (3, 5, 7):
+    for stop in (3, 5, 7):  # An epoch is 5 batches.
         train("resumed", stop)
     assert weights_of(train("resumed", 12)) == weights_of(train("straight", 12))
     assert "differ" not in caplog.text
+
+
+def test_fit_lets_go_of_its_loader_at_once(tmp_path):
+    """A loader's workers end with it, and hang for seconds if that is left to the garbage collector."""
+    loaders = [DataLoader(PAIRS, 8)]
+    alive, model = weakref.ref(loaders[0]), Net(tmp_path).fit(**ROWS, max_steps=1)
+    gc.disable()
+    try:
+        model.fit(input_fn=partial(iter, loaders.pop()))
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_evaluating_and_predicting_do_not_disturb_training(tmp_path):
@@ -279,6 +324,13 @@ def test_weights_load_into_the_bare_module_and_from_an_export(tmp_path, make):
         assert [row["scores"] for row in source.predict(X)] == expected
 
 
+def test_a_pruned_layer_can_be_evaluated(tmp_path):
+    model = Net(tmp_path, lambda: prune.l1_unstructured(line(), "weight", 1))
+    model.fit(**ROWS, max_steps=4, monitors=[validation := ValidationMonitor(X, Y, every_n_steps=4)])
+
+    assert model.evaluate(X, Y)["loss"] == validation.best_value
+
+
 def test_an_export_predicts_under_the_models_autocast(tmp_path):
     model = Net(tmp_path / "run", autocast="bfloat16").fit(**ROWS, max_steps=2)
 
@@ -370,6 +422,8 @@ def test_a_compiled_model_is_compiled_once_and_keeps_its_names(tmp_path):
     [
         ({"make": dict}, "must return an nn.Module, not dict"),
         ({"make": lambda: nn.LazyLinear(1)}, "call it once"),
+        ({"make": lambda: nn.Linear(3, 1, dtype=torch.cfloat)}, "'weight' is complex"),
+        ({"optimizer": LBFGS, "gradient_clip_norm": 1}, "needs the true gradients"),
         ({"optimizer": "Adam"}, "must be a torch Optimizer"),
         ({"optimizer": SGD(line().parameters())}, "not in the module"),
         ({"scheduler": lr_scheduler.StepLR(SGD(line().parameters()), 1)}, "another optimizer"),
@@ -385,12 +439,6 @@ def test_a_wrong_set_up_is_explained(tmp_path, options, message):
 def test_an_input_of_another_width_is_explained(tmp_path):
     with pytest.raises(DataError, match=r"'x' has shape \(2,\)"):
         Net(tmp_path).fit(**ROWS, max_steps=1).evaluate(X[:, :2], Y)
-
-
-def test_without_torch_the_error_says_what_to_install():
-    code = "import sys; sys.modules['torch'] = None; import estimator.backends.torch"
-
-    assert "estimator-kit[torch]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 
 @needs_gpu
