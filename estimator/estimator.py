@@ -20,6 +20,7 @@ from estimator.data import InputFn, as_input_fn, count_rows
 from estimator.data.dataset import positive
 from estimator.distribute import Distribution
 from estimator.errors import CheckpointError, ConfigError
+from estimator.evaluator import Evaluator
 from estimator.feed import Batch, Feed, Rewindable
 from estimator.graph import Graph, create_global_step
 from estimator.metrics import Metric
@@ -57,6 +58,7 @@ class Estimator:
 
     _graph_type = Graph
     _builds_from_batch = True  # Whether `build` needs its features.
+    _charts_evaluations = True
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]  # Those of the constructor, for SKCompat to make another.
     _reading: Mapping[str, Any] = {}  # The options with which a config read its CSV files, for an export to keep.
 
@@ -211,11 +213,15 @@ class Estimator:
             raise ConfigError(f"fit got both steps={steps} and max_steps={max_steps}. Give only one of them.")
         check_counts(0, steps=steps, max_steps=max_steps)
         check_counts(1, num_epochs=num_epochs)
+        monitors = [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())
+        if self.config.task_type == "evaluator":
+            Evaluator(self, monitors).run(max_steps)
+            return self
         passes = num_epochs if input_fn is not None and num_epochs else 1
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
         if self._is_temporary:
             self.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
-        with Training(self, [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())) as training:
+        with Training(self, monitors) as training:
             training.run(Rewindable(source), steps, max_steps, passes)
             training.wrap_up()
         return self
@@ -275,7 +281,11 @@ class Estimator:
 
         if session and checkpoint_path is None:
             session.report(name, results)
-        if session or not (self.config.is_chief or self.config.task_type == "evaluator"):
+        if (
+            session
+            or not self._charts_evaluations
+            or not (self.config.is_chief or self.config.task_type == "evaluator")
+        ):
             return results
         try:
             with contextlib.closing(Summaries(self.model_dir, None)) as summaries:

@@ -102,7 +102,7 @@ def chart(summaries: Summaries, name: str | None, results: Mapping[str, Any]) ->
     step, run = results["global_step"], f"eval_{name}" if name else "eval"
     summaries.scalars(step, scalars, run)
     for label, curve in charts.charts_of(results).get(charts.PR_CURVES, {}).items():
-        summaries.pr_curve(step, f"precision_recall/{label}", curve, run)
+        summaries.pr_curve(step, f"precision_recall/{label}", np.asarray(curve), run)
 
 
 def check_predictions(predictions: Any) -> Mapping[str, Any]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from estimator.checkpoints import format, tree
+from estimator.checkpoints import format, mapped, tree
 from estimator.checkpoints.format import Checkpoint, Manifest, Part
 from estimator.checkpoints.writer import Writer
 from estimator.gradients import is_finite
@@ -57,12 +57,13 @@ class Saver:
 
     def keep_in_memory(self, stopped_by: dict[str, str]) -> Checkpoint:
         """Returns what `save` would write, for a run whose checkpoints are turned off."""
-        snapshot = self._snapshot(False, stopped_by)
-        parts = {
-            name: Part({key: array.copy() for key, array in part.arrays.items()}, part.skeleton)
-            for name, part in snapshot.parts.items()
-        }
-        return Checkpoint(snapshot.manifest, parts)
+        return _copied(self._snapshot(False, stopped_by))
+
+    def weights(self) -> Checkpoint:
+        """Returns as much of a checkpoint as evaluation needs."""
+        snapshot = self._snapshot(False, {})
+        parts = {name: snapshot.parts[name] for name in (format.VARIABLES, format.MODEL) if name in snapshot.parts}
+        return _copied(Checkpoint(snapshot.manifest, parts))
 
     def _snapshot(self, scheduled: bool, stopped_by: dict[str, str]) -> Checkpoint:
         history, graph, cursor = self._history, self._model.graph, self._step.input
@@ -88,7 +89,15 @@ class Saver:
     def _before_commit(self, checkpoint: Checkpoint) -> None:
         arrays = checkpoint.parts[format.VARIABLES].arrays
         for name in self._trainable:
-            if name in arrays and not is_finite(arrays[name]):
+            if name in arrays and not all(map(is_finite, mapped.blocks(arrays[name]))):
                 detail = f"variable {name!r} is not finite, so no checkpoint was written"
                 raise NanLossDuringTrainingError(checkpoint.manifest.step, detail)
         self._summaries.sync()  # A rerun never rewrites the curves up to a checkpoint, so they must outlive it.
+
+
+def _copied(checkpoint: Checkpoint) -> Checkpoint:
+    parts = {
+        name: Part({key: array.copy() for key, array in part.arrays.items()}, part.skeleton)
+        for name, part in checkpoint.parts.items()
+    }
+    return Checkpoint(checkpoint.manifest, parts)

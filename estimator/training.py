@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from estimator import loop, resume, signals, storage
 from estimator.checkpoints import RunRecord, format, latest_checkpoint, tree
 from estimator.checkpoints.writer import Writer
-from estimator.distribute import connect
+from estimator.delegation import Delegate
+from estimator.distribute import connect, pulse
 from estimator.errors import CheckpointError, ConfigError, DataError, EndOfInput
 from estimator.feed import Feed
 from estimator.graph import get_or_create_global_step
@@ -61,10 +62,12 @@ class Training:
             checkpoint = seed = None
             if self._is_chief:
                 files.enter_context(storage.exclusive(model.model_dir))
+                if model.config.cluster.jobs or model.config.evaluation_master:
+                    files.enter_context(pulse.kept(model.model_dir, model.config.cluster_timeout_secs))
                 checkpoint = resume.find_checkpoint(model.model_dir, model._weights.unsaved)
                 earlier_seed = History.of(checkpoint).seed if checkpoint else self._record.read().get("seed")
                 seed = resume.choose_seed(model.config.tf_random_seed, earlier_seed)
-            self._checkpoint = checkpoint = resume.hand_over(checkpoint, distribution)
+            self._checkpoint = checkpoint = resume.hand_over(checkpoint, distribution, self._graph.holds)
             self._start = checkpoint.manifest.step if checkpoint else 0
             self._saved = resume.own_state(checkpoint, distribution)
             self._graph.seed = seed = distribution.broadcast(seed or 0)
@@ -161,7 +164,7 @@ class Training:
             raise DataError("The training input has no batches.")
         self._model._weights.build(self._graph, feed.transform(*batch)[0], self._checkpoint)
         if not self._checkpoint:
-            resume.follow_chief(self._distribution, self._graph.arrays, self._graph.assign)
+            resume.follow_chief(self._distribution, self._held_arrays, self._graph.assign)
         self._history.features = self._history.features or dict(sorted(self._graph.layout or (), key=str))
         step = self._model.make_step(feed, self._distribution)
         if not isinstance(step, Step):
@@ -178,6 +181,9 @@ class Training:
         elif self._model.warm_start_from:
             step._adopt_weights()
         return step
+
+    def _held_arrays(self) -> dict[str, Any]:
+        return {name: array for name, array in self._graph.arrays().items() if self._graph.holds(name)}
 
     def _continue_input(self, step: Step, feed: Feed) -> bool:
         """Moves the input to its saved position. A used-up one starts again, unless this is the object's first fit."""
@@ -203,6 +209,8 @@ class Training:
         self._checkpoint = None  # Lets go of its files.
         saver = Saver(model, step, self._monitors, self._history, pins, self._writer, summaries)
         session = RunSession(model, step, self._monitors, summaries, self._writer)
+        if model.config.evaluation_master:
+            session.delegate = Delegate(model, self._monitors.values(), saver.weights, self._distribution)
         for monitor in self._monitors.values():
             monitor.check_peers(list(self._monitors.values()))
             monitor.session = session
@@ -228,6 +236,7 @@ class Training:
             raise
         finally:
             model._weights.session = None
+            session.monitors = {}  # They refer to it, and that cycle would keep the optimizer and the input alive.
 
     def _is_unsaved(self, saver: Saver, step: int) -> bool:
         """Tells whether some worker will not find the last step in its model_dir, once the chief has committed it."""

@@ -70,15 +70,7 @@ class ValidationMonitor(EveryN):
         self.early_stopped = False
 
     def every_n_step_end(self, step: int, output: Mapping[str, Any]) -> bool:
-        metrics = self.session.evaluate(
-            self.x,
-            self.y,
-            self.input_fn,
-            batch_size=self.batch_size,
-            steps=self.eval_steps,
-            metrics=self.metrics,
-            name=self.name,
-        )
+        metrics = self.session.evaluate(**self._arguments())
         value = read_metric(self, metrics, self.early_stopping_metric)
         self._first_step = self._first_step or step
         if improves(value, self.best_value, self.early_stopping_metric_minimize):
@@ -89,6 +81,10 @@ class ValidationMonitor(EveryN):
             since = self.best_step or self._first_step
             self.stop_reason = f"stopped early: {self.early_stopping_metric} has not improved since step {since}"
         return self.early_stopped
+
+    def _arguments(self) -> dict[str, Any]:
+        data = {"x": self.x, "y": self.y, "input_fn": self.input_fn, "batch_size": self.batch_size}
+        return data | {"steps": self.eval_steps, "metrics": self.metrics, "name": self.name}
 
     def would_stop(self, step: int) -> bool:
         since = self.best_step or self._first_step

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from estimator import charts, export, storage
-from estimator.checkpoints import RunRecord, directory, latest_checkpoint, pinned_checkpoints
+from estimator.checkpoints import RunRecord, directory, pinned_checkpoints
 from estimator.data import InputFn, open_cursor
 from estimator.errors import CheckpointError, ConfigError, EstimatorError
 from estimator.estimator import Estimator, check_counts
+from estimator.evaluator import Evaluator
 from estimator.metrics import resolve as resolve_metrics
 from estimator.settings import settings_of
 from estimator.storage import PathArg
@@ -67,6 +68,9 @@ class Experiment:
 
     def train(self, delay_secs: float | None = None) -> Estimator:
         time.sleep(delay_secs or 0)
+        if self.estimator.config.task_type == "evaluator":
+            self._follow(self.train_monitors)
+            return self.estimator
         return self._fit(self.train_monitors)
 
     def evaluate(
@@ -80,7 +84,7 @@ class Experiment:
         """Trains, evaluates like `evaluate`, and returns the metrics and the exports. A rerun does what is missing.
 
         The metrics are empty if there is no `eval_input_fn`, or if training diverged. Then nothing is exported either.
-        In a cluster, only the chief evaluates and exports.
+        In a cluster, only the chief evaluates and exports; an evaluator returns the last checkpoint's metrics.
         """
         monitors = list(self.train_monitors)
         if self.min_eval_frequency:
@@ -93,6 +97,8 @@ class Experiment:
                 )
             )
         identity = self._eval_identity() if self.eval_input_fn is not None else None
+        if self.estimator.config.task_type == "evaluator":
+            return self._follow(monitors), []
         outcome = self._fit(monitors).outcome
         if not self.estimator.config.is_chief or (outcome and outcome.diverged):
             return {}, []
@@ -123,7 +129,7 @@ class Experiment:
             time.sleep(max(0, due - time.monotonic()))
             due, result = time.monotonic() + period, {}
             has_ended = self._has_ended()  # Asked first, so that the checkpoint found next is then the last.
-            checkpoint = latest_checkpoint(model_dir)
+            checkpoint = directory.latest_checkpoint(model_dir)
             if checkpoint is None:
                 _log.info("Waiting for a checkpoint in %s.", model_dir)
             elif checkpoint != seen or not evaluate_checkpoint_only_once:
@@ -138,6 +144,12 @@ class Experiment:
         if self.train_input_fn is None:
             raise ConfigError("This Experiment cannot train, because its train_input_fn is None.")
         return self.estimator.fit(input_fn=self.train_input_fn, max_steps=self.train_steps, monitors=monitors)
+
+    def _follow(self, monitors: Sequence[BaseMonitor]) -> Metrics:
+        held_out = {"input_fn": self.eval_input_fn, "steps": self.eval_steps, "metrics": self.eval_metrics}
+        return Evaluator(self.estimator, monitors, None if self.eval_input_fn is None else held_out).run(
+            self.train_steps
+        )
 
     def _evaluate(self, name: str, checkpoint: PathArg | None) -> Metrics:
         return self.estimator.evaluate(
@@ -229,7 +241,7 @@ def best_pin(model_dir: Path) -> str | None:
 def choose_checkpoint(model_dir: Path, wanted: PathArg | None = None) -> PathArg | None:
     """Returns the `checkpoint_path` for `wanted`, by default the best or else the latest, and logs the choice."""
     wanted = wanted or best_pin(model_dir) or "latest"
-    found = latest_checkpoint(model_dir) if wanted == "latest" else pinned_checkpoints(model_dir).get(str(wanted))
+    found = (pinned_checkpoints(model_dir) | {"latest": directory.latest_checkpoint(model_dir)}).get(str(wanted))
     if found:
         _log.info("Using the %s checkpoint, %s.", wanted, found.name)
     return None if wanted == "latest" else wanted

@@ -27,13 +27,13 @@ def free_addresses(count):
         return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
 
 
-def run_cluster(folder, function, *args, absent=(), timeout=60, **jobs):
+def run_cluster(folder, function, *args, absent=(), unlisted=(), timeout=60, **jobs):
     """Calls `function(*args)` in one process per task, as in `worker=2, ps=1`. Returns Endings by "worker0" and so on.
 
     `function` must be importable, and return what JSON can hold.
     """
     addresses = iter(free_addresses(sum(jobs.values())))
-    cluster = {job: [next(addresses) for _ in range(count)] for job, count in jobs.items()}
+    cluster = {job: [next(addresses) for _ in range(count)] for job, count in jobs.items() if job not in unlisted}
     folder.mkdir(parents=True, exist_ok=True)
     processes = {}
     for job, count in jobs.items():
