@@ -214,16 +214,24 @@ class Estimator:
         check_counts(0, steps=steps, max_steps=max_steps)
         check_counts(1, num_epochs=num_epochs)
         monitors = [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())
+        self._check_servers()
         if self.config.task_type == "evaluator":
             Evaluator(self, monitors).run(max_steps)
             return self
         passes = num_epochs if input_fn is not None and num_epochs else 1
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
-        if self._is_temporary:
-            self.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
-        with Training(self, monitors) as training:
-            training.run(Rewindable(source), steps, max_steps, passes)
-            training.wrap_up()
+
+        def train() -> None:
+            if self._is_temporary:
+                self.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
+            with Training(self, monitors) as training:
+                training.run(Rewindable(source), steps, max_steps, passes)
+                training.wrap_up()
+
+        if self.config.num_ps_replicas:
+            self._fit_with_servers(train)
+        else:
+            train()
         return self
 
     def partial_fit(
@@ -346,6 +354,21 @@ class Estimator:
         if name not in arrays:
             raise unknown_variable(name, list(arrays), self.model_dir)
         return np.array(arrays[name])
+
+    def _check_servers(self) -> None:
+        """Each task finds this for itself before it joins the others, so none waits for one that has given up."""
+        if self.config.num_ps_replicas and (obstacle := self._obstacle_to_servers()):
+            raise ConfigError(
+                f"The cluster has ps tasks, but {type(self).__name__} cannot use them: {obstacle}. "
+                "Take 'ps' out of TF_CONFIG, or list those tasks as workers."
+            )
+
+    def _obstacle_to_servers(self) -> str | None:
+        return "they hold only the tables of the canned models"
+
+    def _fit_with_servers(self, train: Callable[[], None]) -> None:
+        """Does this task's part of a `fit` with `ps` tasks, for a model with no obstacle. A worker's is to `train`."""
+        raise NotImplementedError
 
     def _inherit(self, source: Source, input_fn: InputFn | None) -> Translation:
         """Readies the model for a warm start. It gets an `input_fn` only if it is to infer without `prepare` so far."""

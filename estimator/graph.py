@@ -111,6 +111,14 @@ class Graph:
             else:
                 self.state[name] = np.array(value)
 
+    def bind(self, optimizer: Any) -> Any:
+        """Returns the Updater with which `optimizer` changes the variables."""
+        return optimizer.bind(self.variables)
+
+    def holds(self, name: str) -> bool:
+        """Tells whether each worker has the values of a variable by this name. If not, parameter servers do."""
+        return True
+
     def device_of(self, name: str) -> str:
         return "cpu"
 

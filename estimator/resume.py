@@ -56,16 +56,34 @@ def find_checkpoint(model_dir: Path, unsaved: Checkpoint | None) -> Checkpoint |
     return newer(checkpoint, unsaved)
 
 
-def hand_over(checkpoint: Checkpoint | None, distribution: Distribution) -> Checkpoint | None:
-    """Sends the chief's checkpoint to the other workers, so that they need not see its disk."""
+def hand_over(
+    checkpoint: Checkpoint | None, distribution: Distribution, holds: Callable[[str], bool]
+) -> Checkpoint | None:
+    """Sends the chief's checkpoint to the other workers, so that they need not see its disk.
+
+    Of the variables that no worker `holds`, and of their optimizer slots, they get only the shapes.
+    """
     if distribution.num_replicas == 1:
         return checkpoint
-    parts = {name: part for name, part in checkpoint.parts.items() if not name.startswith("ps-")} if checkpoint else {}
-    message = checkpoint and (dataclasses.asdict(checkpoint.manifest), {k: vars(part) for k, part in parts.items()})
+    message = checkpoint and (dataclasses.asdict(checkpoint.manifest), _outlined(checkpoint, holds))
     message = distribution.broadcast(message, "load the checkpoint")
     if distribution.is_chief or message is None:
         return checkpoint
-    return Checkpoint(Manifest(**message[0]), {name: Part(**fields) for name, fields in message[1].items()})
+    parts = {
+        name: Part(arrays | {key: np.broadcast_to(0, shape) for key, shape in shapes.items()}, skeleton)
+        for name, (arrays, shapes, skeleton) in message[1].items()
+    }
+    return Checkpoint(Manifest(**message[0]), parts)
+
+
+def _outlined(checkpoint: Checkpoint, holds: Callable[[str], bool]) -> dict[str, Any]:
+    """Returns for each part the arrays to send, the shapes of the others, and the skeleton."""
+    absent = [name for name in checkpoint.parts[format.VARIABLES].arrays if not holds(name)]
+    slots, outlines = tuple(f"slots/{name}/" for name in absent), {}
+    for name, part in checkpoint.parts.items():
+        shapes = {key: array.shape for key, array in part.arrays.items() if key in absent or key.startswith(slots)}
+        outlines[name] = {key: array for key, array in part.arrays.items() if key not in shapes}, shapes, part.skeleton
+    return outlines
 
 
 def follow_chief(distribution: Distribution, read: Callable[[], Any], write: Callable[[Any], object]) -> None:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from estimator import batch_faults, resume, storage
-from estimator.checkpoints import RunRecord, directory, format, tree, warm_start
+from estimator.checkpoints import RunRecord, directory, format, tensorflow, tree, warm_start
 from estimator.checkpoints.format import Checkpoint, Manifest, Part
 from estimator.checkpoints.sources import open_source, variables_of
-from estimator.errors import DataError, NotFittedError
+from estimator.errors import ConfigError, DataError, NotFittedError
 from estimator.graph import Graph
 from estimator.session import RunSession
 from estimator.storage import PathArg
@@ -60,7 +60,8 @@ class Weights:
             resume.restore_variables(graph, checkpoint)
         elif self._pending and (settings := self._model.warm_start_from):
             translation, self._pending = self._pending, None
-            graph.assign(warm_start.initial_values(settings, translation, graph.arrays()))
+            if graph is not self._model.graph or self._model.config.is_chief:  # The other workers follow the chief.
+                graph.assign(warm_start.initial_values(settings, translation, graph.arrays()))
         if graph.settings.log_device_placement:
             for name, array in graph.arrays().items():
                 announce(_log, f"{name}: {array.dtype} {array.shape} on {graph.device_of(name)}")
@@ -132,16 +133,27 @@ class Weights:
             return checkpoint
         if self._model.warm_start_from and not self.session:
             return self._untrained
+        self._refuse_tensorflows_folder()
         raise NotFittedError(f"There is no checkpoint in {model_dir}. Train the model first, or check model_dir.")
 
     def _start_afresh(self, input_fn: Callable[[], Any], *, training: bool) -> None:
         model, self._untrained = self._model, None
+        self._refuse_tensorflows_folder()
         # Opened first, so that a wrong path costs no pass over the data.
         source = open_source(model.warm_start_from.ckpt_to_initialize_from) if model.warm_start_from else None
         if training:
             model.prepare(input_fn)
         if source:
             self._pending = model._inherit(source, None if training else input_fn)
+
+    def _refuse_tensorflows_folder(self) -> None:
+        """A ported script that keeps its model_dir expects to go on from there, and must not silently start afresh."""
+        model_dir = self._model.model_dir
+        if not self._model.warm_start_from and tensorflow.latest_in(model_dir):
+            raise ConfigError(
+                f"{model_dir} holds TensorFlow's checkpoints, which cannot be resumed. "
+                "To go on from their weights, give that folder as warm_start_from, with a new model_dir."
+            )
 
     def _warm_start_alone(self, features: Any) -> Checkpoint:
         """Returns the weights of step 0 as a checkpoint. It stays in memory, so a later `fit` is still a first one."""

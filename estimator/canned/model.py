@@ -8,10 +8,10 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from estimator.canned import inheritance, warm_start
+from estimator.canned import inheritance, served, tables, warm_start
 from estimator.canned.columns import DenseColumn, from_plain, to_plain
 from estimator.canned.network import Network
-from estimator.canned.parts import Axes, Deep, Part, Wide
+from estimator.canned.parts import Axes, Deep, Part, Plan, Wide
 from estimator.canned.selection import Columns, PartName, Selection
 from estimator.canned.survey import survey
 from estimator.canned.targets import Classes, Target
@@ -37,6 +37,7 @@ _PREDICTION_SETTINGS = {
     *("feature_columns", "hidden_units", "activation_fn", "label_dimension", "weight_column_name"),
     *("linear_feature_columns", "dnn_feature_columns", "dnn_hidden_units", "dnn_activation_fn"),
 }
+_TOUCHING_TABLES = ("build", "forward", "loss", "penalty", "objective", "gradients", "make_step")
 
 
 class _QuietGraph(Graph):
@@ -69,10 +70,11 @@ class CannedModel(Estimator):
         self._chosen_optimizer: Optimizer | ByPrefix | None = None
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
-        built = [part.build(self._target.head.units, context.rng) for part in self._parts]
-        return {name: value for variables in built for name, value in variables.items()}
+        planned = self._plan(context)
+        return {name: value.whole() if isinstance(value, tables.Initial) else value for name, value in planned.items()}
 
     def forward(self, variables: Any, features: Any, context: Context) -> dict[str, Any]:
+        variables = served.for_batch(variables, features)
         first, *others = (part.logits(variables, features, context) for part in self._parts)
         return self._target.head.predictions(sum(others, first))
 
@@ -93,6 +95,7 @@ class CannedModel(Estimator):
 
     def gradients(self, variables: Any, features: Any, labels: Any, context: Context) -> tuple[Objective, Gradients]:
         """The gradients lie in buffers that the next call overwrites."""
+        variables = served.for_batch(variables, features)
         logits, *others = (part.forward(variables, features, context) for part in self._parts)
         for other in others:
             logits += other
@@ -151,6 +154,19 @@ class CannedModel(Estimator):
         self._selection.load_state_dict(state["columns"])
         self._target.load_state_dict(state["target"])
         self._assemble()
+
+    def _plan(self, context: Context) -> Plan:
+        built = [part.build(self._target.head.units, context.rng) for part in self._parts]
+        return {name: value for variables in built for name, value in variables.items()}
+
+    def _obstacle_to_servers(self) -> str | None:
+        for name in _TOUCHING_TABLES:
+            if getattr(getattr(self, name), "__func__", None) is not getattr(CannedModel, name):
+                return f"it redefines {name}, and so may need whole tables on every worker"
+        return None
+
+    def _fit_with_servers(self, train: Callable[[], None]) -> None:
+        served.fit(self, train)
 
     # What export and warm start need to know.
 

@@ -1,7 +1,6 @@
 """The two ways from columns to logits: a weighted sum, and an input layer under a network. A model adds its parts."""
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -20,6 +19,7 @@ from estimator.updater import SparseRows
 Labels = Sequence[Hashable] | None
 Axes = dict[str, tuple[Labels, ...]]
 Features = Mapping[str, Any]
+Plan = dict[str, np.ndarray | tables.Initial]
 
 INPUT_LAYER, LINEAR_INPUT = "input_layer", "linear_input"
 _BIAS = "linear/bias_weight"
@@ -32,7 +32,7 @@ class Part(ABC):
     def encode(self, values: Values) -> dict[str, Any]: ...
 
     @abstractmethod
-    def build(self, units: int, rng: np.random.Generator) -> dict[str, np.ndarray]: ...
+    def build(self, units: int, rng: np.random.Generator) -> Plan: ...
 
     @abstractmethod
     def logits(self, variables: Variables, features: Features, context: Context) -> Any:
@@ -64,10 +64,9 @@ class Wide(Part):
         ids = {name: tables.known_ids(column, values) for name, column in self._tables.items()}
         return {LINEAR_INPUT: self._numbers(values), **ids}
 
-    def build(self, units: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        rows = {name: span.stop - span.start for name, span in self._spans.items()}
-        rows |= {name: column.size for name, column in self._tables.items()}
-        weights = {name: np.zeros((count, units), np.float32) for name, count in rows.items()}
+    def build(self, units: int, rng: np.random.Generator) -> Plan:
+        weights: Plan = {name: np.zeros((at.stop - at.start, units), np.float32) for name, at in self._spans.items()}
+        weights |= {name: tables.Initial((column.size, units)) for name, column in self._tables.items()}
         return weights | {_BIAS: np.zeros(units, np.float32)}
 
     def logits(self, variables: Variables, features: Features, context: Context) -> Any:
@@ -122,11 +121,10 @@ class Deep(Part):
             encoded[name] = tables.known_ids(embedding.categorical_column, values)
         return encoded
 
-    def build(self, units: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        variables = self._network.build(self.layout[-1][1].stop, units, rng)
+    def build(self, units: int, rng: np.random.Generator) -> Plan:
+        variables: Plan = {**self._network.build(self.layout[-1][1].stop, units, rng)}
         for name, (column, _) in self._embeddings.items():
-            rows = column.categorical_column.size
-            variables[name] = _truncated_normal(rng, (rows, column.dimension), 1 / math.sqrt(rows))
+            variables[name] = tables.Initial((column.categorical_column.size, column.dimension), rng)
         return variables
 
     def logits(self, variables: Variables, features: Features, context: Context) -> Any:
@@ -172,13 +170,3 @@ class Deep(Part):
 def _spans(columns: Sequence[DenseColumn]) -> dict[str, slice]:
     stops = itertools.accumulate(column.width for column in columns)
     return {column.name: slice(stop - column.width, stop) for column, stop in zip(columns, stops, strict=True)}
-
-
-def _truncated_normal(rng: np.random.Generator, shape: tuple[int, int], deviation: float) -> np.ndarray:
-    values = rng.standard_normal(math.prod(shape), np.float32)
-    outside = np.flatnonzero((values < -2) | (values > 2))
-    while len(outside):
-        values[outside] = rng.standard_normal(len(outside), np.float32)
-        outside = outside[np.abs(values[outside]) > 2]
-    values *= deviation
-    return values.reshape(shape)

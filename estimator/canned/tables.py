@@ -1,14 +1,41 @@
 """Variables with a row for each id. Reading them, and their gradients, cost by the batch and not by the table."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from estimator.canned.columns import CategoricalColumn
 from estimator.canned.values import Ragged, Values
 from estimator.updater import SparseRows
+
+_DRAWN_AT_ONCE = 1 << 20  # Numbers. Changing it changes what a seed gives.
+
+
+class Initial(NamedTuple):
+    """A table that has yet to be made: zeros, or with `rng`, normal numbers within two deviations."""
+
+    shape: tuple[int, int]
+    rng: np.random.Generator | None = None
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Draws the rows in order, a few at a time so that no process need have all. Zeros are left out."""
+        (rows, width), most = self.shape, max(1, _DRAWN_AT_ONCE // self.shape[1])
+        if self.rng is not None:
+            for start in range(0, rows, most):
+                yield _truncated_normal(self.rng, (min(most, rows - start), width), 1 / math.sqrt(rows))
+
+    def whole(self) -> np.ndarray:
+        table, start = np.zeros(self.shape, np.float32), 0
+        for block in self.blocks():
+            table[start : (start := start + len(block))] = block
+        return table
+
+
+def is_table(name: str) -> bool:
+    return name.startswith(("linear/", "dnn/input_from_feature_columns/")) and name.endswith("/weights")
 
 
 def look_up(variables: Any, name: str, ids: np.ndarray) -> Any:
@@ -31,6 +58,16 @@ def gradient(delta: np.ndarray, ids: Ragged, combiner: str = "sum") -> SparseRow
     """Turns the gradient of what `combine` returned into the table's."""
     # Coalesced here, since the norm and the update would otherwise each do it.
     return SparseRows(ids.values, _scaled(delta[ids.rows], ids, combiner)).coalesce()
+
+
+def _truncated_normal(rng: np.random.Generator, shape: tuple[int, int], deviation: float) -> np.ndarray:
+    values = rng.standard_normal(math.prod(shape), np.float32)
+    outside = np.flatnonzero((values < -2) | (values > 2))
+    while len(outside):
+        values[outside] = rng.standard_normal(len(outside), np.float32)
+        outside = outside[np.abs(values[outside]) > 2]
+    values *= deviation
+    return values.reshape(shape)
 
 
 def _scaled(found: Any, ids: Ragged, combiner: str) -> Any:

@@ -20,7 +20,7 @@ import numpy as np
 import safetensors.numpy
 
 from estimator import storage
-from estimator.checkpoints import tree
+from estimator.checkpoints import mapped, tree
 from estimator.errors import CheckpointError
 
 FORMAT = 1
@@ -29,7 +29,7 @@ MARKER = ".incomplete"
 VARIABLES, OPTIMIZER, MODEL = "variables", "optimizer", "model"
 
 _FOLDER = re.compile(r"ckpt-(\d{8}|[1-9]\d{8,})")
-_PART = re.compile(r"(variables|optimizer|model|(rank|ps)-\d+)\.safetensors")
+_PART = re.compile(r"(variables|optimizer|model|rank-\d+)\.safetensors")
 _SCRATCH = re.compile(rf"\.tmp\w{{6}}|\.{MANIFEST}{storage.TEMPORARY_SUFFIX}")  # The first is safetensors' own.
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
@@ -110,7 +110,7 @@ def write(folder: Path, checkpoint: Checkpoint) -> Manifest:
         files = {}
         for name, part in checkpoint.parts.items():
             path = folder / f"{name}.safetensors"
-            size, crc = storage.write_with(functools.partial(_write_part, part), path, fastcrc.crc32.iscsi)
+            size, crc = storage.write_with(functools.partial(_write_part, part), path, mapped.checksum)
             files[path.name] = {"bytes": size, "crc32c": crc}
         manifest = dataclasses.replace(checkpoint.manifest, files=files)
         # The checksum is of what a reader will see: JSON turns keys into text, which sorts differently.
@@ -188,7 +188,7 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
             raise Damaged(f"{path} is missing") from None
         if len(content) != expected["bytes"]:
             raise Damaged(f"{path} has {len(content)} bytes instead of {expected['bytes']}")
-        if verify and fastcrc.crc32.iscsi(content) != expected["crc32c"]:
+        if verify and mapped.checksum(content) != expected["crc32c"]:
             raise Damaged(f"{path} does not match its checksum")
         try:
             parts[name] = view_part(content)
@@ -203,6 +203,8 @@ def _crc(fields: dict[str, Any]) -> int:
 
 def _write_part(part: Part, path: Path) -> None:
     metadata = None if part.skeleton is None else {"skeleton": json.dumps(part.skeleton)}
+    if any(map(mapped.is_large, part.arrays.values())):
+        return mapped.write_safetensors(part.arrays, path, metadata, {name: code for code, name in _DTYPES.items()})
     try:
         safetensors.numpy.save_file(part.arrays, path, metadata)
     except safetensors.SafetensorError as error:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from estimator.checkpoints.mapped import Remote
 from estimator.errors import CheckpointError
 
 Arrays = dict[str, np.ndarray]
@@ -20,7 +21,7 @@ def split(state: Any, owner: str = "state") -> tuple[Any, Arrays]:
     """Returns a JSON-ready skeleton and the arrays it names, which are not copied."""
     arrays: Arrays = {}
 
-    def store(array: np.ndarray, path: str) -> str:
+    def store(array: Any, path: str) -> str:
         name = path if path not in arrays else f"{path}#{len(arrays)}"
         arrays[name] = array
         return name
@@ -47,6 +48,8 @@ def split(state: Any, owner: str = "state") -> tuple[Any, Arrays]:
             pairs = [[encode(key, path), encode(item, f"{path}/{key}".lstrip("/"))] for key, item in value.items()]
             plain = all(isinstance(key, str) and not key.startswith("$") for key in value)
             return dict(pairs) if plain else {"$dict": pairs}
+        elif isinstance(value, Remote):
+            return {"$array": store(value, path)}
         raise CheckpointError(
             f"The {owner} cannot be saved: {path or 'it'!r} is a {type(value).__name__}. "
             "A state_dict may hold numbers, text, bytes, None, NumPy arrays, and lists, tuples and dicts of those."

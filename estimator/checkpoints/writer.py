@@ -8,6 +8,7 @@ import numpy as np
 
 from estimator.checkpoints import directory, format, rotation
 from estimator.checkpoints.format import Checkpoint, Part
+from estimator.checkpoints.mapped import Remote
 from estimator.errors import CheckpointError
 
 
@@ -58,6 +59,9 @@ class Writer:
     def _copy(self, name: str, part: Part, previous: Mapping[tuple[str, str], np.ndarray]) -> Part:
         copies = {}
         for key, array in part.arrays.items():
+            if isinstance(array, Remote):
+                copies[key] = array.copy()
+                continue
             buffer = previous.get((name, key))
             if buffer is None or (buffer.shape, buffer.dtype) != (array.shape, array.dtype):
                 buffer = np.empty(array.shape, array.dtype)  # In C order: safetensors misreads any other.

@@ -22,6 +22,8 @@ from estimator.errors import ClusterError, ConfigError
 if TYPE_CHECKING:
     from estimator.run_config import RunConfig
 
+_UNUSED_TAG = 1
+
 
 class Group:
     """The workers, by rank, and after them the parameter servers. Collectives are among the workers alone.
@@ -88,6 +90,29 @@ class Group:
             dist.broadcast(message, 0, group=self.workers)
         return value if self.rank == 0 else _decode(message)
 
+    def send(self, value: Any, peer: int) -> None:
+        """Like `recv`, this belongs inside `waiting`. Threads may use both at once, for different peers."""
+        message = _encode(value)
+        dist.send(torch.tensor([len(message)]), peer)
+        dist.send(message, peer)
+
+    def recv(self, peer: int, *, patient: bool = False) -> Any:
+        """A `patient` call has no timeout. Watch over it with `require_alive`, and end it with `hang_up`."""
+        size = torch.tensor([0])
+        _listen(size, peer, datetime.timedelta(days=3650) if patient else datetime.timedelta(seconds=self._timeout))
+        dist.recv(message := torch.empty(int(size), dtype=torch.uint8), peer)
+        return _decode(message)
+
+    def require_alive(self, peers: Sequence[int]) -> None:
+        if peers and self._roll_call.has_lost(peers, self._timeout):
+            raise ClusterError(self._roll_call.explain("answer", peers))
+
+    def hang_up(self, peers: Sequence[int]) -> None:
+        """Makes every `recv` from `peers` raise. gloo cannot cancel one, but closes its connections on a timeout."""
+        for peer in peers:
+            with contextlib.suppress(RuntimeError):
+                _listen(torch.tensor([0]), peer, datetime.timedelta(milliseconds=1), tag=_UNUSED_TAG)
+
     @contextlib.contextmanager
     def waiting(self, purpose: str, peers: Sequence[int] | None = None) -> Iterator[None]:
         """Wraps an exchange with all workers, or with `peers`, so that a delay or a failure names the task at fault."""
@@ -141,6 +166,12 @@ class Group:
 def _backend() -> str:
     """NCCL connects only when a tensor on a GPU is first sent."""
     return "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
+
+
+def _listen(into: torch.Tensor, peer: int, timeout: datetime.timedelta, tag: int = 0) -> None:
+    work = dist.irecv(into, peer, tag=tag)
+    assert work is not None
+    work.wait(timeout)
 
 
 def _encode(value: Any) -> torch.Tensor:

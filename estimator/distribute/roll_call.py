@@ -61,6 +61,10 @@ class RollCall:
         failures = [(when, rank, beat["failure"]) for rank, (when, beat) in self._others() if beat["failure"]]
         return next((failure for _, _, failure in sorted(failures)), None)
 
+    def has_lost(self, peers: Sequence[int], secs: float) -> bool:
+        """Tells whether one of `peers`, or the store through which they are heard, has been silent for that long."""
+        return any(rank in peers or rank == 0 for rank in self._silent(max(secs, _SILENCE_SECS)))
+
     def explain(self, purpose: str, peers: Sequence[int] | None = None) -> str:
         """Returns why an exchange failed, after listening long enough to tell the dead from the slow."""
         deadline = time.monotonic() + _SILENCE_SECS + 2 * BEAT_SECS
@@ -83,9 +87,9 @@ class RollCall:
     def _others(self) -> list[tuple[int, tuple[float, dict[str, Any]]]]:
         return [item for item in list(self._heard.items()) if item[0] != self._rank]
 
-    def _silent(self) -> list[int]:
-        silent = [rank for rank, (when, _) in self._others() if self._polled - when > _SILENCE_SECS]
-        store_is_lost = time.monotonic() - self._polled > _SILENCE_SECS
+    def _silent(self, secs: float = _SILENCE_SECS) -> list[int]:
+        silent = [rank for rank, (when, _) in self._others() if self._polled - when > secs]
+        store_is_lost = time.monotonic() - self._polled > secs
         return silent or ([0] if store_is_lost and self._rank else [])
 
     def _awaited(self, peers: Sequence[int] | None) -> Sequence[int]:
