@@ -21,6 +21,7 @@ TokenType = Literal["string", "int64"]
 
 _DEFAULT_HASH_KEY = 0xDECAFCAFFE
 _MULTIPLIER, _SHIFT = np.uint64(0xC6A4A7935BD1E995), np.uint64(47)
+_LEGACY_TERM = np.uint64(0x9E3779B97F4A7800)
 
 
 @dataclass(frozen=True)
@@ -165,13 +166,16 @@ class IdentityColumn(FeatureColumn, CategoricalColumn):
 
 @dataclass(frozen=True)
 class CrossedColumn(CategoricalColumn):
-    """A hash of each combination of values. `keys` are names of features, and categorical columns that do not hash."""
+    """A hash of each combination of values. `keys` are names of features, and categorical columns that do not hash.
+
+    `hash_key="legacy"` is the weaker hash that `tf.contrib.layers` used by default, for weights that were trained so.
+    """
 
     kind = "crossed"
 
     keys: Sequence[str | CategoricalColumn]
     hash_bucket_size: int
-    hash_key: int | None = None
+    hash_key: int | Literal["legacy"] | None = None
 
     def __post_init__(self) -> None:
         is_keys = is_list(self.keys) and all(isinstance(key, str | CategoricalColumn) for key in self.keys)
@@ -180,9 +184,9 @@ class CrossedColumn(CategoricalColumn):
         if hashed := [key.key for key in self.keys if isinstance(key, HashedColumn)]:
             raise ConfigError(f"Crossing a hashed column only adds collisions. Put the name {hashed[0]!r} in keys.")
         self._require_count("hash_bucket_size")
-        if self.hash_key is not None:
+        if self.hash_key not in (None, "legacy"):
             self._require_count("hash_key", 0)
-            self._require(self.hash_key < 2**64, "hash_key", "below 2**64")
+            self._require(int(self.hash_key) < 2**64, "hash_key", "below 2**64")
 
     @property
     def name(self) -> str:
@@ -197,7 +201,8 @@ class CrossedColumn(CategoricalColumn):
         return self.hash_bucket_size
 
     def ids(self, values: Values) -> Ragged:
-        rows, hashes = np.arange(values.size), np.full(values.size, self.hash_key or _DEFAULT_HASH_KEY, np.uint64)
+        fold, key = (_legacy_fold, None) if self.hash_key == "legacy" else (_fold, self.hash_key)
+        rows, hashes = np.arange(values.size), np.full(values.size, key or _DEFAULT_HASH_KEY, np.uint64)
         # TensorFlow folds in dense features last, whatever the order of the keys.
         for leaf in sorted(self._leaves(), key=lambda leaf: isinstance(leaf, str) and not values.is_sparse(leaf)):
             if isinstance(leaf, str):
@@ -209,9 +214,9 @@ class CrossedColumn(CategoricalColumn):
                 counts = np.bincount(part.rows, minlength=values.size)
                 earlier, places = ragged_indices(counts[rows]).T
                 rows, hashes = rows[earlier], hashes[earlier]
-                hashes = _fold(hashes, codes[(counts.cumsum() - counts)[rows] + places])
+                hashes = fold(hashes, codes[(counts.cumsum() - counts)[rows] + places])
             else:
-                hashes = _fold(hashes, codes[rows])
+                hashes = fold(hashes, codes[rows])
         return Ragged(rows, _bucket(hashes, self.size))
 
     def _leaves(self) -> Iterator[str | CategoricalColumn]:
@@ -235,6 +240,12 @@ def _bucket(hashes: np.ndarray, size: int) -> np.ndarray:
 def _fold(hashes: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """TensorFlow's FingerprintCat64."""
     return _mix(_mix(hashes ^ _MULTIPLIER ^ (_mix(codes) * _MULTIPLIER)))
+
+
+def _legacy_fold(hashes: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """The HashCombine of tf.contrib.layers, whose shifts are signed."""
+    signed = hashes.view(np.int64)
+    return hashes ^ (codes + _LEGACY_TERM + ((signed << 10) + (signed >> 4)).view(np.uint64))
 
 
 def _mix(numbers: np.ndarray) -> np.ndarray:

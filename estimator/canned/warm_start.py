@@ -32,6 +32,7 @@ from estimator.errors import ConfigError
 if TYPE_CHECKING:
     from estimator.canned.model import CannedModel
 
+_BATCH_NORM_EPSILON = 1e-3
 _LINEAR_BIAS = "linear/bias_weight"
 _TABLE = re.compile(r"(linear|dnn)/(?:input_from_feature_columns/)?(.+)/weights?")
 
@@ -139,18 +140,25 @@ class _Between(Translation):
 class _FromTensorFlow(_Between):
     """Its checkpoints hold no columns and no classes, so they are taken to be those of the new model."""
 
-    def __init__(self, model: "CannedModel", source: Source) -> None:
-        names = source.tensors
+    def __init__(self, model: "CannedModel", source: TensorFlowCheckpoint) -> None:
         # tf.contrib.learn also took the columns of tf.feature_column, which then chose the names and the order.
-        self._is_contrib = not any(re.search(r"/kernel$|/input_layer/|/linear_model/", name) for name in names)
+        # An input layer without embeddings has no variables, so only the graph shows which it was.
+        names = "\n".join(source.tensors)
+        self._is_contrib = {
+            "dnn": not (re.search("/kernel|/input_layer/", names) or source.graph_mentions("_columns/input_layer/")),
+            "linear": "/linear_model/" not in names,
+        }
         self._inferred = {c.name for columns in Layout.of(model.state_dict()).inferred.values() for c in columns}
         columns = {part: [_unscaled(c) for c in model._selection.columns(part)] for part in ("dnn", "linear")}
-        if self._is_contrib:
+        if self._is_contrib["dnn"]:
             from_files = {c.name for c in model._selection.declared("dnn") if _is_from_file(c)}
             columns["dnn"].sort(key=lambda column: _contrib_order(column, column.name in from_files))
         old = dataclasses.replace(Layout.of(model.state_dict()), given=columns, inferred={})
         super().__init__(model, source, old)
         self._last_bias = "dnn/logits/biases" if columns["dnn"] else _LINEAR_BIAS
+        if model._network:
+            for index, layer in enumerate(model._network.layers[1:]):
+                self._note_batch_norm(f"dnn/hiddenlayer_{index}/batchnorm_{index}", *layer)
 
     def old_name(self, name: str) -> str | None:
         spellings = [name]
@@ -158,6 +166,8 @@ class _FromTensorFlow(_Between):
             spellings.append(f"{layer[1]}/{'kernel' if layer[2] == 'weights' else 'bias'}")
         elif name == _LINEAR_BIAS:
             spellings.append("linear/linear_model/bias_weights")
+        elif name == "linear/x/weight":  # A bare array is the feature "x" here, and had an empty name there.
+            spellings += ["linear/linear_model/x/weights", "linear//weight"]
         elif table := _TABLE.fullmatch(name):
             for column in (table[2], re.sub(r"[^\w.\-]", "_", table[2], flags=re.ASCII)):
                 deep = f"dnn/input_from_feature_columns/input_layer/{column}/embedding_weights"
@@ -178,6 +188,15 @@ class _FromTensorFlow(_Between):
     def _known_as(self, name: str, old_name: str) -> str:
         return name
 
+    def _note_batch_norm(self, scope: str, weights: str, bias: str) -> None:
+        """tf.estimator normalised after the activation. Outside training that only rescales the next layer's input."""
+        if f"{scope}/gamma" in self.source.tensors:
+            names = (f"{scope}/{term}" for term in ("gamma", "beta", "moving_mean", "moving_variance"))
+            gamma, beta, mean, variance = (self.read(self.source.require(name)) for name in names)
+            gain = gamma / np.sqrt(variance + _BATCH_NORM_EPSILON)
+            self._rescaled[weights] = bias, gain, beta - gain * mean
+            self.notes.append(f"  {scope} is folded into {weights} and {bias}, and takes no further part in training.")
+
     def _check_columns(self, name: str) -> None:
         if name.endswith("/weights") and self._is_first_layer(name):
             columns = [
@@ -192,15 +211,15 @@ class _FromTensorFlow(_Between):
                     f"The column {column.name!r} was inferred, and {self.source.path} does not say how TensorFlow read "
                     f"that feature. Declare the columns as they were there, or leave {name!r} out of the warm start."
                 )
-            if self._is_contrib and isinstance(ids := categorical_of(column), CrossedColumn):
+            if self._is_contrib[name.partition("/")[0]] and isinstance(ids := categorical_of(column), CrossedColumn):
                 _check_contrib_cross(ids, name)
 
 
 def _check_contrib_cross(cross: CrossedColumn, variable: str) -> None:
     if cross.hash_key is None:
         raise ConfigError(
-            f"tf.contrib.layers crossed {cross.name!r} with an older hash, which is not supported, unless it was "
-            f"given a hash_key. Give that hash_key here too, or leave {variable!r} out of vars_to_warm_start."
+            f"tf.contrib.layers crossed {cross.name!r} with an older hash, unless it was given a hash_key. Give the "
+            f"column that hash_key, or hash_key='legacy' if it had none; or leave {variable!r} out of the warm start."
         )
     leaves = list(cross._leaves())
     names = [leaf if isinstance(leaf, str) else leaf.name for leaf in leaves]

@@ -6,12 +6,20 @@ from typing import Any
 import numpy as np
 
 from estimator import storage
-from estimator.checkpoints import directory, format
+from estimator.checkpoints import directory, format, tensorflow
 from estimator.checkpoints.record import RunRecord
 from estimator.checkpoints.sources import open_source, own_folder, variables_of
-from estimator.checkpoints.tensorflow import TensorFlowCheckpoint
 from estimator.errors import NotFittedError
 from estimator.storage import PathArg
+
+
+def latest_checkpoint(model_dir: PathArg) -> Path | None:
+    """Returns the complete checkpoint with the highest step, or None if there is none.
+
+    A save that is under way or was cut short is never returned, so this is safe to call during training. For a folder
+    of TensorFlow's it returns the latest prefix, as None would turn a warm start into a cold one.
+    """
+    return directory.latest_checkpoint(model_dir) or tensorflow.latest_in(storage.resolve(model_dir))
 
 
 def list_variables(path: PathArg) -> list[tuple[str, tuple[int, ...]]]:
@@ -66,7 +74,7 @@ def _describe_foreign(root: Path, verify: bool) -> dict[str, Any]:
         raise NotFittedError(f"There is no run and no checkpoint at {root}.") from None
     entry: dict[str, Any] = {"name": source.path.name, "step": None, "problem": None, "bytes": 0}
     try:
-        if isinstance(source, TensorFlowCheckpoint):
+        if isinstance(source, tensorflow.TensorFlowCheckpoint):
             entry["bytes"] = source.size()
             if verify:
                 source.verify()

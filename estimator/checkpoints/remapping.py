@@ -97,7 +97,7 @@ def read_vocabulary(label: str, path: PathArg, size: int, *, distinct: bool = Tr
         raise DataError(f"{label}: cannot read the vocabulary {path}: {error.strerror}.") from None
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in content:
         raise DataError(f"{label}: the vocabulary {path} is UTF-16. Save it as UTF-8.")
-    lines = content.replace(b"\r\n", b"\n").removesuffix(b"\n").split(b"\n") if content else []
+    lines = [line.rstrip(b"\r") for line in content.removesuffix(b"\n").split(b"\n")] if content else []
     if size > len(lines):
         raise DataError(f"{label}: {size} lines are needed of the vocabulary {path}, which has {len(lines)}.")
     tokens = lines if size < 0 else lines[:size]

@@ -51,9 +51,9 @@ class Source(ABC):
             raise unknown_variable(name, list(self.tensors), self.path)
         return found
 
-    def is_bookkeeping(self, name: str) -> bool:
-        """Tells counters and optimizer state from a model's own variables."""
-        return name == "global_step"
+    def variables(self) -> list[str]:
+        """Returns the names of the model's own tensors, without counters and optimizer state."""
+        return [name for name in self.tensors if name != "global_step"]
 
 
 def unknown_variable(name: str, names: list[str], where: object) -> ConfigError:

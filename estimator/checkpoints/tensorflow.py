@@ -15,7 +15,7 @@ from estimator import framing, storage
 from estimator.checkpoints import tf_index
 from estimator.checkpoints.format import Damaged
 from estimator.checkpoints.source import Block, Source, Tensor
-from estimator.errors import CheckpointError
+from estimator.errors import CheckpointError, ConfigError
 
 _DTYPES = {
     **{1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 7: "string", 8: "complex64"},
@@ -26,6 +26,7 @@ _REFUSED_DTYPES = {11: "qint8", 12: "quint8", 13: "qint32", 15: "qint16", 16: "q
 _VERSION = 1
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _SUFFIX = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
+_SHARD = re.compile(r"\.data-\d{5}-of-\d{5}$")
 _V1_SHARD = re.compile(r"-[\d?]{5}-of-\d{5}$")
 _BOOKKEEPING = re.compile(
     r"^(global_step|_CHECKPOINTABLE_OBJECT_GRAPH)$|^(save_counter|optimizer|training)/|/\.OPTIMIZER_SLOT/"
@@ -34,18 +35,29 @@ _BOOKKEEPING = re.compile(
 
 
 def find_prefix(path: Path) -> Path | None:
-    """Returns the checkpoint that `path` means: a prefix, one of its files, a model_dir or a SavedModel."""
+    """Returns the checkpoint that `path` means: a prefix, one of its files, a model_dir or SavedModels."""
     prefix = path.parent / _SUFFIX.sub("", path.name)
     if _exists(prefix):
         return prefix
-    if "checkpoint" in storage.names_in(path):
+    if storage.is_file(path / "checkpoint"):
         return _named_in(path / "checkpoint")
     if path.name == "checkpoint" and storage.is_file(path):
         return _named_in(path)
-    for folder in (path, path / "variables"):
-        if names := [name.removesuffix(".index") for name in storage.names_in(folder) if name.endswith(".index")]:
-            return folder / max(names, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
+    if prefix := _last_in(path):
+        return prefix
+    timestamps = sorted(filter(str.isdecimal, storage.names_in(path)), key=int, reverse=True)  # An exporter's folders.
+    for saved_model in (path.parent if path.name == "saved_model.pb" else path, *(path / name for name in timestamps)):
+        if _exists(prefix := saved_model / "variables" / "variables"):
+            return prefix
     _refuse_version_1(path)
+    return None
+
+
+def latest_in(folder: Path) -> Path | None:
+    """Returns the checkpoint of a folder that TensorFlow trained in, and None for any other folder."""
+    names = storage.names_in(folder)
+    if "checkpoint" in names and any(map(_SHARD.search, names)):
+        return find_prefix(folder / "checkpoint")
     return None
 
 
@@ -68,8 +80,16 @@ class TensorFlowCheckpoint(Source):
     def find(self, name: str) -> str | None:
         return super().find(name) or super().find(name + _VALUE)
 
-    def is_bookkeeping(self, name: str) -> bool:
-        return bool(_BOOKKEEPING.search(name))
+    def variables(self) -> list[str]:
+        return [name for name in self.tensors if not _BOOKKEEPING.search(name)]
+
+    def graph_mentions(self, text: str) -> bool:
+        """Searches the graph that was saved with the checkpoint, if that is still there."""
+        folder = self.path.parent
+        files = (folder / f"{self.path.name}.meta", folder / "graph.pbtxt", folder.parent / "saved_model.pb")
+        file = next(filter(storage.is_file, files), None)
+        with self._blamed("the graph"):
+            return bool(file and re.search(re.escape(text.encode()), storage.view(file)))
 
     def size(self) -> int:
         """Returns the bytes of all tensors, having checked that the shards are long enough to hold them."""
@@ -194,6 +214,14 @@ def _tile(places: list[tuple[slice, ...]], shape: tuple[int, ...]) -> bool:
 
 def _exists(prefix: Path) -> bool:
     return storage.is_file(prefix.parent / f"{prefix.name}.index")
+
+
+def _last_in(folder: Path) -> Path | None:
+    """With no `checkpoint` file to ask, goes by the numbers in the names."""
+    names = [name.removesuffix(".index") for name in storage.names_in(folder) if name.endswith(".index")]
+    if len({re.sub(r"\d+", "0", name) for name in names}) > 1:
+        raise ConfigError(f"{folder} holds unrelated checkpoints: {', '.join(names)}. Name one by its prefix.")
+    return folder / max(names, key=lambda name: list(map(int, re.findall(r"\d+", name)))) if names else None
 
 
 def _named_in(state: Path) -> Path:

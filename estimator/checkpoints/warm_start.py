@@ -59,7 +59,7 @@ def initial_values(
         _check_fit(name, fresh, f"{old_name!r} in {source.path}", old, places)
         line = name if old_name == name else f"{name} (from {old_name})"
         if not places:
-            values[name] = old.astype(fresh.dtype)
+            values[name] = old.astype(fresh.dtype, copy=False)
             loaded.append(line)
         elif all((indices >= 0).any() for indices in places.values()) or info:
             values[name] = _remapped(old, fresh, places)
@@ -69,13 +69,13 @@ def initial_values(
     if not values:
         raise ConfigError(
             f"A warm start from {source.path} would load nothing. The model has {_listed(built)}, and the source "
-            f"{_listed(source.tensors)}. Pair them with var_name_to_prev_var_name."
+            f"{_listed(source.variables())}. Pair them with var_name_to_prev_var_name."
         )
     groups = {
         "Loaded": loaded,
         "Remapped": remapped,
         "Freshly initialised": [name for name in built if name not in values],
-        "Unused": [name for name in source.tensors if name not in translation.used and not source.is_bookkeeping(name)],
+        "Unused": [name for name in source.variables() if name not in translation.used],
     }
     lines = [f"Warm start from {source.path}, at step 0 with fresh optimizer slots.", *translation.notes]
     for title, entries in groups.items():
@@ -105,7 +105,7 @@ def _pairs(settings: WarmStartSettings, translation: Translation, names: Collect
         if not pairs.keys() & matched:
             raise ConfigError(
                 f"The pattern {pattern!r} in vars_to_warm_start matches {_listed(matched)}, but {source.path} has only "
-                f"{_listed(source.tensors)}. Pair them with var_name_to_prev_var_name."
+                f"{_listed(source.variables())}. Pair them with var_name_to_prev_var_name."
             )
     return pairs
 

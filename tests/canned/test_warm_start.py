@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from estimator import (
     LinearClassifier,
     RunConfig,
     WarmStartSettings,
+    latest_checkpoint,
     load_export,
     optimizers,
 )
@@ -85,6 +88,47 @@ def test_contribs_order_of_columns_and_its_centered_bias_are_mapped(tmp_path):
         predicted(mixed(tmp_path, None), x)
     with pytest.raises(ConfigError, match="not their ids"):
         predicted(mixed(tmp_path, crossed=fc.categorical_column_with_vocabulary_list("b_keys", ["p"])), x)
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "core_columns", "legacy_cross", "bare_array"])
+def test_tensorflows_rarer_options_predict_the_same(name, tmp_path):
+    folder = RECORDED / "rarer" / name
+    x = arrays(json.loads((RECORDED / "learn_mixed" / "model.json").read_bytes())["features"])
+    words = fc.indicator_column(fc.categorical_column_with_vocabulary_list("b_keys", ["p", "q", "r"]))
+    cross = fc.crossed_column(["c_hash", fc.bucketized_column("z", [-0.5, 0.5])], 11, hash_key="legacy")
+    if linear := {"legacy_cross": cross, "bare_array": fc.numeric_column("x")}.get(name):
+        model = LinearClassifier([linear], tmp_path, warm_start_from=folder)
+    else:
+        model = DNNClassifier([4, 4], [fc.numeric_column("a"), words], tmp_path, warm_start_from=folder)
+
+    expected = json.loads((folder / "probabilities.json").read_bytes())
+    np.testing.assert_allclose(predicted(model, x["a"] if name == "bare_array" else x), expected, atol=1e-5)
+
+
+def test_the_manuals_migration_gives_tensorflows_loss(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(RECORDED / "learn_dnn", "old_model_dir")
+    recorded = json.loads(Path("old_model_dir/model.json").read_bytes())
+    names = {"x": arrays(recorded["features"]), "y": np.array(recorded["labels"])}
+    page = (Path(__file__).parents[2] / "docs" / "migration.md").read_text("utf-8")
+
+    exec(re.findall(r"```py\n(.*?)```", page, re.DOTALL)[1], names)
+
+    assert names["after"]["loss"] < names["before"]["loss"] == pytest.approx(recorded["expected"]["metrics"]["loss"])
+
+
+def test_a_ported_script_never_silently_starts_afresh(tmp_path):
+    folder = shutil.copytree(RECORDED / "learn_dnn", tmp_path / "old")
+    x, y = {"a": np.arange(3.0), "z": np.eye(3)}, [0, 1, 2]
+    columns = [fc.numeric_column("z", 3), fc.numeric_column("a")]
+
+    assert latest_checkpoint(folder) == folder / "model.ckpt-40"
+    with pytest.raises(ConfigError, match="as warm_start_from"):
+        DNNClassifier([8, 5], columns, folder).evaluate(x, y)
+    with pytest.raises(ConfigError, match="as warm_start_from"):
+        DNNClassifier([8, 5], columns, folder).fit(x, y, max_steps=1)
+    DNNClassifier([8, 5], columns, folder, warm_start_from=folder).fit(x, y, max_steps=1)
+    assert latest_checkpoint(folder).name == "ckpt-00000001"
 
 
 def test_tensorflows_columns_cannot_be_inferred(tmp_path):

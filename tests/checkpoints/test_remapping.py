@@ -50,7 +50,7 @@ def test_results_equal_tensorflows(given, recorded, ours, tmp_path):
 
 def test_vocabularies_saved_on_windows_work_or_name_the_cause(tmp_path):
     new, old = tmp_path / "new.txt", tmp_path / "old.txt"
-    new.write_bytes("é\r\na".encode("utf-8-sig"))
+    new.write_bytes("é\r\r\na\r".encode("utf-8-sig"))
     old.write_bytes("a\r\né\r\n".encode("utf-8-sig"))
     assert generate_vocab_remapping(new, old, 0, 2)[0].tolist() == [1, 0]
 

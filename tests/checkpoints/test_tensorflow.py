@@ -79,6 +79,25 @@ def test_a_moved_folder_is_read(written, tmp_path):
         assert load_variable(path, "global_step") == 40
 
 
+def test_an_exporters_folder_means_its_newest_saved_model(tmp_path):
+    for timestamp, name in [("999", "learn_dnn"), ("1000", "wide_deep")]:
+        (variables := tmp_path / timestamp / "variables").mkdir(parents=True)
+        for file in (RECORDED / name).glob("model.ckpt-*"):
+            shutil.copy(file, variables / f"variables{file.suffix}")
+
+    assert load_variable(tmp_path, "global_step") == 200
+    for path in (tmp_path / "999", tmp_path / "999" / "saved_model.pb"):
+        assert load_variable(path, "global_step") == 40
+
+
+def test_unrelated_checkpoints_are_not_guessed_between(tmp_path):
+    for name in ("encoder-5.index", "decoder-9.index"):
+        (tmp_path / name).touch()
+
+    with pytest.raises(EstimatorError, match="decoder-9, encoder-5"):
+        list_variables(tmp_path)
+
+
 def test_inspect_lists_variables_and_finds_damage(tmp_path, capsys):
     folder = copy_of("wide_deep", tmp_path)
     assert main(["inspect", str(folder), "--verify"]) == 0
