@@ -108,7 +108,9 @@ def publish(draft: Path, path: Path) -> None:
 def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[memoryview], int]) -> tuple[int, int]:
     """Has a library write `path`, makes the file durable, and returns its size and checksum."""
     if isinstance(path, Url):
-        with tempfile.TemporaryDirectory(prefix="estimator-upload-") as folder:
+        from estimator.storage import lease  # It brings filelock.
+
+        with tempfile.TemporaryDirectory(prefix="estimator-upload-", dir=lease.workplace_for(path)) as folder:
             write(draft := Path(folder, path.name))
             content = view(draft)
             path.upload(draft)

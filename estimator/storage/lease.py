@@ -2,13 +2,15 @@
 
 Each holder creates the next numbered file of the lock's folder by a conditional write, which only one can win, and
 keeps rewriting it. The highest number holds the lease. It is free once that file is empty or has stopped changing, so
-no two clocks are ever compared. A holder also locks a local file, by which its own machine knows its fate at once.
+no two clocks are ever compared. A holder also locks a local folder, by which its own machine knows its fate at once,
+and in which it prepares its uploads, so that a successor can clear away what a kill has left.
 """
 
 import contextlib
 import logging
 import posixpath
 import re
+import shutil
 import tempfile
 import threading
 import time
@@ -28,6 +30,8 @@ EXPIRY_SECS = 15.0
 
 _CLAIM = re.compile(rb"([0-9a-f]{32}) \d+")
 
+_workplaces: dict[Url, Path] = {}  # By the folder that is held.
+
 _log = logging.getLogger(__name__)
 
 
@@ -40,15 +44,22 @@ def held(lock: Url) -> Iterator[None]:
     """Holds the lease on the folder that `lock` lies in. Once it is lost, every change there is an error."""
     token, stop = uuid.uuid4().hex, threading.Event()
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(_witness(token).unlink, missing_ok=True)
-        cleanup.enter_context(filelock.FileLock(_witness(token), thread_local=False))
+        (workplace := _workplace(token)).mkdir(0o700)
+        cleanup.callback(shutil.rmtree, workplace, ignore_errors=True)
+        cleanup.enter_context(filelock.FileLock(workplace / "lock", thread_local=False))
         lease = _Lease(lock, token)
         cleanup.callback(lease.release)
         threading.Thread(target=lease.keep, args=(stop,), name="lease", daemon=True).start()
         cleanup.callback(stop.set)
-        url.guards[lock.parent] = lease.check
+        url.guards[lock.parent], _workplaces[lock.parent] = lease.check, workplace
         cleanup.callback(url.guards.pop, lock.parent)
+        cleanup.callback(_workplaces.pop, lock.parent)
         yield
+
+
+def workplace_for(file: Url) -> Path | None:
+    """Returns the local folder in which to prepare `file`, if this process holds a lease on it."""
+    return next((local for folder, local in list(_workplaces.items()) if file.is_relative_to(folder)), None)
 
 
 class _Lease:
@@ -107,7 +118,7 @@ def _numbers(lock: Url) -> list[int]:
         return []
 
 
-def _witness(token: str) -> Path:
+def _workplace(token: str) -> Path:
     return Path(tempfile.gettempdir(), f"estimator-lease-{token}")
 
 
@@ -130,12 +141,12 @@ def _wait_until_free(file: Url) -> None:
 
 def _has_died_here(token: str) -> bool:
     """Returns False if this machine cannot tell, and raises Taken if the holder is running on it."""
-    witness = _witness(token)
-    if not witness.exists():
+    workplace = _workplace(token)
+    if not workplace.exists():
         return False
     try:
-        with filelock.FileLock(witness, timeout=0):
-            witness.unlink(missing_ok=True)
+        with filelock.FileLock(workplace / "lock", timeout=0):
+            shutil.rmtree(workplace, ignore_errors=True)
     except filelock.Timeout:
         raise Taken from None
     except PermissionError:  # It is another user's.

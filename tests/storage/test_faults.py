@@ -1,3 +1,4 @@
+import errno
 import re
 import subprocess
 import sys
@@ -146,6 +147,16 @@ def test_a_stalled_trainer_that_was_displaced_writes_nothing_more(flaky, quick_l
     with pytest.raises(CheckpointError, match="another trainer has taken it over"):
         train(RUN, 10, At(5, stall))
     assert not [key for key in flaky.store if "ckpt-" in key]
+
+
+def test_a_lost_race_for_the_lease_is_understood_in_any_servers_words(flaky):
+    def lose(verb, key):  # As s3fs passes it on from servers that do not name the condition that failed.
+        if verb == "pipe_file":
+            raise OSError(errno.EINVAL, "It did not hold") from Exception("An error occurred (PreconditionFailed)")
+
+    flaky.fault = lose
+    with pytest.raises(CheckpointError, match="Another trainer"):
+        train(RUN, 1)
 
 
 def test_a_trainer_that_is_displaced_between_two_attempts_does_not_commit(flaky, quick_lease):

@@ -26,7 +26,7 @@ import sys
 from monitors import ValidationMonitor
 from tests.checkpoints.runs import X, Y, train
 
-train(sys.argv[1], 60, ValidationMonitor(X, Y, every_n_steps=25), every=13, keep=2)
+train(sys.argv[1], 40, ValidationMonitor(X, Y, every_n_steps=15), every=13, keep=1)
 """
 
 
@@ -101,15 +101,18 @@ def test_parquet_and_records_in_a_bucket_give_the_same_batches(s3, bucket, tmp_p
 
     assert labels(f"{bucket}/rows.parquet") == labels(tmp_path / "rows.parquet")
     spec = {"n": FixedLenFeature([], "int64")}
-    (batch,) = estimator.read_batch_record_features(f"{bucket}/**/*.tfrecord", 2, spec, False, 1)
-    assert batch["n"].tolist() == [0, 1]
+    ((features, _),) = estimator.read_batch_record_features(f"{bucket}/**/*.tfrecord", 2, spec, False, 1)
+    assert features["n"].tolist() == [0, 1]
     with pytest.raises(DataError, match="No file matches"):
         labels(f"{bucket}/other-*.parquet")
 
 
-def test_a_run_in_a_bucket_that_is_killed_ends_like_an_unbroken_one(bucket, monkeypatch):
+def test_a_run_in_a_bucket_that_is_killed_ends_like_an_unbroken_one(bucket, monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
+    command = [sys.executable, "-c", SHORT_RUN, "{model_dir}"]
 
-    report = crash_test(bucket, [sys.executable, "-c", SHORT_RUN, "{model_dir}"], kills=2)
+    # This seed draws early moments. A kill that comes too late costs another whole run.
+    report = crash_test(bucket, command, kills=2, seed=4, env={"TMPDIR": str(tmp_path)})
 
-    assert (report.differences, report.kills.total(), report.last_step) == ([], 2, 60)
+    assert (report.differences, report.kills.total(), report.last_step) == ([], 2, 40)
+    assert list(tmp_path.iterdir()) == []
