@@ -17,7 +17,7 @@ from estimator import canned, data, feature_column, metrics, optimizers, schedul
 from estimator.experiment import record_inputs
 from estimator.experiment.document import Node, suggest
 
-_REFERENCE = re.compile(r"(?P<source>.+\.py|[\w.]+):(?P<name>[^\W\d]\w*)")
+_REFERENCE = re.compile(r"(?P<source>.+\.py|(.*/)?[\w.]+):(?P<name>[^\W\d]\w*)")
 
 
 def _classes(*modules: ModuleType) -> dict[str, Any]:
@@ -48,9 +48,9 @@ def look_up(node: Node, table: dict[str, Any]) -> Any:
         raise node.error(f"There is no file {file}.")
     try:
         # Last on the path, so that a user's monitors.py or random.py hides nothing that is installed.
-        if (folder := str(file.parent if file else node.folder)) not in sys.path:
+        if (folder := str(_place(node).parent)) not in sys.path:
             sys.path.append(folder)
-        module = _import_file(file) if file else importlib.import_module(source)
+        module = _import_file(file) if file else importlib.import_module(_place(node).name)
     except Exception as error:
         raise node.error(f"Importing {source} failed: {describe_failure(error)}") from error
     if not callable(found := getattr(module, name, None)):
@@ -61,8 +61,20 @@ def look_up(node: Node, table: dict[str, Any]) -> Any:
 
 def source_file(node: Node) -> Path | None:
     """Returns the file in a `file.py:Name`, or None for any other name."""
-    source = str(node.value).rpartition(":")[0]
-    return Path(os.path.normpath(node.folder / Path(source).expanduser())) if source.endswith(".py") else None
+    return place if is_reference(str(node.value)) and (place := _place(node)).suffix == ".py" else None
+
+
+def local_source(node: Node) -> Path | None:
+    """Returns where a name's file or dotted module lies, if that is known only from the config's own place."""
+    if not is_reference(str(node.value)):
+        return None
+    place = _place(node)
+    top = place.parent / place.name.partition(".")[0]
+    return place if source_file(node) or top.is_dir() or top.with_suffix(".py").is_file() else None
+
+
+def _place(node: Node) -> Path:
+    return Path(os.path.normpath(node.folder / Path(str(node.value).rpartition(":")[0]).expanduser()))
 
 
 def describe_failure(error: Exception) -> str:

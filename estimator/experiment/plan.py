@@ -101,7 +101,7 @@ def to_plain(plan: Any, folder: Path) -> Any:
             entries |= {key: value for key, value in plan.defaults.items() if key not in entries}
             return {yaml_key(key): to_plain(value, folder) for key, value in entries.items()}
         case Named():
-            file, text = names.source_file(plan.node), str(plan.node.value)
+            file, text = names.local_source(plan.node), str(plan.node.value)
             return f"{storage.relative(file, folder)}:{text.rpartition(':')[2]}" if file else text
         case Location():
             return storage.relative(plan.path, folder)
