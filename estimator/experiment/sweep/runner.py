@@ -76,8 +76,11 @@ class _Runner:
         self._failures = 0
         self._is_interrupted = False
         if outside:
-            names = ", ".join(trial.name for trial in outside)
-            _log.info("Outside today's parameters, and so kept in the table but not trained further: %s.", names)
+            _log.info(
+                "%d earlier trial(s) have values outside today's sweep.parameters. They stay in the table, "
+                "but are not trained further.",
+                len(outside),
+            )
 
     def run(self) -> None:
         upcoming, started = self._upcoming(), 0
@@ -153,11 +156,12 @@ class _Runner:
 
     def _conclude(self, running: _Running, message: dict[str, Any]) -> None:
         definition, trial = self._definition, running.trial
+        if "problem" in message and trial.state != "failed":  # So that a rerun gets past those which always fail.
+            self._failures += 1
         vars(trial).update(message.get("result", {"state": "failed"}))
         self._record.save()
         self._search.tell(trial)
         if not trial.has_ended:
-            self._failures += 1
             _log.warning("%s failed: %s See %s.", trial.name, message["problem"], running.process.log)
             return
         score = f": {definition.metric} {trial.metrics[definition.metric]:.4g}" if trial.metrics else ""

@@ -109,9 +109,8 @@ class Space:
         return all(values[key] in parameter for key, parameter in self.parameters.items())
 
     def grid(self) -> Iterator[Values]:
-        return (
-            dict(zip(self.parameters, point, strict=True)) for point in itertools.product(*self.parameters.values())
-        )
+        for point in itertools.product(*self.parameters.values()):
+            yield dict(zip(self.parameters, point, strict=True))
 
     def covers(self, keys: Sequence[str]) -> bool:
         """Tells whether the sweep sets this place of the config, or a block around it."""

@@ -1,0 +1,22 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from estimator.cli import main
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch, capsys):
+    """Runs `estimator sweep` in tmp_path, and gives the table's rows as lists of words."""
+
+    def sweep(*overrides):
+        status = main(["sweep", "sweep.yaml", *overrides])
+        out, err = capsys.readouterr()
+        rows = [line.split() for line in out.splitlines() if line.startswith("trial-")]
+        return SimpleNamespace(status=status, out=out, err=err, rows=rows)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield sweep
+    sys.modules.pop("own", None)
