@@ -214,10 +214,10 @@ class Estimator:
         check_counts(0, steps=steps, max_steps=max_steps)
         check_counts(1, num_epochs=num_epochs)
         monitors = [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())
-        self._check_servers()
         if self.config.task_type == "evaluator":
             Evaluator(self, monitors).run(max_steps)
             return self
+        self._check_servers()
         passes = num_epochs if input_fn is not None and num_epochs else 1
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
 

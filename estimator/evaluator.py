@@ -36,6 +36,7 @@ class Evaluator:
             raise ConfigError(f"This is evaluator {model.config.task_id}, but a cluster has only one. Start no others.")
         if model._is_temporary:
             raise ConfigError("An evaluator needs a model_dir, the same as the chief's.")
+        model._check_servers()
         self._model, self._monitors = model, resume.by_key(with_defaults(monitors, model.config))
         self._validations = delegation.validations(monitors)
         self._inputs = self._validations | ({None: held_out} if held_out else {})

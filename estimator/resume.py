@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from estimator import settings
-from estimator.checkpoints import directory, format, rotation, tree
+from estimator.checkpoints import directory, format, mapped, rotation, tree
 from estimator.checkpoints.format import Checkpoint, Manifest, Part
 from estimator.data import Cursor
 from estimator.data.batches import fingerprint
@@ -65,7 +65,7 @@ def hand_over(
     """
     if distribution.num_replicas == 1:
         return checkpoint
-    message = checkpoint and (dataclasses.asdict(checkpoint.manifest), _outlined(checkpoint, holds))
+    message = (dataclasses.asdict(checkpoint.manifest), _outlined(checkpoint, holds)) if checkpoint else None
     message = distribution.broadcast(message, "load the checkpoint")
     if distribution.is_chief or message is None:
         return checkpoint
@@ -74,6 +74,18 @@ def hand_over(
         for name, (arrays, shapes, skeleton) in message[1].items()
     }
     return Checkpoint(Manifest(**message[0]), parts)
+
+
+def with_all_variables(checkpoint: Checkpoint, distribution: Distribution, holds: Callable[[str], bool]) -> Checkpoint:
+    """Sends what `hand_over` left out of the variables. It comes in blocks, and is kept in files."""
+    arrays = dict(checkpoint.parts[format.VARIABLES].arrays)
+    for name in sorted(name for name in arrays if not holds(name)):
+        blocks = mapped.blocks(arrays[name]) if distribution.is_chief else iter(())
+        spool = mapped.Spool(arrays[name].shape, distribution.broadcast(arrays[name].dtype.name))
+        while (block := distribution.broadcast(next(blocks, None), "send a table")) is not None:
+            spool.append(block)
+        arrays[name] = spool.array()
+    return dataclasses.replace(checkpoint, parts={**checkpoint.parts, format.VARIABLES: Part(arrays)})
 
 
 def _outlined(checkpoint: Checkpoint, holds: Callable[[str], bool]) -> dict[str, Any]:

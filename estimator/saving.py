@@ -60,10 +60,16 @@ class Saver:
         return _copied(self._snapshot(False, stopped_by))
 
     def weights(self) -> Checkpoint:
-        """Returns as much of a checkpoint as evaluation needs."""
-        snapshot = self._snapshot(False, {})
-        parts = {name: snapshot.parts[name] for name in (format.VARIABLES, format.MODEL) if name in snapshot.parts}
-        return _copied(Checkpoint(snapshot.manifest, parts))
+        """Returns as much of a checkpoint as evaluation needs. The other workers take no part."""
+        graph = self._model.graph
+        parts = {format.VARIABLES: Part(graph.arrays())} | self._model_part()
+        return _copied(
+            Checkpoint(Manifest(graph.steps_done, sections={"run": dataclasses.asdict(self._history)}), parts)
+        )
+
+    def _model_part(self) -> dict[str, Part]:
+        state = self._model.state_dict()
+        return {format.MODEL: Part.of(state, f"state of {type(self._model).__name__}")} if state else {}
 
     def _snapshot(self, scheduled: bool, stopped_by: dict[str, str]) -> Checkpoint:
         history, graph, cursor = self._history, self._model.graph, self._step.input
@@ -81,8 +87,7 @@ class Saver:
         }
         for rank, state in enumerate(self._step.distribution.gather(own, "send their state for a checkpoint")):
             parts[rank_part(rank)] = Part.of(state, "state of the input and the monitors")
-        if model_state := self._model.state_dict():
-            parts[format.MODEL] = Part.of(model_state, f"state of {type(self._model).__name__}")
+        parts |= self._model_part()
         sections = {"run": dataclasses.asdict(history)}
         return Checkpoint(Manifest(graph.steps_done, dict(self._pins), scheduled, milestone, sections), parts)
 

@@ -55,7 +55,9 @@ def split(state: Any, owner: str = "state") -> tuple[Any, Arrays]:
             "A state_dict may hold numbers, text, bytes, None, NumPy arrays, and lists, tuples and dicts of those."
         )
 
-    return encode(state, ""), arrays
+    skeleton = encode(state, "")
+    del encode  # It refers to itself, and that cycle would keep the arrays alive until the next collection.
+    return skeleton, arrays
 
 
 def join(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> Any:
