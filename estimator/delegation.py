@@ -57,9 +57,9 @@ class Delegate:
     def evaluate(self, name: str | None) -> Results:
         from estimator.distribute import mailbox
 
-        config, weights, answer = self._config, self._weights(), None
+        config, answer = self._config, None
         if self._distribution.is_chief:
-            with self._on_show(weights) as checkpoint:
+            with self._on_show(weights := self._weights()) as checkpoint:
                 question, purpose = {"checkpoint": checkpoint, "name": name}, f"validate step {weights.manifest.step}"
                 answer = mailbox.ask(config.evaluation_master, question, purpose, config.cluster_timeout_secs)
         answer = self._distribution.broadcast(answer, "hear from the evaluator")

@@ -243,6 +243,9 @@ class Training:
         if self._distribution.num_replicas == 1:
             return saver.saved_step < step
         self._distribution.any(False, "commit the last checkpoint")
+        return self._is_out_of_sight(step)
+
+    def _is_out_of_sight(self, step: int) -> bool:
         latest = latest_checkpoint(self._model.model_dir)
         return self._distribution.any(latest is None or format.step_of(latest.name) != step)
 
@@ -262,6 +265,10 @@ class Training:
         noted = ended and ended["step"] == self._start and not ended["reason"].startswith(("interrupted", "failed"))
         if self._start and not noted:  # The run was cut short after its last save.
             self._note(ended={"step": self._start, "reason": reason})
+        if self._checkpoint and self._distribution.num_replicas > 1 and self._is_out_of_sight(self._start):
+            whole = resume.with_all_variables(self._checkpoint, self._distribution, self._graph.holds)
+            if not self._is_chief:
+                self._model._weights.unsaved = whole
         self._model.outcome = Outcome(self._start, 0, reason)
 
     def _end(self, step: int, reason: str) -> None:

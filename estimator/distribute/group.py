@@ -3,8 +3,8 @@
 import atexit
 import contextlib
 import datetime
+import logging
 import os
-import socket
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,14 +15,17 @@ import torch.distributed as dist
 
 from estimator.checkpoints import format
 from estimator.cluster import split_address
+from estimator.distribute.network import interface_towards
 from estimator.distribute.roll_call import RollCall
-from estimator.distribute.stores import host_store, is_loopback, reach_store
+from estimator.distribute.stores import host_store, reach_store
 from estimator.errors import ClusterError, ConfigError
 
 if TYPE_CHECKING:
     from estimator.run_config import RunConfig
 
 _UNUSED_TAG = 1
+
+_log = logging.getLogger(__name__)
 
 
 class Group:
@@ -51,12 +54,12 @@ class Group:
             raise ConfigError("torch.distributed is already set up. Leave init_process_group to the Estimator.")
         host, port = split_address(config.meeting_point)
         deadline = time.monotonic() + self._timeout
-        self._store = self._open_store(host, port)
+        self._store = self._open_store(host, port, deadline)
         self._roll_call = RollCall(self._store.clone(), self.tasks, self.rank)
         with self.together():
             self._wait_for_all(deadline)
-            if is_loopback(host):  # Otherwise gloo listens wherever the host's name leads.
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+            if interface := interface_towards(host, port):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             timeout = datetime.timedelta(seconds=self._timeout)
             with self.waiting("connect"):
                 dist.init_process_group(
@@ -145,13 +148,29 @@ class Group:
             dist.destroy_process_group()
         Group._current = self.workers = self._store = None
 
-    def _open_store(self, host: str, port: int) -> Any:
-        # Under torchrun the launcher hosts the store, and keeps it from one restart to the next.
-        if self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-            store = host_store(host, port, self._timeout)
-        else:
-            store = reach_store(host, port, self._timeout, str(self.tasks[0]))
-        return dist.PrefixStore(f"estimator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    def _open_store(self, host: str, port: int, deadline: float) -> Any:
+        """Returns a store that holds nothing of an earlier attempt, whose addresses and heartbeats would mislead."""
+        chief, joins = str(self.tasks[0]), f"joins/{self.rank}"
+        is_launchers = os.environ.get("MASTER_PORT") == str(port)  # Unless `master` names another.
+        if is_launchers and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It outlives every attempt.
+            prefix = f"estimator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+            store = dist.PrefixStore(prefix, reach_store(host, port, self._timeout, "the launcher"))
+            return dist.PrefixStore(str(store.add(joins, 1)), store)
+        if self.rank == 0:
+            return host_store(host, port, self._timeout)
+        reminder = time.monotonic() + 5
+        while True:
+            store = reach_store(host, port, self._timeout, chief)
+            with contextlib.suppress(RuntimeError):  # It has just closed.
+                if store.add(joins, 1) == 1:
+                    return store
+            problem = f"{chief} has met {self.tasks[self.rank]} before"
+            if time.monotonic() > deadline:
+                raise ClusterError(f"{problem}. Either two tasks have that index, or this one was restarted alone.")
+            if time.monotonic() > reminder:
+                reminder = time.monotonic() + 10
+                _log.warning("Waiting for a restart of all the tasks, since %s.", problem)
+            time.sleep(0.25)
 
     def _wait_for_all(self, deadline: float) -> None:
         with self._roll_call.waiting("join"):

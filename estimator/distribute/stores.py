@@ -1,8 +1,6 @@
 """torch's TCPStore, a table of keys and values that one task hosts and others reach over the network."""
 
-import contextlib
 import datetime
-import ipaddress
 import logging
 import socket
 import time
@@ -10,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from estimator.distribute.network import is_loopback
 from estimator.errors import ClusterError
 
 _log = logging.getLogger(__name__)
@@ -37,12 +36,6 @@ def reach_store(host: str, port: int, timeout: float, owner: str) -> Any:
         return dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=timeout))
     except RuntimeError as error:
         raise ClusterError(f"Cannot meet {owner} at {host}:{port}: {error}.") from error
-
-
-def is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    return False
 
 
 def _wait_for_port(host: str, port: int, timeout: float, owner: str) -> None:

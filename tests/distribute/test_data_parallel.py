@@ -125,6 +125,8 @@ def test_the_chief_decides_and_writes_for_all(tmp_path):
     assert chief[3:] == worker[3:]
     assert [path.name for path in list_checkpoints(tmp_path / "run" / "0")] == ["ckpt-00000003", "ckpt-00000005"]
     assert not (tmp_path / "run" / "1").exists()
+    rerun = results_of(run_cluster(tmp_path, with_roles, tmp_path / "run", worker=2))
+    assert [result[3:] for result in rerun] == [chief[3:]] * 2
 
 
 def poisoned(folder):

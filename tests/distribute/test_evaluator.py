@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 
-from estimator import LinearClassifier, RunConfig, list_checkpoints, optimizers
+from estimator import LinearClassifier, RunConfig, feature_column, list_checkpoints, optimizers
 from estimator.errors import ConfigError
 from estimator.summaries import read_curves
 from monitors import BaseMonitor, ValidationMonitor
@@ -153,3 +153,24 @@ def test_a_signal_lets_the_evaluator_finish_its_answer(tmp_path):
     assert endings["evaluator0"].status == 128 + signal.SIGTERM
     assert steps_in(run / "eval") == [5, 10]
     assert f"the evaluator did not open {address}" in endings["chief0"].log
+
+
+def with_tables(folder, address=""):
+    """Only the chief and the evaluator share a disk."""
+    config = RunConfig(tf_random_seed=3, evaluation_master=address, cluster_timeout_secs=30)
+    own = folder / (config.task_type if config.task_type in ("worker", "ps") else "shared")
+    words = {"word": np.arange(101) % 7}
+    model = LinearClassifier([feature_column.categorical_column_with_identity("word", 7)], own, config=config)
+    validator = ValidationMonitor(words, Y > 0, every_n_steps=4)
+    model.fit(words, Y > 0, batch_size=16, max_steps=8, monitors=[validator])
+    return [model.evaluate(words, Y > 0)["loss"], validator.best_value]
+
+
+def test_all_four_roles_end_with_the_weights_and_so_does_their_rerun(tmp_path):
+    loss, best = with_tables(tmp_path / "alone")
+
+    for _ in range(2):
+        jobs = {"chief": 1, "worker": 1, "ps": 1, "evaluator": 1}
+        results = results_of(run_cluster(tmp_path, with_tables, tmp_path / "run", *free_addresses(1), **jobs))
+        assert [result[0] for result in results] == pytest.approx([loss] * 4, rel=1e-5)
+        assert results[0][1] == pytest.approx(best, rel=1e-5)

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from estimator import RunConfig, latest_checkpoint
+from estimator.errors import ClusterError
 from monitors import ValidationMonitor
 from tests.distribute.clusters import results_of, run_cluster
 from tests.helpers import At, Crash, Noisy, make_rows
@@ -90,3 +91,13 @@ def test_another_number_of_workers_continues_and_says_so(tmp_path, caplog):
     assert "from 1 worker(s), and there are now 2" in endings["worker0"].log
     assert "from 2 worker(s), and there are now 1" in caplog.text
     assert latest_checkpoint(tmp_path / "run").name == "ckpt-00000040"
+
+
+def try_again(folder):
+    with pytest.raises((Crash, ClusterError)):
+        train(folder, "raise")
+    return train(folder)
+
+
+def test_a_script_may_catch_a_failure_and_fit_again(tmp_path, unbroken):
+    assert results_of(run_cluster(tmp_path, try_again, tmp_path / "run", worker=3)) == unbroken
