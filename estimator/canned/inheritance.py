@@ -108,7 +108,8 @@ def without_data(model: "CannedModel", source: Source) -> dict[str, Any]:
     scaling = {c.key: (np.zeros(c.width), np.ones(c.width)) for c in columns if isinstance(c, NumericColumn)}
     target: Mapping[str, Any]
     if isinstance(model._target, Classes):
-        count = next((source.tensors[name].shape[-1] for name in _OUTPUT_BIASES if name in source.tensors), 2)
+        biases = [source.tensors[name] for name in _OUTPUT_BIASES if name in source.tensors]
+        count = next((bias.shape[-1] for bias in biases if bias.shape), 2)
         target = {"keys": model._target.assumed_keys(old.classes if old and old.classes else range(max(2, count)))}
     else:
         target = _output_scaling(model, source, old) or {"offset": 0, "scale": 1}

@@ -193,6 +193,8 @@ class _FromTensorFlow(_Between):
         if f"{scope}/gamma" in self.source.tensors:
             names = (f"{scope}/{term}" for term in ("gamma", "beta", "moving_mean", "moving_variance"))
             gamma, beta, mean, variance = (self.read(self.source.require(name)) for name in names)
+            if not gamma.shape == beta.shape == mean.shape == variance.shape:
+                raise ConfigError(f"The tensors of {scope} in {self.source.path} differ in shape.")
             gain = gamma / np.sqrt(variance + _BATCH_NORM_EPSILON)
             self._rescaled[weights] = bias, gain, beta - gain * mean
             self.notes.append(f"  {scope} is folded into {weights} and {bias}, and takes no further part in training.")

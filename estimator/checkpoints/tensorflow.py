@@ -43,8 +43,8 @@ def find_prefix(path: Path) -> Path | None:
         return _named_in(path / "checkpoint")
     if path.name == "checkpoint" and storage.is_file(path):
         return _named_in(path)
-    if prefix := _last_in(path):
-        return prefix
+    if last := _last_in(path):
+        return last
     timestamps = sorted(filter(str.isdecimal, storage.names_in(path)), key=int, reverse=True)  # An exporter's folders.
     for saved_model in (path.parent if path.name == "saved_model.pb" else path, *(path / name for name in timestamps)):
         if _exists(prefix := saved_model / "variables" / "variables"):
