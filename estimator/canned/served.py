@@ -1,7 +1,7 @@
 """A `fit` with `ps` tasks: the workers train a graph whose tables lie on the servers, and the servers answer.
 
-A server learns all that it needs from the chief, so it reads neither the input nor the model_dir. Tables pass through
-the chief a block at a time, from their initial values or a checkpoint and to the next, which is an ordinary one.
+A server learns all that it needs from the chief, so it needs neither the input nor the model_dir. Tables pass through
+the chief a block at a time when a run starts, resumes or saves, and so its checkpoints are ordinary ones.
 """
 
 import dataclasses

@@ -55,9 +55,9 @@ def split(state: Any, owner: str = "state") -> tuple[Any, Arrays]:
             "A state_dict may hold numbers, text, bytes, None, NumPy arrays, and lists, tuples and dicts of those."
         )
 
-    skeleton = encode(state, "")
-    del encode  # It refers to itself, and that cycle would keep the arrays alive until the next collection.
-    return skeleton, arrays
+    skeleton, found = encode(state, ""), dict(arrays)
+    arrays.clear()  # `encode` refers to itself, and that cycle would keep them alive until the next collection.
+    return skeleton, found
 
 
 def join(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> Any:
