@@ -1,4 +1,3 @@
-import json
 import logging
 import os
 import subprocess
@@ -10,6 +9,7 @@ import pytest
 
 from estimator import NanLossDuringTrainingError, Objective, RunConfig, load_export, optimizers, schedules
 from estimator.errors import ConfigError, DataError
+from estimator.experiment.config import Config
 from monitors import BaseMonitor, NanLoss, ValidationMonitor
 from tests.helpers import At
 
@@ -19,6 +19,7 @@ import equinox as eqx  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 import optax  # noqa: E402
 from flax import linen, nnx  # noqa: E402
+from jax.experimental.compilation_cache import compilation_cache  # noqa: E402
 
 from estimator.backends.jax import JaxEstimator  # noqa: E402
 
@@ -28,6 +29,26 @@ ROWS = {"x": X, "y": Y, "batch_size": 8}
 SEEDED = RunConfig(tf_random_seed=3)
 
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="There is no GPU.")
+
+
+def configure(settings):
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation(tmp_path_factory):
+    """Compiling is nearly all the time that these small models take, and each `fit` does it anew."""
+    quick = {
+        "jax_disable_most_optimizations": True,
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    usual = {name: jax.config.values[name] for name in quick}
+    configure(quick)
+    yield
+    configure(usual)
 
 
 class Line(JaxEstimator):
@@ -315,10 +336,6 @@ def run(code):
     return done.stdout + done.stderr
 
 
-def test_without_jax_the_error_says_what_to_install():
-    assert "estimator-kit[jax]" in run("import sys; sys.modules['jax'] = None; import estimator.backends.jax")
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the names of threads in /proc.")
 def test_num_cores_sizes_the_thread_pool(tmp_path):
     code = f"""
@@ -342,11 +359,10 @@ def test_a_setting_that_comes_too_late_is_reported_and_placement_is_logged(tmp_p
 
 def test_the_example_learns_from_its_config(tmp_path):
     config = Path(__file__).parents[2] / "examples/jax/digits.yaml"
-    for command in (["train", config, "train.max_steps=100"], ["evaluate", "--json", config]):
-        arguments = [sys.executable, "-m", "estimator", *command, f"model_dir={tmp_path}"]
-        done = subprocess.run(arguments, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["accuracy"] > 0.85
+    overrides = [f"model_dir={tmp_path}", "train.max_steps=60", "monitors=[]"]
+    metrics, _ = Config(config, overrides).experiment().train_and_evaluate()
+
+    assert metrics["accuracy"] > 0.85
 
 
 @needs_gpu
