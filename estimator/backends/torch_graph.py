@@ -216,6 +216,11 @@ def _hash(*key: object) -> int:
 
 
 def _convert(part: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    if type(part) is torch.Tensor:  # The usual leaf, which on a CPU is usually as it should be.
+        ready = part.device == device and (part.dtype is dtype or part.dtype is torch.int64)
+        return part if ready else to_device(part, device, dtype)
+    if type(part) is dict:
+        return explicit({name: _convert(value, device, dtype) for name, value in part.items()})
     return explicit(map_leaves(functools.partial(to_device, device=device, dtype=dtype), part))
 
 

@@ -14,6 +14,7 @@ from estimator.context import Context, Objective, as_objective
 from estimator.data import count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
+from estimator.estimator import Estimator
 from estimator.feed import Batch
 from estimator.gradients import agree_on_culprit, first_non_finite
 from estimator.steps import StandardInputStep
@@ -39,10 +40,12 @@ class TorchStep(StandardInputStep):
         self.updater = updater
         self._module, self._objective = self.graph.variables, objective
         self._accumulate_steps, self._trained_on = accumulate_steps, trained_on
+        self._transforms = getattr(self._feed.transform, "__func__", None) is not Estimator.transform
 
     def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
         guarded = GUARD in requests
-        self.graph.reseed("transform", self.graph.steps_done, self.distribution.rank)
+        if self._transforms:
+            self.graph.reseed("transform", self.graph.steps_done, self.distribution.rank)
         batches = self.next_batches(self._accumulate_steps)
         roll_back = self._remember_state() if guarded else None
         loss, logged = self._renew_gradients(batches)
@@ -100,8 +103,12 @@ class TorchStep(StandardInputStep):
         graph = self.graph
         features, labels = graph.place(batch)
         context = graph.context(training=True, rank=self.distribution.rank, piece=piece)
-        with batch_faults.explained(features, self._trained_on, lacks_labels=labels is None), graph.autocast():
-            objective = as_objective(self._objective(self._module, features, labels, context))
+        try:
+            with graph.autocast():
+                objective = as_objective(self._objective(self._module, features, labels, context))
+        except Exception:  # Entered only now, so that a step that works pays nothing for it.
+            with batch_faults.explained(features, self._trained_on, lacks_labels=labels is None):
+                raise
         if not isinstance(objective.loss, torch.Tensor) or objective.loss.ndim:
             found = getattr(objective.loss, "shape", type(objective.loss).__name__)
             raise ConfigError(f"objective must give the batch's mean loss as a scalar tensor, not {found}.")

@@ -74,6 +74,9 @@ class Outputs(Mapping[str, Any]):
             self._copied.synchronize()
         return to_host(value) if value.ndim else value.item()
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._values else default  # Spares every step a KeyError.
+
     def __contains__(self, name: object) -> bool:
         return name in self._values
 

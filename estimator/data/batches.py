@@ -59,6 +59,8 @@ def ragged_indices(lengths: np.ndarray) -> np.ndarray:
 
 def count_rows(features: Any) -> int:
     """Returns the number of examples in a batch's features: the length of the first one that has a length."""
+    if isinstance(features, dict) and (shape := getattr(next(iter(features.values()), None), "shape", None)):
+        return shape[0]  # The usual case, which every step meets.
     for leaf in leaves(features):
         if getattr(leaf, "ndim", 1) and hasattr(leaf, "__len__") and not isinstance(leaf, str | bytes):
             return len(leaf)
