@@ -73,7 +73,8 @@ class RollCall:
         if failure:
             return failure
         if silent := self._silent():
-            return f"{self.names(silent)} has died or is cut off from {self._tasks[self._rank]}."
+            fate = "has died or is" if len(silent) == 1 else "have died or are"
+            return f"{self.names(silent)} {fate} cut off from {self._tasks[self._rank]}."
         return f"{self.names(self._awaited(peers)) or 'Another task'} is alive, but did not {purpose} in time."
 
     def stop(self, failure: str | None = None) -> None:
