@@ -18,6 +18,13 @@ from estimator.experiment import record_inputs
 from estimator.experiment.document import Node, suggest
 
 _REFERENCE = re.compile(r"(?P<source>.+\.py|(.*/)?[\w.]+):(?P<name>[^\W\d]\w*)")
+_PACKAGES = {
+    "torch": "'estimator-kit[torch]'",
+    "jax": "'estimator-kit[jax]'",
+    "optax": "'estimator-kit[jax]'",
+    "flax": "'estimator-kit[jax]' flax",
+    "transformers": "'estimator-kit[torch]' transformers",
+}
 
 
 def _classes(*modules: ModuleType) -> dict[str, Any]:
@@ -52,7 +59,7 @@ def look_up(node: Node, table: dict[str, Any]) -> Any:
             sys.path.append(folder)
         module = _import_file(file) if file else importlib.import_module(_place(node).name)
     except Exception as error:
-        raise node.error(f"Importing {source} failed: {describe_failure(error)}") from error
+        raise node.error(f"Importing {source} failed: {describe_failure(error)}{_cure(error)}") from error
     if not callable(found := getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise node.error(f"{source} has no class or function {name!r}. {suggest(name, defined or dir(module))}")
@@ -82,6 +89,12 @@ def describe_failure(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     is_placed = isinstance(error, SyntaxError) or frame.filename.startswith("<")
     return f"{type(error).__name__}: {error}" + ("" if is_placed else f" ({frame.filename}, line {frame.lineno})")
+
+
+def _cure(error: Exception) -> str:
+    """A model's file imports its framework before our back end, which would have said this."""
+    needed = _PACKAGES.get(str(error.name)) if isinstance(error, ModuleNotFoundError) else None
+    return f". Install it with: pip install {needed}" if needed else ""
 
 
 def _import_file(file: Path) -> ModuleType:

@@ -9,10 +9,13 @@ import pytest
 
 from estimator import NanLossDuringTrainingError, latest_checkpoint, load_export
 from estimator.crashtest import crash_test
+from estimator.errors import ConfigError
+from estimator.experiment.config import Config
 from monitors import NanLoss, ValidationMonitor
 from tests.backends.twins import BACK_ENDS, X, Y, on_numpy
 from tests.helpers import Losses
 
+ROOT = Path(__file__).parents[2]
 FEATURES = {"x": X, "weight": np.arange(len(X), dtype=np.float32)}
 ROUNDING = {"rtol": 1e-4, "atol": 1e-5}
 
@@ -81,7 +84,7 @@ def test_a_bad_batch_is_named_and_never_saved_or_else_skipped(tmp_path, twin):
 
 
 def test_a_run_with_dropout_and_batch_norm_passes_the_crash_test(tmp_path, name, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[2])
+    monkeypatch.chdir(ROOT)
     command = [sys.executable, "-m", "tests.backends.twins", name, "{model_dir}"]
     env = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
@@ -102,3 +105,10 @@ def test_without_the_extra_the_error_says_what_to_install(monkeypatch, extra, mi
 
     with pytest.raises(ImportError, match=rf"needs {missing}: pip install 'estimator-kit\[{extra}\]'"):
         importlib.import_module(f"estimator.backends.{extra}")
+
+
+def test_without_the_extra_an_example_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+
+    with pytest.raises(ConfigError, match=r"pip install 'estimator-kit\[torch\]'"):
+        Config(ROOT / "examples/torch/fashion_cnn.yaml")
