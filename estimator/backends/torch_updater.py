@@ -18,6 +18,7 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from estimator import schedules
 from estimator.backends.torch_tensors import map_leaves, to_array, to_host, to_tensor
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
@@ -196,7 +197,7 @@ class Updater:
                 if isinstance(value, torch.Tensor) and loaded[key].dtype != value.dtype:
                     loaded[key] = value.to(loaded[key].device)
 
-    def _load_groups(self, settings: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+    def _load_groups(self, settings: list[Any], groups: list[Any]) -> None:
         """Some optimizers keep state among their options. That comes back, unless the user has edited the option."""
         if len(groups) != len(self._settings):
             return
@@ -232,7 +233,8 @@ class Updater:
 
 
 def _made(given: Any, argument: Any, name: str, kind: type, example: str) -> Any:
-    made = given if isinstance(given, kind) or not callable(given) else given(argument)
+    is_factory = callable(given) and not isinstance(given, kind) and type(given).__module__ != schedules.__name__
+    made = given(argument) if is_factory else given
     if not isinstance(made, kind):
         raise ConfigError(
             f"{name} must be a torch {kind.__name__} or a function that makes one, such as "

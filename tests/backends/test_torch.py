@@ -9,6 +9,7 @@ import pytest
 
 from estimator import NanLossDuringTrainingError, Objective, RunConfig, latest_checkpoint, list_checkpoints, load_export
 from estimator.errors import ConfigError, DataError
+from estimator.schedules import Cosine
 from monitors import BaseMonitor, NanLoss, ValidationMonitor
 from tests.helpers import At, Crash, Losses, crash_at, make_rows, weights_of
 
@@ -427,6 +428,7 @@ def test_a_compiled_model_is_compiled_once_and_keeps_its_names(tmp_path):
         ({"optimizer": "Adam"}, "must be a torch Optimizer"),
         ({"optimizer": SGD(line().parameters())}, "not in the module"),
         ({"scheduler": lr_scheduler.StepLR(SGD(line().parameters()), 1)}, "another optimizer"),
+        ({"scheduler": Cosine(0.1, 10)}, "must be a torch LRScheduler"),
         ({"device": "cuda:99"}, "no device 'cuda:99'"),
         ({"autocast": "half"}, "autocast must be"),
     ],
