@@ -149,7 +149,7 @@ class Summaries:
         except OSError as error:
             raise CheckpointError(
                 f"Cannot write TensorBoard summaries to {self._model_dir}: {error}. "
-                "Check the folder's permissions and free space, then run the same command again."
+                "Remove the cause and run the same command again."
             ) from error
 
 

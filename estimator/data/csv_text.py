@@ -112,7 +112,8 @@ class CsvFile:
             return "skip"
 
         places = [str(place) for place in range(len(self.header))]
-        with self._bytes() as stream:
+        # Not a Python file: pyarrow reads ahead in a thread, which must not need Python while the process exits.
+        with storage.local_name(self.path) as name, self._bytes(name) as stream:
             reader = pyarrow.csv.open_csv(
                 stream,
                 pyarrow.csv.ReadOptions(
@@ -170,9 +171,7 @@ class CsvFile:
                 yield self.lines_before + start + 1, cells
                 start = reader.line_num
 
-    def _bytes(self) -> Any:
-        # Given a name, pyarrow would know the compression by its extension; given a file, it must be told.
-        source = self.path.open("rb") if storage.is_url(self.path) else str(self.path)
+    def _bytes(self, source: Any) -> Any:
         return pa.input_stream(source, _COMPRESSIONS.get(self.path.suffix))
 
     @contextlib.contextmanager
@@ -183,7 +182,11 @@ class CsvFile:
                     raise DataError(f"{self.path}, line {number + 1}: {_TOO_LONG}")
                 yield line if number else line.removeprefix("\ufeff")
 
-        with self._explained(), io.TextIOWrapper(self._bytes(), self._encoding, newline="") as text:
+        with (
+            self._explained(),
+            self.path.open("rb") as file,
+            io.TextIOWrapper(self._bytes(file), self._encoding, newline="") as text,
+        ):
             yield lines(text)
 
     @contextlib.contextmanager

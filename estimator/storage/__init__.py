@@ -153,6 +153,18 @@ def view(path: Path, needed: Callable[[IO[bytes]], bytes] | None = None) -> memo
             return _mapped(copy)
 
 
+@contextlib.contextmanager
+def local_name(path: Path) -> Iterator[str]:
+    """Yields a name by which a library can open the file, once. That of a URL is of a copy, which no kill leaves."""
+    if not isinstance(path, Url):
+        yield str(path)
+        return
+    with path.open("rb") as file, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy, _DOWNLOAD_BYTES)
+        copy.seek(0)
+        yield f"/dev/fd/{copy.fileno()}"
+
+
 def _mapped(file: IO[bytes]) -> memoryview:
     if os.fstat(file.fileno()).st_size == 0:
         return memoryview(b"")

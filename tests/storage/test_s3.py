@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from estimator.crashtest import crash_test
 from estimator.errors import CheckpointError, DataError, EstimatorError
 from monitors import ValidationMonitor
 from tests.checkpoints.runs import X, Y, names_in, train
-from tests.helpers import At, Noisy, weights_of
+from tests.helpers import At, Crash, Noisy, crash_at, weights_of
 
 ROOT = Path(__file__).parents[2]
 ROWS = "a,b,y\n" + "".join(f"{i / 40},{'uv'[i % 2]},{i % 7 / 2}\n" for i in range(40))
@@ -57,6 +58,17 @@ def test_a_damaged_checkpoint_is_set_aside_and_a_second_trainer_is_refused(s3, b
     assert weights_of(train(bucket, 20)) == expected
     assert describe(bucket)["set_aside"] == ["damaged-ckpt-00000020"]
     assert s3.cat_file(f"{bucket}/damaged-ckpt-00000020/variables.safetensors") == b"spoilt"
+
+
+def test_tensorboard_reads_one_rising_curve_from_a_bucket_after_a_rerun(bucket, monkeypatch):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    gfile = pytest.importorskip("tensorboard.compat.tensorflow_stub.io.gfile")
+    monkeypatch.setattr(gfile.get_filesystem(bucket), "_s3_endpoint", os.environ["AWS_ENDPOINT_URL"])  # Read on import.
+    with pytest.raises(Crash):
+        train(run := f"{bucket}/run", 16, crash_at(14))
+    train(run, 16)
+
+    assert [point.step for point in reader.EventAccumulator(run).Reload().Scalars("loss")] == [*range(1, 16, 2)]
 
 
 def test_a_missing_bucket_is_named_and_not_created(s3):
