@@ -1,4 +1,5 @@
-# Clothes, 28x28 pixels each. The input function in configs/fashion_mnist.py says how to get the data.
+# Clothes, 28x28 pixels each. It reaches about 92% on the test set in a few minutes on one core.
+# The input function in configs/fashion_mnist.py says how to get the data.
 model_dir: ../../runs/fashion_cnn
 
 run_config: {tf_random_seed: 7, num_cores: 1, save_checkpoints_steps: 500, keep_checkpoint_max: 3}
