@@ -193,7 +193,7 @@ class Training:
         # Replaying a foreign input that we saw run out would only confirm that, and might use up a one-shot one.
         if step.input.identity or not before or (before.step, before.reason) != (self._start, loop.USED_UP):
             step.input.load_state_dict(self._saved["input"])
-            if resume.has_input(step):
+            if self._distribution.any(resume.has_input(step), "find its place in the input"):
                 return True
             if not before:
                 return False

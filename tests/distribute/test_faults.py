@@ -20,7 +20,6 @@ def crash():
 FAULTS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "terminate": lambda: os.kill(os.getpid(), signal.SIGTERM),
-    "stall": lambda: time.sleep(11),
     "raise": crash,
 }
 
@@ -67,11 +66,23 @@ def test_one_workers_error_reaches_the_others(tmp_path):
     assert "failed: Crash: out of biscuits" in chief.log
 
 
-def test_a_slow_worker_is_waited_for_aloud_and_then_named(tmp_path):
-    chief = run_cluster(tmp_path, train, tmp_path / "run", "stall", 1, 6, worker=2)["worker0"]
+def read_slowly(folder, max_steps, pause):
+    config = RunConfig(cluster_timeout_secs=6)
+
+    def batches():  # A generator resumes by replay.
+        for row in range(100):
+            time.sleep(pause if (row, config.task_id) == (3, 1) else 0)
+            yield X[row : row + 2], Y[row : row + 2]
+
+    Noisy(folder, config).fit(input_fn=batches, max_steps=max_steps)
+
+
+def test_a_worker_that_is_slow_to_resume_is_waited_for_aloud_and_then_named(tmp_path):
+    results_of(run_cluster(tmp_path, read_slowly, tmp_path / "run", 5, 0, worker=2))
+    chief = run_cluster(tmp_path, read_slowly, tmp_path / "run", 9, 10, worker=2)["worker0"]
 
     assert "Waiting for worker 1 (127.0.0.1:" in chief.log
-    assert "is alive, but did not finish with the step's monitors in time" in chief.log
+    assert "is alive, but did not find its place in the input in time" in chief.log
 
 
 @pytest.mark.parametrize(("absent", "message"), [("worker1", "did not join within"), ("worker0", "did not open")])
