@@ -1,6 +1,12 @@
 """An Estimator-style training framework in which running the same command again is always safe."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if (_monitors := find_spec("monitors")) and _monitors.submodule_search_locations is None:
+    raise ImportError(f"{_monitors.origin} hides the package `monitors`, which is part of estimator. Rename that file.")
 
 from estimator import feature_column, metrics, optimizers, schedules
 from estimator.canned import (
@@ -107,8 +113,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "SKCompat":
         raise AttributeError(f"module 'estimator' has no attribute {name!r}")
-    try:
-        from estimator.sklearn import SKCompat
-    except ImportError as error:
-        raise ImportError("SKCompat needs scikit-learn 1.6 or later: pip install 'estimator-kit[sklearn]'") from error
+    from estimator.sklearn import SKCompat
+
     return SKCompat

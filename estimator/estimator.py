@@ -101,6 +101,10 @@ class Estimator:
 
     vars(__new__)["__wrapped__"] = __init__  # Keeps the class's signature that of __init__.
 
+    def __repr__(self) -> str:
+        where = f" in {self.model_dir}" if "model_dir" in vars(self) else ""  # A debugger may ask before __init__.
+        return f"<{type(self).__name__}{where}>"
+
     # The mathematics.
 
     def build(self, features: Any, context: Context) -> Any:
@@ -220,6 +224,8 @@ class Estimator:
         self._check_servers()
         passes = num_epochs if input_fn is not None and num_epochs else 1
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
+        if input_fn is None and not monitors and steps is max_steps is num_epochs is None:
+            _log.warning("fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted.")
 
         def train() -> None:
             if self._is_temporary:

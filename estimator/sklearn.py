@@ -9,12 +9,6 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.metrics import accuracy_score, r2_score
-from sklearn.utils import ClassifierTags, RegressorTags, Tags, check_array, check_consistent_length, check_random_state
-from sklearn.utils.metaestimators import available_if
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from estimator import export, storage
 from estimator.canned.model import Classifier, Regressor
@@ -23,6 +17,23 @@ from estimator.estimator import Estimator
 from estimator.run_config import RunConfig
 from estimator.serving import Export
 from monitors import BaseMonitor
+
+try:
+    from sklearn.base import BaseEstimator
+    from sklearn.metrics import accuracy_score, r2_score
+    from sklearn.utils import (
+        ClassifierTags,
+        RegressorTags,
+        Tags,
+        check_array,
+        check_consistent_length,
+        check_random_state,
+    )
+    from sklearn.utils.metaestimators import available_if
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+except ImportError as error:
+    raise ImportError("SKCompat needs scikit-learn 1.6 or later: pip install 'estimator-kit[sklearn]'") from error
 
 __all__ = ["SKCompat"]
 

@@ -248,6 +248,29 @@ def test_importing_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+def test_a_file_that_hides_the_monitors_package_is_named(tmp_path):
+    (tmp_path / "monitors.py").write_text("from monitors import EveryN")
+
+    result = subprocess.run([sys.executable, "-c", "import estimator"], cwd=tmp_path, capture_output=True, text=True)
+
+    assert "monitors.py hides the package `monitors`" in result.stderr
+
+
+def test_a_fit_that_nothing_can_end_says_so(tmp_path, caplog):
+    class Impatient(LeastSquares):
+        def build(self, features, context):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Impatient(tmp_path).fit(X, Y)
+
+    assert "trains until it is interrupted" in caplog.text
+
+
+def test_a_model_prints_as_its_class_and_folder(tmp_path):
+    assert repr(LeastSquares(tmp_path)) == f"<LeastSquares in {tmp_path}>"
+
+
 def test_num_cores_does_not_search_the_libraries_for_each_batch(tmp_path, monkeypatch):
     model = LeastSquares(tmp_path, RunConfig(num_cores=1)).fit(X, Y, steps=1)
     searches, search = [], threadpoolctl.ThreadpoolController.__init__

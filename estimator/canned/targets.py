@@ -108,6 +108,7 @@ class Classes(Target):
                 raise ConfigError(f"n_classes is {n_classes}, but label_keys lists {len(keys)}. Leave n_classes out.")
         self._n_classes, self._label_keys = n_classes, keys
         self._seen: set[Any] = set()
+        self._rows = 0
         self.keys: list[Any] = []
 
     def encode(self, labels: Any) -> np.ndarray:
@@ -121,10 +122,12 @@ class Classes(Target):
         return np.array(self.keys)[ids]
 
     def reset(self) -> None:
-        self._seen = set()
+        self._seen, self._rows = set(), 0
 
     def observe(self, labels: Any) -> None:
-        self._seen.update(map(_as_key, set(_one_each(labels))))
+        values = _one_each(labels)
+        self._seen.update(map(_as_key, set(values)))
+        self._rows += len(values)
 
     def settle(self, *, rescale: bool) -> None:
         self._adopt(self._label_keys or self._infer_keys())
@@ -167,6 +170,13 @@ class Classes(Target):
             raise DataError(
                 f"Every training label is {listed(keys)}, and a classifier needs two classes. "
                 "If others come later, give n_classes or label_keys."
+            )
+        if not count and isinstance(keys[0], int) and len(keys) > max(20, self._rows / 2):
+            _log.warning(
+                "The %d labels have %d different values, and each becomes a class. To predict a quantity, use a "
+                "regressor, such as DNNRegressor.",
+                self._rows,
+                len(keys),
             )
         return keys
 

@@ -10,6 +10,7 @@ import textwrap
 import traceback
 from collections.abc import Iterator, Sequence
 
+from estimator import __version__
 from estimator.cli import evaluate, export, init, inspect, predict, sweep, train
 from estimator.cli._common import BAD_INPUT, DIVERGED, FAILED
 from estimator.errors import ClusterError, ConfigError, DataError, EstimatorError, Interrupted, NotFittedError
@@ -51,15 +52,23 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="estimator", description="Train, evaluate and use models described in YAML.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parser = argparse.ArgumentParser(
+        prog="estimator",
+        description="Train, evaluate and use models described in YAML.",
+        epilog="To begin, run: estimator init my-experiment",
+    )
+    parser.add_argument("--version", action="version", version=f"estimator {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     # argparse leaves over the overrides that follow an option, as in `evaluate CONFIG --json eval.steps=5`.
     arguments, rest = parser.parse_known_args(argv)
+    if arguments.command is None:
+        parser.exit(BAD_INPUT, parser.format_help())
     if rest:
         if "overrides" not in arguments or any(word.startswith("-") for word in rest):
-            commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(rest)}")
+            hint = ". A change to the config is written like train.max_steps=500." if "overrides" in arguments else ""
+            commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(rest)}{hint}")
         arguments.overrides = [*arguments.overrides, *rest]
     return arguments
 

@@ -5,7 +5,9 @@ import json
 import math
 import os
 import shlex
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +22,13 @@ OK, FAILED, BAD_INPUT, DIVERGED = range(4)
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="the experiment's YAML file")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="dotted.key=value", help="changes to the config")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="dotted.key=value",
+        help="changes to the config, such as train.max_steps=500",
+    )
 
 
 def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +54,13 @@ def shown(path: PathArg) -> str:
 
 def command(*words: str) -> str:
     return shlex.join(words)
+
+
+def tensorboard_rows(title: str, folder: PathArg) -> list[tuple[str, str]]:
+    rows = [(title, command("tensorboard", "--logdir", shown(folder)))]
+    if not (find_spec("tensorboard") or shutil.which("tensorboard")):
+        rows.append(("", f"(after {command('pip', 'install', 'estimator-kit[tensorboard]')})"))
+    return rows
 
 
 def metric_rows(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """Show a run: why it ended, its checkpoints and its variables."""
 
 import argparse
+import os
 from typing import Any
 
 from estimator.checkpoints import describe
@@ -9,13 +10,18 @@ from estimator.cli._common import print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model_dir", metavar="MODEL_DIR", help="a run or a checkpoint, ours or TensorFlow's")
+    parser.add_argument(
+        "model_dir", metavar="MODEL_DIR|CONFIG", help="a run or a checkpoint, ours or TensorFlow's, or a run's config"
+    )
     parser.add_argument("--verify", action="store_true", help="check every byte against its checksum")
     parser.add_argument("--json", action="store_true", help="print the run as one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    account = describe(arguments.model_dir, verify=arguments.verify)
+    model_dir = arguments.model_dir
+    if model_dir.endswith((".yaml", ".yml")) and os.path.isfile(model_dir):
+        model_dir = _common.load_config(argparse.Namespace(config=model_dir, overrides=[])).model_dir
+    account = describe(model_dir, verify=arguments.verify)
     if arguments.json:
         print(_common.to_json(account))
     else:
@@ -34,10 +40,11 @@ def _print(account: dict[str, Any], *, verified: bool) -> None:
     print_table(rows)
 
     sound = [entry for entry in account["checkpoints"] if not entry["problem"]]
+    given_alone = os.path.basename(account["model_dir"]) in (entry["name"] for entry in sound)
     rows_of_checkpoints: list[tuple[str, ...]] = []
     for entry in account["checkpoints"]:
         notes = [name for name, step in account["pins"].items() if step == entry["step"]]
-        notes += ["latest"] if entry in sound[-1:] else []
+        notes += ["latest"] if entry in sound[-1:] and not given_alone else []
         notes += [f"DAMAGED: {entry['problem']}"] if entry["problem"] else ["verified"] if verified else []
         at = "" if entry["step"] is None else f"step {entry['step']}"
         rows_of_checkpoints.append((entry["name"], at, _size(entry["bytes"]), ", ".join(notes)))

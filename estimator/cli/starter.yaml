@@ -8,9 +8,8 @@ run_config:
   keep_checkpoint_max: 3
 
 estimator:
-  type: DNNClassifier  # Or your own, from a file beside this one: models.py:MyEstimator
+  type: DNNClassifier  # DNNRegressor predicts a number. Your own, beside this file, is models.py:MyEstimator
   hidden_units: [32, 32]
-  n_classes: 3
   optimizer: {type: Adam, learning_rate: 1e-2}
 
 train:

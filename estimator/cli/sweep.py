@@ -4,7 +4,7 @@ import argparse
 import logging
 
 from estimator.cli import _common
-from estimator.cli._common import command, print_table, shown
+from estimator.cli._common import print_table, shown, tensorboard_rows
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     print_table(table)
     print()
     rows = [("Best", shown(report.best_config))] if report.best_config else []
-    print_table([*rows, ("HParams", command("tensorboard", "--logdir", shown(definition.folder)))])
+    print_table(rows + tensorboard_rows("HParams", definition.folder))
 
     if any(trial.state == "failed" and trial.values in definition.space for trial in report.trials):
         _log.warning("Some trials failed. Running the same command again gives them another try.")

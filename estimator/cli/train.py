@@ -5,12 +5,14 @@ import sys
 
 from estimator.checkpoints import latest_checkpoint, pinned_checkpoints
 from estimator.cli import _common
-from estimator.cli._common import command, metric_rows, print_table, shown
+from estimator.cli._common import metric_rows, print_table, shown, tensorboard_rows
 from estimator.cluster import Cluster, read_tf_config
 from estimator.distribute import launcher
 from estimator.errors import ConfigError
 from estimator.estimator import check_counts
 from estimator.experiment.experiment import best_pin
+
+_SCORES_ON_A_LINE = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
         rows.append(("Latest", shown(latest)))
     if metrics:
         weights = f"{best if best and model.config.is_chief else 'latest'} weights, step {metrics['global_step']}"
-        rows.append(("Evaluation", f"{', '.join(map(' '.join, metric_rows(metrics)))} ({weights})"))
+        scores = list(map(" ".join, metric_rows(metrics)))
+        if len(scores) <= _SCORES_ON_A_LINE:
+            rows.append(("Evaluation", f"{', '.join(scores)} ({weights})"))
+        else:
+            rows += [("Evaluation", weights), *(("", score) for score in scores)]
     rows += [("Export", shown(path)) for path in exports]
-    rows.append(("Curves", command("tensorboard", "--logdir", shown(model_dir))))
+    rows += tensorboard_rows("Curves", model_dir)
     _common.print_confusion(metrics)
     print_table(rows)
     return status

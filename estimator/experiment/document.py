@@ -5,6 +5,7 @@ Scalars stay text here. Whether `12e3` is a number or a name is for the argument
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,9 @@ def read(source: storage.PathArg) -> Node:
     if storage.is_url(source):
         raise ConfigError(f"A config must be a local file, and {storage.resolve(source)} is a URL. Download it first.")
     path = Path(source)
+    if os.path.isdir(path):
+        guess = f" Did you mean {' or '.join(found)}?" if (found := sorted(map(str, path.glob("*.y*ml")))) else ""
+        raise ConfigError(f"{path} is a folder, and a config is a YAML file.{guess}")
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from estimator import latest_checkpoint
+from estimator import __version__, latest_checkpoint, list_checkpoints
 from estimator.cli import main
 from tests.helpers import files_in
 
@@ -70,6 +70,46 @@ def test_the_demo_stops_early_and_reaches_96_percent(run):
     assert f"best weights, step {metrics['global_step']}" in trained.out
     assert shlex.split(trained.out.splitlines()[-1])[1:] == ["tensorboard", "--logdir", "my digits"]
     assert "\x1b" not in trained.out + trained.err
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "text"),
+    [
+        ([], 2, "To begin, run: estimator init"),
+        (["--version"], 0, f"estimator {__version__}"),
+        (["train", "experiment.yaml", "--max_steps", "5"], 2, "written like train.max_steps=500"),
+    ],
+)
+def test_first_guesses_get_a_useful_answer(capsys, words, status, text):
+    with pytest.raises(SystemExit) as exit:
+        main(words)
+
+    assert exit.value.code == status
+    assert text in "".join(capsys.readouterr())
+
+
+def test_the_starter_takes_other_classes_and_prints_their_many_metrics_in_short_lines(run):
+    for name in ("train.csv", "validation.csv", "test.csv"):
+        Path(name).write_text("x,arm\n" + "".join(f"{x},{'left' if x < 20 else 'right'}\n" for x in range(40)))
+
+    result = run(*TRAIN)
+
+    assert (result.status, "auc_precision_recall" in result.out) == (0, True)
+    assert max(map(len, result.out.splitlines())) <= 80
+
+
+def test_a_classifier_that_is_given_a_quantity_points_to_a_regressor(run):
+    Path("train.csv").write_text("x,y,arm\n" + "".join(f"{x},{x},{1000 * x}\n" for x in range(40)))
+
+    assert "DNNRegressor" in run("train", "experiment.yaml", "train.max_steps=1").err
+
+
+def test_the_tensorboard_command_comes_with_what_to_install_if_that_is_missing(run, monkeypatch):
+    with_it = run(*TRAIN)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    monkeypatch.setenv("PATH", "")
+
+    assert run(*TRAIN).out.removeprefix(with_it.out).strip() == "(after pip install 'estimator-kit[tensorboard]')"
 
 
 def test_init_overwrites_nothing(run):
@@ -144,6 +184,7 @@ def test_a_resolved_config_that_we_did_not_write_is_kept(run):
     ("words", "status", "message"),
     [
         (("train", "gone.yaml"), 2, "gone.yaml"),
+        (("train", "."), 2, "is a folder, and a config is a YAML file. Did you mean experiment.yaml?"),
         ((*TRAIN, "train.input.label=amr"), 2, "arm"),
         ((*TRAIN, "monitors.0.early_stopping_metric=acuracy"), 2, "gives: loss, accuracy"),
         ((*TRAIN, "estimator.optimizer={type: SGD, learning_rate: 1e30}"), 3, "step"),
@@ -207,6 +248,13 @@ def test_inspect_shows_the_run_and_verify_finds_a_flipped_bit(run):
     assert all(part in shown.out for part in ("at step 200", "best", "latest", "verified", "kB", "dnn/logits/weights"))
     assert (shown.status, run("inspect", "run").status, verified.status) == (0, 0, 1)
     assert "checksum" in json.loads(verified.out)["checkpoints"][-1]["problem"]
+
+
+def test_inspect_takes_a_config_or_one_checkpoint(run):
+    run(*TRAIN, "run_config.save_checkpoints_steps=100")
+
+    assert run("inspect", "experiment.yaml") == run("inspect", "run")
+    assert "latest" not in run("inspect", str(list_checkpoints("run")[0])).out
 
 
 def test_a_setting_that_a_monitor_refuses_in_mid_run_is_bad_input(run):
