@@ -229,6 +229,10 @@ class Training:
                 self._end(session.global_step, reason)
             if session.agreed_signum:  # Another worker received it.
                 signals.raise_for(session.agreed_signum)
+        except KeyboardInterrupt as interrupt:  # In a notebook, its text is all that the user sees.
+            if 0 < saver.saved_step == session.global_step and not (self._writer.busy or self._writer.failed):
+                interrupt.args = (f"Step {saver.saved_step} is saved. Call fit again to continue.",)
+            raise
         except Exception as error:
             kind = "diverged" if isinstance(error, NanLossDuringTrainingError) else "failed"
             with contextlib.suppress(CheckpointError):  # The first error is the one to report.
@@ -260,7 +264,10 @@ class Training:
             cure = "change or remove the monitor that stopped it"
         elif reason == loop.USED_UP:
             cure = "raise num_epochs"
-        self._announce(f"Nothing to train at step {self._start} ({reason}). To go on, {cure}.")
+        self._announce(
+            f"Nothing to train at step {self._start} ({reason}). To go on, {cure}. "
+            "To start afresh, use another model_dir."
+        )
         ended = self._record.read().get("ended")
         noted = ended and ended["step"] == self._start and not ended["reason"].startswith(("interrupted", "failed"))
         if self._start and not noted:  # The run was cut short after its last save.

@@ -55,3 +55,9 @@ def test_relative_links_resolve(page):
     links = re.findall(r"\]\(([^)\s]+)", re.sub(r"`[^`\n]*`", "", prose_of(page)))
 
     assert [link for link in links if not resolves(page, link)] == []
+
+
+def test_the_readme_lists_every_page():
+    manual = prose_of(PAGES[0]).partition("## Manual")[2]
+
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in manual] == []

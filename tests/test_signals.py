@@ -88,8 +88,13 @@ def test_a_process_exits_with_128_plus_the_signal(tmp_path, signum):
     assert (child.returncode, saved_steps(tmp_path)) == (128 + signum, [7])
 
 
+def test_ctrl_c_says_which_step_is_saved(tmp_path):
+    with pytest.raises(KeyboardInterrupt, match="Step 7 is saved"):
+        train(tmp_path, 50, At(7, lambda: signal.raise_signal(signal.SIGINT)))
+
+
 def test_a_second_ctrl_c_leaves_the_step_unfinished_and_unsaved(tmp_path):
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match=r"^$"):
         train(tmp_path, 50, At(7, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)]))
 
     assert saved_steps(tmp_path) == []
