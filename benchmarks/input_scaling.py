@@ -17,8 +17,7 @@ import numpy as np
 from common import in_turns, ratio, report
 
 import estimator
-from estimator import framing
-from estimator.data import encode_example
+from estimator import encode_example, framing
 
 ROWS, BLOCK_ROWS, COLUMNS = 200_000, 5000, 20
 NAMES = [f"x{number}" for number in range(COLUMNS)]

@@ -63,7 +63,7 @@ def describe(library, spec):
 
 
 def write(path, make, count):
-    from estimator.data import TFRecordWriter, encode_example
+    from estimator import TFRecordWriter, encode_example
 
     rng = np.random.default_rng(0)
     examples = [encode_example(make(rng)) for _ in range(5000)]

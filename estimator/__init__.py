@@ -36,6 +36,7 @@ from estimator.data import (
     TFRecordReader,
     TFRecordWriter,
     VarLenFeature,
+    encode_example,
     parse_example,
     read_batch_examples,
     read_batch_features,
@@ -47,7 +48,7 @@ from estimator.data import (
 )
 from estimator.errors import NotFittedError
 from estimator.estimator import Estimator
-from estimator.experiment import Experiment
+from estimator.experiment import Experiment, load_experiment
 from estimator.graph import Graph, create_global_step, get_global_step, get_or_create_global_step
 from estimator.run_config import RunConfig
 from estimator.serving import load_export
@@ -86,6 +87,7 @@ __all__ = [
     "VocabInfo",
     "WarmStartSettings",
     "create_global_step",
+    "encode_example",
     "feature_column",
     "generate_vocab_remapping",
     "get_global_step",
@@ -94,6 +96,7 @@ __all__ = [
     "list_checkpoints",
     "list_variables",
     "load_and_remap_matrix",
+    "load_experiment",
     "load_export",
     "load_variable",
     "metrics",

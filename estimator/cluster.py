@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 from estimator.errors import ConfigError
 
-__all__ = ["Cluster", "Task", "read_tf_config", "split_address", "task_index"]
-
 _TRAINING_ROLES = ("chief", "master", "worker")  # In order of rank.
 _ROLES = (*_TRAINING_ROLES, "ps", "evaluator")
 _EXAMPLE = '{"cluster": {"chief": ["host0:2222"], "worker": ["host1:2222"]}, "task": {"type": "worker", "index": 0}}'

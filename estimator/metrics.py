@@ -22,7 +22,6 @@ __all__ = [
     "Metric",
     "Precision",
     "Recall",
-    "resolve",
 ]
 
 Predictions = Mapping[str, np.ndarray]

@@ -17,12 +17,10 @@ __all__ = [
     "Adam",
     "AdamW",
     "ByPrefix",
-    "Chunk",
     "Ftrl",
     "Optimizer",
     "RMSProp",
     "SparseRows",
-    "Updater",
     "clip_by_global_norm",
     "global_norm",
 ]

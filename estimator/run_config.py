@@ -11,8 +11,6 @@ from estimator import storage
 from estimator.cluster import Cluster, read_tf_config, task_index
 from estimator.errors import ConfigError
 
-__all__ = ["RunConfig", "RuntimeSettings"]
-
 
 class _Unset:
     """Tells an omitted `save_checkpoints_secs` from None, which turns timed saves off."""

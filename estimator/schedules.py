@@ -9,7 +9,7 @@ from numbers import Integral, Real
 
 from estimator.errors import ConfigError
 
-__all__ = ["Cosine", "Exponential", "Piecewise", "Schedule", "Warmup"]
+__all__ = ["Cosine", "Exponential", "Piecewise", "Warmup"]
 
 Schedule = Callable[[int], float]
 

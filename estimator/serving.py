@@ -59,9 +59,9 @@ def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
                 f"{content.path} holds the weights of {name}, whose code is not part of an export. Pass the model as "
                 f"it was set up in training: load_export(path, model={name}(...)), or --model CONFIG to the command."
             )
-        if name not in canned.__all__:
+        if name not in canned.MODELS:
             raise ConfigError(f"{content.path} holds a {name}, which this release lacks. Upgrade estimator-kit.")
-        return Export(content, getattr(canned, name)._from_spec(tree.copy(spec), content.path))
+        return Export(content, canned.MODELS[name]._from_spec(tree.copy(spec), content.path))
     if not isinstance(model, Estimator):
         raise ConfigError(f"model must be an Estimator object, such as {name}(...), not {model!r}.")
     if name not in (cls.__name__ for cls in type(model).__mro__):

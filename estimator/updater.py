@@ -13,8 +13,6 @@ from estimator.errors import CheckpointError, ConfigError
 if TYPE_CHECKING:
     from estimator.optimizers import Optimizer
 
-__all__ = ["Chunk", "Gradients", "SparseRows", "Updater"]
-
 logger = logging.getLogger(__name__)
 
 # A rule makes a dozen passes over five arrays. In pieces of this size, all passes but the first stay in the cache.

@@ -4,11 +4,14 @@ from estimator.canned.combined import DNNLinearCombinedClassifier, DNNLinearComb
 from estimator.canned.dnn import DNNClassifier, DNNRegressor
 from estimator.canned.linear import LinearClassifier, LinearRegressor
 
-__all__ = [
-    "DNNClassifier",
-    "DNNLinearCombinedClassifier",
-    "DNNLinearCombinedRegressor",
-    "DNNRegressor",
-    "LinearClassifier",
-    "LinearRegressor",
-]
+MODELS = {
+    model.__name__: model
+    for model in (
+        DNNClassifier,
+        DNNLinearCombinedClassifier,
+        DNNLinearCombinedRegressor,
+        DNNRegressor,
+        LinearClassifier,
+        LinearRegressor,
+    )
+}

@@ -5,17 +5,3 @@ from estimator.checkpoints.directory import list_checkpoints, pinned_checkpoints
 from estimator.checkpoints.record import RunRecord
 from estimator.checkpoints.remapping import generate_vocab_remapping, load_and_remap_matrix
 from estimator.checkpoints.warm_settings import VocabInfo, WarmStartSettings
-
-__all__ = [
-    "RunRecord",
-    "VocabInfo",
-    "WarmStartSettings",
-    "describe",
-    "generate_vocab_remapping",
-    "latest_checkpoint",
-    "list_checkpoints",
-    "list_variables",
-    "load_and_remap_matrix",
-    "load_variable",
-    "pinned_checkpoints",
-]

@@ -18,8 +18,6 @@ from estimator.storage.store import Outage
 from monitors import NanLossDuringTrainingError
 from monitors.errors import SettingError
 
-__all__ = ["main"]
-
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module for module in (init, train, sweep, evaluate, predict, export, inspect)
 }

@@ -15,28 +15,3 @@ from estimator.data.read_batch import (
 )
 from estimator.data.record_formats import TextLineReader, TFRecordReader, TFRecordWriter
 from estimator.data.tables import read_csv, read_parquet
-
-__all__ = [
-    "Cursor",
-    "Dataset",
-    "FixedLenFeature",
-    "InputFn",
-    "SparseTensor",
-    "TFRecordReader",
-    "TFRecordWriter",
-    "TextLineReader",
-    "VarLenFeature",
-    "as_input_fn",
-    "count_rows",
-    "encode_example",
-    "open_cursor",
-    "parse_example",
-    "read_batch_examples",
-    "read_batch_features",
-    "read_batch_record_features",
-    "read_csv",
-    "read_keyed_batch_examples",
-    "read_keyed_batch_features",
-    "read_parquet",
-    "slice_rows",
-]

@@ -7,8 +7,6 @@ from estimator.distribute.base import Distribution, require_torch
 if TYPE_CHECKING:
     from estimator.run_config import RunConfig
 
-__all__ = ["Distribution", "connect"]
-
 
 def connect(config: "RunConfig") -> Distribution:
     """Returns this process's share of `config`'s cluster, once all its tasks have met."""

@@ -20,8 +20,6 @@ from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 from monitors import BaseMonitor, ProgressBar, ValidationMonitor
 
-__all__ = ["Config"]
-
 _TRAINING_INPUT = {"shuffle": True, "num_epochs": None}
 # The options that also hold for a file to predict on. Skipping a row there would put the predictions out of line.
 _READING = ["label", "batch_size", "columns", "types"]

@@ -34,7 +34,7 @@ def _classes(*modules: ModuleType) -> dict[str, Any]:
 
 TABLES: dict[str, Any] = {"csv": data.read_csv, "parquet": data.read_parquet}
 INPUTS: dict[str, Any] = TABLES | {"tfrecord": record_inputs.tfrecord, "text": record_inputs.text}
-OBJECTS: dict[str, Any] = _classes(canned, feature_column, optimizers, schedules, metrics, monitors)
+OBJECTS: dict[str, Any] = canned.MODELS | _classes(feature_column, optimizers, schedules, metrics, monitors)
 
 
 def is_reference(text: str) -> bool:

@@ -3,10 +3,9 @@ import json
 
 import pytest
 
-from estimator import TFRecordWriter
+from estimator import TFRecordWriter, load_experiment
 from estimator.cli import main
 from estimator.errors import ConfigError
-from estimator.experiment.config import Config
 
 CONFIG = """
 model_dir: run
@@ -75,7 +74,7 @@ def test_a_model_that_knows_only_tables_refuses_tfrecords(tmp_path, capsys):
 
 
 def test_training_shuffles_and_repeats_and_evaluation_does_not():
-    experiment = Config("c.yaml", ["eval.input.features.tags={dtype: string, ragged: true}"]).experiment()
+    experiment = load_experiment("c.yaml", ["eval.input.features.tags={dtype: string, ragged: true}"])
     train, evaluation = experiment.train_input_fn(), experiment.eval_input_fn()
 
     assert train.endless and len(set(next(iter(train))[1])) == 2
@@ -88,7 +87,7 @@ def test_lines_are_parsed_by_the_users_function(tmp_path):
     (tmp_path / "t.txt").write_text("title\na\nbcd\n")
     text = "eval.input={type: text, path: t.txt, parse_fn: lines.py:parse, skip_header_lines: 1, keyed: true}"
 
-    [(features, _)] = Config("c.yaml", [text]).experiment().eval_input_fn()
+    [(features, _)] = load_experiment("c.yaml", [text]).eval_input_fn()
 
     assert features["n"].tolist() == [1, 3] and features["__key__"][0].endswith(b"t.txt:2")
 
@@ -104,4 +103,4 @@ def test_lines_are_parsed_by_the_users_function(tmp_path):
 )
 def test_a_bad_feature_is_named(feature, message):
     with pytest.raises(ConfigError, match=f"features.n.*{message}"):
-        Config("c.yaml", [f"train.input.features.n={feature}"]).experiment()
+        load_experiment("c.yaml", [f"train.input.features.n={feature}"])
