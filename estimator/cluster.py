@@ -7,9 +7,12 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from estimator.errors import ConfigError
+
+if TYPE_CHECKING:
+    from estimator.run_config import RunConfig
 
 _TRAINING_ROLES = ("chief", "master", "worker")  # In order of rank.
 _ROLES = (*_TRAINING_ROLES, "ps", "evaluator")
@@ -45,6 +48,11 @@ class Cluster:
         if self.jobs:
             self._check_chief()
             self._check_task()
+
+    @staticmethod
+    def of(config: "RunConfig") -> "Cluster":
+        """Returns the cluster that `config` found when it was made."""
+        return config._cluster
 
     @classmethod
     def from_tf_config(cls, tf_config: Mapping[str, Any]) -> "Cluster":
@@ -104,6 +112,10 @@ class Cluster:
         """This process's `host:port`, or None if the cluster does not list it."""
         addresses = self.jobs.get(self.task_type or "")
         return addresses[self.task_id] if addresses else None
+
+    def meeting_point(self, master: str | None) -> str:
+        """Returns the address at which the tasks find each other: `master`, unless that is only this task's own."""
+        return self.workers[0].address if master in ("", f"grpc://{self.address}") else str(master)
 
     def _check_chief(self) -> None:
         chiefs = [task.address for task in self.workers if task.type != "worker"]

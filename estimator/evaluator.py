@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from estimator import delegation, loop, resume, signals
 from estimator.checkpoints import directory, latest_checkpoint
+from estimator.cluster import Cluster
 from estimator.delegation import Arguments
 from estimator.distribute import Distribution
 from estimator.distribute.base import require_torch
@@ -46,7 +47,7 @@ class Evaluator:
     def run(self, max_steps: int | None) -> dict[str, Any]:
         """Returns the last checkpoint's metrics and sets the model's `outcome`, or raises if the run was cut short."""
         model, config = self._model, self._model.config
-        chief = str(config.cluster.workers[0]) if config.cluster.workers else "the chief"
+        chief = str(next(iter(Cluster.of(config).workers), "the chief"))
         stands = functools.partial(self._stands, max_steps)
         follower = Follower(model.model_dir, chief, config.cluster_timeout_secs, max_steps, stands)
         if not self._inputs:

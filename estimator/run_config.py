@@ -66,11 +66,11 @@ class RunConfig:
     _: KW_ONLY
     model_dir: str | Path | None = None
     cluster_timeout_secs: float = 600
-    cluster: Cluster = field(init=False, repr=False)
+    _cluster: Cluster = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         tf_config = read_tf_config()
-        self._set(cluster=Cluster.from_tf_config(tf_config))
+        self._set(_cluster=Cluster.from_tf_config(tf_config))
         shared_dir = tf_config.get("model_dir")
         for folder in (self.model_dir, shared_dir):
             storage.refuse_credentials(str(folder))
@@ -102,38 +102,32 @@ class RunConfig:
 
     @property
     def cluster_spec(self) -> dict[str, list[str]]:
-        return {job: list(addresses) for job, addresses in self.cluster.jobs.items()}
-
-    @property
-    def meeting_point(self) -> str:
-        """The address at which the tasks of a cluster find each other."""
-        is_own = self.master in ("", f"grpc://{self.cluster.address}")
-        return self.cluster.workers[0].address if is_own else str(self.master)
+        return {job: list(addresses) for job, addresses in self._cluster.jobs.items()}
 
     @property
     def environment(self) -> str:
-        return self.cluster.environment
+        return self._cluster.environment
 
     @property
     def is_chief(self) -> bool:
-        return self.cluster.is_chief
+        return self._cluster.is_chief
 
     @property
     def num_ps_replicas(self) -> int:
-        return len(self.cluster.jobs.get("ps", ()))
+        return len(self._cluster.jobs.get("ps", ()))
 
     @property
     def num_worker_replicas(self) -> int:
         """The number of tasks that train, the chief included; 0 without a cluster."""
-        return len(self.cluster.workers)
+        return len(self._cluster.workers)
 
     @property
     def task_id(self) -> int:
-        return self.cluster.task_id
+        return self._cluster.task_id
 
     @property
     def task_type(self) -> str | None:
-        return self.cluster.task_type
+        return self._cluster.task_type
 
     @staticmethod
     def get_task_id() -> int:
@@ -148,8 +142,8 @@ class RunConfig:
         if isinstance(self.save_checkpoints_secs, _Unset):
             self._set(save_checkpoints_secs=600 if self.save_checkpoints_steps is None else None)
         if self.master is None:
-            has_peers = sum(map(len, self.cluster.jobs.values())) > 1
-            self._set(master=f"grpc://{self.cluster.address}" if has_peers and self.cluster.address else "")
+            has_peers = sum(map(len, self._cluster.jobs.values())) > 1
+            self._set(master=f"grpc://{self._cluster.address}" if has_peers and self._cluster.address else "")
         for name, (allowed, accepts) in _RULES.items():
             if not accepts(value := getattr(self, name)):
                 raise ConfigError(f"RunConfig's {name} must be {allowed}, not {value!r}.")

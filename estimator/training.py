@@ -62,7 +62,7 @@ class Training:
             checkpoint = seed = None
             if self._is_chief:
                 files.enter_context(storage.exclusive(model.model_dir))
-                if model.config.cluster.jobs or model.config.evaluation_master:
+                if model.config.cluster_spec or model.config.evaluation_master:
                     files.enter_context(pulse.kept(model.model_dir, model.config.cluster_timeout_secs))
                 checkpoint = resume.find_checkpoint(model.model_dir, model._weights.unsaved)
                 earlier_seed = History.of(checkpoint).seed if checkpoint else self._record.read().get("seed")

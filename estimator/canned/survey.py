@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sized
 
 from estimator.data import Dataset, InputFn, count_rows
 from estimator.data.batches import Batch, leaves
+from estimator.data.dataset import one_pass
 from estimator.feed import Feed, Rewindable
 
 # How much is read of an input that may never end. A stream's share waits in memory until training has used it.
@@ -19,7 +20,7 @@ def survey(input_fn: InputFn) -> Iterator[Batch]:
     """Yields one epoch of a Dataset, all of an input that has a length, and the start of any other."""
     source = input_fn()
     if isinstance(source, Dataset):
-        yield from source.one_pass()
+        yield from one_pass(source)
         return
     taken: list[Batch] = []
     examples = size = 0

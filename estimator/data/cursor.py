@@ -59,7 +59,7 @@ def open_cursor(
     batches = input_fn()
     if not isinstance(batches, Dataset):
         return ForeignCursor(input_fn, batches, num_epochs, before_fetch)
-    if batches.endless and num_epochs not in (1, None):
+    if batches.batches is None and num_epochs not in (1, None):
         raise ConfigError(
             f"num_epochs is {num_epochs}, but the input repeats without end, so its first pass would never finish. "
             "Give the input an end, or limit the run by max_steps."

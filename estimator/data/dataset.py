@@ -68,26 +68,10 @@ class Dataset:
         """Makes up to `n` batches ahead, in a thread. It pays when reading or `map` is slow."""
         return self._with(prefetch=positive("n", n))
 
-    def one_pass(self) -> "Dataset":
-        """Returns one epoch in the source's order, for studying the data. Batches keep their size only for a `map`."""
-        plan = self._plan
-        once = self._with(shuffle=False, epochs=1, span_epochs=False)
-        if plan.maps and plan.batch_size:
-            return once.batch(plan.batch_size, plan.drop_remainder and plan.length >= plan.batch_size)
-        return once.batch(min(plan.source.window_rows, 4096))
-
-    @property
-    def endless(self) -> bool:
-        return self.batches is None
-
     @property
     def batches(self) -> int | None:
         """The number of batches in all epochs together, or None if there is no end."""
         return self._plan.batches_from(0)
-
-    @property
-    def sharded(self) -> bool:
-        return self._plan.shard is not None
 
     def __call__(self) -> "Dataset":
         return self
@@ -100,6 +84,15 @@ class Dataset:
         dataset = Dataset(self._plan.source)
         dataset._plan = dataclasses.replace(self._plan, **changes)
         return dataset
+
+
+def one_pass(dataset: Dataset) -> Dataset:
+    """Returns one epoch in the source's order, for studying the data. Batches keep their size only for a `map`."""
+    plan = dataset._plan
+    once = dataset._with(shuffle=False, epochs=1, span_epochs=False)
+    if plan.maps and plan.batch_size:
+        return once.batch(plan.batch_size, plan.drop_remainder and plan.length >= plan.batch_size)
+    return once.batch(min(plan.source.window_rows, 4096))
 
 
 def as_input_fn(

@@ -9,7 +9,7 @@ import numpy as np
 from estimator.data import example_proto, example_wire
 from estimator.data.batches import SparseTensor, ragged_indices
 from estimator.data.example_wire import Column
-from estimator.data.features import Feature, VarLenFeature, checked
+from estimator.data.features import Feature, VarLenFeature, checked, default_values
 from estimator.data.records import BadRecords, Records, mapper
 from estimator.errors import DataError
 
@@ -84,6 +84,6 @@ def _shaped(column: Column, name: str, feature: Feature) -> Any:
         if feature.default_value is None:
             raise BadRecords(np.flatnonzero(~present), f"the feature {name!r} is missing and has no default_value.")
         filled = np.empty((len(counts), size), values.dtype)
-        filled[present], filled[~present] = values.reshape(present.sum(), size), feature.default_values()
+        filled[present], filled[~present] = values.reshape(present.sum(), size), default_values(feature)
         values = filled
     return values.reshape(len(counts), *feature.shape)

@@ -32,16 +32,10 @@ class FixedLenFeature:
                 "For a length that varies, use VarLenFeature."
             )
         vars(self).update(shape=shape, dtype=_type_name(self.dtype))
-        if self.default_value is not None and (size := self.default_values().size) != math.prod(shape):
+        if self.default_value is not None and (size := default_values(self).size) != math.prod(shape):
             raise ConfigError(
                 f"The shape {list(shape)} holds {math.prod(shape)} values, but default_value has {size}. Give them all."
             )
-
-    def default_values(self) -> np.ndarray:
-        dtype, values = flatten(self.default_value, "default_value")
-        if len(values) and dtype != self.dtype and (dtype, self.dtype) != ("int64", "float32"):
-            raise ConfigError(f"default_value is {self.default_value!r}, but the feature's type is {self.dtype}.")
-        return values.astype(ARRAY_TYPES[self.dtype])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +58,13 @@ def checked(features: Mapping[str, Feature]) -> dict[str, Feature]:
         if not isinstance(name, str) or not isinstance(feature, Feature):
             raise ConfigError(f"features maps names to a FixedLenFeature or VarLenFeature, not {name!r}: {feature!r}.")
     return dict(features)
+
+
+def default_values(feature: FixedLenFeature) -> np.ndarray:
+    dtype, values = flatten(feature.default_value, "default_value")
+    if len(values) and dtype != feature.dtype and (dtype, feature.dtype) != ("int64", "float32"):
+        raise ConfigError(f"default_value is {feature.default_value!r}, but the feature's type is {feature.dtype}.")
+    return values.astype(ARRAY_TYPES[feature.dtype])
 
 
 def flatten(value: Any, what: str) -> tuple[str | None, np.ndarray]:

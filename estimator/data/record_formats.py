@@ -42,6 +42,29 @@ class TFRecordReader:
     def __post_init__(self) -> None:
         vars(self).update(compression=_compression(self.compression))
 
+
+@dataclasses.dataclass(frozen=True)
+class TextLineReader:
+    """Tells the `read_batch` functions that each line is a record, blank ones too. It comes without its ending."""
+
+    skip_header_lines: int = 0
+    compression: str | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.skip_header_lines, int) or self.skip_header_lines < 0:
+            raise ConfigError(f"skip_header_lines must be a whole number, 0 or more, not {self.skip_header_lines!r}.")
+        vars(self).update(compression=_compression(self.compression))
+
+
+Reader = TFRecordReader | TextLineReader
+
+
+def format_of(reader: Reader) -> "_Frames | _Lines":
+    """Returns what finds, checks and names the records of the files that `reader` describes."""
+    return _Frames() if isinstance(reader, TFRecordReader) else _Lines(reader.skip_header_lines)
+
+
+class _Frames:
     def bounds(self, chunks: Iterator[bytes], path: Path) -> Iterator[np.ndarray]:
         """Yields where the first record starts and then where each one ends, from the headers alone."""
         yield np.zeros(1, np.int64)
@@ -91,16 +114,8 @@ class TFRecordReader:
 
 
 @dataclasses.dataclass(frozen=True)
-class TextLineReader:
-    """Tells the `read_batch` functions that each line is a record, blank ones too. It comes without its ending."""
-
-    skip_header_lines: int = 0
-    compression: str | None = dataclasses.field(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.skip_header_lines, int) or self.skip_header_lines < 0:
-            raise ConfigError(f"skip_header_lines must be a whole number, 0 or more, not {self.skip_header_lines!r}.")
-        vars(self).update(compression=_compression(self.compression))
+class _Lines:
+    skip_header_lines: int
 
     def bounds(self, chunks: Iterator[bytes], path: Path) -> Iterator[np.ndarray]:
         skip = self.skip_header_lines
@@ -119,9 +134,6 @@ class TextLineReader:
 
     def keys(self, numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         return numbers + self.skip_header_lines + 1
-
-
-Reader = TFRecordReader | TextLineReader
 
 
 class TFRecordWriter:

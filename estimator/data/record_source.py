@@ -16,7 +16,7 @@ import numpy as np
 
 from estimator import storage
 from estimator.data.batches import Batch
-from estimator.data.record_formats import Reader, Unreadable, read_chunks
+from estimator.data.record_formats import Reader, Unreadable, format_of, read_chunks
 from estimator.data.records import PADDING, BadRecords, Records, mapper
 from estimator.errors import DataError
 
@@ -50,7 +50,8 @@ class RecordSource:
         threads: int,
         skip_bad: bool,
     ) -> None:
-        self._reader, self._decode, self._threads, self._skip_bad = reader, decode, threads, skip_bad
+        self._format, self._compression = format_of(reader), reader.compression
+        self._decode, self._threads, self._skip_bad = decode, threads, skip_bad
         self._prefix = f"{name}: " if name else ""
         self._spool: IO[bytes] | None = None
         if reader.compression or any(map(storage.is_url, paths)):
@@ -81,17 +82,17 @@ class RecordSource:
         """Returns `name:place` for rows that `decode` was given. `names` has one for each file."""
         keys = np.empty(len(rows), object)
         for index, places, numbers in self._by_file(rows):
-            found = self._reader.keys(numbers, self._files[index].bounds[numbers])
+            found = self._format.keys(numbers, self._files[index].bounds[numbers])
             keys[places] = [b"%b:%d" % (os.fsencode(names[index]), key) for key in found.tolist()]
         return keys
 
     def _index(self, path: Path) -> _File:
         bounds, spooled_at = array.array("q"), self._spool.tell() if self._spool else None
         try:
-            for found in self._reader.bounds(self._chunks(path), path):
+            for found in self._format.bounds(self._chunks(path), path):
                 bounds.frombytes(found.tobytes())
         except Unreadable as error:
-            place = self._reader.place(max(0, len(bounds) - 1), bounds[-1] if bounds else 0)
+            place = self._format.place(max(0, len(bounds) - 1), bounds[-1] if bounds else 0)
             if not self._skip_bad:
                 raise self._refusal(f"{path}, {place}: {error}") from None
             logger.warning("%sSkipped the rest of %s, from %s: %s", self._prefix, path, place, error)
@@ -100,7 +101,7 @@ class RecordSource:
         return _File(path, np.frombuffer(bounds or bytes(8), np.int64), spooled_at)
 
     def _chunks(self, path: Path) -> Iterator[bytes]:
-        for chunk in read_chunks(path, self._reader.compression):
+        for chunk in read_chunks(path, self._compression):
             self._show_progress("Indexing", path)
             if self._spool:
                 try:
@@ -132,7 +133,7 @@ class RecordSource:
         return np.frombuffer(kept, np.int64)
 
     def _decoded(self, rows: np.ndarray) -> Batch:
-        return self._decode(self._reader.unwrap(self._fetch(rows)), rows)
+        return self._decode(self._format.unwrap(self._fetch(rows)), rows)
 
     def _fetch(self, rows: np.ndarray) -> Records:
         """Reads the rows into one buffer in the order of the files, with one call for each run of neighbours."""
@@ -176,7 +177,7 @@ class RecordSource:
     def _describe(self, rows: np.ndarray, bad: BadRecords) -> str:
         index, _, (number,) = next(self._by_file(rows[bad.rows[:1]]))
         file = self._files[index]
-        return f"{file.path}, {self._reader.place(number, file.bounds[number])}: {bad}"
+        return f"{file.path}, {self._format.place(number, file.bounds[number])}: {bad}"
 
     def _refusal(self, description: str) -> DataError:
         return DataError(f"{self._prefix}{description} To leave out such records, set skip_bad_records.")

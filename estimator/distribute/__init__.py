@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from estimator.cluster import Cluster
 from estimator.distribute.base import Distribution, require_torch
 
 if TYPE_CHECKING:
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
 
 def connect(config: "RunConfig") -> Distribution:
     """Returns this process's share of `config`'s cluster, once all its tasks have met."""
-    if len(config.cluster.members) < 2:
+    if len(Cluster.of(config).members) < 2:
         return Distribution()
     require_torch()
     from estimator.distribute.data_parallel import DataParallel

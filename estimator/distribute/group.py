@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from estimator.checkpoints import format
-from estimator.cluster import split_address
+from estimator.cluster import Cluster, split_address
 from estimator.distribute.network import interface_towards
 from estimator.distribute.roll_call import RollCall
 from estimator.distribute.stores import host_store, reach_store
@@ -41,18 +41,18 @@ class Group:
         if cls._current is None:
             cls._current = cls(config)
             atexit.register(cls._current.close)
-        elif cls._current.tasks != config.cluster.members:
+        elif cls._current.tasks != Cluster.of(config).members:
             raise ConfigError("This process has already joined another cluster. Start one process for each.")
         return cls._current
 
     def __init__(self, config: "RunConfig") -> None:
-        cluster = config.cluster
+        cluster = Cluster.of(config)
         self.tasks, self.num_workers = cluster.members, len(cluster.workers)
         self.rank = self.tasks.index(cluster.task)
         self._timeout = config.cluster_timeout_secs
         if dist.is_initialized():
             raise ConfigError("torch.distributed is already set up. Leave init_process_group to the Estimator.")
-        host, port = split_address(config.meeting_point)
+        host, port = split_address(cluster.meeting_point(config.master))
         deadline = time.monotonic() + self._timeout
         self._store = self._open_store(host, port, deadline)
         self._roll_call = RollCall(self._store.clone(), self.tasks, self.rank)

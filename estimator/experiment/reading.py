@@ -9,13 +9,14 @@ from typing import Any
 
 from estimator.data import Dataset, SparseTensor
 from estimator.data.columns import key
+from estimator.data.dataset import one_pass
 
 Types = Mapping[str, Any]
 
 
 def types_in(table: Dataset, label: Any) -> dict[str, str]:
     """Returns the type of each column, as `read_csv` and `read_parquet` name them."""
-    features, labels = next(iter(table.one_pass().batch(1)))
+    features, labels = next(iter(one_pass(table).batch(1)))
     columns: dict[str, Any] = features | ({label: labels} if isinstance(label, str) else {})
     dtypes = {
         name: (column.values if isinstance(column, SparseTensor) else column).dtype for name, column in columns.items()

@@ -101,7 +101,7 @@ def test_paths_are_relative_to_the_file_but_to_the_shell_in_overrides(load, tmp_
 def test_training_repeats_by_default_and_a_merged_block_does_not(load):
     experiment = load("train.input.batch_size=1").experiment()
 
-    assert experiment.train_input_fn.endless
+    assert experiment.train_input_fn.batches is None
     assert [labels.tolist() for _, labels in experiment.eval_input_fn] == [[2, 4, 6]]
     assert experiment.train_monitors[0].input_fn is experiment.eval_input_fn
 

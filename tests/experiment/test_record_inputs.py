@@ -77,7 +77,7 @@ def test_training_shuffles_and_repeats_and_evaluation_does_not():
     experiment = load_experiment("c.yaml", ["eval.input.features.tags={dtype: string, ragged: true}"])
     train, evaluation = experiment.train_input_fn(), experiment.eval_input_fn()
 
-    assert train.endless and len(set(next(iter(train))[1])) == 2
+    assert train.batches is None and len(set(next(iter(train))[1])) == 2
     features, labels = next(iter(evaluation))
     assert evaluation.batches == 3 and set(labels) == {b"left"} and features["tags"].dense_shape.tolist() == [16, 2]
 
