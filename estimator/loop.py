@@ -9,7 +9,7 @@ from estimator.errors import ConfigError, EndOfInput
 from estimator.graph import get_or_create_global_step
 from estimator.saving import Saver
 from estimator.session import RunSession
-from estimator.steps import Step
+from estimator.steps import Step, cursor_of
 from monitors import BaseMonitor, EveryN
 
 USED_UP = "the input is used up"
@@ -30,7 +30,7 @@ def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: 
     step_begins = [hook(key, monitor.step_begin) for key, monitor in watchers.items()]
     step_ends = [(key, hook(key, monitor.step_end)) for key, monitor in watchers.items()]
     post_steps = [hook(key, monitor.post_step) for key, monitor in monitors.items() if _has_post_step(monitor)]
-    fetch = timed("input", train_step.input.peek) if train_step.input else None
+    fetch = timed("input", cursor.peek) if (cursor := cursor_of(train_step)) else None
     compute, save = timed("compute", train_step.__call__), timed("saving", saver.save)
     agree = timed("agreeing", session.agree) if train_step.distribution.num_replicas > 1 else None
     global_step = get_or_create_global_step(train_step.graph)

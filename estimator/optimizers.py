@@ -9,7 +9,7 @@ import numpy as np
 
 from estimator.errors import ConfigError
 from estimator.schedules import Schedule, check_number
-from estimator.updater import Chunk, Gradients, SparseRows, Updater
+from estimator.updater import Chunk, Gradients, SparseRows, Updater, coalesced
 
 __all__ = [
     "SGD",
@@ -50,10 +50,6 @@ class Optimizer(ABC):
         if not 0 <= rate < math.inf:
             raise ConfigError(f"The schedule gave the rate {rate} at step {step}; a rate is finite and 0 or more.")
         return rate
-
-    def rates(self, step: int) -> dict[str, float]:
-        """Returns the rate at `step` under its summary tag."""
-        return {"learning_rate": self.rate(step)}
 
     def bind(self, variables: Mapping[str, np.ndarray]) -> Updater:
         """Returns an Updater, with fresh slots, that changes these arrays in place."""
@@ -251,10 +247,6 @@ class ByPrefix:
             raise ConfigError(f"ByPrefix takes a dict such as {{'dnn/': Adagrad()}}, not {self.optimizers!r}.")
         object.__setattr__(self, "optimizers", dict(self.optimizers))
 
-    def rates(self, step: int) -> dict[str, float]:
-        """Returns each optimizer's rate at `step`, under a tag such as `learning_rate/dnn`."""
-        return {f"learning_rate/{prefix}".rstrip("/"): value.rate(step) for prefix, value in self.optimizers.items()}
-
     def bind(self, variables: Mapping[str, np.ndarray]) -> Updater:
         """Returns one Updater for all the variables. Every variable needs a prefix, and every prefix a variable."""
         prefixes = {name: max(filter(name.startswith, self.optimizers), key=len, default=None) for name in variables}
@@ -269,9 +261,16 @@ class ByPrefix:
         return Updater(variables, routes)
 
 
+def rates(optimizer: Optimizer | ByPrefix, step: int) -> dict[str, float]:
+    """Returns the rates at `step` by summary tag: `learning_rate`, or for a prefix one such as `learning_rate/dnn`."""
+    if not isinstance(optimizer, ByPrefix):
+        return {"learning_rate": optimizer.rate(step)}
+    return {f"learning_rate/{prefix}".rstrip("/"): each.rate(step) for prefix, each in optimizer.optimizers.items()}
+
+
 def global_norm(gradients: Gradients) -> float:
     """Returns the Euclidean norm of all the gradients together. A NaN or infinite entry makes it non-finite."""
-    return math.hypot(*(_norm(g.coalesce().values if isinstance(g, SparseRows) else g) for g in gradients.values()))
+    return math.hypot(*(_norm(coalesced(g).values if isinstance(g, SparseRows) else g) for g in gradients.values()))
 
 
 def clip_by_global_norm(

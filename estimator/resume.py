@@ -18,7 +18,6 @@ from estimator.data.batches import fingerprint
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, EndOfInput
 from estimator.graph import Graph
-from estimator.steps import Step
 from monitors import BaseMonitor
 from monitors._common import announce
 
@@ -198,10 +197,9 @@ def starts_alike(cursor: Cursor, position: Mapping[str, Any] | None) -> bool:
         return True
 
 
-def has_input(step: Step) -> bool:
+def has_input(cursor: Cursor) -> bool:
     try:
-        if step.input:
-            step.input.peek()
+        cursor.peek()
     except EndOfInput:
         return False
     return True

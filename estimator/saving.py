@@ -10,7 +10,7 @@ from estimator.checkpoints.format import Checkpoint, Manifest, Part
 from estimator.checkpoints.writer import Writer
 from estimator.gradients import is_finite
 from estimator.resume import History, rank_part
-from estimator.steps import Step
+from estimator.steps import Step, cursor_of
 from estimator.summaries import Summaries
 from monitors import BaseMonitor, CheckpointSaver, NanLossDuringTrainingError
 
@@ -72,7 +72,7 @@ class Saver:
         return {format.MODEL: Part.of(state, f"state of {type(self._model).__name__}")} if state else {}
 
     def _snapshot(self, scheduled: bool, stopped_by: dict[str, str]) -> Checkpoint:
-        history, graph, cursor = self._history, self._model.graph, self._step.input
+        history, graph, cursor = self._history, self._model.graph, cursor_of(self._step)
         history.seconds, history.stopped_by = time.monotonic() - self._started, stopped_by
         period = self._model.config.keep_checkpoint_every_n_hours * 3600
         if milestone := scheduled and history.seconds > history.milestone_seconds + period:

@@ -61,6 +61,7 @@ def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
             )
         if name not in canned.MODELS:
             raise ConfigError(f"{content.path} holds a {name}, which this release lacks. Upgrade estimator-kit.")
+        assert content.path
         return Export(content, canned.MODELS[name]._from_spec(tree.copy(spec), content.path))
     if not isinstance(model, Estimator):
         raise ConfigError(f"model must be an Estimator object, such as {name}(...), not {model!r}.")

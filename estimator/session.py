@@ -124,7 +124,7 @@ class RunSession:
         if self.is_chief:
             chart(self._summaries, name, metrics)
         if self._all_take_part:  # Otherwise the Steps would drift apart.
-            self._step.evaluation_end(name, metrics)
+            self._step._evaluation_end(name, metrics)
         for key, monitor in self.monitors.items():
             if monitor.evaluation_end(self.global_step, name, metrics):
                 self.stop(key)

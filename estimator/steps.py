@@ -13,15 +13,13 @@ from estimator.errors import EndOfInput
 from estimator.feed import Batch, Feed
 from estimator.gradients import agree_on_culprit, average_step, first_non_finite, weighted_sum
 from estimator.graph import get_default_graph
-from estimator.optimizers import ByPrefix, Optimizer, clip_by_global_norm, global_norm
+from estimator.optimizers import ByPrefix, Optimizer, clip_by_global_norm, global_norm, rates
 from estimator.updater import Gradients
 from monitors.nan_loss import CULPRIT, GUARD
 
 
 class Step:
     """One update of the variables in the default graph, which is `graph`."""
-
-    input: Cursor | None = None  # If there is one, checkpoints hold its position.
 
     def __init__(self, distribution: Distribution | None = None) -> None:
         self._distribution = distribution or Distribution()
@@ -42,15 +40,15 @@ class Step:
         """
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, requests=()).")
 
-    def evaluation_end(self, name: str | None, metrics: Mapping[str, Any]) -> None:
-        """Called with each evaluation of the live weights, for an algorithm that reacts to them."""
-
     def state_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint must hold beside the variables and the input's position."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes back what `state_dict` returned."""
+
+    def _evaluation_end(self, name: str | None, metrics: Mapping[str, Any]) -> None:
+        """Called with each evaluation of the live weights, for an algorithm that reacts to them."""
 
     def _adopt_weights(self) -> None:
         """Called in place of `load_state_dict` after a warm start."""
@@ -59,23 +57,25 @@ class Step:
 class StandardInputStep(Step):
     """A Step that reads `dataset_fn()` through `next_batch`, and resumes where it was."""
 
+    _cursor: Cursor | None = None
+
     def __init__(self, dataset_fn: Callable[[], Any], distribution: Distribution | None = None) -> None:
         super().__init__(distribution)
         self._feed = dataset_fn if isinstance(dataset_fn, Feed) else Feed(dataset_fn, seed=self.graph.seed)
 
     def initialize(self) -> list[Any]:
-        if self.input:
-            self.input.close()
-        self.input = self._feed.open()
+        if self._cursor:
+            self._cursor.close()
+        self._cursor = self._feed.open()
         return []
 
     def next_batch(self) -> Batch:
         """Returns `(features, labels)`, or raises EndOfInput."""
-        if self.input is None:
+        if self._cursor is None:
             raise RuntimeError(f"Call {type(self).__name__}.initialize() before the first step.")
-        return self._feed.transform(*self.input.take())
+        return self._feed.transform(*self._cursor.take())
 
-    def next_batches(self, count: int) -> list[Batch]:
+    def _next_batches(self, count: int) -> list[Batch]:
         """Returns `count` batches, or as many as are left if that is at least one."""
         batches = [self.next_batch()]
         if count > 1:
@@ -87,6 +87,11 @@ class StandardInputStep(Step):
             self.distribution.idle = all(idle)
             return [batch for batch, stands_in in zip(batches, idle, strict=True) if not stands_in] or batches[:1]
         return batches
+
+
+def cursor_of(step: Step) -> Cursor | None:
+    """Returns the input of a Step that has started one. Checkpoints hold its position."""
+    return step._cursor if isinstance(step, StandardInputStep) else None
 
 
 class StandardSingleLossStep(StandardInputStep):
@@ -116,7 +121,7 @@ class StandardSingleLossStep(StandardInputStep):
 
     def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
         guarded = GUARD in requests
-        batches = self.next_batches(self._accumulate_steps)
+        batches = self._next_batches(self._accumulate_steps)
         shared = self.distribution.num_replicas > 1
         state = copy.deepcopy(self.graph.state) if guarded or shared else self.graph.state
         objective, gradients, context = self._mean_gradients(batches, state)
@@ -126,7 +131,7 @@ class StandardSingleLossStep(StandardInputStep):
             loss, gradients, context.state = average_step(
                 self.distribution, loss, weight, gradients, self.graph.state, context.state
             )
-        outputs = {"loss": loss, **self._optimizer.rates(context.step), **context.logged}
+        outputs = {"loss": loss, **rates(self._optimizer, context.step), **context.logged}
 
         norm = global_norm(gradients)
         finite = math.isfinite(loss) and math.isfinite(norm)

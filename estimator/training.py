@@ -21,7 +21,7 @@ from estimator.run_config import RunConfig
 from estimator.saving import Saver
 from estimator.session import RunSession
 from estimator.settings import settings_of
-from estimator.steps import Step
+from estimator.steps import Step, cursor_of
 from estimator.summaries import Summaries
 from monitors import BaseMonitor, CheckpointSaver, NanLoss, NanLossDuringTrainingError, StepCounter, SummarySaver
 from monitors._common import announce
@@ -172,7 +172,7 @@ class Training:
         if step.distribution.num_replicas != self._distribution.num_replicas:
             raise ConfigError(f"make_step must pass its `distribution` on to {type(step).__name__}.")
         step.initialize()
-        self._resources.callback(lambda: step.input.close() if step.input else None)
+        self._resources.callback(lambda: cursor.close() if (cursor := cursor_of(step)) else None)
         if self._checkpoint:
             state = self._checkpoint.parts[format.OPTIMIZER].state()
             # Our own Steps copy out of the file's read-only memory; a user's may keep what it is given.
@@ -187,13 +187,13 @@ class Training:
 
     def _continue_input(self, step: Step, feed: Feed) -> bool:
         """Moves the input to its saved position. A used-up one starts again, unless this is the object's first fit."""
-        if step.input is None or self._saved["input"] is None:
+        if (cursor := cursor_of(step)) is None or self._saved["input"] is None:
             return True
         before = self._model.outcome
         # Replaying a foreign input that we saw run out would only confirm that, and might use up a one-shot one.
-        if step.input.identity or not before or (before.step, before.reason) != (self._start, loop.USED_UP):
-            step.input.load_state_dict(self._saved["input"])
-            if self._distribution.any(resume.has_input(step), "find its place in the input"):
+        if cursor.identity or not before or (before.step, before.reason) != (self._start, loop.USED_UP):
+            cursor.load_state_dict(self._saved["input"])
+            if self._distribution.any(resume.has_input(cursor), "find its place in the input"):
                 return True
             if not before:
                 return False

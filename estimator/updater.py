@@ -32,24 +32,25 @@ class SparseRows(NamedTuple):
     indices: np.ndarray
     values: np.ndarray
 
-    def coalesce(self) -> SparseRows:
-        """Returns the same gradient with sorted, distinct indices. It shares memory if they already are so."""
-        indices, values = np.asarray(self.indices), np.asarray(self.values)
-        if indices.ndim != 1 or indices.shape != values.shape[:1] or (indices.size and indices.dtype.kind not in "iu"):
-            raise ValueError(
-                f"SparseRows needs one integer index for each row of values, but the indices are {indices.dtype} "
-                f"of shape {indices.shape} and the values have shape {values.shape}."
-            )
-        indices = indices.astype(np.intp, copy=False)
-        if (indices[1:] > indices[:-1]).all():
-            return SparseRows(indices, values)
-        order = np.argsort(indices, kind="stable")
-        indices = indices[order]
-        starts = np.flatnonzero(np.concatenate([[True], indices[1:] != indices[:-1]]))
-        return SparseRows(indices[starts], np.add.reduceat(values[order], starts, axis=0))
-
 
 Gradients = Mapping[str, np.ndarray | SparseRows]
+
+
+def coalesced(rows: SparseRows) -> SparseRows:
+    """Returns the same gradient with sorted, distinct indices. It shares memory if they already are so."""
+    indices, values = np.asarray(rows.indices), np.asarray(rows.values)
+    if indices.ndim != 1 or indices.shape != values.shape[:1] or (indices.size and indices.dtype.kind not in "iu"):
+        raise ValueError(
+            f"SparseRows needs one integer index for each row of values, but the indices are {indices.dtype} "
+            f"of shape {indices.shape} and the values have shape {values.shape}."
+        )
+    indices = indices.astype(np.intp, copy=False)
+    if (indices[1:] > indices[:-1]).all():
+        return SparseRows(indices, values)
+    order = np.argsort(indices, kind="stable")
+    indices = indices[order]
+    starts = np.flatnonzero(np.concatenate([[True], indices[1:] != indices[:-1]]))
+    return SparseRows(indices[starts], np.add.reduceat(values[order], starts, axis=0))
 
 
 class Chunk(NamedTuple):
@@ -132,7 +133,7 @@ class Updater:
             if gradient.shape != shape:
                 raise ValueError(f"Variable {name!r} has shape {shape}, but its gradient has shape {gradient.shape}.")
             return gradient
-        indices, values = rows = gradient.coalesce()
+        indices, values = rows = coalesced(gradient)
         if not shape or values.shape[1:] != shape[1:]:
             raise ValueError(f"Variable {name!r} has shape {shape}, but its gradient's rows are {values.shape[1:]}.")
         if indices.size and not 0 <= indices[0] <= indices[-1] < shape[0]:

@@ -62,7 +62,7 @@ class NanLoss(BaseMonitor):
             self._catch_up()
         if (step - 1) % self.every_n_steps:
             return False
-        if type(output) is not dict and not self._guarded and getattr(output, "on_device", False):
+        if type(output) is not dict and not self._guarded and getattr(output, "_on_device", False):
             self._unread = step, output  # Reading it now would stall the device.
             return False
         return self._check(step, output)

@@ -16,6 +16,7 @@ from estimator.optimizers import (
     SparseRows,
     clip_by_global_norm,
     global_norm,
+    rates,
 )
 
 TORCH_TWINS = [
@@ -134,7 +135,7 @@ def test_the_longest_prefix_chooses_the_optimizer():
     optimizer.bind(variables).apply(dict.fromkeys(variables, -1.0), 1)
 
     assert list(variables.values()) == [2, 3, 1]
-    assert optimizer.rates(1) == {"learning_rate": 1, "learning_rate/dnn": 2, "learning_rate/dnn/logits": 3}
+    assert rates(optimizer, 1) == {"learning_rate": 1, "learning_rate/dnn": 2, "learning_rate/dnn/logits": 3}
 
 
 @pytest.mark.parametrize(

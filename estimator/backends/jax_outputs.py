@@ -24,7 +24,7 @@ class Report(NamedTuple):
 class Outputs(Mapping[str, Any]):
     """A step's outputs. Reading one waits for that step, and for no later one."""
 
-    on_device = True
+    _on_device = True
 
     def __init__(self, report: Report, graph: JaxGraph, batches: Sequence[Batch], guarded: bool) -> None:
         self._report, self._graph, self._batches, self._guarded = report, graph, batches, guarded

@@ -72,7 +72,7 @@ class JaxStep(StandardInputStep):
 
     def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
         graph, updater, guarded = self.graph, self._updater, GUARD in requests
-        batches = [self._prepare(batch) for batch in self.next_batches(self._accumulate_steps)]
+        batches = [self._prepare(batch) for batch in self._next_batches(self._accumulate_steps)]
         ticket = functools.partial(graph.ticket, training=True, rank=self.distribution.rank)
         carried = Carried(graph.untrained, graph.state)
         diverged = False
@@ -104,7 +104,7 @@ class JaxStep(StandardInputStep):
 
     def _prepare(self, batch: Batch) -> Batch:
         # JAX reads a batch after the call has returned, by when a foreign input may be refilling the same memory.
-        batch = trees.for_jit(tuple(batch), copy=not (self.input and self.input.identity))
+        batch = trees.for_jit(tuple(batch), copy=not (self._cursor and self._cursor.identity))
         if self._weight_column_name:
             example_weights(batch[0], self._weight_column_name)  # Inside jit, their values cannot be checked.
         return batch

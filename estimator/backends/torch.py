@@ -21,7 +21,7 @@ with needs_extra("torch"):
     from estimator.backends.torch_graph import TorchGraph
     from estimator.backends.torch_step import TorchStep
     from estimator.backends.torch_tensors import Outputs
-    from estimator.backends.torch_updater import Updater
+    from estimator.backends.torch_updater import FullUpdater, Updater
 
 __all__ = ["Outputs", "TorchEstimator", "Updater"]
 
@@ -70,7 +70,7 @@ class TorchEstimator(Estimator):
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         module, objective = self.graph.variables, self.objective
-        updater = Updater(
+        updater = FullUpdater(
             module,
             self.make_optimizer(module),
             self.scheduler,

@@ -9,7 +9,7 @@ import torch
 from estimator import batch_faults
 from estimator.backends.torch_graph import TorchGraph
 from estimator.backends.torch_tensors import Outputs
-from estimator.backends.torch_updater import Updater
+from estimator.backends.torch_updater import FullUpdater
 from estimator.context import Context, Objective, as_objective
 from estimator.data import count_rows
 from estimator.distribute import Distribution
@@ -30,7 +30,7 @@ class TorchStep(StandardInputStep):
         self,
         dataset_fn: Callable[[], Any],
         objective: Callable[..., Any],
-        updater: Updater,
+        updater: FullUpdater,
         distribution: Distribution | None = None,
         *,
         accumulate_steps: int = 1,
@@ -46,7 +46,7 @@ class TorchStep(StandardInputStep):
         guarded = GUARD in requests
         if self._transforms:
             self.graph.reseed("transform", self.graph.steps_done, self.distribution.rank)
-        batches = self.next_batches(self._accumulate_steps)
+        batches = self._next_batches(self._accumulate_steps)
         roll_back = self._remember_state() if guarded else None
         loss, logged = self._renew_gradients(batches)
         outputs = {"loss": loss, **self.updater.rates(), **logged}
@@ -64,7 +64,7 @@ class TorchStep(StandardInputStep):
             self.updater.apply(lambda: self._renew_gradients(batches)[0])
         return Outputs(outputs)
 
-    def evaluation_end(self, name: str | None, metrics: Mapping[str, Any]) -> None:
+    def _evaluation_end(self, name: str | None, metrics: Mapping[str, Any]) -> None:
         if name is None:
             self.updater.note_validation(metrics["loss"])
 

@@ -98,25 +98,12 @@ class Updater:
     def backward(self, loss: torch.Tensor) -> None:
         (self._scaler.scale(loss) if self._scaler else loss).backward()
 
-    def gradients(self) -> dict[str, torch.Tensor]:
-        return {name: p.grad for name, p in zip(self._names, self._parameters, strict=True) if p.grad is not None}
-
     def average(self, distribution: Distribution, weight: float) -> None:
         """Replaces the gradients by the workers' mean, in which this worker's count by `weight`, such as its rows."""
         if distribution.num_replicas > 1:
-            gradients = self.gradients()
+            gradients = self._gradients()
             for name, mean in distribution.mean(map_leaves(to_host, gradients), weight).items():
                 gradients[name].copy_(torch.from_numpy(mean))
-
-    @property
-    def scales_loss(self) -> bool:
-        """If so, a gradient that overflows is routine: the update is left out and the scale is lowered."""
-        return self._scaler is not None
-
-    def rates(self) -> dict[str, Any]:
-        """Returns the rates of the coming update, by summary tag."""
-        rates = [group["lr"] for group in self.optimizer.param_groups if "lr" in group]
-        return {f"learning_rate/{i}" if len(rates) > 1 else "learning_rate": rate for i, rate in enumerate(rates)}
 
     def apply(self, recompute: Callable[[], torch.Tensor] | None = None) -> None:
         """Clips the gradients, updates the parameters and moves the schedule on.
@@ -134,19 +121,7 @@ class Updater:
             self.optimizer.step(recompute)
         else:
             self.optimizer.step()
-        self.skip()
-
-    def skip(self) -> None:
-        """Moves the schedule on without an update, so that the rate depends on the step alone."""
-        self._steps += 1
-        if self.scheduler and not self._on_plateau:
-            self._schedule()
-
-    def note_validation(self, loss: float) -> None:
-        """Moves a ReduceLROnPlateau on. Other schedulers follow the updates."""
-        if self._on_plateau:
-            self._validation_losses.append(loss)
-            self._schedule(loss)
+        self._advance()
 
     def state_dict(self) -> dict[str, Any]:
         slots = self.optimizer.state_dict()["state"]
@@ -173,6 +148,14 @@ class Updater:
             self._scaler.load_state_dict(state["scaler"])
         if self.scheduler:
             self._replay()
+
+    def _gradients(self) -> dict[str, torch.Tensor]:
+        return {name: p.grad for name, p in zip(self._names, self._parameters, strict=True) if p.grad is not None}
+
+    def _advance(self) -> None:
+        self._steps += 1
+        if self.scheduler and not self._on_plateau:
+            self._schedule()
 
     def _groups(self) -> list[dict[str, Any]]:
         """Returns the options of each parameter group, but not those that no checkpoint could hold."""
@@ -230,6 +213,33 @@ class Updater:
                 warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
                 self.scheduler.step(*metric)
         _progress[self.scheduler].steps += 1
+
+
+class FullUpdater(Updater):
+    """Adds what only our own Step needs, and so need not stay as it is."""
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        return self._gradients()
+
+    @property
+    def scales_loss(self) -> bool:
+        """If so, a gradient that overflows is routine: the update is left out and the scale is lowered."""
+        return self._scaler is not None
+
+    def rates(self) -> dict[str, Any]:
+        """Returns the rates of the coming update, by summary tag."""
+        rates = [group["lr"] for group in self.optimizer.param_groups if "lr" in group]
+        return {f"learning_rate/{i}" if len(rates) > 1 else "learning_rate": rate for i, rate in enumerate(rates)}
+
+    def skip(self) -> None:
+        """Moves the schedule on without an update, so that the rate depends on the step alone."""
+        self._advance()
+
+    def note_validation(self, loss: float) -> None:
+        """Moves a ReduceLROnPlateau on. Other schedulers follow the updates."""
+        if self._on_plateau:
+            self._validation_losses.append(loss)
+            self._schedule(loss)
 
 
 def _made(given: Any, argument: Any, name: str, kind: type, example: str) -> Any:

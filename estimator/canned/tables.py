@@ -9,7 +9,7 @@ import numpy as np
 
 from estimator.canned.columns import CategoricalColumn
 from estimator.canned.values import Ragged, Values
-from estimator.updater import SparseRows
+from estimator.updater import SparseRows, coalesced
 
 _DRAWN_AT_ONCE = 1 << 20  # Numbers. Changing it changes what a seed gives.
 
@@ -57,7 +57,7 @@ def combine(variables: Any, name: str, ids: Ragged, examples: int, combiner: str
 def gradient(delta: np.ndarray, ids: Ragged, combiner: str = "sum") -> SparseRows:
     """Turns the gradient of what `combine` returned into the table's."""
     # Coalesced here, since the norm and the update would otherwise each do it.
-    return SparseRows(ids.values, _scaled(delta[ids.rows], ids, combiner)).coalesce()
+    return coalesced(SparseRows(ids.values, _scaled(delta[ids.rows], ids, combiner)))
 
 
 def _truncated_normal(rng: np.random.Generator, shape: tuple[int, int], deviation: float) -> np.ndarray:
@@ -78,7 +78,7 @@ def _scaled(found: Any, ids: Ragged, combiner: str) -> Any:
 
 
 def _sum_by_row(found: np.ndarray, rows: np.ndarray, examples: int) -> np.ndarray:
-    rows, sums = SparseRows(rows, found).coalesce()
+    rows, sums = coalesced(SparseRows(rows, found))
     if len(rows) == examples:
         return sums
     total = np.zeros((examples, found.shape[1]), found.dtype)

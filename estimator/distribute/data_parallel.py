@@ -8,7 +8,7 @@ import numpy as np
 
 from estimator.distribute.base import Distribution, Value
 from estimator.distribute.group import Group
-from estimator.updater import SparseRows
+from estimator.updater import SparseRows, coalesced
 
 
 class DataParallel(Distribution):
@@ -59,7 +59,7 @@ class DataParallel(Distribution):
         ours = {name: (rows.indices[kept], rows.values[kept] * share) for name, rows in gradients.items()}
         everyone = self.gather(ours, "finish the step")
         return {
-            name: SparseRows(*map(np.concatenate, zip(*(part[name] for part in everyone), strict=True))).coalesce()
+            name: coalesced(SparseRows(*map(np.concatenate, zip(*(part[name] for part in everyone), strict=True))))
             for name in gradients
         }
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from estimator.checkpoints import mapped
 from estimator.distribute.exchange import Server, Servers
-from estimator.updater import Gradients, SparseRows, Updater
+from estimator.updater import Gradients, SparseRows, Updater, coalesced
 
 if TYPE_CHECKING:
     from estimator.distribute.group import Group
@@ -124,7 +124,7 @@ class ShardedUpdater:
     def _share(self, server: int, gradients: Mapping[str, Any]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         shares = {}
         for name, table in self._tables.items():
-            ids, values = gradients[name].coalesce()
+            ids, values = coalesced(gradients[name])
             span, places = table.share(server, ids)
             shares[name] = places, values[span]
         return shares
