@@ -22,9 +22,10 @@ from estimator.distribute import Distribution
 from estimator.errors import CheckpointError, ConfigError
 from estimator.evaluator import Evaluator
 from estimator.feed import Batch, Feed, Rewindable
-from estimator.graph import Graph, create_global_step
+from estimator.graph import create_global_step
 from estimator.metrics import Metric
 from estimator.metrics import resolve as resolve_metrics
+from estimator.model_graph import ModelGraph
 from estimator.optimizers import Adam, ByPrefix, Optimizer
 from estimator.run_config import RunConfig
 from estimator.schedules import check_number
@@ -56,7 +57,7 @@ class Estimator:
         accumulate_steps: How many batches make one step.
     """
 
-    _graph_type = Graph
+    _graph_type = ModelGraph
     _builds_from_batch = True  # Whether `build` needs its features.
     _charts_evaluations = True
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]  # Those of the constructor, for SKCompat to make another.

@@ -17,8 +17,8 @@ from estimator.data import count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, DataError
 from estimator.feed import Batch
-from estimator.graph import Graph
 from estimator.metrics import Metric
+from estimator.model_graph import ModelGraph
 from estimator.summaries import Summaries
 
 _COMBINE_EVERY = 256  # Batches. It bounds the memory of a long evaluation.
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def evaluate(
-    graph: Graph,
+    graph: ModelGraph,
     objective_fn: Callable[..., Any],
     batches: Iterable[Batch],
     metrics: Mapping[str, Metric],

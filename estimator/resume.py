@@ -17,7 +17,7 @@ from estimator.data import Cursor
 from estimator.data.batches import fingerprint
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, EndOfInput
-from estimator.graph import Graph
+from estimator.model_graph import ModelGraph
 from monitors import BaseMonitor
 from monitors._common import announce
 
@@ -126,7 +126,7 @@ def choose_seed(*candidates: int | None) -> int:
     return next((seed for seed in candidates if seed is not None), secrets.randbits(31))
 
 
-def restore_variables(graph: Graph, checkpoint: Checkpoint) -> None:
+def restore_variables(graph: ModelGraph, checkpoint: Checkpoint) -> None:
     """Loads a checkpoint into a built graph, unless the model no longer fits it."""
     saved, built = checkpoint.parts[format.VARIABLES].arrays, graph.arrays()
     problems = [f"{name!r} is no longer built" for name in saved if name not in built]

@@ -10,7 +10,7 @@ from estimator.checkpoints.format import MODEL, Checkpoint
 from estimator.data import InputFn
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator
-from estimator.graph import Graph
+from estimator.model_graph import ModelGraph
 from estimator.storage import PathArg
 from estimator.weights import Weights
 
@@ -79,12 +79,12 @@ class _FixedWeights(Weights):
     def __init__(self, model: Estimator, content: Checkpoint) -> None:
         super().__init__(model)
         self._content = content
-        self._graph: Graph | None = None
+        self._graph: ModelGraph | None = None
 
-    def for_inference(self, which: PathArg | None, input_fn: Callable[[], Any]) -> Callable[[Any], Graph]:
+    def for_inference(self, which: PathArg | None, input_fn: Callable[[], Any]) -> Callable[[Any], ModelGraph]:
         return self._graph_for
 
-    def _graph_for(self, features: Any) -> Graph:
+    def _graph_for(self, features: Any) -> ModelGraph:
         if self._graph is None:
             graph = self._model.graph.view()
             graph.seed = self._content.manifest.sections[export.SECTION]["seed"]

@@ -35,8 +35,6 @@ try:
 except ImportError as error:
     raise ImportError("SKCompat needs scikit-learn 1.6 or later: pip install 'estimator-kit[sklearn]'") from error
 
-__all__ = ["SKCompat"]
-
 _NESTED = "estimator__"
 _WEIGHTS = "sample_weight"
 _PREDICT_BATCH = 4096

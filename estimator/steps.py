@@ -116,7 +116,7 @@ class StandardSingleLossStep(StandardInputStep):
     ) -> None:
         super().__init__(dataset_fn, distribution)
         self._loss_fn, self._gradients_fn = loss_fn, gradients_fn or self._differentiate
-        self._optimizer, self._updater = optimizer, self.graph.bind(optimizer)
+        self._optimizer, self._updater = optimizer, self.graph._bind(optimizer)
         self._clip_norm, self._accumulate_steps = gradient_clip_norm, accumulate_steps
 
     def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:

@@ -14,7 +14,7 @@ from estimator.checkpoints import RunRecord, directory, format, tensorflow, tree
 from estimator.checkpoints.format import Checkpoint, Manifest, Part
 from estimator.checkpoints.sources import open_source, variables_of
 from estimator.errors import ConfigError, DataError, NotFittedError
-from estimator.graph import Graph
+from estimator.model_graph import ModelGraph
 from estimator.session import RunSession
 from estimator.storage import PathArg
 from monitors._common import announce
@@ -35,7 +35,7 @@ class Weights:
         self.unsaved: Checkpoint | None = None
         self.trained_on: batch_faults.Layout | None = None
         self._model = model
-        self._cached: tuple[Any, Graph] | None = None
+        self._cached: tuple[Any, ModelGraph] | None = None
         self._pending: warm_start.Translation | None = None  # A warm start that waits for its graph to be built.
         self._untrained: Checkpoint | None = None  # A warm start's weights, which serve until there is a checkpoint.
 
@@ -54,7 +54,7 @@ class Weights:
         if format.MODEL in checkpoint.parts:
             self._model.load_state_dict(tree.copy(checkpoint.parts[format.MODEL].state()))
 
-    def build(self, graph: Graph, features: Any, checkpoint: Checkpoint | None) -> None:
+    def build(self, graph: ModelGraph, features: Any, checkpoint: Checkpoint | None) -> None:
         graph.build(self._model.build, features)
         if checkpoint:
             resume.restore_variables(graph, checkpoint)
@@ -66,7 +66,7 @@ class Weights:
             for name, array in graph.arrays().items():
                 announce(_log, f"{name}: {array.dtype} {array.shape} on {graph.device_of(name)}")
 
-    def for_inference(self, which: PathArg | None, input_fn: Callable[[], Any]) -> Callable[[Any], Graph]:
+    def for_inference(self, which: PathArg | None, input_fn: Callable[[], Any]) -> Callable[[Any], ModelGraph]:
         """Finds the weights now. Returns a function that gives their graph, from the first batch's features."""
         which = None if which == "latest" else which
         if which is None and self.live:
@@ -81,7 +81,7 @@ class Weights:
         elif not self.session:  # The run in progress needs the state it has.
             self.restore_state(found, input_fn)
 
-        def load(features: Any) -> Graph:
+        def load(features: Any) -> ModelGraph:
             checkpoint = found or self._warm_start_alone(features)
             graph = self._model.graph.view()
             graph.seed = resume.History.of(checkpoint).seed
@@ -91,7 +91,9 @@ class Weights:
 
         return load
 
-    def fitted(self, graph_for: Callable[[Any], Graph], features: Any) -> tuple[Graph, batch_faults.Layout | None]:
+    def fitted(
+        self, graph_for: Callable[[Any], ModelGraph], features: Any
+    ) -> tuple[ModelGraph, batch_faults.Layout | None]:
         """Returns the graph for these features, and the layout that it was trained on as far as that is known."""
         with batch_faults.explained(features, self.trained_on):
             graph = graph_for(features)

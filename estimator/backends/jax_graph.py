@@ -17,13 +17,14 @@ from estimator.backends.jax_trees import Arrays, Structure
 from estimator.batch_faults import layout_of
 from estimator.context import Context, Objective
 from estimator.errors import ConfigError
-from estimator.graph import GLOBAL_STEP, Graph
+from estimator.graph import GLOBAL_STEP
+from estimator.model_graph import ModelGraph
 from estimator.run_config import RuntimeSettings
 
 _log = logging.getLogger(__name__)
 
 
-class JaxGraph(Graph):
+class JaxGraph(ModelGraph):
     """A training step donates the arrays and puts new ones in the same dicts, so hold on to the dicts only.
 
     Attributes:

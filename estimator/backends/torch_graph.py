@@ -23,12 +23,13 @@ from estimator.batch_faults import explicit, layout_of
 from estimator.context import Context, Objective
 from estimator.errors import ConfigError
 from estimator.feed import Batch
-from estimator.graph import GLOBAL_STEP, Graph
+from estimator.graph import GLOBAL_STEP
+from estimator.model_graph import ModelGraph
 
 _CPU = torch.device("cpu")
 
 
-class TorchGraph(Graph):
+class TorchGraph(ModelGraph):
     """Holds a module as its `variables`.
 
     Attributes:
@@ -99,12 +100,12 @@ class TorchGraph(Graph):
     def device_of(self, name: str) -> str:
         return str(self._tensor(name).device)
 
-    def view(self) -> Graph:
+    def view(self) -> ModelGraph:
         view = super().view()
         vars(view)["_is_view"] = True
         return view
 
-    def blank(self) -> Graph:
+    def blank(self) -> ModelGraph:
         blank = super().blank()
         vars(blank).update(device=self.device, precision=self.precision)
         return blank

@@ -25,7 +25,7 @@ from estimator.distribute import Distribution
 from estimator.errors import DataError
 from estimator.estimator import Estimator
 from estimator.feed import Batch
-from estimator.graph import Graph
+from estimator.model_graph import ModelGraph
 from estimator.optimizers import Adagrad, ByPrefix, Ftrl, Optimizer
 from estimator.steps import Step
 from estimator.storage import PathArg
@@ -40,7 +40,7 @@ _PREDICTION_SETTINGS = {
 _TOUCHING_TABLES = ("build", "forward", "loss", "penalty", "objective", "gradients", "make_step")
 
 
-class _QuietGraph(Graph):
+class _QuietGraph(ModelGraph):
     """When training diverges, NanLoss says so and names the cause. NumPy's warnings on the way would only bury that."""
 
     @contextlib.contextmanager

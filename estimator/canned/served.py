@@ -22,7 +22,7 @@ from estimator.distribute.base import require_torch
 from estimator.distribute.exchange import Servers
 from estimator.distribute.shards import ShardedTable, ShardedUpdater, Shards
 from estimator.errors import ConfigError, Interrupted, NotFittedError
-from estimator.graph import Graph
+from estimator.model_graph import ModelGraph
 from estimator.training import Outcome
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class _ServedVariables(dict[str, Any]):
         self.sharded = {name: table for name, table in variables.items() if isinstance(table, ShardedTable)}
 
 
-class _ServedGraph(Graph):
+class _ServedGraph(ModelGraph):
     """Takes the place of a model's graph for one `fit`."""
 
     def __init__(self, model: "CannedModel", servers: Servers) -> None:
@@ -91,13 +91,13 @@ class _ServedGraph(Graph):
             for name, table in initial.items():
                 sharded[name].fill(table.blocks())
 
-    def bind(self, optimizer: Any) -> Any:
+    def _bind(self, optimizer: Any) -> Any:
         return ShardedUpdater(self._servers, optimizer.bind, self.variables)
 
     def read(self, name: str) -> np.ndarray:
         return super().read(name) if self.holds(name) else self.variables[name].copy()
 
-    def view(self) -> Graph:
+    def view(self) -> ModelGraph:
         return self._plain.view()
 
     def running(self) -> Any:

@@ -11,8 +11,7 @@ from estimator.crashtest.killing import PLACEHOLDER, crash_test
 from estimator.errors import ConfigError, EstimatorError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m estimator.crashtest", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kills", type=int, default=20, help="how many must land (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="draws the moments (default: %(default)s)")
     parser.add_argument("--folder", help="a folder or URL for the runs (default: a temporary one, kept on failure)")
@@ -22,6 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         nargs=argparse.REMAINDER,
         help=f"a YAML config with any overrides, or a command with {PLACEHOLDER} in it (default: the built-in case)",
     )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m estimator.crashtest", description=__doc__)
+    add_arguments(parser)
     arguments = parser.parse_args(argv)
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if command and command[0].endswith((".yaml", ".yml")):
