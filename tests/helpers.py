@@ -78,5 +78,6 @@ def weights_of(model):
 
 
 def files_in(folder):
-    """Returns each file's content and time of change."""
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+    """Returns each file's content and time of change. Some releases of filelock touch the lock, so it is left out."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ def predictions(model, x=X):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): data for path, (data, _) in files_in(folder).items() if path.name != ".lock"}
+    return {str(path.relative_to(folder)): data for path, (data, _) in files_in(folder).items()}
 
 
 def versions(folder):
@@ -135,18 +136,19 @@ def run_experiment(root):
 
 def test_a_run_exports_as_it_goes_and_then_its_best_and_a_rerun_changes_no_file(tmp_path):
     result = run_experiment(tmp_path)
-    before = {path: file for path, file in files_in(tmp_path).items() if path.name != ".lock"}
+    before = files_in(tmp_path)
 
     assert run_experiment(tmp_path) == result == ([tmp_path / "final/v000001"], tmp_path / "live/v000003")
     assert versions(tmp_path / "live") == {"v000002": 8, "v000003": 11}
     assert versions(tmp_path / "final") == {"v000001": 5}
-    assert {path: file for path, file in files_in(tmp_path).items() if path.name != ".lock"} == before
+    assert files_in(tmp_path) == before
 
 
 class Killed(BaseException):
     pass
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="pathlib does not see patches of os")
 def test_a_stop_at_any_change_to_an_export_dir_leaves_no_half_export_and_a_rerun_completes_it(tmp_path, monkeypatch):
     def stopping(operation):
         def wrapper(path, *args, **kwargs):

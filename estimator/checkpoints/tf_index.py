@@ -21,22 +21,28 @@ message_type {
   name: "Header"
   field { name: "shards" number: 1 type: TYPE_INT32 }
   field { name: "big_endian" number: 2 type: TYPE_BOOL }
-  field { name: "version" number: 3 type_name: "Version" }
+  field { name: "version" number: 3 type: TYPE_MESSAGE type_name: "Version" }
 }
 message_type { name: "Version"  field { name: "min_consumer" number: 2 type: TYPE_INT32 } }
 message_type {
   name: "Entry"
   field { name: "dtype" number: 1 type: TYPE_INT32 }
-  field { name: "shape" number: 2 type_name: "Shape" }
+  field { name: "shape" number: 2 type: TYPE_MESSAGE type_name: "Shape" }
   field { name: "shard" number: 3 type: TYPE_INT32 }
   field { name: "offset" number: 4 type: TYPE_UINT64 }
   field { name: "size" number: 5 type: TYPE_UINT64 }
   field { name: "crc" number: 6 type: TYPE_FIXED32 }
-  field { name: "slices" number: 7 type_name: "Slice" label: LABEL_REPEATED }
+  field { name: "slices" number: 7 type: TYPE_MESSAGE type_name: "Slice" label: LABEL_REPEATED }
 }
-message_type { name: "Shape"  field { name: "axes" number: 2 type_name: "Axis" label: LABEL_REPEATED } }
+message_type {
+  name: "Shape"
+  field { name: "axes" number: 2 type: TYPE_MESSAGE type_name: "Axis" label: LABEL_REPEATED }
+}
 message_type { name: "Axis"  field { name: "size" number: 1 type: TYPE_UINT64 } }
-message_type { name: "Slice"  field { name: "extents" number: 1 type_name: "Extent" label: LABEL_REPEATED } }
+message_type {
+  name: "Slice"
+  field { name: "extents" number: 1 type: TYPE_MESSAGE type_name: "Extent" label: LABEL_REPEATED }
+}
 message_type {
   name: "Extent"  oneof_decl { name: "has_length" }
   field { name: "start" number: 1 type: TYPE_UINT64 }

@@ -15,18 +15,21 @@ from estimator.errors import ConfigError
 # order of what we write fixed. Each list is named for its dtype.
 _SCHEMA = """
 name: "example.proto"  syntax: "proto3"
-message_type { name: "Example"  field { name: "features" number: 1 type_name: "Features" } }
-message_type { name: "Features"  field { name: "entries" number: 1 type_name: "Entry" label: LABEL_REPEATED } }
+message_type { name: "Example"  field { name: "features" number: 1 type: TYPE_MESSAGE type_name: "Features" } }
+message_type {
+  name: "Features"
+  field { name: "entries" number: 1 type: TYPE_MESSAGE type_name: "Entry" label: LABEL_REPEATED }
+}
 message_type {
   name: "Entry"
   field { name: "key" number: 1 type: TYPE_BYTES }
-  field { name: "feature" number: 2 type_name: "Feature" }
+  field { name: "feature" number: 2 type: TYPE_MESSAGE type_name: "Feature" }
 }
 message_type {
   name: "Feature"  oneof_decl { name: "kind" }
-  field { name: "string" number: 1 type_name: "BytesList" oneof_index: 0 }
-  field { name: "float32" number: 2 type_name: "FloatList" oneof_index: 0 }
-  field { name: "int64" number: 3 type_name: "Int64List" oneof_index: 0 }
+  field { name: "string" number: 1 type: TYPE_MESSAGE type_name: "BytesList" oneof_index: 0 }
+  field { name: "float32" number: 2 type: TYPE_MESSAGE type_name: "FloatList" oneof_index: 0 }
+  field { name: "int64" number: 3 type: TYPE_MESSAGE type_name: "Int64List" oneof_index: 0 }
 }
 message_type { name: "BytesList"  field { name: "values" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
 message_type { name: "FloatList"  field { name: "values" number: 1 type: TYPE_FLOAT label: LABEL_REPEATED } }

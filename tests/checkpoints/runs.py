@@ -1,6 +1,7 @@
 """A small run with all that is hard to resume, and ways to spoil what it writes."""
 
 import json
+from pathlib import Path
 
 import fastcrc
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from estimator import RunConfig, list_checkpoints, optimizers
 from tests.helpers import Noisy, make_rows
 
-X, Y = make_rows()
+# The run in format_1 knows its input by the bits, and those of make_rows' labels depend on the BLAS.
+X, Y = make_rows()[0], np.loadtxt(Path(__file__).with_name("labels.txt"))
 
 
 def train(folder, max_steps, *monitors, every=10, keep=5):

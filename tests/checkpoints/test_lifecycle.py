@@ -24,6 +24,7 @@ class Lifecycle(RuleBasedStateMachine):
         (self.folder / "notes.txt").write_text("mine")
         self.step, self.pins, self.keep = 0, {}, 2
         self.saved, self.spoilt, self.set_aside = {}, set(), []
+        self.believed_sound = set()  # A running writer does not read back what it has saved.
         self.writer = Writer(self.folder, self.keep)
 
     def teardown(self):
@@ -37,7 +38,8 @@ class Lifecycle(RuleBasedStateMachine):
 
     def check_rotation(self, before):
         now = self.on_disk()
-        recent = sorted(step for step in before if self.saved[step].scheduled and step not in self.spoilt)
+        counted = before - (self.spoilt - self.believed_sound)
+        recent = sorted(step for step in counted if self.saved[step].scheduled)
         assert {self.step, *recent[-self.keep :], *self.pins.values()} & (before - self.spoilt) <= now
         pinned = {pin for step in now for pin in self.saved[step].pins.values()}
         assert len(now - pinned - self.spoilt - {self.step}) <= self.keep + len(self.spoilt)
@@ -59,6 +61,7 @@ class Lifecycle(RuleBasedStateMachine):
         step = data.draw(st.sampled_from(sorted(self.on_disk() - self.spoilt, reverse=True)))
         how(self.path(step) / name)
         self.spoilt.add(step)
+        self.believed_sound.add(step)
 
     @rule(keep=st.integers(1, 3), during_a_save=st.booleans())
     def restart(self, keep, during_a_save):
@@ -77,6 +80,7 @@ class Lifecycle(RuleBasedStateMachine):
         self.set_aside += [contents(self.path(step)) for step in present if step > self.step]
         self.saved = {step: manifest for step, manifest in self.saved.items() if step <= self.step}
         self.spoilt &= self.saved.keys()
+        self.believed_sound = set()
 
         checkpoint = resume.find_checkpoint(self.folder, None)
         self.writer = Writer(self.folder, keep)

@@ -54,10 +54,6 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-def contents_of_run():
-    return {path: file for path, file in files_in(Path("run")).items() if path.name != ".lock"}
-
-
 def test_the_demo_stops_early_and_reaches_96_percent(run):
     demo = str(ROOT / "configs/digits.yaml"), "model_dir=my digits"
 
@@ -131,11 +127,11 @@ def test_init_overwrites_nothing(run):
 )
 def test_a_finished_run_is_left_alone_until_asked_to_go_on(run, ending, more):
     first = run("train", "experiment.yaml", ending)
-    files, latest = contents_of_run(), latest_checkpoint("run")
+    files, latest = files_in(Path("run")), latest_checkpoint("run")
 
     second = run("train", "experiment.yaml", ending)
 
-    assert (second.status, second.out, contents_of_run()) == (0, first.out, files)
+    assert (second.status, second.out, files_in(Path("run"))) == (0, first.out, files)
     assert "To go on" in second.err
     assert run("train", "experiment.yaml", more).status == 0
     assert latest_checkpoint("run") > latest

@@ -19,4 +19,4 @@ def sweep(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield sweep
-    sys.modules.pop("own", None)
+    sys.modules.pop("swept", None)

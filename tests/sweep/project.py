@@ -15,13 +15,13 @@ CONFIG = """\
 model_dir: run
 run_config: {tf_random_seed: 3, save_checkpoints_steps: 10, keep_checkpoint_max: 1}
 estimator:
-  type: own:Line
+  type: swept:Line
   optimizer: {type: SGD, learning_rate: 0.1}
-train: {input: own:rows, max_steps: 30}
-eval: {input: {type: own:rows, repeat: false}}
+train: {input: swept:rows, max_steps: 30}
+eval: {input: {type: swept:rows, repeat: false}}
 monitors:
   - {type: ValidationMonitor, every_n_steps: 10}
-  - {type: own:Trouble}
+  - {type: swept:Trouble}
 sweep:
 """
 OWN_CODE = '''
@@ -59,7 +59,7 @@ class Trouble(BaseMonitor):
 
 def write(folder, parameters, **options):
     block = {"parameters": parameters, **options}
-    (folder / "own.py").write_text(OWN_CODE)
+    (folder / "swept.py").write_text(OWN_CODE)
     (folder / "sweep.yaml").write_text(CONFIG + "".join(f"  {key}: {json.dumps(block[key])}\n" for key in block))
     return folder
 
@@ -84,4 +84,4 @@ def states_in(folder):
 
 
 def stored_in(folder):
-    return {path: file for path, file in files_in(folder / "run").items() if path.name != ".lock"}
+    return files_in(folder / "run")
