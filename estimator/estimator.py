@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import numbers
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +16,6 @@ from estimator.checkpoints.warm_settings import WarmStartSettings, as_settings
 from estimator.checkpoints.warm_start import Translation
 from estimator.context import Context, Objective
 from estimator.data import InputFn, as_input_fn, count_rows
-from estimator.data.dataset import positive
 from estimator.distribute import Distribution
 from estimator.errors import CheckpointError, ConfigError
 from estimator.evaluator import Evaluator
@@ -27,8 +25,8 @@ from estimator.metrics import Metric
 from estimator.metrics import resolve as resolve_metrics
 from estimator.model_graph import ModelGraph
 from estimator.optimizers import Adam, ByPrefix, Optimizer
+from estimator.ranges import check_count, check_number, check_optional_counts
 from estimator.run_config import RunConfig
-from estimator.schedules import check_number
 from estimator.steps import StandardSingleLossStep, Step
 from estimator.storage import PathArg
 from estimator.summaries import Summaries
@@ -85,7 +83,7 @@ class Estimator:
         self.params = dict(params or {})
         if gradient_clip_norm is not None:
             check_number("gradient_clip_norm", gradient_clip_norm, positive=True)
-        positive("accumulate_steps", accumulate_steps)
+        check_count("accumulate_steps", accumulate_steps)
         self.optimizer: Any = optimizer
         self.weight_column_name = weight_column_name
         self.warm_start_from = as_settings(warm_start_from)
@@ -216,8 +214,8 @@ class Estimator:
         """
         if steps is not None and max_steps is not None:
             raise ConfigError(f"fit got both steps={steps} and max_steps={max_steps}. Give only one of them.")
-        check_counts(0, steps=steps, max_steps=max_steps)
-        check_counts(1, num_epochs=num_epochs)
+        check_optional_counts(0, steps=steps, max_steps=max_steps)
+        check_optional_counts(1, num_epochs=num_epochs)
         monitors = [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())
         if self.config.task_type == "evaluator":
             Evaluator(self, monitors).run(max_steps)
@@ -270,7 +268,7 @@ class Estimator:
 
         It reads `steps` batches, or by default all. `checkpoint_path` is a path or "best"; the default is the latest.
         """
-        check_counts(0, steps=steps)
+        check_optional_counts(0, steps=steps)
         evaluation.check_name(name)
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
         graph_for = self._weights.for_inference(checkpoint_path, source)
@@ -345,7 +343,7 @@ class Estimator:
         If the newest one there holds this very model, it is returned instead. `exports_to_keep=None` keeps all.
         In a cluster only the chief writes, and the other tasks return `export_dir`.
         """
-        check_counts(1, exports_to_keep=exports_to_keep)
+        check_optional_counts(1, exports_to_keep=exports_to_keep)
         export.check_folder(export_dir, self.model_dir)
         if not self.config.is_chief:
             _log.info("Leaving the export to the chief.")
@@ -415,9 +413,3 @@ def _given_model_dir(model_dir: PathArg | None, config: RunConfig) -> Path | Non
     if len(set(given)) > 1:
         raise ConfigError(f"model_dir is {given[0]} here but {given[1]} in the RunConfig. Give only one of them.")
     return given[0] if given else None
-
-
-def check_counts(least: int, **counts: Any) -> None:
-    for name, value in counts.items():
-        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least):
-            raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from estimator.errors import ConfigError
-from estimator.schedules import Schedule, check_number
+from estimator.ranges import check_number
+from estimator.schedules import Schedule
 from estimator.updater import Chunk, Gradients, SparseRows, Updater, coalesced
 
 __all__ = [

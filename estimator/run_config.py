@@ -10,6 +10,7 @@ from typing import Any
 from estimator import storage
 from estimator.cluster import Cluster, read_tf_config, task_index
 from estimator.errors import ConfigError
+from estimator.ranges import is_count
 
 
 class _Unset:
@@ -160,20 +161,16 @@ def _is_positive(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
 
 
-def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
-
-
 _RULES = {
     "master": ("a string or None", lambda v: isinstance(v, str)),
-    "num_cores": ("a whole number, 0 or more", _is_count),
+    "num_cores": ("a whole number, 0 or more", lambda v: is_count(v, 0)),
     "log_device_placement": ("True or False", lambda v: isinstance(v, bool)),
     "gpu_memory_fraction": ("a number above 0 and at most 1", lambda v: _is_positive(v) and v <= 1),
-    "tf_random_seed": ("None or a whole number, 0 or more", lambda v: v is None or _is_count(v)),
-    "save_summary_steps": ("None or a whole number, 0 or more", lambda v: v is None or _is_count(v)),
+    "tf_random_seed": ("None or a whole number, 0 or more", lambda v: v is None or is_count(v, 0)),
+    "save_summary_steps": ("None or a whole number, 0 or more", lambda v: v is None or is_count(v, 0)),
     "save_checkpoints_secs": ("None or a number above 0", lambda v: v is None or _is_positive(v)),
-    "save_checkpoints_steps": ("None or a whole number above 0", lambda v: v is None or (_is_count(v) and v > 0)),
-    "keep_checkpoint_max": ("None or a whole number, 0 or more", lambda v: v is None or _is_count(v)),
+    "save_checkpoints_steps": ("None or a whole number above 0", lambda v: v is None or is_count(v)),
+    "keep_checkpoint_max": ("None or a whole number, 0 or more", lambda v: v is None or is_count(v, 0)),
     "keep_checkpoint_every_n_hours": ("a number above 0", _is_positive),
     "cluster_timeout_secs": ("a number above 0", _is_positive),
     "evaluation_master": ("a string", lambda v: isinstance(v, str)),

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from numbers import Integral, Real
 
 from estimator.errors import ConfigError
+from estimator.ranges import check_count, check_number
 
 __all__ = ["Cosine", "Exponential", "Piecewise", "Warmup"]
 
@@ -22,7 +22,7 @@ class Warmup:
     then: float | Schedule
 
     def __post_init__(self) -> None:
-        _check_steps("Warmup's steps", self.steps, minimum=0)
+        check_count("Warmup's steps", self.steps, least=0)
         if not callable(self.then):
             check_number("Warmup's then", self.then)
 
@@ -42,7 +42,7 @@ class Cosine:
     def __post_init__(self) -> None:
         check_number("Cosine's initial", self.initial)
         check_number("Cosine's final", self.final)
-        _check_steps("Cosine's steps", self.steps)
+        check_count("Cosine's steps", self.steps)
 
     def __call__(self, step: int) -> float:
         progress = min((step - 1) / self.steps, 1.0)
@@ -61,7 +61,7 @@ class Exponential:
     def __post_init__(self) -> None:
         check_number("Exponential's initial", self.initial)
         check_number("Exponential's factor", self.factor, positive=True)
-        _check_steps("Exponential's steps", self.steps)
+        check_count("Exponential's steps", self.steps)
 
     def __call__(self, step: int) -> float:
         periods = (step - 1) // self.steps if self.staircase else (step - 1) / self.steps
@@ -79,7 +79,7 @@ class Piecewise:
         object.__setattr__(self, "boundaries", tuple(self.boundaries))
         object.__setattr__(self, "values", tuple(self.values))
         for boundary in self.boundaries:
-            _check_steps("Each of Piecewise's boundaries", boundary)
+            check_count("Each of Piecewise's boundaries", boundary)
         for value in self.values:
             check_number("Each of Piecewise's values", value)
         if any(earlier >= later for earlier, later in pairwise(self.boundaries)):
@@ -92,16 +92,3 @@ class Piecewise:
 
     def __call__(self, step: int) -> float:
         return self.values[bisect.bisect_left(self.boundaries, step)]
-
-
-def check_number(what: str, value: object, *, positive: bool = False, below: float = math.inf) -> None:
-    """Raises ConfigError unless `value` is a number from 0 (excluded if `positive`) up to, but not at, `below`."""
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not 0 <= number < below or (positive and number == 0):
-        bounds = ("above 0" if positive else "0 or more") + (f" and below {below}" if below < math.inf else "")
-        raise ConfigError(f"{what} must be a finite number, {bounds}, not {value!r}.")
-
-
-def _check_steps(what: str, value: object, minimum: int = 1) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
-        raise ConfigError(f"{what} must be a whole number, {minimum} or more, not {value!r}.")

@@ -11,10 +11,11 @@ import numpy as np
 from farmhash import Fingerprint64
 
 from estimator import storage
-from estimator.canned.columns import CategoricalColumn, FeatureColumn, is_count, is_list
+from estimator.canned.columns import CategoricalColumn, FeatureColumn, is_list
 from estimator.canned.values import Ragged, Values
 from estimator.data.batches import ragged_indices
 from estimator.errors import ConfigError, DataError
+from estimator.ranges import is_count
 from estimator.storage import PathArg
 
 TokenType = Literal["string", "int64"]

@@ -14,6 +14,7 @@ import numpy as np
 
 from estimator.canned.values import Ragged, Values
 from estimator.errors import ConfigError
+from estimator.ranges import is_count
 
 
 class Column(ABC):
@@ -248,10 +249,6 @@ def from_plain(value: Any) -> Any:
         fields = {name: from_plain(item) for name, item in value.items()}
         return _kinds(Column)[fields.pop("column")](**fields)
     return [from_plain(item) for item in value] if isinstance(value, list) else value
-
-
-def is_count(value: object, least: int = 1) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def is_list(value: object) -> bool:

@@ -7,11 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from estimator.canned.columns import is_count
 from estimator.canned.ops import numpy_for, sigmoid
 from estimator.context import Context
 from estimator.errors import ConfigError
-from estimator.schedules import check_number
+from estimator.ranges import check_number, is_count
 from estimator.updater import aligned
 
 ActivationName = Literal["relu", "tanh", "sigmoid"]

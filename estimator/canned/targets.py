@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from estimator.canned.columns import is_count
 from estimator.canned.heads import BinaryHead, Head, MultiClassHead, RegressionHead
 from estimator.canned.profiles import Moments
 from estimator.canned.wording import listed
 from estimator.errors import ConfigError, DataError
+from estimator.ranges import check_count, check_optional_counts
 from monitors._common import announce
 
 _log = logging.getLogger(__name__)
@@ -52,8 +52,7 @@ class Scores(Target):
     head: RegressionHead
 
     def __init__(self, label_dimension: int) -> None:
-        if not is_count(label_dimension):
-            raise ConfigError(f"label_dimension must be a whole number, 1 or more, not {label_dimension!r}.")
+        check_count("label_dimension", label_dimension)
         self.head = RegressionHead(label_dimension)
 
     def encode(self, labels: Any) -> np.ndarray:
@@ -96,8 +95,7 @@ class Classes(Target):
     """One class for each example. A class's id is its place in `keys`."""
 
     def __init__(self, n_classes: int | None, label_keys: Sequence[str | int] | None) -> None:
-        if n_classes is not None and not is_count(n_classes, 2):
-            raise ConfigError(f"n_classes must be a whole number, 2 or more, not {n_classes!r}.")
+        check_optional_counts(2, n_classes=n_classes)
         keys = (
             None if label_keys is None else [key.item() if isinstance(key, np.generic) else key for key in label_keys]
         )

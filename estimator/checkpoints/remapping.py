@@ -3,7 +3,6 @@
 import codecs
 import collections
 import itertools
-import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from estimator import storage
 from estimator.checkpoints.sources import open_source
 from estimator.errors import ConfigError, DataError
+from estimator.ranges import check_count
 from estimator.storage import PathArg
 
 
@@ -28,8 +28,9 @@ def generate_vocab_remapping(
     Lines count from 0. Only the first `old_vocab_size` old lines are searched; -1 means all. `name` labels errors.
     """
     label = name or "generate_vocab_remapping"
-    check_whole(label, 0, new_vocab_offset=new_vocab_offset, num_new_vocab=num_new_vocab)
-    check_whole(label, -1, old_vocab_size=old_vocab_size)
+    check_count(f"{label}: new_vocab_offset", new_vocab_offset, least=0)
+    check_count(f"{label}: num_new_vocab", num_new_vocab, least=0)
+    check_count(f"{label}: old_vocab_size", old_vocab_size, least=-1)
     new = read_vocabulary(label, new_vocab_file, new_vocab_offset + num_new_vocab, distinct=False)
     remapping = places_in(read_vocabulary(label, old_vocab_file, old_vocab_size), new[new_vocab_offset:])
     return remapping, int(np.count_nonzero(remapping >= 0))
@@ -53,9 +54,9 @@ def load_and_remap_matrix(
     checksum is verified. `name` labels errors.
     """
     label = name or "load_and_remap_matrix"
-    check_whole(label, 0, num_rows=num_rows)
-    check_whole(label, 1, num_cols=num_cols)
-    check_whole(label, -1, max_rows_in_memory=max_rows_in_memory)
+    check_count(f"{label}: num_rows", num_rows, least=0)
+    check_count(f"{label}: num_cols", num_cols)
+    check_count(f"{label}: max_rows_in_memory", max_rows_in_memory, least=-1)
     source = open_source(ckpt_path, verify=False)
     shape, dtype = source.tensors[old_name := source.require(old_tensor_name)]
     if len(shape) != 2 or dtype != "float32":
@@ -115,12 +116,6 @@ def places_in(old: Sequence[Hashable], new: Sequence[Hashable]) -> np.ndarray:
     """Returns the place in `old` of each item of `new`, or -1."""
     places = dict(zip(old, itertools.count()))
     return np.fromiter(map(places.get, new, itertools.repeat(-1)), np.int64, len(new))
-
-
-def check_whole(label: str, least: int, **values: Any) -> None:
-    for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-            raise ConfigError(f"{label}: {name} must be a whole number, {least} or more, not {value!r}.")
 
 
 def _checked_places(label: str, axis: str, remapping: Any, count: int, old_count: int) -> np.ndarray:

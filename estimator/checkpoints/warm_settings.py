@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from estimator import storage
-from estimator.checkpoints.remapping import check_whole
 from estimator.errors import ConfigError
+from estimator.ranges import check_count
 from estimator.storage import PathArg
 
 
@@ -35,9 +35,10 @@ class VocabInfo:
     axis: int = 0
 
     def __post_init__(self) -> None:
-        check_whole("VocabInfo", 1, new_vocab_size=self.new_vocab_size)
-        check_whole("VocabInfo", 0, num_oov_buckets=self.num_oov_buckets, axis=self.axis)
-        check_whole("VocabInfo", -1, old_vocab_size=self.old_vocab_size)
+        check_count("VocabInfo: new_vocab_size", self.new_vocab_size)
+        check_count("VocabInfo: num_oov_buckets", self.num_oov_buckets, least=0)
+        check_count("VocabInfo: axis", self.axis, least=0)
+        check_count("VocabInfo: old_vocab_size", self.old_vocab_size, least=-1)
         if not (isinstance(backup := self.backup_initializer, numbers.Real | None) or callable(backup)):
             raise ConfigError(f"backup_initializer must be a number or a function of a shape, not {backup!r}.")
         _anchor(self, "new_vocab", "old_vocab")

@@ -9,8 +9,8 @@ from estimator.cli._common import metric_rows, print_table, shown, tensorboard_r
 from estimator.cluster import Cluster, read_tf_config
 from estimator.distribute import launcher
 from estimator.errors import ConfigError
-from estimator.estimator import check_counts
 from estimator.experiment.experiment import best_pin
+from estimator.ranges import check_count
 
 _SCORES_ON_A_LINE = 4
 
@@ -21,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check_counts(1, **{"--workers": arguments.workers})
+    if arguments.workers is not None:
+        check_count("--workers", arguments.workers)
     launcher.end_with_launcher()
     config = _common.load_config(arguments)
     if arguments.workers > 1:

@@ -18,6 +18,7 @@ from estimator import storage
 from estimator.checkpoints import RunRecord, directory, format
 from estimator.crashtest.comparing import differences, result_of
 from estimator.errors import ConfigError, EstimatorError
+from estimator.ranges import check_count
 from estimator.storage import PathArg
 
 PLACEHOLDER = "{model_dir}"
@@ -71,8 +72,7 @@ def crash_test(
     root, words = storage.resolve(folder), [str(word) for word in command or _BUILT_IN]
     if not any(PLACEHOLDER in word for word in words):
         raise ConfigError(f"The command must say {PLACEHOLDER} where its model_dir goes, but it is: {' '.join(words)}")
-    if kills < 1:
-        raise ConfigError(f"kills must be 1 or more, not {kills}.")
+    check_count("kills", kills)
     if storage.names_in(root):
         raise ConfigError(f"{root} is not empty. Give the crash test a new folder.")
     timed = {"global_step/sec", *timed_tags}

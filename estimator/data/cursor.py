@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from estimator.data.batches import Batch
-from estimator.data.dataset import Dataset, InputFn, positive
+from estimator.data.dataset import Dataset, InputFn
 from estimator.data.foreign import ForeignCursor
 from estimator.data.plan import Piece, Plan
 from estimator.errors import ConfigError, EndOfInput
+from estimator.ranges import check_count
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def open_cursor(
     iterable other than a Dataset, in a replay too. That is the moment to seed a global generator that the input uses.
     """
     if num_epochs is not None:
-        num_epochs = positive("num_epochs", num_epochs)
+        num_epochs = check_count("num_epochs", num_epochs)
     if before_fetch:
         before_fetch(0, -1)
     batches = input_fn()

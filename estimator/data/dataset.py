@@ -1,7 +1,6 @@
 """Dataset, and the one place where the arguments of fit, evaluate and predict become an input_fn."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from estimator.data.batches import Batch, select
 from estimator.data.plan import Map, Plan
 from estimator.data.sources import ArraySource, Source
 from estimator.errors import ConfigError
+from estimator.ranges import check_count
 
 InputFn = Callable[[], Iterable[Any]]
 
@@ -36,7 +36,7 @@ class Dataset:
         """Makes `num_epochs` passes, or passes without end."""
         if num_epochs is None:
             return self._with(epochs=None)
-        num_epochs = positive("num_epochs", num_epochs)
+        num_epochs = check_count("num_epochs", num_epochs)
         return self._with(epochs=self._plan.epochs and self._plan.epochs * num_epochs)
 
     def batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
@@ -46,7 +46,7 @@ class Dataset:
         """
         plan = self._plan
         span_epochs = plan.span_epochs if plan.batch_size else plan.epochs != 1
-        size = positive("batch_size", size)
+        size = check_count("batch_size", size)
         return self._with(batch_size=size, drop_remainder=drop_remainder, span_epochs=span_epochs)
 
     def map(self, fn: Callable[..., Any], *, random: bool = False, num_threads: int = 1) -> "Dataset":
@@ -55,18 +55,18 @@ class Dataset:
         With `random`, `fn` also gets a NumPy Generator that depends only on the run's seed and the position.
         """
         maps = (*self._plan.maps, Map(fn, random, per_example=self._plan.batch_size is None))
-        return self._with(maps=maps, threads=max(self._plan.threads, positive("num_threads", num_threads)))
+        return self._with(maps=maps, threads=max(self._plan.threads, check_count("num_threads", num_threads)))
 
     def shard(self, count: int, index: int) -> "Dataset":
         """Keeps every `count`th example, starting with number `index`."""
-        if not 0 <= index < positive("count", count):
+        if not 0 <= index < check_count("count", count):
             raise ConfigError(f"The index of one of {count} shards is between 0 and {count - 1}, not {index}.")
         outer_count, outer_index = self._plan.shard or (1, 0)
         return self._with(shard=(outer_count * count, outer_index + outer_count * index))
 
     def prefetch(self, n: int) -> "Dataset":
         """Makes up to `n` batches ahead, in a thread. It pays when reading or `map` is slow."""
-        return self._with(prefetch=positive("n", n))
+        return self._with(prefetch=check_count("n", n))
 
     @property
     def batches(self) -> int | None:
@@ -117,9 +117,3 @@ def as_input_fn(
     source = ArraySource(x, y)
     dataset = Dataset(source).batch(len(source) if batch_size is None else batch_size)
     return dataset.shuffle().repeat(num_epochs) if training else dataset
-
-
-def positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ConfigError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return int(value)

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from estimator.data.dataset import Dataset, positive
+from estimator.data.dataset import Dataset
 from estimator.data.features import Feature
 from estimator.data.record_formats import Reader, TFRecordReader
 from estimator.data.record_pipeline import Examples, Features, ParseFn, Patterns, Pipeline
+from estimator.ranges import check_count
 
 ReaderArg = Reader | Callable[[], Reader]
 
@@ -132,7 +133,7 @@ def read_batch_record_features(
 
 
 def _examples(parse_fn: ParseFn | None, num_threads: int, keyed: bool, **settings: Any) -> Dataset:
-    stage = Examples(parse_fn, positive("num_threads", num_threads))
+    stage = Examples(parse_fn, check_count("num_threads", num_threads))
     return Pipeline(reader_num_threads=num_threads, **settings).dataset(stage, keyed=keyed)
 
 
@@ -144,5 +145,5 @@ def _features(
     keyed: bool,
     **settings: Any,
 ) -> Dataset:
-    stage = Features(features, label, parse_fn, positive("parser_num_threads", parser_num_threads))
+    stage = Features(features, label, parse_fn, check_count("parser_num_threads", parser_num_threads))
     return Pipeline(**settings).dataset(stage, keyed=keyed)

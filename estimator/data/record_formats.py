@@ -17,6 +17,7 @@ from estimator import framing, storage
 from estimator.data.example_proto import encode_example
 from estimator.data.records import PADDING, BadRecords, Records, at_any_byte
 from estimator.errors import ConfigError, DataError
+from estimator.ranges import check_count
 from estimator.storage import PathArg
 
 MAX_RECORD_BYTES = 1 << 30
@@ -51,8 +52,7 @@ class TextLineReader:
     compression: str | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.skip_header_lines, int) or self.skip_header_lines < 0:
-            raise ConfigError(f"skip_header_lines must be a whole number, 0 or more, not {self.skip_header_lines!r}.")
+        check_count("skip_header_lines", self.skip_header_lines, 0)
         vars(self).update(compression=_compression(self.compression))
 
 

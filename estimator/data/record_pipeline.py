@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from estimator.data.batches import Batch, SparseTensor, normalise, stack
-from estimator.data.dataset import Dataset, positive
+from estimator.data.dataset import Dataset
 from estimator.data.example import Parser
 from estimator.data.features import Feature, VarLenFeature
 from estimator.data.files import find_files
@@ -18,6 +18,7 @@ from estimator.data.record_formats import Reader
 from estimator.data.record_source import RecordSource
 from estimator.data.records import BadRecords, Records, mapper
 from estimator.errors import ConfigError, DataError
+from estimator.ranges import check_count
 from estimator.storage import PathArg, is_url
 
 KEY = "__key__"
@@ -95,9 +96,9 @@ class Pipeline:
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "queue_capacity", "feature_queue_capacity", "reader_num_threads", "read_batch_size"):
-            positive(name, getattr(self, name))
+            check_count(name, getattr(self, name))
         if self.num_epochs is not None:
-            positive("num_epochs", self.num_epochs)
+            check_count("num_epochs", self.num_epochs)
         if self.batch_size >= self.queue_capacity:
             raise ConfigError(f"queue_capacity ({self.queue_capacity}) must exceed batch_size ({self.batch_size}).")
         self.reader = self.reader() if callable(self.reader) else self.reader

@@ -4,10 +4,11 @@ import codecs
 from typing import Literal
 
 from estimator.data.columns import ColumnType, Request
-from estimator.data.dataset import Dataset, positive
+from estimator.data.dataset import Dataset
 from estimator.data.files import BadRows, find_files
 from estimator.data.sources import Share, Source
 from estimator.errors import ConfigError
+from estimator.ranges import check_count
 from estimator.storage import PathArg
 
 
@@ -55,7 +56,7 @@ def read_csv(
     """
     from estimator.data import csv_reader, csv_text, spool
 
-    positive("batch_size", batch_size)
+    check_count("batch_size", batch_size)
     try:
         codecs.lookup(encoding)
     except LookupError:
@@ -92,7 +93,7 @@ def read_parquet(
     """Reads Parquet files as `read_csv` reads text. List columns come as SparseTensors, dates and times as text."""
     from estimator.data import parquet_reader, spool
 
-    positive("batch_size", batch_size)
+    check_count("batch_size", batch_size)
     files, bad_rows = find_files(path), BadRows(skip_bad_rows)
     request = Request.of(label, columns, types).settled(parquet_reader.header(files[0]))
     source = spool.to_source(parquet_reader.read(files, request, bad_rows), request, max_memory_mb, files[0])

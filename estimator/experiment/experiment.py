@@ -11,9 +11,10 @@ from estimator import charts, export, storage
 from estimator.checkpoints import RunRecord, directory, pinned_checkpoints
 from estimator.data import InputFn, open_cursor
 from estimator.errors import CheckpointError, ConfigError, EstimatorError
-from estimator.estimator import Estimator, check_counts
+from estimator.estimator import Estimator
 from estimator.evaluator import Evaluator
 from estimator.metrics import resolve as resolve_metrics
+from estimator.ranges import check_optional_counts
 from estimator.settings import settings_of
 from estimator.storage import PathArg
 from monitors import BaseMonitor, ExportMonitor, ValidationMonitor
@@ -55,7 +56,7 @@ class Experiment:
     ) -> None:
         if not isinstance(estimator, Estimator):
             raise ConfigError(f"Experiment needs an Estimator, not {estimator!r}.")
-        check_counts(0, train_steps=train_steps, eval_steps=eval_steps, min_eval_frequency=min_eval_frequency)
+        check_optional_counts(0, train_steps=train_steps, eval_steps=eval_steps, min_eval_frequency=min_eval_frequency)
         self.estimator, self.train_input_fn, self.eval_input_fn = estimator, train_input_fn, eval_input_fn
         self.eval_metrics = resolve_metrics(eval_metrics)
         self.train_steps, self.eval_steps = train_steps, eval_steps
@@ -194,7 +195,7 @@ class Experiment:
 
     def _check_exports(self) -> None:
         """Finds now what an export would find only after training."""
-        check_counts(1, exports_to_keep=self.exports_to_keep)
+        check_optional_counts(1, exports_to_keep=self.exports_to_keep)
         folders = [storage.resolve(each.export_dir) for each in self.train_monitors if isinstance(each, ExportMonitor)]
         folders += [self.export_dir] if self.export_dir else []
         for folder in folders:

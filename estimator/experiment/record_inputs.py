@@ -9,8 +9,8 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt
 
 from estimator import data
-from estimator.data.dataset import positive
 from estimator.errors import ConfigError
+from estimator.ranges import check_count
 from estimator.storage import PathArg
 
 Dtype = Literal["int64", "float32", "string"]
@@ -132,6 +132,6 @@ def _read(
         read_examples = data.read_keyed_batch_examples if keyed else data.read_batch_examples
         return read_examples(path, num_threads=num_threads, **settings)
     descriptions = {name: _in_full(each).description for name, each in features.items()}
-    settings |= dict.fromkeys(["reader_num_threads", "parser_num_threads"], positive("num_threads", num_threads))
+    settings |= dict.fromkeys(["reader_num_threads", "parser_num_threads"], check_count("num_threads", num_threads))
     read_features = data.read_keyed_batch_features if keyed else data.read_batch_features
     return read_features(path, features=descriptions, label=label, **settings)

@@ -170,7 +170,7 @@ def test_sparse_rows_can_be_sliced_and_shuffled():
         (lambda: Dataset.from_arrays({"a": [1], "b": [1, 2]}), DataError, "'b' has 2"),
         (lambda: Dataset.from_arrays([]), DataError, "no rows"),
         (lambda: Dataset.from_arrays(iter([1])), DataError, "input_fn"),
-        (lambda: numbers().batch(0), ConfigError, "at least 1"),
+        (lambda: numbers().batch(0), ConfigError, "batch_size must be a whole number, 1 or more"),
         (lambda: numbers().shard(2, 2), ConfigError, "between 0 and 1"),
         (lambda: open_cursor(numbers(), seed=0), ConfigError, "batch"),
         (lambda: open_cursor(numbers().batch(2).repeat(), seed=0, num_epochs=2), ConfigError, "without end"),
