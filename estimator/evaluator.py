@@ -18,7 +18,7 @@ from estimator.errors import ClusterError, ConfigError, NotFittedError
 from estimator.following import Ending, Follower
 from estimator.training import Outcome, with_defaults
 from monitors import BaseMonitor
-from monitors._common import announce
+from monitors.announcing import announce
 
 if TYPE_CHECKING:
     from estimator.estimator import Estimator

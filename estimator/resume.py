@@ -19,7 +19,7 @@ from estimator.distribute import Distribution
 from estimator.errors import ConfigError, EndOfInput
 from estimator.model_graph import ModelGraph
 from monitors import BaseMonitor
-from monitors._common import announce
+from monitors.announcing import announce
 
 _log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from estimator.settings import settings_of
 from estimator.steps import Step, cursor_of
 from estimator.summaries import Summaries
 from monitors import BaseMonitor, CheckpointSaver, NanLoss, NanLossDuringTrainingError, StepCounter, SummarySaver
-from monitors._common import announce
+from monitors.announcing import announce
 
 if TYPE_CHECKING:
     from estimator.estimator import Estimator

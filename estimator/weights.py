@@ -17,7 +17,7 @@ from estimator.errors import ConfigError, DataError, NotFittedError
 from estimator.model_graph import ModelGraph
 from estimator.session import RunSession
 from estimator.storage import PathArg
-from monitors._common import announce
+from monitors.announcing import announce
 
 if TYPE_CHECKING:
     from estimator.estimator import Estimator

@@ -1,8 +1,7 @@
 import time
 
-from monitors._common import check_count
 from monitors.base import BaseMonitor
-from monitors.errors import SettingError
+from monitors.errors import SettingError, check_count
 from monitors.session import Session
 
 

@@ -2,10 +2,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from monitors._best import check_metric, improves, read_metric
-from monitors._common import check_count
 from monitors.base import BaseMonitor
-from monitors.errors import SettingError
+from monitors.best import check_metric, improves, read_metric
+from monitors.errors import SettingError, check_count
 from monitors.validation import ValidationMonitor
 
 _log = logging.getLogger(__name__)

@@ -1,8 +1,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from monitors._common import check_count
 from monitors.base import BaseMonitor
+from monitors.errors import check_count
 from monitors.session import Session
 
 

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from monitors._common import check_count
+from monitors.errors import check_count
 from monitors.every_n import EveryN
 from monitors.session import Session
 

@@ -3,7 +3,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from monitors._common import announce
+from monitors.announcing import announce
 from monitors.errors import SettingError
 from monitors.every_n import EveryN
 

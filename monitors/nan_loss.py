@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from monitors._common import check_count
 from monitors.base import BaseMonitor
-from monitors.errors import SettingError
+from monitors.errors import SettingError, check_count
 from monitors.session import Session
 
 # Requesting GUARD asks the Step to withhold an update that is not finite. It answers, under the same name, whether it

@@ -2,7 +2,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from monitors._common import announce
+from monitors.announcing import announce
 from monitors.every_n import EveryN
 
 _log = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 import logging
 
-from monitors._common import announce
+from monitors.announcing import announce
 from monitors.base import BaseMonitor
 from monitors.session import Session
 

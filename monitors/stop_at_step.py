@@ -1,9 +1,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from monitors._common import check_count
 from monitors.base import BaseMonitor
-from monitors.errors import SettingError
+from monitors.errors import SettingError, check_count
 
 
 class StopAtStep(BaseMonitor):

@@ -22,7 +22,7 @@ from estimator import schedules
 from estimator.backends.torch_tensors import map_leaves, to_array, to_host, to_tensor
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
-from monitors._common import announce
+from monitors.announcing import announce
 
 _SCHEDULED = ("lr", "momentum", "betas")
 _SPARSE = "sparse_coo"

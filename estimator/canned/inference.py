@@ -14,7 +14,7 @@ from estimator.canned.profiles import NumberProfile, TokenProfile
 from estimator.canned.values import NUMERIC, flat_values, is_text
 from estimator.canned.wording import listed
 from estimator.data import SparseTensor
-from monitors._common import announce
+from monitors.announcing import announce
 
 Profile = NumberProfile | TokenProfile
 

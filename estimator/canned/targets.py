@@ -12,7 +12,7 @@ from estimator.canned.profiles import Moments
 from estimator.canned.wording import listed
 from estimator.errors import ConfigError, DataError
 from estimator.ranges import check_count, check_optional_counts
-from monitors._common import announce
+from monitors.announcing import announce
 
 _log = logging.getLogger(__name__)
 

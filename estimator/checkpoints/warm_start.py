@@ -10,7 +10,7 @@ from estimator.checkpoints.remapping import places_in, read_vocabulary
 from estimator.checkpoints.source import Source, unknown_variable
 from estimator.checkpoints.warm_settings import VocabInfo, WarmStartSettings, chosen_by, named_in, patterns_of
 from estimator.errors import ConfigError
-from monitors._common import announce
+from monitors.announcing import announce
 
 Places = dict[int, np.ndarray]  # For each axis that has changed, the old index of each new one, or -1.
 

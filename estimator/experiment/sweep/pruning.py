@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from monitors import BaseMonitor
-from monitors._best import read_metric
+from monitors.best import read_metric
 
 REASON = "pruned by the sweep"
 

@@ -1,0 +1,12 @@
+"""Messages that the user should see, even if they have not set logging up. `estimator` says its own this way too."""
+
+import logging
+import sys
+
+
+def announce(log: logging.Logger, message: str) -> None:
+    """Logs at INFO something the user should see, and prints it where nobody has set logging up."""
+    if log.hasHandlers():
+        log.info("%s", message)
+    elif log.getEffectiveLevel() <= logging.WARNING:
+        print(message, file=sys.stderr)
