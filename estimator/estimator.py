@@ -25,12 +25,13 @@ from estimator.metrics import Metric
 from estimator.metrics import resolve as resolve_metrics
 from estimator.model_graph import ModelGraph
 from estimator.optimizers import Adam, ByPrefix, Optimizer
+from estimator.outcome import Outcome
 from estimator.ranges import check_count, check_number, check_optional_counts
 from estimator.run_config import RunConfig
 from estimator.steps import StandardSingleLossStep, Step
 from estimator.storage import PathArg
 from estimator.summaries import Summaries
-from estimator.training import Outcome, Training
+from estimator.training import Training
 from estimator.updater import Gradients
 from estimator.weights import Weights
 from monitors import BaseMonitor

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from estimator import delegation, loop, resume, signals
+from estimator import delegation, resume, roster, signals
 from estimator.checkpoints import directory, latest_checkpoint
 from estimator.cluster import Cluster
 from estimator.delegation import Arguments
@@ -16,7 +16,7 @@ from estimator.distribute import Distribution
 from estimator.distribute.base import require_torch
 from estimator.errors import ClusterError, ConfigError, NotFittedError
 from estimator.following import Ending, Follower
-from estimator.training import Outcome, with_defaults
+from estimator.outcome import USED_UP, Outcome, is_cut_short
 from monitors import BaseMonitor
 from monitors.announcing import announce
 
@@ -38,7 +38,7 @@ class Evaluator:
         if model._is_temporary:
             raise ConfigError("An evaluator needs a model_dir, the same as the chief's.")
         model._check_servers()
-        self._model, self._monitors = model, resume.by_key(with_defaults(monitors, model.config))
+        self._model, self._monitors = model, roster.assemble(monitors, model.config)
         self._validations = delegation.validations(monitors)
         self._inputs = self._validations | ({None: held_out} if held_out else {})
         self._scored: object = None
@@ -117,15 +117,15 @@ class Evaluator:
     def _stands(self, total: int | None, ended: Ending) -> bool:
         """Tells whether the chief, with today's total and monitors, would find nothing left to do."""
         step, reason = ended["step"], ended["reason"]
-        if reason.startswith(("interrupted", "failed", "diverged")):
+        if is_cut_short(reason) or reason.startswith("diverged"):
             return False
-        if reason == loop.USED_UP or (total is not None and step >= total):
+        if reason == USED_UP or (total is not None and step >= total):
             return True
         checkpoint, _ = directory.read_newest(self._model.model_dir, (resume.rank_part(0),))
         if checkpoint is None:
             return False
-        resume.restore_monitors(self._monitors, resume.own_state(checkpoint, Distribution())["monitors"])
-        return resume.standing_stop(resume.History.of(checkpoint), self._monitors, step) is not None
+        roster.restore(self._monitors, resume.own_state(checkpoint, Distribution())["monitors"])
+        return roster.standing_stop(resume.History.of(checkpoint), self._monitors, step) is not None
 
     def _report(self, name: str | None, results: Mapping[str, Any]) -> None:
         numbers = ", ".join(f"{key} {results[key]:.4g}" for key in results if key not in ("global_step", "examples"))

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping
 
 from estimator.errors import ConfigError, EndOfInput
 from estimator.graph import get_or_create_global_step
+from estimator.outcome import USED_UP
 from estimator.saving import Saver
 from estimator.session import RunSession
 from estimator.steps import Step, cursor_of
 from monitors import BaseMonitor, EveryN
-
-USED_UP = "the input is used up"
 
 
 def run(train_step: Step, session: RunSession, saver: Saver, last_step: int | None) -> str:

@@ -1,24 +1,22 @@
 """What a rerun continues, resets or skips. docs/checkpoints.md gives these rules as a table."""
 
-import collections
 import dataclasses
 import logging
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from estimator import settings
-from estimator.checkpoints import directory, format, mapped, rotation, tree
-from estimator.checkpoints.format import Checkpoint, Manifest, Part
+from estimator.checkpoints import directory, format, rotation
+from estimator.checkpoints.format import Checkpoint
 from estimator.data import Cursor
 from estimator.data.batches import fingerprint
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, EndOfInput
 from estimator.model_graph import ModelGraph
-from monitors import BaseMonitor
 from monitors.announcing import announce
 
 _log = logging.getLogger(__name__)
@@ -53,56 +51,6 @@ def find_checkpoint(model_dir: Path, unsaved: Checkpoint | None) -> Checkpoint |
     for folder in damaged:
         rotation.set_aside(folder)
     return newer(checkpoint, unsaved)
-
-
-def hand_over(
-    checkpoint: Checkpoint | None, distribution: Distribution, holds: Callable[[str], bool]
-) -> Checkpoint | None:
-    """Sends the chief's checkpoint to the other workers, so that they need not see its disk.
-
-    Of the variables that no worker `holds`, and of their optimizer slots, they get only the shapes.
-    """
-    if distribution.num_replicas == 1:
-        return checkpoint
-    message = (dataclasses.asdict(checkpoint.manifest), _outlined(checkpoint, holds)) if checkpoint else None
-    message = distribution.broadcast(message, "load the checkpoint")
-    if distribution.is_chief or message is None:
-        return checkpoint
-    parts = {
-        name: Part(arrays | {key: np.broadcast_to(0, shape) for key, shape in shapes.items()}, skeleton)
-        for name, (arrays, shapes, skeleton) in message[1].items()
-    }
-    return Checkpoint(Manifest(**message[0]), parts)
-
-
-def with_all_variables(checkpoint: Checkpoint, distribution: Distribution, holds: Callable[[str], bool]) -> Checkpoint:
-    """Sends what `hand_over` left out of the variables. It comes in blocks, and is kept in files."""
-    arrays = dict(checkpoint.parts[format.VARIABLES].arrays)
-    for name in sorted(name for name in arrays if not holds(name)):
-        blocks = mapped.blocks(arrays[name]) if distribution.is_chief else iter(())
-        spool = mapped.Spool(arrays[name].shape, distribution.broadcast(arrays[name].dtype.name))
-        while (block := distribution.broadcast(next(blocks, None), "send a table")) is not None:
-            spool.append(block)
-        arrays[name] = spool.array()
-    return dataclasses.replace(checkpoint, parts={**checkpoint.parts, format.VARIABLES: Part(arrays)})
-
-
-def _outlined(checkpoint: Checkpoint, holds: Callable[[str], bool]) -> dict[str, Any]:
-    """Returns for each part the arrays to send, the shapes of the others, and the skeleton."""
-    absent = [name for name in checkpoint.parts[format.VARIABLES].arrays if not holds(name)]
-    slots, outlines = tuple(f"slots/{name}/" for name in absent), {}
-    for name, part in checkpoint.parts.items():
-        shapes = {key: array.shape for key, array in part.arrays.items() if key in absent or key.startswith(slots)}
-        outlines[name] = {key: array for key, array in part.arrays.items() if key not in shapes}, shapes, part.skeleton
-    return outlines
-
-
-def follow_chief(distribution: Distribution, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
-    """Gives all workers what the chief made on a fresh start, since their data or generators may differ."""
-    if distribution.num_replicas > 1:
-        value = distribution.broadcast(read() if distribution.is_chief else None, "build the model")
-        if value and not distribution.is_chief:
-            write(value)
 
 
 def rank_part(rank: int) -> str:
@@ -144,38 +92,6 @@ def restore_variables(graph: ModelGraph, checkpoint: Checkpoint) -> None:
     graph.assign(saved)
     assert graph.global_step is not None
     graph.global_step[()] = checkpoint.manifest.step
-
-
-def by_key(monitors: Sequence[BaseMonitor]) -> dict[str, BaseMonitor]:
-    """Files monitors under their state keys. Position only tells apart those that share one."""
-    seen: collections.Counter[str] = collections.Counter()
-    keyed = {}
-    for monitor in monitors:
-        seen[key := monitor.state_key] += 1
-        keyed[key if seen[key] == 1 else f"{key}#{seen[key]}"] = monitor
-    return keyed
-
-
-def restore_monitors(monitors: Mapping[str, BaseMonitor], saved: Mapping[str, Any]) -> None:
-    """Gives each monitor its saved state, or else the state it was born with, whatever it has seen since."""
-    for key, monitor in monitors.items():
-        # Copying also finds state that cannot be saved, before any time is spent training.
-        fresh = vars(monitor).setdefault("_fresh_state", tree.copy(monitor.state_dict(), f"state of {key}"))
-        if state := saved.get(key, fresh):
-            monitor.load_state_dict(tree.copy(state))
-        monitor.stop_reason = None
-
-
-def standing_stop(history: History, monitors: Mapping[str, BaseMonitor], step: int) -> str | None:
-    """Returns why the last run stopped, if today's monitors would have stopped it too."""
-    for key, reason in history.stopped_by.items():
-        if monitor := monitors.get(key):
-            verdict = monitor.would_stop(step)
-            if verdict is None:
-                verdict = not settings.changes(history.settings.get(key, {}), settings.settings_of(monitor))
-            if verdict:
-                return reason
-    return None
 
 
 def note_settings(history: History, today: dict[str, dict[str, str]]) -> None:

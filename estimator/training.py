@@ -8,22 +8,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from estimator import loop, resume, signals, storage
+from estimator import handover, loop, resume, roster, signals, storage
 from estimator.checkpoints import RunRecord, format, latest_checkpoint, tree
 from estimator.checkpoints.writer import Writer
+from estimator.data import Cursor
 from estimator.delegation import Delegate
 from estimator.distribute import connect, pulse
 from estimator.errors import CheckpointError, ConfigError, DataError, EndOfInput
 from estimator.feed import Feed
 from estimator.graph import get_or_create_global_step
+from estimator.outcome import USED_UP, Outcome, is_cut_short
 from estimator.resume import History
-from estimator.run_config import RunConfig
 from estimator.saving import Saver
 from estimator.session import RunSession
 from estimator.settings import settings_of
 from estimator.steps import Step, cursor_of
 from estimator.summaries import Summaries
-from monitors import BaseMonitor, CheckpointSaver, NanLoss, NanLossDuringTrainingError, StepCounter, SummarySaver
+from monitors import BaseMonitor, NanLossDuringTrainingError
 from monitors.announcing import announce
 
 if TYPE_CHECKING:
@@ -32,25 +33,12 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """How a `fit` ended. `steps_run` is 0 if there was nothing left to do."""
-
-    step: int
-    steps_run: int
-    reason: str
-
-    @property
-    def diverged(self) -> bool:
-        return "diverged: " in self.reason
-
-
 class Training:
     """Holds the parts of one `fit` while they are put together. Use it as a context manager."""
 
     def __init__(self, model: "Estimator", monitors: Sequence[BaseMonitor]) -> None:
         self._model, self._graph, self._record = model, model.graph, RunRecord(model.model_dir)
-        everyone = resume.by_key(with_defaults(monitors, model.config))
+        everyone = roster.assemble(monitors, model.config)
         self._distribution, self._is_chief = connect(model.config), model.config.is_chief
         self._monitors = {key: each for key, each in everyone.items() if self._is_chief or each.run_on_all_workers}
         self._resources = ExitStack()
@@ -67,7 +55,7 @@ class Training:
                 checkpoint = resume.find_checkpoint(model.model_dir, model._weights.unsaved)
                 earlier_seed = History.of(checkpoint).seed if checkpoint else self._record.read().get("seed")
                 seed = resume.choose_seed(model.config.tf_random_seed, earlier_seed)
-            self._checkpoint = checkpoint = resume.hand_over(checkpoint, distribution, self._graph.holds)
+            self._checkpoint = checkpoint = handover.hand_over(checkpoint, distribution, self._graph.holds)
             self._start = checkpoint.manifest.step if checkpoint else 0
             self._saved = resume.own_state(checkpoint, distribution)
             self._graph.seed = seed = distribution.broadcast(seed or 0)
@@ -102,13 +90,13 @@ class Training:
         last_step = max_steps if steps is None else self._start + steps
         if len(set(limits := distribution.gather(last_step, "start"))) > 1:
             raise ConfigError(f"The workers must all train to the same step, but their last steps are {limits}.")
-        resume.restore_monitors(self._monitors, self._saved["monitors"])
+        roster.restore(self._monitors, self._saved["monitors"])
         if last_step is not None and self._start >= last_step:
             return self._skip(self._standing_stop())
 
         model._weights.restore_state(self._checkpoint, input_fn)
         if not self._checkpoint:
-            resume.follow_chief(distribution, model.state_dict, model.load_state_dict)
+            handover.follow_chief(distribution, model.state_dict, model.load_state_dict)
         feed = Feed(
             input_fn,
             seed=history.input_seed,
@@ -118,21 +106,37 @@ class Training:
             distribution=distribution,
         )
         self._resources.callback(feed.close)
-        identity = feed.preview().identity
-        same_input = self._checkpoint is not None and identity == history.input
-        if same_input and identity is None and steps is not None and model.outcome:
-            same_input = not distribution.any(not resume.starts_alike(feed.preview(), self._saved["input"]))
+        same_input = self._is_same_input(feed.preview(), adds_steps=steps is not None)
         if same_input and (reason := self._standing_stop()):
             return self._skip(reason)
         if self._checkpoint and not same_input:
             tell = _log.info if model.outcome else self._announce
             tell(f"The input differs from that of step {self._start}. Weights go on; input and monitors start afresh.")
-            resume.restore_monitors(self._monitors, {})
-        history.input = identity
+            roster.restore(self._monitors, {})
+        history.input = feed.preview().identity
 
         step = self._make_step(feed)
         if same_input and not self._continue_input(step, feed):
-            return self._skip(loop.USED_UP)
+            return self._skip(USED_UP)
+        self._note_changes()
+        self._train(step, last_step)
+
+    def wrap_up(self) -> None:
+        """Lets the monitors act on the final weights, even those of an earlier process that was killed too soon."""
+        if self._is_chief and (outcome := self._model.outcome) and outcome.step and not outcome.diverged:
+            for monitor in self._monitors.values():
+                monitor.after_training(self._model)
+
+    def _is_same_input(self, cursor: Cursor, *, adds_steps: bool) -> bool:
+        if self._checkpoint is None or cursor.identity != self._history.input:
+            return False
+        if cursor.identity is None and adds_steps and self._model.outcome:
+            return not self._distribution.any(not resume.starts_alike(cursor, self._saved["input"]))
+        return True
+
+    def _note_changes(self) -> None:
+        """Says how the settings and the cluster differ from the checkpoint's, and makes today's the run's own."""
+        model, history, distribution = self._model, self._history, self._distribution
         owners = {type(model).__name__: model, **self._monitors}
         today = {name: settings_of(owner) for name, owner in owners.items()}
         if self._is_chief:
@@ -145,16 +149,9 @@ class Training:
                 distribution.num_replicas,
             )
         history.workers = distribution.num_replicas
-        self._train(step, last_step)
-
-    def wrap_up(self) -> None:
-        """Lets the monitors act on the final weights, even those of an earlier process that was killed too soon."""
-        if self._is_chief and (outcome := self._model.outcome) and outcome.step and not outcome.diverged:
-            for monitor in self._monitors.values():
-                monitor.after_training(self._model)
 
     def _standing_stop(self) -> str | None:
-        return self._distribution.broadcast(resume.standing_stop(self._history, self._monitors, self._start))
+        return self._distribution.broadcast(roster.standing_stop(self._history, self._monitors, self._start))
 
     def _make_step(self, feed: Feed) -> Step:
         batch: Any = ({}, None)
@@ -164,7 +161,7 @@ class Training:
             raise DataError("The training input has no batches.")
         self._model._weights.build(self._graph, feed.transform(*batch)[0], self._checkpoint)
         if not self._checkpoint:
-            resume.follow_chief(self._distribution, self._held_arrays, self._graph.assign)
+            handover.follow_chief(self._distribution, self._held_arrays, self._graph.assign)
         self._history.features = self._history.features or dict(sorted(self._graph.layout or (), key=str))
         step = self._model.make_step(feed, self._distribution)
         if not isinstance(step, Step):
@@ -191,7 +188,7 @@ class Training:
             return True
         before = self._model.outcome
         # Replaying a foreign input that we saw run out would only confirm that, and might use up a one-shot one.
-        if cursor.identity or not before or (before.step, before.reason) != (self._start, loop.USED_UP):
+        if cursor.identity or not before or (before.step, before.reason) != (self._start, USED_UP):
             cursor.load_state_dict(self._saved["input"])
             if self._distribution.any(resume.has_input(cursor), "find its place in the input"):
                 return True
@@ -262,18 +259,18 @@ class Training:
         cure = "raise max_steps"
         if self._history.stopped_by and reason in self._history.stopped_by.values():
             cure = "change or remove the monitor that stopped it"
-        elif reason == loop.USED_UP:
+        elif reason == USED_UP:
             cure = "raise num_epochs"
         self._announce(
             f"Nothing to train at step {self._start} ({reason}). To go on, {cure}. "
             "To start afresh, use another model_dir."
         )
         ended = self._record.read().get("ended")
-        noted = ended and ended["step"] == self._start and not ended["reason"].startswith(("interrupted", "failed"))
+        noted = ended and ended["step"] == self._start and not is_cut_short(ended["reason"])
         if self._start and not noted:  # The run was cut short after its last save.
             self._note(ended={"step": self._start, "reason": reason})
         if self._checkpoint and self._distribution.num_replicas > 1 and self._is_out_of_sight(self._start):
-            whole = resume.with_all_variables(self._checkpoint, self._distribution, self._graph.holds)
+            whole = handover.with_all_variables(self._checkpoint, self._distribution, self._graph.holds)
             if not self._is_chief:
                 self._model._weights.unsaved = whole
         self._model.outcome = Outcome(self._start, 0, reason)
@@ -296,17 +293,3 @@ class Training:
                 f"Cannot use the model_dir {self._model.model_dir}: {error}. "
                 "Remove the cause and run the same command again."
             ) from error
-
-
-def with_defaults(monitors: Sequence[BaseMonitor], config: RunConfig) -> list[BaseMonitor]:
-    """Appends the monitors that every run has, except those of which the user gave their own."""
-    for monitor in monitors:
-        if not isinstance(monitor, BaseMonitor):
-            raise ConfigError(f"monitors must be instances of monitors.BaseMonitor, and {monitor!r} is not one.")
-    defaults: list[BaseMonitor] = []
-    if config.save_summary_steps:
-        defaults += [SummarySaver(save_steps=config.save_summary_steps), StepCounter(config.save_summary_steps)]
-    if config.save_checkpoints_secs or config.save_checkpoints_steps:
-        defaults.append(CheckpointSaver(config.save_checkpoints_secs, config.save_checkpoints_steps))
-    defaults.append(NanLoss())
-    return [*monitors, *(default for default in defaults if not any(isinstance(m, type(default)) for m in monitors))]

@@ -12,9 +12,9 @@ import estimator.crashtest.__main__
 from estimator import Context, Dataset
 from estimator.backends.torch_graph import TorchGraph
 from estimator.distribute import Distribution
+from estimator.outcome import Outcome
 from estimator.run_config import RuntimeSettings
 from estimator.serving import Export
-from estimator.training import Outcome
 from estimator.updater import Chunk, Updater
 
 ROOT = Path(__file__).parents[1]

@@ -23,7 +23,7 @@ from estimator.distribute.exchange import Servers
 from estimator.distribute.shards import ShardedTable, ShardedUpdater, Shards
 from estimator.errors import ConfigError, Interrupted, NotFittedError
 from estimator.model_graph import ModelGraph
-from estimator.training import Outcome
+from estimator.outcome import Outcome
 
 if TYPE_CHECKING:
     from estimator.canned.model import CannedModel

@@ -14,6 +14,7 @@ from estimator.errors import CheckpointError, ConfigError, EstimatorError
 from estimator.estimator import Estimator
 from estimator.evaluator import Evaluator
 from estimator.metrics import resolve as resolve_metrics
+from estimator.outcome import is_cut_short
 from estimator.ranges import check_optional_counts
 from estimator.settings import settings_of
 from estimator.storage import PathArg
@@ -228,7 +229,7 @@ class Experiment:
     def _has_ended(self) -> bool:
         """A run that was interrupted or failed will be restarted, and so will one that is short of today's total."""
         ended = RunRecord(self.estimator.model_dir).read().get("ended")
-        if not ended or ended["reason"].startswith(("interrupted", "failed")):
+        if not ended or is_cut_short(ended["reason"]):
             return False
         return not (ended["reason"].startswith("reached") and ended["step"] < (self.train_steps or 0))
 
