@@ -18,5 +18,6 @@ def sweep(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    sys.modules.pop("own", None)  # Other tests have a module of that name too.
     yield sweep
-    sys.modules.pop("swept", None)
+    sys.modules.pop("own", None)

@@ -15,13 +15,13 @@ CONFIG = """\
 model_dir: run
 run_config: {tf_random_seed: 3, save_checkpoints_steps: 10, keep_checkpoint_max: 1}
 estimator:
-  type: swept:Line
+  type: own:Line
   optimizer: {type: SGD, learning_rate: 0.1}
-train: {input: swept:rows, max_steps: 30}
-eval: {input: {type: swept:rows, repeat: false}}
+train: {input: own:rows, max_steps: 30}
+eval: {input: {type: own:rows, repeat: false}}
 monitors:
   - {type: ValidationMonitor, every_n_steps: 10}
-  - {type: swept:Trouble}
+  - {type: own:Trouble}
 sweep:
 """
 OWN_CODE = '''
@@ -59,7 +59,7 @@ class Trouble(BaseMonitor):
 
 def write(folder, parameters, **options):
     block = {"parameters": parameters, **options}
-    (folder / "swept.py").write_text(OWN_CODE)
+    (folder / "own.py").write_text(OWN_CODE)
     (folder / "sweep.yaml").write_text(CONFIG + "".join(f"  {key}: {json.dumps(block[key])}\n" for key in block))
     return folder
 

@@ -30,7 +30,7 @@ def write(folder, block):
         (f"{RATES}, sampler: TPESamplr, trials: 2", "sweep.sampler", "Did you mean 'TPESampler'"),
         (f"{RATES}, sampler: {{type: TPESampler, sead: 1}}, trials: 2", "sweep.sampler.sead", "Did you mean 'seed'"),
         (f"{RATES}, pruner: ThresholdPruner", "sweep.pruner", "lower or upper"),
-        (f"{RATES}, pruner: swept:Trouble", "sweep.pruner", "Expected BasePruner"),
+        (f"{RATES}, pruner: own:Trouble", "sweep.pruner", "Expected BasePruner"),
         ("parameters: [1]", "sweep.parameters", "Expected a block"),
         (values("[1]", RATE[:-1]), f"sweep.parameters.{RATE[:-1]}.0", "Did you mean 'learning_rate'"),
         (values("[a, b]", "model_dir"), "sweep.parameters.model_dir", "cannot differ"),
