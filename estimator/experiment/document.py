@@ -6,6 +6,7 @@ Scalars stay text here. Whether `12e3` is a number or a name is for the argument
 import dataclasses
 import difflib
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ MAX_DEPTH = 50
 MAX_VALUES = 100_000  # With every alias expanded.
 
 _TAG = "tag:yaml.org,2002:"
+_TYPE_NAME = re.compile(r"[A-Z]\w*|.+:[^\W\d]\w*")
 _TOO_DEEP = f"The nesting is deeper than {MAX_DEPTH} levels, or an alias refers to itself."
 _TOO_MANY = f"There are more than {MAX_VALUES:,} values once aliases are expanded."
 
@@ -109,6 +111,8 @@ def assign(root: Node, keys: tuple[str, ...], new: Node) -> None:
             items[slot] = new
         elif (isinstance(items, dict) and slot not in items) or items[slot].is_null:
             items[slot] = here
+        elif isinstance(name := items[slot].value, str) and _TYPE_NAME.fullmatch(name):  # Short for {type: name}.
+            items[slot] = dataclasses.replace(items[slot], value={"type": items[slot]}, quoted=False)
         parent = items[slot]
 
 

@@ -89,6 +89,12 @@ def test_overrides_are_read_like_the_file(load):
     assert experiment.estimator.optimizer == Adam(Warmup(10, Cosine(0.002, 90)))
 
 
+def test_an_override_reaches_into_a_block_that_is_only_a_name(load):
+    model = load("estimator.optimizer=Adam", "estimator.optimizer.learning_rate=0.5").estimator()
+
+    assert model.optimizer == Adam(0.5)
+
+
 def test_paths_are_relative_to_the_file_but_to_the_shell_in_overrides(load, tmp_path, monkeypatch):
     (shell := tmp_path / "shell").mkdir()
     monkeypatch.chdir(shell)
