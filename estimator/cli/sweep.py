@@ -30,7 +30,6 @@ def run(arguments: argparse.Namespace) -> int:
     print_table(rows + tensorboard_rows("HParams", definition.folder))
 
     if any(trial.state == "failed" and trial.values in definition.space for trial in report.trials):
-        _log.warning("Some trials failed. Running the same command again gives them another try.")
         return _common.FAILED
     if report.best_config:
         return _common.OK

@@ -52,3 +52,14 @@ def test_a_sampler_tries_no_values_twice_and_knows_when_none_are_left(tmp_path):
 
     tried = sorted(tuple(trial.values.values()) for trial in trials)
     assert tried == [(rate, count) for rate in (0.1, 0.2, 0.3) for count in (1, 2, 3, 4)]
+
+
+def test_a_pruner_inside_another_goes_by_its_name_too(tmp_path):
+    pruner = {"type": "PatientPruner", "patience": 1, "wrapped_pruner": {"type": "ThresholdPruner", "upper": 5}}
+    project.write(tmp_path, {RATE: [0.1]}, pruner=pruner)
+    study = Study(Definition(tmp_path / "sweep.yaml"))
+    trial = Trial(0, study.propose([]))
+    rising = [[step, float(step)] for step in range(1, 7)]
+
+    assert not study.is_hopeless(trial, rising[:5])
+    assert study.is_hopeless(trial, rising)

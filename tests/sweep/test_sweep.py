@@ -147,9 +147,10 @@ def test_a_second_sweep_in_the_same_folder_is_refused(stored, sweep):
 def test_a_failed_trial_is_reported_and_gets_another_try(stored, sweep):
     (stored / "trial-003@25").write_text("raise MemoryError('too big')")
     more = f"sweep.parameters.{RATE}=[0.1, 0.2]"
-    first = sweep(more)
+    first = sweep(more, "sweep.trials=9")
 
     assert first.status == 1 and "trial-003 failed: MemoryError: too big" in first.err
+    assert "another try" in first.err and "no trial left" not in first.err
     assert states_in(stored)[3:] == ["failed", "completed"]
     assert "Traceback" in (stored / "run/sweep/trial-003/train.log").read_text()
     assert sweep(more).status == 0

@@ -48,8 +48,7 @@ class TrialProcess:
         return self._process.poll()
 
     def send(self, message: Any) -> None:
-        with contextlib.suppress(ConnectionError):  # It has died, as `status` will tell.
-            trial.send(self.connection, message)
+        trial.send(self.connection, message)
 
     def receive(self) -> dict[str, Any] | None:
         """Returns the next message, if one is waiting."""

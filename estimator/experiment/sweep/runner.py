@@ -13,7 +13,7 @@ from estimator import signals, storage
 from estimator.errors import CheckpointError
 from estimator.experiment.sweep import results
 from estimator.experiment.sweep.definition import Definition
-from estimator.experiment.sweep.process import TrialProcess
+from estimator.experiment.sweep.process import LOG_NAME, TrialProcess
 from estimator.experiment.sweep.record import Record, Trial
 from estimator.experiment.sweep.search import Search
 
@@ -88,6 +88,8 @@ class _Runner:
             cleanup.callback(self._kill_all)
             while True:
                 while self._has_room() and (trial := next(upcoming, None)):
+                    if not started:
+                        _log.info("Each trial's progress goes to %s.", self._definition.folder / "trial-*" / LOG_NAME)
                     self._start(trial)
                     started += 1
                 if not self._running:
@@ -97,6 +99,8 @@ class _Runner:
                     self._attend(running)
         if self._is_futile():
             _log.warning("The sweep stops here, as %d trials have failed and none has ended.", self._failures)
+        elif any(trial.state == "failed" and trial not in self._set_aside for trial in self._record.trials):
+            _log.warning("Some trials failed. Running the same command again gives them another try.")
         elif not started or (self._has_budget() and self._definition.trials):
             cure = "add values to sweep.parameters" if self._has_budget() else "raise sweep.trials"
             _log.info("There is no trial left to run. To go on, %s.", cure)
@@ -162,7 +166,7 @@ class _Runner:
         self._record.save()
         self._search.tell(trial)
         if not trial.has_ended:
-            _log.warning("%s failed: %s See %s.", trial.name, message["problem"], running.process.log)
+            _log.warning("%s failed: %s. See %s.", trial.name, message["problem"].rstrip("."), running.process.log)
             return
         score = f": {definition.metric} {trial.metrics[definition.metric]:.4g}" if trial.metrics else ""
         _log.info("%s %s%s", trial.name, trial.state, score)

@@ -23,8 +23,15 @@ from estimator.experiment.sweep.search import Search
 from estimator.experiment.sweep.space import Choices, Range, Values, tidy
 
 _SAMPLERS = ["grid", "RandomSampler", "TPESampler", "GPSampler", "QMCSampler", "CmaEsSampler", "NSGAIISampler"]
-_PRUNERS = ["MedianPruner", "PercentilePruner", "SuccessiveHalvingPruner", "HyperbandPruner", "ThresholdPruner"]
-_PRUNERS += ["PatientPruner"]
+_PRUNERS = [
+    "MedianPruner",
+    "PercentilePruner",
+    "SuccessiveHalvingPruner",
+    "HyperbandPruner",
+    "ThresholdPruner",
+    "PatientPruner",
+]
+_INNER = {"wrapped_pruner", "independent_sampler"}  # Arguments that are a pruner or sampler themselves.
 # What Optuna would miss only some trials into the sweep.
 _NEEDS = {"GPSampler": ["scipy", "torch"], "QMCSampler": ["scipy"], "CmaEsSampler": ["cmaes"]}
 _REPEATS = 5  # How often a sampler may propose what has been tried, before chance chooses in its place.
@@ -121,20 +128,29 @@ def _distribution(parameter: Choices | Range) -> BaseDistribution:
 
 def _build(node: Node, base: type, choices: Sequence[str]) -> Any:
     """Builds a block whose type is one of `choices` or a user's own class. A `seed` that is not given is 0."""
-    entries = {"type": node} if isinstance(node.value, str) else dict(node.entries)
+    entries = _spelled_out(node, base, choices)
+    inner = {key: entries[key] for key in _INNER if key in entries and not entries[key].is_null}
+    built = {key: _build(value, base, choices) for key, value in inner.items()}
+    entries |= {key: node.child(key, "null") for key in inner}
+    block = checks.check(dataclasses.replace(node, value=entries), base)
+    name = block.factory.__name__
+    if missing := [module for module in _NEEDS.get(name, ()) if not importlib.util.find_spec(module)]:
+        raise entries["type"].error(f"{name} needs more than Optuna: pip install {' '.join(missing)}")
+    if "seed" in annotations.parameters(block.factory)[0]:
+        block.arguments.setdefault("seed", 0)
+    return block.build(**built)
+
+
+def _spelled_out(node: Node, base: type, choices: Sequence[str]) -> dict[str, Node]:
+    """Returns a block's keys, with the module in its `type`."""
+    entries = {"type": node} if isinstance(node.value, str) else node.entries
     if "type" not in entries:
         raise node.error(f"This block needs the key `type`. {suggest('', choices)}")
     named = entries["type"]
     if named.value == "grid" and "grid" in choices:
         raise node.error("A grid has no options. Write sampler: grid.")
     if named.value in choices:
-        package = base.__module__.rpartition(".")[0]
-        entries["type"] = dataclasses.replace(named, value=f"{package}:{named.value}")
+        named = dataclasses.replace(named, value=f"{base.__module__.rpartition('.')[0]}:{named.value}")
     elif not names.is_reference(str(named.value)):
         raise named.error(f"Unknown type {named.value!r}. {suggest(str(named.value), choices)}")
-    block = checks.check(dataclasses.replace(node, value=entries), base)
-    if missing := [name for name in _NEEDS.get(block.factory.__name__, ()) if not importlib.util.find_spec(name)]:
-        raise named.error(f"{block.factory.__name__} needs more than Optuna: pip install {' '.join(missing)}")
-    if "seed" in annotations.parameters(block.factory)[0]:
-        block.arguments.setdefault("seed", 0)
-    return block.build()
+    return entries | {"type": named}

@@ -4,6 +4,7 @@ All messages are JSON. The sweep sends the job, and answers each {"curve"} with 
 {"result"} or {"problem"}. A process that is interrupted or killed sends neither.
 """
 
+import contextlib
 import json
 import logging
 import math
@@ -30,7 +31,7 @@ def main(descriptor: int) -> None:
     for name in ("estimator", "monitors"):
         logging.getLogger(name).setLevel(logging.INFO)
     sweep = Connection(descriptor)
-    job = json.loads(sweep.recv_bytes(), object_hook=_revive)
+    job = _receive(sweep)
     try:
         message: dict[str, Any] = {"result": _train(Config(job["config"]).experiment(), job["metric"], sweep)}
     except KeyboardInterrupt:
@@ -49,7 +50,15 @@ def validator_of(experiment: Experiment) -> ValidationMonitor | None:
 
 
 def send(connection: Connection, message: Any) -> None:
-    connection.send_bytes(json.dumps(message, default=_flatten).encode())
+    with contextlib.suppress(ConnectionError):  # The other end has died, which this one will soon learn.
+        connection.send_bytes(json.dumps(message, default=_flatten).encode())
+
+
+def _receive(sweep: Connection) -> Any:
+    try:
+        return json.loads(sweep.recv_bytes(), object_hook=_revive)
+    except (EOFError, ConnectionError):
+        raise SystemExit("The sweep's process has ended, and so does this trial's.") from None
 
 
 def _flatten(node: Node) -> dict[str, Any]:
@@ -68,7 +77,7 @@ def _train(experiment: Experiment, metric: str, sweep: Connection) -> dict[str, 
 
     def is_hopeless(curve: list[list[Any]]) -> bool:
         send(sweep, {"curve": curve})
-        return bool(json.loads(sweep.recv_bytes()))
+        return bool(_receive(sweep))
 
     experiment.export_dir = None  # All trials would share the folder.
     experiment.train_monitors = [each for each in experiment.train_monitors if not isinstance(each, ExportMonitor)]
