@@ -1,6 +1,5 @@
 """Estimator: the mathematics that a subclass supplies, and the verbs that run it."""
 
-import contextlib
 import logging
 import os
 import tempfile
@@ -10,19 +9,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from estimator import batch_faults, charts, evaluation, export, storage
+from estimator import batch_faults, evaluation, export, inference, storage
 from estimator.checkpoints.source import Source, unknown_variable
 from estimator.checkpoints.warm_settings import WarmStartSettings, as_settings
 from estimator.checkpoints.warm_start import Translation
 from estimator.context import Context, Objective
 from estimator.data import InputFn, as_input_fn, count_rows
 from estimator.distribute import Distribution
-from estimator.errors import CheckpointError, ConfigError
+from estimator.errors import ConfigError
 from estimator.evaluator import Evaluator
-from estimator.feed import Batch, Feed, Rewindable
+from estimator.feed import Batch, Rewindable
 from estimator.graph import create_global_step
 from estimator.metrics import Metric
-from estimator.metrics import resolve as resolve_metrics
 from estimator.model_graph import ModelGraph
 from estimator.optimizers import Adam, ByPrefix, Optimizer
 from estimator.outcome import Outcome
@@ -30,7 +28,6 @@ from estimator.ranges import check_count, check_number, check_optional_counts
 from estimator.run_config import RunConfig
 from estimator.steps import StandardSingleLossStep, Step
 from estimator.storage import PathArg
-from estimator.summaries import Summaries
 from estimator.training import Training
 from estimator.updater import Gradients
 from estimator.weights import Weights
@@ -95,6 +92,7 @@ class Estimator:
         self._weights = Weights(self)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Notes the arguments. Only here can they be seen as given, whatever a subclass's __init__ makes of them."""
         model = super().__new__(cls)
         model._arguments = args, kwargs
         return model
@@ -162,7 +160,7 @@ class Estimator:
         if not isinstance(optimizer, Optimizer | ByPrefix):
             raise ConfigError(f"optimizer must be an object such as estimator.optimizers.Adam(), not {optimizer!r}.")
         gradients = type(self).gradients if self._gradients_are_current() else Estimator.gradients
-        trained_on = self._weights.trained_on or self.graph.layout
+        trained_on = self._weights.trained_on
 
         def gradients_fn(context: Context, batch: Batch) -> tuple[Objective, Gradients]:
             features, labels = batch
@@ -230,7 +228,7 @@ class Estimator:
         def train() -> None:
             if self._is_temporary:
                 self.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
-            with Training(self, monitors) as training:
+            with Training(self, self._weights, monitors) as training:
                 training.run(Rewindable(source), steps, max_steps, passes)
                 training.wrap_up()
 
@@ -272,41 +270,7 @@ class Estimator:
         check_optional_counts(0, steps=steps)
         evaluation.check_name(name)
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
-        graph_for = self._weights.for_inference(checkpoint_path, source)
-        chosen = resolve_metrics(self.default_metrics()) | resolve_metrics(metrics)
-        chosen |= charts.for_classes(self._classes())
-        session = self._weights.live
-        sharing = session.sharing if session and checkpoint_path is None else Distribution()
-        feed = Feed(
-            source, seed=0, transform=self.transform, before_fetch=self.graph.before_fetch, distribution=sharing
-        )
-        with self.graph.running(), contextlib.closing(feed), contextlib.closing(feed.own_batches(steps or None)) as own:
-            if feed.preview().endless and not steps:
-                raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
-            known = steps or feed.preview().remaining is not None
-            batches = own if known else evaluation.with_warnings(own)
-            graph, trained_on = self.graph, self.graph.layout
-            if sharing.num_replicas == 1:  # One of several workers has the live graph, and perhaps no rows.
-                first, batches = evaluation.peek(batches)
-                graph, trained_on = self._weights.fitted(graph_for, first[0])
-            results = evaluation.evaluate(
-                graph, self.objective, batches, chosen, self.weight_column_name, trained_on, sharing
-            )
-
-        if session and checkpoint_path is None:
-            session.report(name, results)
-        if (
-            session
-            or not self._charts_evaluations
-            or not (self.config.is_chief or self.config.task_type == "evaluator")
-        ):
-            return results
-        try:
-            with contextlib.closing(Summaries(self.model_dir, None)) as summaries:
-                evaluation.chart(summaries, name, results)
-        except CheckpointError as error:  # A read-only model_dir can still be evaluated.
-            _log.warning("The evaluation is not in TensorBoard. %s", error)
-        return results
+        return inference.evaluate(self, self._weights, source, checkpoint_path, steps, metrics, name)
 
     def predict(
         self,
@@ -320,21 +284,8 @@ class Estimator:
     ) -> Iterator[dict[str, Any]]:
         """Yields a dict of predictions for each example, or for each batch, with the weights as they are now."""
         source = as_input_fn(x, None, input_fn, batch_size=batch_size, training=False)
-        graph_for = self._weights.for_inference(checkpoint_path, source)
         names = [outputs] if isinstance(outputs, str) else outputs
-        feed = Feed(source, seed=0, transform=lambda features, labels: self.transform(features, None))
-
-        def generate() -> Iterator[dict[str, Any]]:
-            graph = None
-            for piece, (features, _) in enumerate(feed()):
-                if graph is None:
-                    graph, trained_on = self._weights.fitted(graph_for, features)
-                with graph.running(), batch_faults.explained(features, trained_on):
-                    predictions = evaluation.check_predictions(graph.infer(self.forward, features, piece=piece))
-                selected = evaluation.select(self._present(predictions), names)
-                yield from [selected] if iterate_batches else evaluation.split_rows(selected, count_rows(features))
-
-        return generate()
+        return inference.predict(self, self._weights, source, checkpoint_path, names, iterate_batches)
 
     def export(
         self, export_dir: PathArg, *, checkpoint_path: PathArg | None = None, exports_to_keep: int | None = None
@@ -360,6 +311,8 @@ class Estimator:
         if name not in arrays:
             raise unknown_variable(name, list(arrays), self.model_dir)
         return np.array(arrays[name])
+
+    # Not public: what the rest of this package asks of a model, and canned models answer in their own way.
 
     def _check_servers(self) -> None:
         """Each task finds this for itself before it joins the others, so none waits for one that has given up."""

@@ -36,7 +36,7 @@ def snapshot(model: "Estimator", checkpoint_path: PathArg | None = None) -> Chec
     history, name = History.of(checkpoint), type(model).__name__
     warn_of_changes(history.settings.get(name, {}), model)
     if not model._weights.session:  # The run in progress needs the state it has.
-        model._weights.restore_state(checkpoint, list)
+        model._weights.restore_state(checkpoint)
     state = checkpoint.parts[MODEL].state() if MODEL in checkpoint.parts else {}
     section = {
         "format": FORMAT,

@@ -24,6 +24,7 @@ from estimator.session import RunSession
 from estimator.settings import settings_of
 from estimator.steps import Step, cursor_of
 from estimator.summaries import Summaries
+from estimator.weights import Weights
 from monitors import BaseMonitor, NanLossDuringTrainingError
 from monitors.announcing import announce
 
@@ -36,8 +37,9 @@ _log = logging.getLogger(__name__)
 class Training:
     """Holds the parts of one `fit` while they are put together. Use it as a context manager."""
 
-    def __init__(self, model: "Estimator", monitors: Sequence[BaseMonitor]) -> None:
-        self._model, self._graph, self._record = model, model.graph, RunRecord(model.model_dir)
+    def __init__(self, model: "Estimator", weights: Weights, monitors: Sequence[BaseMonitor]) -> None:
+        self._model, self._weights, self._graph = model, weights, model.graph
+        self._record = RunRecord(model.model_dir)
         everyone = roster.assemble(monitors, model.config)
         self._distribution, self._is_chief = connect(model.config), model.config.is_chief
         self._monitors = {key: each for key, each in everyone.items() if self._is_chief or each.run_on_all_workers}
@@ -52,7 +54,7 @@ class Training:
                 files.enter_context(storage.exclusive(model.model_dir))
                 if model.config.cluster_spec or model.config.evaluation_master:
                     files.enter_context(pulse.kept(model.model_dir, model.config.cluster_timeout_secs))
-                checkpoint = resume.find_checkpoint(model.model_dir, model._weights.unsaved)
+                checkpoint = resume.find_checkpoint(model.model_dir, self._weights.unsaved)
                 earlier_seed = History.of(checkpoint).seed if checkpoint else self._record.read().get("seed")
                 seed = resume.choose_seed(model.config.tf_random_seed, earlier_seed)
             self._checkpoint = checkpoint = handover.hand_over(checkpoint, distribution, self._graph.holds)
@@ -94,8 +96,10 @@ class Training:
         if last_step is not None and self._start >= last_step:
             return self._skip(self._standing_stop())
 
-        model._weights.restore_state(self._checkpoint, input_fn)
-        if not self._checkpoint:
+        if self._checkpoint:
+            self._weights.restore_state(self._checkpoint)
+        else:
+            self._weights.prepare(input_fn)
             handover.follow_chief(distribution, model.state_dict, model.load_state_dict)
         feed = Feed(
             input_fn,
@@ -159,7 +163,7 @@ class Training:
             batch = feed.preview().peek()
         if not batch[0] and batch[1] is None:
             raise DataError("The training input has no batches.")
-        self._model._weights.build(self._graph, feed.transform(*batch)[0], self._checkpoint)
+        self._weights.build(self._graph, feed.transform(*batch)[0], self._checkpoint)
         if not self._checkpoint:
             handover.follow_chief(self._distribution, self._held_arrays, self._graph.assign)
         self._history.features = self._history.features or dict(sorted(self._graph.layout or (), key=str))
@@ -216,13 +220,13 @@ class Training:
         if start and self._is_chief:
             _log.info("Resuming from step %d.", start)
 
-        model._weights.session = session
+        self._weights.session = session
         try:
             with signals.deferred(session.interrupt):
                 with loop.monitored(session, last_step):
                     reason = loop.run(step, session, saver, last_step)
                     if self._is_unsaved(saver, session.global_step) and not session.withheld:
-                        model._weights.unsaved = saver.keep_in_memory(session.stopped_by)
+                        self._weights.unsaved = saver.keep_in_memory(session.stopped_by)
                 self._end(session.global_step, reason)
             if session.agreed_signum:  # Another worker received it.
                 signals.raise_for(session.agreed_signum)
@@ -236,7 +240,7 @@ class Training:
                 self._end(session.global_step, f"{kind}: {error}")
             raise
         finally:
-            model._weights.session = None
+            self._weights.session = None
             session.monitors = {}  # They refer to it, and that cycle would keep the optimizer and the input alive.
 
     def _is_unsaved(self, saver: Saver, step: int) -> bool:
@@ -272,7 +276,7 @@ class Training:
         if self._checkpoint and self._distribution.num_replicas > 1 and self._is_out_of_sight(self._start):
             whole = handover.with_all_variables(self._checkpoint, self._distribution, self._graph.holds)
             if not self._is_chief:
-                self._model._weights.unsaved = whole
+                self._weights.unsaved = whole
         self._model.outcome = Outcome(self._start, 0, reason)
 
     def _end(self, step: int, reason: str) -> None:

@@ -33,7 +33,7 @@ class Weights:
     def __init__(self, model: "Estimator") -> None:
         self.session: RunSession | None = None
         self.unsaved: Checkpoint | None = None
-        self.trained_on: batch_faults.Layout | None = None
+        self._saved_layout: batch_faults.Layout | None = None
         self._model = model
         self._cached: tuple[Any, ModelGraph] | None = None
         self._pending: warm_start.Translation | None = None  # A warm start that waits for its graph to be built.
@@ -44,13 +44,24 @@ class Weights:
         """The run that the caller is inside. Other threads get none, as they would see half-made updates."""
         return self.session if self.session and self.session.thread is threading.current_thread() else None
 
-    def restore_state(self, checkpoint: Checkpoint | None, input_fn: Callable[[], Any]) -> None:
-        """Gives the model what it learned from its data: from a checkpoint, or on a fresh run from the data."""
-        self._cached = self._pending = self.trained_on = None
-        if checkpoint is None:
-            return self._start_afresh(input_fn, training=True)
+    @property
+    def trained_on(self) -> batch_faults.Layout | None:
+        """The layout of the features with which the run began."""
+        return self._saved_layout or self._model.graph.layout
+
+    def prepare(self, input_fn: Callable[[], Any]) -> None:
+        """Has the model study its data, for a run that has no checkpoint."""
+        self._cached = self._pending = self._saved_layout = None
+        self._start_afresh(input_fn, training=True)
+
+    def recall(self, which: PathArg | None = None) -> None:
+        """Gives the model what it had learned from its data by the latest checkpoint, or by that one."""
+        self.restore_state(self.checkpoint(which))
+
+    def restore_state(self, checkpoint: Checkpoint) -> None:
+        self._cached = self._pending = self._saved_layout = None
         if "run" in checkpoint.manifest.sections and (features := resume.History.of(checkpoint).features):
-            self.trained_on = frozenset((name, tuple(shape)) for name, shape in features.items())
+            self._saved_layout = frozenset((name, tuple(shape)) for name, shape in features.items())
         if format.MODEL in checkpoint.parts:
             self._model.load_state_dict(tree.copy(checkpoint.parts[format.MODEL].state()))
 
@@ -79,7 +90,7 @@ class Weights:
         if found is None:
             self._start_afresh(input_fn, training=False)
         elif not self.session:  # The run in progress needs the state it has.
-            self.restore_state(found, input_fn)
+            self.restore_state(found)
 
         def load(features: Any) -> ModelGraph:
             checkpoint = found or self._warm_start_alone(features)
@@ -95,11 +106,11 @@ class Weights:
         self, graph_for: Callable[[Any], ModelGraph], features: Any
     ) -> tuple[ModelGraph, batch_faults.Layout | None]:
         """Returns the graph for these features, and the layout that it was trained on as far as that is known."""
-        with batch_faults.explained(features, self.trained_on):
+        with batch_faults.explained(features, self._saved_layout):
             graph = graph_for(features)
             if graph is self._model.graph:  # The live one. Building beside it might disturb the run.
                 return graph, graph.layout
-            trained_on = self.trained_on or graph.layout
+            trained_on = self._saved_layout or graph.layout
             if not graph.fits(self._model.build, features):  # It was kept from an earlier call, with other features.
                 changes = batch_faults.reshaped(features, trained_on) or f"it has {', '.join(map(str, features))}"
                 raise DataError(f"The input does not fit the model's trained variables: {changes}.")

@@ -53,7 +53,7 @@ class JaxEstimator(Estimator):
         super().__init__(model_dir, config, params, optimizer=optimizer, **options)
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
-        trained_on = self._weights.trained_on or self.graph.layout
+        trained_on = self._weights.trained_on
 
         def loss_fn(context: Context, batch: Batch) -> Objective:
             features, labels = batch

@@ -90,7 +90,7 @@ class TorchEstimator(Estimator):
             updater,
             distribution,
             accumulate_steps=self.accumulate_steps,
-            trained_on=self._weights.trained_on or self.graph.layout,
+            trained_on=self._weights.trained_on,
         )
 
 

@@ -208,7 +208,7 @@ class CannedModel(Estimator):
 
     def _require_parts(self) -> list[Part]:
         if not self._parts:
-            self._weights.restore_state(self._weights.checkpoint(), list)
+            self._weights.recall()
         return self._parts
 
     def _assemble(self) -> None:

@@ -161,7 +161,7 @@ class _Keeper(Shards):
 
     def on_describe(self, state: Mapping[str, Any]) -> None:
         """The default optimizer depends on the columns."""
-        self._model._weights.restore_state(Checkpoint(Manifest(0), {MODEL: Part.of(state, "model")}), list)
+        self._model._weights.restore_state(Checkpoint(Manifest(0), {MODEL: Part.of(state, "model")}))
 
     def on_outcome(self, outcome: Mapping[str, Any], signum: int | None) -> bool:
         """Returns whether this task finds the last step in its model_dir."""

@@ -66,7 +66,7 @@ def _from_config(arguments: argparse.Namespace) -> tuple[Estimator, "Config | No
     config = _common.load_config(arguments)
     model = config.estimator()
     checkpoint = choose_checkpoint(model.model_dir, arguments.checkpoint)
-    model._weights.restore_state(model._weights.checkpoint(checkpoint), list)  # It tells which columns to read.
+    model._weights.recall(checkpoint)  # It tells which columns to read.
     return model, config, checkpoint
 
 

@@ -148,7 +148,7 @@ class Config:
             is_table = block.factory in names.TABLES.values()
             return reading.types_in(train_input, block.arguments.get("label")) if is_table else {}
         with contextlib.suppress(NotFittedError):  # The evaluation will say so.
-            model._weights.restore_state(model._weights.checkpoint(), list)
+            model._weights.recall()
             label, classes = model._reading.get("label"), model._classes()
             if isinstance(label, str) and classes and isinstance(classes[0], str):
                 return model._input_types() | {label: "string"}
