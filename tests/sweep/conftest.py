@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,9 @@ def sweep(tmp_path, monkeypatch, capsys):
         return SimpleNamespace(status=status, out=out, err=err, rows=rows)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    # Other tests have an own.py too, and leave it imported.
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if not Path(folder, "own.py").exists()])
+    sys.modules.pop("own", None)
     sys.modules.pop("own", None)  # Other tests have a module of that name too.
     yield sweep
     sys.modules.pop("own", None)
