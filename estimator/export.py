@@ -99,10 +99,7 @@ def _check_section(folder: Path, manifest: Manifest) -> None:
     if SECTION not in manifest.sections:
         raise ConfigError(f"{folder} is a checkpoint, not an export. Export the model first.")
     if (version := manifest.sections[SECTION]["format"]) > FORMAT:
-        raise CheckpointError(
-            f"{folder} is in export format {version}, and this release reads up to format {FORMAT}. "
-            "Upgrade estimator-kit."
-        )
+        raise format.too_new(folder, f"export format {version}", FORMAT)
 
 
 def _prediction_settings(found: Mapping[str, str]) -> dict[str, str]:

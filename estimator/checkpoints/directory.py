@@ -73,10 +73,7 @@ def list_checkpoints(model_dir: PathArg) -> list[Path]:
 
 
 def latest_checkpoint(model_dir: PathArg) -> Path | None:
-    """Returns the complete checkpoint with the highest step, or None if there is none.
-
-    A save that is under way or was cut short is never returned, so this is safe to call during training.
-    """
+    """Unlike the public function of this name, finds only our own checkpoints, and not TensorFlow's."""
     return next((folder for folder, _ in _complete(model_dir)), None)
 
 

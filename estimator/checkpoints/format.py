@@ -142,6 +142,12 @@ def known_fields(record: type, fields: Mapping[str, Any]) -> dict[str, Any]:
     return {field.name: fields[field.name] for field in dataclasses.fields(record) if field.name in fields}
 
 
+def too_new(path: Path, found: str, newest: int) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is in {found}, and this release reads up to format {newest}. Upgrade estimator-kit."
+    )
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
@@ -155,10 +161,7 @@ def read_manifest(folder: Path) -> Manifest:
     # A newer format may checksum itself in another way, and taking it for damage would roll the run back. But if the
     # checksum fits our own format, it is only the version's digit that was damaged.
     if isinstance(version, int) and version > FORMAT and not ours:
-        raise CheckpointError(
-            f"{folder} is in checkpoint format {version}, and this release reads up to format {FORMAT}. "
-            "Upgrade estimator-kit."
-        )
+        raise too_new(folder, f"checkpoint format {version}", FORMAT)
     if not ours or version != FORMAT:
         raise Damaged(f"{path} does not match its checksum")
     try:

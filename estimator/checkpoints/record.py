@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from estimator import storage
-from estimator.checkpoints.format import FORMAT
+from estimator.checkpoints.format import FORMAT, too_new
 from estimator.errors import CheckpointError
 from estimator.storage import PathArg
 
@@ -27,10 +27,7 @@ class RunRecord:
                 "Move it away: checkpoints hold all that a rerun needs."
             ) from None
         if version > FORMAT:
-            raise CheckpointError(
-                f"{self._path} is in format {version}, and this release reads up to format {FORMAT}. "
-                "Upgrade estimator-kit."
-            )
+            raise too_new(self._path, f"format {version}", FORMAT)
         return fields
 
     def update(self, **changes: Any) -> None:

@@ -78,7 +78,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     """Replaces `path` so that a reader, or a restart after a power cut, finds all of the old or all of the new."""
     if isinstance(path, Url):
         return path.write_bytes(data)
-    temporary = path.with_name(f".{path.name}{TEMPORARY_SUFFIX}")
+    temporary = draft_of(path)
     try:
         temporary.write_bytes(data)
         publish(temporary, path)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from estimator import storage
 from estimator.checkpoints import latest_checkpoint
-from estimator.checkpoints.format import known_fields
+from estimator.checkpoints.format import known_fields, too_new
 from estimator.errors import CheckpointError, ConfigError
 from estimator.experiment.sweep.space import Values, spell
 
@@ -64,10 +64,7 @@ class Record:
         try:
             fields = json.loads(self._path.read_bytes())
             if (version := fields["sweep_format"]) > FORMAT:
-                raise CheckpointError(
-                    f"{self._path} is in format {version}, and this release reads up to format {FORMAT}. "
-                    "Upgrade estimator-kit."
-                )
+                raise too_new(self._path, f"format {version}", FORMAT)
             return dict(fields["constants"]), [Trial(**known_fields(Trial, entry)) for entry in fields["trials"]]
         except FileNotFoundError:
             if any(name.startswith("trial-") for name in storage.names_in(self._path.parent)):
