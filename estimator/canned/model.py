@@ -194,10 +194,6 @@ class CannedModel(Estimator):
         self._require_parts()
         return self._selection.types()
 
-    def _input_layout(self) -> list[tuple[DenseColumn, slice]]:
-        """Returns the network's columns, each with its rows in the first layer's weights."""
-        return [entry for part in self._require_parts() if isinstance(part, Deep) for entry in part.layout]
-
     def _axes(self) -> Axes:
         """Returns, for each axis of each variable, what its places stand for, or None if only their number does.
 

@@ -22,7 +22,7 @@ Features = Mapping[str, Any]
 Plan = dict[str, np.ndarray | tables.Initial]
 
 INPUT_LAYER, LINEAR_INPUT = "input_layer", "linear_input"
-_BIAS = "linear/bias_weight"
+LINEAR_BIAS = "linear/bias_weight"
 
 
 class Part(ABC):
@@ -67,10 +67,10 @@ class Wide(Part):
     def build(self, units: int, rng: np.random.Generator) -> Plan:
         weights: Plan = {name: np.zeros((at.stop - at.start, units), np.float32) for name, at in self._spans.items()}
         weights |= {name: tables.Initial((column.size, units)) for name, column in self._tables.items()}
-        return weights | {_BIAS: np.zeros(units, np.float32)}
+        return weights | {LINEAR_BIAS: np.zeros(units, np.float32)}
 
     def logits(self, variables: Variables, features: Features, context: Context) -> Any:
-        x, total = features[LINEAR_INPUT], variables[_BIAS]
+        x, total = features[LINEAR_INPUT], variables[LINEAR_BIAS]
         if self._spans:
             total = total + x @ numpy_for(total).concatenate([variables[name] for name in self._spans])
         return sum((tables.combine(variables, name, features[name], len(x)) for name in self._tables), total)
@@ -79,26 +79,22 @@ class Wide(Part):
         dense = features[LINEAR_INPUT].T @ delta
         gradients: dict[str, np.ndarray | SparseRows] = {name: dense[span] for name, span in self._spans.items()}
         gradients |= {name: tables.gradient(delta, features[name]) for name in self._tables}
-        return gradients | {_BIAS: delta.sum(axis=0)}
+        return gradients | {LINEAR_BIAS: delta.sum(axis=0)}
 
     def axes(self, outputs: Labels) -> Axes:
         rows = dict.fromkeys(self._spans) | {name: column.labels() for name, column in self._tables.items()}
-        return {name: (labels, outputs) for name, labels in rows.items()} | {_BIAS: (outputs,)}
+        return {name: (labels, outputs) for name, labels in rows.items()} | {LINEAR_BIAS: (outputs,)}
 
 
 class Deep(Part):
-    """Columns side by side under a network. `encode` leaves out the embeddings, since they are variables.
-
-    Attributes:
-        layout: Each column, with its place in the network's input.
-    """
+    """Columns side by side under a network. `encode` leaves out the embeddings, since they are variables."""
 
     def __init__(self, columns: Sequence[DenseColumn], scaling: Scaling, network: Network) -> None:
         self._network, spans = network, _spans(columns)
-        self.layout = [(column, spans[column.name]) for column in columns]
+        self._layout = [(column, spans[column.name]) for column in columns]  # Their places in the input.
         self._embeddings = {
             f"dnn/input_from_feature_columns/{column.name}/weights": (column, span)
-            for column, span in self.layout
+            for column, span in self._layout
             if isinstance(column, EmbeddingColumn)
         }
         fixed = [column for column in columns if not isinstance(column, EmbeddingColumn)]
@@ -122,7 +118,7 @@ class Deep(Part):
         return encoded
 
     def build(self, units: int, rng: np.random.Generator) -> Plan:
-        variables: Plan = {**self._network.build(self.layout[-1][1].stop, units, rng)}
+        variables: Plan = {**self._network.build(self._layout[-1][1].stop, units, rng)}
         for name, (column, _) in self._embeddings.items():
             variables[name] = tables.Initial((column.categorical_column.size, column.dimension), rng)
         return variables
@@ -144,7 +140,7 @@ class Deep(Part):
 
     def axes(self, outputs: Labels) -> Axes:
         inputs: list[Hashable] = []
-        for column, _ in self.layout:
+        for column, _ in self._layout:
             ids = None if isinstance(column, EmbeddingColumn) else categorical_of(column)
             inputs += [(column.name, label) for label in (ids and ids.labels()) or range(column.width)]
         axes: Axes = {

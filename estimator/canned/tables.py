@@ -38,11 +38,6 @@ def is_table(name: str) -> bool:
     return name.startswith(("linear/", "dnn/input_from_feature_columns/")) and name.endswith("/weights")
 
 
-def look_up(variables: Any, name: str, ids: np.ndarray) -> Any:
-    """Returns rows of the table `name`. No model reads a table in any other way."""
-    return variables[name][ids]
-
-
 def known_ids(column: CategoricalColumn, values: Values) -> Ragged:
     ids = column.ids(values)
     return ids.where(ids.values >= 0)
@@ -50,7 +45,7 @@ def known_ids(column: CategoricalColumn, values: Values) -> Ragged:
 
 def combine(variables: Any, name: str, ids: Ragged, examples: int, combiner: str = "sum") -> Any:
     """Returns each example's rows of the table, joined into one. An example with no id gets zeros."""
-    found = _scaled(look_up(variables, name, ids.values), ids, combiner)
+    found = _scaled(variables[name][ids.values], ids, combiner)
     return (_sum_by_row if isinstance(found, np.ndarray) else _traceable_sum())(found, ids.rows, examples)
 
 

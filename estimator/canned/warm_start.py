@@ -22,7 +22,7 @@ from estimator.canned.columns import (
 from estimator.canned.inheritance import Layout
 from estimator.canned.network import Network
 from estimator.canned.numeric import terms
-from estimator.canned.parts import Axes, Deep, Wide
+from estimator.canned.parts import LINEAR_BIAS, Axes, Deep, Wide
 from estimator.checkpoints.remapping import places_in
 from estimator.checkpoints.source import Source
 from estimator.checkpoints.tensorflow import TensorFlowCheckpoint
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from estimator.canned.model import CannedModel
 
 _BATCH_NORM_EPSILON = 1e-3
-_LINEAR_BIAS = "linear/bias_weight"
 _TABLE = re.compile(r"(linear|dnn)/(?:input_from_feature_columns/)?(.+)/weights?")
 
 
@@ -61,7 +60,7 @@ class _Between(Translation):
             self._old_axes |= Wide(columns, old.scaling).axes(outputs)
             for column in columns:
                 if isinstance(column, NumericColumn):
-                    self._note_scaling("linear", [column], f"linear/{column.name}/weight", _LINEAR_BIAS)
+                    self._note_scaling("linear", [column], f"linear/{column.name}/weight", LINEAR_BIAS)
         self._rehashed = {
             (part, column.name)
             for part, columns in old.columns.items()
@@ -155,7 +154,7 @@ class _FromTensorFlow(_Between):
             columns["dnn"].sort(key=lambda column: _contrib_order(column, column.name in from_files))
         old = dataclasses.replace(Layout.of(model.state_dict()), given=columns, inferred={})
         super().__init__(model, source, old)
-        self._last_bias = "dnn/logits/biases" if columns["dnn"] else _LINEAR_BIAS
+        self._last_bias = "dnn/logits/biases" if columns["dnn"] else LINEAR_BIAS
         if model._network:
             for index, layer in enumerate(model._network.layers[1:]):
                 self._note_batch_norm(f"dnn/hiddenlayer_{index}/batchnorm_{index}", *layer)
@@ -164,7 +163,7 @@ class _FromTensorFlow(_Between):
         spellings = [name]
         if layer := re.fullmatch(r"(dnn/(?:hiddenlayer_\d+|logits))/(weights|biases)", name):
             spellings.append(f"{layer[1]}/{'kernel' if layer[2] == 'weights' else 'bias'}")
-        elif name == _LINEAR_BIAS:
+        elif name == LINEAR_BIAS:
             spellings.append("linear/linear_model/bias_weights")
         elif name == "linear/x/weight":  # A bare array is the feature "x" here, and had an empty name there.
             spellings += ["linear/linear_model/x/weights", "linear//weight"]

@@ -116,7 +116,8 @@ def test_the_input_layer_is_sorted_by_name_and_leaves_explicit_numbers_alone(tmp
 
     rows = [[30, 0, 1, 0, 0, 1, 0, 0, 5, 6], [-1, 0, 0, 0, 0, 0, 0, 0, 7, 8]]
     assert model.transform(x, None)[0]["input_layer"].tolist() == rows
-    assert [span.start for _, span in model._input_layout()] == [0, 1, 4, 8]
+    inputs, _ = model._axes()["dnn/hiddenlayer_0/weights"]
+    assert [name for name, _ in inputs] == ["age", *["age_bucketized"] * 3, *["town_indicator"] * 4, "xy", "xy"]
     assert model._input_types() == {"age": "float64", "town": "string", "xy": "float64"}
 
 
