@@ -1,5 +1,6 @@
 """A place in an input that can be saved and found again."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ from estimator.data.plan import Piece, Plan
 from estimator.errors import ConfigError, EndOfInput
 from estimator.ranges import check_count
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 
 class Cursor(Protocol):
@@ -74,15 +75,13 @@ def open_cursor(
 class DatasetCursor:
     def __init__(self, plan: Plan, seed: int) -> None:
         self._plan, self._seed = plan, seed
-        self._identity: str | None = None
         self._position = 0
         self._pieces = plan.run(seed, 0)
         self._next: Piece | None = None
 
-    @property
+    @functools.cached_property
     def identity(self) -> str:
-        self._identity = self._identity or self._plan.identity()
-        return self._identity
+        return self._plan.identity()
 
     @property
     def endless(self) -> bool:
@@ -110,7 +109,7 @@ class DatasetCursor:
         now = self.state_dict()
         for name in ("batch_size", "num_epochs"):
             if state[name] != now[name]:
-                logger.info(
+                _log.info(
                     "The input's %s changed from %s to %s. It continues after example %d of epoch %d.",
                     *(name, state[name], now[name], state["offset"], state["epoch"] + 1),
                 )

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from estimator.errors import ConfigError
+from estimator.ranges import is_count
 
 ARRAY_TYPES: dict[str, Any] = {"int64": np.int64, "float32": np.float32, "string": object}
 
@@ -26,7 +26,7 @@ class FixedLenFeature:
 
     def __post_init__(self) -> None:
         shape = tuple(self.shape) if np.iterable(self.shape) else (self.shape,)
-        if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
+        if not all(is_count(size, 0) for size in shape):
             raise ConfigError(
                 f"A shape is a list of sizes, such as [] or [28, 28], not {self.shape!r}. "
                 "For a length that varies, use VarLenFeature."

@@ -9,16 +9,22 @@ from estimator import storage
 from estimator.errors import DataError
 from estimator.storage import PathArg
 
-logger = logging.getLogger(__name__)
+Patterns = PathArg | Sequence[PathArg]
+
+_log = logging.getLogger(__name__)
 
 
-def find_files(path: PathArg | Sequence[PathArg]) -> list[Path]:
-    """Returns the files in the order given, and those of one pattern in the order of their names."""
-    patterns = [path] if isinstance(path, str | os.PathLike) else path
+def listed_patterns(path: Patterns) -> Sequence[PathArg]:
+    patterns = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not patterns:
         raise DataError("The list of input files is empty.")
+    return patterns
+
+
+def find_files(path: Patterns) -> list[Path]:
+    """Returns the files in the order given, and those of one pattern in the order of their names."""
     files = []
-    for pattern in map(storage.resolve, patterns):
+    for pattern in map(storage.resolve, listed_patterns(path)):
         if pattern.is_dir():
             raise DataError(f"{pattern} is a folder. Name a file, or a pattern such as {pattern / '*'}.")
         if not (matches := storage.matching(pattern)):
@@ -41,4 +47,4 @@ class BadRows:
 
     def report(self) -> None:
         if self._count:
-            logger.warning("Skipped %d bad row%s, such as %s", self._count, "s" * (self._count > 1), self._first)
+            _log.warning("Skipped %d bad row%s, such as %s", self._count, "s" * (self._count > 1), self._first)

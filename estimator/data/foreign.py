@@ -16,7 +16,7 @@ import numpy as np
 from estimator.data.batches import Batch, fingerprint, is_data_frame, normalise
 from estimator.errors import ConfigError, EndOfInput
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 5
 _TENSOR = "$torch"
@@ -216,10 +216,10 @@ class ForeignCursor:
         report_at = time.monotonic() + _PROGRESS_SECONDS
         while self._epoch.fetched < index and self._pull() is not _END:
             if time.monotonic() > report_at:
-                logger.info("Replaying the input to where it stopped: batch %d of %d.", self._epoch.fetched, index)
+                _log.info("Replaying the input to where it stopped: batch %d of %d.", self._epoch.fetched, index)
                 report_at = time.monotonic() + _PROGRESS_SECONDS
         if index and (self._epoch.fetched, self._epoch.first_batch) != (index, first_batch):
-            logger.warning(
+            _log.warning(
                 "The input does not repeat the batches it gave before, so this run will differ from an unbroken one. "
                 "For an exact resume, seed its randomness inside input_fn, or use a Dataset."
             )

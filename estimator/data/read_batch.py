@@ -5,8 +5,9 @@ from typing import Any
 
 from estimator.data.dataset import Dataset
 from estimator.data.features import Feature
+from estimator.data.files import Patterns
 from estimator.data.record_formats import Reader, TFRecordReader
-from estimator.data.record_pipeline import Examples, Features, ParseFn, Patterns, Pipeline
+from estimator.data.record_pipeline import Examples, Features, ParseFn, Pipeline
 from estimator.ranges import check_count
 
 ReaderArg = Reader | Callable[[], Reader]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,15 @@ from estimator.data.batches import Batch, SparseTensor, normalise, stack
 from estimator.data.dataset import Dataset
 from estimator.data.example import Parser
 from estimator.data.features import Feature, VarLenFeature
-from estimator.data.files import find_files
+from estimator.data.files import Patterns, find_files, listed_patterns
 from estimator.data.record_formats import Reader
 from estimator.data.record_source import RecordSource
 from estimator.data.records import BadRecords, Records, mapper
 from estimator.errors import ConfigError, DataError
 from estimator.ranges import check_count
-from estimator.storage import PathArg, is_url
+from estimator.storage import is_url
 
 KEY = "__key__"
-Patterns = PathArg | Sequence[PathArg]
 ParseFn = Callable[[bytes], Any]
 _WINDOWS_AHEAD = 2
 
@@ -139,12 +138,10 @@ class Pipeline:
 def _named_files(file_pattern: Patterns) -> list[tuple[str, Path]]:
     """Returns every match, sorted, with its name in a key: relative if its pattern is."""
     found = []
-    for pattern in [file_pattern] if isinstance(file_pattern, str | os.PathLike) else file_pattern:
+    for pattern in listed_patterns(file_pattern):
         for path in find_files(pattern):
             name = str(path) if is_url(pattern) or Path(pattern).expanduser().is_absolute() else os.path.relpath(path)
             found.append((name if os.path.dirname(name) else os.path.join(os.curdir, name), path))
-    if not found:
-        raise DataError("The list of input files is empty.")
     return sorted(found, key=lambda pair: str(pair[1]))
 
 

@@ -20,7 +20,7 @@ from estimator.data.record_formats import Reader, Unreadable, format_of, read_ch
 from estimator.data.records import PADDING, BadRecords, Records, mapper
 from estimator.errors import DataError
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _WINDOW_BYTES = 4 << 20
 _PROGRESS_SECS = 10
@@ -95,7 +95,7 @@ class RecordSource:
             place = self._format.place(max(0, len(bounds) - 1), bounds[-1] if bounds else 0)
             if not self._skip_bad:
                 raise self._refusal(f"{path}, {place}: {error}") from None
-            logger.warning("%sSkipped the rest of %s, from %s: %s", self._prefix, path, place, error)
+            _log.warning("%sSkipped the rest of %s, from %s: %s", self._prefix, path, place, error)
         except (OSError, DataError) as error:
             raise DataError(f"{self._prefix}{error}") from error
         return _File(path, np.frombuffer(bounds or bytes(8), np.int64), spooled_at)
@@ -129,7 +129,7 @@ class RecordSource:
         if not kept:
             raise DataError(f"{self._prefix}No usable record is left. {first}".rstrip())
         if count := len(self) - len(kept):
-            logger.warning("%sSkipped %d bad record%s, such as %s", self._prefix, count, "s" * (count > 1), first)
+            _log.warning("%sSkipped %d bad record%s, such as %s", self._prefix, count, "s" * (count > 1), first)
         return np.frombuffer(kept, np.int64)
 
     def _decoded(self, rows: np.ndarray) -> Batch:
@@ -185,4 +185,4 @@ class RecordSource:
     def _show_progress(self, activity: str, place: object) -> None:
         if time.monotonic() - self._last_word > _PROGRESS_SECS:
             self._last_word = time.monotonic()
-            logger.info("%s%s %s", self._prefix, activity, place)
+            _log.info("%s%s %s", self._prefix, activity, place)
