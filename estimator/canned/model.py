@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from estimator.canned import inheritance, served, tables, warm_start
+from estimator.canned import served, tables, warm_start
 from estimator.canned.columns import DenseColumn, from_plain, to_plain
 from estimator.canned.network import Network
 from estimator.canned.parts import Axes, Deep, Part, Plan, Wide
@@ -186,8 +186,7 @@ class CannedModel(Estimator):
         return next(base for base in cls.__mro__ if base.__module__.startswith("estimator.canned."))
 
     def _inherit(self, source: Source, input_fn: InputFn | None) -> Translation:
-        self.load_state_dict((inheritance.without_data if input_fn else inheritance.after_survey)(self, source))
-        return warm_start.translation(self, source)
+        return warm_start.inherit(self, source, has_surveyed=input_fn is None)
 
     def _input_types(self) -> dict[str, ColumnType]:
         """Returns the features that prediction reads, each with the type to ask a table reader for."""

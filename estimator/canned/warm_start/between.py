@@ -1,0 +1,139 @@
+"""From one canned model to another: which rows are which tokens, and which logits which classes."""
+
+import re
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from estimator.canned.categorical import CrossedColumn
+from estimator.canned.columns import (
+    CategoricalColumn,
+    Column,
+    NumericColumn,
+    categorical_of,
+    to_plain,
+)
+from estimator.canned.network import Network
+from estimator.canned.numeric import terms
+from estimator.canned.parts import LINEAR_BIAS, Axes, Deep, Wide
+from estimator.canned.warm_start.inheritance import Layout
+from estimator.checkpoints.remapping import places_in
+from estimator.checkpoints.source import Source
+from estimator.checkpoints.warm_start import Places, Translation
+
+if TYPE_CHECKING:
+    from estimator.canned.model import CannedModel
+
+TABLE = re.compile(r"(linear|dnn)/(?:input_from_feature_columns/)?(.+)/weights?")
+
+
+class Between(Translation):
+    """From one canned model to another, by what each place along each axis stands for."""
+
+    def __init__(self, model: "CannedModel", source: Source, old: Layout) -> None:
+        super().__init__(source)
+        self._old, self._new = old, Layout.of(model.state_dict())
+        self._axes, self._old_axes = model._axes(), Axes()
+        self._rescaled: dict[str, tuple[str, np.ndarray, np.ndarray]] = {}  # By weights: their bias, gains and drifts.
+        outputs = old.classes[1:] if len(old.classes) == 2 else old.classes or None
+        if columns := old.columns.get("dnn"):
+            depth = len({match[0] for name in source.tensors if (match := re.match(r"dnn/hiddenlayer_\d+", name))})
+            network = Network([1] * depth, "relu", None)
+            self._old_axes |= Deep(columns, old.scaling, network).axes(outputs)
+            self._note_scaling("dnn", columns, *network.layers[0])
+        if columns := old.columns.get("linear"):
+            self._old_axes |= Wide(columns, old.scaling).axes(outputs)
+            for column in columns:
+                if isinstance(column, NumericColumn):
+                    self._note_scaling("linear", [column], f"linear/{column.name}/weight", LINEAR_BIAS)
+        self._rehashed = {
+            (part, column.name)
+            for part, columns in old.columns.items()
+            for column in columns
+            if (now := self._new.column(part, column.name)) and _is_rehashed(column, now)
+        }
+        self.notes += [f"  The ids of {name!r} have a new meaning." for name in sorted({n for _, n in self._rehashed})]
+
+    def carry(self, name: str, old_name: str) -> tuple[np.ndarray, Places]:
+        known_as = self._known_as(name, old_name)
+        values, places = self._rescale(known_as, self.read(old_name)), {}
+        new_axes, old_axes = self._axes.get(name, ()), self._old_axes.get(known_as, ())
+        if not len(new_axes) == len(old_axes) == values.ndim:
+            return values, {}
+        for axis, (new, old) in enumerate(zip(new_axes, old_axes, strict=True)):
+            if new is None or old is None or len(old) != values.shape[axis]:
+                continue
+            if axis == values.ndim - 1:
+                values, old = self._as_new_logits(values, old)
+            elif self._is_first_layer(name):
+                old = [None if ("dnn", label[0]) in self._rehashed else label for label in old]  # type: ignore[index]
+            if list(new) != list(old):
+                places[axis] = places_in(old, new)
+        if (table := TABLE.fullmatch(name)) and table.groups() in self._rehashed:
+            places[0] = np.full(len(values), -1)  # If the size differs too, that is an error like any other shape.
+        return values, places
+
+    def _known_as(self, name: str, old_name: str) -> str:
+        """Returns our name for the variable that the source's model had in this role."""
+        return old_name
+
+    def _is_first_layer(self, name: str) -> bool:
+        return name.startswith(("dnn/hiddenlayer_", "dnn/logits/")) and self._axes[name][0] is not None
+
+    def _as_new_logits(self, values: np.ndarray, labels: Sequence[Hashable]) -> tuple[np.ndarray, Sequence[Hashable]]:
+        """Two classes share one logit: that of the second, less that of the first."""
+        old, new = self._old.classes, self._new.classes
+        if old == new:
+            return values, labels
+        if len(old) == 2:
+            values = np.concatenate([np.zeros_like(values), values], axis=-1)
+        if len(new) != 2:
+            return values, old
+        if new[0] not in old or new[1] not in old:
+            return values, [None] * len(old)
+        return values[..., [old.index(new[1])]] - values[..., [old.index(new[0])]], new[1:]
+
+    def _note_scaling(self, part: str, columns: Sequence[Any], weights: str, bias: str) -> None:
+        """Finds how each old input follows from the new one: `old = gain * new + drift`."""
+        gains, drifts = [], []
+        for column in columns:
+            gain, drift = np.ones(column.width), np.zeros(column.width)
+            now = self._new.column(part, column.name)
+            if isinstance(column, NumericColumn) and isinstance(now, NumericColumn) and now.width == column.width:
+                old_shift, old_factor, _ = terms(column, self._old.scaling)
+                shift, factor, _ = terms(now, self._new.scaling)
+                gain, drift = old_factor / factor, (shift - old_shift) * old_factor
+            gains.append(gain)
+            drifts.append(drift)
+        gain, drift = np.concatenate(gains), np.concatenate(drifts)
+        if (gain != 1).any() or drift.any():
+            self._rescaled[weights] = bias, gain, drift
+            self.notes.append(f"  {weights} and {bias} are converted to this model's scaling of numbers.")
+
+    def _rescale(self, name: str, values: np.ndarray) -> np.ndarray:
+        for weights, (bias, gain, drift) in self._rescaled.items():
+            if name == weights and values.shape[:-1] == gain.shape:
+                values = values * gain[:, None]
+            elif name == bias and (old_name := self.old_name(weights)):
+                matrix = self.source.read(old_name)
+                if matrix.shape == drift.shape + values.shape:
+                    values = values + drift @ matrix
+        return values
+
+
+def _is_rehashed(old: Column, new: Column) -> bool:
+    """Tells whether ids that have no labels to be matched by now stand for other values."""
+    before, now = categorical_of(old), categorical_of(new)
+    if before is None or now is None or None not in (before.labels(), now.labels()):
+        return False
+    return not _keeps_ids(before, now)
+
+
+def _keeps_ids(old: str | CategoricalColumn, new: str | CategoricalColumn) -> bool:
+    if isinstance(old, CrossedColumn) and isinstance(new, CrossedColumn):
+        alike = (old.size, old.hash_key, len(old.keys)) == (new.size, new.hash_key, len(new.keys))
+        return alike and all(map(_keeps_ids, old.keys, new.keys))
+    if isinstance(old, str) or isinstance(new, str) or (before := old.labels()) is None or not (now := new.labels()):
+        return bool(to_plain(old) == to_plain(new))
+    return old.name == new.name and all(one == other for one, other in zip(before, now, strict=False))

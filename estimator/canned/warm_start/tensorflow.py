@@ -1,0 +1,145 @@
+"""From TensorFlow's canned models to ours: their names, their order of inputs, and layers that we lack."""
+
+import dataclasses
+import re
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from estimator.canned.categorical import CrossedColumn, HashedColumn, IdentityColumn, VocabularyFileColumn
+from estimator.canned.columns import (
+    BucketizedColumn,
+    Column,
+    EmbeddingColumn,
+    IndicatorColumn,
+    NumericColumn,
+    categorical_of,
+)
+from estimator.canned.parts import LINEAR_BIAS
+from estimator.canned.warm_start.between import TABLE, Between
+from estimator.canned.warm_start.inheritance import Layout
+from estimator.checkpoints.tensorflow import TensorFlowCheckpoint
+from estimator.checkpoints.warm_start import Places
+from estimator.errors import ConfigError
+
+if TYPE_CHECKING:
+    from estimator.canned.model import CannedModel
+
+_BATCH_NORM_EPSILON = 1e-3
+
+
+class FromTensorFlow(Between):
+    """Its checkpoints hold no columns and no classes, so they are taken to be those of the new model."""
+
+    def __init__(self, model: "CannedModel", source: TensorFlowCheckpoint) -> None:
+        # tf.contrib.learn also took the columns of tf.feature_column, which then chose the names and the order.
+        # An input layer without embeddings has no variables, so only the graph shows which it was.
+        names = "\n".join(source.tensors)
+        self._is_contrib = {
+            "dnn": not (re.search("/kernel|/input_layer/", names) or source.graph_mentions("_columns/input_layer/")),
+            "linear": "/linear_model/" not in names,
+        }
+        self._inferred = {c.name for columns in Layout.of(model.state_dict()).inferred.values() for c in columns}
+        columns = {part: [_unscaled(c) for c in model._selection.columns(part)] for part in ("dnn", "linear")}
+        if self._is_contrib["dnn"]:
+            from_files = {c.name for c in model._selection.declared("dnn") if _is_from_file(c)}
+            columns["dnn"].sort(key=lambda column: _contrib_order(column, column.name in from_files))
+        old = dataclasses.replace(Layout.of(model.state_dict()), given=columns, inferred={})
+        super().__init__(model, source, old)
+        self._last_bias = "dnn/logits/biases" if columns["dnn"] else LINEAR_BIAS
+        if model._network:
+            for index, layer in enumerate(model._network.layers[1:]):
+                self._note_batch_norm(f"dnn/hiddenlayer_{index}/batchnorm_{index}", *layer)
+
+    def old_name(self, name: str) -> str | None:
+        spellings = [name]
+        if layer := re.fullmatch(r"(dnn/(?:hiddenlayer_\d+|logits))/(weights|biases)", name):
+            spellings.append(f"{layer[1]}/{'kernel' if layer[2] == 'weights' else 'bias'}")
+        elif name == LINEAR_BIAS:
+            spellings.append("linear/linear_model/bias_weights")
+        elif name == "linear/x/weight":  # A bare array is the feature "x" here, and had an empty name there.
+            spellings += ["linear/linear_model/x/weights", "linear//weight"]
+        elif table := TABLE.fullmatch(name):
+            for column in (table[2], re.sub(r"[^\w.\-]", "_", table[2], flags=re.ASCII)):
+                deep = f"dnn/input_from_feature_columns/input_layer/{column}/embedding_weights"
+                spellings.append(deep if table[1] == "dnn" else f"linear/linear_model/{column}/weights")
+        return next(filter(None, map(self.source.find, spellings)), None)
+
+    def carry(self, name: str, old_name: str) -> tuple[np.ndarray, Places]:
+        if name in self._axes:
+            self._check_columns(name)
+        values, places = super().carry(name, old_name)
+        if name == self._last_bias:
+            for centered in self.source.tensors:
+                if centered.endswith("centered_bias_weight") and self.source.tensors[centered].shape == values.shape:
+                    values = values + self.read(centered)
+                    self.notes.append(f"  {centered} is added to {name}.")
+        return values, places
+
+    def _known_as(self, name: str, old_name: str) -> str:
+        return name
+
+    def _note_batch_norm(self, scope: str, weights: str, bias: str) -> None:
+        """tf.estimator normalised after the activation. Outside training that only rescales the next layer's input."""
+        if f"{scope}/gamma" in self.source.tensors:
+            names = (f"{scope}/{term}" for term in ("gamma", "beta", "moving_mean", "moving_variance"))
+            gamma, beta, mean, variance = (self.read(self.source.require(name)) for name in names)
+            if not gamma.shape == beta.shape == mean.shape == variance.shape:
+                raise ConfigError(f"The tensors of {scope} in {self.source.path} differ in shape.")
+            gain = gamma / np.sqrt(variance + _BATCH_NORM_EPSILON)
+            self._rescaled[weights] = bias, gain, beta - gain * mean
+            self.notes.append(f"  {scope} is folded into {weights} and {bias}, and takes no further part in training.")
+
+    def _check_columns(self, name: str) -> None:
+        if name.endswith("/weights") and self._is_first_layer(name):
+            columns = [
+                c for c in self._old.columns["dnn"] if c.name in self._inferred or isinstance(c, IndicatorColumn)
+            ]
+        else:
+            table = TABLE.fullmatch(name)
+            columns = [column] if table and (column := self._old.column(table[1], table[2])) else []
+        for column in columns:
+            if column.name in self._inferred:
+                raise ConfigError(
+                    f"The column {column.name!r} was inferred, and {self.source.path} does not say how TensorFlow read "
+                    f"that feature. Declare the columns as they were there, or leave {name!r} out of the warm start."
+                )
+            if self._is_contrib[name.partition("/")[0]] and isinstance(ids := categorical_of(column), CrossedColumn):
+                _check_contrib_cross(ids, name)
+
+
+def _check_contrib_cross(cross: CrossedColumn, variable: str) -> None:
+    if cross.hash_key is None:
+        raise ConfigError(
+            f"tf.contrib.layers crossed {cross.name!r} with an older hash, unless it was given a hash_key. Give the "
+            f"column that hash_key, or hash_key='legacy' if it had none; or leave {variable!r} out of the warm start."
+        )
+    leaves = list(cross._leaves())
+    names = [leaf if isinstance(leaf, str) else leaf.name for leaf in leaves]
+    if not all(isinstance(leaf, str | BucketizedColumn) for leaf in leaves) or (
+        len(leaves) == len(cross.keys) and names != sorted(names)
+    ):
+        raise ConfigError(
+            f"tf.contrib.layers crossed the values of sparse columns, not their ids. For {cross.name!r}, list the "
+            "features' names and any bucketized columns as keys, in the order of their names."
+        )
+
+
+def _unscaled(column: Column) -> Column:
+    return dataclasses.replace(column, standardize=False) if isinstance(column, NumericColumn) else column
+
+
+def _is_from_file(column: Column) -> bool:
+    return isinstance(categorical_of(column), VocabularyFileColumn)
+
+
+def _contrib_order(column: Column, from_file: bool) -> tuple[int, int, str]:
+    """tf.contrib.layers sorts columns as it prints them: its name for their class, then for that of their ids."""
+    kinds = (BucketizedColumn, EmbeddingColumn, IndicatorColumn, NumericColumn)
+    id_kinds = (CrossedColumn, HashedColumn, IdentityColumn, object)
+    ids = categorical_of(column)
+    return (
+        next(rank for rank, kind in enumerate(kinds) if isinstance(column, kind)),
+        next(rank for rank, kind in enumerate(id_kinds) if isinstance(ids, kind)) + from_file,
+        ids.name if isinstance(ids, CrossedColumn) else column.features[0],
+    )
