@@ -36,6 +36,7 @@ def test_a_store_that_fails_twice_at_everything_gives_the_same_run_as_a_disk(fla
         train(RUN, 40, crash_at(27), keep=2)
     train(RUN, 40, keep=2)
     train(tmp_path, 40, keep=2)
+    flaky.fault = lambda verb, key: None  # In older fsspec, the memory store's glob takes a fault for an empty folder.
 
     assert differ(RUN, tmp_path) == []
     assert names_in(RUN) == ["ckpt-00000030", "ckpt-00000040"]
