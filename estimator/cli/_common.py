@@ -37,10 +37,10 @@ def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_config(arguments: argparse.Namespace) -> "Config":
+def load_config(path: str, overrides: Sequence[str] = ()) -> "Config":
     from estimator.experiment.config import Config  # It brings pydantic, which --help and inspect do not need.
 
-    return Config(arguments.config, arguments.overrides)
+    return Config(path, overrides)
 
 
 def shown(path: PathArg) -> str:
@@ -52,14 +52,10 @@ def shown(path: PathArg) -> str:
     return os.path.join(".", text) if text.startswith("-") else text
 
 
-def command(*words: str) -> str:
-    return shlex.join(words)
-
-
 def tensorboard_rows(title: str, folder: PathArg) -> list[tuple[str, str]]:
-    rows = [(title, command("tensorboard", "--logdir", shown(folder)))]
+    rows = [(title, f"tensorboard --logdir {shlex.quote(shown(folder))}")]
     if not (find_spec("tensorboard") or shutil.which("tensorboard")):
-        rows.append(("", f"(after {command('pip', 'install', 'estimator-kit[tensorboard]')})"))
+        rows.append(("", "(after pip install 'estimator-kit[tensorboard]')"))
     return rows
 
 

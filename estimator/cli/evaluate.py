@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    experiment = _common.load_config(arguments).experiment(training=False)
+    experiment = _common.load_config(arguments.config, arguments.overrides).experiment(training=False)
     metrics = experiment.evaluate(checkpoint_path=arguments.checkpoint)
     if arguments.json:
         print(_common.to_json(metrics))

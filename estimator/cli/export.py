@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = _common.load_config(arguments)
+    config = _common.load_config(arguments.config, arguments.overrides)
     estimator = config.estimator()
     # The config's limit is for the config's folder.
     options = {"export_dir": arguments.output} if arguments.output else config.export_options(required=True)

@@ -1,6 +1,7 @@
 """Write a starter experiment, with its data, into a folder."""
 
 import argparse
+import shlex
 from importlib import resources
 
 import numpy as np
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise ConfigError(f"Cannot write the starter into {folder}: {error}") from error
     print(f"{_common.shown(folder)} holds {', '.join(files)}. Train it with:")
-    print(f"  {_common.command('estimator', 'train', _common.shown(folder / _CONFIG))}")
+    print(f"  estimator train {shlex.quote(_common.shown(folder / _CONFIG))}")
     return _common.OK
 
 

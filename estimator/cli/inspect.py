@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     model_dir = arguments.model_dir
     if model_dir.endswith((".yaml", ".yml")) and os.path.isfile(model_dir):
-        model_dir = _common.load_config(argparse.Namespace(config=model_dir, overrides=[])).model_dir
+        model_dir = _common.load_config(model_dir).model_dir
     account = describe(model_dir, verify=arguments.verify)
     if arguments.json:
         print(_common.to_json(account))

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from estimator.data import table_writers  # These bring pyarrow, which --help does not need.
-    from estimator.experiment import scoring
+    from estimator.experiment import reading_options, scoring
 
     source, output = storage.resolve(arguments.input), storage.resolve(arguments.output)
     if output.suffix.lower() not in table_writers.WRITERS:
@@ -51,7 +51,10 @@ def run(arguments: argparse.Namespace) -> int:
     given = storage.resolve(arguments.config)
     is_export = not given.is_file() if storage.is_url(given) else given.is_dir()
     model, config, checkpoint = (_from_export if is_export else _from_config)(arguments)
-    input_fn = (config and config.own_input(source)) or scoring.read_features(source, model)
+    own_reader = reading_options.own_reader(config.inputs() if config else [], source)
+    if own_reader and is_export and arguments.overrides:
+        raise ConfigError(f"The input in {arguments.model} reads this file, so set {arguments.overrides[0]} there.")
+    input_fn = own_reader() if own_reader else scoring.read_features(source, model)
     batches = model.predict(input_fn=input_fn, checkpoint_path=checkpoint, iterate_batches=True)
     kept = scoring.read_verbatim(source, model, arguments.keep) if arguments.keep else None
     tables = scoring.Tables(batches, kept, class_names(model._classes()), flat=output.suffix.lower() != ".jsonl")
@@ -63,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _from_config(arguments: argparse.Namespace) -> tuple[Estimator, "Config | None", Any]:
     if arguments.model:
         raise ConfigError(f"--model is for an export, and {arguments.config} is not a folder.")
-    config = _common.load_config(arguments)
+    config = _common.load_config(arguments.config, arguments.overrides)
     model = config.estimator()
     checkpoint = choose_checkpoint(model.model_dir, arguments.checkpoint)
     model._weights.recall(checkpoint)  # It tells which columns to read.
@@ -71,18 +74,12 @@ def _from_config(arguments: argparse.Namespace) -> tuple[Estimator, "Config | No
 
 
 def _from_export(arguments: argparse.Namespace) -> tuple[Estimator, "Config | None", Any]:
-    from estimator.experiment.config import Config, reading_options
+    from estimator.experiment import reading_options
 
     if arguments.checkpoint:
         raise ConfigError("An export holds one set of weights, so --checkpoint cannot choose. Name another export.")
-    config = Config(arguments.model) if arguments.model else None
+    config = _common.load_config(arguments.model) if arguments.model else None
     export = load_export(arguments.config, model=config.estimator() if config else None)
     _log.info("Using the export %s, of step %d.", _common.shown(export.path or ""), export.global_step)
-    model = export._model
-    reading = {**model._reading, **reading_options(arguments.overrides)}
-    if "compression" in reading:
-        if not reading.get("records"):
-            raise ConfigError("compression is for an export that reads TFRecord. A table's is told by its suffix.")
-        reading["records"] = reading["records"] | {"compression": reading.pop("compression")}
-    model._reading = reading
-    return model, config, None
+    reading_options.override(export._model, arguments.overrides)
+    return export._model, config, None

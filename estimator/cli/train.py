@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.workers is not None:
         check_count("--workers", arguments.workers)
     launcher.end_with_launcher()
-    config = _common.load_config(arguments)
+    config = _common.load_config(arguments.config, arguments.overrides)
     if arguments.workers > 1:
         return _run_workers(arguments)
     experiment = config.experiment()

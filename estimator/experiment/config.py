@@ -1,6 +1,5 @@
 """A config file: its sections, and the Experiment that they describe."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,9 +9,17 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from estimator import storage
 from estimator.data import InputFn
-from estimator.errors import NotFittedError
 from estimator.estimator import Estimator
-from estimator.experiment import annotations, checks, document, names, plan, reading, record_inputs, resolved
+from estimator.experiment import (
+    annotations,
+    checks,
+    document,
+    names,
+    plan,
+    reading,
+    reading_options,
+    resolved,
+)
 from estimator.experiment.experiment import Experiment
 from estimator.experiment.plan import Block
 from estimator.metrics import Metric, PerExample, resolve
@@ -21,9 +28,6 @@ from estimator.storage import PathArg
 from monitors import BaseMonitor, ProgressBar, ValidationMonitor
 
 _TRAINING_INPUT = {"shuffle": True, "num_epochs": None}
-# The options that also hold for a file to predict on. Skipping a row there would put the predictions out of line.
-_READING = ["label", "batch_size", "columns", "types"]
-_READING += ["names", "delimiter", "decimal", "encoding", "skip_rows", "na_values"]
 
 
 @dataclasses.dataclass
@@ -86,13 +90,7 @@ class Config:
                 "that is how it gets model_dir and run_config."
             )
         model = block.build(config=config.replace(model_dir=self.model_dir))
-        if like := self._example_input():
-            kept = _READING if like.factory in names.TABLES.values() else ["label"]
-            model._reading = {name: plan.build(like.arguments[name]) for name in kept if name in like.arguments}
-        for batches in self._inputs():
-            if batches.factory in (record_inputs.tfrecord, record_inputs.text):
-                arguments = plan.build(batches.arguments)
-                model._reading = {"records": record_inputs.described(arguments), **model._reading}
+        model._reading = reading_options.of(self.inputs())
         return model
 
     def experiment(self, *, training: bool = True) -> Experiment:
@@ -100,9 +98,12 @@ class Config:
         self._require("train" if training else "eval")
         train = self._sections["train"].build() if training else _Train(None)
         model, evaluation = self.estimator(), _Eval(None)
-        trained = self._trained_types(model, train.input_fn)
+        if training:
+            trained = reading.types_in_input(self._input("train"), train.input_fn)
+        else:
+            trained = reading.types_in_checkpoint(model)
         if "eval" in self._sections:
-            evaluation = self._sections["eval"].build(input_fn=_read_alike(self._input("eval"), trained))
+            evaluation = self._sections["eval"].build(input_fn=reading.read_alike(self._input("eval"), trained))
             self._check_eval(evaluation)
         return Experiment(
             model,
@@ -124,36 +125,9 @@ class Config:
             "export_dir": section.export_dir or storage.resolve(self.model_dir) / "export"
         }
 
-    def own_input(self, path: Path) -> InputFn | None:
-        """Returns an input over `path`, if the config's reads records, or is the user's own and has a `path`."""
-        for block in self._inputs():
-            if record_inputs.can_read(block.factory, path):
-                return block.build(**record_inputs.for_prediction(path, plan.build(block.arguments)))
-        like = self._example_input()
-        if not like or like.factory in names.INPUTS.values() or "path" not in like.arguments:
-            return None
-        return like.build(path=path if isinstance(plan.build(like.arguments["path"]), Path) else str(path))
-
-    def _example_input(self) -> Block | None:
-        """Returns the input whose options serve for new files."""
-        return next(iter(self._inputs()), None)
-
-    def _inputs(self) -> list[Block]:
+    def inputs(self) -> list[Block]:
+        """Returns the inputs in the order in which their options serve for new files."""
         return [self._input(section) for section in ("eval", "train") if section in self._sections]
-
-    def _trained_types(self, model: Estimator, train_input: Any) -> dict[str, Any]:
-        """Returns the columns' types in training, from its table or else from the model's checkpoint."""
-        if train_input is not None:
-            block = self._input("train")
-            is_table = block.factory in names.TABLES.values()
-            return reading.types_in(train_input, block.arguments.get("label")) if is_table else {}
-        with contextlib.suppress(NotFittedError):  # The evaluation will say so.
-            model._weights.recall()
-            label, classes = model._reading.get("label"), model._classes()
-            if isinstance(label, str) and classes and isinstance(classes[0], str):
-                return model._input_types() | {label: "string"}
-            return model._input_types()
-        return {}
 
     def _monitors(self, evaluation: _Eval, trained: Mapping[str, Any]) -> list[BaseMonitor]:
         blocks: list[Block] = self._sections.get("monitors", [])
@@ -181,7 +155,7 @@ class Config:
         parameters, _ = annotations.parameters(block.factory)
         shared = {key: value for key, value in shared.items() if key in parameters and block.arguments.get(key) is None}
         own = block.arguments.get("input_fn")
-        return shared | ({"input_fn": _read_alike(own, trained)} if own else {})
+        return shared | ({"input_fn": reading.read_alike(own, trained)} if own else {})
 
     def _check_eval(self, evaluation: _Eval) -> None:
         """Finds now what the final evaluation would find only after all the training."""
@@ -202,23 +176,3 @@ def _refuse_endless(batches: Block, steps: int | None, limit: str) -> None:
         raise batches.node.error(
             f"With num_epochs: null this input never ends, nor would its evaluation. Remove that, or set {limit}."
         )
-
-
-def _read_alike(batches: Block, trained: Mapping[str, Any]) -> InputFn:
-    if not trained or batches.factory not in names.TABLES.values():
-        return batches.build()
-    return reading.read_alike(batches.build, plan.build(batches.arguments), trained)
-
-
-def reading_options(assignments: Sequence[str]) -> dict[str, Any]:
-    """Checks and returns `key=value` options of `read_csv`, and a TFRecord file's `compression`."""
-    root = document.Node({}, (), "the command line", Path.cwd())
-    for assignment in assignments:
-        document.override(root, assignment)
-    assert isinstance(root.value, dict)
-    parameters = {**annotations.parameters(record_inputs.tfrecord)[0], **annotations.parameters(names.INPUTS["csv"])[0]}
-    known = [*_READING, "compression"]
-    for name, node in root.value.items():
-        if name not in known:
-            raise node.error(f"An export takes only options for reading its input. {document.suggest(name, known)}")
-    return {name: plan.build(checks.check(node, parameters[name].annotation)) for name, node in root.value.items()}

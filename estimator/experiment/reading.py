@@ -4,24 +4,41 @@ Types are inferred for each file by itself. A text column of which one file has 
 numbers there, and a header in capitals would give other names.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from estimator.data import Dataset, SparseTensor
+from estimator.data import InputFn, SparseTensor
 from estimator.data.columns import key
 from estimator.data.dataset import one_pass
+from estimator.errors import NotFittedError
+from estimator.estimator import Estimator
+from estimator.experiment import names, plan
+from estimator.experiment.plan import Block
 
 Types = Mapping[str, Any]
 
 
-def types_in(table: Dataset, label: Any) -> dict[str, str]:
-    """Returns the type of each column, as `read_csv` and `read_parquet` name them."""
-    features, labels = next(iter(one_pass(table).batch(1)))
+def types_in_input(block: Block, built: Any) -> dict[str, str]:
+    """Returns the type of each column, as `read_csv` and `read_parquet` name them. Only a table has any."""
+    if block.factory not in names.TABLES.values():
+        return {}
+    label, (features, labels) = block.arguments.get("label"), next(iter(one_pass(built).batch(1)))
     columns: dict[str, Any] = features | ({label: labels} if isinstance(label, str) else {})
     dtypes = {
         name: (column.values if isinstance(column, SparseTensor) else column).dtype for name, column in columns.items()
     }
     return {name: "string" if dtype.kind == "O" else dtype.name for name, dtype in dtypes.items()}
+
+
+def types_in_checkpoint(model: Estimator) -> dict[str, str]:
+    """Returns the types that the model was trained on, if it has noted them."""
+    try:
+        model._weights.recall()
+    except NotFittedError:  # The evaluation will say so.
+        return {}
+    label, classes = model._reading.get("label"), model._classes()
+    has_text_label = isinstance(label, str) and classes and isinstance(classes[0], str)
+    return {**model._input_types(), **({str(label): "string"} if has_text_label else {})}
 
 
 def with_types(given: str | Types | None, trained: Types) -> dict[str, Any]:
@@ -32,10 +49,12 @@ def with_types(given: str | Types | None, trained: Types) -> dict[str, Any]:
     return {name: rest.pop(key(name), (name, kind))[1] for name, kind in trained.items()} | dict(rest.values())
 
 
-def read_alike(read: Callable[..., Dataset], options: Mapping[str, Any], trained: Types) -> Dataset:
-    """Calls `read`, and once more with types if the table differs from `trained`. Missing columns are not its care."""
-    table = read()
-    found = types_in(table, options.get("label"))
+def read_alike(block: Block, trained: Types) -> InputFn:
+    """Builds an input, and once more with types if it is a table that differs from `trained` in a column of both."""
+    table = block.build()
+    if not trained or not (found := types_in_input(block, table)):
+        return table
+    options = plan.build(block.arguments)
     spelling = {key(name): name for name in found}
     changes = {}
     for name, kind in trained.items():
@@ -48,4 +67,4 @@ def read_alike(read: Callable[..., Dataset], options: Mapping[str, Any], trained
             changes[name] = found[spelled]
     if not changes or isinstance(options.get("types"), str):
         return table
-    return read(types=with_types(options.get("types"), changes))
+    return block.build(types=with_types(options.get("types"), changes))

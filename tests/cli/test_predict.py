@@ -129,6 +129,7 @@ def test_an_export_of_ones_own_class_predicts_with_the_config_that_names_it(run)
     [
         (["served", "--input", "short.csv"], "no column 'code'"),
         (["served", "--input", "train.csv", "--keep", "cod"], "Did you mean 'code'"),
+        (["served", "columns=[code]", "--input", "train.csv"], "only options for reading its input"),
         (["served", "train.max_steps=1", "--input", "train.csv"], "only options for reading its input"),
         (["run", "--input", "train.csv"], "It is a model_dir"),
     ],

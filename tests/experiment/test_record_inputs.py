@@ -9,6 +9,7 @@ from estimator.errors import ConfigError
 
 CONFIG = """
 model_dir: run
+run_config: {tf_random_seed: 1}
 estimator: {type: DNNClassifier, hidden_units: [8]}
 train:
   input: &input
@@ -61,6 +62,9 @@ def test_an_export_reads_tfrecords_and_keeps_their_features(tmp_path, capsys):
     assert predicted("c.yaml", "eval=null", gaps, "--input", "train.gz", "--keep", "side")[0] == ["left", "left"]
     assert main(["predict", "served", "--input", "new.gz", "--output", "out.csv", "--keep", "x"]) == 2
     assert "not 'x'" in capsys.readouterr().err
+    overruled = ["served", "compression=null", "--model", "c.yaml"]
+    assert main(["predict", *overruled, "--input", "plain", "--output", "out.csv"]) == 2
+    assert "set compression=null there" in capsys.readouterr().err
 
 
 def test_a_model_that_knows_only_tables_refuses_tfrecords(tmp_path, capsys):

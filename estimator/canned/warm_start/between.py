@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from estimator.canned.categorical import CrossedColumn
-from estimator.canned.columns import (
-    CategoricalColumn,
-    Column,
-    NumericColumn,
-    categorical_of,
-    to_plain,
-)
+from estimator.canned.columns import CategoricalColumn, Column, NumericColumn, categorical_of, to_plain
 from estimator.canned.network import Network
 from estimator.canned.numeric import terms
 from estimator.canned.parts import LINEAR_BIAS, Axes, Deep, Wide
