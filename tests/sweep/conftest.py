@@ -21,6 +21,5 @@ def sweep(tmp_path, monkeypatch, capsys):
     # Other tests have an own.py too, and leave it imported.
     monkeypatch.setattr(sys, "path", [folder for folder in sys.path if not Path(folder, "own.py").exists()])
     sys.modules.pop("own", None)
-    sys.modules.pop("own", None)  # Other tests have a module of that name too.
     yield sweep
     sys.modules.pop("own", None)
