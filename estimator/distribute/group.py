@@ -62,9 +62,9 @@ class Group:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             timeout = datetime.timedelta(seconds=self._timeout)
             with self.waiting("connect"):
-                dist.init_process_group(
-                    _backend(), store=self._store, rank=self.rank, world_size=len(self.tasks), timeout=timeout
-                )
+                # Whoever holds on to the process group, as DDP does, must not keep the store's port open with it.
+                store, size = self._store.clone(), len(self.tasks)
+                dist.init_process_group(_backend(), store=store, rank=self.rank, world_size=size, timeout=timeout)
                 has_servers = self.num_workers < len(self.tasks)
                 self.workers = dist.new_group(list(range(self.num_workers)), timeout) if has_servers else None
 
@@ -145,6 +145,8 @@ class Group:
             return
         self._roll_call.stop(failure)
         if dist.is_initialized():
+            if failure:  # Destroying the group closes no connection while anything still refers to it.
+                self.hang_up([rank for rank in range(len(self.tasks)) if rank != self.rank])
             dist.destroy_process_group()
         Group._current = self.workers = self._store = None
 
