@@ -32,7 +32,6 @@ class RollCall:
         self.exchanges = 0
         self._store, self._tasks, self._rank = store, tasks, rank
         self._failure: str | None = None
-        self._leaving = False
         self._waiting: tuple[str, Sequence[int] | None] | None = None
         self._reminder_due = 0.0
         self._heard: dict[int, tuple[float, dict[str, Any]]] = {}  # When each task's beat last changed, and to what.
@@ -78,10 +77,10 @@ class RollCall:
         return f"{self.names(self._awaited(peers)) or 'Another task'} is alive, but did not {purpose} in time."
 
     def stop(self, failure: str | None = None) -> None:
-        """Ends the heartbeat. The others first get time to read a `failure`, or that the store is about to close."""
-        self._failure, self._leaving = failure, True
-        if failure or self._rank == 0:
-            time.sleep(3 * BEAT_SECS)
+        """Ends the heartbeat. After a `failure`, the others first get time to run into the same one themselves."""
+        self._failure = failure
+        if failure:
+            time.sleep(2 * BEAT_SECS)
         self._stopped.set()
         self._thread.join(_SILENCE_SECS)
 
@@ -102,20 +101,33 @@ class RollCall:
         return behind or [rank for rank, beat in workers if not beat["waiting"]]
 
     def _beat(self) -> None:
-        keys = [f"beat/{rank}" for rank in range(len(self._tasks))]
+        """Asking a closed store would fill the log with the engine's stack traces, so its host is the last to leave."""
         with contextlib.suppress(RuntimeError):  # The store is gone, which `_silent` infers from `_polled`.
             while not self._stopped.is_set():
-                beat = {"exchanges": self.exchanges, "waiting": bool(self._waiting), "failure": self._failure}
-                self._store.set(keys[self._rank], json.dumps(beat | {"leaving": self._leaving, "clock": time.time()}))
-                present = [rank for rank, key in enumerate(keys) if rank in self._heard or self._store.check([key])]
-                beats = self._store.multi_get([keys[rank] for rank in present])
-                self._polled = time.monotonic()
-                for rank, heard in zip(present, map(json.loads, beats), strict=True):
-                    if rank not in self._heard or self._heard[rank][1] != heard:
-                        self._heard[rank] = self._polled, heard
-                if self._rank and 0 in self._heard and self._heard[0][1]["leaving"]:
-                    return  # Asking a closed store would fill the log with the engine's stack traces.
+                self._write(leaving=False)
+                self._read()
+                if 0 in self._heard and self._heard[0][1]["leaving"]:
+                    break
                 self._stopped.wait(BEAT_SECS / 10 if self.absent() else BEAT_SECS)
+            self._write(leaving=True)
+            deadline = time.monotonic() + 3 * BEAT_SECS
+            while self._rank == 0 and time.monotonic() < deadline:
+                self._read()
+                if all(beat["leaving"] for _, (_, beat) in self._others()):
+                    break
+                time.sleep(BEAT_SECS / 10)
+
+    def _write(self, *, leaving: bool) -> None:
+        beat = {"exchanges": self.exchanges, "waiting": bool(self._waiting), "failure": self._failure}
+        self._store.set(f"beat/{self._rank}", json.dumps(beat | {"leaving": leaving, "clock": time.time()}))
+
+    def _read(self) -> None:
+        ranks = [rank for rank in range(len(self._tasks)) if rank in self._heard or self._store.check([f"beat/{rank}"])]
+        beats = self._store.multi_get([f"beat/{rank}" for rank in ranks])
+        self._polled = time.monotonic()
+        for rank, beat in zip(ranks, map(json.loads, beats), strict=True):
+            if rank not in self._heard or self._heard[rank][1] != beat:
+                self._heard[rank] = self._polled, beat
 
     def _remind(self) -> None:
         while not self._stopped.wait(BEAT_SECS):
