@@ -52,9 +52,10 @@ class Share:
             distribution.idle = self._own_next() is None
             return self._stand_in if distribution.idle else self._cursor.take()
         batch = self._cursor.take()
-        rows, size = count_rows(batch[0]), distribution.num_replicas
-        start, stop = (-(-rows * rank // size) for rank in (distribution.rank, distribution.rank + 1))
-        distribution.idle = start == stop
+        rows = count_rows(batch[0])
+        takers = self._takers(rows)
+        distribution.idle = distribution.rank >= takers
+        start, stop = (-(-rows * rank // takers) for rank in (distribution.rank, distribution.rank + 1))
         return batch if distribution.idle else slice_rows(batch, start, stop)
 
     def state_dict(self) -> dict[str, Any]:
@@ -66,6 +67,14 @@ class Share:
 
     def close(self) -> None:
         self._cursor.close()
+
+    def _takers(self, rows: int) -> int:
+        """Batch norm refuses a lone row, so where full batches give each worker two, a short one goes to fewer."""
+        workers = self._distribution.num_replicas
+        if rows >= 2 * workers:
+            return workers
+        least = 2 if count_rows(self._stand_in[0]) >= 2 * workers else 1
+        return max(1, min(workers, rows // least))
 
     def _own_next(self) -> Batch | None:
         try:
