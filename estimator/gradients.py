@@ -57,6 +57,12 @@ def average_step(
     return float(means["loss"]), {name: means[f"gradient/{name}"] for name in gradients}, {**new_state, **state}
 
 
+def chiefs_counters(distribution: Distribution, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the chief's integer state. In accumulation, a worker that runs out of rows counts fewer batches."""
+    counters = {name: value for name, value in state.items() if np.asarray(value).dtype.kind in "iu"}
+    return counters and distribution.broadcast(counters, "finish the step")
+
+
 def agree_on_culprit(distribution: Distribution, culprit: str | None) -> str | None:
     """A bad input reaches one worker, and the others see only the gradient that it spoiled."""
     culprits = [found for found in distribution.gather(culprit) if found]

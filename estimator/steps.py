@@ -11,7 +11,7 @@ from estimator.data import Cursor, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import EndOfInput
 from estimator.feed import Batch, Feed
-from estimator.gradients import agree_on_culprit, average_step, first_non_finite, weighted_sum
+from estimator.gradients import agree_on_culprit, average_step, chiefs_counters, first_non_finite, weighted_sum
 from estimator.graph import get_default_graph
 from estimator.optimizers import ByPrefix, Optimizer, clip_by_global_norm, global_norm, rates
 from estimator.updater import Gradients
@@ -131,6 +131,8 @@ class StandardSingleLossStep(StandardInputStep):
             loss, gradients, context.state = average_step(
                 self.distribution, loss, weight, gradients, self.graph.state, context.state
             )
+            if self._accumulate_steps > 1:
+                context.state.update(chiefs_counters(self.distribution, context.state))
         outputs = {"loss": loss, **rates(self._optimizer, context.step), **context.logged}
 
         norm = global_norm(gradients)

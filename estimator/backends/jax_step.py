@@ -20,7 +20,7 @@ from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from estimator.evaluation import example_weights
 from estimator.feed import Batch
-from estimator.gradients import agree_on_culprit, average_step
+from estimator.gradients import agree_on_culprit, average_step, chiefs_counters
 from estimator.steps import StandardInputStep
 from monitors.nan_loss import CULPRIT, GUARD
 
@@ -113,11 +113,16 @@ class JaxStep(StandardInputStep):
         """Returns what one worker would have made of all the workers' rows."""
         weight = float(sums.weight)
         loss, gradients = jax.tree.map(lambda value: np.asarray(value) / (weight or 1), (sums.loss, sums.gradients))
-        loss, gradients, state = average_step(
-            self.distribution, loss, weight, gradients, _floats(carried), _floats(changed)
-        )
-        changed = jax.tree.map_with_path(lambda path, leaf: state.get(jax.tree_util.keystr(path), leaf), changed)
-        return Sums(1.0, loss, gradients), changed
+        before, after = _on_host(carried, floats=True), _on_host(changed, floats=True)
+        loss, gradients, state = average_step(self.distribution, loss, weight, gradients, before, after)
+        if self._accumulate_steps > 1:
+            state |= chiefs_counters(self.distribution, _on_host(changed, floats=False))
+
+        def agreed(path: Any, leaf: jax.Array) -> Any:
+            value = state.get(jax.tree_util.keystr(path), leaf)
+            return trees.restored(value, leaf) if trees.is_key(leaf) and value is not leaf else value
+
+        return Sums(1.0, loss, gradients), jax.tree.map_with_path(agreed, changed)
 
     # Inside jit.
 
@@ -143,12 +148,16 @@ class JaxStep(StandardInputStep):
         return self._update(guarded, trained, slots, carried, changed, sums.loss / weight, gradients, logged, _no_loss)
 
     def _loss(self, trained: Arrays, carried: Carried, batch: Batch, ticket: Any) -> tuple[Any, Any]:
-        variables = self._structure.join(trained | carried.untrained)
+        # All workers hold the same streams, and would draw the same dropout masks from them.
+        rank = self.distribution.rank
+        streams = {name: carried.untrained[name] for name in self._structure.streams if rank}
+        own = carried.untrained | {name: jax.random.fold_in(key, ~np.uint32(rank)) for name, key in streams.items()}
+        variables = self._structure.join(trained | own)
         context = context_for(ticket, variables, carried.state, training=True)
         objective = as_objective(self._loss_fn(context, batch))
         if shape := jnp.shape(objective.loss):
             raise ConfigError(f"An objective's loss is one number, the batch's mean, but this one has shape {shape}.")
-        untrained = self._structure.changes(variables, carried.untrained)
+        untrained = self._structure.changes(variables, own) | streams
         changed = Carried(
             trees.conform(untrained, carried.untrained, "The variables"),
             trees.conform(context.state, carried.state, "context.state"),
@@ -190,9 +199,13 @@ def _widened(value: Any) -> jax.Array:
     return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
 
 
-def _floats(tree: Any) -> dict[str, np.ndarray]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path): np.asarray(x) for path, x in leaves if jnp.issubdtype(x.dtype, jnp.floating)}
+def _on_host(tree: Any, *, floats: bool) -> dict[str, np.ndarray]:
+    """Returns either the floating-point leaves or all the others."""
+    return {
+        jax.tree_util.keystr(path): trees.stored(leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if jnp.issubdtype(leaf.dtype, jnp.floating) == floats
+    }
 
 
 def _no_loss(tree: Any) -> Any:

@@ -72,12 +72,14 @@ class Structure:
     treedef: Any
     names: list[str | None]  # One for each leaf. None marks a constant, such as an activation function.
     constants: list[Any]
+    streams: list[str]  # The keys of Flax NNX's random streams.
 
     @classmethod
     def split(cls, tree: Any) -> tuple["Structure", Arrays, Arrays]:
         """Returns the structure, and copies of the arrays that are trained and of those that are not."""
         names: list[str | None] = []
         constants: list[Any] = []
+        streams: list[str] = []
         trained: Arrays = {}
         untrained: Arrays = {}
         tied: dict[int, str] = {}
@@ -95,7 +97,9 @@ class Structure:
             check_storable(name, array)
             is_parameter = box is None or isinstance(box, sys.modules["flax.nnx"].Param)
             (trained if is_parameter and jnp.issubdtype(array.dtype, jnp.floating) else untrained)[name] = array
-        return cls(jax.tree.structure(tree), names, constants), trained, untrained
+            if box is not None and isinstance(box, sys.modules["flax.nnx"].RngKey):
+                streams.append(name)
+        return cls(jax.tree.structure(tree), names, constants, streams), trained, untrained
 
     def join(self, arrays: Mapping[str, Any]) -> Any:
         pairs = zip(self.names, self.constants, strict=True)

@@ -48,6 +48,8 @@ class ParallelTorchStep(TorchStep):
             updater.backward(reducer(losses[-1] * (weights[-1] * scale)))
         for (name, tensor), change in zip(self._state().items(), changes, strict=True):  # Backward needed the old.
             tensor.copy_(before[name] + change.view_as(tensor))
+        if self._accumulate_steps > 1:
+            self._take_chiefs_counters()
         distribution.has_averaged = True
         return loss, context.logged
 
@@ -66,13 +68,19 @@ class ParallelTorchStep(TorchStep):
         _, loss, *changes = (sums / total).split([len(part) for part in parts])
         return total, loss[0], changes
 
-    def _state(self) -> dict[str, torch.Tensor]:
-        """Returns the floating-point state that checkpoints hold. Counters are taken to be the same everywhere."""
+    def _take_chiefs_counters(self) -> None:
+        """In accumulation, a worker that runs out of rows counts fewer batches."""
+        if counters := list(self._state(floats=False).values()):
+            values = torch.cat([counter.flatten().long() for counter in counters]) * self.distribution.is_chief
+            self.distribution.group.sum(values, _PURPOSE)
+            for counter, value in zip(counters, values.split([each.numel() for each in counters]), strict=True):
+                counter.copy_(value.view_as(counter))
+
+    def _state(self, *, floats: bool = True) -> dict[str, torch.Tensor]:
+        """Returns either the floating-point state that checkpoints hold, or the rest of it."""
         saved = set(self.graph.names())
         tensors = dict(self._module.named_buffers()) | self.graph.state
-        return {
-            name: tensor.detach() for name, tensor in tensors.items() if name in saved and tensor.is_floating_point()
-        }
+        return {name: t.detach() for name, t in tensors.items() if name in saved and t.is_floating_point() == floats}
 
     def _current_reducer(self) -> DistributedDataParallel:
         """DDP watches the parameters that were trainable when it was made, so unfreezing a layer needs a new one."""
@@ -98,6 +106,9 @@ class _LossOf(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        # Unless one parameter is unused, DDP prints advice that the user cannot follow. On a GPU it would cost a wait.
+        if (first := next(module.parameters())).is_cpu and first.is_floating_point():
+            self.unused = nn.Parameter(first.new_zeros(1))
         # DDP divides a sparse gradient in place, though in `a + embedding(ids)` its memory is also a's gradient.
         for layer in module.modules():
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:

@@ -1,4 +1,4 @@
-"""Real clusters on loopback. Tasks are forked from a server that has imported torch, so that they start at once."""
+"""Real clusters on loopback. Tasks are forked from a server that has made the slow imports, so they start at once."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,9 @@ import sys
 import traceback
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["torch.distributed", "autograd", "estimator", "tests.helpers", "pytest"])
+_FORKS.set_forkserver_preload(
+    ["torch._dynamo", "flax.nnx", "optax", "autograd", "estimator.cli", "tests.helpers", "pytest"]
+)
 
 
 @dataclasses.dataclass

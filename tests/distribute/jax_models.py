@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from estimator.backends.jax import JaxEstimator
 
@@ -19,3 +20,13 @@ class Regressor(JaxEstimator):
 
     def loss(self, predictions, labels):
         return (predictions["scores"] - labels) ** 2
+
+
+class Layered(Regressor):
+    def build(self, features, context):
+        rngs = nnx.Rngs(context.rng)
+        return nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.Linear(3, 1, rngs=rngs))
+
+    def forward(self, variables, features, context):
+        context.log("mask", variables.layers[1](jnp.ones(32)))
+        return {"scores": variables(features["x"])[:, 0]}

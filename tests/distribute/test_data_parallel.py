@@ -79,6 +79,16 @@ def test_workers_match_one_process_in_training_and_evaluation(tmp_path, workers)
     assert first[1]["constant"] == [0.1, np.inf]
 
 
+class Counting(LeastSquares):
+    def build(self, features, context):
+        context.state["batches"] = np.array(0)
+        return super().build(features, context)
+
+    def forward(self, variables, features, context):
+        context.state["batches"] = context.state["batches"] + 1
+        return super().forward(variables, features, context)
+
+
 SHARDS = [[slice(0, 7), slice(7, 20)], [slice(20, 21), slice(21, 60), slice(60, 101)]]
 
 
@@ -88,6 +98,9 @@ def own_shards(folder):
     validator = ValidationMonitor(input_fn=held_out, every_n_steps=3)
     model = LeastSquares(folder, config(), optimizer=optimizers.SGD(0.1))
     model.fit(input_fn=lambda: [(X[rows], Y[rows]) for rows in SHARDS[rank]], monitors=[validator])
+    counting = Counting(config=config(), accumulate_steps=3)
+    counting.fit(input_fn=lambda: [(X[rows], Y[rows]) for rows in SHARDS[rank]])
+    assert counting.graph.state["batches"] == len(SHARDS[0])  # All go by the chief's count, which checkpoints hold.
     return values_of(model) | {"examples": validator.best_metrics["examples"]}
 
 

@@ -20,6 +20,15 @@ class Regressor(TorchEstimator):
         return (predictions["scores"] - labels) ** 2
 
 
+class Layered(Regressor):
+    def build(self, features, context):
+        return nn.Sequential(nn.BatchNorm1d(3, momentum=None), nn.Dropout(0.5), nn.Linear(3, 1))
+
+    def forward(self, variables, features, context):
+        context.log("mask", variables[1](torch.ones(32)))
+        return {"scores": variables(features["x"])[:, 0]}
+
+
 class Unusual(Regressor):
     def __init__(self, model_dir, config):
         super().__init__(model_dir, config, optimizer=functools.partial(torch.optim.SGD, lr=0.1))
