@@ -8,10 +8,10 @@ from typing import Any
 
 from estimator.checkpoints import RunRecord
 from estimator.distribute import pulse
+from estimator.distribute.reminder import Reminder
 from estimator.errors import ClusterError
 
 _RELAUNCH_SECS = 15  # How long a run that looks finished is given to start again, as it does on a new input.
-_REMINDER_SECS = 10
 
 _log = logging.getLogger(__name__)
 
@@ -35,14 +35,14 @@ class Follower:
         self._stands = self._earlier is not None and stands(self._earlier)
         self._has_lived = False
         self._heard = time.monotonic()
-        self._reminder_due = self._heard + _REMINDER_SECS / 2
+        self._reminder = Reminder()
 
     def ending(self) -> Ending | None:
         """Returns how the run ended, or None while it may go on. Raises if the chief is gone without a word."""
         beat, ended, now = pulse.read(self._model_dir), self._recorded(), time.monotonic()  # In this order.
         if beat != self._beat:
             self._beat, self._has_lived, self._heard = beat, True, now
-            self._reminder_due = now + _REMINDER_SECS
+            self._reminder = Reminder()
         if ended != self._earlier:
             self._earlier, self._stands = None, False
             if ended:
@@ -57,8 +57,7 @@ class Follower:
         if silence > self._timeout:
             problem = "has died or is cut off from" if self._has_lived else "has not started to train in"
             raise ClusterError(f"{self._chief} {problem} {self._model_dir}: no sign of it for {self._timeout:g} s.")
-        if now > self._reminder_due:
-            self._reminder_due = now + _REMINDER_SECS
+        if self._reminder.is_due():
             _log.warning("Waiting for %s to train in %s.", self._chief, self._model_dir)
         return None
 

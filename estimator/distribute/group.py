@@ -16,6 +16,7 @@ import torch.distributed as dist
 from estimator.checkpoints import format
 from estimator.cluster import Cluster, split_address
 from estimator.distribute.network import interface_towards
+from estimator.distribute.reminder import Reminder
 from estimator.distribute.roll_call import RollCall
 from estimator.distribute.stores import host_store, reach_store
 from estimator.errors import ClusterError, ConfigError
@@ -160,7 +161,7 @@ class Group:
             return dist.PrefixStore(str(store.add(joins, 1)), store)
         if self.rank == 0:
             return host_store(host, port, self._timeout)
-        reminder = time.monotonic() + 5
+        reminder = Reminder()
         while True:
             store = reach_store(host, port, self._timeout, chief)
             with contextlib.suppress(RuntimeError):  # It has just closed.
@@ -169,8 +170,7 @@ class Group:
             problem = f"{chief} has met {self.tasks[self.rank]} before"
             if time.monotonic() > deadline:
                 raise ClusterError(f"{problem}. Either two tasks have that index, or this one was restarted alone.")
-            if time.monotonic() > reminder:
-                reminder = time.monotonic() + 10
+            if reminder.is_due():
                 _log.warning("Waiting for a restart of all the tasks, since %s.", problem)
             time.sleep(0.25)
 

@@ -14,12 +14,12 @@ from concurrent import futures
 from typing import Any
 
 from estimator.cluster import split_address
+from estimator.distribute.reminder import Reminder
 from estimator.distribute.stores import host_store, reach_store
 from estimator.errors import ClusterError
 
 POLL_SECS = 0.01
 _QUESTION = "question"
-_REMINDER_SECS = 10
 _COLLECTION_SECS = 3
 
 _log = logging.getLogger(__name__)
@@ -78,10 +78,12 @@ def ask(address: str, question: Any, purpose: str, timeout: float) -> Any:
 
     # In a thread, because a store's calls hang when its host is cut off.
     threading.Thread(target=exchange, name="mailbox", daemon=True).start()
-    while not futures.wait([reply], min(_REMINDER_SECS, deadline - time.monotonic())).done:
+    reminder = Reminder()
+    while not futures.wait([reply], POLL_SECS).done:
         if time.monotonic() >= deadline:
             raise ClusterError(f"{name} did not {purpose} within {timeout:g} s. It is slow, or cut off.")
-        _log.warning("Waiting for %s to %s.", name, purpose)
+        if reminder.is_due():
+            _log.warning("Waiting for %s to %s.", name, purpose)
     if (content := reply.result()) is None:
         raise ClusterError(f"{name} has died or is cut off.")
     if "failure" in content:

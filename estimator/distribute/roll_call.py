@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from estimator.cluster import Task
+from estimator.distribute.reminder import Reminder
 
 BEAT_SECS = 0.25
 _SILENCE_SECS = 3
-_REMINDER_SECS = 10
 
 _log = logging.getLogger(__name__)
 
@@ -32,8 +32,7 @@ class RollCall:
         self.exchanges = 0
         self._store, self._tasks, self._rank = store, tasks, rank
         self._failure: str | None = None
-        self._waiting: tuple[str, Sequence[int] | None] | None = None
-        self._reminder_due = 0.0
+        self._waiting: tuple[str, Sequence[int] | None, Reminder] | None = None
         self._heard: dict[int, tuple[float, dict[str, Any]]] = {}  # When each task's beat last changed, and to what.
         self._polled = time.monotonic()
         self._stopped = threading.Event()
@@ -50,7 +49,7 @@ class RollCall:
     @contextlib.contextmanager
     def waiting(self, purpose: str, peers: Sequence[int] | None = None) -> Iterator[None]:
         """Says every few seconds whom the block is waiting for: `peers`, or by default the workers that lag."""
-        self._reminder_due, self._waiting = time.monotonic() + _REMINDER_SECS / 2, (purpose, peers)
+        self._waiting = purpose, peers, Reminder()
         try:
             yield
         finally:
@@ -131,7 +130,8 @@ class RollCall:
 
     def _remind(self) -> None:
         while not self._stopped.wait(BEAT_SECS):
-            if (waiting := self._waiting) and time.monotonic() > self._reminder_due:
-                self._reminder_due = time.monotonic() + _REMINDER_SECS
-                if awaited := self._awaited(waiting[1]):  # Otherwise all are at work, as in a long backward pass.
-                    _log.warning("Waiting for %s to %s.", self.names(awaited), waiting[0])
+            if waiting := self._waiting:
+                purpose, peers, reminder = waiting
+                # Nobody is awaited while all are at work, as in a long backward pass.
+                if reminder.is_due() and (awaited := self._awaited(peers)):
+                    _log.warning("Waiting for %s to %s.", self.names(awaited), purpose)

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from estimator.distribute.network import is_loopback
+from estimator.distribute.reminder import Reminder
 from estimator.errors import ClusterError
 
 _log = logging.getLogger(__name__)
@@ -40,14 +41,13 @@ def reach_store(host: str, port: int, timeout: float, owner: str) -> Any:
 
 def _wait_for_port(host: str, port: int, timeout: float, owner: str) -> None:
     """The store's own client would wait in silence, and deaf to Ctrl-C."""
-    deadline, reminder = time.monotonic() + timeout, time.monotonic() + 5
+    deadline, reminder = time.monotonic() + timeout, Reminder()
     while True:
         try:
             return socket.create_connection((host, port), timeout=1).close()
         except OSError as error:
             if time.monotonic() > deadline:
                 raise ClusterError(f"{owner} did not open {host}:{port} within {timeout:g} s ({error}).") from None
-            if time.monotonic() > reminder:
-                reminder = time.monotonic() + 10
+            if reminder.is_due():
                 _log.warning("Waiting for %s to open %s:%d.", owner, host, port)
             time.sleep(0.05)
