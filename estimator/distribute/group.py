@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import datetime
-import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -16,17 +15,14 @@ import torch.distributed as dist
 from estimator.checkpoints import format
 from estimator.cluster import Cluster, split_address
 from estimator.distribute.network import interface_towards
-from estimator.distribute.reminder import Reminder
 from estimator.distribute.roll_call import RollCall
-from estimator.distribute.stores import host_store, reach_store
+from estimator.distribute.stores import meet
 from estimator.errors import ClusterError, ConfigError
 
 if TYPE_CHECKING:
     from estimator.run_config import RunConfig
 
 _UNUSED_TAG = 1
-
-_log = logging.getLogger(__name__)
 
 
 class Group:
@@ -55,7 +51,7 @@ class Group:
             raise ConfigError("torch.distributed is already set up. Leave init_process_group to the Estimator.")
         host, port = split_address(cluster.meeting_point(config.master))
         deadline = time.monotonic() + self._timeout
-        self._store = self._open_store(host, port, deadline)
+        self._store = meet(host, port, self._timeout, self.tasks, self.rank)
         self._roll_call = RollCall(self._store.clone(), self.tasks, self.rank)
         with self.together():
             self._wait_for_all(deadline)
@@ -150,29 +146,6 @@ class Group:
                 self.hang_up([rank for rank in range(len(self.tasks)) if rank != self.rank])
             dist.destroy_process_group()
         Group._current = self.workers = self._store = None
-
-    def _open_store(self, host: str, port: int, deadline: float) -> Any:
-        """Returns a store that holds nothing of an earlier attempt, whose addresses and heartbeats would mislead."""
-        chief, joins = str(self.tasks[0]), f"joins/{self.rank}"
-        is_launchers = os.environ.get("MASTER_PORT") == str(port)  # Unless `master` names another.
-        if is_launchers and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It outlives every attempt.
-            prefix = f"estimator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-            store = dist.PrefixStore(prefix, reach_store(host, port, self._timeout, "the launcher"))
-            return dist.PrefixStore(str(store.add(joins, 1)), store)
-        if self.rank == 0:
-            return host_store(host, port, self._timeout)
-        reminder = Reminder()
-        while True:
-            store = reach_store(host, port, self._timeout, chief)
-            with contextlib.suppress(RuntimeError):  # It has just closed.
-                if store.add(joins, 1) == 1:
-                    return store
-            problem = f"{chief} has met {self.tasks[self.rank]} before"
-            if time.monotonic() > deadline:
-                raise ClusterError(f"{problem}. Either two tasks have that index, or this one was restarted alone.")
-            if reminder.is_due():
-                _log.warning("Waiting for a restart of all the tasks, since %s.", problem)
-            time.sleep(0.25)
 
     def _wait_for_all(self, deadline: float) -> None:
         with self._roll_call.waiting("join"):

@@ -1,18 +1,46 @@
 """torch's TCPStore, a table of keys and values that one task hosts and others reach over the network."""
 
+import contextlib
 import datetime
 import logging
+import os
 import socket
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 
+from estimator.cluster import Task
 from estimator.distribute.network import is_loopback
 from estimator.distribute.reminder import Reminder
 from estimator.errors import ClusterError
 
 _log = logging.getLogger(__name__)
+
+
+def meet(host: str, port: int, timeout: float, tasks: Sequence[Task], rank: int) -> Any:
+    """Returns a cluster's store. It holds nothing of an earlier attempt, whose addresses and beats would mislead."""
+    chief, joins = str(tasks[0]), f"joins/{rank}"
+    is_launchers = os.environ.get("MASTER_PORT") == str(port)  # Unless `master` names another.
+    if is_launchers and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It outlives every attempt.
+        prefix = f"estimator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        store = dist.PrefixStore(prefix, reach_store(host, port, timeout, "the launcher"))
+        return dist.PrefixStore(str(store.add(joins, 1)), store)
+    if rank == 0:
+        return host_store(host, port, timeout)
+    deadline, reminder = time.monotonic() + timeout, Reminder()
+    while True:
+        store = reach_store(host, port, timeout, chief)
+        with contextlib.suppress(RuntimeError):  # It has just closed.
+            if store.add(joins, 1) == 1:
+                return store
+        problem = f"{chief} has met {tasks[rank]} before"
+        if time.monotonic() > deadline:
+            raise ClusterError(f"{problem}. Either two tasks have that index, or this one was restarted alone.")
+        if reminder.is_due():
+            _log.warning("Waiting for a restart of all the tasks, since %s.", problem)
+        time.sleep(0.25)
 
 
 def host_store(host: str, port: int, timeout: float) -> Any:
