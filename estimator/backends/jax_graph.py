@@ -13,6 +13,7 @@ import numpy as np
 from jax._src.xla_bridge import backends_are_initialized  # Every public way to ask would start them.
 
 from estimator.backends import jax_trees as trees
+from estimator.backends.jax_batches import for_jit
 from estimator.backends.jax_trees import Arrays, Structure
 from estimator.batch_faults import layout_of
 from estimator.context import Context, Objective
@@ -54,7 +55,7 @@ class JaxGraph(ModelGraph):
         self.layout = layout_of(features)
         self._fitting = {self.layout}
         context = self.context(training=False, step=0)
-        self.variables = build(jax.device_put(trees.for_jit(features, copy=True)), context)
+        self.variables = build(jax.device_put(for_jit(features, copy=True)), context)
         if not self.trained:
             raise ConfigError("build must return a pytree with at least one array of floating-point numbers.")
         self.state = jax.tree.map_with_path(_state_array, context.state)
@@ -103,7 +104,7 @@ class JaxGraph(ModelGraph):
     def infer(self, method: Callable[..., Any], features: Any, *labels: Any, piece: int = 0) -> Any:
         if method not in self._compiled:
             self._compiled[method] = jax.jit(functools.partial(_infer, method, self.structure))
-        batch, ticket = trees.for_jit((features, *labels)), self.ticket(training=False, piece=piece)
+        batch, ticket = for_jit((features, *labels)), self.ticket(training=False, piece=piece)
         results = self._compiled[method](self.trained | self.untrained, self.state, batch, ticket)
         objective, result = jax.tree.map(trees.readable, results)
         result = dict(result) if isinstance(result, Mapping) else result

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimator.backends import jax_trees as trees
+from estimator.backends.jax_batches import for_jit
 from estimator.backends.jax_graph import JaxGraph, context_for
 from estimator.backends.jax_optimizer import Updater
 from estimator.backends.jax_outputs import Outputs, Report
@@ -104,7 +105,7 @@ class JaxStep(StandardInputStep):
 
     def _prepare(self, batch: Batch) -> Batch:
         # JAX reads a batch after the call has returned, by when a foreign input may be refilling the same memory.
-        batch = trees.for_jit(tuple(batch), copy=not (self._cursor and self._cursor.identity))
+        batch = for_jit(tuple(batch), copy=not (self._cursor and self._cursor.identity))
         if self._weight_column_name:
             example_weights(batch[0], self._weight_column_name)  # Inside jit, their values cannot be checked.
         return batch
