@@ -61,12 +61,14 @@ class RollCall:
 
     def has_lost(self, peers: Sequence[int], secs: float) -> bool:
         """Tells whether one of `peers`, or the store through which they are heard, has been silent for that long."""
-        return any(rank in peers or rank == 0 for rank in self._silent(max(secs, _SILENCE_SECS)))
+        return any(rank in peers or rank == 0 for rank in self._silent(secs))
 
     def explain(self, purpose: str, peers: Sequence[int] | None = None) -> str:
         """Returns why an exchange failed, after listening long enough to tell the dead from the slow."""
-        deadline = time.monotonic() + _SILENCE_SECS + 2 * BEAT_SECS
+        deadline = time.monotonic() + _SILENCE_SECS + 6 * BEAT_SECS
         while not (failure := self.reported_failure()) and time.monotonic() < deadline:
+            if self._silent():  # Any that died with it fall silent within a beat or so.
+                deadline = min(deadline, time.monotonic() + 2 * BEAT_SECS)
             time.sleep(BEAT_SECS / 5)
         if failure:
             return failure
@@ -86,7 +88,8 @@ class RollCall:
     def _others(self) -> list[tuple[int, tuple[float, dict[str, Any]]]]:
         return [item for item in list(self._heard.items()) if item[0] != self._rank]
 
-    def _silent(self, secs: float = _SILENCE_SECS) -> list[int]:
+    def _silent(self, secs: float = 0) -> list[int]:
+        secs = max(secs, _SILENCE_SECS)
         silent = [rank for rank, (when, _) in self._others() if self._polled - when > secs]
         store_is_lost = time.monotonic() - self._polled > secs
         return silent or ([0] if store_is_lost and self._rank else [])
