@@ -10,10 +10,13 @@ import socket
 import sys
 import traceback
 
+from estimator import evaluator
+from estimator.distribute import reminder, roll_call
+
+_LIBRARIES = ["torch._dynamo", "flax.nnx", "optax", "autograd", "pandas", "pyarrow.csv", "tensorboardX", "pytest"]
+_OURS = ["estimator.canned", "estimator.cli.train", "estimator.distribute.data_parallel", "tests.helpers"]
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["torch._dynamo", "flax.nnx", "optax", "autograd", "estimator.cli", "tests.helpers", "pytest"]
-)
+_FORKS.set_forkserver_preload(_LIBRARIES + _OURS)
 
 
 @dataclasses.dataclass
@@ -69,11 +72,24 @@ def _read(stem, suffix):
     return stem.with_suffix(suffix).read_text()
 
 
+def _hurry():
+    """Shortens the waits that no setting reaches. namespaces.py runs with the real ones."""
+    for module, name, seconds in [
+        (roll_call, "BEAT_SECS", 0.1),
+        (roll_call, "_SILENCE_SECS", 1.5),
+        (reminder, "_PERIOD_SECS", 1),
+        (evaluator, "_POLL_SECS", 0.05),
+    ]:
+        assert getattr(module, name) > seconds
+        setattr(module, name, seconds)
+
+
 def _task(stem, tf_config, function, args):
     os.environ["TF_CONFIG"] = tf_config
     with stem.with_suffix(".log").open("w") as log:
         os.dup2(log.fileno(), 2)
     logging.basicConfig(level=logging.INFO)
+    _hurry()
     try:
         stem.with_suffix(".json").write_text(json.dumps(function(*args)))
     except Exception:

@@ -4,6 +4,8 @@ from flax import nnx
 
 from estimator.backends.jax import JaxEstimator
 
+jax.config.update("jax_disable_most_optimizations", True)  # Compiling is nearly all of these tests' time.
+
 
 class Regressor(JaxEstimator):
     def build(self, features, context):
@@ -14,8 +16,6 @@ class Regressor(JaxEstimator):
         x = features["x"]
         if context.training and not self.weight_column_name:
             context.state["mean"] = 0.9 * context.state["mean"] + 0.1 * x.mean(0)
-        if context.training and "dropout" in self.params:
-            x = x * jax.random.bernoulli(context.rng, 1 - self.params["dropout"], x.shape)
         return {"scores": x @ variables["w"]}
 
     def loss(self, predictions, labels):
@@ -25,8 +25,8 @@ class Regressor(JaxEstimator):
 class Layered(Regressor):
     def build(self, features, context):
         rngs = nnx.Rngs(context.rng)
-        return nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.Linear(3, 1, rngs=rngs))
+        return nnx.Dict(norm=nnx.BatchNorm(3, rngs=rngs), dropout=nnx.Dropout(0.5, rngs=rngs))
 
     def forward(self, variables, features, context):
-        context.log("mask", variables.layers[1](jnp.ones(32)))
-        return {"scores": variables(features["x"])[:, 0]}
+        context.log("mask", mask := variables.dropout(jnp.ones(33)))
+        return {"scores": variables.norm(features["x"]) @ mask.reshape(3, -1).mean(1)}

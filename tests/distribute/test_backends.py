@@ -1,4 +1,4 @@
-"""PyTorch and JAX on several workers. One cluster trains every case in turn, as starting it is what takes time."""
+"""PyTorch and JAX on several workers. Even the reference runs in a task, where the imports are already made."""
 
 import contextlib
 import functools
@@ -17,7 +17,8 @@ from tests.distribute.test_data_parallel import FEATURES, X, Y, assert_close, co
 from tests.distribute.test_faults import FAULTS
 from tests.helpers import Crash
 
-BACK_ENDS = ["torch", "jax"]
+# With three, the order of additions matters. JAX's go the way of NumPy's, and each of its workers compiles anew.
+WORKERS = {"torch": 3, "jax": 2}
 
 
 class Masks(BaseMonitor):
@@ -28,11 +29,14 @@ class Masks(BaseMonitor):
         self.last = output["mask"].tolist()
 
 
-def cases(back_end, folder):
-    models = importlib.import_module(f"tests.distribute.{back_end}_models")
-    make, results = models.Regressor, {}
+def models_of(back_end):
+    return importlib.import_module(f"tests.distribute.{back_end}_models")
 
-    # A batch of 50 leaves one row, which weighs nothing, for three workers at the end of each epoch.
+
+def cases(back_end, folder):
+    make, results = models_of(back_end).Regressor, {}
+
+    # A batch of 50 leaves one row, which weighs nothing, for all the workers at the end of each epoch.
     for name, options in {"plain": {}, "weighted": {"weight_column_name": "weight", "gradient_clip_norm": 1}}.items():
         validator = ValidationMonitor(FEATURES, Y, batch_size=101, every_n_steps=6)
         model = make(folder / name, config(), **options)
@@ -41,18 +45,6 @@ def cases(back_end, folder):
     model = make(folder / "accumulated", config(), weight_column_name="weight", accumulate_steps=2)
     results["accumulated"] = values_of(model.fit(FEATURES, Y, batch_size=50, max_steps=3))
 
-    noisy = functools.partial(make, config=config(), params={"dropout": 0.5})
-    results["unbroken"] = values_of(noisy(folder / "unbroken").fit(X, Y, batch_size=50, max_steps=5))
-    noisy(folder / "resumed").fit(X, Y, batch_size=50, max_steps=2)
-    results["resumed"] = values_of(noisy(folder / "resumed").fit(X, Y, batch_size=50, max_steps=5))
-
-    # The last batch of an epoch reaches the chief alone, and so the others count one batch fewer.
-    layered = functools.partial(models.Layered, config=config(), accumulate_steps=3)
-    rows, masks = {"x": X[:27], "y": Y[:27], "batch_size": 12}, Masks()
-    unbroken = values_of(layered(folder / "layers").fit(**rows, max_steps=3, monitors=[masks]))
-    layered(folder / "again").fit(**rows, max_steps=1)
-    assert values_of(layered(folder / "again").fit(**rows, max_steps=3)) == unbroken
-
     bad = X[:6].copy()
     bad[5, 0] = np.nan
     guard = NanLoss(max_skips=1)
@@ -60,24 +52,40 @@ def cases(back_end, folder):
         batches = [(X[:6], Y[:6]), (bad, Y[:6])] * 2
         make(folder / "poisoned", config()).fit(input_fn=lambda: batches, monitors=[guard])
     results["poisoned"] = [guard.skipped_steps, str(raised.value)]
-    return results, masks.last
+    return results
 
 
-@pytest.mark.parametrize("back_end", BACK_ENDS)
-def test_three_workers_match_one_process_and_resume_exactly(tmp_path, back_end):
-    alone, _ = cases(back_end, tmp_path / "alone")
-    endings = run_cluster(tmp_path, cases, back_end, tmp_path / "run", worker=3)
-    (first, *others), masks = zip(*results_of(endings), strict=True)
+def layers(back_end, folder):
+    """Batch norm and dropout. An epoch's last batch reaches the chief alone, so the others count one fewer."""
+    make = functools.partial(models_of(back_end).Layered, config=config(), accumulate_steps=3)
+    rows, masks = {"x": X[:27], "y": Y[:27], "batch_size": 12}, Masks()
+    unbroken = make(folder / "unbroken").fit(**rows, max_steps=3, monitors=[masks])
+    make(folder / "resumed").fit(**rows, max_steps=1)
+    resumed = make(folder / "resumed").fit(**rows, max_steps=3)
+    return values_of(unbroken), values_of(resumed), masks.last
+
+
+@pytest.mark.parametrize("back_end", WORKERS)
+def test_workers_match_one_process(tmp_path, back_end):
+    (alone,) = results_of(run_cluster(tmp_path, cases, back_end, tmp_path / "alone", chief=1))
+    first, *others = results_of(run_cluster(tmp_path, cases, back_end, tmp_path / "run", worker=WORKERS[back_end]))
 
     assert all(other == first for other in others)
-    assert len(set(map(tuple, masks))) == 3
-    assert "find_unused_parameters" not in endings["worker0"].log
     for name in ["plain", "weighted", "accumulated"]:
         assert_close(first[name], alone[name], rtol=1e-5)
-    assert first["resumed"] == first["unbroken"] != first["plain"]
     assert first["poisoned"] == alone["poisoned"]
     assert first["poisoned"][0] == [2]
     assert "At step 4, the loss is nan, and the first value that is not finite is in input 'x'" in first["poisoned"][1]
+
+
+@pytest.mark.parametrize("back_end", WORKERS)
+def test_workers_draw_their_own_masks_and_resume_exactly(tmp_path, back_end):
+    endings = run_cluster(tmp_path, layers, back_end, tmp_path / "run", worker=WORKERS[back_end])
+    unbroken, resumed, masks = zip(*results_of(endings), strict=True)
+
+    assert resumed == unbroken
+    assert len(set(map(str, masks))) == len(masks)
+    assert "find_unused_parameters" not in endings["worker0"].log
 
 
 class Unfreeze(BaseMonitor):
@@ -106,7 +114,7 @@ def unusual_modules(folder):
 
 
 def test_torch_with_sparse_unused_and_unfrozen_layers_and_a_step_of_ones_own(tmp_path):
-    alone, _ = unusual_modules(tmp_path / "alone")
+    ((alone, _),) = results_of(run_cluster(tmp_path, unusual_modules, tmp_path / "alone", chief=1))
     first, second = results_of(run_cluster(tmp_path, unusual_modules, tmp_path / "run", worker=2))
 
     assert first == second

@@ -71,7 +71,7 @@ def test_the_evaluator_ends_with_a_finished_run_but_stays_for_one_that_goes_on(t
     [("raise", 1, "failed: out of biscuits"), ("kill", 1, "has died or is cut off"), ("terminate", 143, "")],
 )
 def test_the_evaluator_ends_with_a_run_that_is_cut_short_and_follows_its_restart(tmp_path, fault, status, message):
-    timeout = 3 if fault == "kill" else 30
+    timeout = 2 if fault == "kill" else 30
     ending = run_cluster(tmp_path, stop_early, tmp_path / "run", 20, fault, timeout, chief=1, evaluator=1)["evaluator0"]
 
     assert ending.status == status

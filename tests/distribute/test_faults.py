@@ -67,7 +67,7 @@ def test_one_workers_error_reaches_the_others(tmp_path):
 
 
 def read_slowly(folder, max_steps, pause):
-    config = RunConfig(cluster_timeout_secs=6)
+    config = RunConfig(cluster_timeout_secs=2 if pause else 30)
 
     def batches():  # A generator resumes by replay.
         for row in range(100):
@@ -79,7 +79,7 @@ def read_slowly(folder, max_steps, pause):
 
 def test_a_worker_that_is_slow_to_resume_is_waited_for_aloud_and_then_named(tmp_path):
     results_of(run_cluster(tmp_path, read_slowly, tmp_path / "run", 5, 0, worker=2))
-    chief = run_cluster(tmp_path, read_slowly, tmp_path / "run", 9, 10, worker=2)["worker0"]
+    chief = run_cluster(tmp_path, read_slowly, tmp_path / "run", 9, 4.5, worker=2)["worker0"]
 
     assert "Waiting for worker 1 (127.0.0.1:" in chief.log
     assert "is alive, but did not find its place in the input in time" in chief.log

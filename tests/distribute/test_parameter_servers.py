@@ -138,7 +138,7 @@ def test_a_signal_to_a_server_saves_and_ends_all_and_the_servers_may_change(tmp_
 
 def with_frozen_chief(folder):
     try:
-        train(folder, 30, "freeze", "chief0", timeout=4)
+        train(folder, 30, "freeze", "chief0", timeout=2)
     finally:
         send_signal(folder, "chief0", signal.SIGKILL)
 

@@ -47,6 +47,15 @@ def command(*words):
         return main(words), out.getvalue()
 
 
+def torchrun(*words):
+    """Runs as a task of `run_cluster`, which has already imported torch. All output goes to that task's log."""
+    from torch.distributed import run
+
+    del os.environ["TF_CONFIG"]
+    os.dup2(2, 1)
+    run.main(["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "estimator", *words])
+
+
 def python(*words, **variables):
     return subprocess.run([sys.executable, *words], env=os.environ | variables, capture_output=True, text=True)
 
@@ -59,16 +68,16 @@ def test_one_run_goes_through_every_way_of_starting(tmp_path, starter):
     assert "worker" not in stopped.stderr
     assert [path.name for path in list_checkpoints("run")] == ["ckpt-00000020"]
 
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    resumed = python(*torchrun, "-m", "estimator", *TRAIN)
+    (resumed,) = run_cluster(tmp_path, torchrun, *TRAIN, chief=1).values()
 
-    assert resumed.returncode == 0, resumed.stderr
-    assert resumed.stdout.count("Ended") == resumed.stderr.count("Resuming from step 20.") == 1
+    assert resumed.status == 0, resumed.log
+    assert resumed.log.count("Ended") == resumed.log.count("Resuming from step 20.") == 1
 
     endings = run_cluster(tmp_path, command, *TRAIN, "model_dir=unbroken", chief=1, worker=1, evaluator=1)
     chief, worker, evaluator = results_of(endings)
 
-    assert chief == [0, resumed.stdout.replace(" run", " unbroken")]
+    assert (chief[0], chief[1].count("Ended")) == (0, 1)
+    assert chief[1].replace(" unbroken", " run") in resumed.log
     assert worker == [0, ""]
     assert evaluator[0] == 0
     assert "(latest weights, step 60)" in evaluator[1]

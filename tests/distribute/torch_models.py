@@ -9,7 +9,7 @@ from estimator.backends.torch import TorchEstimator
 class Regressor(TorchEstimator):
     def build(self, features, context):
         context.state.update(mean=torch.zeros(3), mask=torch.tensor([0.1, torch.inf]))
-        return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Dropout(self.params.get("dropout", 0)), nn.Linear(8, 1))
+        return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
 
     def forward(self, variables, features, context):
         if context.training and not self.weight_column_name:
