@@ -45,7 +45,11 @@ class ParallelTorchStep(TorchStep):
             for gradient in updater.gradients().values():
                 gradient.mul_(scale * sum(rows))
         with distribution.group.waiting(_PURPOSE):
-            updater.backward(reducer(losses[-1] * (weights[-1] * scale)))
+            try:
+                updater.backward(reducer(losses[-1] * (weights[-1] * scale)))
+            except BaseException:  # The traceback keeps DDP alive, and it would take a later fit for this backward.
+                reducer._remove_autograd_hooks()
+                raise
         for (name, tensor), change in zip(self._state().items(), changes, strict=True):  # Backward needed the old.
             tensor.copy_(before[name] + change.view_as(tensor))
         if self._accumulate_steps > 1:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import re
-import sys
 
 import numpy as np
 import pytest
@@ -26,7 +25,8 @@ class Masks(BaseMonitor):
 
     def step_end(self, step, output):
         super().step_end(step, output)
-        self.last = output["mask"].tolist()
+        if step == 1:
+            self.first = output["mask"].tolist()
 
 
 def models_of(back_end):
@@ -57,12 +57,12 @@ def cases(back_end, folder):
 
 def layers(back_end, folder):
     """Batch norm and dropout. An epoch's last batch reaches the chief alone, so the others count one fewer."""
-    make = functools.partial(models_of(back_end).Layered, config=config(), accumulate_steps=3)
+    make = functools.partial(models_of(back_end).Layered, config=config(), accumulate_steps=2)
     rows, masks = {"x": X[:27], "y": Y[:27], "batch_size": 12}, Masks()
     unbroken = make(folder / "unbroken").fit(**rows, max_steps=3, monitors=[masks])
-    make(folder / "resumed").fit(**rows, max_steps=1)
+    make(folder / "resumed").fit(**rows, max_steps=2)
     resumed = make(folder / "resumed").fit(**rows, max_steps=3)
-    return values_of(unbroken), values_of(resumed), masks.last
+    return values_of(unbroken), values_of(resumed), masks.first
 
 
 @pytest.mark.parametrize("back_end", WORKERS)
@@ -128,16 +128,19 @@ def fail_in_backward(folder):
     from tests.distribute.torch_models import Unusual
 
     model, features = Unusual(folder, config()), {"x": X, "word": np.arange(101) % 7}
+    errors = []
     for fault in ["raise", "kill"]:
         with contextlib.ExitStack() as stack, pytest.raises((Crash, ClusterError)) as raised:
             if not model.config.is_chief:
                 hook = model.module["late"].weight.register_hook(lambda gradient, act=FAULTS[fault]: act())
                 stack.callback(hook.remove)
             model.fit(features, Y, batch_size=25, max_steps=4)
-        print(raised.value, file=sys.stderr)
+        errors.append(raised.value)
+    return list(map(str, errors))
 
 
 def test_a_worker_that_fails_in_backward_is_named_and_the_script_may_fit_again(tmp_path):
-    chief = run_cluster(tmp_path, fail_in_backward, tmp_path / "run", worker=2)["worker0"]
+    first, second = run_cluster(tmp_path, fail_in_backward, tmp_path / "run", worker=2)["worker0"].result
 
-    assert re.search(r"worker 1 \S+ failed: Crash: out of biscuits(.|\n)*worker 1 \S+ has died", chief.log)
+    assert re.match(r"worker 1 \S+ failed: Crash: out of biscuits", first)
+    assert re.match(r"worker 1 \S+ has died", second)
