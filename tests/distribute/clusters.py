@@ -90,6 +90,7 @@ def _task(stem, tf_config, function, args):
         os.dup2(log.fileno(), 2)
     logging.basicConfig(level=logging.INFO)
     _hurry()
+    sys.modules["torch"].set_num_threads(1)  # Idle threads spin, and the tasks outnumber the cores.
     try:
         stem.with_suffix(".json").write_text(json.dumps(function(*args)))
     except Exception:

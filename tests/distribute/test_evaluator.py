@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import time
 
@@ -153,7 +154,8 @@ def test_a_signal_lets_the_evaluator_finish_its_answer(tmp_path):
 
     assert endings["evaluator0"].status == 128 + signal.SIGTERM
     assert steps_in(run / "eval") == [5, 10]
-    assert f"the evaluator did not open {address}" in endings["chief0"].log
+    # The next question may come just before the evaluator has closed its port.
+    assert re.search(rf"the evaluator (did not open {address}|\({address}\) has died)", endings["chief0"].log)
 
 
 def with_tables(folder, address=""):
