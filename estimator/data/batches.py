@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,9 +67,10 @@ def count_rows(features: Any) -> int:
     raise DataError("A batch has no feature with one row per example, so its examples cannot be counted.")
 
 
-def slice_rows(batch_part: Any, start: int, stop: int) -> Any:
-    """Returns rows `start` to `stop` of features or labels. Arrays are not copied."""
-    return select(batch_part, slice(start, stop))
+def part_of(batch: Batch, part: Callable[[int], slice]) -> tuple[int, Batch]:
+    """Returns a batch's size, and its rows `part(size)`."""
+    size = count_rows(batch[0])
+    return size, select(batch, part(size))
 
 
 def select(part: Any, rows: int | slice | np.ndarray) -> Any:

@@ -1,11 +1,12 @@
 """A place in an input that can be saved and found again."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from estimator.data.batches import Batch
+from estimator.data.batches import Batch, part_of
 from estimator.data.dataset import Dataset, InputFn
 from estimator.data.foreign import ForeignCursor
 from estimator.data.plan import Piece, Plan
@@ -98,6 +99,17 @@ class DatasetCursor:
         _, self._position, batch = self._next or self._fetch()
         self._next = None
         return batch
+
+    def take_part(self, part: Callable[[int], slice]) -> tuple[int, Batch]:
+        """Takes a batch. Returns its size, and the rows `part(size)`, which from then on are the only ones read."""
+        start, stop, batch = self._next or self._fetch()
+        self.take()
+        if self._plan.part:
+            return stop - start, batch
+        if not self._plan.maps:  # A map may look at the whole batch.
+            self._plan = dataclasses.replace(self._plan, part=part)
+            self.close()
+        return part_of(batch, part)
 
     def state_dict(self) -> dict[str, Any]:
         epoch, offset = divmod(self._position, self._plan.length or 1)

@@ -10,6 +10,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -47,6 +48,7 @@ class Plan:
     maps: tuple[Map, ...] = ()
     threads: int = 1
     prefetch: int = 0
+    part: Callable[[int], slice] | None = None  # Given a batch's size, the only rows of it that are wanted.
 
     @functools.cached_property
     def length(self) -> int:
@@ -108,11 +110,19 @@ class Plan:
             while missing:
                 parts.append(order_of(epoch).rows(offset, min(offset + missing, length)))
                 epoch, offset, missing = epoch + 1, 0, missing - len(parts[-1])
-            features, labels = self.source.read(np.concatenate(parts) * count + index)
-            for start in range(0, wanted, size):
-                rows = slice(start, min(start + size, wanted))
-                yield Piece(position + start, position + rows.stop, (select(features, rows), select(labels, rows)))
+            yield from self._read_window(np.concatenate(parts) * count + index, position)
             position += wanted
+
+    def _read_window(self, numbers: np.ndarray, position: int) -> Iterator[Piece]:
+        bounds = kept = [*range(0, len(numbers), self.batch_size or 1), len(numbers)]
+        if self.part:
+            parts = [numbers[start:stop][self.part(stop - start)] for start, stop in pairwise(bounds)]
+            numbers, kept = np.concatenate(parts), [0, *accumulate(map(len, parts))]
+        features, labels = window = self.source.read(numbers)
+        for (start, stop), rows in zip(pairwise(bounds), starmap(slice, pairwise(kept)), strict=True):
+            # A lone batch keeps arrays of its own, which a back end need not copy.
+            batch = window if len(bounds) == 2 else (select(features, rows), select(labels, rows))
+            yield Piece(position + start, position + stop, batch)
 
     def _order(self, seed: int, epoch: int) -> order.Order:
         window_rows, block_rows = self.source.window_rows, self.source.block_rows

@@ -8,8 +8,9 @@ position is the same everywhere, and the number of workers may change between ru
 from collections.abc import Mapping
 from typing import Any
 
-from estimator.data import Cursor, count_rows, slice_rows
-from estimator.data.batches import Batch, fingerprint
+from estimator.data import Cursor, count_rows
+from estimator.data.batches import Batch, fingerprint, part_of
+from estimator.data.cursor import DatasetCursor
 from estimator.distribute.base import Distribution
 from estimator.errors import EndOfInput
 
@@ -36,7 +37,7 @@ class Share:
         return self._cursor.remaining
 
     def peek(self) -> Batch:
-        """Returns a whole batch, from which a model can be built. With their own inputs, all workers call it."""
+        """Before the first `take`, returns a whole batch to build a model from. All workers must call it."""
         if self._is_common:
             return self._cursor.peek()
         batch = self._own_next()
@@ -51,12 +52,12 @@ class Share:
         if not self._is_common:
             distribution.idle = self._own_next() is None
             return self._stand_in if distribution.idle else self._cursor.take()
-        batch = self._cursor.take()
-        rows = count_rows(batch[0])
-        takers = self._takers(rows)
-        distribution.idle = distribution.rank >= takers
-        start, stop = (-(-rows * rank // takers) for rank in (distribution.rank, distribution.rank + 1))
-        return batch if distribution.idle else slice_rows(batch, start, stop)
+        if isinstance(self._cursor, DatasetCursor):
+            rows, batch = self._cursor.take_part(self._own_rows)
+        else:
+            rows, batch = part_of(self._cursor.take(), self._own_rows)
+        distribution.idle = distribution.rank >= self._takers(rows)
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
         return self._cursor.state_dict()
@@ -67,6 +68,11 @@ class Share:
 
     def close(self) -> None:
         self._cursor.close()
+
+    def _own_rows(self, rows: int) -> slice:
+        """For an idle worker, all of them stand in."""
+        rank, takers = self._distribution.rank, self._takers(rows)
+        return slice(-(-rows * rank // takers), -(-rows * (rank + 1) // takers)) if rank < takers else slice(None)
 
     def _takers(self, rows: int) -> int:
         """Batch norm refuses a lone row, so where full batches give each worker two, a short one goes to fewer."""

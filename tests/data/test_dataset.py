@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from estimator.checkpoints import tree
-from estimator.data import Dataset, SparseTensor, as_input_fn, count_rows, open_cursor, slice_rows
+from estimator.data import Dataset, SparseTensor, as_input_fn, count_rows, open_cursor
 from estimator.errors import ConfigError, DataError, EndOfInput
 
 
@@ -157,7 +157,7 @@ def test_data_frames_keep_their_names_and_their_missing_values():
 
 def test_sparse_rows_can_be_sliced_and_shuffled():
     tags = SparseTensor([[0, 0], [0, 1], [2, 0]], ["a", "b", "c"], [3, 2])
-    part = slice_rows({"tags": tags}, 1, 3)
+    part = {"tags": tags[1:3]}
     assert (count_rows(part), part["tags"].indices.tolist(), part["tags"].values.tolist()) == (2, [[1, 0]], ["c"])
     for features, [row] in Dataset.from_arrays({"tags": tags}, [0, 1, 2]).shuffle().batch(1):
         assert features["tags"].values.tolist() == [["a", "b"], [], ["c"]][row]
