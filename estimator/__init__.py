@@ -1,5 +1,6 @@
 """An Estimator-style training framework in which running the same command again is always safe."""
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -8,15 +9,7 @@ __version__ = "0.1.0"
 if (_monitors := find_spec("monitors")) and _monitors.submodule_search_locations is None:
     raise ImportError(f"{_monitors.origin} hides the package `monitors`, which is part of estimator. Rename that file.")
 
-from estimator import feature_column, metrics, optimizers, schedules
-from estimator.canned import (
-    DNNClassifier,
-    DNNLinearCombinedClassifier,
-    DNNLinearCombinedRegressor,
-    DNNRegressor,
-    LinearClassifier,
-    LinearRegressor,
-)
+from estimator import metrics, optimizers, schedules
 from estimator.checkpoints import (
     VocabInfo,
     WarmStartSettings,
@@ -51,11 +44,20 @@ from estimator.estimator import Estimator
 from estimator.experiment import Experiment, load_experiment
 from estimator.graph import Graph, create_global_step, get_global_step, get_or_create_global_step
 from estimator.run_config import RunConfig
-from estimator.serving import load_export
 from estimator.steps import StandardInputStep, StandardSingleLossStep, Step
 from monitors import NanLossDuringTrainingError
 
 if TYPE_CHECKING:
+    from estimator import feature_column
+    from estimator.canned import (
+        DNNClassifier,
+        DNNLinearCombinedClassifier,
+        DNNLinearCombinedRegressor,
+        DNNRegressor,
+        LinearClassifier,
+        LinearRegressor,
+    )
+    from estimator.serving import load_export
     from estimator.sklearn import SKCompat as SKCompat
 
 # SKCompat is left out, or `from estimator import *` would need scikit-learn.
@@ -114,8 +116,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "SKCompat":
+    """Loads the canned models, and what rests on them, on first use. A model of your own needs none of it."""
+    if name == "feature_column":
+        return import_module(f"estimator.{name}")
+    if name not in __all__ and name != "SKCompat":
         raise AttributeError(f"module 'estimator' has no attribute {name!r}")
-    from estimator.sklearn import SKCompat
+    home = {"SKCompat": "sklearn", "load_export": "serving"}.get(name, "canned")
+    return getattr(import_module(f"estimator.{home}"), name)
 
-    return SKCompat
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
