@@ -121,7 +121,7 @@ def main():
         "hand-written DDP, two workers": (by_hand, 2),
     }
     for batch in STEPS:
-        speed = in_turns({name: functools.partial(launch, f, batch, n) for name, (f, n) in contestants.items()}, 3)
+        speed = in_turns({name: functools.partial(launch, f, batch, n) for name, (f, n) in contestants.items()})
         report(f"A global batch of {batch}", "examples/s", speed)
         scaling, beside_ddp = (1.6, 0.9) if batch == max(STEPS) else (None, None)
         for model in ("DNNClassifier", "TorchEstimator"):

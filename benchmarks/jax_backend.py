@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from common import in_turns, ratio, report
+from stopwatch import Stopwatch
 
 from estimator import RunConfig
 from estimator.backends.jax import JaxEstimator
-from monitors import BaseMonitor
 
 SIZES, BATCH, WARM_UP, STEPS = (784, 256, 128, 100, 10), 128, 50, 600
 
@@ -70,23 +70,12 @@ class Network(JaxEstimator):
         return cross_entropy(predictions["logits"], labels)
 
 
-class Stopwatch(BaseMonitor):
-    def __init__(self):
-        super().__init__()
-        self.times = []
-
-    def step_end(self, step, output):
-        super().step_end(step, output)
-        if step in (WARM_UP, WARM_UP + STEPS):
-            float(output["loss"])  # Waits for the device.
-            self.times.append(time.perf_counter())
-
-
 def with_estimator():
+    stopwatch = Stopwatch(WARM_UP, STEPS)
     with tempfile.TemporaryDirectory() as folder:
-        model, stopwatch = Network(folder, RunConfig(tf_random_seed=0), optimizer=optax.adam(1e-3)), Stopwatch()
+        model = Network(folder, RunConfig(tf_random_seed=0), optimizer=optax.adam(1e-3))
         model.fit(x=X, y=Y, batch_size=BATCH, max_steps=WARM_UP + STEPS, monitors=[stopwatch])
-    return STEPS * BATCH / (stopwatch.times[1] - stopwatch.times[0])
+    return BATCH * stopwatch.steps_per_second()
 
 
 if __name__ == "__main__":
