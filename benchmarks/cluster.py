@@ -18,7 +18,7 @@ from common import in_turns, ratio, report
 from stopwatch import Stopwatch
 
 WIDTHS, ROWS, WARM_UP = [784, 256, 128, 100, 10], 16384, 5
-STEPS = {4096: 40, 128: 400}
+STEPS = {4096: 150, 128: 400}
 
 
 def data():
