@@ -1,6 +1,6 @@
 """Two one-thread workers beside one, and beside hand-written DistributedDataParallel, on loopback.
 
-The network is 784-256-128-100-10 with Adam, which has 1 MB of gradients. A global batch of 4,096 makes it
+The network is 784-256-128-100-10 with Adam, which has 1 MB of gradients. Large global batches make it
 compute-bound; one of 128 shows what is left when it is not. The last table is the exchange alone.
 """
 
@@ -18,7 +18,7 @@ from common import in_turns, ratio, report
 from stopwatch import Stopwatch
 
 WIDTHS, ROWS, WARM_UP = [784, 256, 128, 100, 10], 16384, 5
-STEPS = {4096: 150, 128: 400}
+STEPS = {16384: 30, 4096: 150, 128: 400}
 
 
 def data():
@@ -123,7 +123,7 @@ def main():
     for batch in STEPS:
         speed = in_turns({name: functools.partial(launch, f, batch, n) for name, (f, n) in contestants.items()})
         report(f"A global batch of {batch}", "examples/s", speed)
-        scaling, beside_ddp = (1.6, 0.9) if batch == max(STEPS) else (None, None)
+        scaling, beside_ddp = (1.6, 0.9) if batch > 128 else (None, None)
         for model in ("DNNClassifier", "TorchEstimator"):
             gain = speed[f"{model}, two workers"] / speed[f"{model}, one worker"]
             ratio(f"{model}, two workers / one", gain, at_least=scaling)
