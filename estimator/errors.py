@@ -1,5 +1,8 @@
 """The errors that this package raises on purpose. Each message says what is wrong and the way out."""
 
+import contextlib
+from collections.abc import Iterator
+
 __all__ = [
     "CheckpointError",
     "ClusterError",
@@ -53,3 +56,12 @@ class Interrupted(SystemExit):
     def __init__(self, signum: int) -> None:
         super().__init__(128 + signum)
         self.signum = signum
+
+
+@contextlib.contextmanager
+def failing_to(action: str) -> Iterator[None]:
+    """Reports a fault of the disk or store under a model_dir. `action` completes "Cannot ..."."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot {action}: {error}. Remove the cause and run the same command again.") from error

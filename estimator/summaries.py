@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from estimator import storage
-from estimator.errors import CheckpointError
+from estimator.errors import failing_to
 from estimator.framing import FOOTER, HEADER, frame
 from estimator.storage.growing import GrowingFile
 from estimator.storage.url import Url
@@ -142,15 +142,8 @@ class Summaries:
             file.write(_record(step=self._resumed_step + 1, session_log={"status": "START"}))
         return file
 
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(
-                f"Cannot write TensorBoard summaries to {self._model_dir}: {error}. "
-                "Remove the cause and run the same command again."
-            ) from error
+    def _reporting(self) -> contextlib.AbstractContextManager[None]:
+        return failing_to(f"write TensorBoard summaries to {self._model_dir}")
 
 
 def _open_last_file(folder: Path) -> BinaryIO | GrowingFile:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from estimator.checkpoints.writer import Writer
 from estimator.data import Cursor
 from estimator.delegation import Delegate
 from estimator.distribute import connect, pulse
-from estimator.errors import CheckpointError, ConfigError, DataError, EndOfInput
+from estimator.errors import CheckpointError, ConfigError, DataError, EndOfInput, failing_to
 from estimator.feed import Feed
 from estimator.graph import get_or_create_global_step
 from estimator.outcome import USED_UP, Outcome, is_cut_short
@@ -288,12 +288,5 @@ class Training:
             with self._reporting():
                 self._record.update(**fields)
 
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(
-                f"Cannot use the model_dir {self._model.model_dir}: {error}. "
-                "Remove the cause and run the same command again."
-            ) from error
+    def _reporting(self) -> contextlib.AbstractContextManager[None]:
+        return failing_to(f"use the model_dir {self._model.model_dir}")
