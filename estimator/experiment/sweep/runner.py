@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from estimator import signals, storage
-from estimator.errors import CheckpointError
+from estimator.errors import failing_to
 from estimator.experiment.sweep import results
 from estimator.experiment.sweep.definition import Definition
 from estimator.experiment.sweep.process import LOG_NAME, TrialProcess
@@ -33,18 +33,13 @@ class Report:
 def run(definition: Definition) -> Report:
     """Does what is left of a sweep. On a signal, the trials save and this raises as `fit` does."""
     search = _search_for(definition)
-    try:
-        with storage.exclusive(definition.folder):
-            record = Record(definition.folder, definition.constants())
-            for trial in record.trials:
-                if trial.has_ended and (definition.folder / trial.name).exists():  # The user may have cleared it away.
-                    results.chart(definition, trial)
-            _Runner(definition, record, search).run()
-            return Report(results.ranked(definition, record.trials), results.write_best(definition, record.trials))
-    except OSError as error:
-        raise CheckpointError(
-            f"Cannot run the sweep in {definition.folder}: {error}. Remove the cause and run the same command again."
-        ) from error
+    with failing_to(f"run the sweep in {definition.folder}"), storage.exclusive(definition.folder):
+        record = Record(definition.folder, definition.constants())
+        for trial in record.trials:
+            if trial.has_ended and (definition.folder / trial.name).exists():  # The user may have cleared it away.
+                results.chart(definition, trial)
+        _Runner(definition, record, search).run()
+        return Report(results.ranked(definition, record.trials), results.write_best(definition, record.trials))
 
 
 def _search_for(definition: Definition) -> Search:
