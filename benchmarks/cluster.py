@@ -26,14 +26,6 @@ def data():
     return rng.random((ROWS, WIDTHS[0]), np.float32), rng.integers(10, size=ROWS)
 
 
-def network():
-    from torch import nn
-
-    return nn.Sequential(
-        *[part for shape in itertools.pairwise(WIDTHS) for part in (nn.Linear(*shape), nn.ReLU())][:-1]
-    )
-
-
 def speed_of(make_model, batch):
     with tempfile.TemporaryDirectory() as folder:
         stopwatch = Stopwatch(WARM_UP, STEPS[batch])
@@ -50,25 +42,14 @@ def with_numpy(batch):
 
 
 def with_torch(batch):
-    from torch.nn.functional import cross_entropy
-
-    from estimator.backends.torch import TorchEstimator
-
-    class Network(TorchEstimator):
-        def build(self, features, context):
-            return network()
-
-        def forward(self, module, features, context):
-            return {"logits": module(features["x"])}
-
-        def loss(self, predictions, labels):
-            return cross_entropy(predictions["logits"], labels, reduction="none")
+    from torch_network import Network
 
     return speed_of(functools.partial(Network, device="cpu"), batch)
 
 
 def by_hand(batch):
     import torch
+    from torch_network import network
 
     torch.distributed.init_process_group("gloo")
     rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()

@@ -14,6 +14,11 @@ class Stopwatch(BaseMonitor):
         super().step_end(step, output)
         if step in self.marks:
             float(output["loss"])  # Waits for the device.
+            self.note(step)
+
+    def note(self, step):
+        """A peer's loop calls this after each step."""
+        if step in self.marks:
             self.times.append(time.perf_counter())
 
     def steps_per_second(self):

@@ -11,27 +11,20 @@ import io
 import itertools
 import logging
 import tempfile
-import time
 import warnings
 
 import lightning
 import torch
 from common import in_turns, ratio, report
-from torch import nn
+from stopwatch import Stopwatch
 from torch.nn.functional import cross_entropy
+from torch_network import SIZES, Network, network
 
 from estimator import RunConfig
-from estimator.backends.torch import TorchEstimator
-from monitors import BaseMonitor
 
-SIZES, BATCH, WARM_UP, STEPS = (784, 256, 128, 100, 10), 128, 30, 300
+BATCH, WARM_UP, STEPS = 128, 30, 300
 
 X, Y = torch.rand(200 * BATCH, SIZES[0]), torch.randint(10, [200 * BATCH])
-
-
-def network():
-    layers = [layer for shape in itertools.pairwise(SIZES) for layer in (nn.Linear(*shape), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
 
 
 def batches():
@@ -39,52 +32,26 @@ def batches():
     return ((X[rows], Y[rows]) for rows in itertools.islice(shuffled, WARM_UP + STEPS))
 
 
-class Stopwatch:
-    def __init__(self):
-        self.times = []
-
-    def note(self, step):
-        if step in (WARM_UP, WARM_UP + STEPS):
-            self.times.append(time.perf_counter())
-
-    def speed(self):
-        return STEPS * BATCH / (self.times[1] - self.times[0])
-
-
 def by_hand():
-    module, stopwatch = network(), Stopwatch()
+    module, stopwatch = network(), Stopwatch(WARM_UP, STEPS)
     optimizer = torch.optim.Adam(module.parameters())
     for step, (x, y) in enumerate(batches(), 1):
         optimizer.zero_grad()
         cross_entropy(module(x), y).backward()
         optimizer.step()
         stopwatch.note(step)
-    return stopwatch.speed()
+    return BATCH * stopwatch.steps_per_second()
 
 
 def with_estimator():
-    class Network(TorchEstimator):
-        def build(self, features, context):
-            return network()
-
-        def forward(self, module, features, context):
-            return {"logits": module(features["x"])}
-
-        def loss(self, predictions, labels):
-            return cross_entropy(predictions["logits"], labels, reduction="none")
-
-    class Timing(BaseMonitor):
-        def post_step(self, step, session):
-            stopwatch.note(step)
-
-    stopwatch = Stopwatch()
+    stopwatch = Stopwatch(WARM_UP, STEPS)
     with tempfile.TemporaryDirectory() as folder:
-        Network(folder, RunConfig(tf_random_seed=0), device="cpu").fit(input_fn=batches, monitors=[Timing()])
-    return stopwatch.speed()
+        Network(folder, RunConfig(tf_random_seed=0), device="cpu").fit(input_fn=batches, monitors=[stopwatch])
+    return BATCH * stopwatch.steps_per_second()
 
 
 def with_lightning(**options):
-    class Network(lightning.LightningModule):
+    class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.module = network()
@@ -98,11 +65,11 @@ def with_lightning(**options):
         def on_train_batch_end(self, outputs, batch, index):
             stopwatch.note(index + 1)
 
-    stopwatch = Stopwatch()
+    stopwatch = Stopwatch(WARM_UP, STEPS)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, default_root_dir=folder, **options)
-        trainer.fit(Network(), batches())
-    return stopwatch.speed()
+        trainer.fit(Module(), batches())
+    return BATCH * stopwatch.steps_per_second()
 
 
 def with_bare_lightning():
