@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from estimator.backends.torch_tensors import map_leaves, to_array, to_device, to_host, to_tensor
+from estimator.backends.torch_tensors import lent, map_leaves, to_array, to_device, to_host, to_tensor
 from estimator.batch_faults import explicit, layout_of
 from estimator.context import Context, Objective
 from estimator.errors import ConfigError
@@ -50,7 +50,7 @@ class TorchGraph(ModelGraph):
         self.variables, self.state, self.layout = nn.Module(), {}, layout_of(features)
         with self._own_generators():
             context = self.context(training=False, step=0)
-            module = build(_convert(features, _CPU, torch.get_default_dtype()), context)
+            module = build(_convert(lent(features), _CPU, torch.get_default_dtype()), context)
         _check_module(module)
         if self._is_view:  # The module, or part of it, may be the one in training, which must keep its weights.
             self._originals = tuple(map(weakref.ref, module.modules()))

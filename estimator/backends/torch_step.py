@@ -8,7 +8,7 @@ import torch
 
 from estimator import batch_faults
 from estimator.backends.torch_graph import TorchGraph
-from estimator.backends.torch_tensors import Outputs
+from estimator.backends.torch_tensors import Outputs, lent
 from estimator.backends.torch_updater import FullUpdater
 from estimator.context import Context, Objective, as_objective
 from estimator.data import count_rows
@@ -47,6 +47,8 @@ class TorchStep(StandardInputStep):
         if self._transforms:
             self.graph.reseed("transform", self.graph.steps_done, self.distribution.rank)
         batches = self._next_batches(self._accumulate_steps)
+        if isinstance(self.updater.optimizer, torch.optim.LBFGS):
+            batches = lent(batches)
         roll_back = self._remember_state() if guarded else None
         loss, logged = self._renew_gradients(batches)
         outputs = {"loss": loss, **self.updater.rates(), **logged}

@@ -379,6 +379,23 @@ def test_an_in_place_layer_leaves_the_callers_arrays_alone(tmp_path):
     assert x.min() < 0
 
 
+@pytest.mark.parametrize("optimizer", [partial(SGD, lr=0.1), partial(LBFGS, max_iter=3)], ids=["SGD", "LBFGS"])
+def test_a_batch_that_is_used_twice_is_changed_in_place_only_once(tmp_path, optimizer):
+    class Halving(Net):
+        def build(self, features, context):
+            self.forward(module := nn.Linear(3, 1), features, context)
+            return module
+
+        def forward(self, variables, features, context):
+            return super().forward(variables, {"x": self.params["halve"](features["x"], 2)}, context)
+
+    def train(halve):
+        model = Halving(tmp_path / halve.__name__, params={"halve": halve}, optimizer=optimizer)
+        return model.fit(X.astype(np.float32), Y, max_steps=1).get_variable_value("weight")
+
+    np.testing.assert_array_equal(train(torch.Tensor.div_), train(torch.Tensor.div))
+
+
 def poisoned():
     return [(X * (np.nan if index == 2 else 1), Y) for index in range(5)]
 
