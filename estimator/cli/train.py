@@ -21,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.workers is not None:
-        check_count("--workers", arguments.workers)
+    check_count("--workers", arguments.workers)
     launcher.end_with_launcher()
     config = _common.load_config(arguments.config, arguments.overrides)
     if arguments.workers > 1:

@@ -13,7 +13,7 @@ import numpy as np
 
 from estimator.checkpoints import mapped
 from estimator.distribute.exchange import Server, Servers
-from estimator.updater import Gradients, SparseRows, Updater, coalesced
+from estimator.updater import SparseRows, Updater, coalesced
 
 if TYPE_CHECKING:
     from estimator.distribute.group import Group
@@ -93,10 +93,11 @@ class ShardedUpdater:
         self._local = bind({**variables, **{name: _no_rows(table) for name, table in self._tables.items()}})
         self._tell("bind")
 
-    def apply(self, gradients: Gradients, step: int) -> None:
+    def apply(self, gradients: Mapping[str, Any], step: int) -> None:
         self._local.apply({name: value for name, value in gradients.items() if name not in self._tables}, step)
         if self._servers.group.rank == 0:
-            shares = {server: (self._share(server, gradients), step) for server in range(len(self._servers))}
+            rows = {name: coalesced(gradients[name]) for name in self._tables}
+            shares = {server: (self._share(server, rows), step) for server in range(len(self._servers))}
             self._servers.ask_each("apply", shares)
         self._servers.group.sum(np.zeros(1, np.int32), "update the tables")  # Nobody reads a row before it is new.
 
@@ -121,10 +122,10 @@ class ShardedUpdater:
         self._local._adopt_weights()
         self._tell("adopt_weights")
 
-    def _share(self, server: int, gradients: Mapping[str, Any]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def _share(self, server: int, rows: Mapping[str, Any]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         shares = {}
         for name, table in self._tables.items():
-            ids, values = coalesced(gradients[name])
+            ids, values = rows[name]
             span, places = table.share(server, ids)
             shares[name] = places, values[span]
         return shares

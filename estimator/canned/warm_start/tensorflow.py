@@ -39,12 +39,13 @@ class FromTensorFlow(Between):
             "dnn": not (re.search("/kernel|/input_layer/", names) or source.graph_mentions("_columns/input_layer/")),
             "linear": "/linear_model/" not in names,
         }
-        self._inferred = {c.name for columns in Layout.of(model.state_dict()).inferred.values() for c in columns}
+        new = Layout.of(model.state_dict())
+        self._inferred = {c.name for columns in new.inferred.values() for c in columns}
         columns = {part: [_unscaled(c) for c in model._selection.columns(part)] for part in ("dnn", "linear")}
         if self._is_contrib["dnn"]:
             from_files = {c.name for c in model._selection.declared("dnn") if _is_from_file(c)}
             columns["dnn"].sort(key=lambda column: _contrib_order(column, column.name in from_files))
-        old = dataclasses.replace(Layout.of(model.state_dict()), given=columns, inferred={})
+        old = dataclasses.replace(new, given=columns, inferred={})
         super().__init__(model, source, old)
         self._last_bias = "dnn/logits/biases" if columns["dnn"] else LINEAR_BIAS
         if model._network:
