@@ -20,6 +20,7 @@ from estimator.feed import Batch
 from estimator.metrics import Metric
 from estimator.model_graph import ModelGraph
 from estimator.summaries import Summaries
+from monitors.session import BOOKKEEPING
 
 _COMBINE_EVERY = 256  # Batches. It bounds the memory of a long evaluation.
 _PATIENCE_SECS = 30
@@ -98,7 +99,7 @@ def check_name(name: str | None) -> None:
 
 def chart(summaries: Summaries, name: str | None, results: Mapping[str, Any]) -> None:
     """Writes results beside the training curves, under the same tags, so that TensorBoard overlays them."""
-    scalars = {tag: value for tag, value in results.items() if tag not in ("global_step", "examples")}
+    scalars = {tag: value for tag, value in results.items() if tag not in BOOKKEEPING}
     step, run = results["global_step"], f"eval_{name}" if name else "eval"
     summaries.scalars(step, scalars, run)
     for label, curve in charts.charts_of(results).get(charts.PR_CURVES, {}).items():

@@ -19,6 +19,7 @@ from estimator.following import Ending, Follower
 from estimator.outcome import USED_UP, Outcome, is_cut_short
 from monitors import BaseMonitor
 from monitors.announcing import announce
+from monitors.session import BOOKKEEPING
 
 if TYPE_CHECKING:
     from estimator.estimator import Estimator
@@ -128,5 +129,5 @@ class Evaluator:
         return roster.standing_stop(resume.History.of(checkpoint), self._monitors, step) is not None
 
     def _report(self, name: str | None, results: Mapping[str, Any]) -> None:
-        numbers = ", ".join(f"{key} {results[key]:.4g}" for key in results if key not in ("global_step", "examples"))
+        numbers = ", ".join(f"{key} {results[key]:.4g}" for key in results if key not in BOOKKEEPING)
         announce(_log, f"Step {results['global_step']}{f' ({name})' if name else ''}: {numbers}")

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from estimator.errors import ConfigError, DataError
+from monitors.session import BOOKKEEPING
 
 __all__ = [
     "AUC",
@@ -198,7 +199,7 @@ def resolve(metrics: Sequence[str] | Mapping[str, Metric | str | PerExample] | N
     if metrics is None:
         return {}
     if isinstance(metrics, Mapping):
-        if taken := [name for name in ("loss", "global_step", "examples") if name in metrics]:
+        if taken := [name for name in ("loss", *BOOKKEEPING) if name in metrics]:
             raise ConfigError(f"Every evaluation reports {taken[0]!r} itself. Give this metric another name.")
         return {name: _resolve_one(metric) for name, metric in metrics.items()}
     names = [metrics] if isinstance(metrics, str) else metrics

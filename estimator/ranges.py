@@ -2,9 +2,13 @@
 
 import math
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeGuard
 
 from estimator.errors import ConfigError
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def is_count(value: object, least: int = 1) -> bool:
@@ -25,7 +29,7 @@ def check_optional_counts(least: int, **counts: Any) -> None:
 
 def check_number(what: str, value: object, *, positive: bool = False, below: float = math.inf) -> None:
     """Raises ConfigError unless `value` is a number from 0 (excluded if `positive`) up to, but not at, `below`."""
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    number = float(value) if is_number(value) else math.nan
     if not 0 <= number < below or (positive and number == 0):
         bounds = ("above 0" if positive else "0 or more") + (f" and below {below}" if below < math.inf else "")
         raise ConfigError(f"{what} must be a finite number, {bounds}, not {value!r}.")

@@ -3,14 +3,14 @@
 import copy
 import os
 from dataclasses import KW_ONLY, dataclass, field, fields
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from estimator import storage
 from estimator.cluster import Cluster, read_tf_config, task_index
 from estimator.errors import ConfigError
-from estimator.ranges import is_count
+from estimator.ranges import is_count, is_number
 
 
 class _Unset:
@@ -148,7 +148,7 @@ class RunConfig:
         for name, (allowed, accepts) in _RULES.items():
             if not accepts(value := getattr(self, name)):
                 raise ConfigError(f"RunConfig's {name} must be {allowed}, not {value!r}.")
-            if isinstance(value, Real) and not isinstance(value, bool):  # NumPy's scalars cannot be written as JSON.
+            if is_number(value):  # NumPy's scalars cannot be written as JSON.
                 self._set(**{name: int(value) if isinstance(value, Integral) else float(value)})
         if self.save_checkpoints_secs is not None and self.save_checkpoints_steps is not None:
             raise ConfigError(
@@ -158,7 +158,7 @@ class RunConfig:
 
 
 def _is_positive(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+    return is_number(value) and float(value) > 0
 
 
 _RULES = {

@@ -20,6 +20,7 @@ from estimator.steps import Step
 from estimator.summaries import Summaries
 from monitors import BaseMonitor
 from monitors.nan_loss import GUARD
+from monitors.session import BOOKKEEPING
 
 if TYPE_CHECKING:
     from estimator.estimator import Estimator
@@ -31,7 +32,7 @@ def metric_names(model: "Estimator", metrics: Any) -> list[str] | None:
     """Returns the keys that a prepared model's `evaluate` would give, or None if only evaluating can tell."""
     if not model.evaluate.__module__.startswith("estimator."):
         return None
-    return ["loss", *resolve(model.default_metrics()) | resolve(metrics), "global_step", "examples"]
+    return ["loss", *resolve(model.default_metrics()) | resolve(metrics), *BOOKKEEPING]
 
 
 class RunSession:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from estimator.errors import Interrupted
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+DEFERRED = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
         notify(signum)
 
     with contextlib.ExitStack() as stack:
-        for signum in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        for signum in DEFERRED if threading.current_thread() is threading.main_thread() else ():
             if signal.getsignal(signum) not in (signal.SIG_IGN, None):  # None is a handler that we could not restore.
                 stack.callback(signal.signal, signum, signal.signal(signum, handle))
         yield

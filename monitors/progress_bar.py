@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from monitors.base import BaseMonitor
-from monitors.session import Session
+from monitors.session import BOOKKEEPING, Session
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -50,7 +50,7 @@ class ProgressBar(BaseMonitor):
             self._show(step, output)
 
     def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> None:
-        shown = [key for key in metrics if key not in ("global_step", "examples")][:2]
+        shown = [key for key in metrics if key not in BOOKKEEPING][:2]
         self._validation = f"{name or 'validation'}: " + " ".join(f"{key} {metrics[key]:.4g}" for key in shown)
 
     def end(self, session: Session | None = None) -> None:

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+BOOKKEEPING = ("global_step", "examples")  # In every evaluation's results, but not measures of the model.
+
 
 class Session(Protocol):
     @property

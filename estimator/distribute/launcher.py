@@ -15,12 +15,12 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
+from estimator import signals
 from estimator.distribute.base import require_torch
 from estimator.errors import EstimatorError
 
 _LAUNCHER = "ESTIMATOR_LAUNCHER_PID"
 _HOST = "127.0.0.1"
-_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _GRACE_SECS = 10  # For the others to learn of a failure and report it.
 
 
@@ -76,7 +76,7 @@ def _started(arguments: Sequence[str], environments: list[dict[str, str]]) -> It
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
-    handlers = {signum: signal.getsignal(signum) for signum in (*_FORWARDED, signal.SIGHUP, signal.SIGQUIT)}
+    handlers = {signum: signal.getsignal(signum) for signum in (*signals.DEFERRED, signal.SIGHUP, signal.SIGQUIT)}
 
     def restore_handlers() -> None:
         for signum, handler in handlers.items():
@@ -105,7 +105,7 @@ def _supervise(workers: Sequence[subprocess.Popen[bytes]]) -> list[int]:
         for worker in workers:
             worker.send_signal(signum)
 
-    for signum in _FORWARDED:
+    for signum in signals.DEFERRED:
         if signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, forward)
     while None in (statuses := [worker.poll() for worker in workers]) and time.monotonic() < deadline:

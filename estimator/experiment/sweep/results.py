@@ -12,7 +12,8 @@ from estimator import storage
 from estimator.experiment.config import Config
 from estimator.experiment.sweep.definition import Definition
 from estimator.experiment.sweep.record import State, Trial
-from estimator.experiment.sweep.space import is_number, spell
+from estimator.experiment.sweep.space import spell
+from estimator.ranges import is_number
 from estimator.summaries import Summaries
 
 _BEST = "best.yaml"

@@ -9,6 +9,7 @@ from typing import Any
 
 from estimator.experiment import annotations, checks
 from estimator.experiment.document import Node
+from estimator.ranges import is_number
 
 Values = dict[str, Any]  # One trial's, as JSON data by dotted key.
 
@@ -129,10 +130,6 @@ def _parameter(key: str, node: Node) -> Choices | Range:
     raise node.error(
         "Expected a list of values such as [16, 32], or a range such as {low: 0.1, high: 0.5}, under one dotted key."
     )
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def tidy(number: Any) -> Any:

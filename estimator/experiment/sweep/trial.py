@@ -23,6 +23,7 @@ from estimator.experiment.experiment import Experiment
 from estimator.experiment.sweep import pruning
 from monitors import ExportMonitor, NanLossDuringTrainingError, ValidationMonitor
 from monitors.errors import SettingError
+from monitors.session import BOOKKEEPING
 
 
 def main(descriptor: int) -> None:
@@ -106,8 +107,6 @@ def _train(experiment: Experiment, metric: str, sweep: Connection) -> dict[str, 
     return {
         "state": "pruned" if outcome.reason == pruning.REASON else "completed",
         "step": int(numbers.get("global_step", outcome.step)),
-        "metrics": {
-            name: numbers[name] for name in numbers if name == metric or name not in ("global_step", "examples")
-        },
+        "metrics": {name: numbers[name] for name in numbers if name == metric or name not in BOOKKEEPING},
         "curve": monitor.curve,
     }
