@@ -19,7 +19,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from common import in_turns, ratio, report
 
-from estimator import Estimator, RunConfig, Step, resume
+from estimator import Estimator, RunConfig, Step
+from estimator.training import resume
 from monitors import BaseMonitor
 
 MIB = 2**20

@@ -17,7 +17,8 @@ import numpy as np
 from common import in_turns, ratio, report
 
 import estimator
-from estimator import encode_example, framing
+from estimator import encode_example
+from estimator.storage import framing
 
 ROWS, BLOCK_ROWS, COLUMNS = 200_000, 5000, 20
 NAMES = [f"x{number}" for number in range(COLUMNS)]

@@ -20,7 +20,9 @@ from estimator.checkpoints import (
     load_and_remap_matrix,
     load_variable,
 )
-from estimator.context import Context, Objective
+from estimator.core.context import Context, Objective
+from estimator.core.graph import Graph, create_global_step, get_global_step, get_or_create_global_step
+from estimator.core.step import StandardInputStep, StandardSingleLossStep, Step
 from estimator.data import (
     Dataset,
     FixedLenFeature,
@@ -42,9 +44,7 @@ from estimator.data import (
 from estimator.errors import NotFittedError
 from estimator.estimator import Estimator
 from estimator.experiment import Experiment, load_experiment
-from estimator.graph import Graph, create_global_step, get_global_step, get_or_create_global_step
 from estimator.run_config import RunConfig
-from estimator.steps import StandardInputStep, StandardSingleLossStep, Step
 from monitors import NanLossDuringTrainingError
 
 if TYPE_CHECKING:

@@ -1,7 +1,16 @@
-"""The errors that this package raises on purpose. Each message says what is wrong and the way out."""
+"""The errors that this package raises on purpose, and the argument checks and phrases that their messages share."""
 
 import contextlib
-from collections.abc import Iterator
+import difflib
+import functools
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator
+from numbers import Real
+from typing import Any, TypeGuard
+
+import monitors.errors
+from monitors.errors import is_count as is_count
 
 __all__ = [
     "CheckpointError",
@@ -65,3 +74,59 @@ def failing_to(action: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(f"Cannot {action}: {error}. Remove the cause and run the same command again.") from error
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps the imports of an optional library, so that a missing one comes with its install command."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(f"This back end needs {error.name}: pip install 'estimator-kit[{extra}]'") from error
+
+
+check_count = functools.partial(monitors.errors.check_count, error=ConfigError)
+
+
+def check_optional_counts(least: int, **counts: Any) -> None:
+    for name, value in counts.items():
+        if value is not None:
+            check_count(name, value, least)
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def check_number(what: str, value: object, *, positive: bool = False, below: float = math.inf) -> None:
+    """Raises ConfigError unless `value` is a number from 0 (excluded if `positive`) up to, but not at, `below`."""
+    number = float(value) if is_number(value) else math.nan
+    if not 0 <= number < below or (positive and number == 0):
+        bounds = ("above 0" if positive else "0 or more") + (f" and below {below}" if below < math.inf else "")
+        raise ConfigError(f"{what} must be a finite number, {bounds}, not {value!r}.")
+
+
+def listed(values: Collection[object], most: int = 12) -> str:
+    """Returns the first `most` values in quotes, for a message, and how many more there are."""
+    shown = ", ".join(map(repr, itertools.islice(values, most)))
+    return shown if len(values) <= most else f"{shown} and {len(values) - most} more"
+
+
+def nearest(name: str, choices: Iterable[str], count: int, cutoff: float = 0) -> list[str]:
+    """Returns up to `count` choices, those spelled most like `name` first. Case is ignored."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    return [by_lower[match] for match in difflib.get_close_matches(name.lower(), by_lower, count, cutoff)]
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    """Returns "Did you mean 'x'? ", or nothing if no choice is close to `name`."""
+    return "".join(f"Did you mean {choice!r}? " for choice in nearest(name, choices, 1, cutoff=0.6))
+
+
+def suggest(name: str, choices: Collection[str]) -> str:
+    return f"{did_you_mean(name, choices)}The choices are: {', '.join(choices) or 'none'}."
+
+
+def unknown_variable(name: str, names: Iterable[str], where: object) -> ConfigError:
+    similar = ", ".join(nearest(name, names, 10))
+    return ConfigError(f"There is no variable {name!r} in {where}. The nearest names are: {similar}.")

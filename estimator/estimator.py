@@ -9,28 +9,30 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from estimator import batch_faults, evaluation, export, inference, storage
-from estimator.checkpoints.source import Source, unknown_variable
-from estimator.checkpoints.warm_settings import WarmStartSettings, as_settings
+from estimator import storage
+from estimator.checkpoints import exports
+from estimator.checkpoints.readers.base import Source
 from estimator.checkpoints.warm_start import Translation
-from estimator.context import Context, Objective
+from estimator.checkpoints.warm_start.settings import WarmStartSettings, as_settings
+from estimator.core import batch_errors, evaluation
+from estimator.core.context import Context, Objective
+from estimator.core.feed import Batch, Rewindable
+from estimator.core.graph import create_global_step
+from estimator.core.model_graph import ModelGraph
+from estimator.core.step import StandardSingleLossStep, Step
 from estimator.data import InputFn, as_input_fn, count_rows
 from estimator.distribute import Distribution
-from estimator.errors import ConfigError
-from estimator.evaluator import Evaluator
-from estimator.feed import Batch, Rewindable
-from estimator.graph import create_global_step
+from estimator.errors import ConfigError, check_count, check_number, check_optional_counts, unknown_variable
 from estimator.metrics import Metric
-from estimator.model_graph import ModelGraph
 from estimator.optimizers import Adam, ByPrefix, Optimizer
-from estimator.outcome import Outcome
-from estimator.ranges import check_count, check_number, check_optional_counts
+from estimator.optimizers.updater import Gradients
 from estimator.run_config import RunConfig
-from estimator.steps import StandardSingleLossStep, Step
 from estimator.storage import PathArg
-from estimator.training import Training
-from estimator.updater import Gradients
-from estimator.weights import Weights
+from estimator.training import inference
+from estimator.training.evaluator import Evaluator
+from estimator.training.outcome import Outcome
+from estimator.training.trainer import Training
+from estimator.training.weights import Weights
 from monitors import BaseMonitor
 
 Model = TypeVar("Model", bound="Estimator")
@@ -146,7 +148,7 @@ class Estimator:
         The default uses autograd. An override is used only while no class further down redefines `forward`, `loss`,
         `penalty` or `objective`, so a subclass that changes the mathematics never trains on the old gradients.
         """
-        from estimator.autodiff import differentiate
+        from estimator.backends.numpy.autodiff import differentiate
 
         return differentiate(lambda traced: self.objective(traced.variables, features, labels, traced), context)
 
@@ -164,8 +166,8 @@ class Estimator:
 
         def gradients_fn(context: Context, batch: Batch) -> tuple[Objective, Gradients]:
             features, labels = batch
-            with batch_faults.explained(features, trained_on, lacks_labels=labels is None):
-                return gradients(self, context.variables, batch_faults.explicit(features), labels, context)
+            with batch_errors.explained(features, trained_on, lacks_labels=labels is None):
+                return gradients(self, context.variables, batch_errors.explicit(features), labels, context)
 
         return StandardSingleLossStep(
             dataset_fn,
@@ -296,11 +298,11 @@ class Estimator:
         In a cluster only the chief writes, and the other tasks return `export_dir`.
         """
         check_optional_counts(1, exports_to_keep=exports_to_keep)
-        export.check_folder(export_dir, self.model_dir)
+        exports.check_folder(export_dir, self.model_dir)
         if not self.config.is_chief:
             _log.info("Leaving the export to the chief.")
             return storage.resolve(export_dir)
-        return export.write(storage.resolve(export_dir), export.snapshot(self, checkpoint_path), exports_to_keep)
+        return exports.write(storage.resolve(export_dir), exports.snapshot(self, checkpoint_path), exports_to_keep)
 
     def get_variable_names(self) -> list[str]:
         return sorted(self._weights.arrays())

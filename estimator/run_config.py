@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from estimator import storage
-from estimator.cluster import Cluster, read_tf_config, task_index
-from estimator.errors import ConfigError
-from estimator.ranges import is_count, is_number
+from estimator.distribute.cluster import Cluster, read_tf_config, task_index
+from estimator.errors import ConfigError, is_count, is_number
 
 
 class _Unset:

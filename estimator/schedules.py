@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from estimator.errors import ConfigError
-from estimator.ranges import check_count, check_number
+from estimator.errors import ConfigError, check_count, check_number
 
 __all__ = ["Cosine", "Exponential", "Piecewise", "Warmup"]
 

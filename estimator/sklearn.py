@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from estimator import export, storage
+from estimator import storage
 from estimator.canned.model import Classifier, Regressor
+from estimator.checkpoints import exports
 from estimator.errors import ConfigError, DataError
 from estimator.estimator import Estimator
 from estimator.run_config import RunConfig
@@ -101,7 +102,7 @@ class SKCompat(BaseEstimator):
                 num_epochs=self.num_epochs,
                 monitors=copy.deepcopy(self.monitors),
             )
-            self._export = Export(copy.deepcopy(export.snapshot(model)), _like(self.estimator, changes))
+            self._export = Export(copy.deepcopy(exports.snapshot(model)), _like(self.estimator, changes))
         return self
 
     def predict(self, X: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ class CheckpointSaver(BaseMonitor):
         if (save_secs is None) == (save_steps is None):
             raise SettingError("CheckpointSaver needs exactly one of save_secs and save_steps.")
         if save_secs is None:
-            check_count(self, "save_steps", save_steps, least=1)
+            check_count("save_steps", save_steps, of=self)
         elif not isinstance(save_secs, int | float) or not save_secs > 0:
             raise SettingError(f"CheckpointSaver: save_secs must be a number above 0, but is {save_secs!r}.")
         self.save_secs, self.save_steps = save_secs, save_steps

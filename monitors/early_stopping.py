@@ -26,7 +26,7 @@ class EarlyStopping(BaseMonitor):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        check_count(self, "patience", patience, least=1)
+        check_count("patience", patience, of=self)
         if not min_delta >= 0:
             raise SettingError(f"EarlyStopping: min_delta must be 0 or more, but is {min_delta!r}.")
         self.metric, self.patience, self.minimize = metric, patience, minimize

@@ -1,12 +1,21 @@
 """Refusing a monitor's settings."""
 
-import numbers
+from numbers import Integral
+from typing import Any
 
 
 class SettingError(ValueError):
     """A monitor's settings are wrong, or do not fit the run. The command line shows it without a traceback."""
 
 
-def check_count(owner: object, name: str, value: object, least: int = 0) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise SettingError(f"{type(owner).__name__}: {name} must be a whole number, {least} or more, but is {value!r}.")
+def is_count(value: object, least: int = 1) -> bool:
+    """Tells whether `value` is an integer of at least `least`. NumPy's integers count, and True and False do not."""
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def check_count(name: str, value: Any, least: int = 1, *, of: object = None, error: type = SettingError) -> int:
+    """Returns `value` as an int if it `is_count`. Otherwise raises `error`, naming the argument and whose it is."""
+    if not is_count(value, least):
+        owner = "" if of is None else f"{type(of).__name__}: "
+        raise error(f"{owner}{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)

@@ -17,8 +17,8 @@ class EveryN(BaseMonitor):
 
     def __init__(self, every_n_steps: int = 100, first_n_steps: int = 1) -> None:
         super().__init__()
-        check_count(self, "every_n_steps", every_n_steps)
-        check_count(self, "first_n_steps", first_n_steps)
+        check_count("every_n_steps", every_n_steps, least=0, of=self)
+        check_count("first_n_steps", first_n_steps, least=0, of=self)
         self.every_n_steps, self.first_n_steps = every_n_steps, first_n_steps
 
     def every_n_step_begin(self, step: int) -> Sequence[str] | None:

@@ -19,9 +19,9 @@ class ExportMonitor(EveryN):
         self, every_n_steps: int, export_dir: str | os.PathLike[str], *, exports_to_keep: int | None = 5
     ) -> None:
         super().__init__(every_n_steps, first_n_steps=0)
-        check_count(self, "every_n_steps", every_n_steps, least=1)
+        check_count("every_n_steps", every_n_steps, of=self)
         if exports_to_keep is not None:
-            check_count(self, "exports_to_keep", exports_to_keep, least=1)
+            check_count("exports_to_keep", exports_to_keep, of=self)
         self.export_dir, self.exports_to_keep = export_dir, exports_to_keep
         self.last_export_dir: Path | None = None
         self._due = False

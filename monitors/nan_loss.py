@@ -40,8 +40,8 @@ class NanLoss(BaseMonitor):
         self, loss_tensor: str = "loss", every_n_steps: int = 1, fail_on_nan_loss: bool = True, *, max_skips: int = 0
     ) -> None:
         super().__init__()
-        check_count(self, "every_n_steps", every_n_steps, least=1)
-        check_count(self, "max_skips", max_skips)
+        check_count("every_n_steps", every_n_steps, of=self)
+        check_count("max_skips", max_skips, least=0, of=self)
         if max_skips and every_n_steps > 1:
             raise SettingError("NanLoss can only skip bad updates if it sees them all: set every_n_steps=1.")
         self.loss_tensor, self.every_n_steps = loss_tensor, every_n_steps

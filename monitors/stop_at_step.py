@@ -14,7 +14,7 @@ class StopAtStep(BaseMonitor):
         super().__init__()
         if (num_steps is None) == (last_step is None):
             raise SettingError("StopAtStep needs exactly one of num_steps and last_step.")
-        check_count(self, *(("last_step", last_step) if num_steps is None else ("num_steps", num_steps)), least=1)
+        check_count(*(("last_step", last_step) if num_steps is None else ("num_steps", num_steps)), of=self)
         self.num_steps, self.last_step = num_steps, last_step
         self._stop_at = last_step
 

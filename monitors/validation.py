@@ -37,7 +37,7 @@ class ValidationMonitor(EveryN):
         if (x is None) == (input_fn is None):
             raise SettingError("ValidationMonitor needs either x or input_fn.")
         if early_stopping_rounds is not None:
-            check_count(self, "early_stopping_rounds", early_stopping_rounds)
+            check_count("early_stopping_rounds", early_stopping_rounds, least=0, of=self)
             if early_stopping_rounds < every_n_steps:
                 _log.warning(
                     "early_stopping_rounds=%d counts steps, and validation runs every %d, so one evaluation without "

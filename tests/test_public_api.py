@@ -10,12 +10,12 @@ from pathlib import Path
 import estimator.cli
 import estimator.crashtest.__main__
 from estimator import Context, Dataset
-from estimator.backends.torch_graph import TorchGraph
+from estimator.backends.torch.graph import TorchGraph
 from estimator.distribute import Distribution
-from estimator.outcome import Outcome
+from estimator.optimizers.updater import Chunk, Updater
 from estimator.run_config import RuntimeSettings
 from estimator.serving import Export
-from estimator.updater import Chunk, Updater
+from estimator.training.outcome import Outcome
 
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_api.txt")

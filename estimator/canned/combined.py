@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from estimator.canned.layers.network import ActivationName, Network
 from estimator.canned.model import CannedModel, Classifier, Regressor
-from estimator.canned.network import ActivationName, Network
-from estimator.canned.selection import Columns, PartName
-from estimator.canned.targets import Classes, Scores, Target
+from estimator.canned.preprocessing.features import Columns, PartName
+from estimator.canned.preprocessing.targets import Classes, Scores, Target
 from estimator.checkpoints import WarmStartSettings
 from estimator.errors import ConfigError
 from estimator.optimizers import Adagrad, ByPrefix, Optimizer

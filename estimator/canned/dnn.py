@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from estimator.canned.layers.network import ActivationName, Network
 from estimator.canned.model import Classifier, Regressor
-from estimator.canned.network import ActivationName, Network
-from estimator.canned.selection import Columns
-from estimator.canned.targets import Classes, Scores
+from estimator.canned.preprocessing.features import Columns
+from estimator.canned.preprocessing.targets import Classes, Scores
 from estimator.checkpoints import WarmStartSettings
 from estimator.optimizers import ByPrefix, Optimizer
 from estimator.run_config import RunConfig

@@ -8,28 +8,28 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from estimator.canned import served, tables, warm_start
-from estimator.canned.columns import DenseColumn, from_plain, to_plain
-from estimator.canned.network import Network
-from estimator.canned.parts import Axes, Deep, Part, Plan, Wide
-from estimator.canned.selection import Columns, PartName, Selection
-from estimator.canned.survey import survey
-from estimator.canned.targets import Classes, Target
-from estimator.canned.wording import listed
-from estimator.checkpoints.source import Source
+from estimator.canned import parameter_servers, warm_start
+from estimator.canned.layers import embeddings
+from estimator.canned.layers.network import Network
+from estimator.canned.layers.towers import Axes, Deep, Part, Plan, Wide
+from estimator.canned.preprocessing import survey
+from estimator.canned.preprocessing.features import Columns, PartName, Selection
+from estimator.canned.preprocessing.targets import Classes, Target
+from estimator.checkpoints.readers.base import Source
 from estimator.checkpoints.warm_start import Translation
-from estimator.context import Context, Objective
+from estimator.core.context import Context, Objective
+from estimator.core.feed import Batch
+from estimator.core.model_graph import ModelGraph
+from estimator.core.step import Step
 from estimator.data import InputFn, count_rows
-from estimator.data.columns import ColumnType
+from estimator.data.tabular.columns import ColumnType
 from estimator.distribute import Distribution
-from estimator.errors import DataError
+from estimator.errors import DataError, listed
 from estimator.estimator import Estimator
-from estimator.feed import Batch
-from estimator.model_graph import ModelGraph
+from estimator.feature_column.columns import DenseColumn, from_plain, to_plain
 from estimator.optimizers import Adagrad, ByPrefix, Ftrl, Optimizer
-from estimator.steps import Step
+from estimator.optimizers.updater import Gradients
 from estimator.storage import PathArg
-from estimator.updater import Gradients
 
 Model = TypeVar("Model", bound="CannedModel")
 
@@ -71,10 +71,12 @@ class CannedModel(Estimator):
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
         planned = self._plan(context)
-        return {name: value.whole() if isinstance(value, tables.Initial) else value for name, value in planned.items()}
+        return {
+            name: value.whole() if isinstance(value, embeddings.Initial) else value for name, value in planned.items()
+        }
 
     def forward(self, variables: Any, features: Any, context: Context) -> dict[str, Any]:
-        variables = served.for_batch(variables, features)
+        variables = parameter_servers.for_batch(variables, features)
         first, *others = (part.logits(variables, features, context) for part in self._parts)
         return self._target.head.predictions(sum(others, first))
 
@@ -95,7 +97,7 @@ class CannedModel(Estimator):
 
     def gradients(self, variables: Any, features: Any, labels: Any, context: Context) -> tuple[Objective, Gradients]:
         """The gradients lie in buffers that the next call overwrites."""
-        variables = served.for_batch(variables, features)
+        variables = parameter_servers.for_batch(variables, features)
         logits, *others = (part.forward(variables, features, context) for part in self._parts)
         for other in others:
             logits += other
@@ -166,7 +168,7 @@ class CannedModel(Estimator):
         return None
 
     def _fit_with_servers(self, train: Callable[[], None]) -> None:
-        served.fit(self, train)
+        parameter_servers.fit(self, train)
 
     # What export and warm start need to know.
 

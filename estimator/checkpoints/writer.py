@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from estimator.checkpoints import directory, format, rotation
+from estimator.checkpoints import directory, format, retention
 from estimator.checkpoints.format import Checkpoint, Part
 from estimator.checkpoints.mapped import Remote
 from estimator.errors import CheckpointError
@@ -30,8 +30,8 @@ class Writer:
 
     def tidy(self) -> None:
         """Finishes what a killed process left undone."""
-        rotation.clear_leftovers(self._model_dir)
-        rotation.rotate(self._model_dir, self._manifests, self._keep_max)
+        retention.clear_leftovers(self._model_dir)
+        retention.rotate(self._model_dir, self._manifests, self._keep_max)
 
     def save(self, checkpoint: Checkpoint, before_commit: Callable[[Checkpoint], None]) -> None:
         """Returns once the arrays are copied. `before_commit` gets the copy, in the background, and may refuse it."""
@@ -82,7 +82,7 @@ class Writer:
         try:
             before_commit(checkpoint)
             self._manifests[step] = format.write(self._model_dir / format.folder_name(step), checkpoint)
-            rotation.rotate(self._model_dir, self._manifests, self._keep_max)
+            retention.rotate(self._model_dir, self._manifests, self._keep_max)
         except OSError as error:
             raise CheckpointError(
                 f"Saving step {step} in {self._model_dir} failed: {error}. "

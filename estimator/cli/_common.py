@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from estimator.charts import CONFUSION, charts_of
+from estimator.metrics.charts import CONFUSION, charts_of
 from estimator.storage import PathArg, is_url
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from estimator import storage
-from estimator.charts import class_names
 from estimator.cli import _common
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator
 from estimator.experiment.experiment import choose_checkpoint
+from estimator.metrics.charts import class_names
 from estimator.serving import load_export
 
 if TYPE_CHECKING:
@@ -37,11 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from estimator.data import table_writers  # These bring pyarrow, which --help does not need.
-    from estimator.experiment import reading_options, scoring
+    from estimator.data.tabular import writers  # These bring pyarrow, which --help does not need.
+    from estimator.experiment import batch_prediction
+    from estimator.experiment.config import read_options
 
     source, output = storage.resolve(arguments.input), storage.resolve(arguments.output)
-    if output.suffix.lower() not in table_writers.WRITERS:
+    if output.suffix.lower() not in writers.WRITERS:
         raise ConfigError(f"--output must end in .csv, .parquet or .jsonl, but is {arguments.output}.")
     if not (storage.is_url(output) or output.parent.is_dir()) or output.is_dir():
         raise ConfigError(f"--output must be a file in a folder that exists, but is {arguments.output}.")
@@ -51,14 +52,16 @@ def run(arguments: argparse.Namespace) -> int:
     given = storage.resolve(arguments.config)
     is_export = not given.is_file() if storage.is_url(given) else given.is_dir()
     model, config, checkpoint = (_from_export if is_export else _from_config)(arguments)
-    own_reader = reading_options.own_reader(config.inputs() if config else [], source)
+    own_reader = read_options.own_reader(config.inputs() if config else [], source)
     if own_reader and is_export and arguments.overrides:
         raise ConfigError(f"The input in {arguments.model} reads this file, so set {arguments.overrides[0]} there.")
-    input_fn = own_reader() if own_reader else scoring.read_features(source, model)
+    input_fn = own_reader() if own_reader else batch_prediction.read_features(source, model)
     batches = model.predict(input_fn=input_fn, checkpoint_path=checkpoint, iterate_batches=True)
-    kept = scoring.read_verbatim(source, model, arguments.keep) if arguments.keep else None
-    tables = scoring.Tables(batches, kept, class_names(model._classes()), flat=output.suffix.lower() != ".jsonl")
-    table_writers.write(output, tables)
+    kept = batch_prediction.read_verbatim(source, model, arguments.keep) if arguments.keep else None
+    tables = batch_prediction.Tables(
+        batches, kept, class_names(model._classes()), flat=output.suffix.lower() != ".jsonl"
+    )
+    writers.write(output, tables)
     _log.info("Wrote %s predictions to %s.", f"{tables.rows:,}", arguments.output)
     return _common.OK
 
@@ -74,12 +77,12 @@ def _from_config(arguments: argparse.Namespace) -> tuple[Estimator, "Config | No
 
 
 def _from_export(arguments: argparse.Namespace) -> tuple[Estimator, "Config | None", Any]:
-    from estimator.experiment import reading_options
+    from estimator.experiment.config import read_options
 
     if arguments.checkpoint:
         raise ConfigError("An export holds one set of weights, so --checkpoint cannot choose. Name another export.")
     config = _common.load_config(arguments.model) if arguments.model else None
     export = load_export(arguments.config, model=config.estimator() if config else None)
     _log.info("Using the export %s, of step %d.", _common.shown(export.path or ""), export.global_step)
-    reading_options.override(export._model, arguments.overrides)
+    read_options.override(export._model, arguments.overrides)
     return export._model, config, None

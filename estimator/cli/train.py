@@ -6,11 +6,10 @@ import sys
 from estimator.checkpoints import latest_checkpoint, pinned_checkpoints
 from estimator.cli import _common
 from estimator.cli._common import metric_rows, print_table, shown, tensorboard_rows
-from estimator.cluster import Cluster, read_tf_config
 from estimator.distribute import launcher
-from estimator.errors import ConfigError
+from estimator.distribute.cluster import Cluster, read_tf_config
+from estimator.errors import ConfigError, check_count
 from estimator.experiment.experiment import best_pin
-from estimator.ranges import check_count
 
 _SCORES_ON_A_LINE = 4
 

@@ -8,7 +8,7 @@ from typing import Any
 from estimator import storage
 from estimator.checkpoints import RunRecord, directory
 from estimator.checkpoints.format import Checkpoint
-from estimator.summaries import read_curves
+from estimator.loggers.tensorboard import read_curves
 
 
 def result_of(model_dir: Path, timed_tags: Collection[str]) -> dict[str, Any]:

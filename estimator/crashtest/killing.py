@@ -17,8 +17,7 @@ from pathlib import Path
 from estimator import storage
 from estimator.checkpoints import RunRecord, directory, format
 from estimator.crashtest.comparing import differences, result_of
-from estimator.errors import ConfigError, EstimatorError
-from estimator.ranges import check_count
+from estimator.errors import ConfigError, EstimatorError, check_count
 from estimator.storage import PathArg
 
 PLACEHOLDER = "{model_dir}"

@@ -8,10 +8,9 @@ from typing import Any, Protocol
 
 from estimator.data.batches import Batch, part_of
 from estimator.data.dataset import Dataset, InputFn
-from estimator.data.foreign import ForeignCursor
+from estimator.data.iterables import ForeignCursor
 from estimator.data.plan import Piece, Plan
-from estimator.errors import ConfigError, EndOfInput
-from estimator.ranges import check_count
+from estimator.errors import ConfigError, EndOfInput, check_count
 
 _log = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ from typing import Any
 from estimator.data.batches import Batch, select
 from estimator.data.plan import Map, Plan
 from estimator.data.sources import ArraySource, Source
-from estimator.errors import ConfigError
-from estimator.ranges import check_count
+from estimator.errors import ConfigError, check_count
 
 InputFn = Callable[[], Iterable[Any]]
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from estimator.cluster import Cluster
 from estimator.distribute.base import Distribution, require_torch
+from estimator.distribute.cluster import Cluster
 
 if TYPE_CHECKING:
     from estimator.run_config import RunConfig

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from estimator.checkpoints import format
-from estimator.cluster import Cluster, split_address
+from estimator.distribute.cluster import Cluster, split_address
+from estimator.distribute.liveness import RollCall
 from estimator.distribute.network import interface_towards
-from estimator.distribute.roll_call import RollCall
-from estimator.distribute.stores import meet
+from estimator.distribute.rendezvous import meet
 from estimator.errors import ClusterError, ConfigError
 
 if TYPE_CHECKING:

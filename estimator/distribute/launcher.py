@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from estimator import signals
+from estimator.distribute import signals
 from estimator.distribute.base import require_torch
 from estimator.errors import EstimatorError
 
@@ -27,7 +27,7 @@ _GRACE_SECS = 10  # For the others to learn of a failure and report it.
 def launch(arguments: Sequence[str], count: int) -> int:
     """Runs Python with `arguments` in `count` workers, passes signals on to them, and returns the job's exit status."""
     require_torch()
-    from estimator.distribute.stores import host_store
+    from estimator.distribute.rendezvous import host_store
 
     store = host_store(_HOST, 0, _GRACE_SECS)
     with _started(arguments, _environments(count, store.port)) as workers:

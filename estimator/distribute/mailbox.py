@@ -13,9 +13,9 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
-from estimator.cluster import split_address
+from estimator.distribute.cluster import split_address
 from estimator.distribute.reminder import Reminder
-from estimator.distribute.stores import host_store, reach_store
+from estimator.distribute.rendezvous import host_store, reach_store
 from estimator.errors import ClusterError
 
 POLL_SECS = 0.01

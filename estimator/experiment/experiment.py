@@ -7,17 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from estimator import charts, export, storage
-from estimator.checkpoints import RunRecord, directory, pinned_checkpoints
+from estimator import storage
+from estimator.checkpoints import RunRecord, directory, exports, pinned_checkpoints
 from estimator.data import InputFn, open_cursor
-from estimator.errors import CheckpointError, ConfigError, EstimatorError
+from estimator.errors import CheckpointError, ConfigError, EstimatorError, check_optional_counts
 from estimator.estimator import Estimator
-from estimator.evaluator import Evaluator
+from estimator.metrics import charts
 from estimator.metrics import resolve as resolve_metrics
-from estimator.outcome import is_cut_short
-from estimator.ranges import check_optional_counts
-from estimator.settings import settings_of
 from estimator.storage import PathArg
+from estimator.training.evaluator import Evaluator
+from estimator.training.outcome import is_cut_short
+from estimator.training.settings import settings_of
 from monitors import BaseMonitor, ExportMonitor, ValidationMonitor
 
 _FINAL = "one_pass"
@@ -187,11 +187,11 @@ class Experiment:
         key = self._model_key() | {"to": [storage.relative(export_dir, model_dir), self.exports_to_keep]}
         if noted := RunRecord(model_dir).done("export", key):
             with contextlib.suppress(EstimatorError):
-                if export.read(export_dir / noted["name"]).manifest.files == noted["files"]:
+                if exports.read(export_dir / noted["name"]).manifest.files == noted["files"]:
                     return export_dir / noted["name"]
         best = best_pin(model_dir)
         folder = self.estimator.export(export_dir, checkpoint_path=best, exports_to_keep=self.exports_to_keep)
-        self._mark_done("export", key, {"name": folder.name, "files": export.read(folder).manifest.files})
+        self._mark_done("export", key, {"name": folder.name, "files": exports.read(folder).manifest.files})
         return folder
 
     def _check_exports(self) -> None:
@@ -200,7 +200,7 @@ class Experiment:
         folders = [storage.resolve(each.export_dir) for each in self.train_monitors if isinstance(each, ExportMonitor)]
         folders += [self.export_dir] if self.export_dir else []
         for folder in folders:
-            export.check_folder(folder, self.estimator.model_dir)
+            exports.check_folder(folder, self.estimator.model_dir)
             if folders.count(folder) > 1:
                 raise ConfigError(f"Two exporters would take turns in {folder}. Give each an export_dir of its own.")
 

@@ -23,7 +23,7 @@ from estimator import (
 )
 from estimator import feature_column as fc
 from estimator.errors import ConfigError, NotFittedError
-from tests.canned.test_reference import built
+from tests.feature_column.test_reference import built
 from tests.helpers import Crash, crash_at, weights_of
 
 RECORDED = Path(__file__).parents[1] / "reference" / "tf_checkpoints"

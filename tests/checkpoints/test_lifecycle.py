@@ -10,10 +10,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from estimator import load_variable, resume
+from estimator import load_variable
 from estimator.checkpoints.format import Checkpoint, Manifest, Part, folder_name
 from estimator.checkpoints.writer import Writer
 from estimator.errors import CheckpointError
+from estimator.training import resume
 from tests.checkpoints.runs import DAMAGE, contents
 
 

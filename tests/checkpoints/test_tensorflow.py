@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from estimator import framing, list_variables, load_variable
-from estimator.checkpoints import describe, tf_index
+from estimator import list_variables, load_variable
+from estimator.checkpoints import describe
+from estimator.checkpoints.readers import tf_index
 from estimator.cli import main
 from estimator.errors import CheckpointError, EstimatorError
+from estimator.storage import framing
 
 RECORDED = Path(__file__).parents[1] / "reference" / "tf_checkpoints"
 

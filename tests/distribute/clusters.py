@@ -10,8 +10,8 @@ import socket
 import sys
 import traceback
 
-from estimator import evaluator
-from estimator.distribute import reminder, roll_call
+from estimator.distribute import liveness, reminder
+from estimator.training import evaluator
 
 _LIBRARIES = ["torch._dynamo", "flax.nnx", "optax", "autograd", "pandas", "pyarrow.csv", "tensorboardX", "pytest"]
 _OURS = ["estimator.canned", "estimator.cli.train", "estimator.distribute.data_parallel", "tests.helpers"]
@@ -75,8 +75,8 @@ def _read(stem, suffix):
 def _hurry():
     """Shortens the waits that no setting reaches. namespaces.py runs with the real ones."""
     for module, name, seconds in [
-        (roll_call, "BEAT_SECS", 0.1),
-        (roll_call, "_SILENCE_SECS", 1.5),
+        (liveness, "BEAT_SECS", 0.1),
+        (liveness, "_SILENCE_SECS", 1.5),
         (reminder, "_PERIOD_SECS", 1),
         (evaluator, "_POLL_SECS", 0.05),
     ]:

@@ -8,7 +8,7 @@ import pytest
 
 from estimator import LinearClassifier, RunConfig, feature_column, list_checkpoints, optimizers
 from estimator.errors import ConfigError
-from estimator.summaries import read_curves
+from estimator.loggers.tensorboard import read_curves
 from monitors import BaseMonitor, ValidationMonitor
 from tests.distribute.clusters import free_addresses, results_of, run_cluster
 from tests.distribute.test_faults import FAULTS

@@ -14,8 +14,8 @@ from estimator.checkpoints import describe
 from estimator.cli import main
 from estimator.crashtest.comparing import differences, result_of
 from estimator.errors import CheckpointError, ConfigError
+from estimator.loggers.tensorboard import read_curves
 from estimator.storage import growing, lease
-from estimator.summaries import read_curves
 from tests.checkpoints.runs import names_in, train
 from tests.helpers import At, Crash, LeastSquares, crash_at
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from estimator.canned.warm_start import inheritance
 from estimator.canned.warm_start.between import Between
 from estimator.canned.warm_start.tensorflow import FromTensorFlow
-from estimator.checkpoints.source import Source
-from estimator.checkpoints.tensorflow import TensorFlowCheckpoint
+from estimator.checkpoints.readers.base import Source
+from estimator.checkpoints.readers.tensorflow import TensorFlowCheckpoint
 from estimator.checkpoints.warm_start import Translation
 
 if TYPE_CHECKING:

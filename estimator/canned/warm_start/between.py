@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from estimator.canned.categorical import CrossedColumn
-from estimator.canned.columns import CategoricalColumn, Column, NumericColumn, categorical_of, to_plain
-from estimator.canned.network import Network
-from estimator.canned.numeric import terms
-from estimator.canned.parts import LINEAR_BIAS, Axes, Deep, Wide
+from estimator.canned.layers.network import Network
+from estimator.canned.layers.towers import LINEAR_BIAS, Axes, Deep, Wide
+from estimator.canned.preprocessing.numeric import terms
 from estimator.canned.warm_start.inheritance import Layout
-from estimator.checkpoints.remapping import places_in
-from estimator.checkpoints.source import Source
+from estimator.checkpoints.readers.base import Source
 from estimator.checkpoints.warm_start import Places, Translation
+from estimator.checkpoints.warm_start.remapping import places_in
+from estimator.feature_column.categorical import CrossedColumn
+from estimator.feature_column.columns import CategoricalColumn, Column, NumericColumn, categorical_of, to_plain
 
 if TYPE_CHECKING:
     from estimator.canned.model import CannedModel

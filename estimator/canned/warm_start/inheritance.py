@@ -7,8 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from estimator.canned.categorical import CrossedColumn, HashedColumn, VocabularyColumn
-from estimator.canned.columns import (
+from estimator.canned.preprocessing.features import UNSEEN
+from estimator.canned.preprocessing.numeric import Scaling
+from estimator.canned.preprocessing.targets import Classes
+from estimator.checkpoints.readers.base import Source
+from estimator.checkpoints.readers.tensorflow import TensorFlowCheckpoint
+from estimator.checkpoints.warm_start.settings import chosen_by
+from estimator.errors import NotFittedError, listed
+from estimator.feature_column.categorical import CrossedColumn, HashedColumn, VocabularyColumn
+from estimator.feature_column.columns import (
     BucketizedColumn,
     Column,
     EmbeddingColumn,
@@ -18,14 +25,6 @@ from estimator.canned.columns import (
     from_plain,
     to_plain,
 )
-from estimator.canned.numeric import Scaling
-from estimator.canned.selection import UNSEEN
-from estimator.canned.targets import Classes
-from estimator.canned.wording import listed
-from estimator.checkpoints.source import Source
-from estimator.checkpoints.tensorflow import TensorFlowCheckpoint
-from estimator.checkpoints.warm_settings import chosen_by
-from estimator.errors import NotFittedError
 
 if TYPE_CHECKING:
     from estimator.canned.model import CannedModel

@@ -6,8 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from estimator.canned.categorical import CrossedColumn, HashedColumn, IdentityColumn, VocabularyFileColumn
-from estimator.canned.columns import (
+from estimator.canned.layers.towers import LINEAR_BIAS
+from estimator.canned.warm_start.between import TABLE, Between
+from estimator.canned.warm_start.inheritance import Layout
+from estimator.checkpoints.readers.tensorflow import TensorFlowCheckpoint
+from estimator.checkpoints.warm_start import Places
+from estimator.errors import ConfigError
+from estimator.feature_column.categorical import CrossedColumn, HashedColumn, IdentityColumn, VocabularyFileColumn
+from estimator.feature_column.columns import (
     BucketizedColumn,
     Column,
     EmbeddingColumn,
@@ -15,12 +21,6 @@ from estimator.canned.columns import (
     NumericColumn,
     categorical_of,
 )
-from estimator.canned.parts import LINEAR_BIAS
-from estimator.canned.warm_start.between import TABLE, Between
-from estimator.canned.warm_start.inheritance import Layout
-from estimator.checkpoints.tensorflow import TensorFlowCheckpoint
-from estimator.checkpoints.warm_start import Places
-from estimator.errors import ConfigError
 
 if TYPE_CHECKING:
     from estimator.canned.model import CannedModel

@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from estimator.experiment import checks, document
-from estimator.experiment.config import Config
-from estimator.experiment.document import Node, suggest
+from estimator.errors import suggest
+from estimator.experiment.config import Config, checks, document
+from estimator.experiment.config.document import Node
 from estimator.experiment.experiment import Experiment
 from estimator.experiment.sweep.space import RANGE_KEYS, Space, Values, to_data
 from estimator.experiment.sweep.trial import validator_of
-from estimator.session import metric_names
 from estimator.storage import PathArg
+from estimator.training.session import metric_names
 
 MAX_GRID = 100_000
 

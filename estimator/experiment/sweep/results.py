@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import get_args
 
 from estimator import storage
+from estimator.errors import is_number
 from estimator.experiment.config import Config
 from estimator.experiment.sweep.definition import Definition
 from estimator.experiment.sweep.record import State, Trial
 from estimator.experiment.sweep.space import spell
-from estimator.ranges import is_number
-from estimator.summaries import Summaries
+from estimator.loggers.tensorboard import Summaries
 
 _BEST = "best.yaml"
 _HEADER = "# The sweep's best trial. `estimator sweep` rewrites this file, so edit a copy. Paths start from here.\n"

@@ -9,7 +9,8 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
-from estimator import signals, storage
+from estimator import storage
+from estimator.distribute import signals
 from estimator.errors import failing_to
 from estimator.experiment.sweep import results
 from estimator.experiment.sweep.definition import Definition

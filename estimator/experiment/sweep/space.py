@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from estimator.experiment import annotations, checks
-from estimator.experiment.document import Node
-from estimator.ranges import is_number
+from estimator.errors import is_number
+from estimator.experiment.config import annotations, checks
+from estimator.experiment.config.document import Node
 
 Values = dict[str, Any]  # One trial's, as JSON data by dotted key.
 

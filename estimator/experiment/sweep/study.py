@@ -15,8 +15,9 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from estimator.experiment import annotations, checks, names
-from estimator.experiment.document import Node, suggest
+from estimator.errors import suggest
+from estimator.experiment.config import annotations, checks, names
+from estimator.experiment.config.document import Node
 from estimator.experiment.sweep.definition import Definition
 from estimator.experiment.sweep.record import Trial
 from estimator.experiment.sweep.search import Search

@@ -16,9 +16,8 @@ from typing import Any
 
 from estimator.distribute.launcher import end_with_launcher
 from estimator.errors import EstimatorError
-from estimator.experiment import names
-from estimator.experiment.config import Config
-from estimator.experiment.document import Node
+from estimator.experiment.config import Config, names
+from estimator.experiment.config.document import Node
 from estimator.experiment.experiment import Experiment
 from estimator.experiment.sweep import pruning
 from monitors import ExportMonitor, NanLossDuringTrainingError, ValidationMonitor

@@ -1,0 +1,70 @@
+"""JaxEstimator: the same loop for any pytree and any optax optimizer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from estimator.core import batch_errors
+from estimator.core.context import Context, Objective
+from estimator.core.feed import Batch
+from estimator.core.step import Step
+from estimator.distribute import Distribution
+from estimator.errors import ConfigError, needs_extra
+from estimator.estimator import Estimator
+from estimator.run_config import RunConfig
+from estimator.storage import PathArg
+
+with needs_extra("jax"):
+    import optax
+
+    from estimator.backends.jax.graph import JaxGraph
+    from estimator.backends.jax.step import JaxStep
+
+__all__ = ["JaxEstimator"]
+
+
+class JaxEstimator(Estimator):
+    """An Estimator whose `build` returns a pytree, and whose `forward`, `loss` and `penalty` run inside jit.
+
+    `context.rng` is a PRNG key, and each entry of `context.state` is a pytree of arrays.
+
+    Args:
+        optimizer: One from optax. The default is `optax.adam(1e-3)`.
+    """
+
+    _graph_type = JaxGraph
+
+    def __init__(
+        self,
+        model_dir: PathArg | None = None,
+        config: RunConfig | None = None,
+        params: Mapping[str, Any] | None = None,
+        *,
+        optimizer: Any = None,
+        **options: Any,
+    ) -> None:
+        if optimizer is not None and not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+            raise ConfigError(
+                "The optimizer of a JaxEstimator comes from optax: optax.adam(1e-3), or in YAML "
+                f"{{type: optax:adam, learning_rate: 1e-3}}. It cannot be {optimizer!r}."
+            )
+        if type(self).gradients is not Estimator.gradients:
+            raise ConfigError(f"{type(self).__name__} defines `gradients`, but JAX derives them. Use jax.custom_vjp.")
+        super().__init__(model_dir, config, params, optimizer=optimizer, **options)
+
+    def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
+        trained_on = self._weights.trained_on
+
+        def loss_fn(context: Context, batch: Batch) -> Objective:
+            features, labels = batch
+            with batch_errors.explained(features, trained_on, lacks_labels=labels is None):
+                return self.objective(context.variables, features, labels, context)
+
+        return JaxStep(
+            dataset_fn,
+            loss_fn,
+            self.optimizer or optax.adam(1e-3),
+            distribution,
+            gradient_clip_norm=self.gradient_clip_norm,
+            accumulate_steps=self.accumulate_steps,
+            weight_column_name=self.weight_column_name,
+        )

@@ -1,0 +1,62 @@
+"""Batches on their way into jit, which takes nothing but dense arrays of numbers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimator.core.batch_errors import MissingFeatureError
+from estimator.data import SparseTensor
+from estimator.errors import DataError
+
+
+class Columns(dict[str, Any]):
+    """Features or labels as they enter jit. Unlike a dict they keep their order, and know what had to stay outside."""
+
+    outside: tuple[str, ...] = ()
+
+    def __missing__(self, name: str) -> Any:
+        if name in self.outside:
+            raise MissingFeatureError(
+                f"The model reads {name!r}, but only dense arrays of numbers can enter JAX, and it is not one. "
+                "Convert it in the model's `transform`, which runs on the host."
+            )
+        known = ", ".join(map(str, [*self, *self.outside]))
+        raise MissingFeatureError(f"The model reads the feature {name!r}, but the input has: {known}.")
+
+
+def _columns(names: tuple[Sequence[str], tuple[str, ...]], values: Any) -> Columns:
+    columns = Columns(zip(names[0], values, strict=True))
+    columns.outside = names[1]
+    return columns
+
+
+jax.tree_util.register_pytree_node(Columns, lambda part: (part.values(), (tuple(part), part.outside)), _columns)
+
+
+def for_jit(part: Any, *, copy: bool = False) -> Any:
+    """Returns features or labels without the named entries that jit cannot take, such as text."""
+    if part is None or isinstance(part, jax.Array):
+        return part
+    if isinstance(part, tuple):
+        return tuple(for_jit(item, copy=copy) for item in part)
+    if isinstance(part, dict | Mapping):
+        columns = Columns()
+        for name, value in part.items():
+            try:
+                columns[name] = for_jit(value, copy=copy)
+            except DataError:
+                columns.outside += (name,)
+        return columns
+    try:
+        array = None if isinstance(part, SparseTensor) else np.array(part) if copy else np.asarray(part)
+    except ValueError:  # Rows of unequal length.
+        array = None
+    if array is None or not (array.dtype.kind in "biufc" or array.dtype == jnp.bfloat16):
+        raise DataError(
+            "The labels are not a dense array of numbers, and nothing else can enter JAX. "
+            "Convert them in the model's `transform`, which runs on the host."
+        )
+    return array

@@ -1,0 +1,173 @@
+"""The Graph of a JAX model: its pytree as named arrays on the device, and jitted inference."""
+
+import collections
+import functools
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.xla_bridge import backends_are_initialized  # Every public way to ask would start them.
+
+from estimator.backends.jax import trees as trees
+from estimator.backends.jax.convert import for_jit
+from estimator.backends.jax.trees import Arrays, Structure
+from estimator.core.batch_errors import layout_of
+from estimator.core.context import Context, Objective
+from estimator.core.graph import GLOBAL_STEP
+from estimator.core.model_graph import ModelGraph
+from estimator.errors import ConfigError
+from estimator.run_config import RuntimeSettings
+
+_log = logging.getLogger(__name__)
+
+
+class JaxGraph(ModelGraph):
+    """A training step donates the arrays and puts new ones in the same dicts, so hold on to the dicts only.
+
+    Attributes:
+        trained: The leaves of the model's pytree that get gradients.
+        untrained: Its other arrays: integers, PRNG keys, and Flax NNX variables that are not parameters.
+    """
+
+    def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
+        super().__init__(seed=seed, settings=settings)
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        _configure(self.settings)
+
+    @property
+    def variables(self) -> Any:
+        """The model's pytree. A Step of your own assigns the updated one."""
+        return self.structure.join(self.trained | self.untrained)
+
+    @variables.setter
+    def variables(self, tree: Any) -> None:
+        self.structure, self.trained, self.untrained = Structure.split(tree)
+
+    def add(self, name: str, value: Any, *, trainable: bool = True) -> np.ndarray:
+        raise ConfigError(f"JAX arrays cannot change in place. Return {name!r} from `build`, or put it in its state.")
+
+    def build(self, build: Callable[[Any, Context], Any], features: Any) -> None:
+        self.variables, self.state, self._compiled = {}, {}, {}  # New dicts, so that earlier views keep the old ones.
+        self.layout = layout_of(features)
+        self._fitting = {self.layout}
+        context = self.context(training=False, step=0)
+        self.variables = build(jax.device_put(for_jit(features, copy=True)), context)
+        if not self.trained:
+            raise ConfigError("build must return a pytree with at least one array of floating-point numbers.")
+        self.state = jax.tree.map_with_path(_state_array, context.state)
+        if repeated := [name for name, count in collections.Counter(self.names()).items() if count > 1]:
+            raise ConfigError(f"The name {repeated[0]!r} is taken twice among the variables and the state. Rename one.")
+
+    def names(self, *, trainable_only: bool = False) -> list[str]:
+        if trainable_only:
+            return list(self.trained)
+        state = [trees.path_name(path) for path, _ in jax.tree.leaves_with_path(self.state)]
+        return [*self.trained, *self.untrained, *state, *([] if self.global_step is None else [GLOBAL_STEP])]
+
+    def array(self, name: str) -> np.ndarray:
+        return trees.stored(self._on_device(name))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = self._all()
+        for array in arrays.values():
+            if not trees.is_key(array):
+                array.copy_to_host_async()  # So that the transfers from a GPU overlap.
+        return {name: trees.stored(array) for name, array in arrays.items()}
+
+    def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
+        def choose(path: Any, old: jax.Array) -> jax.Array:
+            name = trees.path_name(path)
+            return trees.restored(arrays[name], old) if name in arrays else old
+
+        for part in (self.trained, self.untrained, self.state):
+            part.update(jax.tree.map_with_path(choose, part))
+
+    def device_of(self, name: str) -> str:
+        return ", ".join(sorted(map(str, self._on_device(name).devices())))
+
+    def ticket(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> np.ndarray:
+        """Returns a call's PRNG key and its step as one small array, so that neither is compiled in."""
+        step = self.steps_done + training if step is None else step
+        key = hashlib.blake2b(b"%d %d %d %d %d" % (self.seed, training, step, rank, piece), digest_size=8).digest()
+        return np.frombuffer(key + step.to_bytes(4, "little"), "<u4")
+
+    def context(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> Context:
+        ticket = self.ticket(training=training, step=step, rank=rank, piece=piece)
+        context = context_for(ticket, self.variables, self.state, training=training)
+        context.step = int(context.step)
+        return context
+
+    def infer(self, method: Callable[..., Any], features: Any, *labels: Any, piece: int = 0) -> Any:
+        if method not in self._compiled:
+            self._compiled[method] = jax.jit(functools.partial(_infer, method, self.structure))
+        batch, ticket = for_jit((features, *labels)), self.ticket(training=False, piece=piece)
+        results = self._compiled[method](self.trained | self.untrained, self.state, batch, ticket)
+        objective, result = jax.tree.map(trees.readable, results)
+        result = dict(result) if isinstance(result, Mapping) else result
+        return Objective(objective[0], weight=objective[1], predictions=result) if objective else result
+
+    def to_host(self, value: Any) -> Any:
+        return jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "__array__") else leaf, value)
+
+    def _on_device(self, name: str) -> jax.Array:
+        return self.trained[name] if name in self.trained else self._all()[name]
+
+    def _all(self) -> Arrays:
+        state = {trees.path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(self.state)}
+        return self.trained | self.untrained | state
+
+
+def context_for(ticket: Any, variables: Any, state: dict[str, Any], *, training: bool) -> Context:
+    """Returns the Context that a ticket stands for, inside jit or outside."""
+    return Context(
+        training=training,
+        step=ticket[2].astype(np.int32),
+        variables=variables,
+        state=jax.tree.map(lambda leaf: leaf, state),  # New containers, which the model may change.
+        make_rng=lambda: jax.random.wrap_key_data(ticket[:2], impl="threefry2x32"),
+    )
+
+
+def _infer(
+    method: Callable[..., Any], structure: Structure, arrays: Arrays, state: Any, batch: Any, ticket: Any
+) -> tuple[Any, Any]:
+    context = context_for(ticket, structure.join(arrays), state, training=False)
+    result, objective = method(context.variables, *batch, context), None
+    if isinstance(result, Objective):
+        objective, result = (result.loss, result.weight), result.predictions
+    return objective, collections.OrderedDict(result) if isinstance(result, Mapping) else result  # jit sorts a dict.
+
+
+def _state_array(path: Any, leaf: Any) -> jax.Array:
+    name = trees.path_name(path)
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+        raise ConfigError(f"context.state holds pytrees of arrays, but {name!r} is a {type(leaf).__name__}.")
+    trees.check_storable(name, array := trees.owned(leaf))
+    return array
+
+
+def _configure(settings: RuntimeSettings) -> None:
+    """Passes on the settings that JAX reads from the environment, once in a process, when it first computes."""
+    if threads := settings.intra_op_parallelism_threads:
+        _request("num_cores", "PJRT_NPROC", threads)
+    if "LOCAL_RANK" in os.environ and not backends_are_initialized():  # Or each worker would claim every GPU.
+        jax.config.update("jax_cuda_visible_devices", os.environ["LOCAL_RANK"])
+    fraction = settings.per_process_gpu_memory_fraction
+    if fraction < 1 and not (backends_are_initialized() and jax.default_backend() == "cpu"):
+        older = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to have both names set.
+        _request("gpu_memory_fraction", older if os.environ.get(older) else "XLA_CLIENT_MEM_FRACTION", fraction)
+
+
+def _request(setting: str, variable: str, value: float) -> None:
+    if not backends_are_initialized():
+        os.environ[variable] = str(value)
+    elif os.environ.get(variable) != str(value):
+        _log.warning(
+            "%s=%s comes too late for JAX, which has already started in this process. "
+            "Create the estimator before any JAX array, or start Python with %s=%s.",
+            *(setting, value, variable, value),
+        )

@@ -1,0 +1,213 @@
+"""One update of a JAX model. The host only hands over a batch; nothing comes back until a monitor reads it."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimator.backends.jax import trees as trees
+from estimator.backends.jax.convert import for_jit
+from estimator.backends.jax.graph import JaxGraph, context_for
+from estimator.backends.jax.optimizer import Updater
+from estimator.backends.jax.outputs import Outputs, Report
+from estimator.backends.jax.trees import Arrays
+from estimator.core.context import Context, as_objective
+from estimator.core.evaluation import example_weights
+from estimator.core.feed import Batch
+from estimator.core.gradients import agree_on_culprit, average_step, chiefs_counters
+from estimator.core.step import StandardInputStep
+from estimator.data import count_rows
+from estimator.distribute import Distribution
+from estimator.errors import ConfigError
+from monitors.nan_loss import CULPRIT, GUARD
+
+
+class Carried(NamedTuple):
+    """What the forward pass may change."""
+
+    untrained: Arrays
+    state: dict[str, Any]
+
+
+class Sums(NamedTuple):
+    """A loss and its gradients, each times `weight`, so that those of batches or of workers simply add up."""
+
+    weight: Any
+    loss: Any
+    gradients: Arrays
+
+
+class JaxStep(StandardInputStep):
+    """Minimises `loss_fn(context, batch)`.
+
+    One batch in one process takes a single jitted call. Otherwise there is a call for each batch's gradients, then the
+    workers' exchange on the host, then a call for the update.
+    """
+
+    graph: JaxGraph
+
+    def __init__(
+        self,
+        dataset_fn: Callable[[], Any],
+        loss_fn: Callable[[Context, Batch], Any],
+        optimizer: Any,
+        distribution: Distribution | None = None,
+        *,
+        gradient_clip_norm: float | None = None,
+        accumulate_steps: int = 1,
+        weight_column_name: str | None = None,
+    ) -> None:
+        super().__init__(dataset_fn, distribution)
+        self._loss_fn, self._weight_column_name = loss_fn, weight_column_name
+        self._clip_norm, self._accumulate_steps = gradient_clip_norm, accumulate_steps
+        self._is_split = accumulate_steps > 1 or self.distribution.num_replicas > 1
+        self._structure, self._names = self.graph.structure, list(self.graph.trained)
+        self._updater = Updater(optimizer, self._structure, self.graph.trained)
+        self._jit_whole = jax.jit(self._whole, static_argnums=0, donate_argnums=(1, 2, 3))
+        self._jit_add = jax.jit(self._add, donate_argnums=0)
+        self._jit_finish = jax.jit(self._finish, static_argnums=0, donate_argnums=(1, 2))
+
+    def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
+        graph, updater, guarded = self.graph, self._updater, GUARD in requests
+        batches = [self._prepare(batch) for batch in self._next_batches(self._accumulate_steps)]
+        ticket = functools.partial(graph.ticket, training=True, rank=self.distribution.rank)
+        carried = Carried(graph.untrained, graph.state)
+        diverged = False
+        if self._is_split:
+            sums: Any = None
+            changed = carried
+            for piece, batch in enumerate(batches):
+                sums, changed, logged = self._jit_add(sums, graph.trained, changed, batch, ticket(piece=piece))
+            if self.distribution.num_replicas > 1:
+                sums, changed = self._average(sums, carried, changed)
+                diverged = not math.isfinite(sums.loss)
+            result = self._jit_finish(guarded, graph.trained, updater.slots, carried, changed, sums, logged)
+        else:
+            result = self._jit_whole(guarded, graph.trained, updater.slots, carried, batches[0], ticket())
+        trained, updater.slots, carried, report = result
+        graph.trained.update(trained)
+        graph.untrained.update(carried.untrained)
+        graph.state.update(carried.state)
+        outputs = Outputs(report, graph, batches, guarded)
+        return {**outputs, CULPRIT: agree_on_culprit(self.distribution, outputs[CULPRIT])} if diverged else outputs
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._updater.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._updater.load_state_dict(state, self.graph.steps_done)
+
+    # On the host.
+
+    def _prepare(self, batch: Batch) -> Batch:
+        # JAX reads a batch after the call has returned, by when a foreign input may be refilling the same memory.
+        batch = for_jit(tuple(batch), copy=not (self._cursor and self._cursor.identity))
+        if self._weight_column_name:
+            example_weights(batch[0], self._weight_column_name)  # Inside jit, their values cannot be checked.
+        return batch
+
+    def _average(self, sums: Sums, carried: Carried, changed: Carried) -> tuple[Sums, Carried]:
+        """Returns what one worker would have made of all the workers' rows."""
+        weight = float(sums.weight)
+        loss, gradients = jax.tree.map(lambda value: np.asarray(value) / (weight or 1), (sums.loss, sums.gradients))
+        before, after = _on_host(carried, floats=True), _on_host(changed, floats=True)
+        loss, gradients, state = average_step(self.distribution, loss, weight, gradients, before, after)
+        if self._accumulate_steps > 1:
+            state |= chiefs_counters(self.distribution, _on_host(changed, floats=False))
+
+        def agreed(path: Any, leaf: jax.Array) -> Any:
+            value = state.get(jax.tree_util.keystr(path), leaf)
+            return trees.restored(value, leaf) if trees.is_key(leaf) and value is not leaf else value
+
+        return Sums(1.0, loss, gradients), jax.tree.map_with_path(agreed, changed)
+
+    # Inside jit.
+
+    def _whole(self, guarded: bool, trained: Arrays, slots: Any, carried: Carried, batch: Batch, ticket: Any) -> Any:
+        def loss_at(tree: Any) -> Any:  # For a line search.
+            return self._loss(self._updater.named(tree, trained), carried, batch, ticket)[0]
+
+        differentiated = jax.value_and_grad(self._loss, has_aux=True)
+        (loss, (_, changed, logged)), gradients = differentiated(trained, carried, batch, ticket)
+        return self._update(guarded, trained, slots, carried, changed, loss, gradients, logged, loss_at)
+
+    def _add(self, sums: Sums | None, trained: Arrays, carried: Carried, batch: Batch, ticket: Any) -> Any:
+        differentiated = jax.value_and_grad(self._loss, has_aux=True)
+        (loss, (weight, changed, logged)), gradients = differentiated(trained, carried, batch, ticket)
+        ours = Sums(weight, *jax.tree.map(lambda value: _widened(value) * weight, (loss, gradients)))
+        return ours if sums is None else jax.tree.map(jnp.add, sums, ours), changed, logged
+
+    def _finish(
+        self, guarded: bool, trained: Arrays, slots: Any, carried: Carried, changed: Carried, sums: Sums, logged: Any
+    ) -> Any:
+        weight = sums.weight + (sums.weight == 0)
+        gradients = {name: (sums.gradients[name] / weight).astype(array.dtype) for name, array in trained.items()}
+        return self._update(guarded, trained, slots, carried, changed, sums.loss / weight, gradients, logged, _no_loss)
+
+    def _loss(self, trained: Arrays, carried: Carried, batch: Batch, ticket: Any) -> tuple[Any, Any]:
+        # All workers hold the same streams, and would draw the same dropout masks from them.
+        rank = self.distribution.rank
+        streams = {name: carried.untrained[name] for name in self._structure.streams if rank}
+        own = carried.untrained | {name: jax.random.fold_in(key, ~np.uint32(rank)) for name, key in streams.items()}
+        variables = self._structure.join(trained | own)
+        context = context_for(ticket, variables, carried.state, training=True)
+        objective = as_objective(self._loss_fn(context, batch))
+        if shape := jnp.shape(objective.loss):
+            raise ConfigError(f"An objective's loss is one number, the batch's mean, but this one has shape {shape}.")
+        untrained = self._structure.changes(variables, own) | streams
+        changed = Carried(
+            trees.conform(untrained, carried.untrained, "The variables"),
+            trees.conform(context.state, carried.state, "context.state"),
+        )
+        for name, value in context.logged.items():
+            if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
+                raise ConfigError(f"context.log takes numbers or arrays, but {name!r} is a {type(value).__name__}.")
+        weight = count_rows(batch[0]) if objective.weight is None else objective.weight
+        return _widened(objective.loss), (_widened(weight), changed, context.logged)
+
+    def _update(
+        self,
+        guarded: bool,
+        trained: Arrays,
+        slots: Any,
+        carried: Carried,
+        changed: Carried,
+        loss: Any,
+        gradients: Arrays,
+        logged: dict[str, Any],
+        loss_at: Callable[[Any], Any],
+    ) -> tuple[Arrays, Any, Carried, Report]:
+        squares = [jnp.vdot(*[_widened(gradients[name])] * 2) for name in self._names]
+        if self._clip_norm:
+            factor = jnp.minimum(1, self._clip_norm / jnp.sqrt(sum(squares)))
+            gradients = {name: (gradient * factor).astype(gradient.dtype) for name, gradient in gradients.items()}
+        new_trained, new_slots = self._updater.apply(trained, slots, gradients, value=loss, value_fn=loss_at)
+        if (rate := self._updater.rate(slots, new_slots)) is not None:
+            logged = {"learning_rate": rate} | logged
+        new, checks = (new_trained, new_slots, changed), jnp.stack([loss, *squares])
+        if guarded:
+            finite = jnp.isfinite(checks).all()
+            new = jax.tree.map(functools.partial(jnp.where, finite), new, (trained, slots, carried))
+        return *new, Report(checks, logged)
+
+
+def _widened(value: Any) -> jax.Array:
+    """Sums in half precision would lose the smaller terms."""
+    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+
+
+def _on_host(tree: Any, *, floats: bool) -> dict[str, np.ndarray]:
+    """Returns either the floating-point leaves or all the others."""
+    return {
+        jax.tree_util.keystr(path): trees.stored(leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if jnp.issubdtype(leaf.dtype, jnp.floating) == floats
+    }
+
+
+def _no_loss(tree: Any) -> Any:
+    raise ConfigError("An optimizer with a line search needs each step to be one batch: no accumulation, one worker.")

@@ -1,0 +1,1 @@
+"""The back end of a plain Estimator: NumPy arrays, with gradients from autograd."""

@@ -1,0 +1,107 @@
+"""TorchEstimator, and the parts that a Step of your own can use."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from estimator.core.step import Step
+from estimator.distribute import Distribution
+from estimator.errors import ConfigError, needs_extra
+from estimator.estimator import Estimator
+from estimator.run_config import RunConfig
+from estimator.storage import PathArg
+
+with needs_extra("torch"):
+    import torch
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
+
+    from estimator.backends.torch.convert import Outputs
+    from estimator.backends.torch.graph import TorchGraph
+    from estimator.backends.torch.optimizer import FullUpdater, Updater
+    from estimator.backends.torch.step import TorchStep
+
+__all__ = ["Outputs", "TorchEstimator", "Updater"]
+
+_PRECISIONS = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class TorchEstimator(Estimator):
+    """An Estimator whose `build` returns an `nn.Module`. The other methods get it as `variables`, and tensors.
+
+    Args:
+        optimizer: A torch optimizer, or a function from the module's parameters to one. Adam by default.
+        scheduler: A torch scheduler, or a function from the optimizer to one. It moves on with every step.
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
+        autocast: The type for mixed precision. "float16" comes with loss scaling.
+        compile: Whether training goes through `torch.compile`, or the name of a back end for it.
+        **options: Those of Estimator.
+    """
+
+    _graph_type = TorchGraph
+    graph: TorchGraph
+
+    def __init__(
+        self,
+        model_dir: PathArg | None = None,
+        config: RunConfig | None = None,
+        params: Mapping[str, Any] | None = None,
+        *,
+        optimizer: Optimizer | functools.partial[Optimizer] | Callable[..., Optimizer] | None = None,
+        scheduler: LRScheduler | functools.partial[LRScheduler] | Callable[..., LRScheduler] | None = None,
+        device: str | torch.device | None = None,
+        autocast: Literal["bfloat16", "float16"] | None = None,
+        compile: bool | str = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(model_dir, config, params, **options)
+        if autocast not in _PRECISIONS:
+            raise ConfigError(f"autocast must be 'bfloat16', 'float16' or None, not {autocast!r}.")
+        if type(self).gradients is not Estimator.gradients:
+            raise ConfigError(f"{type(self).__name__} defines `gradients`, but torch derives them. Remove it.")
+        self.optimizer, self.scheduler, self.autocast, self.compile = optimizer, scheduler, autocast, compile
+        self.graph.device, self.graph.precision = _choose_device(device), _PRECISIONS[autocast]
+
+    def make_optimizer(self, module: torch.nn.Module) -> Optimizer | Callable[..., Optimizer]:
+        """Returns the `optimizer` argument. Override it to give parts of the module settings of their own."""
+        return self.optimizer or torch.optim.Adam
+
+    def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
+        module, objective = self.graph.variables, self.objective
+        updater = FullUpdater(
+            module,
+            self.make_optimizer(module),
+            self.scheduler,
+            gradient_clip_norm=self.gradient_clip_norm,
+            loss_scaling=self.autocast == "float16",
+        )
+        if self.compile:
+            objective = torch.compile(objective, backend="inductor" if self.compile is True else self.compile)
+        step_type = TorchStep
+        if distribution.num_replicas > 1:
+            from estimator.backends.torch.parallel import ParallelTorchStep
+
+            step_type = ParallelTorchStep
+        return step_type(
+            dataset_fn,
+            objective,
+            updater,
+            distribution,
+            accumulate_steps=self.accumulate_steps,
+            trained_on=self._weights.trained_on,
+        )
+
+
+def _choose_device(given: str | torch.device | None) -> torch.device:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    known = ["cpu", *["cuda"] * bool(count), *(f"cuda:{index}" for index in range(count))]
+    name = ("cuda" if count else "cpu") if given is None else str(given)
+    if name == "cuda" and "LOCAL_RANK" in os.environ:  # torch's launcher numbers the workers of a machine.
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
+    if name not in known:
+        raise ConfigError(f"There is no device {name!r} to train on. This process has: {', '.join(known)}.")
+    if name == "cpu":
+        return torch.device(name)
+    torch.cuda.init()  # Its generators exist only from here on.
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)

@@ -1,0 +1,122 @@
+"""The Step of a TorchEstimator on several workers. DistributedDataParallel averages the gradients during backward.
+
+DDP gives every worker the same say, whatever its rows weigh. So the workers add up their weights between forward and
+backward, and each scales its loss by its true share. That one small exchange also carries the loss and the state.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from estimator.backends.torch.step import TorchStep
+from estimator.core.feed import Batch
+from estimator.data import count_rows
+from estimator.distribute.data_parallel import DataParallel
+
+_PURPOSE = "finish the step"
+
+
+class ParallelTorchStep(TorchStep):
+    distribution: DataParallel
+
+    _reducer: DistributedDataParallel
+    _reduced: list[bool] | None = None
+
+    def _mean_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
+        distribution, updater = self.distribution, self.updater
+        reducer = self._current_reducer()
+        before = {name: tensor.clone() for name, tensor in self._state().items()}
+        rows = [count_rows(features) for features, _ in batches]
+        losses, weights = [], []
+        for piece, batch in enumerate(batches):
+            objective, context = self._forward(batch, piece)
+            weight = 0 if distribution.idle else rows[piece] if objective.weight is None else objective.weight
+            losses.append(objective.loss.to(torch.promote_types(objective.loss.dtype, torch.float32)))
+            weights.append(torch.as_tensor(weight).detach().to(losses[-1], non_blocking=True))
+            if piece < len(batches) - 1:  # The rows stand in for the true denominator, which is not yet known.
+                updater.backward(losses[-1] * (weights[-1] / sum(rows)))
+
+        with torch.no_grad():
+            total, loss, changes = self._exchange(torch.stack(weights), torch.stack(losses), before)
+            scale = distribution.num_replicas / total
+            for gradient in updater.gradients().values():
+                gradient.mul_(scale * sum(rows))
+        with distribution.group.waiting(_PURPOSE):
+            try:
+                updater.backward(reducer(losses[-1] * (weights[-1] * scale)))
+            except BaseException:  # The traceback keeps DDP alive, and it would take a later fit for this backward.
+                reducer._remove_autograd_hooks()
+                raise
+        for (name, tensor), change in zip(self._state().items(), changes, strict=True):  # Backward needed the old.
+            tensor.copy_(before[name] + change.view_as(tensor))
+        if self._accumulate_steps > 1:
+            self._take_chiefs_counters()
+        distribution.has_averaged = True
+        return loss, context.logged
+
+    def _exchange(
+        self, weights: torch.Tensor, losses: torch.Tensor, before: dict[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+        """Returns all the workers' weight, their mean loss, and the mean change of each tensor of the state."""
+        weight = weights.sum(0, keepdim=True)
+        parts = [weight, torch.where(weights == 0, 0, losses * weights).sum(0, keepdim=True)]
+        for name, tensor in self._state().items():
+            unchanged = (tensor == before[name]) | (weight[0] == 0)  # A mask may hold infinities.
+            parts.append(torch.where(unchanged, 0, tensor - before[name]).flatten() * weight)
+        sums = torch.cat(parts)
+        self.distribution.group.sum(sums, _PURPOSE)
+        total = sums[0] + (sums[0] == 0)
+        _, loss, *changes = (sums / total).split([len(part) for part in parts])
+        return total, loss[0], changes
+
+    def _take_chiefs_counters(self) -> None:
+        """In accumulation, a worker that runs out of rows counts fewer batches."""
+        if counters := list(self._state(floats=False).values()):
+            values = torch.cat([counter.flatten().long() for counter in counters]) * self.distribution.is_chief
+            self.distribution.group.sum(values, _PURPOSE)
+            for counter, value in zip(counters, values.split([each.numel() for each in counters]), strict=True):
+                counter.copy_(value.view_as(counter))
+
+    def _state(self, *, floats: bool = True) -> dict[str, torch.Tensor]:
+        """Returns either the floating-point state that checkpoints hold, or the rest of it."""
+        saved = set(self.graph.names())
+        tensors = dict(self._module.named_buffers()) | self.graph.state
+        return {name: t.detach() for name, t in tensors.items() if name in saved and t.is_floating_point() == floats}
+
+    def _current_reducer(self) -> DistributedDataParallel:
+        """DDP watches the parameters that were trainable when it was made, so unfreezing a layer needs a new one."""
+        trainable = [parameter.requires_grad for parameter in self._module.parameters()]
+        if trainable != self._reduced:
+            self._reduced = trainable
+            self._reducer = DistributedDataParallel(
+                _LossOf(self._module),
+                process_group=self.distribution.group.workers,
+                init_sync=False,
+                gradient_as_bucket_view=True,
+                # This also stops DDP from regrouping its buckets after one step, which would change the order of
+                # the additions in a resumed run.
+                find_unused_parameters=True,
+            )
+            self._reducer.broadcast_buffers = False  # As an argument, its name depends on torch's version.
+        return self._reducer
+
+
+class _LossOf(nn.Module):
+    """Shows DDP a module's parameters and the loss that they led to. The model itself gets the bare module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        # Unless one parameter is unused, DDP prints advice that the user cannot follow. On a GPU it would cost a wait.
+        if (first := next(module.parameters())).is_cpu and first.is_floating_point():
+            self.unused = nn.Parameter(first.new_zeros(1))
+        # DDP divides a sparse gradient in place, though in `a + embedding(ids)` its memory is also a's gradient.
+        for layer in module.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
+                weakref.finalize(self, layer.weight.register_hook(torch.clone).remove)
+
+    def forward(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss

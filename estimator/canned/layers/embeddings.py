@@ -1,0 +1,90 @@
+"""Variables with a row for each id. Reading them, and their gradients, cost by the batch and not by the table."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from estimator.feature_column.columns import CategoricalColumn
+from estimator.feature_column.values import Ragged, Values
+from estimator.optimizers.updater import SparseRows, coalesced
+
+_DRAWN_AT_ONCE = 1 << 20  # Numbers. Changing it changes what a seed gives.
+
+
+class Initial(NamedTuple):
+    """A table that has yet to be made: zeros, or with `rng`, normal numbers within two deviations."""
+
+    shape: tuple[int, int]
+    rng: np.random.Generator | None = None
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Draws the rows in order, a few at a time so that no process need have all. Zeros are left out."""
+        (rows, width), most = self.shape, max(1, _DRAWN_AT_ONCE // self.shape[1])
+        if self.rng is not None:
+            for start in range(0, rows, most):
+                yield _truncated_normal(self.rng, (min(most, rows - start), width), 1 / math.sqrt(rows))
+
+    def whole(self) -> np.ndarray:
+        table, start = np.zeros(self.shape, np.float32), 0
+        for block in self.blocks():
+            table[start : (start := start + len(block))] = block
+        return table
+
+
+def is_table(name: str) -> bool:
+    return name.startswith(("linear/", "dnn/input_from_feature_columns/")) and name.endswith("/weights")
+
+
+def known_ids(column: CategoricalColumn, values: Values) -> Ragged:
+    ids = column.ids(values)
+    return ids.where(ids.values >= 0)
+
+
+def combine(variables: Any, name: str, ids: Ragged, examples: int, combiner: str = "sum") -> Any:
+    """Returns each example's rows of the table, joined into one. An example with no id gets zeros."""
+    found = _scaled(variables[name][ids.values], ids, combiner)
+    return (_sum_by_row if isinstance(found, np.ndarray) else _traceable_sum())(found, ids.rows, examples)
+
+
+def gradient(delta: np.ndarray, ids: Ragged, combiner: str = "sum") -> SparseRows:
+    """Turns the gradient of what `combine` returned into the table's."""
+    # Coalesced here, since the norm and the update would otherwise each do it.
+    return coalesced(SparseRows(ids.values, _scaled(delta[ids.rows], ids, combiner)))
+
+
+def _truncated_normal(rng: np.random.Generator, shape: tuple[int, int], deviation: float) -> np.ndarray:
+    values = rng.standard_normal(math.prod(shape), np.float32)
+    outside = np.flatnonzero((values < -2) | (values > 2))
+    while len(outside):
+        values[outside] = rng.standard_normal(len(outside), np.float32)
+        outside = outside[np.abs(values[outside]) > 2]
+    values *= deviation
+    return values.reshape(shape)
+
+
+def _scaled(found: Any, ids: Ragged, combiner: str) -> Any:
+    if combiner == "sum":
+        return found
+    counts = np.bincount(ids.rows).astype(np.float32)[ids.rows, None]
+    return found / (counts if combiner == "mean" else np.sqrt(counts))
+
+
+def _sum_by_row(found: np.ndarray, rows: np.ndarray, examples: int) -> np.ndarray:
+    rows, sums = coalesced(SparseRows(rows, found))
+    if len(rows) == examples:
+        return sums
+    total = np.zeros((examples, found.shape[1]), found.dtype)
+    total[rows] = sums
+    return total
+
+
+@functools.cache
+def _traceable_sum() -> Callable[..., Any]:
+    from autograd.extend import defvjp, primitive
+
+    traceable = primitive(_sum_by_row)
+    defvjp(traceable, lambda total, found, rows, examples: lambda delta: delta[rows])
+    return traceable

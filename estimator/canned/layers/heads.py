@@ -1,0 +1,124 @@
+"""Heads: what logits mean. Each gives the predictions, the loss, that loss's gradient and the metrics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from estimator.canned.layers import log_softmax, numpy_for, sigmoid, softplus
+from estimator.metrics import AUC, Accuracy, Mean, Metric, Precision, Recall
+
+# Smaller probabilities change no gradient, but lead to denormal numbers, on which arithmetic is many times slower.
+_LEAST_LOG_PROBABILITY = -40.0
+
+
+class Head(ABC):
+    """Logits have shape [examples, `units`]. Labels are class ids, or float32 in the shape of `scores`."""
+
+    def __init__(self, units: int) -> None:
+        self.units = units
+
+    @abstractmethod
+    def predictions(self, logits: Any) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def loss(self, predictions: Mapping[str, Any], labels: np.ndarray) -> Any:
+        """Returns one loss per example."""
+
+    @abstractmethod
+    def differentiate(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Returns each example's loss, and overwrites its logits with the gradient of that loss."""
+
+    def metrics(self) -> dict[str, Metric]:
+        return {}
+
+
+class BinaryHead(Head):
+    """Sigmoid cross-entropy on a single logit, that of class 1."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+
+    def predictions(self, logits: Any) -> dict[str, Any]:
+        logistic = sigmoid(logits)
+        return {
+            "logits": logits,
+            "logistic": logistic,
+            "probabilities": numpy_for(logits).concatenate([sigmoid(-logits), logistic], axis=1),
+            "classes": (logits[:, 0] > 0).astype(np.int64),
+        }
+
+    def loss(self, predictions: Mapping[str, Any], labels: np.ndarray) -> Any:
+        return softplus(predictions["logits"][:, 0] * _signs(labels))
+
+    def differentiate(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        signs = _signs(labels)
+        errors = logits[:, 0] * signs
+        logits[:, 0] = sigmoid(np.maximum(errors, _LEAST_LOG_PROBABILITY)) * signs
+        return softplus(errors)
+
+    def metrics(self) -> dict[str, Metric]:
+        label_mean = Mean(lambda predictions, labels: labels)
+        return {
+            "accuracy": Accuracy(),
+            "auc": AUC("logits"),  # Confident probabilities round to the same float32, and would count as ties.
+            "auc_precision_recall": AUC("logits", curve="PR"),
+            "accuracy/baseline_label_mean": label_mean,
+            "accuracy/threshold_0.500000_mean": Accuracy(),
+            "labels/actual_label_mean": label_mean,
+            "labels/prediction_mean": Mean(lambda logistic, labels: logistic, key="logistic"),
+            "precision/positive_threshold_0.500000_mean": Precision(),
+            "recall/positive_threshold_0.500000_mean": Recall(),
+        }
+
+
+class MultiClassHead(Head):
+    """Softmax cross-entropy, with one logit for each class."""
+
+    def predictions(self, logits: Any) -> dict[str, Any]:
+        xp = numpy_for(logits)
+        return {"logits": logits, "probabilities": xp.exp(log_softmax(logits)), "classes": xp.argmax(logits, axis=1)}
+
+    def loss(self, predictions: Mapping[str, Any], labels: np.ndarray) -> Any:
+        return -log_softmax(predictions["logits"])[np.arange(len(labels)), labels]
+
+    def differentiate(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        right = np.arange(len(labels)), labels
+        logits -= logits.max(axis=1, keepdims=True)
+        right_logits = logits[right]
+        np.exp(np.maximum(logits, _LEAST_LOG_PROBABILITY, out=logits), out=logits)
+        totals = logits.sum(axis=1)
+        logits /= totals[:, None]
+        logits[right] -= 1
+        return np.log(totals) - right_logits
+
+    def metrics(self) -> dict[str, Metric]:
+        return {"accuracy": Accuracy()}
+
+
+class RegressionHead(Head):
+    """Squared error, not halved, and averaged over the outputs. A score is `offset + scale * logit`."""
+
+    def __init__(self, units: int, offset: Any = 0, scale: Any = 1) -> None:
+        super().__init__(units)
+        self.offset, self.scale = np.asarray(offset, np.float32), np.asarray(scale, np.float32)
+
+    def predictions(self, logits: Any) -> dict[str, Any]:
+        scores = logits * self.scale + self.offset
+        return {"scores": scores[:, 0] if self.units == 1 else scores}
+
+    def loss(self, predictions: Mapping[str, Any], labels: np.ndarray) -> Any:
+        return ((predictions["scores"] - labels) ** 2).reshape(-1, self.units).mean(axis=1)
+
+    def differentiate(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        logits *= self.scale
+        logits -= labels.reshape(logits.shape) - self.offset
+        losses = np.square(logits).mean(axis=1)
+        logits *= self.scale * (2 / self.units)
+        return losses
+
+
+def _signs(labels: np.ndarray) -> np.ndarray:
+    """Returns the factor that turns the logit of class 1 into that of the wrong class."""
+    return (1 - 2 * labels).astype(np.float32)

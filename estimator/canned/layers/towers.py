@@ -1,0 +1,167 @@
+"""The two ways from columns to logits: a weighted sum, and an input layer under a network. A model adds its parts."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from estimator.canned.layers import embeddings, numpy_for
+from estimator.canned.layers.network import Network, Variables
+from estimator.canned.preprocessing.numeric import NumericBlock, Scaling
+from estimator.core.context import Context
+from estimator.feature_column.columns import Column, DenseColumn, EmbeddingColumn, NumericColumn, categorical_of
+from estimator.feature_column.values import Values
+from estimator.optimizers.updater import SparseRows
+
+Labels = Sequence[Hashable] | None
+Axes = dict[str, tuple[Labels, ...]]
+Features = Mapping[str, Any]
+Plan = dict[str, np.ndarray | embeddings.Initial]
+
+INPUT_LAYER, LINEAR_INPUT = "input_layer", "linear_input"
+LINEAR_BIAS = "linear/bias_weight"
+
+
+class Part(ABC):
+    """Its methods get what `encode` returned: a matrix, and each table's ids under the table's name."""
+
+    @abstractmethod
+    def encode(self, values: Values) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def build(self, units: int, rng: np.random.Generator) -> Plan: ...
+
+    @abstractmethod
+    def logits(self, variables: Variables, features: Features, context: Context) -> Any:
+        """The formula, which autograd can follow."""
+
+    def forward(self, variables: Variables, features: Features, context: Context) -> np.ndarray:
+        """Returns the logits in memory that the caller may overwrite, and keeps what `backward` needs."""
+        return self.logits(variables, features, context)
+
+    @abstractmethod
+    def backward(self, variables: Variables, features: Features, delta: np.ndarray) -> dict[str, Any]:
+        """Turns the gradient of the last `forward`'s logits into the variables'."""
+
+    @abstractmethod
+    def axes(self, outputs: Labels) -> Axes:
+        """Returns what the places along each variable's axes stand for, given what the logits do."""
+
+
+class Wide(Part):
+    """A weight for each number and for each id."""
+
+    def __init__(self, columns: Sequence[Column], scaling: Scaling) -> None:
+        numeric = [column for column in columns if isinstance(column, NumericColumn)]
+        self._numbers = NumericBlock(numeric, scaling)
+        self._spans = {f"linear/{name}/weight": span for name, span in _spans(numeric).items()}
+        self._tables = {f"linear/{column.name}/weights": ids for column in columns if (ids := categorical_of(column))}
+
+    def encode(self, values: Values) -> dict[str, Any]:
+        ids = {name: embeddings.known_ids(column, values) for name, column in self._tables.items()}
+        return {LINEAR_INPUT: self._numbers(values), **ids}
+
+    def build(self, units: int, rng: np.random.Generator) -> Plan:
+        weights: Plan = {name: np.zeros((at.stop - at.start, units), np.float32) for name, at in self._spans.items()}
+        weights |= {name: embeddings.Initial((column.size, units)) for name, column in self._tables.items()}
+        return weights | {LINEAR_BIAS: np.zeros(units, np.float32)}
+
+    def logits(self, variables: Variables, features: Features, context: Context) -> Any:
+        x, total = features[LINEAR_INPUT], variables[LINEAR_BIAS]
+        if self._spans:
+            total = total + x @ numpy_for(total).concatenate([variables[name] for name in self._spans])
+        return sum((embeddings.combine(variables, name, features[name], len(x)) for name in self._tables), total)
+
+    def backward(self, variables: Variables, features: Features, delta: np.ndarray) -> dict[str, Any]:
+        dense = features[LINEAR_INPUT].T @ delta
+        gradients: dict[str, np.ndarray | SparseRows] = {name: dense[span] for name, span in self._spans.items()}
+        gradients |= {name: embeddings.gradient(delta, features[name]) for name in self._tables}
+        return gradients | {LINEAR_BIAS: delta.sum(axis=0)}
+
+    def axes(self, outputs: Labels) -> Axes:
+        rows = dict.fromkeys(self._spans) | {name: column.labels() for name, column in self._tables.items()}
+        return {name: (labels, outputs) for name, labels in rows.items()} | {LINEAR_BIAS: (outputs,)}
+
+
+class Deep(Part):
+    """Columns side by side under a network. `encode` leaves out the embeddings, since they are variables."""
+
+    def __init__(self, columns: Sequence[DenseColumn], scaling: Scaling, network: Network) -> None:
+        self._network, spans = network, _spans(columns)
+        self._layout = [(column, spans[column.name]) for column in columns]  # Their places in the input.
+        self._embeddings = {
+            f"dnn/input_from_feature_columns/{column.name}/weights": (column, span)
+            for column, span in self._layout
+            if isinstance(column, EmbeddingColumn)
+        }
+        fixed = [column for column in columns if not isinstance(column, EmbeddingColumn)]
+        numeric = [column for column in fixed if isinstance(column, NumericColumn)]
+        places, self._width = _spans(fixed), sum(column.width for column in fixed)
+        self._numbers = NumericBlock(numeric, scaling)
+        self._number_places = np.array([i for c in numeric for i in range(self._width)[places[c.name]]], np.intp)
+        self._counted = [(ids, places[column.name].start) for column in fixed if (ids := categorical_of(column))]
+
+    def encode(self, values: Values) -> dict[str, Any]:
+        matrix = self._numbers(values)
+        if self._counted:
+            numbers, matrix = matrix, np.zeros((values.size, self._width), np.float32)
+            matrix[:, self._number_places] = numbers
+            for column, start in self._counted:
+                rows, ids = embeddings.known_ids(column, values)
+                np.add.at(matrix.ravel(), rows * self._width + (ids + start), np.float32(1))
+        encoded: dict[str, Any] = {INPUT_LAYER: matrix}
+        for name, (embedding, _) in self._embeddings.items():
+            encoded[name] = embeddings.known_ids(embedding.categorical_column, values)
+        return encoded
+
+    def build(self, units: int, rng: np.random.Generator) -> Plan:
+        variables: Plan = {**self._network.build(self._layout[-1][1].stop, units, rng)}
+        for name, (column, _) in self._embeddings.items():
+            variables[name] = embeddings.Initial((column.categorical_column.size, column.dimension), rng)
+        return variables
+
+    def logits(self, variables: Variables, features: Features, context: Context) -> Any:
+        return self._network.logits(variables, self._inputs(variables, features), context)
+
+    def forward(self, variables: Variables, features: Features, context: Context) -> np.ndarray:
+        self._last_inputs = self._inputs(variables, features)
+        return self._network.forward(variables, self._last_inputs, context)
+
+    def backward(self, variables: Variables, features: Features, delta: np.ndarray) -> dict[str, Any]:
+        gradients: dict[str, Any]
+        gradients, first_delta = self._network.backward(variables, self._last_inputs, delta)
+        for name, (column, span) in self._embeddings.items():
+            of_inputs = first_delta @ variables[self._network.layers[0][0]][span].T
+            gradients[name] = embeddings.gradient(of_inputs, features[name], column.combiner)
+        return gradients
+
+    def axes(self, outputs: Labels) -> Axes:
+        inputs: list[Hashable] = []
+        for column, _ in self._layout:
+            ids = None if isinstance(column, EmbeddingColumn) else categorical_of(column)
+            inputs += [(column.name, label) for label in (ids and ids.labels()) or range(column.width)]
+        axes: Axes = {
+            name: (column.categorical_column.labels(), None) for name, (column, _) in self._embeddings.items()
+        }
+        units = itertools.pairwise([inputs, *[None] * (len(self._network.layers) - 1), outputs])
+        for (weights, biases), (below, above) in zip(self._network.layers, units, strict=True):
+            axes |= {weights: (below, above), biases: (above,)}
+        return axes
+
+    def _inputs(self, variables: Variables, features: Features) -> Any:
+        fixed = features[INPUT_LAYER]
+        if not self._embeddings:
+            return fixed
+        pieces, filled = [], 0
+        for name, (column, span) in self._embeddings.items():
+            before, fixed = fixed[:, : span.start - filled], fixed[:, span.start - filled :]
+            pieces += [before, embeddings.combine(variables, name, features[name], len(fixed), column.combiner)]
+            filled = span.stop
+        return numpy_for(pieces[-1]).concatenate([*pieces, fixed], axis=1)
+
+
+def _spans(columns: Sequence[DenseColumn]) -> dict[str, slice]:
+    stops = itertools.accumulate(column.width for column in columns)
+    return {column.name: slice(stop - column.width, stop) for column, stop in zip(columns, stops, strict=True)}

@@ -1,0 +1,179 @@
+"""A `fit` with `ps` tasks: the workers train a graph whose tables lie on the servers, and the servers answer.
+
+A server learns all that it needs from the chief, so it needs neither the input nor the model_dir. Tables pass through
+the chief a block at a time when a run starts, resumes or saves, and so its checkpoints are ordinary ones.
+"""
+
+import dataclasses
+import logging
+import signal
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from estimator.canned.layers import embeddings
+from estimator.checkpoints import directory, format, mapped, tree
+from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, Manifest, Part
+from estimator.core.context import Context
+from estimator.core.model_graph import ModelGraph
+from estimator.distribute import sharded_tables, signals
+from estimator.distribute.base import require_torch
+from estimator.distribute.rpc import Servers
+from estimator.distribute.sharded_tables import ShardedTable, ShardedUpdater, Shards
+from estimator.errors import ConfigError, Interrupted, NotFittedError
+from estimator.training.outcome import Outcome
+
+if TYPE_CHECKING:
+    from estimator.canned.model import CannedModel
+    from estimator.distribute.group import Group
+
+_log = logging.getLogger(__name__)
+
+
+def fit(model: "CannedModel", train: Callable[[], None]) -> None:
+    """Does this task's part: `train` on a worker, and serving on a ps. All end with the same `outcome`."""
+    require_torch()
+    from estimator.distribute.group import Group
+
+    group = Group.of(model.config)
+    with group.together():
+        if model.config.task_type == "ps":
+            _Keeper(group, model).serve()
+        else:
+            _work(group, model, train)
+
+
+def for_batch(variables: Any, features: Any) -> Any:
+    """Returns the variables with, in place of each table that servers hold, the rows that this batch reads."""
+    if not isinstance(variables, _ServedVariables):
+        return variables
+    ids = {name: features[name].values for name in variables.sharded}
+    return variables | sharded_tables.look_up(variables.servers, variables.sharded, ids)
+
+
+class _ServedVariables(dict[str, Any]):
+    def __init__(self, variables: Mapping[str, Any], servers: Servers) -> None:
+        super().__init__(variables)
+        self.servers = servers
+        self.sharded = {name: table for name, table in variables.items() if isinstance(table, ShardedTable)}
+
+
+class _ServedGraph(ModelGraph):
+    """Takes the place of a model's graph for one `fit`."""
+
+    def __init__(self, model: "CannedModel", servers: Servers) -> None:
+        super().__init__(seed=model.graph.seed, settings=model.graph.settings)
+        self._model, self._servers, self._plain = model, servers, model.graph
+        self.global_step = model.graph.global_step
+
+    def holds(self, name: str) -> bool:
+        return not embeddings.is_table(name)
+
+    def build(self, build: Callable[[Any, Context], Any], features: Any) -> None:
+        planned = self._model._plan(self.context(training=False, step=0))
+        initial = {name: table for name, table in planned.items() if isinstance(table, embeddings.Initial)}
+        if not initial:
+            raise ConfigError(
+                f"The cluster has ps tasks, but this {type(self._model).__name__} has no table for them to hold: "
+                "it has no embedding, and no categorical column in a linear part. Take 'ps' out of TF_CONFIG."
+            )
+        super().build(lambda *_: {name: value for name, value in planned.items() if name not in initial}, features)
+        sharded = {name: ShardedTable(self._servers, name, table.shape) for name, table in initial.items()}
+        dense = self.variables
+        self.variables = _ServedVariables(planned | dense | sharded, self._servers)  # In the order of the plan.
+        if self._model.config.is_chief:
+            self._servers.ask_all("describe", self._model.state_dict())
+            for server in range(len(self._servers)):  # The dense variables' names satisfy ByPrefix.
+                shapes = dict.fromkeys(dense, (0,)) | {name: t.shard_shape(server) for name, t in sharded.items()}
+                self._servers.ask(server, "create", shapes)
+            for name, table in initial.items():
+                sharded[name].fill(table.blocks())
+
+    def _bind(self, optimizer: Any) -> Any:
+        return ShardedUpdater(self._servers, optimizer.bind, self.variables)
+
+    def read(self, name: str) -> np.ndarray:
+        return super().read(name) if self.holds(name) else self.variables[name].copy()
+
+    def view(self) -> ModelGraph:
+        return self._plain.view()
+
+    def running(self) -> Any:
+        return self._plain.running()
+
+
+def _work(group: "Group", model: "CannedModel", train: Callable[[], None]) -> None:
+    def interrupt(signum: int) -> None:
+        if session := model._weights.session:
+            session.interrupt(signum)
+
+    servers, plain, earlier = Servers(group, interrupt), model.graph, model.outcome
+    model.graph = _ServedGraph(model, servers)
+    try:
+        train()
+    except (Interrupted, KeyboardInterrupt) as stop:
+        if model.outcome is not earlier:  # The workers stopped at one step, and not in the midst of an exchange.
+            _dismiss(servers, model, getattr(stop, "signum", int(signal.SIGINT)))
+        raise
+    finally:
+        plain.seed, model.graph = model.graph.seed, plain
+    _dismiss(servers, model, None)
+
+
+def _dismiss(servers: Servers, model: "CannedModel", signum: int | None) -> None:
+    if model.config.is_chief and model.outcome:
+        finds_weights = servers.ask_all("outcome", dataclasses.asdict(model.outcome), signum)
+        for server in range(len(servers)):
+            if not signum and not finds_weights[server]:
+                _send_weights(servers, server, model)
+    servers.ask_all("end")
+
+
+def _send_weights(servers: Servers, server: int, model: "CannedModel") -> None:
+    """The script goes on after `fit` on a server too, and may evaluate or predict."""
+    try:
+        checkpoint = model._weights.checkpoint()
+    except NotFittedError:
+        return
+    for name, array in checkpoint.parts[VARIABLES].arrays.items():
+        for block in mapped.blocks(array):
+            servers.ask(server, "spool", name, array.shape, block)
+    servers.ask(server, "keep", dataclasses.asdict(checkpoint.manifest), checkpoint.parts[MODEL].state())
+
+
+class _Keeper(Shards):
+    """A ps task. Its own copy of the model supplies the optimizer, which is code and so cannot be sent."""
+
+    def __init__(self, group: "Group", model: "CannedModel") -> None:
+        super().__init__(group, lambda variables: model.optimizer.bind(variables))
+        self._model = model
+        self._spools: dict[str, mapped.Spool] = {}
+        self._agreed_signum: int | None = None
+
+    def serve(self) -> None:
+        _log.info("Serving tables to %d worker(s) until training ends.", self.group.num_workers)
+        with signals.deferred(self.interrupt):  # The workers need the tables for their last checkpoint.
+            self.run()
+        if self._agreed_signum:
+            signals.raise_for(self._agreed_signum)
+
+    def on_describe(self, state: Mapping[str, Any]) -> None:
+        """The default optimizer depends on the columns."""
+        self._model._weights.restore_state(Checkpoint(Manifest(0), {MODEL: Part.of(state, "model")}))
+
+    def on_outcome(self, outcome: Mapping[str, Any], signum: int | None) -> bool:
+        """Returns whether this task finds the last step in its model_dir."""
+        self._model.outcome, self._agreed_signum = Outcome(**outcome), signum
+        latest = directory.latest_checkpoint(self._model.model_dir)
+        return latest is not None and format.step_of(latest.name) == outcome["step"]
+
+    def on_spool(self, name: str, shape: tuple[int, ...], block: np.ndarray) -> None:
+        if name not in self._spools:
+            self._spools[name] = mapped.Spool(shape, block.dtype)
+        self._spools[name].append(block)
+
+    def on_keep(self, manifest: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        variables = Part({name: spool.array() for name, spool in self._spools.items()})
+        parts = {VARIABLES: variables, MODEL: Part.of(tree.copy(state), "model")}
+        self._model._weights.unsaved = Checkpoint(Manifest(**manifest), parts)

@@ -1,0 +1,67 @@
+"""From a batch's numeric features to one float32 matrix."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from estimator.core.gradients import is_finite
+from estimator.errors import DataError
+from estimator.feature_column.columns import NumericColumn
+from estimator.feature_column.values import NUMERIC, Values
+
+Scaling = Mapping[str, tuple[np.ndarray, np.ndarray]]  # The mean and deviation of each feature.
+
+
+class NumericBlock:
+    """Puts numeric columns side by side, then scales and fills them all at once, as a table may have hundreds."""
+
+    def __init__(self, columns: Sequence[NumericColumn], scaling: Scaling) -> None:
+        self._widths = {column.key: column.width for column in columns}
+        self._keys = [column.key for column in columns for _ in range(column.width)]
+        self._standardizes = any(column.standardize for column in columns)
+        parts = [np.empty((3, 0)), *(terms(column, scaling) for column in columns)]
+        shift, factor, self._fill = np.concatenate(parts, axis=1)
+        self._scaling = {np.dtype(kind): (shift.astype(kind), factor.astype(kind)) for kind in (np.float32, np.float64)}
+
+    def __call__(self, values: Values) -> np.ndarray:
+        """Returns a matrix that may be the caller's own memory."""
+        matrix = self._gather(values)
+        if self._standardizes:
+            dtype = np.promote_types(matrix.dtype, np.float32)  # Wide numbers lose their mean before their precision.
+            shift, factor = self._scaling[dtype]
+            matrix = matrix - shift
+            matrix *= factor
+        matrix = matrix.astype(np.float32, copy=False)
+        return matrix if is_finite(matrix.ravel("K")) else self._filled(matrix)
+
+    def _gather(self, values: Values) -> np.ndarray:
+        if not self._widths:
+            return np.empty((values.size, 0), np.float32)
+        if len(self._keys) == len(self._widths) > 1:
+            try:  # A table's many plain columns are joined in one call, and checked afterwards as a whole.
+                table = np.array([values.features[key] for key in self._keys])
+                if table.shape[1:] == (values.size,) and table.dtype.kind in NUMERIC:
+                    return table.T
+            except (KeyError, ValueError):
+                pass  # The slower way below takes any shapes, or names the fault.
+        blocks = [values.numbers(key, width) for key, width in self._widths.items()]
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
+
+    def _filled(self, matrix: np.ndarray) -> np.ndarray:
+        matrix = np.where(np.isnan(matrix), self._fill.astype(np.float32), matrix)
+        if (finite := np.isfinite(matrix).all(axis=0)).all():
+            return matrix
+        key = self._keys[place := finite.argmin()]
+        if np.isinf(matrix[:, place]).any():
+            raise DataError(f"Feature {key!r} has an infinite value, or one too large. Correct it, or drop its row.")
+        raise DataError(
+            f"Feature {key!r} has a missing value. Give its numeric_column a default_value: a number, or 'mean'."
+        )
+
+
+def terms(column: NumericColumn, scaling: Scaling) -> np.ndarray:
+    """Returns three rows: what to subtract, what to multiply by, and what a missing value comes to."""
+    mean, deviation = scaling[column.key] if column.learns else (0, 1)
+    shift, factor = (mean, 1 / deviation) if column.standardize else (0, 1)
+    default = mean if column.default_value == "mean" else np.array(column.default_value, float)  # None is NaN.
+    return np.array([np.broadcast_to(term, column.width) for term in (shift, factor, (default - shift) * factor)])

@@ -1,0 +1,98 @@
+"""Opens whatever a path holds: our checkpoints and exports, TensorFlow's checkpoints, or a bare safetensors file."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from fastcrc import crc32
+
+from estimator import storage
+from estimator.checkpoints import directory, format, tree
+from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, Damaged
+from estimator.checkpoints.readers import tensorflow
+from estimator.checkpoints.readers.base import Block, Source, Tensor
+from estimator.errors import CheckpointError, NotFittedError
+from estimator.storage import PathArg
+
+
+def open_source(path: PathArg, *, verify: bool = True) -> Source:
+    """Of a folder with several checkpoints or exports, opens the latest. Without `verify`, use only `blocks`."""
+    given = storage.resolve(path)
+    try:
+        if not (folder := own_folder(given)):
+            return _foreign(given)
+        if verify:
+            return _Ours(directory.read_path(folder, (VARIABLES, MODEL)))
+        return _Ours(format.read(directory.latest_checkpoint(folder) or folder, (VARIABLES,), verify=False))
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {given}: {error}.") from error
+
+
+def own_folder(path: Path) -> Path | None:
+    """Returns `path` if it is a model_dir with checkpoints, a checkpoint or an export; or else its newest export."""
+    if any(map(directory.is_committed, [path, *directory.folders(path)])):
+        return path
+    return next(filter(directory.is_committed, reversed(directory.exports(path))), None)
+
+
+def variables_of(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+    """Returns a checkpoint's variables, with the global step, which the manifest holds, among them."""
+    return checkpoint.parts[VARIABLES].arrays | {"global_step": np.array(checkpoint.manifest.step, np.int64)}
+
+
+class _Safetensors(Source):
+    def __init__(self, path: Path, file: Path, arrays: dict[str, np.ndarray], crc: int | None = None) -> None:
+        self.path, self._file, self._arrays, self._crc = path, file, arrays, crc
+        self.tensors = {name: Tensor(array.shape, array.dtype.name) for name, array in arrays.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        return self._arrays[name]
+
+    def blocks(self, name: str, rows: int) -> Iterator[Block]:
+        """Reads the file anew, as pages that are touched through its mapping would stay resident."""
+        array, content = self._arrays[name], format.outline(self._file)
+        start = format.offset_of(content, name)
+        stop, row_bytes = start + array.nbytes, max(1, math.prod(array.shape[1:]) * array.itemsize)
+        crc = self._checksum(0, start, 0)
+        for number, piece in enumerate(storage.pieces(self._file, start, stop, rows * row_bytes)):
+            crc = crc32.iscsi(piece, crc)
+            values = np.frombuffer(piece, array.dtype).reshape(-1, *array.shape[1:])
+            spans = (slice(0, size) for size in array.shape[1:])
+            yield (slice(number * rows, number * rows + len(values)), *spans), values
+        if self._crc is not None and self._checksum(stop, len(content), crc) != self._crc:
+            raise Damaged(f"{self._file} does not match its checksum")
+
+    def _checksum(self, start: int, stop: int, crc: int) -> int:
+        if self._crc is not None:
+            for piece in storage.pieces(self._file, start, stop):
+                crc = crc32.iscsi(piece, crc)
+        return crc
+
+
+class _Ours(_Safetensors):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        assert checkpoint.path
+        file, manifest = checkpoint.path / f"{VARIABLES}.safetensors", checkpoint.manifest
+        super().__init__(checkpoint.path, file, variables_of(checkpoint), manifest.files[file.name]["crc32c"])
+        state = tree.copy(checkpoint.parts[MODEL].state()) if MODEL in checkpoint.parts else {}
+        if export := manifest.sections.get("export"):
+            self.state, self.owners = state.get("state", {}), [export["model"]]
+        else:
+            self.state, self.owners = state, list(manifest.sections.get("run", {}).get("settings", ()))
+
+
+def _foreign(path: Path) -> Source:
+    if path.suffix == ".safetensors" and storage.is_file(path):
+        try:
+            return _Safetensors(path, path, format.view_part(storage.view(path)).arrays)
+        except (ValueError, KeyError, TypeError, AttributeError, IndexError, OverflowError):
+            raise Damaged(f"{path} is not a safetensors file, or holds a type that NumPy lacks") from None
+    if prefix := tensorflow.find_prefix(path):
+        return tensorflow.TensorFlowCheckpoint(prefix)
+    if storage.is_file(path):
+        raise CheckpointError(
+            f"{path.name} is in a format that is not supported. Weights are read from checkpoints and exports, "
+            "TensorFlow's checkpoints and SavedModels, and .safetensors files."
+        )
+    raise NotFittedError(f"There is no checkpoint at {path}.")

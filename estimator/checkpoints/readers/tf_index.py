@@ -1,0 +1,141 @@
+"""TensorFlow's `.index` file: a sorted table of blocks, whose values are protobuf messages.
+
+Whatever is malformed raises ValueError, for the caller to say which file it was.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from estimator.storage import framing
+
+MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+
+_FOOTER_BYTES = 48
+_LONGEST_KEY = 1 << 16  # Keys share prefixes, so a small table of longer ones could unfold without bound.
+
+# The fields that we read of TensorFlow's tensor_bundle.proto and checkpoint_state.proto.
+_SCHEMA = """
+name: "bundle.proto"  syntax: "proto3"
+message_type {
+  name: "Header"
+  field { name: "shards" number: 1 type: TYPE_INT32 }
+  field { name: "big_endian" number: 2 type: TYPE_BOOL }
+  field { name: "version" number: 3 type: TYPE_MESSAGE type_name: "Version" }
+}
+message_type { name: "Version"  field { name: "min_consumer" number: 2 type: TYPE_INT32 } }
+message_type {
+  name: "Entry"
+  field { name: "dtype" number: 1 type: TYPE_INT32 }
+  field { name: "shape" number: 2 type: TYPE_MESSAGE type_name: "Shape" }
+  field { name: "shard" number: 3 type: TYPE_INT32 }
+  field { name: "offset" number: 4 type: TYPE_UINT64 }
+  field { name: "size" number: 5 type: TYPE_UINT64 }
+  field { name: "crc" number: 6 type: TYPE_FIXED32 }
+  field { name: "slices" number: 7 type: TYPE_MESSAGE type_name: "Slice" label: LABEL_REPEATED }
+}
+message_type {
+  name: "Shape"
+  field { name: "axes" number: 2 type: TYPE_MESSAGE type_name: "Axis" label: LABEL_REPEATED }
+}
+message_type { name: "Axis"  field { name: "size" number: 1 type: TYPE_UINT64 } }
+message_type {
+  name: "Slice"
+  field { name: "extents" number: 1 type: TYPE_MESSAGE type_name: "Extent" label: LABEL_REPEATED }
+}
+message_type {
+  name: "Extent"  oneof_decl { name: "has_length" }
+  field { name: "start" number: 1 type: TYPE_UINT64 }
+  field { name: "length" number: 2 type: TYPE_UINT64 oneof_index: 0 }
+}
+message_type { name: "State"  field { name: "model_checkpoint_path" number: 1 type: TYPE_STRING } }
+"""
+
+
+def entries(content: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yields a table's keys and values."""
+    if len(content) < _FOOTER_BYTES or not content.endswith(MAGIC):
+        raise ValueError("it is cut short, or is not an index")
+    (_, _, offset, size), _ = varints(content, len(content) - _FOOTER_BYTES, 4)
+    reached = 0
+    for _, handle in _block(content, offset, size):
+        (offset, size), _ = varints(handle, 0, 2)
+        if offset < reached:
+            raise ValueError("its blocks overlap")
+        reached = offset + size
+        yield from _block(content, offset, size)
+
+
+def parse(message: str, content: bytes) -> Any:
+    from google.protobuf.message import DecodeError
+
+    try:
+        return _message_class(message).FromString(content)
+    except DecodeError:
+        raise ValueError("an entry is malformed") from None
+
+
+def latest_prefix(state: bytes) -> str:
+    """Returns the prefix that the text of a `checkpoint` file names."""
+    from google.protobuf import text_format
+
+    try:
+        parsed = text_format.Merge(state.decode("utf-8-sig"), _message_class("State")(), allow_unknown_field=True)
+    except (text_format.ParseError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+    return parsed.model_checkpoint_path
+
+
+def slice_key(name: bytes, extents: Sequence[Any]) -> bytes:
+    """Returns the key under which one slice of a partitioned variable has its bytes."""
+    numbers = [n for extent in extents for n in (extent.start, extent.length if extent.HasField("length") else -1)]
+    return b"\0" + name + b"\0\1\1" + bytes([len(extents)]) + b"".join(map(_ordered, numbers))
+
+
+def varints(content: bytes, position: int, count: int) -> tuple[list[int], int]:
+    """Returns `count` numbers, and the position after them."""
+    numbers: list[int] = []
+    number = shift = 0
+    while len(numbers) < count:
+        if position >= len(content) or shift > 63:
+            raise ValueError("a number is malformed")
+        byte = content[position]
+        number, shift, position = number | (byte & 0x7F) << shift, shift + 7, position + 1
+        if byte < 0x80:
+            numbers.append(number)
+            number = shift = 0
+    return numbers, position
+
+
+def _block(content: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
+    block, crc = content[offset : offset + size + 1], content[offset + size + 1 : offset + size + 5]
+    if framing.FOOTER.pack(framing.masked_crc(block)) != crc:
+        raise ValueError("a block does not match its checksum")
+    if block[-1]:
+        raise ValueError("it is compressed (Snappy), which is not supported")
+    end = size - 4 - 4 * int.from_bytes(block[-5:-1], "little")  # Restart points follow, which only seeking needs.
+    key, position = b"", 0
+    while position < end:
+        (shared, added, value_bytes), position = varints(block, position, 3)
+        middle = position + added
+        if shared > len(key) or shared + added > _LONGEST_KEY or middle + value_bytes > end:
+            raise ValueError("an entry does not fit its block")
+        key, position = key[:shared] + block[position:middle], middle + value_bytes
+        yield key, block[middle:position]
+
+
+def _ordered(number: int) -> bytes:
+    """Spells a number, -1 or more, so that bytes sort as numbers do: as many leading ones as there are bytes."""
+    if number < 0:
+        return b"\x7f"
+    count = number.bit_length() // 7 + 1
+    return (number | (2**count - 1) << 7 * count).to_bytes(count, "big")
+
+
+@functools.cache
+def _message_class(name: str) -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+    pool = descriptor_pool.DescriptorPool()  # Our own, so that nothing clashes with TensorFlow's.
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))

@@ -1,0 +1,134 @@
+"""Running a model outside training: metrics over an input, and predictions row by row."""
+
+import itertools
+import logging
+import math
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from estimator.core.batch_errors import Layout, explained
+from estimator.core.context import as_objective
+from estimator.core.feed import Batch
+from estimator.core.model_graph import ModelGraph
+from estimator.data import count_rows
+from estimator.distribute import Distribution
+from estimator.errors import ConfigError, DataError
+from estimator.loggers.tensorboard import Summaries
+from estimator.metrics import Metric, charts
+from monitors.session import BOOKKEEPING
+
+_COMBINE_EVERY = 256  # Batches. It bounds the memory of a long evaluation.
+_PATIENCE_SECS = 30
+
+_log = logging.getLogger(__name__)
+
+
+def evaluate(
+    graph: ModelGraph,
+    objective_fn: Callable[..., Any],
+    batches: Iterable[Batch],
+    metrics: Mapping[str, Metric],
+    weight_column_name: str | None,
+    trained_on: Layout | None,
+    distribution: Distribution,
+) -> dict[str, Any]:
+    """Returns the loss and the metrics that one batch of all the workers' rows would give."""
+    loss_sum, weight_sum, examples = 0.0, 0.0, 0
+    parts: dict[str, list[Any]] = {name: [] for name in metrics}
+    for piece, (features, labels) in enumerate(batches):
+        rows = count_rows(features)
+        weights = example_weights(features, weight_column_name) if weight_column_name else np.ones(rows)
+        with explained(features, trained_on, lacks_labels=labels is None):
+            objective = as_objective(graph.infer(objective_fn, features, labels, piece=piece))
+        weight = float(rows if objective.weight is None else objective.weight)
+        loss_sum += float(objective.loss) * weight if weight else 0.0
+        weight_sum, examples = weight_sum + weight, examples + rows
+        if not metrics:
+            continue
+        if objective.predictions is None:
+            raise ConfigError("Metrics need predictions. Return Objective(loss, predictions=...) from `objective`.")
+        weights = np.asarray(graph.to_host(weights), np.float64).ravel()
+        for name, metric in metrics.items():
+            parts[name].append(metric.summarize(objective.predictions, graph.to_host(labels), weights))
+            if piece % _COMBINE_EVERY == _COMBINE_EVERY - 1:
+                parts[name] = [metric.combine(parts[name])]
+    totals = {name: metrics[name].combine(parts[name]) for name in metrics if parts[name]}
+    losses, weights, counts, everyone = zip(
+        *distribution.gather((loss_sum, weight_sum, examples, totals), "finish evaluating"), strict=True
+    )
+    loss_sum, weight_sum, examples = sum(losses), sum(weights), sum(counts)
+    if not examples:
+        raise DataError("The input has no examples.")
+    results = {
+        name: m.result(m.combine([theirs[name] for theirs in everyone if theirs])) for name, m in metrics.items()
+    }
+    loss = loss_sum / weight_sum if weight_sum else math.nan
+    return charts.set_apart({"loss": loss, **results, "global_step": graph.steps_done, "examples": examples}, metrics)
+
+
+def example_weights(features: Mapping[str, Any], name: str) -> Any:
+    if name not in features:
+        raise DataError(f"weight_column_name is {name!r}, but the features are: {', '.join(features)}.")
+    weights, rows = features[name].reshape(-1), count_rows(features)
+    if len(weights) != rows:
+        raise DataError(f"The weight column {name!r} has {len(weights)} values in a batch of {rows}. Give one a row.")
+    if isinstance(weights, np.ndarray) and weights.min(initial=0) < 0:  # On a device, looking would stall the step.
+        raise DataError(f"The weight column {name!r} holds {weights.min()}, but weights are 0 or more.")
+    return weights
+
+
+def with_warnings(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Passes on an input of unknown length, and speaks up if it may never end."""
+    due = time.monotonic() + _PATIENCE_SECS
+    for count, batch in enumerate(batches, 1):
+        if time.monotonic() > due:
+            due = time.monotonic() + _PATIENCE_SECS
+            _log.warning("Still evaluating after %d batches. If this input repeats for ever, give `steps`.", count)
+        yield batch
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and not re.fullmatch(r"[\w .+=-]+", name):
+        raise ConfigError(f"An evaluation's name becomes part of a folder's, so it cannot be {name!r}.")
+
+
+def chart(summaries: Summaries, name: str | None, results: Mapping[str, Any]) -> None:
+    """Writes results beside the training curves, under the same tags, so that TensorBoard overlays them."""
+    scalars = {tag: value for tag, value in results.items() if tag not in BOOKKEEPING}
+    step, run = results["global_step"], f"eval_{name}" if name else "eval"
+    summaries.scalars(step, scalars, run)
+    for label, curve in charts.charts_of(results).get(charts.PR_CURVES, {}).items():
+        summaries.pr_curve(step, f"precision_recall/{label}", np.asarray(curve), run)
+
+
+def check_predictions(predictions: Any) -> Mapping[str, Any]:
+    if not isinstance(predictions, Mapping):
+        raise ConfigError(f"forward must return a dict such as {{'scores': ...}}, not {type(predictions).__name__}.")
+    return predictions
+
+
+def select(predictions: Mapping[str, Any], outputs: Sequence[str] | None) -> dict[str, Any]:
+    if unknown := [name for name in outputs or () if name not in predictions]:
+        raise ConfigError(f"There is no output {unknown[0]!r}. The model predicts: {', '.join(predictions)}.")
+    return {name: predictions[name] for name in outputs or predictions}
+
+
+def split_rows(predictions: Mapping[str, Any], rows: int) -> Iterator[dict[str, Any]]:
+    for name, values in predictions.items():
+        if np.shape(values)[:1] != (rows,):
+            raise ConfigError(
+                f"The prediction {name!r} has shape {np.shape(values)}, so it has no value for each of {rows} rows. "
+                "Leave it out with outputs=, or pass iterate_batches=True."
+            )
+    return (dict(zip(predictions, row, strict=True)) for row in zip(*predictions.values(), strict=True))
+
+
+def peek(batches: Iterator[Batch]) -> tuple[Batch, Iterator[Batch]]:
+    """Returns the first batch, and all of them."""
+    if (first := next(batches, None)) is None:
+        raise DataError("The input has no batches.")
+    return first, itertools.chain([first], batches)

@@ -1,0 +1,81 @@
+"""The `dataset_fn` that `fit` hands to `make_step`."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from estimator.data import Cursor, open_cursor
+from estimator.data.batches import Batch
+from estimator.distribute import Distribution
+from estimator.distribute.input_sharding import Share
+from estimator.errors import EndOfInput
+
+
+def unchanged(features: Any, labels: Any) -> Batch:
+    return features, labels
+
+
+class Rewindable:
+    """The input_fn that `prepare` gets. What is taken from an iterator can be put back, as there may be no second."""
+
+    def __init__(self, input_fn: Callable[[], Any]) -> None:
+        self._input_fn = input_fn
+        self._rewound: Iterator[Any] | None = None
+
+    def __call__(self) -> Any:
+        rewound, self._rewound = self._rewound, None
+        return self._input_fn() if rewound is None else rewound
+
+    def rewind(self, taken: list[Batch], rest: Iterator[Any]) -> None:
+        self._rewound = itertools.chain((taken.pop(0) for _ in range(len(taken))), rest)
+
+
+class Feed:
+    """An input function with all that decides its batches. Calling it yields them, from the first."""
+
+    def __init__(
+        self,
+        input_fn: Callable[[], Any],
+        *,
+        seed: int,
+        num_epochs: int = 1,
+        transform: Callable[[Any, Any], Batch] = unchanged,
+        before_fetch: Callable[[int, int], None] | None = None,
+        distribution: Distribution | None = None,
+    ) -> None:
+        self.input_fn, self.seed, self.num_epochs = input_fn, seed, num_epochs
+        self.transform, self.before_fetch = transform, before_fetch
+        self.distribution = distribution or Distribution()
+        self._unread: Cursor | None = None
+
+    def __call__(self) -> Generator[Batch, None, None]:
+        with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
+            while cursor.peek():  # Which is where workers agree on the end.
+                yield self.transform(*cursor.take())
+
+    def own_batches(self, limit: int | None) -> Generator[Batch, None, None]:
+        """Yields this worker's rows of the first `limit` batches, and no stand-ins."""
+        with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
+            for _ in itertools.islice(iter(cursor.peek, None), limit):
+                batch = cursor.take()
+                if not self.distribution.idle:
+                    yield self.transform(*batch)
+
+    def preview(self) -> Cursor:
+        """Returns the cursor that `open` will, so that a look at the first batch costs a one-shot input nothing."""
+        if self._unread is None:
+            self._unread = open_cursor(
+                self.input_fn, seed=self.seed, num_epochs=self.num_epochs, before_fetch=self.before_fetch
+            )
+            if self.distribution.num_replicas > 1:
+                self._unread = Share(self._unread, self.distribution)
+        return self._unread
+
+    def open(self) -> Cursor:
+        cursor, self._unread = self.preview(), None
+        return cursor
+
+    def close(self) -> None:
+        if self._unread:
+            self.open().close()

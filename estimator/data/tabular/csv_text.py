@@ -1,0 +1,227 @@
+"""Finds the header of a CSV file and cuts the rest into cells of text.
+
+pyarrow reads the rows. The standard library, which is slower but knows line numbers, reads the first few and finds
+the line that an error is about.
+"""
+
+import contextlib
+import csv
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from estimator import storage
+from estimator.data.files import BadRows
+from estimator.data.tabular.columns import key, no_such_column
+from estimator.errors import DataError
+
+MAX_ROW_BYTES = 4 << 20
+_BLOCK_BYTES = 256 << 10  # pyarrow reads 32 blocks ahead, so this decides the memory that it takes.
+_CHUNK_BYTES = 4 << 20  # Enough cells in each column, even of a wide table, to make a call of pyarrow worth while.
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".lz4": "lz4", ".zst": "zstd"}
+_HEADER_LINES = 100
+_DELIMITERS = ",;\t|"
+_TOO_LONG = f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Is a quote left open?"
+
+
+class _Row(NamedTuple):
+    """One of the first rows, as one delimiter cuts it. It takes the lines from `start` up to `end`."""
+
+    start: int
+    end: int
+    cells: list[str]
+    delimiter: str
+
+
+class CsvFile:
+    """A file whose layout is known: `header` names its columns, and its rows start after `lines_before` lines."""
+
+    def __init__(
+        self,
+        path: Path,
+        wanted: Sequence[str],
+        names: Sequence[str] | None,
+        delimiter: str | None,
+        encoding: str,
+        skip_rows: int,
+    ) -> None:
+        self.path, self._encoding = path, encoding
+        with self._lines() as lines:
+            head = list(itertools.islice(lines, skip_rows, skip_rows + _HEADER_LINES))
+        # Each way to read the first rows: the earliest row first, and for one row the delimiter that cuts it most.
+        rows = [row for mark in delimiter or _DELIMITERS for row in _filled_rows(head, mark)]
+        rows.sort(key=lambda row: (row.start, -len(row.cells)))
+        if not rows:
+            raise DataError(f"{path} is empty.")
+
+        if names is None:
+            _, end, self.header, self.delimiter = self._find_header(rows, wanted)
+        else:
+            start, end, cells, self.delimiter = self._find_first_row(rows, names)
+            self.header = list(names)
+            if list(map(key, cells)) != list(map(key, names)):
+                end = start
+        self.lines_before = skip_rows + end
+
+    def _find_header(self, rows: list[_Row], wanted: Sequence[str]) -> _Row:
+        keys = {key(name) for name in wanted}
+        rows = _without_titles(rows)
+        best = max(rows, key=lambda row: len(keys.intersection(map(key, row.cells))))
+        present = set(map(key, best.cells))
+        if missing := [name for name in wanted if key(name) not in present]:
+            advice = (
+                "" if keys & present else " For a file with no header, set names; for another separator, delimiter."
+            )
+            raise DataError(no_such_column(missing[0], best.cells, self.path) + advice)
+        return best
+
+    def _find_first_row(self, rows: list[_Row], names: Sequence[str]) -> _Row:
+        first = _without_titles(rows)[0]
+        return next((row for row in rows if row.start <= first.start and len(row.cells) == len(names)), first)
+
+    def cells(self, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
+        """Yields the rows that have as many cells as the header. Others go to `bad_rows`, unless they are blank."""
+        with self._lines() as lines:
+            if not any(line.strip() for line in itertools.islice(lines, self.lines_before, None)):
+                return
+        done = 0
+        with self._explained():
+            try:
+                for batch in _joined(self._blocks(_BLOCK_BYTES, bad_rows)):
+                    yield batch
+                    done += len(batch)
+            except pa.ArrowInvalid:  # A row must fit a block. Any other fault will come up again.
+                for batch in self._blocks(MAX_ROW_BYTES, bad_rows):
+                    if done < len(batch):
+                        yield batch[done:]
+                    done = max(0, done - len(batch))
+
+    def _blocks(self, size: int, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
+        misfits, may_be_open = 0, False
+
+        def on_misfit(row: Any) -> str:
+            nonlocal misfits, may_be_open
+            misfits += bool(row.text.replace(self.delimiter, "").replace('"', "").strip("\x1a").strip())
+            may_be_open |= "\n" in row.text
+            return "skip"
+
+        places = [str(place) for place in range(len(self.header))]
+        # Not a Python file: pyarrow reads ahead in a thread, which must not need Python while the process exits.
+        with storage.local_name(self.path) as name, self._bytes(name) as stream:
+            reader = pyarrow.csv.open_csv(
+                stream,
+                pyarrow.csv.ReadOptions(
+                    column_names=places,
+                    skip_rows=self.lines_before,
+                    encoding=self._encoding,
+                    block_size=size,
+                    use_threads=False,
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=on_misfit
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
+            )
+            for batch in reader:
+                may_be_open |= bool(pc.any(pc.match_substring(batch.columns[-1][-1:], "\n")).as_py())
+                yield batch
+        if may_be_open and bad_rows:  # pyarrow lets a quote that is never closed swallow the rest of the file.
+            self._check_quotes()
+        if misfits and bad_rows:
+            bad_rows.found(misfits, self._describe_misfit)
+
+    def place_of(self, number: int) -> str:
+        """Returns the file and line of a row, counted from 0 as `cells` yields them."""
+        with contextlib.suppress(csv.Error, StopIteration):
+            lines = (line for line, cells in self._rows() if len(cells) == len(self.header))
+            return f"{self.path}, line {next(itertools.islice(lines, number, None))}"
+        return f"{self.path}, row {number + 1}"
+
+    def _describe_misfit(self) -> str:
+        width, place, count = len(self.header), str(self.path), "another number of"
+        with contextlib.suppress(csv.Error, StopIteration):
+            line, cells = next(row for row in self._rows() if len(row[1]) != width and "".join(row[1]).strip())
+            place, count = f"{self.path}, line {line}", str(len(cells))
+        return (
+            f"{place}: a row has {count} cells, but there are {width} column names. A cell that holds "
+            f"{self.delimiter!r} needs quotes. If the header or the separator is wrong, set skip_rows or delimiter."
+        )
+
+    def _check_quotes(self) -> None:
+        start = self.lines_before
+        with self._lines() as lines:
+            reader = csv.reader(itertools.islice(lines, start, None), delimiter=self.delimiter, strict=True)
+            try:
+                for _ in reader:
+                    start = self.lines_before + reader.line_num
+            except csv.Error as error:
+                raise DataError(f"{self.path}, line {start + 1}: a quote is not closed properly ({error}).") from None
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        with self._lines() as lines:
+            reader = csv.reader(itertools.islice(lines, self.lines_before, None), delimiter=self.delimiter)
+            start = 0
+            for cells in reader:
+                yield self.lines_before + start + 1, cells
+                start = reader.line_num
+
+    def _bytes(self, source: Any) -> Any:
+        return pa.input_stream(source, _COMPRESSIONS.get(self.path.suffix))
+
+    @contextlib.contextmanager
+    def _lines(self) -> Iterator[Iterator[str]]:
+        def lines(text: io.TextIOWrapper) -> Iterator[str]:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES), "")):
+                if len(line) == MAX_ROW_BYTES:
+                    raise DataError(f"{self.path}, line {number + 1}: {_TOO_LONG}")
+                yield line if number else line.removeprefix("\ufeff")
+
+        with (
+            self._explained(),
+            self.path.open("rb") as file,
+            io.TextIOWrapper(self._bytes(file), self._encoding, newline="") as text,
+        ):
+            yield lines(text)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (UnicodeError, OSError, pa.ArrowException) as error:
+            if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
+                raise DataError(
+                    f"{self.path} is not {self._encoding} text. Set encoding to the one it was saved in, such as "
+                    "cp1252 or utf-16. A compressed file needs a name that ends in .gz, .bz2 or .zst."
+                ) from error
+            raise DataError(f"Cannot read {self.path}: {_TOO_LONG if 'straddl' in str(error) else error}") from error
+
+
+def _joined(blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    while some := list(itertools.islice(blocks, _CHUNK_BYTES // _BLOCK_BYTES)):
+        yield from pa.Table.from_batches(some).combine_chunks().to_batches()
+
+
+def _filled_rows(lines: list[str], delimiter: str) -> Iterator[_Row]:
+    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "), 0
+    with contextlib.suppress(csv.Error):
+        for cells in reader:
+            if "".join(cells).strip(_DELIMITERS + ' "\r\n'):
+                yield _Row(start, reader.line_num, [cell.strip() for cell in cells], delimiter)
+            start = reader.line_num
+
+
+def _without_titles(rows: list[_Row]) -> list[_Row]:
+    """Drops the lines above a table: those that the table's delimiter leaves with a single filled cell."""
+    by_delimiter: dict[str, list[int]] = {}
+    for start, _, cells, delimiter in rows:
+        if sum(map(bool, cells)) > 1:
+            by_delimiter.setdefault(delimiter, []).append(start)
+    starts = max(by_delimiter.values(), key=len, default=[])
+    is_table = 2 * len(starts) >= len({row.start for row in rows}) - 2
+    return [row for row in rows if row.start >= starts[0]] if starts and is_table else rows

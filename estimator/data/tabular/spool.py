@@ -1,0 +1,116 @@
+"""Keeps a table where its rows can be read in any order: in memory if it is small, else in a temporary Arrow file."""
+
+import itertools
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estimator.data.batches import Batch, SparseTensor, ragged_indices
+from estimator.data.sources import ArraySource, Source
+from estimator.data.tabular.columns import Request
+from estimator.errors import DataError
+
+_BLOCK_BYTES = 64 << 10
+_MIN_BLOCK_ROWS = 16
+_WINDOW_BLOCKS = 256
+
+
+def to_source(tables: Iterator[pa.Table], request: Request, max_memory_mb: float, path: Path) -> Source:
+    if not request.features:
+        raise DataError(f"{path} has no column besides the label. If it should, set delimiter.")
+    held, size = [], 0
+    for table in tables:
+        if len(table):
+            held.append(table)
+            size += table.nbytes
+            if size > max_memory_mb * 2**20:
+                rows = sum(map(len, held))
+                return SpooledSource(itertools.chain(_draining(held), tables), request, rows, size)
+    if not held:
+        raise DataError(f"{path} has no usable rows.")
+    table = pa.concat_tables(held)
+    return ArraySource(*_to_batch(table, request, _widths(table)))
+
+
+class SpooledSource:
+    """A table on disk, in blocks of equal length. The file has no name, so not even a kill leaves it behind."""
+
+    def __init__(self, tables: Iterable[pa.Table], request: Request, sample_rows: int, sample_bytes: int) -> None:
+        block_rows = max(_MIN_BLOCK_ROWS, min(_BLOCK_BYTES, sample_bytes // 64) * sample_rows // sample_bytes)
+        self.block_rows: int | None = block_rows
+        self.window_rows = block_rows * _WINDOW_BLOCKS
+        self._block_rows, self._request, self._lock = block_rows, request, threading.Lock()
+        self._length = 0
+        self._widths: dict[str, int] = {}
+        try:
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, file.close)
+            self._write(file, iter(tables))
+        except OSError as error:
+            raise DataError(
+                f"Cannot keep the table in {tempfile.gettempdir()}: {error}. Set TMPDIR to a folder with more room."
+            ) from error
+        # Read, not mapped: mapped pages would count as the process's memory.
+        self._reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, rows: np.ndarray) -> Batch:
+        numbers, places = np.unique(rows // self._block_rows, return_inverse=True)
+        with self._lock:
+            blocks = [self._reader.get_batch(int(number)) for number in numbers]
+        table = pa.Table.from_batches(blocks).take(places * self._block_rows + rows % self._block_rows)
+        return _to_batch(table, self._request, self._widths)
+
+    def _write(self, file: Any, tables: Iterator[pa.Table]) -> None:
+        first = next(tables)
+        rest = first[:0]
+        with pa.ipc.new_file(file, first.schema) as writer:
+            for table in itertools.chain([first], tables):
+                self._length += len(table)
+                self._widths = {name: max(size, self._widths.get(name, 0)) for name, size in _widths(table).items()}
+                table = pa.concat_tables([rest, table]).combine_chunks()
+                whole = len(table) - len(table) % self._block_rows
+                for start in range(0, whole, self._block_rows):
+                    writer.write_table(table.slice(start, self._block_rows))
+                rest = table[whole:]
+            writer.write_table(rest)
+        file.flush()
+
+
+def _draining(tables: list[pa.Table]) -> Iterator[pa.Table]:
+    while tables:
+        yield tables.pop(0)
+
+
+def _widths(table: pa.Table) -> dict[str, int]:
+    """Returns the longest row of each list column."""
+    lists = (field.name for field in table.schema if pa.types.is_list(field.type))
+    return {name: pc.max(pc.list_value_length(table[name])).as_py() or 0 for name in lists}
+
+
+def _to_batch(table: pa.Table, request: Request, widths: dict[str, int]) -> Batch:
+    columns = {name: _to_numpy(table[name], widths.get(name)) for name in table.column_names}
+    features = {name: columns[name] for name in request.features or ()}
+    if request.label is None or isinstance(request.label, str):
+        return features, None if request.label is None else columns[request.label]
+    if lists := [name for name in request.labels if name in widths]:
+        raise DataError(f"The column {lists[0]!r} holds lists, so it cannot be one of several labels.")
+    return features, np.stack([columns[name] for name in request.labels], axis=1)
+
+
+def _to_numpy(column: pa.ChunkedArray, width: int | None = None) -> Any:
+    if width is not None:
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        return SparseTensor(ragged_indices(lengths), _to_numpy(pc.list_flatten(column)), [len(column), width])
+    if column.null_count and column.type in (pa.string(), pa.binary()):
+        column = column.fill_null(pa.scalar("", column.type))
+    return np.require(column.to_numpy(), requirements="W")

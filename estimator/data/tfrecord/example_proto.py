@@ -1,0 +1,92 @@
+"""Examples one at a time, by the protobuf library, which is loaded on first use."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from estimator.data.tfrecord.example_wire import Column
+from estimator.data.tfrecord.features import ARRAY_TYPES, flatten
+from estimator.data.tfrecord.records import BadRecords, Records
+from estimator.errors import ConfigError
+
+# TensorFlow's example.proto. Its map is spelled out as the list of entries that it is on the wire, which keeps the
+# order of what we write fixed. Each list is named for its dtype.
+_SCHEMA = """
+name: "example.proto"  syntax: "proto3"
+message_type { name: "Example"  field { name: "features" number: 1 type: TYPE_MESSAGE type_name: "Features" } }
+message_type {
+  name: "Features"
+  field { name: "entries" number: 1 type: TYPE_MESSAGE type_name: "Entry" label: LABEL_REPEATED }
+}
+message_type {
+  name: "Entry"
+  field { name: "key" number: 1 type: TYPE_BYTES }
+  field { name: "feature" number: 2 type: TYPE_MESSAGE type_name: "Feature" }
+}
+message_type {
+  name: "Feature"  oneof_decl { name: "kind" }
+  field { name: "string" number: 1 type: TYPE_MESSAGE type_name: "BytesList" oneof_index: 0 }
+  field { name: "float32" number: 2 type: TYPE_MESSAGE type_name: "FloatList" oneof_index: 0 }
+  field { name: "int64" number: 3 type: TYPE_MESSAGE type_name: "Int64List" oneof_index: 0 }
+}
+message_type { name: "BytesList"  field { name: "values" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
+message_type { name: "FloatList"  field { name: "values" number: 1 type: TYPE_FLOAT label: LABEL_REPEATED } }
+message_type { name: "Int64List"  field { name: "values" number: 1 type: TYPE_INT64 label: LABEL_REPEATED } }
+"""
+
+
+@functools.cache
+def _example_class() -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+    pool = descriptor_pool.DescriptorPool()  # Our own, so that nothing clashes with TensorFlow's or TensorBoard's.
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+def encode_example(features: Mapping[str, Any]) -> bytes:
+    """Returns a serialized Example. Each value is a number, text, bytes, or a list or array of one of those.
+
+    Integers and truth values become int64, other numbers float32, and text UTF-8. None leaves the feature out.
+    """
+    example = _example_class()()
+    for name, value in features.items():
+        if not isinstance(name, str):
+            raise ConfigError(f"The name of a feature is text, not {name!r}.")
+        if value is not None:
+            dtype, values = flatten(value, f"The feature {name!r}")
+            feature = example.features.entries.add(key=name.encode()).feature
+            feature.SetInParent()
+            if dtype:
+                getattr(feature, dtype).SetInParent()
+                getattr(feature, dtype).values.extend(values.tolist())
+    return example.SerializeToString()
+
+
+def parse(records: Records, rows: np.ndarray) -> dict[int, dict[bytes, Any]]:
+    """Returns the Feature messages of these rows, by row and key."""
+    from google.protobuf.message import DecodeError
+
+    examples, bad = {}, []
+    for row, record in zip(rows.tolist(), records[rows].views(), strict=True):
+        try:
+            entries = _example_class().FromString(bytes(record)).features.entries
+            examples[row] = {entry.key: entry.feature for entry in entries}
+        except DecodeError:
+            bad.append(row)
+    if bad:
+        raise BadRecords(bad, "this is not a valid Example.")
+    return examples
+
+
+def decode(examples: Mapping[int, Mapping[bytes, Any]], rows: Sequence[int], name: str, dtype: str) -> Column:
+    features = [examples[row].get(name.encode()) for row in rows]
+    kinds = [None if feature is None else feature.WhichOneof("kind") for feature in features]
+    if wrong := {row: kind for row, kind in zip(rows, kinds, strict=True) if kind not in (dtype, None)}:
+        found = next(iter(wrong.values()))
+        raise BadRecords(list(wrong), f"the feature {name!r} is stored as {found}, but described as {dtype}.")
+    lists = [getattr(feature, dtype).values if kind else () for feature, kind in zip(features, kinds, strict=True)]
+    values = np.array([value for values in lists for value in values], ARRAY_TYPES[dtype])
+    return Column(values, np.array([len(values) for values in lists], np.int64), np.array(list(map(bool, kinds)), bool))

@@ -1,0 +1,136 @@
+"""The input types `tfrecord` and `text`: the read_batch functions, with the spelling and defaults of `csv`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
+
+from estimator import data
+from estimator.errors import ConfigError, check_count
+from estimator.storage import PathArg
+
+Dtype = Literal["int64", "float32", "string"]
+Compression = Literal["gzip", "zlib"]
+
+_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq"}
+
+
+@dataclasses.dataclass
+class Feature:
+    """One entry of `features`. A bare dtype is short for a single value of that type."""
+
+    dtype: Dtype
+    shape: list[NonNegativeInt] | None = None
+    default_value: Any = None
+    ragged: bool = False
+
+    def __post_init__(self) -> None:
+        if self.ragged and (self.shape is not None or self.default_value is not None):
+            raise ConfigError("A ragged feature has any number of values, or none, so give it no shape or default.")
+        self.description = (
+            data.VarLenFeature(self.dtype)
+            if self.ragged
+            else data.FixedLenFeature(self.shape or [], self.dtype, self.default_value)
+        )
+
+
+def tfrecord(
+    path: PathArg | list[PathArg],
+    *,
+    features: dict[str, Dtype | Feature] | None = None,
+    label: str | list[str] | None = None,
+    parse_fn: Callable[[bytes], Any] | None = None,
+    compression: Compression | None = None,
+    batch_size: int = 128,
+    shuffle: bool = False,
+    num_epochs: int | None = 1,
+    keyed: bool = False,
+    queue_capacity: int = 10000,
+    read_batch_size: int = 1,
+    num_threads: int = 1,
+    skip_bad_records: bool = False,
+) -> data.Dataset:
+    return _read(**locals(), make_reader=data.TFRecordReader)
+
+
+def text(
+    path: PathArg | list[PathArg],
+    *,
+    parse_fn: Callable[[bytes], Any] | None = None,
+    skip_header_lines: int = 0,
+    compression: Compression | None = None,
+    batch_size: int = 128,
+    shuffle: bool = False,
+    num_epochs: int | None = 1,
+    keyed: bool = False,
+    queue_capacity: int = 10000,
+    read_batch_size: int = 1,
+    num_threads: int = 1,
+    skip_bad_records: bool = False,
+) -> data.Dataset:
+    settings = dict(locals())
+    reader = functools.partial(data.TextLineReader, settings.pop("skip_header_lines"))
+    return _read(**settings, features=None, label=None, make_reader=reader)
+
+
+def can_read(factory: Any, path: Path) -> bool:
+    """Whether an input of this type is the one for a file to predict on."""
+    return factory is text or (factory is tfrecord and not is_table(path))
+
+
+def is_table(path: Path) -> bool:
+    """Files of records have no usual suffix, so they are told by not having a table's."""
+    return not _TABLE_SUFFIXES.isdisjoint(map(str.lower, path.suffixes))
+
+
+def described(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns how to read such records as JSON data, for an export. It is empty if reading them takes code."""
+    if not arguments.get("features") or arguments.get("parse_fn"):
+        return {}
+    features = {name: dataclasses.asdict(_in_full(each)) for name, each in arguments["features"].items()}
+    return {"features": features, "compression": arguments.get("compression")}
+
+
+def read_described(path: Path, description: Mapping[str, Any], names: Iterable[str], batch_size: int) -> data.Dataset:
+    """Returns these features of every record, in order."""
+    features: dict[str, Dtype | Feature] = {name: Feature(**description["features"][name]) for name in names}
+    return tfrecord(path, features=features, compression=description["compression"], batch_size=batch_size)
+
+
+def for_prediction(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the changes that make an input give every record of `path` in order, with no need of a label."""
+    changes: dict[str, Any] = {"path": path, "shuffle": False, "num_epochs": 1, "skip_bad_records": False}
+    if label := arguments.get("label"):
+        labels, features = [label] if isinstance(label, str) else label, arguments.get("features") or {}
+        changes |= {"label": None, "features": {name: features[name] for name in features if name not in labels}}
+    return changes
+
+
+def _in_full(feature: Dtype | Feature) -> Feature:
+    return Feature(feature) if isinstance(feature, str) else feature
+
+
+def _read(
+    path: PathArg | list[PathArg],
+    features: dict[str, Dtype | Feature] | None,
+    label: str | list[str] | None,
+    make_reader: Callable[..., Any],
+    compression: str | None,
+    shuffle: bool,
+    keyed: bool,
+    num_threads: int,
+    **settings: Any,
+) -> data.Dataset:
+    settings |= {"reader": make_reader(compression=compression), "randomize_input": shuffle}
+    if features is None:
+        if label is not None:
+            raise ConfigError("A label is one of the features, so describe those too.")
+        read_examples = data.read_keyed_batch_examples if keyed else data.read_batch_examples
+        return read_examples(path, num_threads=num_threads, **settings)
+    descriptions = {name: _in_full(each).description for name, each in features.items()}
+    settings |= dict.fromkeys(["reader_num_threads", "parser_num_threads"], check_count("num_threads", num_threads))
+    read_features = data.read_keyed_batch_features if keyed else data.read_batch_features
+    return read_features(path, features=descriptions, label=label, **settings)

@@ -1,0 +1,188 @@
+"""Record files as a source: one pass notes where each record lies, and after that any of them can be read directly."""
+
+import array
+import contextlib
+import functools
+import logging
+import os
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from estimator import storage
+from estimator.data.batches import Batch
+from estimator.data.tfrecord.record_formats import Reader, Unreadable, format_of, read_chunks
+from estimator.data.tfrecord.records import PADDING, BadRecords, Records, mapper
+from estimator.errors import DataError
+
+_log = logging.getLogger(__name__)
+
+_WINDOW_BYTES = 4 << 20
+_PROGRESS_SECS = 10
+
+
+class _File(NamedTuple):
+    path: Path
+    bounds: np.ndarray  # Record i lies between bounds[i] and bounds[i + 1] of the decompressed content.
+    spooled_at: int | None  # Where that content starts in the spool, if the file is compressed or in a store.
+
+
+class RecordSource:
+    """The records of some files, numbered through, as `decode(records, rows)` turns them into a batch.
+
+    With `skip_bad`, everything is decoded once beforehand, because a position must mean the same record in every run.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        reader: Reader,
+        decode: Callable[[Records, np.ndarray], Batch],
+        *,
+        name: str | None,
+        most_rows: int,
+        block_rows: int,
+        threads: int,
+        skip_bad: bool,
+    ) -> None:
+        self._format, self._compression = format_of(reader), reader.compression
+        self._decode, self._threads, self._skip_bad = decode, threads, skip_bad
+        self._prefix = f"{name}: " if name else ""
+        self._spool: IO[bytes] | None = None
+        if reader.compression or any(map(storage.is_url, paths)):
+            self._spool = tempfile.TemporaryFile()  # noqa: SIM115  It has no name, so not even a kill leaves it behind.
+            weakref.finalize(self, self._spool.close)
+        self._last_word = time.monotonic()
+        self._files = [self._index(path) for path in paths]
+        self._firsts = np.cumsum([0, *(len(file.bounds) - 1 for file in self._files)])
+        self._kept: np.ndarray | None = None
+
+        size = sum(int(file.bounds[-1]) for file in self._files)
+        self.window_rows = max(1, min(most_rows, _WINDOW_BYTES * len(self) // max(size, 1)))
+        self.block_rows = block_rows if block_rows > 1 else None
+        if skip_bad:
+            self._kept = self._good_rows()
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1]) if self._kept is None else len(self._kept)
+
+    def read(self, rows: np.ndarray) -> Batch:
+        rows = rows if self._kept is None else self._kept[rows]
+        try:
+            return self._decoded(rows)
+        except BadRecords as bad:
+            raise self._refusal(self._describe(rows, bad)) from bad.__cause__
+
+    def keys(self, rows: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        """Returns `name:place` for rows that `decode` was given. `names` has one for each file."""
+        keys = np.empty(len(rows), object)
+        for index, places, numbers in self._by_file(rows):
+            found = self._format.keys(numbers, self._files[index].bounds[numbers])
+            keys[places] = [b"%b:%d" % (os.fsencode(names[index]), key) for key in found.tolist()]
+        return keys
+
+    def _index(self, path: Path) -> _File:
+        bounds, spooled_at = array.array("q"), self._spool.tell() if self._spool else None
+        try:
+            for found in self._format.bounds(self._chunks(path), path):
+                bounds.frombytes(found.tobytes())
+        except Unreadable as error:
+            place = self._format.place(max(0, len(bounds) - 1), bounds[-1] if bounds else 0)
+            if not self._skip_bad:
+                raise self._refusal(f"{path}, {place}: {error}") from None
+            _log.warning("%sSkipped the rest of %s, from %s: %s", self._prefix, path, place, error)
+        except (OSError, DataError) as error:
+            raise DataError(f"{self._prefix}{error}") from error
+        return _File(path, np.frombuffer(bounds or bytes(8), np.int64), spooled_at)
+
+    def _chunks(self, path: Path) -> Iterator[bytes]:
+        for chunk in read_chunks(path, self._compression):
+            self._show_progress("Indexing", path)
+            if self._spool:
+                try:
+                    self._spool.write(chunk)
+                    self._spool.flush()
+                except OSError as error:
+                    raise DataError(
+                        f"Cannot unpack {path} in {tempfile.gettempdir()}: {error}. Set TMPDIR to a folder with room."
+                    ) from error
+            yield chunk
+
+    def _good_rows(self) -> np.ndarray:
+        kept, first = array.array("q"), ""
+        for start in range(0, len(self), self.window_rows):
+            self._show_progress("Checking", f"record {start:,} of {len(self):,}")
+            rows = np.arange(start, min(start + self.window_rows, len(self)))
+            while len(rows):
+                try:
+                    self._decoded(rows)
+                    break
+                except BadRecords as bad:
+                    first = first or self._describe(rows, bad)
+                    rows = np.delete(rows, bad.rows)
+            kept.frombytes(rows.tobytes())
+        if not kept:
+            raise DataError(f"{self._prefix}No usable record is left. {first}".rstrip())
+        if count := len(self) - len(kept):
+            _log.warning("%sSkipped %d bad record%s, such as %s", self._prefix, count, "s" * (count > 1), first)
+        return np.frombuffer(kept, np.int64)
+
+    def _decoded(self, rows: np.ndarray) -> Batch:
+        return self._decode(self._format.unwrap(self._fetch(rows)), rows)
+
+    def _fetch(self, rows: np.ndarray) -> Records:
+        """Reads the rows into one buffer in the order of the files, with one call for each run of neighbours."""
+        starts, ends = np.empty((2, len(rows)), np.int64)
+        jobs, size = [], 0
+        for index, places, numbers in self._by_file(rows):
+            file = self._files[index]
+            offsets = file.bounds[numbers]
+            lengths = file.bounds[numbers + 1] - offsets
+            edges = size + np.concatenate([[0], np.cumsum(lengths)])
+            starts[places], ends[places], size = edges[:-1], edges[1:], edges[-1]
+            firsts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
+            runs = np.stack([offsets[firsts], edges[firsts], np.append(edges[firsts[1:]], size)], axis=1)
+            jobs += [(file, share) for share in np.array_split(runs, min(self._threads, len(runs)))]
+        data = np.empty(size + PADDING, np.uint8)
+        with mapper(self._threads) as in_threads:
+            list(in_threads(functools.partial(self._fill, data.data), jobs))
+        return Records(data, starts, ends)
+
+    def _fill(self, buffer: memoryview, job: tuple[_File, np.ndarray]) -> None:
+        file, runs = job
+        try:
+            with contextlib.nullcontext(self._spool) if self._spool else file.path.open("rb", buffering=0) as opened:
+                descriptor, base = opened.fileno(), file.spooled_at or 0
+                for offset, start, end in zip(*runs.T.tolist(), strict=True):
+                    while start < end:
+                        if not (count := os.preadv(descriptor, [buffer[start:end]], base + offset)):
+                            raise OSError("it has become shorter since it was first read")
+                        offset, start = offset + count, start + count
+        except OSError as error:
+            raise DataError(f"{self._prefix}Cannot read {file.path}: {error}.") from error
+
+    def _by_file(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yields each file's index, the places in `rows` that fall in it, and their ascending numbers there."""
+        order = np.argsort(rows)
+        cuts = np.searchsorted(rows[order], self._firsts)
+        for index in np.flatnonzero(np.diff(cuts)).tolist():
+            places = order[cuts[index] : cuts[index + 1]]
+            yield index, places, rows[places] - self._firsts[index]
+
+    def _describe(self, rows: np.ndarray, bad: BadRecords) -> str:
+        index, _, (number,) = next(self._by_file(rows[bad.rows[:1]]))
+        file = self._files[index]
+        return f"{file.path}, {self._format.place(number, file.bounds[number])}: {bad}"
+
+    def _refusal(self, description: str) -> DataError:
+        return DataError(f"{self._prefix}{description} To leave out such records, set skip_bad_records.")
+
+    def _show_progress(self, activity: str, place: object) -> None:
+        if time.monotonic() - self._last_word > _PROGRESS_SECS:
+            self._last_word = time.monotonic()
+            _log.info("%s%s %s", self._prefix, activity, place)

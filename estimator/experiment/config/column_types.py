@@ -1,0 +1,70 @@
+"""Reads a table as the training table was read, though its own cells might suggest otherwise.
+
+Types are inferred for each file by itself. A text column of which one file has only `12` and `1.50` would turn into
+numbers there, and a header in capitals would give other names.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from estimator.data import InputFn, SparseTensor
+from estimator.data.dataset import one_pass
+from estimator.data.tabular.columns import key
+from estimator.errors import NotFittedError
+from estimator.estimator import Estimator
+from estimator.experiment.config import names, plan
+from estimator.experiment.config.plan import Block
+
+Types = Mapping[str, Any]
+
+
+def types_in_input(block: Block, built: Any) -> dict[str, str]:
+    """Returns the type of each column, as `read_csv` and `read_parquet` name them. Only a table has any."""
+    if block.factory not in names.TABLES.values():
+        return {}
+    label, (features, labels) = block.arguments.get("label"), next(iter(one_pass(built).batch(1)))
+    columns: dict[str, Any] = features | ({label: labels} if isinstance(label, str) else {})
+    dtypes = {
+        name: (column.values if isinstance(column, SparseTensor) else column).dtype for name, column in columns.items()
+    }
+    return {name: "string" if dtype.kind == "O" else dtype.name for name, dtype in dtypes.items()}
+
+
+def types_in_checkpoint(model: Estimator) -> dict[str, str]:
+    """Returns the types that the model was trained on, if it has noted them."""
+    try:
+        model._weights.recall()
+    except NotFittedError:  # The evaluation will say so.
+        return {}
+    label, classes = model._reading.get("label"), model._classes()
+    has_text_label = isinstance(label, str) and classes and isinstance(classes[0], str)
+    return {**model._input_types(), **({str(label): "string"} if has_text_label else {})}
+
+
+def with_types(given: str | Types | None, trained: Types) -> dict[str, Any]:
+    """Returns a `types` option that covers the `trained` columns, in their spelling. What the user has given wins."""
+    if isinstance(given, str):
+        return dict.fromkeys(trained, given)
+    rest = {key(name): (name, kind) for name, kind in (given or {}).items()}
+    return {name: rest.pop(key(name), (name, kind))[1] for name, kind in trained.items()} | dict(rest.values())
+
+
+def read_alike(block: Block, trained: Types) -> InputFn:
+    """Builds an input, and once more with types if it is a table that differs from `trained` in a column of both."""
+    table = block.build()
+    if not trained or not (found := types_in_input(block, table)):
+        return table
+    options = plan.build(block.arguments)
+    spelling = {key(name): name for name in found}
+    changes = {}
+    for name, kind in trained.items():
+        if (spelled := name if name in found else spelling.get(key(name))) is None:
+            continue
+        if (kind == "string") != (found[spelled] == "string"):
+            if kind == "string" or spelled != options.get("label"):  # A stray label has a better message to come.
+                changes[name] = "string" if kind == "string" else "float64"
+        elif spelled != name:
+            changes[name] = found[spelled]
+    if not changes or isinstance(options.get("types"), str):
+        return table
+    return block.build(types=with_types(options.get("types"), changes))

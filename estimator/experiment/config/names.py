@@ -1,0 +1,116 @@
+"""What a `type:` stands for: a built-in name, `file.py:Name` or `package.module:Name`."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import traceback
+import zlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import monitors
+from estimator import canned, data, feature_column, metrics, optimizers, schedules
+from estimator.data.tfrecord import inputs
+from estimator.errors import suggest
+from estimator.experiment.config.document import Node
+
+_REFERENCE = re.compile(r"(?P<source>.+\.py|(.*/)?[\w.]+):(?P<name>[^\W\d]\w*)")
+_PACKAGES = {
+    "torch": "'estimator-kit[torch]'",
+    "jax": "'estimator-kit[jax]'",
+    "optax": "'estimator-kit[jax]'",
+    "flax": "'estimator-kit[jax]' flax",
+    "transformers": "'estimator-kit[torch]' transformers",
+}
+
+
+def _classes(*modules: ModuleType) -> dict[str, Any]:
+    members = {name: getattr(module, name) for module in modules for name in module.__all__}
+    return {name: cls for name, cls in members.items() if inspect.isclass(cls) and not inspect.isabstract(cls)}
+
+
+TABLES: dict[str, Any] = {"csv": data.read_csv, "parquet": data.read_parquet}
+INPUTS: dict[str, Any] = TABLES | {"tfrecord": inputs.tfrecord, "text": inputs.text}
+OBJECTS: dict[str, Any] = canned.MODELS | _classes(feature_column, optimizers, schedules, metrics, monitors)
+
+
+def is_reference(text: str) -> bool:
+    return bool(_REFERENCE.fullmatch(text))
+
+
+def look_up(node: Node, table: dict[str, Any]) -> Any:
+    """Returns the class or function that `node` names, importing the user's code if it must."""
+    text = str(node.value)
+    if text in table:
+        return table[text]
+    if not (match := _REFERENCE.fullmatch(text)):
+        own = "Your own is written file.py:Name or package.module:Name."
+        raise node.error(f"Unknown type {text!r}. {suggest(text, table)} {own}")
+    source, name = match["source"], match["name"]
+    file = source_file(node)
+    if file and not file.is_file():
+        raise node.error(f"There is no file {file}.")
+    try:
+        # Last on the path, so that a user's monitors.py or random.py hides nothing that is installed.
+        if (folder := str(_place(node).parent)) not in sys.path:
+            sys.path.append(folder)
+        module = _import_file(file) if file else importlib.import_module(_place(node).name)
+    except Exception as error:
+        raise node.error(f"Importing {source} failed: {describe_failure(error)}{_cure(error)}") from error
+    if not callable(found := getattr(module, name, None)):
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise node.error(f"{source} has no class or function {name!r}. {suggest(name, defined or dir(module))}")
+    return found
+
+
+def source_file(node: Node) -> Path | None:
+    """Returns the file in a `file.py:Name`, or None for any other name."""
+    return place if is_reference(str(node.value)) and (place := _place(node)).suffix == ".py" else None
+
+
+def local_source(node: Node) -> Path | None:
+    """Returns where a name's file or dotted module lies, if that is known only from the config's own place."""
+    if not is_reference(str(node.value)):
+        return None
+    place = _place(node)
+    top = place.parent / place.name.partition(".")[0]
+    return place if source_file(node) or top.is_dir() or top.with_suffix(".py").is_file() else None
+
+
+def _place(node: Node) -> Path:
+    return Path(os.path.normpath(node.folder / Path(str(node.value).rpartition(":")[0]).expanduser()))
+
+
+def describe_failure(error: Exception) -> str:
+    """Puts an exception from the user's code on one line, with the place that a traceback would have shown."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    is_placed = isinstance(error, SyntaxError) or frame.filename.startswith("<")
+    return f"{type(error).__name__}: {error}" + ("" if is_placed else f" ({frame.filename}, line {frame.lineno})")
+
+
+def _cure(error: Exception) -> str:
+    """A model's file imports its framework before our back end, which would have said this."""
+    needed = _PACKAGES.get(str(error.name)) if isinstance(error, ModuleNotFoundError) else None
+    return f". Install it with: pip install {needed}" if needed else ""
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Imports a file once. It keeps its plain name if that is free, so that its neighbours get the same module."""
+    name = file.stem
+    rival = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
+    if rival is None or rival.origin != str(file):
+        name = f"{name.replace('.', '_')}_{zlib.crc32(bytes(file)):08x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,44 @@
+"""The resolved config: what was really run, kept beside the checkpoints and shown in TensorBoard."""
+
+import logging
+from typing import Any
+
+import yaml
+
+from estimator import storage
+from estimator.experiment.config.annotations import NUMBER
+from monitors import BaseMonitor
+
+FILE_NAME = "resolved.yaml"
+HEADER = "# Resolved by `estimator train`, which rewrites this file. Paths are relative to this folder.\n"
+
+_log = logging.getLogger(__name__)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `12e3`, which PyYAML does not take for a number but our reader would."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("-+.0123456789"))
+
+
+def dump(config: dict[str, Any]) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class KeepConfig(BaseMonitor):
+    """Saves the config. It is a monitor so that it writes under the run's lock, once the run has been accepted."""
+
+    def __init__(self, text: str, /) -> None:
+        super().__init__()
+        self._text = text
+
+    def begin(self, max_steps: int | None = None) -> None:
+        super().begin(max_steps)
+        self.session.write_text("config", self._text)
+        path, content = self.session.model_dir / FILE_NAME, self._text.encode()
+        present = path.read_bytes() if path.exists() else HEADER.encode()
+        if not present.startswith(HEADER.encode()):
+            _log.warning("%s is not ours, so it stays as it is. Move it away to have the config kept there.", path)
+        elif present != content:
+            storage.write_atomically(path, content)

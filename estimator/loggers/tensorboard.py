@@ -1,0 +1,236 @@
+"""TensorBoard event files whose curves come out the same however often a run is killed.
+
+TensorBoard reads a folder's files in name order. Its Python readers drop earlier points from a restart marker's step
+on; its Rust data server ignores markers, and drops a tag's points once that tag goes back to an earlier step. So each
+run adds a file that sorts last, opens it with a marker, and never writes a point that is already there.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import math
+import os
+import re
+import sys
+import textwrap
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from estimator import storage
+from estimator.errors import failing_to
+from estimator.storage.framing import FOOTER, HEADER, frame
+from estimator.storage.growing import GrowingFile
+from estimator.storage.url import Url
+
+File = TypeVar("File")
+
+_FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d{10})\b")
+_BUCKETS = 30
+
+
+class Summaries:
+    """Writes the summaries of `model_dir` and of its subfolders, which TensorBoard calls runs.
+
+    `resumed_step` is the step that training continues from (0 if it is new), or None outside training. Each event goes
+    to the system as it is written, so a live TensorBoard sees it and a killed process cannot lose it. An object
+    store gets them in batches, and at the latest on `sync`.
+    """
+
+    def __init__(self, model_dir: Path, resumed_step: int | None) -> None:
+        self._model_dir = model_dir
+        self._resumed_step = resumed_step
+        self._files: dict[str, BinaryIO | GrowingFile] = {}
+        self._last_steps: dict[str, dict[str, int]] = {}  # Per run, per tag. Read only for a point that may repeat.
+        self._unsynced_folders: set[Path] = set()
+        self._closing = threading.Lock()  # Keeps `close` from pulling a file from under `sync`.
+
+    def scalars(self, step: int, values: Mapping[str, float], run: str = "") -> None:
+        points = [{"tag": tag, "simple_value": float(values[tag])} for tag in values if self._is_new(run, step, tag)]
+        if points:
+            self._write(run, step, points)
+
+    def histogram(self, step: int, tag: str, values: ArrayLike) -> None:
+        """Charts the finite values, if there are any."""
+        finite = np.asarray(values, np.float64)
+        finite = finite[np.isfinite(finite)]
+        if finite.size and self._is_new("", step, tag):
+            self._write("", step, [{"tag": tag, "histo": _histogram(finite)}])
+
+    def pr_curve(self, step: int, tag: str, curve: np.ndarray, run: str) -> None:
+        """`curve` has a column for each threshold, and the rows TP, FP, TN, FN, precision and recall."""
+        if self._is_new(run, step, tag):
+            shape = {"dim": [{"size": size} for size in curve.shape]}
+            tensor = {"dtype": "DT_FLOAT", "tensor_shape": shape, "tensor_content": curve.astype("<f4").tobytes()}
+            content = _message("plugin_pr_curve_pb2", "PrCurvePluginData")(num_thresholds=curve.shape[1])
+            plugin = {"plugin_name": "pr_curves", "content": content.SerializeToString()}
+            self._write(run, step, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": plugin}}])
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        """Shows `text` verbatim. In training it is always written, since it may differ from the last run's."""
+        if self._resumed_step is None and not self._is_new("", step, tag):
+            return
+        code_block = textwrap.indent(text, "    ").encode(errors="backslashreplace")  # TensorBoard renders Markdown.
+        tensor = {"dtype": "DT_STRING", "string_val": [code_block]}
+        self._write("", step, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}])
+
+    def hparams(self, name: str, values: Mapping[str, float | str], run: str) -> None:
+        """Makes `run` a row of the HParams tab, in which its scalars are the metrics."""
+        if self._is_new(run, 0, tag := "_hparams_/session_start_info"):
+            content = _message("plugin_hparams_pb2", "HParamsPluginData")(session_start_info={"group_name": name})
+            for key, value in values.items():
+                field = "string_value" if isinstance(value, str) else "number_value"
+                setattr(content.session_start_info.hparams[key], field, value)
+            plugin = {"plugin_name": "hparams", "content": content.SerializeToString()}
+            tensor = {"dtype": "DT_FLOAT", "float_val": [0]}
+            self._write(run, 0, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": plugin}}])
+
+    def flush(self) -> None:
+        """Hands the system whatever a failed write left in a buffer."""
+        with self._reporting():
+            for file in self._files.values():
+                file.flush()
+
+    def sync(self) -> None:
+        """Forces what has been written onto the disk, or into the store. Another thread may go on writing meanwhile."""
+        with self._closing, self._reporting():
+            for file in list(self._files.values()):
+                if isinstance(file, GrowingFile):
+                    file.sync()
+                else:
+                    os.fsync(file.fileno())
+            while self._unsynced_folders:
+                storage.sync(self._unsynced_folders.pop())
+
+    def close(self) -> None:
+        with self._closing, self._reporting(), contextlib.ExitStack() as files:
+            while self._files:
+                files.callback(self._files.popitem()[1].close)
+
+    def _is_new(self, run: str, step: int, tag: str) -> bool:
+        """Claims a point, unless its curve has already come this far."""
+        if self._resumed_step is not None and step > self._resumed_step:
+            return True
+        if run not in self._last_steps:
+            with self._reporting():
+                self._last_steps[run] = _last_steps(self._model_dir / run, self._resumed_step)
+        if step <= self._last_steps[run].get(tag, -1):
+            return False
+        self._last_steps[run][tag] = step
+        return True
+
+    def _write(self, run: str, step: int, points: list[dict[str, Any]]) -> None:
+        record = _record(step=step, summary={"value": points})
+        with self._reporting():
+            file = self._files.get(run) or self._open(run)
+            file.write(record)
+            file.flush()
+
+    def _open(self, run: str) -> BinaryIO | GrowingFile:
+        folder = self._model_dir / run
+        file = self._files[run] = _open_last_file(folder)
+        self._unsynced_folders.add(folder)
+        file.write(_record(file_version="brain.Event:2"))
+        if self._resumed_step is not None:  # Also on a first run: one reader ignores the first marker it meets.
+            file.write(_record(step=self._resumed_step + 1, session_log={"status": "START"}))
+        return file
+
+    def _reporting(self) -> contextlib.AbstractContextManager[None]:
+        return failing_to(f"write TensorBoard summaries to {self._model_dir}")
+
+
+def _open_last_file(folder: Path) -> BinaryIO | GrowingFile:
+    if isinstance(folder, Url):
+        return GrowingFile(lambda data: _create_last_file(folder, lambda url: url.create(data)))
+    folder.mkdir(parents=True, exist_ok=True)
+    return _create_last_file(folder, lambda path: path.open("xb"))
+
+
+def _create_last_file(folder: Path, create: Callable[[Any], File]) -> File:
+    """Creates an event file that sorts after all others, whatever the clock says."""
+    taken = (int(match[1]) for match in map(_FILE_NAME.match, storage.names_in(folder)) if match)
+    stamp = max(int(time.time()), max(taken, default=0) + 1)
+    while True:
+        with contextlib.suppress(FileExistsError):
+            return create(folder / f"events.out.tfevents.{stamp:010d}.estimator")
+        stamp += 1
+
+
+def read_curves(folder: Path) -> dict[str, list[tuple[int, Any]]]:
+    """Returns each tag's steps and Summary.Value messages, leaving out the points that a restart has withdrawn."""
+    curves: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+    for name in filter(_FILE_NAME.match, storage.names_in(folder)):
+        for event in _events(folder / name):
+            if event.session_log.status == event.session_log.START:
+                for points in curves.values():
+                    while points and points[-1][0] >= event.step:
+                        points.pop()
+            for point in event.summary.value:
+                curves[point.tag].append((event.step, point))
+    return {tag: points for tag, points in curves.items() if points}
+
+
+def _last_steps(folder: Path, resumed_step: int | None) -> dict[str, int]:
+    limit = math.inf if resumed_step is None else resumed_step
+    return {tag: step for tag, points in read_curves(folder).items() for step, _ in points if step <= limit}
+
+
+def _events(path: Path) -> Iterator[Any]:
+    """Yields a file's events up to the first that is torn, as TensorBoard does."""
+    content, offset = path.read_bytes(), 0
+    while (start := offset + HEADER.size) <= len(content):
+        end = start + HEADER.unpack_from(content, offset)[0]
+        data = content[start:end]
+        if content[offset : end + FOOTER.size] != frame(data):
+            return
+        yield _event_class().FromString(data)
+        offset = end + FOOTER.size
+
+
+def _histogram(values: np.ndarray) -> dict[str, Any]:
+    # np.histogram refuses a range too narrow for its bins, which a constant variable can have.
+    low, high = values.min(), values.max()
+    with np.errstate(all="ignore"):
+        limits = np.unique(np.append(low + (high / _BUCKETS - low / _BUCKETS) * np.arange(1, _BUCKETS), high))
+        limits = limits[limits <= high]
+        return {
+            "min": low,
+            "max": high,
+            "num": values.size,
+            "sum": values.sum(),
+            "sum_squares": values @ values,
+            "bucket_limit": limits.tolist(),
+            "bucket": np.bincount(limits.searchsorted(values)).tolist(),
+        }
+
+
+def _record(**fields: Any) -> bytes:
+    return frame(_event_class()(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _event_class() -> Any:
+    return _message("event_pb2", "Event")
+
+
+@functools.cache
+def _message(module: str, name: str) -> Any:
+    """Returns one of tensorboardX's messages without running the package's __init__, which imports torch and boto3."""
+    with contextlib.ExitStack() as cleanup:
+        if "tensorboardX" not in sys.modules and (spec := importlib.util.find_spec("tensorboardX")):
+            sys.modules["tensorboardX"] = importlib.util.module_from_spec(spec)
+            cleanup.callback(_forget_tensorboardx)
+        return getattr(importlib.import_module(f"tensorboardX.proto.{module}"), name)
+
+
+def _forget_tensorboardx() -> None:
+    """Lets a later `import tensorboardX` start from nothing, and so bind its submodules as usual."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] == "tensorboardX":
+            del sys.modules[name]

@@ -1,0 +1,88 @@
+"""`evaluation_master`: the workers leave validation to the evaluator, and wait for its metrics.
+
+The weights go by way of model_dir, but not as one of the run's checkpoints. That of a step must hold what the monitors
+learned from the step's validation, so it cannot be written before.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from estimator.checkpoints import directory, format
+from estimator.checkpoints.format import Checkpoint
+from estimator.distribute import Distribution
+from estimator.distribute.base import require_torch
+from estimator.distribute.cluster import split_address
+from estimator.errors import CheckpointError
+from estimator.metrics.charts import Results, charts_of
+from monitors import BaseMonitor, ValidationMonitor
+
+if TYPE_CHECKING:
+    from estimator.estimator import Estimator
+
+FOLDER = ".validation"
+
+Arguments = Mapping[str, Any]  # Those of `evaluate`.
+
+
+def validations(monitors: Iterable[BaseMonitor]) -> dict[str | None, Arguments]:
+    """Returns what each validator evaluates, by its name. The evaluator runs the same program, so it has them too."""
+    return {each.name: each._arguments() for each in monitors if isinstance(each, ValidationMonitor)}
+
+
+def to_answer(results: Mapping[str, Any]) -> dict[str, Any]:
+    return {"metrics": results, "charts": charts_of(results)}
+
+
+class Delegate:
+    """The workers' side. All of them call `evaluate` together, and the chief does the asking."""
+
+    def __init__(
+        self,
+        model: "Estimator",
+        monitors: Iterable[BaseMonitor],
+        weights: Callable[[], Checkpoint],
+        distribution: Distribution,
+    ) -> None:
+        split_address(model.config.evaluation_master)
+        require_torch()
+        self._config, self._folder, self._monitors = model.config, model.model_dir / FOLDER, list(monitors)
+        self._weights, self._distribution = weights, distribution
+
+    def takes(self, arguments: Arguments) -> bool:
+        """Tells a validator's evaluation from one whose data the evaluator cannot know."""
+        known = validations(self._monitors).get(arguments.get("name"))
+        return known is not None and all(arguments.get(key) is value for key, value in known.items())
+
+    def evaluate(self, name: str | None) -> Results:
+        from estimator.distribute import mailbox
+
+        config, answer = self._config, None
+        if self._distribution.is_chief:
+            with self._on_show(weights := self._weights()) as checkpoint:
+                question, purpose = {"checkpoint": checkpoint, "name": name}, f"validate step {weights.manifest.step}"
+                answer = mailbox.ask(config.evaluation_master, question, purpose, config.cluster_timeout_secs)
+        answer = self._distribution.broadcast(answer, "hear from the evaluator")
+        assert answer is not None
+        results = Results(answer["metrics"])
+        results.charts = answer["charts"]
+        return results
+
+    @contextlib.contextmanager
+    def _on_show(self, weights: Checkpoint) -> Iterator[str]:
+        name = format.folder_name(weights.manifest.step)
+        try:
+            self._clear()  # What a kill has left.
+            format.write(self._folder / name, weights)
+        except OSError as error:
+            raise CheckpointError(f"Cannot write the weights for the evaluator to {self._folder}: {error}") from error
+        try:
+            yield name
+        finally:
+            with contextlib.suppress(OSError):
+                self._clear()
+                self._folder.rmdir()
+
+    def _clear(self) -> None:
+        for folder in directory.folders(self._folder):
+            format.delete(folder)

@@ -1,0 +1,191 @@
+"""The run as monitors see it: the implementation of `monitors.Session`. It collects their requests for the loop."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from estimator.checkpoints.writer import Writer
+from estimator.core.evaluation import chart
+from estimator.core.step import Step
+from estimator.distribute import Distribution
+from estimator.errors import ConfigError, unknown_variable
+from estimator.loggers.tensorboard import Summaries
+from estimator.metrics import resolve
+from estimator.training.remote_validation import Delegate
+from monitors import BaseMonitor
+from monitors.nan_loss import GUARD
+from monitors.session import BOOKKEEPING
+
+if TYPE_CHECKING:
+    from estimator.estimator import Estimator
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def metric_names(model: "Estimator", metrics: Any) -> list[str] | None:
+    """Returns the keys that a prepared model's `evaluate` would give, or None if only evaluating can tell."""
+    if not model.evaluate.__module__.startswith("estimator."):
+        return None
+    return ["loss", *resolve(model.default_metrics()) | resolve(metrics), *BOOKKEEPING]
+
+
+class RunSession:
+    """See `monitors.Session` for what monitors may call. The attributes are the loop's."""
+
+    def __init__(
+        self, model: "Estimator", step: Step, monitors: Mapping[str, BaseMonitor], summaries: Summaries, writer: Writer
+    ) -> None:
+        self.monitors, self.wait_for_saves = monitors, writer.wait
+        self.thread = threading.current_thread()
+        self.pending = False  # Whether anything below has changed, so that an ordinary step tests one flag.
+        self.save_due = False
+        self.pins: set[str] = set()
+        self.stopped_by: dict[str, str] = {}
+        self.signum: int | None = None
+        self.agreed_signum: int | None = None  # The one that ended the run, whichever worker received it.
+        self.withheld = self.finished = False
+        self._model, self._graph, self._step, self._summaries = model, model.graph, step, summaries
+        self._names = set(self._graph.names())
+        self._distribution = step.distribution
+        self.is_chief = step.distribution.is_chief
+        self.delegate: Delegate | None = None
+        self.sharing = Distribution()  # Who takes part in an evaluation that starts now.
+        everyone = step.distribution.gather(list(monitors), "start")
+        self._everywhere = set.intersection(*map(set, everyone)) if len(everyone) > 1 else set()
+        self._seconds: dict[str, float] | None = None
+
+    @property
+    def model_dir(self) -> Path:
+        return self._model.model_dir
+
+    @property
+    def global_step(self) -> int:
+        return self._graph.steps_done
+
+    @property
+    def _all_take_part(self) -> bool:
+        return self.sharing.num_replicas == self._distribution.num_replicas
+
+    def variable_names(self, *, trainable_only: bool = False) -> list[str]:
+        return self._graph.names(trainable_only=trainable_only)
+
+    def variable(self, name: str) -> np.ndarray:
+        if name not in self._names:
+            raise unknown_variable(name, self.variable_names(), "the model")
+        return self._graph.read(name)
+
+    def evaluate(self, x: Any = None, y: Any = None, input_fn: Any = None, **options: Any) -> dict[str, Any]:
+        arguments = {"x": x, "y": y, "input_fn": input_fn, **options}
+        if self.delegate and self._all_take_part and self.delegate.takes(arguments):
+            results = self.delegate.evaluate(options.get("name"))
+            self.report(options.get("name"), results)
+            return results
+        return self._model.evaluate(x, y, input_fn, **options)  # Which calls `report`.
+
+    def metric_names(self, metrics: Any = None) -> list[str] | None:
+        return metric_names(self._model, metrics)
+
+    def write_scalars(self, step: int, values: Mapping[str, float]) -> None:
+        if self.is_chief:
+            self._summaries.scalars(step, values)
+
+    def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None:
+        if self.is_chief:
+            self._summaries.histogram(step, tag, values)
+
+    def write_text(self, tag: str, text: str) -> None:
+        if self.is_chief:
+            self._summaries.text(self.global_step + 1, tag, text)
+
+    def request_checkpoint(self, keep_as: str | None = None) -> None:
+        if self.finished:
+            raise RuntimeError("The last checkpoint is taken before `end`. Request one from `step_end` or `post_step`.")
+        if keep_as:
+            self.pins.add(keep_as)
+        else:
+            self.save_due = True
+        self.pending = True
+
+    def withhold_checkpoints(self) -> None:
+        self.withheld = True
+
+    def profile(self) -> Mapping[str, float]:
+        if self._seconds is None:
+            self._seconds = collections.defaultdict(float)
+        return self._seconds
+
+    def report(self, name: str | None, metrics: Mapping[str, Any]) -> None:
+        """Charts an evaluation of the live weights and tells the Step and every monitor of it."""
+        if self.is_chief:
+            chart(self._summaries, name, metrics)
+        if self._all_take_part:  # Otherwise the Steps would drift apart.
+            self._step._evaluation_end(name, metrics)
+        for key, monitor in self.monitors.items():
+            if monitor.evaluation_end(self.global_step, name, metrics):
+                self.stop(key)
+
+    def stop(self, key: str) -> None:
+        monitor = self.monitors[key]
+        self.stopped_by[key] = monitor.stop_reason or f"{type(monitor).__name__} asked to stop"
+        self.pending = True
+
+    def interrupt(self, signum: int) -> None:
+        self.signum, self.pending = self.signum or signum, True
+
+    def agree(self) -> bool:
+        """Tells whether any worker has a request. All then call `take_requests`, at this very step."""
+        return self._distribution.any(self.pending, "finish with the step's monitors")
+
+    def take_requests(self) -> tuple[bool, set[str], int | None]:
+        """Returns whether any worker wants a save, the pins, and a signal. A later signal waits for the next step."""
+        self.pending = False
+        ours = (self.save_due, sorted(self.pins), self.signum, self.stopped_by, self.withheld)
+        due, pins, signums, stops, withheld = zip(*self._distribution.gather(ours), strict=True)
+        self.save_due, self.pins, self.withheld = False, set(), any(withheld)
+        self.stopped_by = dict(collections.ChainMap(*stops))
+        self.agreed_signum = next(filter(None, signums), None)
+        return any(due), set().union(*pins), self.agreed_signum
+
+    def hook(self, key: str, function: Function) -> Function:
+        """Prepares a monitor's hook for the loop. If every worker runs that monitor, they share its evaluations."""
+        if key not in self._everywhere:
+            return self.timed(key, function)
+
+        def shared(*args: Any) -> Any:
+            alone, self.sharing = self.sharing, self._distribution
+            try:
+                return function(*args)
+            finally:
+                self.sharing = alone
+
+        return self.timed(key, shared)  # type: ignore[return-value]
+
+    def fulfil(self, requests: Sequence[str], output: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Adds the requested variables to a Step's output."""
+        missing = [name for name in requests if name not in output and name != GUARD]
+        if unknown := [name for name in missing if name not in self._names]:
+            raise ConfigError(
+                f"A monitor asked for {unknown[0]!r}, which is neither an output ({', '.join(output)}) "
+                f"nor a variable ({', '.join(self.variable_names())})."
+            )
+        variables = {name: self._graph.read(name) for name in missing}
+        return collections.ChainMap(variables, output) if variables else output  # type: ignore[arg-type]
+
+    def timed(self, phase: str, function: Function) -> Function:
+        """Returns `function` itself unless a monitor has asked for a profile."""
+        if (seconds := self._seconds) is None:
+            return function
+
+        def measured(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                seconds[phase] += time.perf_counter() - start
+
+        return measured  # type: ignore[return-value]

@@ -1,0 +1,81 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from estimator.crashtest import crash_test
+from estimator.crashtest.__main__ import main
+from tests.monitors.scripted import events
+
+ROOT = str(Path(__file__).parents[2])
+
+UNSEEDED = """
+import random, sys, time
+from estimator import RunConfig
+from tests.helpers import LeastSquares, make_rows
+
+class Unseeded(LeastSquares):
+    def penalty(self, variables):
+        time.sleep(0.002)
+        return (variables["w"] ** 2).sum() * random.random()
+
+Unseeded(sys.argv[1], RunConfig(save_checkpoints_steps=1, save_summary_steps=5)).fit(*make_rows(), max_steps=40)
+"""
+
+
+def curves(folder):
+    """Returns what TensorBoard itself shows."""
+    reader = events(folder)
+    tags = set(reader.Tags()["scalars"]) - {"global_step/sec"}
+    return {tag: [(point.step, point.value) for point in reader.Scalars(tag)] for tag in tags}
+
+
+def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(tmp_path):
+    report = crash_test(tmp_path, kills=3)
+
+    assert (report.differences, report.kills.total()) == ([], 3)
+    assert report.pins["best"] < report.last_step < 5000
+    for run in ("", "eval", "eval_final"):
+        assert curves(tmp_path / "broken-1" / run) == curves(tmp_path / "unbroken" / run) != {}
+
+
+def test_randomness_from_outside_the_context_is_found_out(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+    assert main(["--kills", "1", "--folder", str(tmp_path), "--", sys.executable, "-c", UNSEEDED, "{model_dir}"]) == 1
+    output = capsys.readouterr().out
+    assert "differs in variables/w in the latest checkpoint" in output and "differs in the curve loss" in output
+
+
+def test_a_config_with_a_csv_input_and_no_seed_passes(tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("x,y\n" + "".join(f"{i / 50},{i % 7}\n" for i in range(350)))
+    (tmp_path / "line.py").write_text(
+        "from estimator import Estimator\n"
+        "class Line(Estimator):\n"
+        "    def build(self, features, context): return {'w': context.rng.normal(size=1)}\n"
+        "    def forward(self, variables, features, context): return {'y': features['x'] * variables['w']}\n"
+        "    def loss(self, predictions, labels): return (predictions['y'] - labels) ** 2\n"
+    )
+    (config := tmp_path / "run.yaml").write_text(
+        "model_dir: mine\n"
+        "run_config: {save_checkpoints_steps: 13}\n"
+        "estimator: {type: 'line.py:Line'}\n"
+        "train: {input: {type: csv, path: rows.csv, label: y, batch_size: 8}}\n"
+    )
+
+    assert main(["--kills", "1", "--folder", str(tmp_path / "runs"), str(config), "train.max_steps=500"]) == 0
+    assert "as the unbroken one did: last step 500" in capsys.readouterr().out
+    assert not (tmp_path / "mine").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "message"),
+    [
+        (["pass"], 2, "must say {model_dir}"),
+        (["pass", "{model_dir}"], 2, "left no checkpoint"),
+        (["raise SystemExit('no data')", "{model_dir}"], 1, "no data"),
+    ],
+)
+def test_a_command_that_cannot_be_tested_is_told_why(tmp_path, capsys, script, status, message):
+    assert main(["--folder", str(tmp_path), sys.executable, "-c", *script]) == status
+    assert message in capsys.readouterr().err

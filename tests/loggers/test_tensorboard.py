@@ -1,0 +1,187 @@
+import contextlib
+import html
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+from tensorboard import plugin_util
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
+from tensorboard.context import RequestContext
+from tensorboard.data import server_ingester
+from tensorboard.util import grpc_util
+
+from estimator.errors import CheckpointError
+from estimator.loggers.tensorboard import Summaries
+
+
+def writing(folder, resumed_step):
+    return contextlib.closing(Summaries(folder, resumed_step))
+
+
+def log(folder, resumed_step, steps, run=""):
+    """Each value names the run that wrote it."""
+    with writing(folder, resumed_step) as summaries:
+        for step in steps:
+            summaries.scalars(step, {"loss": resumed_step or 0}, run)
+
+
+def read(folder):
+    return event_accumulator.EventAccumulator(str(folder), {"scalars": 0, "histograms": 0}).Reload()
+
+
+def classic_reader(model_dir, run):
+    return [(point.step, point.value) for point in read(model_dir / run).Scalars("loss")]
+
+
+def plugin_reader(model_dir, run):
+    points = plugin_event_accumulator.EventAccumulator(str(model_dir / run)).Reload().Tensors("loss")
+    return [(point.step, point.tensor_proto.float_val[0]) for point in points]
+
+
+def rust_reader(model_dir, run):
+    try:
+        binary = server_ingester.get_server_binary()
+    except server_ingester.NoDataServerError:
+        pytest.skip("TensorBoard has no data server for this platform")
+    port_file = model_dir / "port"
+    flags = [f"--logdir={model_dir}", "--reload=once", "--port=0", f"--port-file={port_file}", "--die-after-stdin"]
+    with subprocess.Popen([binary.path, *flags], stdin=subprocess.PIPE):
+        for _ in range(600):
+            time.sleep(0.05)
+            if port_file.exists() and (port := port_file.read_text()).endswith("\n"):
+                address = f"localhost:{int(port)}"
+                stub = server_ingester._make_stub(address, grpc_util.ChannelCredsType.LOCAL)
+                provider = server_ingester.grpc_provider.GrpcDataProvider(address, stub)
+                runs = provider.read_scalars(RequestContext(), experiment_id="", plugin_name="scalars", downsample=99)
+                if runs:
+                    return [(point.step, point.value) for point in runs[run or "."]["loss"]]
+    pytest.fail("The data server found no scalars")
+
+
+@pytest.mark.parametrize("run", ["", "eval"])
+@pytest.mark.parametrize("reader", [classic_reader, plugin_reader, rust_reader])
+def test_what_a_killed_run_wrote_past_its_checkpoint_is_dropped(tmp_path, reader, run):
+    log(tmp_path, 0, [10, 20, 30, 40], run)
+    log(tmp_path, 20, [30, 40, 50], run)
+    log(tmp_path, 30, [40, 50], run)
+
+    assert reader(tmp_path, run) == [(10, 0), (20, 0), (30, 20), (40, 30), (50, 30)]
+
+
+def test_nothing_is_created_until_there_is_a_point(tmp_path):
+    with writing(tmp_path / "run", 0) as summaries:
+        summaries.scalars(1, {})
+        summaries.flush()
+        summaries.sync()
+
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_points_are_readable_while_the_run_goes_on(tmp_path):
+    with writing(tmp_path, 0) as summaries:
+        summaries.scalars(1, {"loss": np.float32(0.5)})
+
+        assert classic_reader(tmp_path, "") == [(1, 0.5)]
+
+
+def test_repeating_an_evaluation_adds_no_point_and_no_file(tmp_path):
+    for step in [100, 100, 50, 200, 200]:
+        log(tmp_path, None, [step], "eval")
+
+    assert classic_reader(tmp_path, "eval") == [(100, 0), (200, 0)]
+    assert len(list((tmp_path / "eval").iterdir())) == 2
+
+
+def test_a_closing_evaluation_is_charted_once_however_often_it_is_rerun(tmp_path):
+    log(tmp_path, 0, [10, 30], "eval")
+    log(tmp_path, 20, [20], "eval")
+    log(tmp_path, 20, [20], "eval")
+    log(tmp_path, None, [20, 25], "eval")
+
+    assert classic_reader(tmp_path, "eval") == [(10, 0), (20, 20), (25, 0)]
+
+
+def test_files_keep_their_order_when_the_clock_goes_back(tmp_path, monkeypatch):
+    log(tmp_path, 0, [1, 2])
+    monkeypatch.setattr(time, "time", lambda: 1000.0)
+    log(tmp_path, 1, [2, 3])
+
+    assert classic_reader(tmp_path, "") == [(1, 0), (2, 1), (3, 1)]
+
+
+@pytest.mark.parametrize("reader", [classic_reader, plugin_reader, rust_reader])
+@pytest.mark.parametrize("lost_bytes", [1, 10, 35])
+def test_a_torn_tail_hides_nothing(tmp_path, reader, lost_bytes):
+    log(tmp_path, 0, [1, 2, 3])
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-lost_bytes])
+    log(tmp_path, None, [2, 3])
+
+    assert reader(tmp_path, "") == [(1, 0), (2, 0), (3, 0)]
+
+
+@pytest.mark.parametrize(
+    "values", [[[1, 2], [3, 4]], [1.0, np.nan, np.inf, 2.0], [1e20] * 3, [-1.7e308, 1.7e308], 0.0, [True, False]]
+)
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning:tensorboard")
+def test_a_histogram_counts_every_finite_value(tmp_path, values):
+    with writing(tmp_path, 0) as summaries:
+        summaries.histogram(1, "w", values)
+        summaries.histogram(2, "w", [np.nan])
+        summaries.histogram(3, "w", [])
+
+    (point,) = read(tmp_path).Histograms("w")
+    assert sum(point.histogram_value.bucket) == point.histogram_value.num == np.isfinite(values).sum()
+    assert len(point.histogram_value.bucket) == len(point.histogram_value.bucket_limit)
+
+
+def test_text_is_shown_verbatim(tmp_path):
+    text = "# a_b_ *é*\n```\n\n<script>alert(1)</script>\n<div>\n  [x](y) &amp; | z |"
+    with writing(tmp_path, 0) as summaries:
+        summaries.text(1, "config", text)
+
+    (point,) = read(tmp_path).Tensors("config")
+    shown = plugin_util.markdown_to_safe_html(point.tensor_proto.string_val[0])
+    assert shown == f"<pre><code>{html.escape(text)}\n</code></pre>"
+
+
+def test_another_thread_may_sync_during_writes_and_after_closing(tmp_path):
+    with writing(tmp_path, 0) as summaries:
+        thread = threading.Thread(target=lambda: [summaries.sync() for _ in range(20)])
+        thread.start()
+        for step in range(1, 201):
+            summaries.scalars(step, {"loss": 0}, f"eval_{step % 20}")
+    thread.join()
+    summaries.sync()
+
+    assert [step for step, _ in classic_reader(tmp_path, "eval_0")] == list(range(20, 201, 20))
+
+
+def test_a_folder_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "eval").touch()
+
+    with pytest.raises(CheckpointError, match=r"Cannot write TensorBoard summaries.*eval"):
+        log(tmp_path, 0, [1], "eval")
+
+
+def test_writing_imports_no_torch_and_leaves_tensorboardx_usable(tmp_path):
+    script = """
+import pathlib, sys
+from estimator.loggers.tensorboard import Summaries
+summaries = Summaries(pathlib.Path("."), 0)
+summaries.scalars(1, {"loss": 1})
+assert not {"torch", "boto3", "tensorboardX"} & set(sys.modules)
+sys.modules["torch"] = None  # It is optional there, and slow to import.
+import tensorboardX
+assert tensorboardX.proto.event_pb2.Event
+with tensorboardX.SummaryWriter("theirs") as writer:
+    writer.add_scalar("loss", 3, 1)
+summaries.scalars(2, {"loss": 2})
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+    assert classic_reader(tmp_path, "") == [(1, 1), (2, 2)]
+    assert classic_reader(tmp_path, "theirs") == [(1, 3)]
