@@ -10,6 +10,7 @@ if (_monitors := find_spec("monitors")) and _monitors.submodule_search_locations
     raise ImportError(f"{_monitors.origin} hides the package `monitors`, which is part of estimator. Rename that file.")
 
 from estimator import metrics, optimizers, schedules
+from estimator.backends.numpy.step import StandardSingleLossStep
 from estimator.checkpoints import (
     VocabInfo,
     WarmStartSettings,
@@ -22,7 +23,7 @@ from estimator.checkpoints import (
 )
 from estimator.core.context import Context, Objective
 from estimator.core.graph import Graph, create_global_step, get_global_step, get_or_create_global_step
-from estimator.core.step import StandardInputStep, StandardSingleLossStep, Step
+from estimator.core.step import StandardInputStep, Step
 from estimator.data import (
     Dataset,
     FixedLenFeature,

@@ -1,5 +1,6 @@
 """Estimator: the mathematics that a subclass supplies, and the verbs that run it."""
 
+import copy
 import logging
 import os
 import tempfile
@@ -10,32 +11,31 @@ from typing import Any, TypeVar
 import numpy as np
 
 from estimator import storage
+from estimator.backends.numpy.graph import NumpyGraph
+from estimator.backends.numpy.step import StandardSingleLossStep
 from estimator.checkpoints import exports
-from estimator.checkpoints.readers.base import Source
-from estimator.checkpoints.warm_start import Translation
 from estimator.checkpoints.warm_start.settings import WarmStartSettings, as_settings
-from estimator.core import batch_errors, evaluation
+from estimator.core import evaluation
+from estimator.core.batch_errors import checked_features, explaining_batch_errors
 from estimator.core.context import Context, Objective
-from estimator.core.feed import Batch, Rewindable
+from estimator.core.feed import Rewindable
 from estimator.core.graph import create_global_step
+from estimator.core.model import Schema
 from estimator.core.model_graph import ModelGraph
-from estimator.core.step import StandardSingleLossStep, Step
-from estimator.data import InputFn, as_input_fn, count_rows
+from estimator.core.step import Step
+from estimator.data import Batch, InputFn, as_input_fn, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, check_count, check_number, check_optional_counts, unknown_variable
 from estimator.metrics import Metric
 from estimator.optimizers import Adam, ByPrefix, Optimizer
-from estimator.optimizers.updater import Gradients
+from estimator.optimizers.gradients import Gradients
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
-from estimator.training import inference
-from estimator.training.evaluator import Evaluator
 from estimator.training.outcome import Outcome
-from estimator.training.trainer import Training
-from estimator.training.weights import Weights
+from estimator.training.runner import Runner
 from monitors import BaseMonitor
 
-Model = TypeVar("Model", bound="Estimator")
+Self = TypeVar("Self", bound="Estimator")
 
 _MATHEMATICS = ("forward", "loss", "penalty", "objective")
 
@@ -55,11 +55,7 @@ class Estimator:
         accumulate_steps: How many batches make one step.
     """
 
-    _graph_type = ModelGraph
-    _builds_from_batch = True  # Whether `build` needs its features.
-    _charts_evaluations = True
-    _arguments: tuple[tuple[Any, ...], dict[str, Any]]  # Those of the constructor, for SKCompat to make another.
-    _reading: Mapping[str, Any] = {}  # The options with which a config read its CSV files, for an export to keep.
+    _graph_type: type[ModelGraph] = NumpyGraph
 
     def __init__(
         self,
@@ -78,7 +74,6 @@ class Estimator:
         config = config or RunConfig()
         given = _given_model_dir(model_dir, config)
         self.model_dir = given or Path(tempfile.gettempdir(), f"estimator-{os.urandom(8).hex()}")
-        self._is_temporary = given is None
         self.config = config.replace(model_dir=self.model_dir)
         self.params = dict(params or {})
         if gradient_clip_norm is not None:
@@ -88,15 +83,15 @@ class Estimator:
         self.weight_column_name = weight_column_name
         self.warm_start_from = as_settings(warm_start_from)
         self.gradient_clip_norm, self.accumulate_steps = gradient_clip_norm, accumulate_steps
-        self.graph = self._graph_type(settings=config.tf_config)
+        self.graph: ModelGraph = self._graph_type(settings=config.tf_config)
         create_global_step(self.graph)
         self.outcome: Outcome | None = None
-        self._weights = Weights(self)
+        self._runner = Runner(self, self._make_schema(), is_temporary=given is None)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Notes the arguments. Only here can they be seen as given, whatever a subclass's __init__ makes of them."""
+        """Keeps the arguments as given, whatever a subclass makes of them, for SKCompat to build another model."""
         model = super().__new__(cls)
-        model._arguments = args, kwargs
+        vars(model)["_arguments"] = args, kwargs
         return model
 
     vars(__new__)["__wrapped__"] = __init__  # Keeps the class's signature that of __init__.
@@ -162,12 +157,11 @@ class Estimator:
         if not isinstance(optimizer, Optimizer | ByPrefix):
             raise ConfigError(f"optimizer must be an object such as estimator.optimizers.Adam(), not {optimizer!r}.")
         gradients = type(self).gradients if self._gradients_are_current() else Estimator.gradients
-        trained_on = self._weights.trained_on
 
         def gradients_fn(context: Context, batch: Batch) -> tuple[Objective, Gradients]:
             features, labels = batch
-            with batch_errors.explained(features, trained_on, lacks_labels=labels is None):
-                return gradients(self, context.variables, batch_errors.explicit(features), labels, context)
+            with explaining_batch_errors(features, self.graph.trained_shapes, lacks_labels=labels is None):
+                return gradients(self, context.variables, checked_features(features), labels, context)
 
         return StandardSingleLossStep(
             dataset_fn,
@@ -197,7 +191,7 @@ class Estimator:
     # The verbs.
 
     def fit(
-        self: Model,
+        self: Self,
         x: Any = None,
         y: Any = None,
         input_fn: InputFn | None = None,
@@ -207,7 +201,7 @@ class Estimator:
         monitors: Sequence[BaseMonitor] | None = None,
         max_steps: int | None = None,
         num_epochs: int | None = None,
-    ) -> Model:
+    ) -> Self:
         """Trains on from the latest checkpoint, and leaves the reason for ending in `outcome`.
 
         `max_steps` and `num_epochs` are totals, so repeating the call is safe; `steps` adds to the steps done.
@@ -219,29 +213,17 @@ class Estimator:
         check_optional_counts(1, num_epochs=num_epochs)
         monitors = [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())
         if self.config.task_type == "evaluator":
-            Evaluator(self, monitors).run(max_steps)
+            self._runner.evaluator(monitors).run(max_steps)
             return self
-        self._check_servers()
         passes = num_epochs if input_fn is not None and num_epochs else 1
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
         if input_fn is None and not monitors and steps is max_steps is num_epochs is None:
             _log.warning("fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted.")
-
-        def train() -> None:
-            if self._is_temporary:
-                self.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
-            with Training(self, self._weights, monitors) as training:
-                training.run(Rewindable(source), steps, max_steps, passes)
-                training.wrap_up()
-
-        if self.config.num_ps_replicas:
-            self._fit_with_servers(train)
-        else:
-            train()
+        self._runner.fit(monitors, Rewindable(source), steps, max_steps, passes)
         return self
 
     def partial_fit(
-        self: Model,
+        self: Self,
         x: Any = None,
         y: Any = None,
         input_fn: InputFn | None = None,
@@ -249,7 +231,7 @@ class Estimator:
         steps: int = 1,
         batch_size: int | None = None,
         monitors: Sequence[BaseMonitor] | None = None,
-    ) -> Model:
+    ) -> Self:
         """Takes `steps` more steps, usually on data that has just arrived."""
         return self.fit(x, y, input_fn, steps=steps, batch_size=batch_size, monitors=monitors)
 
@@ -272,7 +254,7 @@ class Estimator:
         check_optional_counts(0, steps=steps)
         evaluation.check_name(name)
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
-        return inference.evaluate(self, self._weights, source, checkpoint_path, steps, metrics, name)
+        return self._runner.inference.evaluate(source, checkpoint_path, steps, metrics, name)
 
     def predict(
         self,
@@ -287,7 +269,7 @@ class Estimator:
         """Yields a dict of predictions for each example, or for each batch, with the weights as they are now."""
         source = as_input_fn(x, None, input_fn, batch_size=batch_size, training=False)
         names = [outputs] if isinstance(outputs, str) else outputs
-        return inference.predict(self, self._weights, source, checkpoint_path, names, iterate_batches)
+        return self._runner.inference.predict(source, checkpoint_path, names, iterate_batches)
 
     def export(
         self, export_dir: PathArg, *, checkpoint_path: PathArg | None = None, exports_to_keep: int | None = None
@@ -302,54 +284,20 @@ class Estimator:
         if not self.config.is_chief:
             _log.info("Leaving the export to the chief.")
             return storage.resolve(export_dir)
-        return exports.write(storage.resolve(export_dir), exports.snapshot(self, checkpoint_path), exports_to_keep)
+        return exports.write(storage.resolve(export_dir), self._runner.export_content(checkpoint_path), exports_to_keep)
 
     def get_variable_names(self) -> list[str]:
-        return sorted(self._weights.arrays())
+        return sorted(self._runner.inference.arrays())
 
     def get_variable_value(self, name: str) -> np.ndarray:
         """Returns a copy of a variable's latest value."""
-        arrays = self._weights.arrays()
+        arrays = self._runner.inference.arrays()
         if name not in arrays:
             raise unknown_variable(name, list(arrays), self.model_dir)
         return np.array(arrays[name])
 
-    # Not public: what the rest of this package asks of a model, and canned models answer in their own way.
-
-    def _check_servers(self) -> None:
-        """Each task finds this for itself before it joins the others, so none waits for one that has given up."""
-        if self.config.num_ps_replicas and (obstacle := self._obstacle_to_servers()):
-            raise ConfigError(
-                f"The cluster has ps tasks, but {type(self).__name__} cannot use them: {obstacle}. "
-                "Take 'ps' out of TF_CONFIG, or list those tasks as workers."
-            )
-
-    def _obstacle_to_servers(self) -> str | None:
-        return "they hold only the tables of the canned models"
-
-    def _fit_with_servers(self, train: Callable[[], None]) -> None:
-        """Does this task's part of a `fit` with `ps` tasks, for a model with no obstacle. A worker's is to `train`."""
-        raise NotImplementedError
-
-    def _inherit(self, source: Source, input_fn: InputFn | None) -> Translation:
-        """Readies the model for a warm start. It gets an `input_fn` only if it is to infer without `prepare` so far."""
-        if input_fn and source.state and any(cls.__name__ in source.owners for cls in type(self).__mro__):
-            self.load_state_dict(source.state)
-        elif input_fn:
-            self.prepare(input_fn)
-        return Translation(source)
-
-    def _input_types(self) -> dict[str, Any]:
-        """Returns the features that the model reads, with their types as `read_csv` names them, if it knows them."""
-        return {}
-
-    def _classes(self) -> list[Any]:
-        """Returns a classifier's class for each column of `probabilities`."""
-        return []
-
-    def _present(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Turns what `forward` computed into what `predict` yields."""
-        return predictions
+    def _make_schema(self) -> Schema:
+        return Schema()
 
     def _gradients_are_current(self) -> bool:
         """Tells whether `gradients` was written by a class that knew all of today's mathematics."""
@@ -362,6 +310,26 @@ class Estimator:
         if changed and author is not Estimator:
             _log.info("%s redefines %s, so its gradients come from autograd.", type(self).__name__, changed[0])
         return not changed
+
+
+def runner_of(model: Estimator) -> Runner:
+    """Gives the rest of this package what it needs of a model beyond the public methods."""
+    return model._runner  # noqa: SLF001
+
+
+def copy_sharing_modules(value: Any, graph: ModelGraph, replaced: Mapping[int, Any] | None = None) -> Any:
+    """Returns a deep copy in which the user's torch modules are the same objects. `replaced` is by `id`."""
+    return copy.deepcopy(value, {**{id(each): each for each in graph.modules_in(value)}, **(replaced or {})})
+
+
+def untrained_copy(model: Estimator) -> Estimator:
+    """Returns a model with the same settings. Loaded weights are left out, as they cannot always be copied."""
+    runner = runner_of(model)
+    loaded = {id(part): None for part in (runner.finder, runner.loader, runner.inference)}
+    twin = copy_sharing_modules(model, model.graph, loaded | {id(model.graph): model.graph.blank()})
+    create_global_step(twin.graph)
+    runner_of(twin).forget_weights()
+    return twin
 
 
 def _given_model_dir(model_dir: PathArg | None, config: RunConfig) -> Path | None:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -70,12 +70,12 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         tf_config = read_tf_config()
-        self._set(_cluster=Cluster.from_tf_config(tf_config))
+        vars(self).update(_cluster=Cluster.from_tf_config(tf_config))
         shared_dir = tf_config.get("model_dir")
         for folder in (self.model_dir, shared_dir):
             storage.refuse_credentials(str(folder))
         if self.model_dir is None:
-            self._set(model_dir=shared_dir)
+            vars(self).update(model_dir=shared_dir)
         elif shared_dir is not None and Path(str(shared_dir)) != Path(str(self.model_dir)):
             raise ConfigError(
                 f"model_dir is {str(self.model_dir)!r} here but {shared_dir!r} in TF_CONFIG. Give only one of them."
@@ -91,8 +91,8 @@ class RunConfig:
         if any(changes.get(name) is not None for name in intervals):
             changes = dict.fromkeys(intervals) | changes
         changed = copy.copy(self)  # Not a new RunConfig, which would read TF_CONFIG again.
-        changed._set(**changes)
-        changed._resolve()
+        vars(changed).update(changes)
+        changed._resolve()  # noqa: SLF001
         return changed
 
     @property
@@ -134,26 +134,27 @@ class RunConfig:
         """Returns the task index that TF_CONFIG holds now, or else torchrun's rank, or else 0."""
         return task_index(tf_config) if (tf_config := read_tf_config()) else Cluster.from_tf_config({}).task_id
 
-    def _set(self, **values: Any) -> None:
-        for name, value in values.items():
-            object.__setattr__(self, name, value)
-
     def _resolve(self) -> None:
         if isinstance(self.save_checkpoints_secs, _Unset):
-            self._set(save_checkpoints_secs=600 if self.save_checkpoints_steps is None else None)
+            vars(self).update(save_checkpoints_secs=600 if self.save_checkpoints_steps is None else None)
         if self.master is None:
             has_peers = sum(map(len, self._cluster.jobs.values())) > 1
-            self._set(master=f"grpc://{self._cluster.address}" if has_peers and self._cluster.address else "")
+            vars(self).update(master=f"grpc://{self._cluster.address}" if has_peers and self._cluster.address else "")
         for name, (allowed, accepts) in _RULES.items():
             if not accepts(value := getattr(self, name)):
                 raise ConfigError(f"RunConfig's {name} must be {allowed}, not {value!r}.")
             if is_number(value):  # NumPy's scalars cannot be written as JSON.
-                self._set(**{name: int(value) if isinstance(value, Integral) else float(value)})
+                vars(self)[name] = int(value) if isinstance(value, Integral) else float(value)
         if self.save_checkpoints_secs is not None and self.save_checkpoints_steps is not None:
             raise ConfigError(
                 f"RunConfig got both save_checkpoints_secs={self.save_checkpoints_secs} and "
                 f"save_checkpoints_steps={self.save_checkpoints_steps}. Give only one of them."
             )
+
+
+def cluster_of(config: RunConfig) -> Cluster:
+    """Returns the cluster that `config` found when it was made, with the settings for joining it."""
+    return replace(config._cluster, master=config.master, timeout_secs=config.cluster_timeout_secs)  # noqa: SLF001
 
 
 def _is_positive(value: Any) -> bool:

@@ -12,9 +12,8 @@ import numpy as np
 
 from estimator import storage
 from estimator.canned.model import Classifier, Regressor
-from estimator.checkpoints import exports
 from estimator.errors import ConfigError, DataError
-from estimator.estimator import Estimator
+from estimator.estimator import Estimator, copy_sharing_modules, runner_of
 from estimator.run_config import RunConfig
 from estimator.serving import Export
 from monitors import BaseMonitor
@@ -94,6 +93,9 @@ class SKCompat(BaseEstimator):
                 self.estimator.model_dir.mkdir(parents=True, exist_ok=True)
                 folder = tempfile.mkdtemp(prefix="fit-", dir=self.estimator.model_dir)
             changes["config"] = config.replace(model_dir=folder)
+            modules = self.estimator.graph.modules_in(_arguments(self.estimator))
+            for module in (each for each in modules if hasattr(each, "state_dict")):  # The next fit starts from them.
+                cleanup.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
             model = _like(self.estimator, changes).fit(
                 features,
                 labels,
@@ -102,7 +104,7 @@ class SKCompat(BaseEstimator):
                 num_epochs=self.num_epochs,
                 monitors=copy.deepcopy(self.monitors),
             )
-            self._export = Export(copy.deepcopy(exports.snapshot(model)), _like(self.estimator, changes))
+            self._export = Export(copy.deepcopy(runner_of(model).export_content()), _like(self.estimator, changes))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -211,7 +213,7 @@ def _checked_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:
 
 def _arguments(model: Estimator) -> dict[str, Any]:
     """Returns what the model's constructor was given, all by name."""
-    args, kwargs = model._arguments
+    args, kwargs = vars(model)["_arguments"]
     inherited = (inspect.signature(vars(cls)["__init__"]) for cls in type(model).__mro__ if "__init__" in vars(cls))
     names: list[str] = []
     while len(names) < len(args):  # What a constructor takes as *args, it passes on to the next.
@@ -234,4 +236,4 @@ def _defaults(model_type: type) -> dict[str, Any]:
 def _like(model: Estimator, changes: dict[str, Any]) -> Estimator:
     """Returns a new, untrained model. Its folder is the one in `changes["config"]`."""
     arguments = {name: value for name, value in _arguments(model).items() if name != "model_dir"}
-    return type(model)(**copy.deepcopy(arguments) | changes)
+    return type(model)(**copy_sharing_modules(arguments, model.graph) | changes)

@@ -1,6 +1,6 @@
 """Monitors see every step of a run. They know it only through `Session`, and import nothing from `estimator`."""
 
-from monitors.base import BaseMonitor
+from monitors.base import BUILT_IN, BaseMonitor
 from monitors.capture_variable import CaptureVariable
 from monitors.checkpoint_saver import CheckpointSaver
 from monitors.early_stopping import EarlyStopping
@@ -36,3 +36,4 @@ __all__ = [
     "SummarySaver",
     "ValidationMonitor",
 ]
+BUILT_IN.update(globals()[name] for name in __all__)

@@ -5,6 +5,8 @@ from typing import Any
 
 from monitors.session import Session
 
+BUILT_IN: set[type] = set()  # The classes that this package exports, of which only ValidationMonitor evaluates.
+
 
 class BaseMonitor:
     """Sees every step. Subclasses override the hooks they need and call `super()` in them.

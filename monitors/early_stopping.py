@@ -2,7 +2,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from monitors.base import BaseMonitor
+from monitors.base import BUILT_IN, BaseMonitor
 from monitors.best import check_metric, improves, read_metric
 from monitors.errors import SettingError, check_count
 from monitors.validation import ValidationMonitor
@@ -45,7 +45,7 @@ class EarlyStopping(BaseMonitor):
             f"EarlyStopping listens to evaluations with name={self.name!r}, but no ValidationMonitor makes them "
             f"(validators' names: {list(validators) or 'there are none'})."
         )
-        if all(type(peer).__module__.startswith(("monitors.", "estimator.")) for peer in monitors):
+        if all(type(peer) in BUILT_IN for peer in monitors):
             raise SettingError(f"{problem} Add one, or correct the name.")
         _log.warning("%s It will never stop training unless one of your own monitors does.", problem)
 

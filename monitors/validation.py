@@ -69,7 +69,7 @@ class ValidationMonitor(EveryN):
         self.early_stopped = False
 
     def every_n_step_end(self, step: int, output: Mapping[str, Any]) -> bool:
-        metrics = self.session.evaluate(**self._arguments())
+        metrics = self.session.evaluate(**evaluation_arguments(self))
         value = read_metric(self, metrics, self.early_stopping_metric)
         self._first_step = self._first_step or step
         if improves(value, self.best_value, self.early_stopping_metric_minimize):
@@ -80,10 +80,6 @@ class ValidationMonitor(EveryN):
             since = self.best_step or self._first_step
             self.stop_reason = f"stopped early: {self.early_stopping_metric} has not improved since step {since}"
         return self.early_stopped
-
-    def _arguments(self) -> dict[str, Any]:
-        data = {"x": self.x, "y": self.y, "input_fn": self.input_fn, "batch_size": self.batch_size}
-        return data | {"steps": self.eval_steps, "metrics": self.metrics, "name": self.name}
 
     def would_stop(self, step: int) -> bool:
         since = self.best_step or self._first_step
@@ -109,3 +105,9 @@ class ValidationMonitor(EveryN):
         self.best_step, self.best_value = state["best_step"], state["best_value"]
         self.best_metrics, self._first_step = state["best_metrics"], state["first_step"]
         self.early_stopped = state["early_stopped"]
+
+
+def evaluation_arguments(monitor: ValidationMonitor) -> dict[str, Any]:
+    """Returns what the monitor passes to `evaluate`."""
+    data = {"x": monitor.x, "y": monitor.y, "input_fn": monitor.input_fn, "batch_size": monitor.batch_size}
+    return data | {"steps": monitor.eval_steps, "metrics": monitor.metrics, "name": monitor.name}

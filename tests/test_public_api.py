@@ -12,7 +12,7 @@ import estimator.crashtest.__main__
 from estimator import Context, Dataset
 from estimator.backends.torch.graph import TorchGraph
 from estimator.distribute import Distribution
-from estimator.optimizers.updater import Chunk, Updater
+from estimator.optimizers.base import Chunk, Updater
 from estimator.run_config import RuntimeSettings
 from estimator.serving import Export
 from estimator.training.outcome import Outcome

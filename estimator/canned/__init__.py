@@ -3,15 +3,4 @@
 from estimator.canned.combined import DNNLinearCombinedClassifier, DNNLinearCombinedRegressor
 from estimator.canned.dnn import DNNClassifier, DNNRegressor
 from estimator.canned.linear import LinearClassifier, LinearRegressor
-
-MODELS = {
-    model.__name__: model
-    for model in (
-        DNNClassifier,
-        DNNLinearCombinedClassifier,
-        DNNLinearCombinedRegressor,
-        DNNRegressor,
-        LinearClassifier,
-        LinearRegressor,
-    )
-}
+from estimator.canned.model import MODELS

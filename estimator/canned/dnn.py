@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from estimator.canned.layers.network import ActivationName, Network
-from estimator.canned.model import Classifier, Regressor
+from estimator.canned.model import Classifier, Regressor, ready_made
 from estimator.canned.preprocessing.features import Columns
 from estimator.canned.preprocessing.targets import Classes, Scores
 from estimator.checkpoints import WarmStartSettings
@@ -12,6 +12,7 @@ from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 
 
+@ready_made
 class DNNClassifier(Classifier):
     """A fully connected network that assigns each example to one class. Labels are whole numbers or text.
 
@@ -47,18 +48,13 @@ class DNNClassifier(Classifier):
             {"dnn": feature_columns},
             Network(hidden_units, activation_fn, dropout),
             Classes(n_classes, label_keys),
-            model_dir=model_dir,
-            config=config,
-            optimizer=optimizer,
-            weight_column_name=weight_column_name,
-            gradient_clip_norm=gradient_clip_norm,
-            accumulate_steps=accumulate_steps,
-            warm_start_from=warm_start_from,
+            locals(),
         )
         self.hidden_units, self.feature_columns = hidden_units, feature_columns
         self.activation_fn, self.dropout = activation_fn, dropout
 
 
+@ready_made
 class DNNRegressor(Regressor):
     """A fully connected network that predicts `label_dimension` numbers. Other arguments are as in DNNClassifier."""
 
@@ -79,16 +75,7 @@ class DNNRegressor(Regressor):
         warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
         super().__init__(
-            {"dnn": feature_columns},
-            Network(hidden_units, activation_fn, dropout),
-            Scores(label_dimension),
-            model_dir=model_dir,
-            config=config,
-            optimizer=optimizer,
-            weight_column_name=weight_column_name,
-            gradient_clip_norm=gradient_clip_norm,
-            accumulate_steps=accumulate_steps,
-            warm_start_from=warm_start_from,
+            {"dnn": feature_columns}, Network(hidden_units, activation_fn, dropout), Scores(label_dimension), locals()
         )
         self.hidden_units, self.feature_columns = hidden_units, feature_columns
         self.activation_fn, self.dropout = activation_fn, dropout

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from estimator.canned.model import Classifier, Regressor
+from estimator.canned.model import Classifier, Regressor, ready_made
 from estimator.canned.preprocessing.features import Columns
 from estimator.canned.preprocessing.targets import Classes, Scores
 from estimator.checkpoints import WarmStartSettings
@@ -11,6 +11,7 @@ from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 
 
+@ready_made
 class LinearClassifier(Classifier):
     """Logistic regression, with a weight for each number and each id. Weights start at zero.
 
@@ -32,21 +33,11 @@ class LinearClassifier(Classifier):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
-        super().__init__(
-            {"linear": feature_columns},
-            None,
-            Classes(n_classes, label_keys),
-            model_dir=model_dir,
-            config=config,
-            optimizer=optimizer,
-            weight_column_name=weight_column_name,
-            gradient_clip_norm=gradient_clip_norm,
-            accumulate_steps=accumulate_steps,
-            warm_start_from=warm_start_from,
-        )
+        super().__init__({"linear": feature_columns}, None, Classes(n_classes, label_keys), locals())
         self.feature_columns = feature_columns
 
 
+@ready_made
 class LinearRegressor(Regressor):
     """Linear regression of `label_dimension` numbers. Other arguments are as in LinearClassifier."""
 
@@ -63,16 +54,5 @@ class LinearRegressor(Regressor):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
-        super().__init__(
-            {"linear": feature_columns},
-            None,
-            Scores(label_dimension),
-            model_dir=model_dir,
-            config=config,
-            optimizer=optimizer,
-            weight_column_name=weight_column_name,
-            gradient_clip_norm=gradient_clip_norm,
-            accumulate_steps=accumulate_steps,
-            warm_start_from=warm_start_from,
-        )
+        super().__init__({"linear": feature_columns}, None, Scores(label_dimension), locals())
         self.feature_columns, self.label_dimension = feature_columns, label_dimension

@@ -1,4 +1,4 @@
-"""What all canned models share. A model of a new kind only chooses its parts."""
+"""What all canned models share. A new one chooses its towers and its target, and is marked `@ready_made`."""
 
 import contextlib
 import inspect
@@ -8,30 +8,31 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from estimator.backends.numpy.graph import NumpyGraph
 from estimator.canned import parameter_servers, warm_start
 from estimator.canned.layers import embeddings
+from estimator.canned.layers.heads import head_for
 from estimator.canned.layers.network import Network
-from estimator.canned.layers.towers import Axes, Deep, Part, Plan, Wide
-from estimator.canned.preprocessing import survey
-from estimator.canned.preprocessing.features import Columns, PartName, Selection
-from estimator.canned.preprocessing.targets import Classes, Target
-from estimator.checkpoints.readers.base import Source
+from estimator.canned.layers.towers import DeepTower, LinearTower, Plan, Tower
+from estimator.canned.preprocessing import Preprocessor, checked_weights
+from estimator.canned.preprocessing.features import Columns, FeatureSelection, TowerName
+from estimator.canned.preprocessing.targets import Target
+from estimator.checkpoints.readers.base import CheckpointReader
 from estimator.checkpoints.warm_start import Translation
 from estimator.core.context import Context, Objective
-from estimator.core.feed import Batch
-from estimator.core.model_graph import ModelGraph
+from estimator.core.model import Model, Schema, inherits
 from estimator.core.step import Step
-from estimator.data import InputFn, count_rows
-from estimator.data.tabular.columns import ColumnType
+from estimator.data import Batch, InputFn, count_rows
 from estimator.distribute import Distribution
-from estimator.errors import DataError, listed
+from estimator.errors import DataError
 from estimator.estimator import Estimator
-from estimator.feature_column.columns import DenseColumn, from_plain, to_plain
+from estimator.feature_column.columns import DenseColumn, to_plain
 from estimator.optimizers import Adagrad, ByPrefix, Ftrl, Optimizer
-from estimator.optimizers.updater import Gradients
-from estimator.storage import PathArg
+from estimator.optimizers.gradients import Gradients
 
-Model = TypeVar("Model", bound="CannedModel")
+Class = TypeVar("Class", bound=type)
+
+MODELS: dict[str, Any] = {}  # The classes that a YAML file or an export may name.
 
 _PREDICTION_SETTINGS = {
     *("feature_columns", "hidden_units", "activation_fn", "label_dimension", "weight_column_name"),
@@ -40,7 +41,26 @@ _PREDICTION_SETTINGS = {
 _TOUCHING_TABLES = ("build", "forward", "loss", "penalty", "objective", "gradients", "make_step")
 
 
-class _QuietGraph(ModelGraph):
+def ready_made(cls: Class) -> Class:
+    MODELS[cls.__name__] = cls
+    return cls
+
+
+class _Schema(Preprocessor):
+    builds_from_batch = False
+    network: Network | None = None
+
+    def constructor_arguments(self, model: Model) -> dict[str, Any] | None:
+        if type(model) not in MODELS.values():  # A subclass has code of its own.
+            return None
+        names = inspect.signature(type(model)).parameters.keys() & _PREDICTION_SETTINGS
+        return {name: to_plain(getattr(model, name)) for name in sorted(names)}
+
+    def warm_start(self, model: Model, source: CheckpointReader, input_fn: InputFn | None) -> Translation:
+        return warm_start.inherit(model, self, self.network, source, has_surveyed=input_fn is None)
+
+
+class _QuietGraph(NumpyGraph):
     """When training diverges, NanLoss says so and names the cause. NumPy's warnings on the way would only bury that."""
 
     @contextlib.contextmanager
@@ -50,38 +70,43 @@ class _QuietGraph(ModelGraph):
 
 
 class CannedModel(Estimator):
-    """Features pass through a linear part, a network or both to logits, which the target's head interprets.
+    """Features pass through a linear tower, a network or both to logits, which the target's head interprets.
 
     The mathematics gets batches as `transform` leaves them: the network's numbers in `features["input_layer"]`, the
-    linear part's in `features["linear_input"]`, each table's ids under the table's name, the weight column, and
+    linear tower's in `features["linear_input"]`, each table's ids under the table's name, the weight column, and
     classes as ids. A subclass may change any of it, and then trains with gradients from autograd.
     """
 
     _graph_type = _QuietGraph
-    _builds_from_batch = False
 
     def __init__(
-        self, columns: Mapping[PartName, Columns | None], network: Network | None, target: Target, **settings: Any
+        self,
+        columns: Mapping[TowerName, Columns | None],
+        network: Network | None,
+        target: Target,
+        given: Mapping[str, Any],
     ) -> None:
-        self._selection = Selection(columns, excluded=settings["weight_column_name"])
-        super().__init__(**settings)
-        self._network, self._target = network, target
-        self._parts: list[Part] = []
+        """`given` holds the arguments of a subclass's constructor, of which Estimator's are passed on."""
+        self._preprocessor = _Schema(FeatureSelection(columns, excluded=given["weight_column_name"]), target)
+        self._network = self._preprocessor.network = network
+        super().__init__(**{name: given[name] for name in inspect.signature(Estimator).parameters if name in given})
+        self._runner.servers = parameter_servers.TableServers(self, self._plan, self._overridden_method)
+        self._towers: list[Tower] = []
         self._chosen_optimizer: Optimizer | ByPrefix | None = None
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
         planned = self._plan(context)
         return {
-            name: value.whole() if isinstance(value, embeddings.Initial) else value for name, value in planned.items()
+            name: value.whole() if isinstance(value, embeddings.LazyTable) else value for name, value in planned.items()
         }
 
     def forward(self, variables: Any, features: Any, context: Context) -> dict[str, Any]:
         variables = parameter_servers.for_batch(variables, features)
-        first, *others = (part.logits(variables, features, context) for part in self._parts)
-        return self._target.head.predictions(sum(others, first))
+        first, *others = (tower.logits(variables, features, context) for tower in self._towers)
+        return self._head.predictions(sum(others, first))
 
     def loss(self, predictions: Any, labels: Any) -> Any:
-        return self._target.head.loss(predictions, labels)
+        return self._head.loss(predictions, labels)
 
     def objective(self, variables: Any, features: Any, labels: Any, context: Context) -> Objective:
         """With example weights, training divides the weighted sum by the rows, and evaluation by the total weight."""
@@ -98,23 +123,23 @@ class CannedModel(Estimator):
     def gradients(self, variables: Any, features: Any, labels: Any, context: Context) -> tuple[Objective, Gradients]:
         """The gradients lie in buffers that the next call overwrites."""
         variables = parameter_servers.for_batch(variables, features)
-        logits, *others = (part.forward(variables, features, context) for part in self._parts)
+        logits, *others = (tower.forward(variables, features, context) for tower in self._towers)
         for other in others:
             logits += other
         rows = len(logits)
-        losses = self._target.head.differentiate(logits, labels)
+        losses = self._head.differentiate(logits, labels)
         if self.weight_column_name is not None:
             weights = features[self.weight_column_name]
             losses *= weights
             logits *= weights[:, None]
         logits /= rows
         gradients: dict[str, Any] = {}
-        for part in self._parts:
-            gradients |= part.backward(variables, features, logits)
+        for tower in self._towers:
+            gradients |= tower.backward(variables, features, logits)
         return Objective(losses.sum() / rows, weight=rows), gradients
 
     def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
-        return self._target.head.metrics()
+        return self._head.metrics()
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         if self._network:
@@ -122,99 +147,50 @@ class CannedModel(Estimator):
         return super().make_step(dataset_fn, distribution)
 
     def prepare(self, input_fn: InputFn) -> None:
-        self._selection.reset()
-        self._target.reset()
-        examples = 0
-        for features, labels in survey(input_fn):
-            self._selection.observe(features)
-            self._target.observe(labels)
-            examples += count_rows(features)
-        if not examples:
-            raise DataError("The training input has no examples.")
-        self._selection.settle()
-        self._target.settle(rescale=self._selection.is_inferred)
+        self._preprocessor.fit(input_fn)
         self._assemble()
 
     def transform(self, features: Any, labels: Any) -> Batch:
-        values = self._selection.values(features)
-        changed: dict[str, Any] = {}
-        for part in self._parts:
-            changed |= part.encode(values)
+        values = self._preprocessor.features.values(features)
+        encoded: dict[str, Any] = {}
+        for tower in self._towers:
+            encoded |= tower.encode(values)
         if labels is None:
-            return changed, None
-        labels = self._target.encode(labels)
-        if len(labels) != values.size:
-            raise DataError(f"A batch has {values.size} rows of features, but {len(labels)} labels.")
+            return encoded, None
+        labels = self._preprocessor.encode_labels(labels, values.size)
         if self.weight_column_name is not None:
-            changed[self.weight_column_name] = _checked_weights(features, self.weight_column_name, values.size)
-        return changed, labels
+            encoded[self.weight_column_name] = checked_weights(features, self.weight_column_name, values.size)
+        return encoded, labels
 
     def state_dict(self) -> dict[str, Any]:
-        return {"columns": self._selection.state_dict(), "target": self._target.state_dict()}
+        return self._preprocessor.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._selection.load_state_dict(state["columns"])
-        self._target.load_state_dict(state["target"])
+        self._preprocessor.load_state_dict(state)
         self._assemble()
 
+    def _make_schema(self) -> Schema:
+        return self._preprocessor
+
     def _plan(self, context: Context) -> Plan:
-        built = [part.build(self._target.head.units, context.rng) for part in self._parts]
+        """Returns the initial variables, with the tables not yet drawn."""
+        built = [tower.build(self._head.units, context.rng) for tower in self._towers]
         return {name: value for variables in built for name, value in variables.items()}
 
-    def _obstacle_to_servers(self) -> str | None:
-        for name in _TOUCHING_TABLES:
-            if getattr(getattr(self, name), "__func__", None) is not getattr(CannedModel, name):
-                return f"it redefines {name}, and so may need whole tables on every worker"
-        return None
-
-    def _fit_with_servers(self, train: Callable[[], None]) -> None:
-        parameter_servers.fit(self, train)
-
-    # What export and warm start need to know.
-
-    def _spec(self) -> dict[str, Any]:
-        """Returns the constructor's arguments that prediction needs, as data that JSON can hold."""
-        names = inspect.signature(self._canned_class().__init__).parameters.keys() & _PREDICTION_SETTINGS
-        return {name: to_plain(getattr(self, name)) for name in sorted(names)}
-
-    @classmethod
-    def _from_spec(cls: type[Model], spec: Mapping[str, Any], model_dir: PathArg) -> Model:
-        """Undoes `_spec`. A subclass whose constructor takes other arguments overrides both."""
-        return cls(model_dir=model_dir, **{name: from_plain(value) for name, value in spec.items()})
-
-    @classmethod
-    def _canned_class(cls) -> type["CannedModel"]:
-        """Returns the ready-made model that this class is, or is derived from."""
-        return next(base for base in cls.__mro__ if base.__module__.startswith("estimator.canned."))
-
-    def _inherit(self, source: Source, input_fn: InputFn | None) -> Translation:
-        return warm_start.inherit(self, source, has_surveyed=input_fn is None)
-
-    def _input_types(self) -> dict[str, ColumnType]:
-        """Returns the features that prediction reads, each with the type to ask a table reader for."""
-        self._require_parts()
-        return self._selection.types()
-
-    def _axes(self) -> Axes:
-        """Returns, for each axis of each variable, what its places stand for, or None if only their number does.
-
-        Labels are tokens, `("oov", bucket, buckets)`, classes, and for a network's inputs `(column name, label)`.
-        """
-        parts = self._require_parts()
-        return {name: axes for part in parts for name, axes in part.axes(self._target.labels()).items()}
-
-    def _require_parts(self) -> list[Part]:
-        if not self._parts:
-            self._weights.recall()
-        return self._parts
+    def _overridden_method(self) -> str | None:
+        """Names a method that a subclass has redefined, and that may therefore read whole tables."""
+        return next((name for name in _TOUCHING_TABLES if not inherits(self, CannedModel, name)), None)
 
     def _assemble(self) -> None:
-        """Makes the parts, once the columns are known."""
-        scaling, self._parts = self._selection.scaling, []
+        """Makes the towers and the head, once the columns are known."""
+        scaling, self._towers = self._preprocessor.features.scaling, []
+        self._head = head_for(self._preprocessor.target)
         if self._network:
-            self._parts.append(Deep(cast(list[DenseColumn], self._selection.columns("dnn")), scaling, self._network))
-        if linear := self._selection.columns("linear"):
-            self._parts.append(Wide(linear, scaling))
+            self._towers.append(
+                DeepTower(cast(list[DenseColumn], self._preprocessor.features.columns("dnn")), scaling, self._network)
+            )
+        if linear := self._preprocessor.features.columns("linear"):
+            self._towers.append(LinearTower(linear, scaling))
         if self.optimizer is None or self.optimizer is self._chosen_optimizer:  # The default depends on the columns.
             self.optimizer = self._chosen_optimizer = self._default_optimizer()
 
@@ -222,7 +198,7 @@ class CannedModel(Estimator):
         return Adagrad() if self._network else self._linear_optimizer()
 
     def _linear_optimizer(self) -> Optimizer:
-        return Ftrl(min(0.2, 1 / math.sqrt(len(self._selection.columns("linear")))))
+        return Ftrl(min(0.2, 1 / math.sqrt(len(self._preprocessor.features.columns("linear")))))
 
     def _predict_one(self, output: str, x: Any, input_fn: InputFn | None, **options: Any) -> Iterator[Any]:
         return (predictions[output] for predictions in self.predict(x, input_fn, outputs=[output], **options))
@@ -230,8 +206,6 @@ class CannedModel(Estimator):
 
 class Classifier(CannedModel):
     """Predicts `classes`, `probabilities` and `logits`, and for two classes `logistic`."""
-
-    _target: Classes
 
     def predict_classes(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
         """Yields each example's likeliest class, spelled as in the labels. The options are those of `predict`."""
@@ -241,12 +215,6 @@ class Classifier(CannedModel):
         """Yields each example's probabilities, in the order of `label_keys` or else of the sorted classes."""
         return self._predict_one("probabilities", x, input_fn, **options)
 
-    def _classes(self) -> list[Any]:
-        return self._target.keys
-
-    def _present(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {key: self._target.decode(value) if key == "classes" else value for key, value in predictions.items()}
-
 
 class Regressor(CannedModel):
     """Predicts `scores`."""
@@ -254,12 +222,3 @@ class Regressor(CannedModel):
     def predict_scores(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
         """Yields a number for each example, or `label_dimension` of them. The options are those of `predict`."""
         return self._predict_one("scores", x, input_fn, **options)
-
-
-def _checked_weights(features: Mapping[str, Any], name: str, rows: int) -> np.ndarray:
-    if name not in features:
-        raise DataError(f"weight_column_name is {name!r}, but the input has only {listed(features)}.")
-    weights = np.asarray(features[name]).reshape(-1)
-    if weights.dtype.kind not in "biuf" or len(weights) != rows or not (np.isfinite(weights) & (weights >= 0)).all():
-        raise DataError(f"The weight column {name!r} must hold one finite number, 0 or more, for each example.")
-    return weights.astype(np.float32, copy=False)

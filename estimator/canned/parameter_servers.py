@@ -12,36 +12,76 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from estimator.backends.numpy.graph import NumpyGraph
 from estimator.canned.layers import embeddings
+from estimator.canned.layers.towers import Plan
 from estimator.checkpoints import directory, format, mapped, tree
 from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, Manifest, Part
 from estimator.core.context import Context
-from estimator.core.model_graph import ModelGraph
+from estimator.core.model_graph import Build, ModelGraph
 from estimator.distribute import sharded_tables, signals
 from estimator.distribute.base import require_torch
 from estimator.distribute.rpc import Servers
 from estimator.distribute.sharded_tables import ShardedTable, ShardedUpdater, Shards
 from estimator.errors import ConfigError, Interrupted, NotFittedError
+from estimator.estimator import Estimator
+from estimator.run_config import cluster_of
 from estimator.training.outcome import Outcome
+from estimator.training.runner import ParameterServers, Runner
 
 if TYPE_CHECKING:
-    from estimator.canned.model import CannedModel
     from estimator.distribute.group import Group
 
 _log = logging.getLogger(__name__)
 
 
-def fit(model: "CannedModel", train: Callable[[], None]) -> None:
-    """Does this task's part: `train` on a worker, and serving on a ps. All end with the same `outcome`."""
-    require_torch()
-    from estimator.distribute.group import Group
+@dataclasses.dataclass
+class TableServers(ParameterServers):
+    """`plan` returns the model's initial variables, and `overridden` names a method that its subclass has redefined."""
 
-    group = Group.of(model.config)
-    with group.together():
-        if model.config.task_type == "ps":
-            _Keeper(group, model).serve()
-        else:
-            _work(group, model, train)
+    model: Estimator
+    plan: Callable[[Context], Plan]
+    overridden: Callable[[], str | None]
+
+    def unsupported_reason(self) -> str | None:
+        return (name := self.overridden()) and f"it redefines {name}, and so may need whole tables on every worker"
+
+    def fit(self, runner: Runner, train: Callable[[], None]) -> None:
+        require_torch()
+        from estimator.distribute.group import Group
+
+        group = Group.of(cluster_of(self.model.config))
+        with group.together():
+            if self.model.config.task_type == "ps":
+                _ServerTask(group, self.model, runner).serve()
+            else:
+                self._work(group, runner, train)
+
+    def _work(self, group: "Group", runner: Runner, train: Callable[[], None]) -> None:
+        def interrupt(signum: int) -> None:
+            if session := runner.finder.session:
+                session.interrupt(signum)
+
+        model = self.model
+        servers, plain, earlier = Servers(group, interrupt), model.graph, model.outcome
+        model.graph = _ServedGraph(model, self.plan, servers)
+        try:
+            train()
+        except (Interrupted, KeyboardInterrupt) as stop:
+            if model.outcome is not earlier:  # The workers stopped at one step, and not in the midst of an exchange.
+                self._shut_down(servers, runner, getattr(stop, "signum", int(signal.SIGINT)))
+            raise
+        finally:
+            plain.seed, model.graph = model.graph.seed, plain
+        self._shut_down(servers, runner, None)
+
+    def _shut_down(self, servers: Servers, runner: Runner, signum: int | None) -> None:
+        if self.model.config.is_chief and (outcome := self.model.outcome):
+            finds_weights = servers.ask_all("outcome", outcome.to_record(), outcome.steps_run, signum)
+            for server in range(len(servers)):
+                if not signum and not finds_weights[server]:
+                    _send_weights(servers, server, runner)
+        servers.ask_all("end")
 
 
 def for_batch(variables: Any, features: Any) -> Any:
@@ -59,26 +99,28 @@ class _ServedVariables(dict[str, Any]):
         self.sharded = {name: table for name, table in variables.items() if isinstance(table, ShardedTable)}
 
 
-class _ServedGraph(ModelGraph):
+class _ServedGraph(NumpyGraph):
     """Takes the place of a model's graph for one `fit`."""
 
-    def __init__(self, model: "CannedModel", servers: Servers) -> None:
+    def __init__(self, model: Estimator, plan: Callable[[Context], Plan], servers: Servers) -> None:
         super().__init__(seed=model.graph.seed, settings=model.graph.settings)
-        self._model, self._servers, self._plain = model, servers, model.graph
+        self._model, self._plan, self._servers, self._plain = model, plan, servers, model.graph
         self.global_step = model.graph.global_step
 
-    def holds(self, name: str) -> bool:
+    def is_replicated(self, name: str) -> bool:
         return not embeddings.is_table(name)
 
-    def build(self, build: Callable[[Any, Context], Any], features: Any) -> None:
-        planned = self._model._plan(self.context(training=False, step=0))
-        initial = {name: table for name, table in planned.items() if isinstance(table, embeddings.Initial)}
+    def create_variables(self, build: Build, features: Any) -> None:
+        planned = self._plan(self.context(training=False, step=0))
+        initial = {name: table for name, table in planned.items() if isinstance(table, embeddings.LazyTable)}
         if not initial:
             raise ConfigError(
                 f"The cluster has ps tasks, but this {type(self._model).__name__} has no table for them to hold: "
                 "it has no embedding, and no categorical column in a linear part. Take 'ps' out of TF_CONFIG."
             )
-        super().build(lambda *_: {name: value for name, value in planned.items() if name not in initial}, features)
+        super().create_variables(
+            lambda *_: {name: value for name, value in planned.items() if name not in initial}, features
+        )
         sharded = {name: ShardedTable(self._servers, name, table.shape) for name, table in initial.items()}
         dense = self.variables
         self.variables = _ServedVariables(planned | dense | sharded, self._servers)  # In the order of the plan.
@@ -90,50 +132,23 @@ class _ServedGraph(ModelGraph):
             for name, table in initial.items():
                 sharded[name].fill(table.blocks())
 
-    def _bind(self, optimizer: Any) -> Any:
+    def bind(self, optimizer: Any) -> Any:
         return ShardedUpdater(self._servers, optimizer.bind, self.variables)
 
     def read(self, name: str) -> np.ndarray:
-        return super().read(name) if self.holds(name) else self.variables[name].copy()
+        return super().read(name) if self.is_replicated(name) else self.variables[name].copy()
 
-    def view(self) -> ModelGraph:
+    def view(self, *, during_fit: bool = False) -> ModelGraph:
         return self._plain.view()
 
     def running(self) -> Any:
         return self._plain.running()
 
 
-def _work(group: "Group", model: "CannedModel", train: Callable[[], None]) -> None:
-    def interrupt(signum: int) -> None:
-        if session := model._weights.session:
-            session.interrupt(signum)
-
-    servers, plain, earlier = Servers(group, interrupt), model.graph, model.outcome
-    model.graph = _ServedGraph(model, servers)
-    try:
-        train()
-    except (Interrupted, KeyboardInterrupt) as stop:
-        if model.outcome is not earlier:  # The workers stopped at one step, and not in the midst of an exchange.
-            _dismiss(servers, model, getattr(stop, "signum", int(signal.SIGINT)))
-        raise
-    finally:
-        plain.seed, model.graph = model.graph.seed, plain
-    _dismiss(servers, model, None)
-
-
-def _dismiss(servers: Servers, model: "CannedModel", signum: int | None) -> None:
-    if model.config.is_chief and model.outcome:
-        finds_weights = servers.ask_all("outcome", dataclasses.asdict(model.outcome), signum)
-        for server in range(len(servers)):
-            if not signum and not finds_weights[server]:
-                _send_weights(servers, server, model)
-    servers.ask_all("end")
-
-
-def _send_weights(servers: Servers, server: int, model: "CannedModel") -> None:
+def _send_weights(servers: Servers, server: int, runner: Runner) -> None:
     """The script goes on after `fit` on a server too, and may evaluate or predict."""
     try:
-        checkpoint = model._weights.checkpoint()
+        checkpoint = runner.inference.checkpoint()
     except NotFittedError:
         return
     for name, array in checkpoint.parts[VARIABLES].arrays.items():
@@ -142,12 +157,12 @@ def _send_weights(servers: Servers, server: int, model: "CannedModel") -> None:
     servers.ask(server, "keep", dataclasses.asdict(checkpoint.manifest), checkpoint.parts[MODEL].state())
 
 
-class _Keeper(Shards):
+class _ServerTask(Shards):
     """A ps task. Its own copy of the model supplies the optimizer, which is code and so cannot be sent."""
 
-    def __init__(self, group: "Group", model: "CannedModel") -> None:
+    def __init__(self, group: "Group", model: Estimator, runner: Runner) -> None:
         super().__init__(group, lambda variables: model.optimizer.bind(variables))
-        self._model = model
+        self._model, self._runner = model, runner
         self._spools: dict[str, mapped.Spool] = {}
         self._agreed_signum: int | None = None
 
@@ -160,11 +175,11 @@ class _Keeper(Shards):
 
     def on_describe(self, state: Mapping[str, Any]) -> None:
         """The default optimizer depends on the columns."""
-        self._model._weights.restore_state(Checkpoint(Manifest(0), {MODEL: Part.of(state, "model")}))
+        self._model.load_state_dict(tree.copy(state))
 
-    def on_outcome(self, outcome: Mapping[str, Any], signum: int | None) -> bool:
+    def on_outcome(self, outcome: Mapping[str, Any], steps_run: int, signum: int | None) -> bool:
         """Returns whether this task finds the last step in its model_dir."""
-        self._model.outcome, self._agreed_signum = Outcome(**outcome), signum
+        self._model.outcome, self._agreed_signum = Outcome.from_record(outcome, steps_run), signum
         latest = directory.latest_checkpoint(self._model.model_dir)
         return latest is not None and format.step_of(latest.name) == outcome["step"]
 
@@ -176,4 +191,4 @@ class _Keeper(Shards):
     def on_keep(self, manifest: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         variables = Part({name: spool.array() for name, spool in self._spools.items()})
         parts = {VARIABLES: variables, MODEL: Part.of(tree.copy(state), "model")}
-        self._model._weights.unsaved = Checkpoint(Manifest(**manifest), parts)
+        self._runner.finder.unsaved = Checkpoint(Manifest(**manifest), parts)

@@ -7,50 +7,17 @@ last, even if it holds an earlier, better step or comes from another run.
 
 import contextlib
 import json
-import logging
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from estimator import storage
-from estimator.checkpoints import directory, format, tree
-from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, Manifest, Part
+from estimator.checkpoints import directory, format
+from estimator.checkpoints.format import Checkpoint, Manifest
 from estimator.errors import CheckpointError, ConfigError, NotFittedError
 from estimator.storage import PathArg
-from estimator.training import settings
-from estimator.training.resume import History
-
-if TYPE_CHECKING:
-    from estimator.estimator import Estimator
 
 FORMAT = 1
 SECTION = "export"
-
-_TRAINING_ONLY = ("optimizer", "gradient_clip_norm", "accumulate_steps", "weight_column_name", "dropout")
-
-_log = logging.getLogger(__name__)
-
-
-def snapshot(model: "Estimator", checkpoint_path: PathArg | None = None) -> Checkpoint:
-    """Returns the content of an export."""
-    checkpoint = model._weights.checkpoint(checkpoint_path)
-    history, name = History.of(checkpoint), type(model).__name__
-    warn_of_changes(history.settings.get(name, {}), model)
-    if not model._weights.session:  # The run in progress needs the state it has.
-        model._weights.restore_state(checkpoint)
-    state = checkpoint.parts[MODEL].state() if MODEL in checkpoint.parts else {}
-    section = {
-        "format": FORMAT,
-        "model": name,
-        "seed": history.seed,
-        "settings": _prediction_settings(settings.settings_of(model)),
-        "reading": dict(model._reading),
-    }
-    # Only a canned model itself can be rebuilt from plain data. A subclass of one has code of its own.
-    spec = model._spec() if type(model).__module__.startswith("estimator.canned.") else None  # type: ignore[attr-defined]
-    described = tree.copy({"spec": spec, "state": state}, f"description of {name}")
-    parts = {VARIABLES: checkpoint.parts[VARIABLES], MODEL: Part.of(described, "model")}
-    return Checkpoint(Manifest(checkpoint.manifest.step, sections={SECTION: section}), parts)
 
 
 def check_folder(export_dir: PathArg, model_dir: Path) -> None:
@@ -60,22 +27,17 @@ def check_folder(export_dir: PathArg, model_dir: Path) -> None:
         raise ConfigError(f"export_dir cannot be the model_dir itself. Use a folder such as {model_dir / 'export'}.")
 
 
-def warn_of_changes(trained_with: Mapping[str, str], model: "Estimator") -> None:
-    if changed := settings.changes(trained_with, _prediction_settings(settings.settings_of(model))):
-        _log.warning("%s is not set up as it was in training: %s.", type(model).__name__, ", ".join(changed))
-
-
 def write(export_dir: Path, content: Checkpoint, keep: int | None) -> Path:
     """Adds `content` unless it is the newest export already, and then deletes all but the newest `keep`."""
     try:
         # Looking first, without the lock, lets a repeat touch no file at all.
-        if not _holds(_newest(export_dir), content) or _litter(export_dir, keep):
+        if not _holds(_newest(export_dir), content) or _stale_exports(export_dir, keep):
             with storage.exclusive(export_dir):
-                _tidy(export_dir, None)
+                _remove_stale(export_dir, None)
                 if not _holds(_newest(export_dir), content):
                     number = max((int(folder.name[1:]) for folder in directory.exports(export_dir)), default=0) + 1
                     format.write(export_dir / f"v{number:06d}", content)
-                _tidy(export_dir, keep)
+                _remove_stale(export_dir, keep)
     except (OSError, CheckpointError) as error:  # The latter is the lock's, which speaks of a model_dir.
         reason = error if isinstance(error, OSError) else error.__cause__ or "another process is writing there"
         raise CheckpointError(f"Cannot export to {export_dir}: {reason}. Earlier exports are unharmed.") from error
@@ -101,10 +63,6 @@ def _check_section(folder: Path, manifest: Manifest) -> None:
         raise ConfigError(f"{folder} is a checkpoint, not an export. Export the model first.")
     if (version := manifest.sections[SECTION]["format"]) > FORMAT:
         raise format.too_new(folder, f"export format {version}", FORMAT)
-
-
-def _prediction_settings(found: Mapping[str, str]) -> dict[str, str]:
-    return {key: value for key, value in found.items() if not key.partition(".")[0].endswith(_TRAINING_ONLY)}
 
 
 def _committed(export_dir: Path) -> list[Path]:
@@ -133,7 +91,7 @@ def _holds(folder: Path | None, content: Checkpoint) -> bool:
     return False
 
 
-def _litter(export_dir: Path, keep: int | None) -> list[Path]:
+def _stale_exports(export_dir: Path, keep: int | None) -> list[Path]:
     """Returns what a kill left behind, and the sound exports beyond `keep`. Anything else may be someone's own."""
     remains, sound = [], []
     for folder in directory.exports(export_dir):
@@ -150,8 +108,8 @@ def _litter(export_dir: Path, keep: int | None) -> list[Path]:
     return remains + (sound[:-keep] if keep else [])
 
 
-def _tidy(export_dir: Path, keep: int | None) -> None:
-    for path in _litter(export_dir, keep):
+def _remove_stale(export_dir: Path, keep: int | None) -> None:
+    for path in _stale_exports(export_dir, keep):
         if path.is_dir():
             format.delete(path)
         else:

@@ -7,7 +7,7 @@ import numpy as np
 
 from estimator import storage
 from estimator.checkpoints import directory, format
-from estimator.checkpoints.readers import open_source, own_folder, tensorflow, variables_of
+from estimator.checkpoints.readers import open_reader, own_folder, tensorflow, variables_of
 from estimator.checkpoints.run_record import RunRecord
 from estimator.errors import NotFittedError
 from estimator.storage import PathArg
@@ -27,12 +27,12 @@ def list_variables(path: PathArg) -> list[tuple[str, tuple[int, ...]]]:
 
     `path` is a checkpoint or an export, or a folder of them, ours or TensorFlow's; or a .safetensors file.
     """
-    return sorted((name, tensor.shape) for name, tensor in open_source(path).tensors.items())
+    return sorted((name, tensor.shape) for name, tensor in open_reader(path).tensors.items())
 
 
 def load_variable(path: PathArg, name: str) -> np.ndarray:
     """Returns one of the variables that `list_variables` names."""
-    source = open_source(path)
+    source = open_reader(path)
     return np.require(source.read(source.require(name)), requirements="W")
 
 
@@ -56,7 +56,7 @@ def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
     return {
         "model_dir": str(root),
         "seed": record.get("seed"),
-        "ended": record.get("ended"),
+        "ended": (ended := record.get("ended")) and {"step": ended["step"], "reason": ended["reason"]},
         "pins": newest.manifest.pins if newest else {},
         "checkpoints": entries,
         "set_aside": [name for name in storage.names_in(root) if name.startswith(directory.SET_ASIDE_PREFIX)],
@@ -69,7 +69,7 @@ def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
 
 def _describe_foreign(root: Path, verify: bool) -> dict[str, Any]:
     try:
-        source = open_source(root)
+        source = open_reader(root)
     except NotFittedError:
         raise NotFittedError(f"There is no run and no checkpoint at {root}.") from None
     entry: dict[str, Any] = {"name": source.path.name, "step": None, "problem": None, "bytes": 0}

@@ -21,7 +21,7 @@ class Writer:
         self._idle.set()
         self._error: BaseException | None = None
         self._buffers: dict[tuple[str, str], np.ndarray] = {}
-        self._manifests = {manifest.step: manifest for _, manifest in directory.manifests(model_dir)}
+        self._manifests: dict[int, format.Manifest] = {}
         self.failed = False  # A plain attribute, because the loop looks at it on every step.
 
     @property
@@ -29,7 +29,8 @@ class Writer:
         return not self._idle.is_set()
 
     def tidy(self) -> None:
-        """Finishes what a killed process left undone."""
+        """Finds the checkpoints that are there, and finishes what a killed process left undone. Call it first."""
+        self._manifests = {manifest.step: manifest for _, manifest in directory.manifests(self._model_dir)}
         retention.clear_leftovers(self._model_dir)
         retention.rotate(self._model_dir, self._manifests, self._keep_max)
 

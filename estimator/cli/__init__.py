@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from estimator import __version__
 from estimator.cli import evaluate, export, init, inspect, predict, sweep, train
-from estimator.cli._common import BAD_INPUT, DIVERGED, FAILED
+from estimator.cli.common import BAD_INPUT, DIVERGED, FAILED
 from estimator.errors import ClusterError, ConfigError, DataError, EstimatorError, Interrupted, NotFittedError
 from estimator.storage.store import Outage
 from monitors import NanLossDuringTrainingError

@@ -7,7 +7,7 @@ from importlib import resources
 import numpy as np
 
 from estimator import storage
-from estimator.cli import _common
+from estimator.cli import common
 from estimator.errors import ConfigError
 
 _CONFIG = "experiment.yaml"
@@ -31,9 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
             storage.write_atomically(folder / name, content)
     except OSError as error:
         raise ConfigError(f"Cannot write the starter into {folder}: {error}") from error
-    print(f"{_common.shown(folder)} holds {', '.join(files)}. Train it with:")
-    print(f"  estimator train {shlex.quote(_common.shown(folder / _CONFIG))}")
-    return _common.OK
+    print(f"{common.shown(folder)} holds {', '.join(files)}. Train it with:")
+    print(f"  estimator train {shlex.quote(common.shown(folder / _CONFIG))}")
+    return common.OK
 
 
 def _spirals(rows: int, seed: int) -> bytes:

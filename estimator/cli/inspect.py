@@ -5,8 +5,8 @@ import os
 from typing import Any
 
 from estimator.checkpoints import describe
-from estimator.cli import _common
-from estimator.cli._common import print_table
+from estimator.cli import common
+from estimator.cli.common import print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,18 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     model_dir = arguments.model_dir
     if model_dir.endswith((".yaml", ".yml")) and os.path.isfile(model_dir):
-        model_dir = _common.load_config(model_dir).model_dir
+        model_dir = common.load_config(model_dir).model_dir
     account = describe(model_dir, verify=arguments.verify)
     if arguments.json:
-        print(_common.to_json(account))
+        print(common.to_json(account))
     else:
         _print(account, verified=arguments.verify)
-    return _common.FAILED if any(entry["problem"] for entry in account["checkpoints"]) else _common.OK
+    return common.FAILED if any(entry["problem"] for entry in account["checkpoints"]) else common.OK
 
 
 def _print(account: dict[str, Any], *, verified: bool) -> None:
     ended = account["ended"]
-    rows = [("Run", _common.shown(account["model_dir"]))]
+    rows = [("Run", common.shown(account["model_dir"]))]
     if account["seed"] is not None:
         rows.append(("Seed", str(account["seed"])))
         rows.append(("Ended", f"at step {ended['step']} ({ended['reason']})" if ended else "not yet, or it was killed"))

@@ -5,12 +5,13 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from estimator import storage
-from estimator.cli import _common
+from estimator.cli import common
+from estimator.data import formats
 from estimator.errors import ConfigError
-from estimator.estimator import Estimator
+from estimator.estimator import Estimator, runner_of
 from estimator.experiment.experiment import choose_checkpoint
 from estimator.metrics.charts import class_names
-from estimator.serving import load_export
+from estimator.serving import load_export, model_of
 
 if TYPE_CHECKING:
     from estimator.experiment.config import Config
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--keep", action="append", default=[], metavar="COLUMN", help="copy this column to the output; repeat for more"
     )
     parser.add_argument("--model", metavar="CONFIG", help="for an export of your own class: a config that names it")
-    _common.add_checkpoint_argument(parser)
+    common.add_checkpoint_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     from estimator.experiment.config import read_options
 
     source, output = storage.resolve(arguments.input), storage.resolve(arguments.output)
-    if output.suffix.lower() not in writers.WRITERS:
+    if (output_format := formats.output_formats().get(output.suffix.lower())) is None or not output_format.write:
         raise ConfigError(f"--output must end in .csv, .parquet or .jsonl, but is {arguments.output}.")
     if not (storage.is_url(output) or output.parent.is_dir()) or output.is_dir():
         raise ConfigError(f"--output must be a file in a folder that exists, but is {arguments.output}.")
@@ -52,27 +53,26 @@ def run(arguments: argparse.Namespace) -> int:
     given = storage.resolve(arguments.config)
     is_export = not given.is_file() if storage.is_url(given) else given.is_dir()
     model, config, checkpoint = (_from_export if is_export else _from_config)(arguments)
+    schema = runner_of(model).schema
     own_reader = read_options.own_reader(config.inputs() if config else [], source)
     if own_reader and is_export and arguments.overrides:
         raise ConfigError(f"The input in {arguments.model} reads this file, so set {arguments.overrides[0]} there.")
-    input_fn = own_reader() if own_reader else batch_prediction.read_features(source, model)
+    input_fn = own_reader() if own_reader else batch_prediction.read_features(source, schema)
     batches = model.predict(input_fn=input_fn, checkpoint_path=checkpoint, iterate_batches=True)
-    kept = batch_prediction.read_verbatim(source, model, arguments.keep) if arguments.keep else None
-    tables = batch_prediction.Tables(
-        batches, kept, class_names(model._classes()), flat=output.suffix.lower() != ".jsonl"
-    )
-    writers.write(output, tables)
+    kept = batch_prediction.read_verbatim(source, schema, arguments.keep) if arguments.keep else None
+    tables = batch_prediction.Tables(batches, kept, class_names(schema.classes()), flat=not output_format.is_nested)
+    writers.write(output, output_format.write, tables)
     _log.info("Wrote %s predictions to %s.", f"{tables.rows:,}", arguments.output)
-    return _common.OK
+    return common.OK
 
 
 def _from_config(arguments: argparse.Namespace) -> tuple[Estimator, "Config | None", Any]:
     if arguments.model:
         raise ConfigError(f"--model is for an export, and {arguments.config} is not a folder.")
-    config = _common.load_config(arguments.config, arguments.overrides)
+    config = common.load_config(arguments.config, arguments.overrides)
     model = config.estimator()
     checkpoint = choose_checkpoint(model.model_dir, arguments.checkpoint)
-    model._weights.recall(checkpoint)  # It tells which columns to read.
+    runner_of(model).inference.restore(checkpoint)  # It tells which columns to read.
     return model, config, checkpoint
 
 
@@ -81,8 +81,8 @@ def _from_export(arguments: argparse.Namespace) -> tuple[Estimator, "Config | No
 
     if arguments.checkpoint:
         raise ConfigError("An export holds one set of weights, so --checkpoint cannot choose. Name another export.")
-    config = _common.load_config(arguments.model) if arguments.model else None
+    config = common.load_config(arguments.model) if arguments.model else None
     export = load_export(arguments.config, model=config.estimator() if config else None)
-    _log.info("Using the export %s, of step %d.", _common.shown(export.path or ""), export.global_step)
-    read_options.override(export._model, arguments.overrides)
-    return export._model, config, None
+    _log.info("Using the export %s, of step %d.", common.shown(export.path or ""), export.global_step)
+    read_options.override(runner_of(model_of(export)).schema, arguments.overrides)
+    return model_of(export), config, None

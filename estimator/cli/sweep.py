@@ -3,14 +3,14 @@
 import argparse
 import logging
 
-from estimator.cli import _common
-from estimator.cli._common import print_table, shown, tensorboard_rows
+from estimator.cli import common
+from estimator.cli.common import print_table, shown, tensorboard_rows
 
 _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _common.add_config_arguments(parser)
+    common.add_config_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,8 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     print_table(rows + tensorboard_rows("HParams", definition.folder))
 
     if any(trial.state == "failed" and trial.values in definition.space for trial in report.trials):
-        return _common.FAILED
+        return common.FAILED
     if report.best_config:
-        return _common.OK
+        return common.OK
     _log.warning("No trial completed, so there is no best config.")
-    return _common.DIVERGED if any(trial.state == "diverged" for trial in report.trials) else _common.FAILED
+    return common.DIVERGED if any(trial.state == "diverged" for trial in report.trials) else common.FAILED

@@ -4,8 +4,8 @@ import argparse
 import sys
 
 from estimator.checkpoints import latest_checkpoint, pinned_checkpoints
-from estimator.cli import _common
-from estimator.cli._common import metric_rows, print_table, shown, tensorboard_rows
+from estimator.cli import common
+from estimator.cli.common import metric_rows, print_table, shown, tensorboard_rows
 from estimator.distribute import launcher
 from estimator.distribute.cluster import Cluster, read_tf_config
 from estimator.errors import ConfigError, check_count
@@ -15,21 +15,21 @@ _SCORES_ON_A_LINE = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _common.add_config_arguments(parser)
+    common.add_config_arguments(parser)
     parser.add_argument("--workers", type=int, default=1, metavar="N", help="train in N processes on this machine")
 
 
 def run(arguments: argparse.Namespace) -> int:
     check_count("--workers", arguments.workers)
     launcher.end_with_launcher()
-    config = _common.load_config(arguments.config, arguments.overrides)
+    config = common.load_config(arguments.config, arguments.overrides)
     if arguments.workers > 1:
         return _run_workers(arguments)
     experiment = config.experiment()
     metrics, exports = experiment.train_and_evaluate()
     model = experiment.estimator
     model_dir, outcome = model.model_dir, model.outcome
-    status = _common.DIVERGED if outcome and outcome.diverged else _common.OK
+    status = common.DIVERGED if outcome and outcome.diverged else common.OK
     if outcome is None or not (model.config.is_chief or metrics):
         return status
 
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
             rows += [("Evaluation", weights), *(("", score) for score in scores)]
     rows += [("Export", shown(path)) for path in exports]
     rows += tensorboard_rows("Curves", model_dir)
-    _common.print_confusion(metrics)
+    common.print_confusion(metrics)
     print_table(rows)
     return status
 

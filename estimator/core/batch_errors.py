@@ -1,4 +1,4 @@
-"""Tells the user when a model's code fails because of the batch, and leaves every other failure as it is."""
+"""Turns a failure in a model's code into a clear DataError when the batch is its cause."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 from estimator.errors import DataError, EstimatorError
 
-Layout = frozenset[tuple[str, tuple[int, ...]]]  # Each feature's name, and its shape for one example.
+FeatureShapes = frozenset[tuple[str, tuple[int, ...]]]  # Each feature's name, and its shape for one example.
 
 
 class MissingFeatureError(DataError, KeyError):
@@ -20,28 +20,30 @@ class _Features(dict[str, Any]):
         )
 
 
-def explicit(features: Any) -> Any:
+def checked_features(features: Any) -> Any:
     """Returns the features as a dict that, asked for one it lacks, lists those it has."""
     return _Features(features) if type(features) is dict else features
 
 
-def layout_of(features: Any) -> Layout:
+def feature_shapes(features: Any) -> FeatureShapes:
     items = features.items() if isinstance(features, Mapping) else ()
     return frozenset((name, tuple(getattr(value, "shape", ()))[1:]) for name, value in items)
 
 
-def reshaped(features: Any, trained_on: Layout | None) -> str:
+def describe_shape_changes(features: Any, trained_shapes: FeatureShapes | None) -> str:
     """Names the features whose shape has changed. That alone is no fault: sequences may differ in length."""
-    before = dict(trained_on or ())
+    before = dict(trained_shapes or ())
     return "; ".join(
         f"{name!r} has shape {shape} for each example, but had {before[name]} in training"
-        for name, shape in sorted(layout_of(features), key=str)
+        for name, shape in sorted(feature_shapes(features), key=str)
         if before.get(name, shape) != shape
     )
 
 
 @contextlib.contextmanager
-def explained(features: Any, trained_on: Layout | None, *, lacks_labels: bool = False) -> Iterator[None]:
+def explaining_batch_errors(
+    features: Any, trained_shapes: FeatureShapes | None, *, lacks_labels: bool = False
+) -> Iterator[None]:
     """Raises a DataError from a failure that a changed shape or absent labels account for."""
     try:
         yield
@@ -53,6 +55,6 @@ def explained(features: Any, trained_on: Layout | None, *, lacks_labels: bool = 
                 f"The input has no labels, and the model fails without them ({error}). "
                 "Give y, or name the label column."
             ) from error
-        if changes := reshaped(features, trained_on):
+        if changes := describe_shape_changes(features, trained_shapes):
             raise DataError(f"The model cannot take this input: {changes}. It failed with: {error}") from error
         raise

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from estimator.core.batch_errors import Layout, explained
+from estimator.core.batch_errors import explaining_batch_errors
 from estimator.core.context import as_objective
-from estimator.core.feed import Batch
 from estimator.core.model_graph import ModelGraph
-from estimator.data import count_rows
+from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, DataError
-from estimator.loggers.tensorboard import Summaries
+from estimator.loggers import Logger
 from estimator.metrics import Metric, charts
 from monitors.session import BOOKKEEPING
 
@@ -33,17 +32,16 @@ def evaluate(
     batches: Iterable[Batch],
     metrics: Mapping[str, Metric],
     weight_column_name: str | None,
-    trained_on: Layout | None,
     distribution: Distribution,
 ) -> dict[str, Any]:
     """Returns the loss and the metrics that one batch of all the workers' rows would give."""
     loss_sum, weight_sum, examples = 0.0, 0.0, 0
     parts: dict[str, list[Any]] = {name: [] for name in metrics}
-    for piece, (features, labels) in enumerate(batches):
+    for index, (features, labels) in enumerate(batches):
         rows = count_rows(features)
         weights = example_weights(features, weight_column_name) if weight_column_name else np.ones(rows)
-        with explained(features, trained_on, lacks_labels=labels is None):
-            objective = as_objective(graph.infer(objective_fn, features, labels, piece=piece))
+        with explaining_batch_errors(features, graph.trained_shapes, lacks_labels=labels is None):
+            objective = as_objective(graph.infer(objective_fn, features, labels, batch_index=index))
         weight = float(rows if objective.weight is None else objective.weight)
         loss_sum += float(objective.loss) * weight if weight else 0.0
         weight_sum, examples = weight_sum + weight, examples + rows
@@ -54,7 +52,7 @@ def evaluate(
         weights = np.asarray(graph.to_host(weights), np.float64).ravel()
         for name, metric in metrics.items():
             parts[name].append(metric.summarize(objective.predictions, graph.to_host(labels), weights))
-            if piece % _COMBINE_EVERY == _COMBINE_EVERY - 1:
+            if index % _COMBINE_EVERY == _COMBINE_EVERY - 1:
                 parts[name] = [metric.combine(parts[name])]
     totals = {name: metrics[name].combine(parts[name]) for name in metrics if parts[name]}
     losses, weights, counts, everyone = zip(
@@ -81,7 +79,7 @@ def example_weights(features: Mapping[str, Any], name: str) -> Any:
     return weights
 
 
-def with_warnings(batches: Iterable[Batch]) -> Iterator[Batch]:
+def warn_if_endless(batches: Iterable[Batch]) -> Iterator[Batch]:
     """Passes on an input of unknown length, and speaks up if it may never end."""
     due = time.monotonic() + _PATIENCE_SECS
     for count, batch in enumerate(batches, 1):
@@ -96,13 +94,13 @@ def check_name(name: str | None) -> None:
         raise ConfigError(f"An evaluation's name becomes part of a folder's, so it cannot be {name!r}.")
 
 
-def chart(summaries: Summaries, name: str | None, results: Mapping[str, Any]) -> None:
+def log_results(logger: Logger, name: str | None, results: Mapping[str, Any]) -> None:
     """Writes results beside the training curves, under the same tags, so that TensorBoard overlays them."""
     scalars = {tag: value for tag, value in results.items() if tag not in BOOKKEEPING}
     step, run = results["global_step"], f"eval_{name}" if name else "eval"
-    summaries.scalars(step, scalars, run)
+    logger.scalars(step, scalars, run)
     for label, curve in charts.charts_of(results).get(charts.PR_CURVES, {}).items():
-        summaries.pr_curve(step, f"precision_recall/{label}", np.asarray(curve), run)
+        logger.pr_curve(step, f"precision_recall/{label}", np.asarray(curve), run)
 
 
 def check_predictions(predictions: Any) -> Mapping[str, Any]:

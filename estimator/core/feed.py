@@ -8,7 +8,7 @@ from typing import Any
 from estimator.data import Cursor, open_cursor
 from estimator.data.batches import Batch
 from estimator.distribute import Distribution
-from estimator.distribute.input_sharding import Share
+from estimator.distribute.input_sharding import ShardedCursor
 from estimator.errors import EndOfInput
 
 
@@ -69,7 +69,7 @@ class Feed:
                 self.input_fn, seed=self.seed, num_epochs=self.num_epochs, before_fetch=self.before_fetch
             )
             if self.distribution.num_replicas > 1:
-                self._unread = Share(self._unread, self.distribution)
+                self._unread = ShardedCursor(self._unread, self.distribution)
         return self._unread
 
     def open(self) -> Cursor:

@@ -53,7 +53,7 @@ class Graph:
         return array
 
     def context(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> Context:
-        """Returns the Context of the next step, or of inference. `piece` tells apart the batches of one step."""
+        """Returns the Context of the next step, or of inference. `piece` numbers a step's microbatches."""
         step = self.steps_done + training if step is None else step
         key = (self.seed, training, step, rank, piece)
         return Context(
@@ -63,10 +63,6 @@ class Graph:
             state=dict(self.state),
             make_rng=lambda: np.random.default_rng(key),
         )
-
-    def _bind(self, optimizer: Any) -> Any:
-        """Returns the Updater with which `optimizer` changes the variables."""
-        return optimizer.bind(self.variables)
 
 
 _default: ContextVar[Graph] = ContextVar("graph", default=Graph())  # noqa: B039  One for the process is the point.

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from estimator.data.batches import Batch, part_of
-from estimator.data.dataset import Dataset, InputFn
-from estimator.data.iterables import ForeignCursor
-from estimator.data.plan import Piece, Plan
+from estimator.data.dataset import Dataset, InputFn, plan_of
+from estimator.data.iterables import IterableCursor
+from estimator.data.plan import PlacedBatch, Plan
 from estimator.errors import ConfigError, EndOfInput, check_count
 
 _log = logging.getLogger(__name__)
@@ -60,13 +60,13 @@ def open_cursor(
         before_fetch(0, -1)
     batches = input_fn()
     if not isinstance(batches, Dataset):
-        return ForeignCursor(input_fn, batches, num_epochs, before_fetch)
+        return IterableCursor(input_fn, batches, num_epochs, before_fetch)
     if batches.batches is None and num_epochs not in (1, None):
         raise ConfigError(
             f"num_epochs is {num_epochs}, but the input repeats without end, so its first pass would never finish. "
             "Give the input an end, or limit the run by max_steps."
         )
-    plan = batches.repeat(num_epochs)._plan
+    plan = plan_of(batches.repeat(num_epochs))
     if plan.batch_size is None:
         raise ConfigError("The Dataset yields single examples, but a model takes batches. Add .batch(size).")
     return DatasetCursor(plan, seed)
@@ -77,7 +77,7 @@ class DatasetCursor:
         self._plan, self._seed = plan, seed
         self._position = 0
         self._pieces = plan.run(seed, 0)
-        self._next: Piece | None = None
+        self._next: PlacedBatch | None = None
 
     @functools.cached_property
     def identity(self) -> str:
@@ -129,7 +129,7 @@ class DatasetCursor:
         self._pieces.close()
         self._pieces, self._next = self._plan.run(self._seed, self._position), None  # Idle until it is asked.
 
-    def _fetch(self) -> Piece:
+    def _fetch(self) -> PlacedBatch:
         try:
             self._next = next(self._pieces)
         except StopIteration:

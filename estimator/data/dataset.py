@@ -85,10 +85,13 @@ class Dataset:
         return dataset
 
 
+def plan_of(dataset: Dataset) -> Plan:
+    return dataset._plan  # noqa: SLF001
+
+
 def one_pass(dataset: Dataset) -> Dataset:
     """Returns one epoch in the source's order, for studying the data. Batches keep their size only for a `map`."""
-    plan = dataset._plan
-    once = dataset._with(shuffle=False, epochs=1, span_epochs=False)
+    plan, once = plan_of(dataset), dataset._with(shuffle=False, epochs=1, span_epochs=False)  # noqa: SLF001
     if plan.maps and plan.batch_size:
         return once.batch(plan.batch_size, plan.drop_remainder and plan.length >= plan.batch_size)
     return once.batch(min(plan.source.window_rows, 4096))

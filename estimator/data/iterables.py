@@ -90,7 +90,7 @@ class _Epoch:
         self.batches, self._iterator = (), None
 
 
-class ForeignCursor:
+class IterableCursor:
     identity = None
 
     def __init__(

@@ -29,7 +29,7 @@ class Map(NamedTuple):
     per_example: bool
 
 
-class Piece(NamedTuple):
+class PlacedBatch(NamedTuple):
     start: int
     stop: int
     batch: Batch
@@ -79,7 +79,7 @@ class Plan:
             return fitting(left)
         return fitting(left % self.length) + left // self.length * fitting(self.length)
 
-    def run(self, seed: int, position: int) -> Generator[Piece, None, None]:
+    def run(self, seed: int, position: int) -> Generator[PlacedBatch, None, None]:
         pieces = self._read(seed if self.seed is None else self.seed, position)
         if self.threads > 1:
             pieces = _in_threads((functools.partial(self._map, seed, piece) for piece in pieces), self.threads)
@@ -87,7 +87,7 @@ class Plan:
             pieces = (self._map(seed, piece) for piece in pieces)
         return _ahead(pieces, self.prefetch) if self.prefetch else pieces
 
-    def _read(self, seed: int, position: int) -> Generator[Piece, None, None]:
+    def _read(self, seed: int, position: int) -> Generator[PlacedBatch, None, None]:
         """Reads a window of whole batches at a time, since slicing costs far less than gathering."""
         size, length = self.batch_size or 1, self.length
         count, index = self.shard or (1, 0)
@@ -113,7 +113,7 @@ class Plan:
             yield from self._read_window(np.concatenate(parts) * count + index, position)
             position += wanted
 
-    def _read_window(self, numbers: np.ndarray, position: int) -> Iterator[Piece]:
+    def _read_window(self, numbers: np.ndarray, position: int) -> Iterator[PlacedBatch]:
         bounds = kept = [*range(0, len(numbers), self.batch_size or 1), len(numbers)]
         if self.part:
             parts = [numbers[start:stop][self.part(stop - start)] for start, stop in pairwise(bounds)]
@@ -122,7 +122,7 @@ class Plan:
         for (start, stop), rows in zip(pairwise(bounds), starmap(slice, pairwise(kept)), strict=True):
             # A lone batch keeps arrays of its own, which a back end need not copy.
             batch = window if len(bounds) == 2 else (select(features, rows), select(labels, rows))
-            yield Piece(position + start, position + stop, batch)
+            yield PlacedBatch(position + start, position + stop, batch)
 
     def _order(self, seed: int, epoch: int) -> order.Order:
         window_rows, block_rows = self.source.window_rows, self.source.block_rows
@@ -133,7 +133,7 @@ class Plan:
         count = self.shard[0] if self.shard else 1
         return order.BlockShuffle(self.length, window_rows, max(1, block_rows // count), seed, epoch)
 
-    def _map(self, seed: int, piece: Piece) -> Piece:
+    def _map(self, seed: int, piece: PlacedBatch) -> PlacedBatch:
         def apply(number: int, position: int, batch: Batch) -> Batch:
             fn, random, _ = self.maps[number]
             if not random:
@@ -146,7 +146,7 @@ class Plan:
                 batch = stack([apply(number, start + row, select(batch, row)) for row in range(stop - start)])
             else:
                 batch = apply(number, start, batch)
-        return Piece(start, stop, batch)
+        return PlacedBatch(start, stop, batch)
 
 
 def _in_threads(jobs: Iterator[Callable[[], T]], threads: int, depth: int = 0) -> Generator[T, None, None]:
@@ -169,7 +169,7 @@ def _in_threads(jobs: Iterator[Callable[[], T]], threads: int, depth: int = 0) -
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _ahead(pieces: Iterator[Piece], depth: int) -> Generator[Piece, None, None]:
+def _ahead(pieces: Iterator[PlacedBatch], depth: int) -> Generator[PlacedBatch, None, None]:
     """Makes up to `depth` pieces in a thread before they are asked for."""
     fetches = iter(lambda: functools.partial(next, pieces, None), None)
     for piece in _in_threads(fetches, 1, depth):

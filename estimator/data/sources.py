@@ -64,7 +64,7 @@ class ArraySource:
         return select(self._features, rows), select(self._labels, rows)
 
 
-class Share:
+class Split:
     """The rows of a source whose place in [0, 1) lies within `split`.
 
     Places advance by the golden ratio, which spreads any share evenly, even over a sorted file. They depend on no

@@ -5,16 +5,13 @@ from typing import TYPE_CHECKING
 from estimator.distribute.base import Distribution, require_torch
 from estimator.distribute.cluster import Cluster
 
-if TYPE_CHECKING:
-    from estimator.run_config import RunConfig
 
-
-def connect(config: "RunConfig") -> Distribution:
-    """Returns this process's share of `config`'s cluster, once all its tasks have met."""
-    if len(Cluster.of(config).members) < 2:
+def connect(cluster: Cluster) -> Distribution:
+    """Returns this process's share of the cluster, once all its tasks have met."""
+    if len(cluster.members) < 2:
         return Distribution()
     require_torch()
     from estimator.distribute.data_parallel import DataParallel
     from estimator.distribute.group import Group
 
-    return DataParallel(Group.of(config))
+    return DataParallel(Group.of(cluster))

@@ -7,12 +7,9 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from estimator.errors import ConfigError
-
-if TYPE_CHECKING:
-    from estimator.run_config import RunConfig
 
 _TRAINING_ROLES = ("chief", "master", "worker")  # In order of rank.
 _ROLES = (*_TRAINING_ROLES, "ps", "evaluator")
@@ -38,6 +35,8 @@ class Cluster:
     task_type: str | None = None
     task_id: int = 0
     environment: str = "local"
+    master: str | None = None  # This and the next are RunConfig's settings.
+    timeout_secs: float = 600
 
     def __post_init__(self) -> None:
         for role in [*self.jobs, self.task_type]:
@@ -48,11 +47,6 @@ class Cluster:
         if self.jobs:
             self._check_chief()
             self._check_task()
-
-    @staticmethod
-    def of(config: "RunConfig") -> "Cluster":
-        """Returns the cluster that `config` found when it was made."""
-        return config._cluster
 
     @classmethod
     def from_tf_config(cls, tf_config: Mapping[str, Any]) -> "Cluster":
@@ -113,9 +107,10 @@ class Cluster:
         addresses = self.jobs.get(self.task_type or "")
         return addresses[self.task_id] if addresses else None
 
-    def meeting_point(self, master: str | None) -> str:
-        """Returns the address at which the tasks find each other: `master`, unless that is only this task's own."""
-        return self.workers[0].address if master in ("", f"grpc://{self.address}") else str(master)
+    @property
+    def rendezvous_address(self) -> str:
+        """The address at which the tasks find each other: `master`, unless that is only this task's own."""
+        return self.workers[0].address if self.master in ("", f"grpc://{self.address}") else str(self.master)
 
     def _check_chief(self) -> None:
         chiefs = [task.address for task in self.workers if task.type != "worker"]

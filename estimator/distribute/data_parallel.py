@@ -8,7 +8,7 @@ import numpy as np
 
 from estimator.distribute.base import Distribution, Value
 from estimator.distribute.group import Group
-from estimator.optimizers.updater import SparseRows, coalesced
+from estimator.optimizers.gradients import SparseRows, coalesced
 
 
 class DataParallel(Distribution):

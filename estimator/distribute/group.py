@@ -6,7 +6,7 @@ import datetime
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,13 +14,10 @@ import torch.distributed as dist
 
 from estimator.checkpoints import format
 from estimator.distribute.cluster import Cluster, split_address
-from estimator.distribute.liveness import RollCall
+from estimator.distribute.liveness import Liveness
 from estimator.distribute.network import interface_towards
 from estimator.distribute.rendezvous import meet
 from estimator.errors import ClusterError, ConfigError
-
-if TYPE_CHECKING:
-    from estimator.run_config import RunConfig
 
 _UNUSED_TAG = 1
 
@@ -34,25 +31,24 @@ class Group:
     _current: ClassVar["Group | None"] = None
 
     @classmethod
-    def of(cls, config: "RunConfig") -> "Group":
+    def of(cls, cluster: Cluster) -> "Group":
         if cls._current is None:
-            cls._current = cls(config)
+            cls._current = cls(cluster)
             atexit.register(cls._current.close)
-        elif cls._current.tasks != Cluster.of(config).members:
+        elif cls._current.tasks != cluster.members:
             raise ConfigError("This process has already joined another cluster. Start one process for each.")
         return cls._current
 
-    def __init__(self, config: "RunConfig") -> None:
-        cluster = Cluster.of(config)
+    def __init__(self, cluster: Cluster) -> None:
         self.tasks, self.num_workers = cluster.members, len(cluster.workers)
         self.rank = self.tasks.index(cluster.task)
-        self._timeout = config.cluster_timeout_secs
+        self._timeout = cluster.timeout_secs
         if dist.is_initialized():
             raise ConfigError("torch.distributed is already set up. Leave init_process_group to the Estimator.")
-        host, port = split_address(cluster.meeting_point(config.master))
+        host, port = split_address(cluster.rendezvous_address)
         deadline = time.monotonic() + self._timeout
         self._store = meet(host, port, self._timeout, self.tasks, self.rank)
-        self._roll_call = RollCall(self._store.clone(), self.tasks, self.rank)
+        self._liveness = Liveness(self._store.clone(), self.tasks, self.rank)
         with self.together():
             self._wait_for_all(deadline)
             if interface := interface_towards(host, port):
@@ -104,8 +100,8 @@ class Group:
         return _decode(message)
 
     def require_alive(self, peers: Sequence[int]) -> None:
-        if peers and self._roll_call.has_lost(peers, self._timeout):
-            raise ClusterError(self._roll_call.explain("answer", peers))
+        if peers and self._liveness.has_lost(peers, self._timeout):
+            raise ClusterError(self._liveness.explain("answer", peers))
 
     def hang_up(self, peers: Sequence[int]) -> None:
         """Makes every `recv` from `peers` raise. gloo cannot cancel one, but closes its connections on a timeout."""
@@ -116,14 +112,14 @@ class Group:
     @contextlib.contextmanager
     def waiting(self, purpose: str, peers: Sequence[int] | None = None) -> Iterator[None]:
         """Wraps an exchange with all workers, or with `peers`, so that a delay or a failure names the task at fault."""
-        self._roll_call.exchanges += peers is None
-        with self._roll_call.waiting(purpose, peers):
+        self._liveness.exchanges += peers is None
+        with self._liveness.waiting(purpose, peers):
             try:
                 yield
             except RuntimeError as error:
                 if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
                     raise
-                raise ClusterError(self._roll_call.explain(purpose, peers)) from error
+                raise ClusterError(self._liveness.explain(purpose, peers)) from error
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -140,7 +136,7 @@ class Group:
         """Leaves the cluster, which breaks any exchange that the others are waiting in."""
         if self._store is None:
             return
-        self._roll_call.stop(failure)
+        self._liveness.stop(failure)
         if dist.is_initialized():
             if failure:  # Destroying the group closes no connection while anything still refers to it.
                 self.hang_up([rank for rank in range(len(self.tasks)) if rank != self.rank])
@@ -148,12 +144,12 @@ class Group:
         Group._current = self.workers = self._store = None
 
     def _wait_for_all(self, deadline: float) -> None:
-        with self._roll_call.waiting("join"):
-            while absent := self._roll_call.absent():
-                if failure := self._roll_call.reported_failure():
+        with self._liveness.waiting("join"):
+            while absent := self._liveness.absent():
+                if failure := self._liveness.reported_failure():
                     raise ClusterError(failure)
                 if time.monotonic() > deadline:
-                    raise ClusterError(f"{self._roll_call.names(absent)} did not join within {self._timeout:g} s.")
+                    raise ClusterError(f"{self._liveness.names(absent)} did not join within {self._timeout:g} s.")
                 time.sleep(0.02)
 
 

@@ -15,7 +15,7 @@ _PERIOD_SECS = 2.0
 
 
 @contextlib.contextmanager
-def kept(model_dir: Path, timeout: float) -> Iterator[None]:
+def beating(model_dir: Path, timeout: float) -> Iterator[None]:
     """Beats often enough for a reader who gives up after `timeout`. The caller holds the model_dir's lock."""
     path, stop = model_dir / _NAME, threading.Event()
 

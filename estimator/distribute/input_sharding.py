@@ -15,7 +15,7 @@ from estimator.distribute.base import Distribution
 from estimator.errors import EndOfInput
 
 
-class Share:
+class ShardedCursor:
     """A Cursor over one worker's part of an input. It ends for all workers at once, and only when all of it is used.
 
     A worker without rows for a step gets a stand-in batch, and is `idle`: it must still take part in the exchange.
@@ -23,8 +23,8 @@ class Share:
 
     def __init__(self, cursor: Cursor, distribution: Distribution) -> None:
         self._cursor, self._distribution = cursor, distribution
-        self._stand_in = self._own_next() or ({}, None)  # The first batch, which a rerun finds again.
-        mark = cursor.identity or fingerprint(self._stand_in)
+        self._dummy_batch = self._own_next() or ({}, None)  # The first batch, which a rerun finds again.
+        mark = cursor.identity or fingerprint(self._dummy_batch)
         marks = distribution.gather([mark, cursor.identity, cursor.endless], "open the input")
         self._is_common = all(other == marks[0] for other in marks)
         identities = [identity for _, identity, _ in marks]
@@ -45,13 +45,13 @@ class Share:
             self._goes_on = self._distribution.any(batch is not None, "read a batch")
         if not self._goes_on:
             raise EndOfInput
-        return batch or self._stand_in
+        return batch or self._dummy_batch
 
     def take(self) -> Batch:
         distribution, self._goes_on = self._distribution, None
         if not self._is_common:
             distribution.idle = self._own_next() is None
-            return self._stand_in if distribution.idle else self._cursor.take()
+            return self._dummy_batch if distribution.idle else self._cursor.take()
         if isinstance(self._cursor, DatasetCursor):
             rows, batch = self._cursor.take_part(self._own_rows)
         else:
@@ -79,7 +79,7 @@ class Share:
         workers = self._distribution.num_replicas
         if rows >= 2 * workers:
             return workers
-        least = 2 if count_rows(self._stand_in[0]) >= 2 * workers else 1
+        least = 2 if count_rows(self._dummy_batch[0]) >= 2 * workers else 1
         return max(1, min(workers, rows // least))
 
     def _own_next(self) -> Batch | None:

@@ -21,7 +21,7 @@ _SILENCE_SECS = 3
 _log = logging.getLogger(__name__)
 
 
-class RollCall:
+class Liveness:
     """One task's view of the others.
 
     Attributes:

@@ -13,7 +13,8 @@ import numpy as np
 
 from estimator.checkpoints import mapped
 from estimator.distribute.rpc import Server, Servers
-from estimator.optimizers.updater import SparseRows, Updater, coalesced
+from estimator.optimizers.base import Updater
+from estimator.optimizers.gradients import SparseRows, coalesced
 
 if TYPE_CHECKING:
     from estimator.distribute.group import Group
@@ -118,9 +119,9 @@ class ShardedUpdater:
                     table[...] = slots[slot]
         self._tell("count", ours["updates"])
 
-    def _adopt_weights(self) -> None:
-        self._local._adopt_weights()
-        self._tell("adopt_weights")
+    def warm_start(self) -> None:
+        self._local.warm_start()
+        self._tell("warm_start")
 
     def _share(self, server: int, rows: Mapping[str, Any]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         shares = {}
@@ -151,8 +152,8 @@ class Shards(Server):
     def on_count(self, updates: int) -> None:
         self._updater.load_state_dict(self._updater.state_dict() | {"updates": updates})
 
-    def on_adopt_weights(self) -> None:
-        self._updater._adopt_weights()
+    def on_warm_start(self) -> None:
+        self._updater.warm_start()
 
     def on_look_up(self, places: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {name: self._variables[name][rows] for name, rows in places.items()}

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estimator.data import Dataset, read_csv, read_parquet
-from estimator.data.files import find_files
-from estimator.data.tabular import parquet_reader
+from estimator.core.model import Schema
+from estimator.data import Dataset, formats
 from estimator.data.tabular.columns import key
 from estimator.data.tfrecord import inputs
 from estimator.errors import ConfigError, DataError
-from estimator.estimator import Estimator
 from estimator.experiment.config.column_types import with_types
 
 _BATCH_ROWS = 4096
@@ -24,49 +22,46 @@ _PLACES = {"classes": -2, "probabilities": -1}  # What people look for comes fir
 _PER_CLASS = ("probabilities", "logits")
 
 
-def read_features(path: Path, model: Estimator) -> Dataset:
+def read_features(path: Path, schema: Schema) -> Dataset:
     """Returns every row in order, without the label. A model that knows its columns gets just those, as in training."""
-    options = _table_options(model)
+    table, options = _table_reading(path, schema)
     label = options.pop("label", None) or []
     labels = set(map(key, [label] if isinstance(label, str) else label))
-    if records := _records(path, model):
-        names = [name for name in model._input_types() or records["features"] if key(name) not in labels]
+    if records := _records(path, schema):
+        names = [name for name in schema.input_types() or records["features"] if key(name) not in labels]
         if missing := [name for name in names if name not in records["features"]]:
             raise ConfigError(f"The model reads {missing[0]!r}, which is not among its TFRecord input's features.")
         return inputs.read_described(path, records, names, _BATCH_ROWS)
-    if _is_parquet(path):
-        options = {name: options[name] for name in ("columns", "types", "batch_size") if name in options}
     if isinstance(options.get("types"), dict):
         options["types"] = {name: kind for name, kind in options["types"].items() if key(name) not in labels}
-    if known := model._input_types():
+    if known := schema.input_types():
         options |= {"columns": list(known), "types": with_types(options.get("types"), known), "batch_size": _BATCH_ROWS}
         options["types"] = {name: kind for name, kind in options["types"].items() if key(name) in set(map(key, known))}
-    rows = (read_parquet if _is_parquet(path) else read_csv)(path, max_memory_mb=_MEMORY_MB, **options)
+    rows = table.read(path, max_memory_mb=_MEMORY_MB, **options)
     return rows.map(lambda columns, _: ({name: columns[name] for name in columns if key(name) not in labels}, None))
 
 
-def read_verbatim(path: Path, model: Estimator, names: Sequence[str]) -> Iterator[pa.Table]:
+def read_verbatim(path: Path, schema: Schema, names: Sequence[str]) -> Iterator[pa.Table]:
     """Yields columns as the file has them: a CSV's as text with nothing trimmed, others with their own types."""
     names = list(dict.fromkeys(names))
-    if records := _records(path, model):
+    if records := _records(path, schema):
         return _kept_features(path, records, names)
-    if _is_parquet(path):
-        return (table for file in find_files(path) for table in parquet_reader.chunks(file, names))
-    options: dict[str, Any] = {**_table_options(model), "label": None, "columns": names, "batch_size": _BATCH_ROWS}
-    # Naming the features too finds the same header, and so the same rows, as `read_features` does.
-    options["types"] = dict.fromkeys([*model._input_types(), *names], "verbatim")
-    return (pa.table(columns) for columns, _ in read_csv(path, max_memory_mb=_MEMORY_MB, **options))
+    table, options = _table_reading(path, schema)
+    options |= {"types": list(schema.input_types()), "batch_size": _BATCH_ROWS, "max_memory_mb": _MEMORY_MB}
+    return table.read_verbatim(path, names, **options)
 
 
-def _table_options(model: Estimator) -> dict[str, Any]:
-    return {name: value for name, value in model._reading.items() if name != "records"}
+def _table_reading(path: Path, schema: Schema) -> tuple[Any, dict[str, Any]]:
+    """Returns the file's Format, which is CSV unless its name says otherwise, and the model's options for that."""
+    table = formats.table_format(path) or formats.FORMATS["csv"]
+    return table, {name: value for name, value in schema.read_options.items() if name in table.kept_options}
 
 
-def _records(path: Path, model: Estimator) -> Mapping[str, Any] | None:
+def _records(path: Path, schema: Schema) -> Mapping[str, Any] | None:
     """Returns the description of the file's records, or None if it is a table."""
-    records = model._reading.get("records")
+    records = schema.read_options.get("records")
     is_named_so = any(suffix.lower().startswith(".tfrec") for suffix in path.suffixes)
-    if inputs.is_table(path) or (records is None and not is_named_so):
+    if formats.table_format(path) or (records is None and not is_named_so):
         return None
     if not records:
         raise ConfigError(
@@ -143,7 +138,3 @@ def _beside(kept: pa.Table, predictions: pa.Table) -> pa.Table:
             name = f"predicted_{name}"
         kept = kept.append_column(name, column)
     return kept
-
-
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")

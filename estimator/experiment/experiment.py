@@ -11,12 +11,11 @@ from estimator import storage
 from estimator.checkpoints import RunRecord, directory, exports, pinned_checkpoints
 from estimator.data import InputFn, open_cursor
 from estimator.errors import CheckpointError, ConfigError, EstimatorError, check_optional_counts
-from estimator.estimator import Estimator
+from estimator.estimator import Estimator, runner_of
 from estimator.metrics import charts
 from estimator.metrics import resolve as resolve_metrics
 from estimator.storage import PathArg
-from estimator.training.evaluator import Evaluator
-from estimator.training.outcome import is_cut_short
+from estimator.training.outcome import Ending, recorded_outcome
 from estimator.training.settings import settings_of
 from monitors import BaseMonitor, ExportMonitor, ValidationMonitor
 
@@ -149,8 +148,10 @@ class Experiment:
 
     def _follow(self, monitors: Sequence[BaseMonitor]) -> Metrics:
         held_out = {"input_fn": self.eval_input_fn, "steps": self.eval_steps, "metrics": self.eval_metrics}
-        return Evaluator(self.estimator, monitors, None if self.eval_input_fn is None else held_out).run(
-            self.train_steps
+        return (
+            runner_of(self.estimator)
+            .evaluator(monitors, None if self.eval_input_fn is None else held_out)
+            .run(self.train_steps)
         )
 
     def _evaluate(self, name: str, checkpoint: PathArg | None) -> Metrics:
@@ -228,10 +229,9 @@ class Experiment:
 
     def _has_ended(self) -> bool:
         """A run that was interrupted or failed will be restarted, and so will one that is short of today's total."""
-        ended = RunRecord(self.estimator.model_dir).read().get("ended")
-        if not ended or is_cut_short(ended["reason"]):
+        if not (ended := recorded_outcome(self.estimator.model_dir)) or ended.is_cut_short:
             return False
-        return not (ended["reason"].startswith("reached") and ended["step"] < (self.train_steps or 0))
+        return not (ended.ending is Ending.LAST_STEP and ended.step < (self.train_steps or 0))
 
 
 def best_pin(model_dir: Path) -> str | None:

@@ -190,11 +190,11 @@ class CrossedColumn(CategoricalColumn):
 
     @property
     def name(self) -> str:
-        return "_X_".join(sorted(leaf if isinstance(leaf, str) else leaf.name for leaf in self._leaves()))
+        return "_X_".join(sorted(leaf if isinstance(leaf, str) else leaf.name for leaf in self.leaves()))
 
     @property
     def features(self) -> tuple[str, ...]:
-        return tuple(key for leaf in self._leaves() for key in ([leaf] if isinstance(leaf, str) else leaf.features))
+        return tuple(key for leaf in self.leaves() for key in ([leaf] if isinstance(leaf, str) else leaf.features))
 
     @property
     def size(self) -> int:
@@ -204,7 +204,7 @@ class CrossedColumn(CategoricalColumn):
         fold, key = (_legacy_fold, None) if self.hash_key == "legacy" else (_fold, self.hash_key)
         rows, hashes = np.arange(values.size), np.full(values.size, key or _DEFAULT_HASH_KEY, np.uint64)
         # TensorFlow folds in dense features last, whatever the order of the keys.
-        for leaf in sorted(self._leaves(), key=lambda leaf: isinstance(leaf, str) and not values.is_sparse(leaf)):
+        for leaf in sorted(self.leaves(), key=lambda leaf: isinstance(leaf, str) and not values.is_sparse(leaf)):
             if isinstance(leaf, str):
                 part = values.tokens(leaf, text=leaf in values.text_keys, keep_missing=True)
             else:
@@ -219,9 +219,9 @@ class CrossedColumn(CategoricalColumn):
                 hashes = fold(hashes, codes[rows])
         return Ragged(rows, _bucket(hashes, self.size))
 
-    def _leaves(self) -> Iterator[str | CategoricalColumn]:
+    def leaves(self) -> Iterator[str | CategoricalColumn]:
         for key in self.keys:
-            yield from key._leaves() if isinstance(key, CrossedColumn) else [key]
+            yield from key.leaves() if isinstance(key, CrossedColumn) else [key]
 
 
 def _one_each(rows: np.ndarray, size: int) -> bool:

@@ -7,12 +7,9 @@ run adds a file that sorts last, opens it with a marker, and never writes a poin
 
 import contextlib
 import functools
-import importlib
-import importlib.util
 import math
 import os
 import re
-import sys
 import textwrap
 import threading
 import time
@@ -26,6 +23,7 @@ from numpy.typing import ArrayLike
 
 from estimator import storage
 from estimator.errors import failing_to
+from estimator.storage import protos
 from estimator.storage.framing import FOOTER, HEADER, frame
 from estimator.storage.growing import GrowingFile
 from estimator.storage.url import Url
@@ -34,9 +32,35 @@ File = TypeVar("File")
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d{10})\b")
 _BUCKETS = 30
+_FLOAT, _STRING, _START = 1, 7, 1  # Two tensor types, and the status of a restart marker.
+
+# The fields that we use of TensorBoard's event.proto, summary.proto and its plugins' messages.
+_SCHEMA = """
+Event { double wall_time = 1; int64 step = 2; string file_version = 3; Summary summary = 5; Log session_log = 7 }
+Log { int32 status = 1 }
+Summary { repeated Value value = 1 }
+Value {
+  string tag = 1; oneof float simple_value = 2; oneof Histo histo = 5; oneof Tensor tensor = 8; Meta metadata = 9
+}
+Histo {
+  double min = 1; double max = 2; double num = 3; double sum = 4; double sum_squares = 5;
+  repeated double bucket_limit = 6; repeated double bucket = 7
+}
+Tensor { int32 dtype = 1; Shape tensor_shape = 2; bytes content = 4; repeated bytes string_val = 8 }
+Shape { repeated Dim dim = 2 }
+Dim { int64 size = 1 }
+Meta { Plugin plugin_data = 1 }
+Plugin { string plugin_name = 1; bytes content = 2 }
+PrCurve { uint32 num_thresholds = 2 }
+HParams { Start session_start_info = 3 }
+Start { repeated HParam hparams = 1; string group_name = 4 }
+HParam { string key = 1; Setting value = 2 }
+Setting { oneof double number = 2; oneof string text = 3 }
+"""
+_message = functools.partial(protos.message_class, _SCHEMA)
 
 
-class Summaries:
+class TensorBoard:
     """Writes the summaries of `model_dir` and of its subfolders, which TensorBoard calls runs.
 
     `resumed_step` is the step that training continues from (0 if it is new), or None outside training. Each event goes
@@ -65,38 +89,23 @@ class Summaries:
             self._write("", step, [{"tag": tag, "histo": _histogram(finite)}])
 
     def pr_curve(self, step: int, tag: str, curve: np.ndarray, run: str) -> None:
-        """`curve` has a column for each threshold, and the rows TP, FP, TN, FN, precision and recall."""
         if self._is_new(run, step, tag):
-            shape = {"dim": [{"size": size} for size in curve.shape]}
-            tensor = {"dtype": "DT_FLOAT", "tensor_shape": shape, "tensor_content": curve.astype("<f4").tobytes()}
-            content = _message("plugin_pr_curve_pb2", "PrCurvePluginData")(num_thresholds=curve.shape[1])
-            plugin = {"plugin_name": "pr_curves", "content": content.SerializeToString()}
-            self._write(run, step, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": plugin}}])
+            content = _message("PrCurve")(num_thresholds=curve.shape[1])
+            self._write_tensor(run, step, tag, _floats(curve), "pr_curves", content.SerializeToString())
 
     def text(self, step: int, tag: str, text: str) -> None:
         """Shows `text` verbatim. In training it is always written, since it may differ from the last run's."""
         if self._resumed_step is None and not self._is_new("", step, tag):
             return
         code_block = textwrap.indent(text, "    ").encode(errors="backslashreplace")  # TensorBoard renders Markdown.
-        tensor = {"dtype": "DT_STRING", "string_val": [code_block]}
-        self._write("", step, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}])
+        self._write_tensor("", step, tag, {"dtype": _STRING, "string_val": [code_block]}, "text")
 
     def hparams(self, name: str, values: Mapping[str, float | str], run: str) -> None:
         """Makes `run` a row of the HParams tab, in which its scalars are the metrics."""
         if self._is_new(run, 0, tag := "_hparams_/session_start_info"):
-            content = _message("plugin_hparams_pb2", "HParamsPluginData")(session_start_info={"group_name": name})
-            for key, value in values.items():
-                field = "string_value" if isinstance(value, str) else "number_value"
-                setattr(content.session_start_info.hparams[key], field, value)
-            plugin = {"plugin_name": "hparams", "content": content.SerializeToString()}
-            tensor = {"dtype": "DT_FLOAT", "float_val": [0]}
-            self._write(run, 0, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": plugin}}])
-
-    def flush(self) -> None:
-        """Hands the system whatever a failed write left in a buffer."""
-        with self._reporting():
-            for file in self._files.values():
-                file.flush()
+            pairs = [{"key": k, "value": {"text" if isinstance(v, str) else "number": v}} for k, v in values.items()]
+            content = _message("HParams")(session_start_info={"group_name": name, "hparams": pairs})
+            self._write_tensor(run, 0, tag, _floats(np.zeros(())), "hparams", content.SerializeToString())
 
     def sync(self) -> None:
         """Forces what has been written onto the disk, or into the store. Another thread may go on writing meanwhile."""
@@ -105,6 +114,7 @@ class Summaries:
                 if isinstance(file, GrowingFile):
                     file.sync()
                 else:
+                    file.flush()  # Whatever a failed write left in the buffer.
                     os.fsync(file.fileno())
             while self._unsynced_folders:
                 storage.sync(self._unsynced_folders.pop())
@@ -126,6 +136,10 @@ class Summaries:
         self._last_steps[run][tag] = step
         return True
 
+    def _write_tensor(self, run: str, step: int, tag: str, tensor: Any, plugin: str, content: bytes = b"") -> None:
+        metadata = {"plugin_data": {"plugin_name": plugin, "content": content}}
+        self._write(run, step, [{"tag": tag, "tensor": tensor, "metadata": metadata}])
+
     def _write(self, run: str, step: int, points: list[dict[str, Any]]) -> None:
         record = _record(step=step, summary={"value": points})
         with self._reporting():
@@ -139,7 +153,7 @@ class Summaries:
         self._unsynced_folders.add(folder)
         file.write(_record(file_version="brain.Event:2"))
         if self._resumed_step is not None:  # Also on a first run: one reader ignores the first marker it meets.
-            file.write(_record(step=self._resumed_step + 1, session_log={"status": "START"}))
+            file.write(_record(step=self._resumed_step + 1, session_log={"status": _START}))
         return file
 
     def _reporting(self) -> contextlib.AbstractContextManager[None]:
@@ -168,7 +182,7 @@ def read_curves(folder: Path) -> dict[str, list[tuple[int, Any]]]:
     curves: dict[str, list[tuple[int, Any]]] = defaultdict(list)
     for name in filter(_FILE_NAME.match, storage.names_in(folder)):
         for event in _events(folder / name):
-            if event.session_log.status == event.session_log.START:
+            if event.session_log.status == _START:
                 for points in curves.values():
                     while points and points[-1][0] >= event.step:
                         points.pop()
@@ -190,7 +204,7 @@ def _events(path: Path) -> Iterator[Any]:
         data = content[start:end]
         if content[offset : end + FOOTER.size] != frame(data):
             return
-        yield _event_class().FromString(data)
+        yield _message("Event").FromString(data)
         offset = end + FOOTER.size
 
 
@@ -211,26 +225,10 @@ def _histogram(values: np.ndarray) -> dict[str, Any]:
         }
 
 
+def _floats(array: np.ndarray) -> dict[str, Any]:
+    shape = {"dim": [{"size": size} for size in array.shape]}
+    return {"dtype": _FLOAT, "tensor_shape": shape, "content": array.astype("<f4").tobytes()}
+
+
 def _record(**fields: Any) -> bytes:
-    return frame(_event_class()(wall_time=time.time(), **fields).SerializeToString())
-
-
-def _event_class() -> Any:
-    return _message("event_pb2", "Event")
-
-
-@functools.cache
-def _message(module: str, name: str) -> Any:
-    """Returns one of tensorboardX's messages without running the package's __init__, which imports torch and boto3."""
-    with contextlib.ExitStack() as cleanup:
-        if "tensorboardX" not in sys.modules and (spec := importlib.util.find_spec("tensorboardX")):
-            sys.modules["tensorboardX"] = importlib.util.module_from_spec(spec)
-            cleanup.callback(_forget_tensorboardx)
-        return getattr(importlib.import_module(f"tensorboardX.proto.{module}"), name)
-
-
-def _forget_tensorboardx() -> None:
-    """Lets a later `import tensorboardX` start from nothing, and so bind its submodules as usual."""
-    for name in list(sys.modules):
-        if name.partition(".")[0] == "tensorboardX":
-            del sys.modules[name]
+    return frame(_message("Event")(wall_time=time.time(), **fields).SerializeToString())

@@ -1,18 +1,17 @@
 """Predicting from an export. A folder can name one of the canned models, but never code to import."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from estimator import canned
 from estimator.checkpoints import exports, tree
 from estimator.checkpoints.format import MODEL, Checkpoint
-from estimator.core.model_graph import ModelGraph
 from estimator.data import InputFn
 from estimator.errors import ConfigError
-from estimator.estimator import Estimator
+from estimator.estimator import Estimator, runner_of, untrained_copy
+from estimator.feature_column.columns import from_plain
 from estimator.storage import PathArg
-from estimator.training.weights import Weights
+from estimator.training import export
 
 
 class Export:
@@ -26,11 +25,10 @@ class Export:
     def __init__(self, content: Checkpoint, model: Estimator) -> None:
         """Takes `model` over."""
         self.path, self.global_step = content.path, content.manifest.step
-        self._model = model
-        model._reading = content.manifest.sections[exports.SECTION]["reading"]
-        model._weights = _FixedWeights(model, content)
-        if state := content.parts[MODEL].state()["state"]:
-            model.load_state_dict(tree.copy(state))
+        self._model, runner = model, runner_of(model)
+        runner.schema.read_options = content.manifest.sections[exports.SECTION]["reading"]
+        runner.finder.unsaved, runner.finder.reads_disk = export.to_checkpoint(content), False
+        runner.inference.restore()
 
     def predict(
         self,
@@ -61,33 +59,15 @@ def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
             )
         if name not in canned.MODELS:
             raise ConfigError(f"{content.path} holds a {name}, which this release lacks. Upgrade estimator-kit.")
-        assert content.path
-        return Export(content, canned.MODELS[name]._from_spec(tree.copy(spec), content.path))
+        arguments = {key: from_plain(value) for key, value in tree.copy(spec).items()}
+        return Export(content, canned.MODELS[name](model_dir=content.path, **arguments))
     if not isinstance(model, Estimator):
         raise ConfigError(f"model must be an Estimator object, such as {name}(...), not {model!r}.")
     if name not in (cls.__name__ for cls in type(model).__mro__):
         raise ConfigError(f"{content.path} holds the weights of {name}, but the model is a {type(model).__name__}.")
-    exports.warn_of_changes(section["settings"], model)
-    # The weights that the object may have are neither needed nor always possible to copy.
-    blank: dict[int, Any] = {id(model._weights): None, id(model.graph): model.graph.blank()}
-    return Export(content, copy.deepcopy(model, blank))
+    export.warn_of_changes(section["settings"], model)
+    return Export(content, untrained_copy(model))
 
 
-class _FixedWeights(Weights):
-    """Builds one graph, for the first batch that it sees, and never looks at the disk."""
-
-    def __init__(self, model: Estimator, content: Checkpoint) -> None:
-        super().__init__(model)
-        self._content = content
-        self._graph: ModelGraph | None = None
-
-    def for_inference(self, which: PathArg | None, input_fn: Callable[[], Any]) -> Callable[[Any], ModelGraph]:
-        return self._graph_for
-
-    def _graph_for(self, features: Any) -> ModelGraph:
-        if self._graph is None:
-            graph = self._model.graph.view()
-            graph.seed = self._content.manifest.sections[exports.SECTION]["seed"]
-            self.build(graph, features, self._content)
-            self._graph = graph
-        return self._graph
+def model_of(loaded: Export) -> Estimator:
+    return loaded._model  # noqa: SLF001

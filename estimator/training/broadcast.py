@@ -2,25 +2,29 @@
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from estimator.checkpoints import format, mapped
+from estimator.checkpoints import directory, format, mapped
 from estimator.checkpoints.format import Checkpoint, Manifest, Part
+from estimator.core.model_graph import ModelGraph
 from estimator.distribute import Distribution
 
 
-def hand_over(
-    checkpoint: Checkpoint | None, distribution: Distribution, holds: Callable[[str], bool]
+def send_checkpoint(
+    checkpoint: Checkpoint | None, distribution: Distribution, is_replicated: Callable[[str], bool]
 ) -> Checkpoint | None:
     """Sends the chief's checkpoint to the other workers, so that they need not see its disk.
 
-    Of the variables that no worker `holds`, and of their optimizer slots, they get only the shapes.
+    Of the variables that parameter servers hold, and of their optimizer slots, they get only the shapes.
     """
     if distribution.num_replicas == 1:
         return checkpoint
-    message = (dataclasses.asdict(checkpoint.manifest), _outlined(checkpoint, holds)) if checkpoint else None
+    message = (
+        (dataclasses.asdict(checkpoint.manifest), _without_tables(checkpoint, is_replicated)) if checkpoint else None
+    )
     message = distribution.broadcast(message, "load the checkpoint")
     if distribution.is_chief or message is None:
         return checkpoint
@@ -31,10 +35,10 @@ def hand_over(
     return Checkpoint(Manifest(**message[0]), parts)
 
 
-def with_all_variables(checkpoint: Checkpoint, distribution: Distribution, holds: Callable[[str], bool]) -> Checkpoint:
-    """Sends what `hand_over` left out of the variables. It comes in blocks, and is kept in files."""
+def send_tables(checkpoint: Checkpoint, distribution: Distribution, is_replicated: Callable[[str], bool]) -> Checkpoint:
+    """Sends what `send_checkpoint` left out of the variables. It comes in blocks, and is kept in files."""
     arrays = dict(checkpoint.parts[format.VARIABLES].arrays)
-    for name in sorted(name for name in arrays if not holds(name)):
+    for name in sorted(name for name in arrays if not is_replicated(name)):
         blocks = mapped.blocks(arrays[name]) if distribution.is_chief else iter(())
         spool = mapped.Spool(arrays[name].shape, distribution.broadcast(arrays[name].dtype.name))
         while (block := distribution.broadcast(next(blocks, None), "send a table")) is not None:
@@ -43,9 +47,9 @@ def with_all_variables(checkpoint: Checkpoint, distribution: Distribution, holds
     return dataclasses.replace(checkpoint, parts={**checkpoint.parts, format.VARIABLES: Part(arrays)})
 
 
-def _outlined(checkpoint: Checkpoint, holds: Callable[[str], bool]) -> dict[str, Any]:
+def _without_tables(checkpoint: Checkpoint, is_replicated: Callable[[str], bool]) -> dict[str, Any]:
     """Returns for each part the arrays to send, the shapes of the others, and the skeleton."""
-    absent = [name for name in checkpoint.parts[format.VARIABLES].arrays if not holds(name)]
+    absent = [name for name in checkpoint.parts[format.VARIABLES].arrays if not is_replicated(name)]
     slots, outlines = tuple(f"slots/{name}/" for name in absent), {}
     for name, part in checkpoint.parts.items():
         shapes = {key: array.shape for key, array in part.arrays.items() if key in absent or key.startswith(slots)}
@@ -53,9 +57,20 @@ def _outlined(checkpoint: Checkpoint, holds: Callable[[str], bool]) -> dict[str,
     return outlines
 
 
-def follow_chief(distribution: Distribution, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+def copy_from_chief(distribution: Distribution, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
     """Gives all workers what the chief made on a fresh start, since their data or generators may differ."""
     if distribution.num_replicas > 1:
         value = distribution.broadcast(read() if distribution.is_chief else None, "build the model")
         if value and not distribution.is_chief:
             write(value)
+
+
+def replicated_arrays(graph: ModelGraph) -> dict[str, np.ndarray]:
+    return {name: array for name, array in graph.arrays().items() if graph.is_replicated(name)}
+
+
+def all_see_checkpoint(model_dir: Path, step: int, distribution: Distribution) -> bool:
+    """Tells whether every worker finds a checkpoint of `step` in its model_dir, which need not be the chief's disk."""
+    distribution.any(False, "commit the last checkpoint")
+    latest = directory.latest_checkpoint(model_dir)
+    return not distribution.any(latest is None or format.step_of(latest.name) != step)

@@ -3,26 +3,25 @@
 import contextlib
 import functools
 import logging
-import signal
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from estimator.checkpoints import directory, latest_checkpoint
+from estimator.core.model import Model
 from estimator.distribute import Distribution, signals
 from estimator.distribute.base import require_torch
-from estimator.distribute.cluster import Cluster
 from estimator.errors import ClusterError, ConfigError, NotFittedError
-from estimator.training import monitor_state, remote_validation, resume
-from estimator.training.outcome import USED_UP, Outcome, is_cut_short
+from estimator.run_config import cluster_of
+from estimator.training import monitor_state, remote_validation
+from estimator.training.outcome import Ending, Outcome
 from estimator.training.remote_validation import Arguments
-from estimator.training.run_watcher import Ending, Follower
+from estimator.training.resume import ResumePoint
+from estimator.training.run_info import rank_part
+from estimator.training.run_watcher import RunWatcher
 from monitors import BaseMonitor
 from monitors.announcing import announce
 from monitors.session import BOOKKEEPING
-
-if TYPE_CHECKING:
-    from estimator.estimator import Estimator
 
 _CURVE = "continuous"
 _POLL_SECS = 0.5
@@ -33,12 +32,9 @@ _log = logging.getLogger(__name__)
 class Evaluator:
     """Scores checkpoints on the validators' data, and on `held_out` in place of the unnamed validator's."""
 
-    def __init__(self, model: "Estimator", monitors: Sequence[BaseMonitor], held_out: Arguments | None = None) -> None:
+    def __init__(self, model: Model, monitors: Sequence[BaseMonitor], held_out: Arguments | None = None) -> None:
         if model.config.task_id:
             raise ConfigError(f"This is evaluator {model.config.task_id}, but a cluster has only one. Start no others.")
-        if model._is_temporary:
-            raise ConfigError("An evaluator needs a model_dir, the same as the chief's.")
-        model._check_servers()
         self._model, self._monitors = model, monitor_state.assemble(monitors, model.config)
         self._validations = remote_validation.validations(monitors)
         self._inputs = self._validations | ({None: held_out} if held_out else {})
@@ -48,35 +44,35 @@ class Evaluator:
     def run(self, max_steps: int | None) -> dict[str, Any]:
         """Returns the last checkpoint's metrics and sets the model's `outcome`, or raises if the run was cut short."""
         model, config = self._model, self._model.config
-        chief = str(next(iter(Cluster.of(config).workers), "the chief"))
+        chief = str(next(iter(cluster_of(config).workers), "the chief"))
         stands = functools.partial(self._stands, max_steps)
-        follower = Follower(model.model_dir, chief, config.cluster_timeout_secs, max_steps, stands)
+        watcher = RunWatcher(model.model_dir, chief, config.cluster_timeout_secs, max_steps, stands)
         if not self._inputs:
             _log.warning("The evaluator has no data to score checkpoints on. Give fit a ValidationMonitor.")
-        ended = self._serve(follower) if config.evaluation_master else self._follow(follower)
+        ended = self._serve(watcher) if config.evaluation_master else self._follow(watcher)
 
-        model.outcome, reason = Outcome(ended["step"], 0, ended["reason"]), ended["reason"]
-        if reason.startswith("interrupted by "):
-            signals.raise_for(signal.Signals[reason.split()[-1]])
-        if reason.startswith("failed"):
-            raise ClusterError(f"At step {ended['step']}, training on {chief} {reason.partition('. Restart')[0]}")
+        model.outcome = ended
+        if ended.signum:
+            signals.raise_for(ended.signum)
+        if ended.ending is Ending.FAILED:
+            raise ClusterError(f"At step {ended.step}, training on {chief} {ended.reason.partition('. Restart')[0]}")
         self._score_latest()
         return self._results
 
-    def _follow(self, follower: Follower) -> Ending:
-        while not (ended := follower.ending()):
+    def _follow(self, watcher: RunWatcher) -> Outcome:
+        while not (ended := watcher.ending()):
             if not self._score_latest():
                 time.sleep(_POLL_SECS)
         return ended
 
-    def _serve(self, follower: Follower) -> Ending:
+    def _serve(self, watcher: RunWatcher) -> Outcome:
         """Scores nothing of its own accord meanwhile, since the workers would have to wait for that."""
         require_torch()
         from estimator.distribute import mailbox
 
         config = self._model.config
         with contextlib.closing(mailbox.Mailbox(config.evaluation_master, config.cluster_timeout_secs)) as box:
-            while not (ended := follower.ending()):
+            while not (ended := watcher.ending()):
                 due = time.monotonic() + _POLL_SECS
                 while time.monotonic() < due:
                     if box.has_question():
@@ -90,13 +86,10 @@ class Evaluator:
         if name not in self._validations:
             raise ConfigError(f"The evaluator has no validator with name={name!r}. Run the same program on all tasks.")
         folder = model.model_dir / remote_validation.FOLDER / question["checkpoint"]
-        model._charts_evaluations = False  # The chief does, in step with its checkpoints.
         try:
             results = model.evaluate(**self._validations[name], checkpoint_path=folder)
         except NotFittedError:
             raise ConfigError(f"The evaluator cannot see {folder}. It must share the chief's model_dir.") from None
-        finally:
-            model._charts_evaluations = True
         self._report(name, results)
         return remote_validation.to_answer(results)
 
@@ -115,18 +108,16 @@ class Evaluator:
                 self._results = results
         return True
 
-    def _stands(self, total: int | None, ended: Ending) -> bool:
+    def _stands(self, total: int | None, ended: Outcome) -> bool:
         """Tells whether the chief, with today's total and monitors, would find nothing left to do."""
-        step, reason = ended["step"], ended["reason"]
-        if is_cut_short(reason) or reason.startswith("diverged"):
+        if ended.is_cut_short or ended.diverged:
             return False
-        if reason == USED_UP or (total is not None and step >= total):
+        if ended.ending is Ending.END_OF_INPUT or (total is not None and ended.step >= total):
             return True
-        checkpoint, _ = directory.read_newest(self._model.model_dir, (resume.rank_part(0),))
-        if checkpoint is None:
-            return False
-        monitor_state.restore(self._monitors, resume.own_state(checkpoint, Distribution())["monitors"])
-        return monitor_state.standing_stop(resume.History.of(checkpoint), self._monitors, step) is not None
+        checkpoint, _ = directory.read_newest(self._model.model_dir, (rank_part(0),))
+        resume = ResumePoint(checkpoint, 0, Distribution(), None)
+        monitor_state.restore(self._monitors, resume.saved["monitors"])
+        return resume.standing_stop(self._monitors) is not None
 
     def _report(self, name: str | None, results: Mapping[str, Any]) -> None:
         numbers = ", ".join(f"{key} {results[key]:.4g}" for key in results if key not in BOOKKEEPING)

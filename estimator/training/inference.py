@@ -1,88 +1,162 @@
-"""One call of `evaluate` or `predict`: finds the weights, opens the input, and passes the results on."""
+"""`evaluate` and `predict`: loads the weights into a graph, opens the input, and passes the results on."""
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from estimator.core import batch_errors, evaluation
+import numpy as np
+
+from estimator import loggers
+from estimator.checkpoints.format import Checkpoint
+from estimator.checkpoints.readers import variables_of
+from estimator.core import evaluation
+from estimator.core.batch_errors import describe_shape_changes, explaining_batch_errors
 from estimator.core.feed import Feed
+from estimator.core.model import Model, Schema
+from estimator.core.model_graph import ModelGraph
 from estimator.data import InputFn, count_rows
 from estimator.distribute import Distribution
-from estimator.errors import CheckpointError, ConfigError
-from estimator.loggers.tensorboard import Summaries
+from estimator.errors import CheckpointError, ConfigError, DataError, NotFittedError
 from estimator.metrics import charts, resolve
 from estimator.storage import PathArg
-from estimator.training.weights import Weights
-
-if TYPE_CHECKING:
-    from estimator.estimator import Estimator
+from estimator.training import remote_validation
+from estimator.training.loader import Loader
+from estimator.training.run_info import RunInfo
+from estimator.training.weights import WeightFinder
 
 _log = logging.getLogger(__name__)
 
 
-def evaluate(
-    model: "Estimator",
-    weights: Weights,
-    input_fn: InputFn,
-    checkpoint_path: PathArg | None,
-    steps: int | None,
-    metrics: Any,
-    name: str | None,
-) -> dict[str, Any]:
-    graph_for = weights.for_inference(checkpoint_path, input_fn)  # First, as the model's state decides its metrics.
-    chosen = resolve(model.default_metrics()) | resolve(metrics) | charts.for_classes(model._classes())
-    session, graph = weights.live, model.graph
-    sharing = session.sharing if session and checkpoint_path is None else Distribution()
-    feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=graph.before_fetch, distribution=sharing)
-    with graph.running(), contextlib.closing(feed), contextlib.closing(feed.own_batches(steps or None)) as own:
-        if feed.preview().endless and not steps:
-            raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
-        known = steps or feed.preview().remaining is not None
-        batches, trained_on = own if known else evaluation.with_warnings(own), graph.layout
-        if sharing.num_replicas == 1:  # One of several workers has the live graph, and perhaps no rows.
-            first, batches = evaluation.peek(batches)
-            graph, trained_on = weights.fitted(graph_for, first[0])
-        results = evaluation.evaluate(
-            graph, model.objective, batches, chosen, model.weight_column_name, trained_on, sharing
+class Inference:
+    """Runs one model outside training, and keeps the last graph that it loaded. `which` is a `checkpoint_path`."""
+
+    def __init__(self, model: Model, schema: Schema, finder: WeightFinder, loader: Loader) -> None:
+        self._model, self._schema, self._finder, self._loader = model, schema, finder, loader
+        self._cached: tuple[Any, ModelGraph] | None = None
+
+    def evaluate(
+        self, input_fn: InputFn, which: PathArg | None, steps: int | None, metrics: Any, name: str | None
+    ) -> dict[str, Any]:
+        model, session = self._model, self._finder.live
+        graph_for = self._load(which, input_fn)  # First, as the model's state decides its metrics.
+        chosen = resolve(model.default_metrics()) | resolve(metrics) | charts.for_classes(self._schema.classes())
+        graph, workers = model.graph, session.evaluators if session and which is None else Distribution()
+        feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=graph.before_fetch, distribution=workers)
+        with graph.running(), contextlib.closing(feed), contextlib.closing(feed.own_batches(steps or None)) as own:
+            if feed.preview().endless and not steps:
+                raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
+            batches = own if steps or feed.preview().remaining is not None else evaluation.warn_if_endless(own)
+            if workers.num_replicas == 1:  # One of several workers has the live graph, and perhaps no rows.
+                first, batches = evaluation.peek(batches)
+                graph = graph_for(first[0])
+            with graph.running():
+                results = evaluation.evaluate(
+                    graph, model.objective, batches, chosen, model.weight_column_name, workers
+                )
+
+        if session and which is None:
+            session.report(name, results)
+        is_writer = model.config.is_chief or model.config.task_type == "evaluator"
+        if is_writer and not session and not remote_validation.is_published(which):  # The chief logs those itself.
+            self._log_results(name, results)
+        return results
+
+    def predict(
+        self, input_fn: InputFn, which: PathArg | None, outputs: Sequence[str] | None, iterate_batches: bool
+    ) -> Iterator[dict[str, Any]]:
+        """Finds the weights now, and reads the input only as predictions are asked for."""
+        model, graph_for = self._model, self._load(which, input_fn)
+        feed = Feed(input_fn, seed=0, transform=lambda features, labels: model.transform(features, None))
+
+        def generate() -> Iterator[dict[str, Any]]:
+            graph = None
+            for index, (features, _) in enumerate(feed()):
+                graph = graph or graph_for(features)
+                with graph.running(), explaining_batch_errors(features, graph.trained_shapes):
+                    predictions = evaluation.check_predictions(graph.infer(model.forward, features, batch_index=index))
+                selected = evaluation.select(self._schema.decode(predictions), outputs)
+                yield from [selected] if iterate_batches else evaluation.split_rows(selected, count_rows(features))
+
+        return generate()
+
+    def checkpoint(self, which: PathArg | None = None) -> Checkpoint:
+        """Reads a checkpoint. Before the first checkpoint, a warm start serves."""
+        if found := self._find(which):
+            return found
+        if self._schema.builds_from_batch:
+            raise NotFittedError(
+                f"There is no checkpoint in {self._model.model_dir}, and a warm start needs a batch to build the model "
+                "from. Call fit, evaluate or predict first."
+            )
+        self._loader.start_afresh(list, training=False)
+        return self._loader.build_untrained({})
+
+    def restore(self, which: PathArg | None = None) -> Checkpoint:
+        """Returns `checkpoint(which)`, and gives the model the state saved in it, unless the model is training."""
+        checkpoint = self.checkpoint(which)
+        if not self._finder.session:
+            self._loader.restore_state(checkpoint)
+        return checkpoint
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Returns the latest variables by name, with no need for a batch to build from."""
+        graph = self._model.graph
+        if self._finder.live:
+            return graph.arrays() | {"global_step": graph.read("global_step")}
+        return variables_of(self.checkpoint())
+
+    def release(self) -> None:
+        """Frees the memory of the last graph."""
+        self._cached = None
+
+    def _find(self, which: PathArg | None) -> Checkpoint | None:
+        """Returns None if the weights have yet to come from a warm start."""
+        if found := self._finder.find(None if which == "latest" else which):
+            return found
+        if self._model.warm_start_from and not self._finder.session:
+            return self._loader.untrained
+        self._loader.refuse_tensorflow_model_dir()
+        raise NotFittedError(
+            f"There is no checkpoint in {self._model.model_dir}. Train the model first, or check model_dir."
         )
 
-    if session:
-        if checkpoint_path is None:
-            session.report(name, results)
-    elif model._charts_evaluations and (model.config.is_chief or model.config.task_type == "evaluator"):
-        _chart(model, name, results)
-    return results
+    def _load(self, which: PathArg | None, input_fn: InputFn) -> Callable[[Any], ModelGraph]:
+        """Finds the weights now. Returns a function that gives their graph, from the first batch's features."""
+        model, loader, which = self._model, self._loader, None if which == "latest" else which
+        if which is None and self._finder.live:
+            return lambda features: model.graph
+        version, during_fit = self._finder.version(which), self._finder.session is not None
+        cached = self._cached[1] if self._cached and self._cached[0] == (version, loader.version) else None
+        if cached is None:
+            self.release()
+            if (found := self._find(which)) is None:
+                loader.start_afresh(input_fn, training=False)
+            elif not during_fit and self._finder.reads_disk:  # An export has its state already.
+                loader.restore_state(found)
+        state_version = loader.version
 
+        def graph_for(features: Any) -> ModelGraph:
+            with explaining_batch_errors(features, loader.trained_shapes):
+                if (graph := cached) is None:
+                    checkpoint = found or loader.build_untrained(features)
+                    graph = model.graph.view(during_fit=self._finder.session is not None)
+                    graph.seed = RunInfo.of(checkpoint).seed
+                    loader.build(graph, features, checkpoint)
+                    self._cached = (version, state_version), graph
+                elif not graph.fits(model.build, features):
+                    changes = (
+                        describe_shape_changes(features, graph.trained_shapes)
+                        or f"it has {', '.join(map(str, features))}"
+                    )
+                    raise DataError(f"The input does not fit the model's trained variables: {changes}.")
+            return graph
 
-def predict(
-    model: "Estimator",
-    weights: Weights,
-    input_fn: InputFn,
-    checkpoint_path: PathArg | None,
-    outputs: Sequence[str] | None,
-    iterate_batches: bool,
-) -> Iterator[dict[str, Any]]:
-    """Finds the weights now, and reads the input only as predictions are asked for."""
-    graph_for = weights.for_inference(checkpoint_path, input_fn)
-    feed = Feed(input_fn, seed=0, transform=lambda features, labels: model.transform(features, None))
+        return graph_for
 
-    def generate() -> Iterator[dict[str, Any]]:
-        graph = None
-        for piece, (features, _) in enumerate(feed()):
-            if graph is None:
-                graph, trained_on = weights.fitted(graph_for, features)
-            with graph.running(), batch_errors.explained(features, trained_on):
-                predictions = evaluation.check_predictions(graph.infer(model.forward, features, piece=piece))
-            selected = evaluation.select(model._present(predictions), outputs)
-            yield from [selected] if iterate_batches else evaluation.split_rows(selected, count_rows(features))
-
-    return generate()
-
-
-def _chart(model: "Estimator", name: str | None, results: Mapping[str, Any]) -> None:
-    try:
-        with contextlib.closing(Summaries(model.model_dir, None)) as summaries:
-            evaluation.chart(summaries, name, results)
-    except CheckpointError as error:  # A read-only model_dir can still be evaluated.
-        _log.warning("The evaluation is not in TensorBoard. %s", error)
+    def _log_results(self, name: str | None, results: dict[str, Any]) -> None:
+        try:
+            with contextlib.closing(loggers.open_logger(self._model.model_dir, None)) as logger:
+                evaluation.log_results(logger, name, results)
+        except CheckpointError as error:  # A read-only model_dir can still be evaluated.
+            _log.warning("The evaluation is not in TensorBoard. %s", error)

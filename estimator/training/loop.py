@@ -6,31 +6,37 @@ import signal
 from collections.abc import Iterator, Mapping
 
 from estimator.core.graph import get_or_create_global_step
+from estimator.core.model import inherits
 from estimator.core.step import Step, cursor_of
+from estimator.distribute import signals
 from estimator.errors import ConfigError, EndOfInput
-from estimator.training.outcome import USED_UP
+from estimator.training.outcome import USED_UP, Ending, Outcome
 from estimator.training.saver import Saver
 from estimator.training.session import RunSession
 from monitors import BaseMonitor, EveryN
 
 
-def run(train_step: Step, session: RunSession, saver: Saver, last_step: int | None) -> str:
-    """Trains until `last_step`, the end of input, a monitor's stop or a signal. Saves, and returns which it was."""
-    reason = _take_steps(train_step, session, saver, math.inf if last_step is None else last_step)
+def run(train_step: Step, session: RunSession, saver: Saver, last_step: int | None) -> Outcome:
+    """Trains until `last_step`, the end of input, a monitor's stop or a signal, and then saves."""
+    outcome = _take_steps(train_step, session, saver, math.inf if last_step is None else last_step)
     if saver.on_schedule and saver.saved_step < session.global_step and not session.withheld:
         session.timed("saving", saver.save)(scheduled=True, pins=set(), stopped_by=session.stopped_by)
     session.timed("saving", saver.writer.wait)()
-    return reason
+    return outcome
 
 
-def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: float) -> str:
+def reached(step: int, steps_run: int) -> Outcome:
+    return Outcome(step, steps_run, f"reached step {step}", Ending.LAST_STEP)
+
+
+def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: float) -> Outcome:
     monitors, hook, timed, writer = session.monitors, session.hook, session.timed, saver.writer
     watchers = {key: monitor for key, monitor in monitors.items() if _watches_steps(monitor)}
     step_begins = [hook(key, monitor.step_begin) for key, monitor in watchers.items()]
     step_ends = [(key, hook(key, monitor.step_end)) for key, monitor in watchers.items()]
     post_steps = [hook(key, monitor.post_step) for key, monitor in monitors.items() if _has_post_step(monitor)]
     fetch = timed("input", cursor.peek) if (cursor := cursor_of(train_step)) else None
-    compute, save = timed("compute", train_step.__call__), timed("saving", saver.save)
+    compute, save = timed("compute", session.graph.locked(train_step.__call__)), timed("saving", saver.save)
     agree = timed("agreeing", session.agree) if train_step.distribution.num_replicas > 1 else None
     global_step = get_or_create_global_step(train_step.graph)
     step = first_step = int(global_step)
@@ -46,7 +52,7 @@ def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: 
                     requests += [names] if isinstance(names, str) else names
             output = compute(requests)
         except EndOfInput:
-            return USED_UP
+            return Outcome(int(global_step), int(global_step) - first_step, USED_UP, Ending.END_OF_INPUT)
         global_step[()] = step
         if step == first_step + 1:
             _check_first(train_step, output)
@@ -68,10 +74,11 @@ def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: 
             if (scheduled or pins) and not session.withheld:
                 save(scheduled=scheduled, pins=pins, stopped_by=session.stopped_by)
             if session.stopped_by:
-                return "; ".join(session.stopped_by.values())
+                return Outcome.stopped(step, step - first_step, session.stopped_by, monitors)
             if signum and not is_last:
-                return f"interrupted by {signal.Signals(signum).name}"
-    return f"reached step {step}"
+                reason = f"interrupted by {signal.Signals(signum).name}"
+                return Outcome(step, step - first_step, reason, Ending.INTERRUPTED, signum)
+    return reached(step, step - first_step)
 
 
 def _check_first(train_step: Step, output: object) -> None:
@@ -85,19 +92,15 @@ def _check_first(train_step: Step, output: object) -> None:
         )
 
 
-def _inherits(monitor: BaseMonitor, base: type, hook: str) -> bool:
-    """Most monitors inherit hooks that do nothing, and calling those would be a quarter of an idle step's time."""
-    return getattr(getattr(monitor, hook), "__func__", None) is getattr(base, hook)
-
-
 def _watches_steps(monitor: BaseMonitor) -> bool:
-    return not (_inherits(monitor, BaseMonitor, "step_begin") and _inherits(monitor, BaseMonitor, "step_end"))
+    """Most monitors inherit hooks that do nothing, and calling those would be a quarter of an idle step's time."""
+    return not (inherits(monitor, BaseMonitor, "step_begin") and inherits(monitor, BaseMonitor, "step_end"))
 
 
 def _has_post_step(monitor: BaseMonitor) -> bool:
-    if _inherits(monitor, EveryN, "post_step"):
-        return not _inherits(monitor, EveryN, "every_n_post_step")
-    return not _inherits(monitor, BaseMonitor, "post_step")
+    if inherits(monitor, EveryN, "post_step"):
+        return not inherits(monitor, EveryN, "every_n_post_step")
+    return not inherits(monitor, BaseMonitor, "post_step")
 
 
 @contextlib.contextmanager
@@ -114,3 +117,17 @@ def monitored(session: RunSession, max_steps: int | None) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for monitor in reversed(begun):
                 stack.callback(monitor.end, session)
+
+
+@contextlib.contextmanager
+def interruptible(session: RunSession, saver: Saver) -> Iterator[None]:
+    """Lets a signal to any worker finish the step and save, and raises for it once the block has ended."""
+    try:
+        with signals.deferred(session.interrupt):
+            yield
+        if session.agreed_signum:  # Another worker received it.
+            signals.raise_for(session.agreed_signum)
+    except KeyboardInterrupt as interrupt:  # In a notebook, its text is all that the user sees.
+        if 0 < saver.saved_step == session.global_step and not (saver.writer.busy or saver.writer.failed):
+            interrupt.args = (f"Step {saver.saved_step} is saved. Call fit again to continue.",)
+        raise

@@ -7,8 +7,6 @@ from typing import Any
 from estimator.checkpoints import tree
 from estimator.errors import ConfigError
 from estimator.run_config import RunConfig
-from estimator.training import settings
-from estimator.training.resume import History
 from monitors import BaseMonitor, CheckpointSaver, NanLoss, StepCounter, SummarySaver
 
 
@@ -30,18 +28,6 @@ def restore(monitors: Mapping[str, BaseMonitor], saved: Mapping[str, Any]) -> No
         if state := saved.get(key, fresh):
             monitor.load_state_dict(tree.copy(state))
         monitor.stop_reason = None
-
-
-def standing_stop(history: History, monitors: Mapping[str, BaseMonitor], step: int) -> str | None:
-    """Returns why the last run stopped, if today's monitors would have stopped it too."""
-    for key, reason in history.stopped_by.items():
-        if monitor := monitors.get(key):
-            verdict = monitor.would_stop(step)
-            if verdict is None:
-                verdict = not settings.changes(history.settings.get(key, {}), settings.settings_of(monitor))
-            if verdict:
-                return reason
-    return None
 
 
 def _with_defaults(monitors: Sequence[BaseMonitor], config: RunConfig) -> list[BaseMonitor]:

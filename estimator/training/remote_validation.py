@@ -6,19 +6,18 @@ learned from the step's validation, so it cannot be written before.
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from estimator.checkpoints import directory, format
 from estimator.checkpoints.format import Checkpoint
+from estimator.core.model import Model
 from estimator.distribute import Distribution
 from estimator.distribute.base import require_torch
 from estimator.distribute.cluster import split_address
 from estimator.errors import CheckpointError
 from estimator.metrics.charts import Results, charts_of
 from monitors import BaseMonitor, ValidationMonitor
-
-if TYPE_CHECKING:
-    from estimator.estimator import Estimator
+from monitors.validation import evaluation_arguments
 
 FOLDER = ".validation"
 
@@ -27,19 +26,24 @@ Arguments = Mapping[str, Any]  # Those of `evaluate`.
 
 def validations(monitors: Iterable[BaseMonitor]) -> dict[str | None, Arguments]:
     """Returns what each validator evaluates, by its name. The evaluator runs the same program, so it has them too."""
-    return {each.name: each._arguments() for each in monitors if isinstance(each, ValidationMonitor)}
+    return {each.name: evaluation_arguments(each) for each in monitors if isinstance(each, ValidationMonitor)}
+
+
+def is_published(checkpoint_path: object) -> bool:
+    """Tells the weights that the chief has put out for validation from the run's own checkpoints."""
+    return getattr(getattr(checkpoint_path, "parent", None), "name", None) == FOLDER
 
 
 def to_answer(results: Mapping[str, Any]) -> dict[str, Any]:
     return {"metrics": results, "charts": charts_of(results)}
 
 
-class Delegate:
+class RemoteValidator:
     """The workers' side. All of them call `evaluate` together, and the chief does the asking."""
 
     def __init__(
         self,
-        model: "Estimator",
+        model: Model,
         monitors: Iterable[BaseMonitor],
         weights: Callable[[], Checkpoint],
         distribution: Distribution,
@@ -59,7 +63,7 @@ class Delegate:
 
         config, answer = self._config, None
         if self._distribution.is_chief:
-            with self._on_show(weights := self._weights()) as checkpoint:
+            with self._published(weights := self._weights()) as checkpoint:
                 question, purpose = {"checkpoint": checkpoint, "name": name}, f"validate step {weights.manifest.step}"
                 answer = mailbox.ask(config.evaluation_master, question, purpose, config.cluster_timeout_secs)
         answer = self._distribution.broadcast(answer, "hear from the evaluator")
@@ -69,7 +73,7 @@ class Delegate:
         return results
 
     @contextlib.contextmanager
-    def _on_show(self, weights: Checkpoint) -> Iterator[str]:
+    def _published(self, weights: Checkpoint) -> Iterator[str]:
         name = format.folder_name(weights.manifest.step)
         try:
             self._clear()  # What a kill has left.

@@ -2,120 +2,110 @@
 
 import dataclasses
 import logging
-import secrets
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from estimator.checkpoints import directory, format, retention
 from estimator.checkpoints.format import Checkpoint
-from estimator.core.model_graph import ModelGraph
-from estimator.data import Cursor
+from estimator.core.feed import Feed
+from estimator.core.step import Step, cursor_of
+from estimator.data import Batch, Cursor
 from estimator.data.batches import fingerprint
 from estimator.distribute import Distribution
-from estimator.errors import ConfigError, EndOfInput
+from estimator.errors import EndOfInput
 from estimator.training import settings
+from estimator.training.outcome import Ending, Outcome
+from estimator.training.run_info import RunInfo, rank_part
+from monitors import BaseMonitor
 from monitors.announcing import announce
 
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass
-class History:
-    """What a checkpoint's manifest says of the run so far, in its section "run"."""
+class ResumePoint:
+    """Where a `fit` starts: at a checkpoint, or at step 0.
 
-    seed: int
-    input: str | None = None  # The input's identity, if it has one.
-    features: dict[str, Sequence[int]] = dataclasses.field(default_factory=dict)  # Their shapes for one example.
-    workers: int = 1
-    passes: int = 0  # How often a used-up input was started again. Each pass shuffles differently.
-    settings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # By owner.
-    stopped_by: dict[str, str] = dataclasses.field(default_factory=dict)  # The reason, by the monitor's key.
-    seconds: float = 0.0  # Spent training, over all restarts.
-    milestone_seconds: float = 0.0  # When the last milestone was due.
+    Args:
+        previous: How the last `fit` of this very Estimator object ended. With one, the caller is a program that calls
+            `fit` in a loop; without, it is a new process that repeats a command.
 
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "History":
-        return cls(**format.known_fields(cls, checkpoint.manifest.sections["run"]))
-
-    @property
-    def input_seed(self) -> int:
-        return self.seed + (self.passes << 32)
-
-
-def find_checkpoint(model_dir: Path, unsaved: Checkpoint | None) -> Checkpoint | None:
-    """Returns the checkpoint to continue from, and sets aside the damaged ones after it."""
-    checkpoint, damaged = directory.read_newest(model_dir)
-    for folder in damaged:
-        retention.set_aside(folder)
-    return newer(checkpoint, unsaved)
-
-
-def rank_part(rank: int) -> str:
-    return f"rank-{rank}"
-
-
-def own_state(checkpoint: Checkpoint | None, distribution: Distribution) -> dict[str, Any]:
-    """Returns this worker's place in the input and its monitors' state. In a cluster of a new size, the chief's."""
-    if checkpoint is None:
-        return {"input": None, "monitors": {}}
-    same_size = History.of(checkpoint).workers == distribution.num_replicas
-    return checkpoint.parts[rank_part(distribution.rank if same_size else 0)].state()
-
-
-def newer(saved: Checkpoint | None, unsaved: Checkpoint | None) -> Checkpoint | None:
-    return unsaved if unsaved and (not saved or unsaved.manifest.step > saved.manifest.step) else saved
-
-
-def choose_seed(*candidates: int | None) -> int:
-    """Returns the first seed that is given, or draws one."""
-    return next((seed for seed in candidates if seed is not None), secrets.randbits(31))
-
-
-def restore_variables(graph: ModelGraph, checkpoint: Checkpoint) -> None:
-    """Loads a checkpoint into a built graph, unless the model no longer fits it."""
-    saved, built = checkpoint.parts[format.VARIABLES].arrays, graph.arrays()
-    problems = [f"{name!r} is no longer built" for name in saved if name not in built]
-    for name, array in built.items():
-        if name not in saved:
-            problems.append(f"{name!r} is not in the checkpoint")
-        elif saved[name].shape != np.shape(array):
-            problems.append(f"{name!r} was saved with shape {saved[name].shape}, but is built as {np.shape(array)}")
-    if problems:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise ConfigError(
-            f"The model, as built for this input, does not fit {checkpoint.path or 'its last weights'}: "
-            f"{'; '.join(problems[:3])}{more}. If the input is right, train the changed model in a new model_dir."
-        )
-    graph.assign(saved)
-    assert graph.global_step is not None
-    graph.global_step[()] = checkpoint.manifest.step
-
-
-def note_settings(history: History, today: dict[str, dict[str, str]]) -> None:
-    """Says which settings differ from the checkpoint's. Today's are the ones in force."""
-    for owner, values in today.items():
-        if changed := settings.changes(history.settings.get(owner, {}), values):
-            announce(_log, f"Changed in {owner} since the checkpoint, and now in force: {', '.join(changed)}.")
-    history.settings = today
-
-
-def starts_alike(cursor: Cursor, position: Mapping[str, Any] | None) -> bool:
-    """Tells a foreign iterable from the one before it by its first batch.
-
-    Only `partial_fit` and its like ask: they are usually given new data, of which a replay would skip the start.
+    Attributes:
+        info: What the next checkpoint will say about the run.
+        saved: This worker's input position and monitor state. After a change in the number of workers, the chief's.
     """
-    try:
-        return not position or position["epoch"] > 0 or position["first_batch"] == fingerprint(cursor.peek())
-    except EndOfInput:
+
+    def __init__(
+        self, checkpoint: Checkpoint | None, seed: int, distribution: Distribution, previous: Outcome | None
+    ) -> None:
+        self.checkpoint, self._distribution, self._previous = checkpoint, distribution, previous
+        self.step, self.info = 0, RunInfo(seed)
+        self.saved: dict[str, Any] = {"input": None, "monitors": {}}
+        if checkpoint:
+            self.step, self.info = checkpoint.manifest.step, dataclasses.replace(RunInfo.of(checkpoint), seed=seed)
+            rank = distribution.rank if self.info.workers == distribution.num_replicas else 0
+            self.saved = checkpoint.parts[rank_part(rank)].state()
+
+    def standing_stop(self, monitors: Mapping[str, BaseMonitor]) -> Outcome | None:
+        """Returns the early stop that ended the last run, if today's monitors would have made it too."""
+
+        def stands(key: str) -> bool:
+            if (verdict := monitors[key].would_stop(self.step)) is not None:
+                return verdict
+            return not settings.changes(self.info.settings.get(key, {}), settings.settings_of(monitors[key]))
+
+        key = self._distribution.broadcast(next((k for k in self.info.stopped_by if k in monitors and stands(k)), None))
+        return Outcome.stopped(self.step, 0, {key: self.info.stopped_by[key]}, monitors) if key else None
+
+    def is_same_input(self, cursor: Cursor, *, adds_steps: bool) -> bool:
+        if self.checkpoint is None or cursor.identity != self.info.input:
+            return False
+        if cursor.identity is None and adds_steps and self._previous:
+            # `partial_fit` usually gets new data, and seeking to the old position would skip its start.
+            position = self.saved["input"]
+            first = _peek(cursor) if position and position["epoch"] == 0 else None
+            return not self._distribution.any(first is not None and position["first_batch"] != fingerprint(first))
         return True
 
+    def continue_input(self, step: Step, feed: Feed) -> bool:
+        """Moves the input to its saved position, and returns False if nothing is left of it.
 
-def has_input(cursor: Cursor) -> bool:
+        A used-up input starts again instead, if this object has been fitted before.
+        """
+        if (cursor := cursor_of(step)) is None or self.saved["input"] is None:
+            return True
+        previous = self._previous
+        # Replaying an iterable that we saw run out would only confirm that, and might use up a one-shot one.
+        if cursor.identity or not previous or (previous.step, previous.ending) != (self.step, Ending.END_OF_INPUT):
+            cursor.load_state_dict(self.saved["input"])
+            if self._distribution.any(_peek(cursor) is not None, "find its place in the input"):
+                return True
+            if not previous:
+                return False
+            self.info.passes += 1
+            feed.seed = self.info.input_seed
+            step.initialize()
+        return True
+
+    def adopt_settings(self, owners: Mapping[str, object]) -> None:
+        """Says how the settings and the number of workers differ from the checkpoint's, and records today's."""
+        info, workers = self.info, self._distribution.num_replicas
+        if self._distribution.is_chief:
+            today = {name: settings.settings_of(owner) for name, owner in owners.items()}
+            today["RunConfig"] = {"tf_random_seed": str(info.seed)}
+            for owner, values in today.items():
+                if changed := settings.changes(info.settings.get(owner, {}), values):
+                    announce(_log, f"Changed in {owner} since the checkpoint, and now in force: {', '.join(changed)}.")
+            info.settings = today
+            if self.step and info.workers != workers:
+                _log.warning(
+                    "The checkpoint is from %d worker(s), and there are now %d. Training goes on, but will not match "
+                    "an unbroken run bit for bit.",
+                    *(info.workers, workers),
+                )
+        info.workers = workers
+
+
+def _peek(cursor: Cursor) -> Batch | None:
     try:
-        cursor.peek()
+        return cursor.peek()
     except EndOfInput:
-        return False
-    return True
+        return None

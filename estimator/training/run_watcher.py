@@ -4,21 +4,18 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from estimator.checkpoints import RunRecord
 from estimator.distribute import heartbeat
 from estimator.distribute.reminder import Reminder
 from estimator.errors import ClusterError
+from estimator.training.outcome import Outcome, recorded_outcome
 
 _RELAUNCH_SECS = 15  # How long a run that looks finished is given to start again, as it does on a new input.
 
 _log = logging.getLogger(__name__)
 
-Ending = dict[str, Any]  # A `step` and a `reason`.
 
-
-class Follower:
+class RunWatcher:
     """Watches one launch of a run.
 
     Args:
@@ -27,19 +24,23 @@ class Follower:
     """
 
     def __init__(
-        self, model_dir: Path, chief: str, timeout: float, total: int | None, stands: Callable[[Ending], bool]
+        self, model_dir: Path, chief: str, timeout: float, total: int | None, stands: Callable[[Outcome], bool]
     ) -> None:
         self._model_dir, self._chief, self._timeout, self._total = model_dir, chief, timeout, total
         self._beat = heartbeat.read(model_dir)
-        self._earlier = self._recorded()
+        self._earlier = recorded_outcome(self._model_dir)
         self._stands = self._earlier is not None and stands(self._earlier)
         self._has_lived = False
         self._heard = time.monotonic()
         self._reminder = Reminder()
 
-    def ending(self) -> Ending | None:
+    def ending(self) -> Outcome | None:
         """Returns how the run ended, or None while it may go on. Raises if the chief is gone without a word."""
-        beat, ended, now = heartbeat.read(self._model_dir), self._recorded(), time.monotonic()  # In this order.
+        beat, ended, now = (
+            heartbeat.read(self._model_dir),
+            recorded_outcome(self._model_dir),
+            time.monotonic(),
+        )  # In this order.
         if beat != self._beat:
             self._beat, self._has_lived, self._heard = beat, True, now
             self._reminder = Reminder()
@@ -47,7 +48,7 @@ class Follower:
             self._earlier, self._stands = None, False
             if ended:
                 return ended
-        if ended and self._stands and self._total is not None and ended["step"] >= self._total:
+        if ended and self._stands and self._total is not None and ended.step >= self._total:
             return ended
         has_left, silence = self._has_lived and beat is None, now - self._heard
         if ended and self._stands and (has_left or silence > min(_RELAUNCH_SECS, self._timeout)):
@@ -60,6 +61,3 @@ class Follower:
         if self._reminder.is_due():
             _log.warning("Waiting for %s to train in %s.", self._chief, self._model_dir)
         return None
-
-    def _recorded(self) -> Ending | None:
-        return RunRecord(self._model_dir).read().get("ended")

@@ -1,21 +1,19 @@
 """The saving phase of a step: what goes into a checkpoint, and what must hold before it is committed."""
 
-import dataclasses
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from estimator.checkpoints import format, mapped, tree
 from estimator.checkpoints.format import Checkpoint, Manifest, Part
 from estimator.checkpoints.writer import Writer
-from estimator.core.gradients import is_finite
+from estimator.core.model import Model, inherits
 from estimator.core.step import Step, cursor_of
-from estimator.loggers.tensorboard import Summaries
-from estimator.training.resume import History, rank_part
+from estimator.core.update import GradientStep
+from estimator.loggers import Logger
+from estimator.optimizers.gradients import is_finite
+from estimator.training.loader import model_part
+from estimator.training.run_info import RunInfo, rank_part
 from monitors import BaseMonitor, CheckpointSaver, NanLossDuringTrainingError
-
-if TYPE_CHECKING:
-    from estimator.estimator import Estimator
 
 
 class Saver:
@@ -23,25 +21,25 @@ class Saver:
 
     def __init__(
         self,
-        model: "Estimator",
+        model: Model,
         step: Step,
         monitors: Mapping[str, BaseMonitor],
-        history: History,
+        info: RunInfo,
         pins: Mapping[str, int],
         writer: Writer,
-        summaries: Summaries,
+        logger: Logger,
     ) -> None:
         self.writer = writer
         on_schedule = any(isinstance(monitor, CheckpointSaver) for monitor in monitors.values())
         self.on_schedule = step.distribution.broadcast(on_schedule)
         self.saved_step = model.graph.steps_done
-        self._model, self._step, self._monitors, self._history = model, step, monitors, history
-        self._pins, self._summaries = dict(pins), summaries
-        self._started = time.monotonic() - history.seconds
-        self._trainable = model.graph.names(trainable_only=True)
-        for owner, state in [(step, step.state_dict), (model, model.state_dict)]:
-            if not state.__module__.startswith("estimator."):
-                tree.split(state(), f"state of {type(owner).__name__}")  # Fails now, not at the first save.
+        self._model, self._step, self._monitors, self._info = model, step, monitors, info
+        self._pins, self._logger = dict(pins), logger
+        self._started = time.monotonic() - info.seconds
+        self._trainable = model.graph.trainable_names()
+        model_part(model)  # State that cannot be saved fails now, and not at the first save.
+        if not inherits(step, GradientStep, "state_dict"):
+            tree.split(step.state_dict(), f"state of {type(step).__name__}")
 
     def save(self, *, scheduled: bool, pins: set[str], stopped_by: dict[str, str]) -> None:
         """Returns once the state is copied. The writer commits it in the background."""
@@ -49,10 +47,7 @@ class Saver:
         for monitor in self._monitors.values():
             monitor.before_save(step)
         self._pins |= dict.fromkeys(pins, step)
-        snapshot = self._snapshot(scheduled, stopped_by)
-        if self._step.distribution.is_chief:
-            self._summaries.flush()
-            self.writer.save(snapshot, self._before_commit)
+        self._model.graph.locked(self._copy_to_writer)(scheduled, stopped_by)
         self.saved_step = step
 
     def keep_in_memory(self, stopped_by: dict[str, str]) -> Checkpoint:
@@ -62,21 +57,20 @@ class Saver:
     def weights(self) -> Checkpoint:
         """Returns as much of a checkpoint as evaluation needs. The other workers take no part."""
         graph = self._model.graph
-        parts = {format.VARIABLES: Part(graph.arrays())} | self._model_part()
-        return _copied(
-            Checkpoint(Manifest(graph.steps_done, sections={"run": dataclasses.asdict(self._history)}), parts)
-        )
+        parts = {format.VARIABLES: Part(graph.arrays())} | model_part(self._model)
+        return _copied(Checkpoint(Manifest(graph.steps_done, sections=self._info.sections()), parts))
 
-    def _model_part(self) -> dict[str, Part]:
-        state = self._model.state_dict()
-        return {format.MODEL: Part.of(state, f"state of {type(self._model).__name__}")} if state else {}
+    def _copy_to_writer(self, scheduled: bool, stopped_by: dict[str, str]) -> None:
+        snapshot = self._snapshot(scheduled, stopped_by)
+        if self._step.distribution.is_chief:
+            self.writer.save(snapshot, self._before_commit)
 
     def _snapshot(self, scheduled: bool, stopped_by: dict[str, str]) -> Checkpoint:
-        history, graph, cursor = self._history, self._model.graph, cursor_of(self._step)
-        history.seconds, history.stopped_by = time.monotonic() - self._started, stopped_by
+        info, graph, cursor = self._info, self._model.graph, cursor_of(self._step)
+        info.seconds, info.stopped_by = time.monotonic() - self._started, stopped_by
         period = self._model.config.keep_checkpoint_every_n_hours * 3600
-        if milestone := scheduled and history.seconds > history.milestone_seconds + period:
-            history.milestone_seconds += period
+        if milestone := scheduled and info.seconds > info.milestone_seconds + period:
+            info.milestone_seconds += period
         own = {
             "input": cursor.state_dict() if cursor else None,
             "monitors": {key: monitor.state_dict() for key, monitor in self._monitors.items()},
@@ -87,9 +81,8 @@ class Saver:
         }
         for rank, state in enumerate(self._step.distribution.gather(own, "send their state for a checkpoint")):
             parts[rank_part(rank)] = Part.of(state, "state of the input and the monitors")
-        parts |= self._model_part()
-        sections = {"run": dataclasses.asdict(history)}
-        return Checkpoint(Manifest(graph.steps_done, dict(self._pins), scheduled, milestone, sections), parts)
+        parts |= model_part(self._model)
+        return Checkpoint(Manifest(graph.steps_done, dict(self._pins), scheduled, milestone, info.sections()), parts)
 
     def _before_commit(self, checkpoint: Checkpoint) -> None:
         arrays = checkpoint.parts[format.VARIABLES].arrays
@@ -97,7 +90,7 @@ class Saver:
             if name in arrays and not all(map(is_finite, mapped.blocks(arrays[name]))):
                 detail = f"variable {name!r} is not finite, so no checkpoint was written"
                 raise NanLossDuringTrainingError(checkpoint.manifest.step, detail)
-        self._summaries.sync()  # A rerun never rewrites the curves up to a checkpoint, so they must outlive it.
+        self._logger.sync()  # A rerun never rewrites the curves up to a checkpoint, so they must outlive it.
 
 
 def _copied(checkpoint: Checkpoint) -> Checkpoint:

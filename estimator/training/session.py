@@ -5,31 +5,30 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from estimator.checkpoints.writer import Writer
-from estimator.core.evaluation import chart
+from estimator.core.evaluation import log_results
+from estimator.core.model import Model
 from estimator.core.step import Step
+from estimator.core.update import update_of
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, unknown_variable
-from estimator.loggers.tensorboard import Summaries
+from estimator.loggers import Logger
 from estimator.metrics import resolve
-from estimator.training.remote_validation import Delegate
+from estimator.training.remote_validation import RemoteValidator
 from monitors import BaseMonitor
 from monitors.nan_loss import GUARD
 from monitors.session import BOOKKEEPING
 
-if TYPE_CHECKING:
-    from estimator.estimator import Estimator
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def metric_names(model: "Estimator", metrics: Any) -> list[str] | None:
+def metric_names(model: Model, metrics: Any) -> list[str] | None:
     """Returns the keys that a prepared model's `evaluate` would give, or None if only evaluating can tell."""
-    if not model.evaluate.__module__.startswith("estimator."):
+    if sum("evaluate" in vars(owner) for owner in (model, *type(model).__mro__)) > 1:  # It is overridden.
         return None
     return ["loss", *resolve(model.default_metrics()) | resolve(metrics), *BOOKKEEPING]
 
@@ -38,7 +37,7 @@ class RunSession:
     """See `monitors.Session` for what monitors may call. The attributes are the loop's."""
 
     def __init__(
-        self, model: "Estimator", step: Step, monitors: Mapping[str, BaseMonitor], summaries: Summaries, writer: Writer
+        self, model: Model, step: Step, monitors: Mapping[str, BaseMonitor], logger: Logger, writer: Writer
     ) -> None:
         self.monitors, self.wait_for_saves = monitors, writer.wait
         self.thread = threading.current_thread()
@@ -49,12 +48,12 @@ class RunSession:
         self.signum: int | None = None
         self.agreed_signum: int | None = None  # The one that ended the run, whichever worker received it.
         self.withheld = self.finished = False
-        self._model, self._graph, self._step, self._summaries = model, model.graph, step, summaries
-        self._names = set(self._graph.names())
+        self._model, self.graph, self._step, self._logger = model, model.graph, step, logger
+        self._names = set(self.graph.names())
         self._distribution = step.distribution
         self.is_chief = step.distribution.is_chief
-        self.delegate: Delegate | None = None
-        self.sharing = Distribution()  # Who takes part in an evaluation that starts now.
+        self.remote: RemoteValidator | None = None
+        self.evaluators = Distribution()  # Who takes part in an evaluation that starts now.
         everyone = step.distribution.gather(list(monitors), "start")
         self._everywhere = set.intersection(*map(set, everyone)) if len(everyone) > 1 else set()
         self._seconds: dict[str, float] | None = None
@@ -65,24 +64,24 @@ class RunSession:
 
     @property
     def global_step(self) -> int:
-        return self._graph.steps_done
+        return self.graph.steps_done
 
     @property
     def _all_take_part(self) -> bool:
-        return self.sharing.num_replicas == self._distribution.num_replicas
+        return self.evaluators.num_replicas == self._distribution.num_replicas
 
     def variable_names(self, *, trainable_only: bool = False) -> list[str]:
-        return self._graph.names(trainable_only=trainable_only)
+        return self.graph.trainable_names() if trainable_only else self.graph.names()
 
     def variable(self, name: str) -> np.ndarray:
         if name not in self._names:
             raise unknown_variable(name, self.variable_names(), "the model")
-        return self._graph.read(name)
+        return self.graph.read(name)
 
     def evaluate(self, x: Any = None, y: Any = None, input_fn: Any = None, **options: Any) -> dict[str, Any]:
         arguments = {"x": x, "y": y, "input_fn": input_fn, **options}
-        if self.delegate and self._all_take_part and self.delegate.takes(arguments):
-            results = self.delegate.evaluate(options.get("name"))
+        if self.remote and self._all_take_part and self.remote.takes(arguments):
+            results = self.remote.evaluate(options.get("name"))
             self.report(options.get("name"), results)
             return results
         return self._model.evaluate(x, y, input_fn, **options)  # Which calls `report`.
@@ -92,15 +91,15 @@ class RunSession:
 
     def write_scalars(self, step: int, values: Mapping[str, float]) -> None:
         if self.is_chief:
-            self._summaries.scalars(step, values)
+            self._logger.scalars(step, values)
 
     def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None:
         if self.is_chief:
-            self._summaries.histogram(step, tag, values)
+            self._logger.histogram(step, tag, values)
 
     def write_text(self, tag: str, text: str) -> None:
         if self.is_chief:
-            self._summaries.text(self.global_step + 1, tag, text)
+            self._logger.text(self.global_step + 1, tag, text)
 
     def request_checkpoint(self, keep_as: str | None = None) -> None:
         if self.finished:
@@ -122,9 +121,9 @@ class RunSession:
     def report(self, name: str | None, metrics: Mapping[str, Any]) -> None:
         """Charts an evaluation of the live weights and tells the Step and every monitor of it."""
         if self.is_chief:
-            chart(self._summaries, name, metrics)
-        if self._all_take_part:  # Otherwise the Steps would drift apart.
-            self._step._evaluation_end(name, metrics)
+            log_results(self._logger, name, metrics)
+        if name is None and self._all_take_part and (update := update_of(self._step)):  # On all workers, or on none.
+            update.validation_end(metrics["loss"])
         for key, monitor in self.monitors.items():
             if monitor.evaluation_end(self.global_step, name, metrics):
                 self.stop(key)
@@ -157,11 +156,11 @@ class RunSession:
             return self.timed(key, function)
 
         def shared(*args: Any) -> Any:
-            alone, self.sharing = self.sharing, self._distribution
+            alone, self.evaluators = self.evaluators, self._distribution
             try:
                 return function(*args)
             finally:
-                self.sharing = alone
+                self.evaluators = alone
 
         return self.timed(key, shared)  # type: ignore[return-value]
 
@@ -173,7 +172,7 @@ class RunSession:
                 f"A monitor asked for {unknown[0]!r}, which is neither an output ({', '.join(output)}) "
                 f"nor a variable ({', '.join(self.variable_names())})."
             )
-        variables = {name: self._graph.read(name) for name in missing}
+        variables = {name: self.graph.read(name) for name in missing}
         return collections.ChainMap(variables, output) if variables else output  # type: ignore[arg-type]
 
     def timed(self, phase: str, function: Function) -> Function:

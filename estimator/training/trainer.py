@@ -1,173 +1,126 @@
-"""One call of `fit`: takes the model_dir's lock, puts the run back where it was, and hands it to the loop."""
+"""One call of `fit`: puts the run back where it was, and hands it to the loop if anything is left to do."""
 
 import contextlib
-import dataclasses
 import logging
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
-from estimator import storage
-from estimator.checkpoints import RunRecord, format, latest_checkpoint, tree
-from estimator.checkpoints.writer import Writer
+from estimator.checkpoints import format, tree
 from estimator.core.feed import Feed
 from estimator.core.graph import get_or_create_global_step
+from estimator.core.model import Model, inherits
 from estimator.core.step import Step, cursor_of
-from estimator.data import Cursor
-from estimator.distribute import connect, heartbeat, signals
-from estimator.errors import CheckpointError, ConfigError, DataError, EndOfInput, failing_to
-from estimator.loggers.tensorboard import Summaries
-from estimator.training import broadcast, loop, monitor_state, resume
-from estimator.training.outcome import USED_UP, Outcome, is_cut_short
-from estimator.training.remote_validation import Delegate
-from estimator.training.resume import History
+from estimator.core.update import GradientStep, update_of
+from estimator.data import Batch, InputFn
+from estimator.distribute import connect
+from estimator.errors import CheckpointError, ConfigError, DataError, EndOfInput
+from estimator.run_config import cluster_of
+from estimator.training import broadcast, loop, monitor_state
+from estimator.training.loader import Loader
+from estimator.training.outcome import USED_UP, Ending, Outcome, recorded_outcome
+from estimator.training.remote_validation import RemoteValidator
+from estimator.training.resume import ResumePoint
+from estimator.training.run_dir import RunDirectory
 from estimator.training.saver import Saver
 from estimator.training.session import RunSession
-from estimator.training.settings import settings_of
-from estimator.training.weights import Weights
+from estimator.training.weights import WeightFinder, newer
 from monitors import BaseMonitor, NanLossDuringTrainingError
 from monitors.announcing import announce
 
-if TYPE_CHECKING:
-    from estimator.estimator import Estimator
+_TO_GO_ON = {Ending.LAST_STEP: "raise max_steps", Ending.END_OF_INPUT: "raise num_epochs"}
 
 _log = logging.getLogger(__name__)
 
 
-class Training:
-    """Holds the parts of one `fit` while they are put together. Use it as a context manager."""
+class Trainer:
+    """Serves one `fit`. In a cluster every worker has one, and they go through the same calls in the same order."""
 
-    def __init__(self, model: "Estimator", weights: Weights, monitors: Sequence[BaseMonitor]) -> None:
-        self._model, self._weights, self._graph = model, weights, model.graph
-        self._record = RunRecord(model.model_dir)
+    def __init__(self, model: Model, finder: WeightFinder, loader: Loader, monitors: Sequence[BaseMonitor]) -> None:
+        self._model, self._finder, self._loader, self._graph = model, finder, loader, model.graph
         everyone = monitor_state.assemble(monitors, model.config)
-        self._distribution, self._is_chief = connect(model.config), model.config.is_chief
+        self._distribution, self._is_chief = connect(cluster_of(model.config)), model.config.is_chief
         self._monitors = {key: each for key, each in everyone.items() if self._is_chief or each.run_on_all_workers}
-        self._resources = ExitStack()
-        self._files = ExitStack()  # What a save in flight still needs: the lock and the summaries.
+        self._directory = RunDirectory(model.model_dir, model.config)
+        self._resources = contextlib.ExitStack()
 
-    def __enter__(self) -> "Training":
-        model, distribution = self._model, self._distribution
-        with distribution.together(), self._reporting(), ExitStack() as files, ExitStack() as resources:
-            checkpoint = seed = None
-            if self._is_chief:
-                files.enter_context(storage.exclusive(model.model_dir))
-                if model.config.cluster_spec or model.config.evaluation_master:
-                    files.enter_context(heartbeat.kept(model.model_dir, model.config.cluster_timeout_secs))
-                checkpoint = resume.find_checkpoint(model.model_dir, self._weights.unsaved)
-                earlier_seed = History.of(checkpoint).seed if checkpoint else self._record.read().get("seed")
-                seed = resume.choose_seed(model.config.tf_random_seed, earlier_seed)
-            self._checkpoint = checkpoint = broadcast.hand_over(checkpoint, distribution, self._graph.holds)
-            self._start = checkpoint.manifest.step if checkpoint else 0
-            self._saved = resume.own_state(checkpoint, distribution)
-            self._graph.seed = seed = distribution.broadcast(seed or 0)
-            self._history = dataclasses.replace(History.of(checkpoint), seed=seed) if checkpoint else History(seed)
-            self._writer = Writer(model.model_dir, model.config.keep_checkpoint_max)
-            if self._is_chief:
-                self._writer.tidy()
-            resources.enter_context(self._graph.as_default())
-            resources.enter_context(self._graph.running())
-            get_or_create_global_step(self._graph)[()] = self._start
-            self._resources, self._files = resources.pop_all(), files.pop_all()
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
-        self._files.callback(self._writer.close)
-        try:
-            self._resources.close()
-        finally:
-            if kind is KeyboardInterrupt and self._writer.busy:
-                # A second Ctrl-C waits for nothing. If the process lives on, the save ends and then frees the lock.
-                threading.Thread(target=self._files.close, daemon=True).start()
-            else:
-                self._files.close()
-
-    def run(self, input_fn: Callable[[], Any], steps: int | None, max_steps: int | None, num_epochs: int) -> None:
+    def fit(self, input_fn: InputFn, steps: int | None, max_steps: int | None, num_epochs: int) -> None:
         """Trains if there is anything left to do, and sets the model's `outcome` either way."""
-        with self._distribution.together():
-            self._run(input_fn, steps, max_steps, num_epochs)
+        with self._resources as resources:
+            with self._distribution.together():
+                resources.enter_context(self._directory)
+                self._resume = self._find_resume_point()
+                resources.enter_context(self._graph.as_default())
+                resources.enter_context(self._graph.running())
+                last_step = max_steps if steps is None else self._resume.step + steps
+                ready = self._set_up(input_fn, last_step, num_epochs, adds_steps=steps is not None)
+                if isinstance(ready, Step):
+                    self._train(ready, last_step)
+                else:
+                    self._finish_without_training(ready)
+            # Also after a run that had nothing to do: an earlier process may have been killed just before this.
+            if self._is_chief and self._model.outcome.step and not self._model.outcome.diverged:
+                for monitor in self._monitors.values():
+                    monitor.after_training(self._model)
 
-    def _run(self, input_fn: Callable[[], Any], steps: int | None, max_steps: int | None, num_epochs: int) -> None:
-        model, history, distribution = self._model, self._history, self._distribution
-        last_step = max_steps if steps is None else self._start + steps
+    def _find_resume_point(self) -> ResumePoint:
+        checkpoint, seed = None, 0
+        if self._is_chief:
+            checkpoint = newer(self._directory.recover(), self._finder.unsaved)
+            seed = self._directory.choose_seed(checkpoint)
+        checkpoint = broadcast.send_checkpoint(checkpoint, self._distribution, self._graph.is_replicated)
+        self._graph.seed = self._distribution.broadcast(seed)
+        resume = ResumePoint(checkpoint, self._graph.seed, self._distribution, self._model.outcome)
+        get_or_create_global_step(self._graph)[()] = resume.step
+        return resume
+
+    def _set_up(self, input_fn: InputFn, last_step: int | None, num_epochs: int, *, adds_steps: bool) -> Step | Outcome:
+        """Returns the Step, ready for the next batch, or else the reason why there is nothing to train."""
+        model, resume, distribution = self._model, self._resume, self._distribution
         if len(set(limits := distribution.gather(last_step, "start"))) > 1:
             raise ConfigError(f"The workers must all train to the same step, but their last steps are {limits}.")
-        monitor_state.restore(self._monitors, self._saved["monitors"])
-        if last_step is not None and self._start >= last_step:
-            return self._skip(self._standing_stop())
+        monitor_state.restore(self._monitors, resume.saved["monitors"])
+        if last_step is not None and resume.step >= last_step:
+            return resume.standing_stop(self._monitors) or loop.reached(resume.step, 0)
 
-        if self._checkpoint:
-            self._weights.restore_state(self._checkpoint)
+        if resume.checkpoint:
+            self._loader.restore_state(resume.checkpoint)
         else:
-            self._weights.prepare(input_fn)
-            broadcast.follow_chief(distribution, model.state_dict, model.load_state_dict)
+            self._loader.start_afresh(input_fn, training=True)
+            broadcast.copy_from_chief(distribution, model.state_dict, model.load_state_dict)
         feed = Feed(
             input_fn,
-            seed=history.input_seed,
+            seed=resume.info.input_seed,
             num_epochs=num_epochs,
             transform=model.transform,
             before_fetch=self._graph.before_fetch,
             distribution=distribution,
         )
         self._resources.callback(feed.close)
-        same_input = self._is_same_input(feed.preview(), adds_steps=steps is not None)
-        if same_input and (reason := self._standing_stop()):
-            return self._skip(reason)
-        if self._checkpoint and not same_input:
+        same_input = resume.is_same_input(feed.preview(), adds_steps=adds_steps)
+        if same_input and (stop := resume.standing_stop(self._monitors)):
+            return stop
+        if resume.checkpoint and not same_input:
             tell = _log.info if model.outcome else self._announce
-            tell(f"The input differs from that of step {self._start}. Weights go on; input and monitors start afresh.")
+            tell(f"The input differs from that of step {resume.step}. Weights go on; input and monitors start afresh.")
             monitor_state.restore(self._monitors, {})
-        history.input = feed.preview().identity
+        resume.info.input = feed.preview().identity
 
         step = self._make_step(feed)
-        if same_input and not self._continue_input(step, feed):
-            return self._skip(USED_UP)
-        self._note_changes()
-        self._train(step, last_step)
-
-    def wrap_up(self) -> None:
-        """Lets the monitors act on the final weights, even those of an earlier process that was killed too soon."""
-        if self._is_chief and (outcome := self._model.outcome) and outcome.step and not outcome.diverged:
-            for monitor in self._monitors.values():
-                monitor.after_training(self._model)
-
-    def _is_same_input(self, cursor: Cursor, *, adds_steps: bool) -> bool:
-        if self._checkpoint is None or cursor.identity != self._history.input:
-            return False
-        if cursor.identity is None and adds_steps and self._model.outcome:
-            return not self._distribution.any(not resume.starts_alike(cursor, self._saved["input"]))
-        return True
-
-    def _note_changes(self) -> None:
-        """Says how the settings and the cluster differ from the checkpoint's, and makes today's the run's own."""
-        model, history, distribution = self._model, self._history, self._distribution
-        owners = {type(model).__name__: model, **self._monitors}
-        today = {name: settings_of(owner) for name, owner in owners.items()}
-        if self._is_chief:
-            resume.note_settings(history, today | {"RunConfig": {"tf_random_seed": str(history.seed)}})
-        if self._is_chief and self._start and history.workers != distribution.num_replicas:
-            _log.warning(
-                "The checkpoint is from %d worker(s), and there are now %d. Training goes on, but will not match an "
-                "unbroken run bit for bit.",
-                history.workers,
-                distribution.num_replicas,
-            )
-        history.workers = distribution.num_replicas
-
-    def _standing_stop(self) -> str | None:
-        return self._distribution.broadcast(monitor_state.standing_stop(self._history, self._monitors, self._start))
+        if same_input and not resume.continue_input(step, feed):
+            return Outcome(resume.step, 0, USED_UP, Ending.END_OF_INPUT)
+        resume.adopt_settings({type(model).__name__: model, **self._monitors})
+        return step
 
     def _make_step(self, feed: Feed) -> Step:
-        batch: Any = ({}, None)
+        graph, checkpoint = self._graph, self._resume.checkpoint
+        batch: Batch = {}, None
         with contextlib.suppress(EndOfInput):
             batch = feed.preview().peek()
         if not batch[0] and batch[1] is None:
             raise DataError("The training input has no batches.")
-        self._weights.build(self._graph, feed.transform(*batch)[0], self._checkpoint)
-        if not self._checkpoint:
-            broadcast.follow_chief(self._distribution, self._held_arrays, self._graph.assign)
-        self._history.features = self._history.features or dict(sorted(self._graph.layout or (), key=str))
+        self._loader.build(graph, feed.transform(*batch)[0], checkpoint)
+        if not checkpoint:
+            broadcast.copy_from_chief(self._distribution, lambda: broadcast.replicated_arrays(graph), graph.assign)
+        self._resume.info.features = dict(sorted(graph.trained_shapes, key=str))
         step = self._model.make_step(feed, self._distribution)
         if not isinstance(step, Step):
             raise ConfigError(f"make_step must return a Step, not {type(step).__name__}.")
@@ -175,119 +128,75 @@ class Training:
             raise ConfigError(f"make_step must pass its `distribution` on to {type(step).__name__}.")
         step.initialize()
         self._resources.callback(lambda: cursor.close() if (cursor := cursor_of(step)) else None)
-        if self._checkpoint:
-            state = self._checkpoint.parts[format.OPTIMIZER].state()
-            # Our own Steps copy out of the file's read-only memory; a user's may keep what it is given.
-            ours = step.load_state_dict.__module__.startswith("estimator.")
-            step.load_state_dict(state if ours else tree.copy(state))
-        elif self._model.warm_start_from:
-            step._adopt_weights()
+        if checkpoint:
+            state = checkpoint.parts[format.OPTIMIZER].state()
+            # GradientStep copies out of the file's read-only memory, whereas a user's Step may keep what it is given.
+            step.load_state_dict(state if inherits(step, GradientStep, "load_state_dict") else tree.copy(state))
+        elif self._model.warm_start_from and (update := update_of(step)):
+            update.warm_start()
         return step
 
-    def _held_arrays(self) -> dict[str, Any]:
-        return {name: array for name, array in self._graph.arrays().items() if self._graph.holds(name)}
-
-    def _continue_input(self, step: Step, feed: Feed) -> bool:
-        """Moves the input to its saved position. A used-up one starts again, unless this is the object's first fit."""
-        if (cursor := cursor_of(step)) is None or self._saved["input"] is None:
-            return True
-        before = self._model.outcome
-        # Replaying a foreign input that we saw run out would only confirm that, and might use up a one-shot one.
-        if cursor.identity or not before or (before.step, before.reason) != (self._start, USED_UP):
-            cursor.load_state_dict(self._saved["input"])
-            if self._distribution.any(resume.has_input(cursor), "find its place in the input"):
-                return True
-            if not before:
-                return False
-            self._history.passes += 1
-            feed.seed = self._history.input_seed
-            step.initialize()
-        return True
-
     def _train(self, step: Step, last_step: int | None) -> None:
-        model, start = self._model, self._start
-        summaries = self._files.enter_context(contextlib.closing(Summaries(model.model_dir, start)))
-        pins = self._checkpoint.manifest.pins if self._checkpoint else {}
-        self._checkpoint = None  # Lets go of its files.
-        saver = Saver(model, step, self._monitors, self._history, pins, self._writer, summaries)
-        session = RunSession(model, step, self._monitors, summaries, self._writer)
+        model, resume, writer = self._model, self._resume, self._directory.writer
+        logger = self._directory.open_logger(resume.step)
+        pins = resume.checkpoint.manifest.pins if resume.checkpoint else {}
+        resume.checkpoint = None  # Lets go of its files.
+        saver = Saver(model, step, self._monitors, resume.info, pins, writer, logger)
+        session = RunSession(model, step, self._monitors, logger, writer)
         if model.config.evaluation_master:
-            session.delegate = Delegate(model, self._monitors.values(), saver.weights, self._distribution)
+            session.remote = RemoteValidator(model, self._monitors.values(), saver.weights, self._distribution)
         for monitor in self._monitors.values():
             monitor.check_peers(list(self._monitors.values()))
             monitor.session = session
             monitor.set_estimator(model)
-        self._note(seed=self._history.seed, ended=None)
-        if start and self._is_chief:
-            _log.info("Resuming from step %d.", start)
+        self._directory.record(seed=resume.info.seed, ended=None)
+        if resume.step and self._is_chief:
+            _log.info("Resuming from step %d.", resume.step)
 
-        self._weights.session = session
+        self._finder.session = session
         try:
-            with signals.deferred(session.interrupt):
+            with loop.interruptible(session, saver):
                 with loop.monitored(session, last_step):
-                    reason = loop.run(step, session, saver, last_step)
-                    if self._is_unsaved(saver, session.global_step) and not session.withheld:
-                        self._weights.unsaved = saver.keep_in_memory(session.stopped_by)
-                self._end(session.global_step, reason)
-            if session.agreed_signum:  # Another worker received it.
-                signals.raise_for(session.agreed_signum)
-        except KeyboardInterrupt as interrupt:  # In a notebook, its text is all that the user sees.
-            if 0 < saver.saved_step == session.global_step and not (self._writer.busy or self._writer.failed):
-                interrupt.args = (f"Step {saver.saved_step} is saved. Call fit again to continue.",)
-            raise
+                    outcome = loop.run(step, session, saver, last_step)
+                    on_disk = self._all_see_checkpoint(outcome.step, saver.saved_step)
+                    if not on_disk and not session.withheld:
+                        self._finder.unsaved = saver.keep_in_memory(session.stopped_by)
+                self._end(outcome)
         except Exception as error:
-            kind = "diverged" if isinstance(error, NanLossDuringTrainingError) else "failed"
+            ending = Ending.DIVERGED if isinstance(error, NanLossDuringTrainingError) else Ending.FAILED
+            done = session.global_step
             with contextlib.suppress(CheckpointError):  # The first error is the one to report.
-                self._end(session.global_step, f"{kind}: {error}")
+                self._end(Outcome(done, done - resume.step, f"{ending.value}: {error}", ending))
             raise
         finally:
-            self._weights.session = None
+            self._finder.session = None
             session.monitors = {}  # They refer to it, and that cycle would keep the optimizer and the input alive.
 
-    def _is_unsaved(self, saver: Saver, step: int) -> bool:
-        """Tells whether some worker will not find the last step in its model_dir, once the chief has committed it."""
-        if self._distribution.num_replicas == 1:
-            return saver.saved_step < step
-        self._distribution.any(False, "commit the last checkpoint")
-        return self._is_out_of_sight(step)
+    def _finish_without_training(self, outcome: Outcome) -> None:
+        model, checkpoint, distribution = self._model, self._resume.checkpoint, self._distribution
+        cure = _TO_GO_ON.get(outcome.ending, "change or remove the monitor that stopped it")
+        self._announce(
+            f"Nothing to train at step {outcome.step} ({outcome.reason}). To go on, {cure}. "
+            "To start afresh, use another model_dir."
+        )
+        recorded = recorded_outcome(model.model_dir)
+        if outcome.step and (not recorded or recorded.step != outcome.step or recorded.is_cut_short):
+            self._directory.record(ended=outcome.to_record())  # The run was cut short after its last save.
+        if checkpoint and not self._all_see_checkpoint(outcome.step, outcome.step):
+            whole = broadcast.send_tables(checkpoint, distribution, self._graph.is_replicated)
+            if not self._is_chief:
+                self._finder.unsaved = whole
+        model.outcome = outcome
 
-    def _is_out_of_sight(self, step: int) -> bool:
-        latest = latest_checkpoint(self._model.model_dir)
-        return self._distribution.any(latest is None or format.step_of(latest.name) != step)
+    def _all_see_checkpoint(self, step: int, saved_step: int) -> bool:
+        if self._distribution.num_replicas == 1:
+            return saved_step >= step
+        return broadcast.all_see_checkpoint(self._model.model_dir, step, self._distribution)
+
+    def _end(self, outcome: Outcome) -> None:
+        self._model.outcome = outcome
+        self._directory.record(ended=outcome.to_record())
 
     def _announce(self, message: str) -> None:
         if self._is_chief:
             announce(_log, message)
-
-    def _skip(self, reason: str | None) -> None:
-        reason = reason or f"reached step {self._start}"
-        cure = "raise max_steps"
-        if self._history.stopped_by and reason in self._history.stopped_by.values():
-            cure = "change or remove the monitor that stopped it"
-        elif reason == USED_UP:
-            cure = "raise num_epochs"
-        self._announce(
-            f"Nothing to train at step {self._start} ({reason}). To go on, {cure}. "
-            "To start afresh, use another model_dir."
-        )
-        ended = self._record.read().get("ended")
-        noted = ended and ended["step"] == self._start and not is_cut_short(ended["reason"])
-        if self._start and not noted:  # The run was cut short after its last save.
-            self._note(ended={"step": self._start, "reason": reason})
-        if self._checkpoint and self._distribution.num_replicas > 1 and self._is_out_of_sight(self._start):
-            whole = broadcast.with_all_variables(self._checkpoint, self._distribution, self._graph.holds)
-            if not self._is_chief:
-                self._weights.unsaved = whole
-        self._model.outcome = Outcome(self._start, 0, reason)
-
-    def _end(self, step: int, reason: str) -> None:
-        self._model.outcome = Outcome(step, step - self._start, reason)
-        self._note(ended={"step": step, "reason": reason})
-
-    def _note(self, **fields: Any) -> None:
-        if self._is_chief:
-            with self._reporting():
-                self._record.update(**fields)
-
-    def _reporting(self) -> contextlib.AbstractContextManager[None]:
-        return failing_to(f"use the model_dir {self._model.model_dir}")

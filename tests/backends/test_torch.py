@@ -2,12 +2,24 @@ import gc
 import logging
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
-from estimator import NanLossDuringTrainingError, Objective, RunConfig, latest_checkpoint, list_checkpoints, load_export
+from estimator import (
+    NanLossDuringTrainingError,
+    Objective,
+    RunConfig,
+    SKCompat,
+    latest_checkpoint,
+    list_checkpoints,
+    load_export,
+    load_variable,
+)
+from estimator.checkpoints import pinned_checkpoints
 from estimator.errors import ConfigError, DataError
 from estimator.schedules import Cosine
 from monitors import BaseMonitor, NanLoss, ValidationMonitor
@@ -268,16 +280,98 @@ def test_existing_objects_can_be_fitted_again_even_after_a_failure(tmp_path, sch
     assert module[0].weight.detach().numpy().tobytes() == weights_of(model)["0.weight"]
 
 
-def test_a_model_that_bypasses_variables_is_not_evaluated_on_the_wrong_weights(tmp_path):
-    class Bypassing(Net):
-        net = line()
+class Gain(nn.Module):
+    """Reads its parameter through a closure, a hook and a view. In a copy, all three would read the original's."""
 
-        def forward(self, variables, features, context):
-            return super().forward(self.net, features, context)
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+        view = self.gain.detach()
+        self.half = lambda: (self.gain + view) / 4
+        self.register_forward_hook(lambda module, inputs, output: output + inputs[0] * self.gain / 2)
 
-    model = Bypassing(tmp_path, lambda: Bypassing.net).fit(**ROWS, max_steps=1)
-    with pytest.raises(ConfigError, match="Call `variables`"):
-        model.evaluate(X, Y)
+    def forward(self, x):
+        return x * self.half()
+
+
+class BuildsAnew(Net):
+    def __init__(self, model_dir, config=SEEDED):
+        super().__init__(model_dir, Gain, config, optimizer=partial(SGD, lr=0.2))
+
+
+class CallsItsAttribute(BuildsAnew):
+    def forward(self, variables, features, context):
+        return super().forward(self.net, features, context)
+
+
+class KeepsWhatItBuilds(CallsItsAttribute):
+    def build(self, features, context):
+        self.net = Gain()
+        return self.net
+
+
+class HoldsOneModule(CallsItsAttribute):
+    def __init__(self, model_dir, config=SEEDED):
+        super().__init__(model_dir, config)
+        self.net = Gain()
+
+    def build(self, features, context):
+        return self.net
+
+
+ONES = np.ones((2, 3), np.float32)
+WAYS_TO_BUILD = [BuildsAnew, KeepsWhatItBuilds, HoldsOneModule]
+
+
+def gain_of(source, **options):
+    return next(source.predict(ONES, **options))["scores"]
+
+
+@pytest.mark.parametrize("make", WAYS_TO_BUILD)
+def test_closures_and_hooks_see_the_weights_that_are_evaluated(tmp_path, make):
+    model = make(tmp_path / "run")
+    model.fit(X, 3 * X[:, 0], max_steps=60, monitors=[ValidationMonitor(X, 2 * X[:, 0], every_n_steps=1)])
+    best = float(load_variable(pinned_checkpoints(model.model_dir)["best"], "gain"))
+    assert 1.5 < best < 2.5
+
+    for source in (model, make(tmp_path / "run")):
+        assert gain_of(source) == pytest.approx(3)
+        assert gain_of(source, checkpoint_path="best") == pytest.approx(best)
+        export = load_export(source.export(tmp_path / "export", checkpoint_path="best"), model=source)
+        streams = [source.predict(ONES, batch_size=1, checkpoint_path=name) for name in ("best", "latest")]
+        rows = zip(*streams, export.predict(ONES, batch_size=1), strict=True)
+        assert [[each["scores"] for each in row] for row in rows] == [pytest.approx([best, 3, best])] * 2
+
+
+@pytest.mark.parametrize("make", WAYS_TO_BUILD)
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_predicting_from_a_checkpoint_in_mid_run_leaves_training_alone(tmp_path, make, in_thread):
+    config = SEEDED.replace(save_checkpoints_steps=2)
+    model, seen = make(tmp_path / "run", config), []
+
+    def look():
+        next(model.predict(ONES, checkpoint_path=tmp_path / "run"))  # Which waits for the save in flight.
+        with ThreadPoolExecutor() as pool:
+            call = partial(gain_of, model, checkpoint_path=tmp_path / "run/ckpt-00000002")
+            seen.append(pool.submit(call).result() if in_thread else call())
+
+    model.fit(X, 3 * X[:, 0], max_steps=6, monitors=[At(3, look)])
+
+    assert seen == [pytest.approx(load_variable(tmp_path / "run/ckpt-00000002", "gain"))]
+    assert weights_of(model) == weights_of(make(tmp_path / "straight").fit(X, 3 * X[:, 0], max_steps=6))
+
+
+def test_scikit_learn_trains_a_given_module_from_its_first_weights_each_time(tmp_path):
+    class Given(Net):
+        def __init__(self, module, config=None):
+            super().__init__(None, lambda: module, config, optimizer=partial(SGD, lr=0.2))
+
+    wrapped = SKCompat(
+        Given(module := Gain(), RunConfig(tf_random_seed=1)), batch_size=None, max_steps=2, task="regression"
+    )
+    first, second = (clone(wrapped).fit(X, 3 * X[:, 0]).predict(ONES)[0] for _ in range(2))
+
+    assert 1.5 < first == second < 3 and module.gain.item() == 1
 
 
 @pytest.mark.parametrize(("scheduler", "factor"), [(None, 1), (partial(lr_scheduler.ExponentialLR, gamma=0.5), 1 / 8)])

@@ -1,4 +1,3 @@
-import json
 import logging
 import warnings
 from pathlib import Path
@@ -16,11 +15,15 @@ from estimator import (
     LinearRegressor,
     NanLossDuringTrainingError,
     RunConfig,
+    load_export,
     optimizers,
 )
 from estimator import feature_column as fc
+from estimator.canned.warm_start.from_canned import axes_of
+from estimator.canned.warm_start.inheritance import Layout
 from estimator.data import SparseTensor, read_csv
 from estimator.errors import ConfigError, DataError
+from estimator.estimator import runner_of
 from estimator.experiment.config import Config
 from tests.helpers import Crash, crash_at, weights_of
 
@@ -98,15 +101,18 @@ def test_a_crashed_run_resumes_to_the_same_bits(train):
     assert weights_of(train("resumed", max_steps=12)) == weights_of(train("straight", max_steps=12))
 
 
-def test_a_spec_in_json_rebuilds_the_model(train):
-    model = train()
-    rebuilt = type(model)._from_spec(json.loads(json.dumps(model._spec())), model.model_dir)
+def axes_in(model):
+    return axes_of(Layout.of(model.state_dict()), runner_of(model).schema.network)
 
-    for name, axes in rebuilt._axes().items():
+
+def test_an_export_rebuilds_the_model_and_every_axis_is_labelled(train, tmp_path):
+    model = train()
+
+    for name, axes in axes_in(model).items():
         for labels, size in zip(axes, model.get_variable_value(name).shape, strict=True):
             assert labels is None or len(set(labels)) == size
-    assert {*rebuilt._axes(), "global_step"} == set(model.get_variable_names())
-    assert predicted(rebuilt) == predicted(model)
+    assert {*axes_in(model), "global_step"} == set(model.get_variable_names())
+    assert predicted(load_export(model.export(tmp_path / "export"))) == predicted(model)
 
 
 def test_the_input_layer_is_sorted_by_name_and_leaves_explicit_numbers_alone(tmp_path):
@@ -116,9 +122,9 @@ def test_the_input_layer_is_sorted_by_name_and_leaves_explicit_numbers_alone(tmp
 
     rows = [[30, 0, 1, 0, 0, 1, 0, 0, 5, 6], [-1, 0, 0, 0, 0, 0, 0, 0, 7, 8]]
     assert model.transform(x, None)[0]["input_layer"].tolist() == rows
-    inputs, _ = model._axes()["dnn/hiddenlayer_0/weights"]
+    inputs, _ = axes_in(model)["dnn/hiddenlayer_0/weights"]
     assert [name for name, _ in inputs] == ["age", *["age_bucketized"] * 3, *["town_indicator"] * 4, "xy", "xy"]
-    assert model._input_types() == {"age": "float64", "town": "string", "xy": "float64"}
+    assert runner_of(model).schema.input_types() == {"age": "float64", "town": "string", "xy": "float64"}
 
 
 @pytest.mark.parametrize("towns", [[b"12", b"7", b""], np.array(["12", "7", None]), [12, 7, np.nan]], ids=str)
@@ -140,7 +146,7 @@ def test_a_checkpoint_holds_a_vocabulary_file_and_notices_a_change(tmp_path):
     file.unlink()
     model = LinearClassifier(model_dir=tmp_path / "run")
     assert predicted(model) == expected
-    assert model._axes()["linear/town/weights"] == (["Zürich", "7"], ["high", "low", "middle"])
+    assert axes_in(model)["linear/town/weights"] == (["Zürich", "7"], ["high", "low", "middle"])
 
 
 def test_inference_is_printed_and_warns_of_ids(tmp_path, caplog):
@@ -151,7 +157,7 @@ def test_inference_is_printed_and_warns_of_ids(tmp_path, caplog):
     assert "'age': numbers, standardised, with the mean for 23 missing; 3 buckets" in caplog.text
     assert "'town': 3 categories ('12', '7', 'Zürich')" in caplog.text
     assert "'name' looks like an id" in caplog.text and "'row' looks like an id" in caplog.text
-    assert "name" not in model._input_types()
+    assert "name" not in runner_of(model).schema.input_types()
 
 
 def test_unseen_categories_and_missing_cells_predict_but_a_missing_column_is_named(tmp_path):

@@ -62,7 +62,7 @@ def assert_a_rerun_ends_well(folder, straight):
     assert charted_steps(folder) == [1, 3]
     assert [path.name for path in folder.glob("*ckpt*")] == ["ckpt-00000004"]
     assert contents(folder / "ckpt-00000004").keys() == contents(straight.model_dir / "ckpt-00000004").keys()
-    assert RunRecord(folder).read()["ended"] == {"step": 4, "reason": "reached step 4"}
+    assert RunRecord(folder).read()["ended"] == {"step": 4, "reason": "reached step 4", "kind": "last_step"}
 
 
 def test_a_kill_before_any_file_operation_of_a_save_or_rotation_loses_nothing(tmp_path, straight, caplog):

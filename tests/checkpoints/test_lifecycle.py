@@ -10,11 +10,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from estimator import load_variable
+from estimator import RunConfig, load_variable
 from estimator.checkpoints.format import Checkpoint, Manifest, Part, folder_name
 from estimator.checkpoints.writer import Writer
 from estimator.errors import CheckpointError
-from estimator.training import resume
+from estimator.training.run_dir import RunDirectory
 from tests.checkpoints.runs import DAMAGE, contents
 
 
@@ -36,6 +36,11 @@ class Lifecycle(RuleBasedStateMachine):
 
     def on_disk(self):
         return {step for step in self.saved if self.path(step).exists()}
+
+    def recover(self, keep):
+        with RunDirectory(self.folder, RunConfig(keep_checkpoint_max=keep)) as run:
+            checkpoint, self.writer = run.recover(), run.writer
+        return checkpoint
 
     def check_rotation(self, before):
         now = self.on_disk()
@@ -69,7 +74,7 @@ class Lifecycle(RuleBasedStateMachine):
         present = self.on_disk()
         if present and present <= self.spoilt:
             with pytest.raises(CheckpointError, match="is readable"):
-                resume.find_checkpoint(self.folder, None)
+                self.recover(keep)
             assert self.on_disk() == present
             return
         leftover = self.path(self.step + 1)
@@ -83,9 +88,7 @@ class Lifecycle(RuleBasedStateMachine):
         self.spoilt &= self.saved.keys()
         self.believed_sound = set()
 
-        checkpoint = resume.find_checkpoint(self.folder, None)
-        self.writer = Writer(self.folder, keep)
-        self.writer.tidy()
+        checkpoint = self.recover(keep)
 
         assert (checkpoint.manifest.step if checkpoint else 0) == self.step
         self.pins = checkpoint.manifest.pins if checkpoint else {}

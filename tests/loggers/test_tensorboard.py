@@ -14,11 +14,11 @@ from tensorboard.data import server_ingester
 from tensorboard.util import grpc_util
 
 from estimator.errors import CheckpointError
-from estimator.loggers.tensorboard import Summaries
+from estimator.loggers.tensorboard import TensorBoard
 
 
 def writing(folder, resumed_step):
-    return contextlib.closing(Summaries(folder, resumed_step))
+    return contextlib.closing(TensorBoard(folder, resumed_step))
 
 
 def log(folder, resumed_step, steps, run=""):
@@ -74,7 +74,7 @@ def test_what_a_killed_run_wrote_past_its_checkpoint_is_dropped(tmp_path, reader
 def test_nothing_is_created_until_there_is_a_point(tmp_path):
     with writing(tmp_path / "run", 0) as summaries:
         summaries.scalars(1, {})
-        summaries.flush()
+        summaries.sync()
         summaries.sync()
 
     assert list(tmp_path.iterdir()) == []
@@ -170,8 +170,8 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
 def test_writing_imports_no_torch_and_leaves_tensorboardx_usable(tmp_path):
     script = """
 import pathlib, sys
-from estimator.loggers.tensorboard import Summaries
-summaries = Summaries(pathlib.Path("."), 0)
+from estimator.loggers.tensorboard import TensorBoard
+summaries = TensorBoard(pathlib.Path("."), 0)
 summaries.scalars(1, {"loss": 1})
 assert not {"torch", "boto3", "tensorboardX"} & set(sys.modules)
 sys.modules["torch"] = None  # It is optional there, and slow to import.

@@ -16,8 +16,8 @@ from estimator.optimizers import (
     SparseRows,
     clip_by_global_norm,
     global_norm,
-    rates,
 )
+from estimator.optimizers.rules import rates
 
 TORCH_TWINS = [
     (SGD(0.1), "SGD", {}),

@@ -140,7 +140,7 @@ def test_a_signal_on_the_last_batch_leaves_a_run_that_a_rerun_calls_finished(tmp
         run()
     run()
 
-    assert RunRecord(tmp_path).read()["ended"] == {"step": 5, "reason": "the input is used up"}
+    assert RunRecord(tmp_path).read()["ended"] == {"step": 5, "reason": "the input is used up", "kind": "end_of_input"}
 
 
 def test_earlier_handlers_come_back_after_an_error(tmp_path):

@@ -5,8 +5,10 @@ from typing import Any
 
 from estimator.core import batch_errors
 from estimator.core.context import Context, Objective
-from estimator.core.feed import Batch
+from estimator.core.feed import Feed
 from estimator.core.step import Step
+from estimator.core.update import GradientStep
+from estimator.data import Batch
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
@@ -17,7 +19,7 @@ with needs_extra("jax"):
     import optax
 
     from estimator.backends.jax.graph import JaxGraph
-    from estimator.backends.jax.step import JaxStep
+    from estimator.backends.jax.step import JaxUpdate
 
 __all__ = ["JaxEstimator"]
 
@@ -32,6 +34,7 @@ class JaxEstimator(Estimator):
     """
 
     _graph_type = JaxGraph
+    graph: JaxGraph
 
     def __init__(
         self,
@@ -52,19 +55,19 @@ class JaxEstimator(Estimator):
         super().__init__(model_dir, config, params, optimizer=optimizer, **options)
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
-        trained_on = self._weights.trained_on
-
         def loss_fn(context: Context, batch: Batch) -> Objective:
             features, labels = batch
-            with batch_errors.explained(features, trained_on, lacks_labels=labels is None):
+            with batch_errors.explaining_batch_errors(features, self.graph.trained_shapes, lacks_labels=labels is None):
                 return self.objective(context.variables, features, labels, context)
 
-        return JaxStep(
-            dataset_fn,
+        update = JaxUpdate(
+            self.graph,
             loss_fn,
             self.optimizer or optax.adam(1e-3),
             distribution,
-            gradient_clip_norm=self.gradient_clip_norm,
+            clip_norm=self.gradient_clip_norm,
             accumulate_steps=self.accumulate_steps,
             weight_column_name=self.weight_column_name,
+            copy_batches=not (isinstance(dataset_fn, Feed) and dataset_fn.preview().identity),
         )
+        return GradientStep(dataset_fn, distribution, update, self.accumulate_steps)

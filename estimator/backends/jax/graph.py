@@ -15,10 +15,8 @@ from jax._src.xla_bridge import backends_are_initialized  # Every public way to 
 from estimator.backends.jax import trees as trees
 from estimator.backends.jax.convert import for_jit
 from estimator.backends.jax.trees import Arrays, Structure
-from estimator.core.batch_errors import layout_of
 from estimator.core.context import Context, Objective
-from estimator.core.graph import GLOBAL_STEP
-from estimator.core.model_graph import ModelGraph
+from estimator.core.model_graph import Build, ModelGraph
 from estimator.errors import ConfigError
 from estimator.run_config import RuntimeSettings
 
@@ -50,10 +48,8 @@ class JaxGraph(ModelGraph):
     def add(self, name: str, value: Any, *, trainable: bool = True) -> np.ndarray:
         raise ConfigError(f"JAX arrays cannot change in place. Return {name!r} from `build`, or put it in its state.")
 
-    def build(self, build: Callable[[Any, Context], Any], features: Any) -> None:
-        self.variables, self.state, self._compiled = {}, {}, {}  # New dicts, so that earlier views keep the old ones.
-        self.layout = layout_of(features)
-        self._fitting = {self.layout}
+    def create_variables(self, build: Build, features: Any) -> None:
+        self._compiled = {}
         context = self.context(training=False, step=0)
         self.variables = build(jax.device_put(for_jit(features, copy=True)), context)
         if not self.trained:
@@ -62,11 +58,12 @@ class JaxGraph(ModelGraph):
         if repeated := [name for name, count in collections.Counter(self.names()).items() if count > 1]:
             raise ConfigError(f"The name {repeated[0]!r} is taken twice among the variables and the state. Rename one.")
 
-    def names(self, *, trainable_only: bool = False) -> list[str]:
-        if trainable_only:
-            return list(self.trained)
+    def trainable_names(self) -> list[str]:
+        return list(self.trained)
+
+    def saved_names(self) -> list[str]:
         state = [trees.path_name(path) for path, _ in jax.tree.leaves_with_path(self.state)]
-        return [*self.trained, *self.untrained, *state, *([] if self.global_step is None else [GLOBAL_STEP])]
+        return [*self.trained, *self.untrained, *state]
 
     def array(self, name: str) -> np.ndarray:
         return trees.stored(self._on_device(name))
@@ -89,23 +86,23 @@ class JaxGraph(ModelGraph):
     def device_of(self, name: str) -> str:
         return ", ".join(sorted(map(str, self._on_device(name).devices())))
 
-    def ticket(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> np.ndarray:
+    def rng_and_step(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> np.ndarray:
         """Returns a call's PRNG key and its step as one small array, so that neither is compiled in."""
         step = self.steps_done + training if step is None else step
         key = hashlib.blake2b(b"%d %d %d %d %d" % (self.seed, training, step, rank, piece), digest_size=8).digest()
         return np.frombuffer(key + step.to_bytes(4, "little"), "<u4")
 
     def context(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> Context:
-        ticket = self.ticket(training=training, step=step, rank=rank, piece=piece)
-        context = context_for(ticket, self.variables, self.state, training=training)
+        rng_and_step = self.rng_and_step(training=training, step=step, rank=rank, piece=piece)
+        context = context_for(rng_and_step, self.variables, self.state, training=training)
         context.step = int(context.step)
         return context
 
-    def infer(self, method: Callable[..., Any], features: Any, *labels: Any, piece: int = 0) -> Any:
+    def infer(self, method: Callable[..., Any], features: Any, *labels: Any, batch_index: int = 0) -> Any:
         if method not in self._compiled:
             self._compiled[method] = jax.jit(functools.partial(_infer, method, self.structure))
-        batch, ticket = for_jit((features, *labels)), self.ticket(training=False, piece=piece)
-        results = self._compiled[method](self.trained | self.untrained, self.state, batch, ticket)
+        batch, rng_and_step = for_jit((features, *labels)), self.rng_and_step(training=False, piece=batch_index)
+        results = self._compiled[method](self.trained | self.untrained, self.state, batch, rng_and_step)
         objective, result = jax.tree.map(trees.readable, results)
         result = dict(result) if isinstance(result, Mapping) else result
         return Objective(objective[0], weight=objective[1], predictions=result) if objective else result
@@ -121,21 +118,21 @@ class JaxGraph(ModelGraph):
         return self.trained | self.untrained | state
 
 
-def context_for(ticket: Any, variables: Any, state: dict[str, Any], *, training: bool) -> Context:
-    """Returns the Context that a ticket stands for, inside jit or outside."""
+def context_for(rng_and_step: Any, variables: Any, state: dict[str, Any], *, training: bool) -> Context:
+    """Returns the Context for an array from `rng_and_step`, inside jit or outside."""
     return Context(
         training=training,
-        step=ticket[2].astype(np.int32),
+        step=rng_and_step[2].astype(np.int32),
         variables=variables,
         state=jax.tree.map(lambda leaf: leaf, state),  # New containers, which the model may change.
-        make_rng=lambda: jax.random.wrap_key_data(ticket[:2], impl="threefry2x32"),
+        make_rng=lambda: jax.random.wrap_key_data(rng_and_step[:2], impl="threefry2x32"),
     )
 
 
 def _infer(
-    method: Callable[..., Any], structure: Structure, arrays: Arrays, state: Any, batch: Any, ticket: Any
+    method: Callable[..., Any], structure: Structure, arrays: Arrays, state: Any, batch: Any, rng_and_step: Any
 ) -> tuple[Any, Any]:
-    context = context_for(ticket, structure.join(arrays), state, training=False)
+    context = context_for(rng_and_step, structure.join(arrays), state, training=False)
     result, objective = method(context.variables, *batch, context), None
     if isinstance(result, Objective):
         objective, result = (result.loss, result.weight), result.predictions

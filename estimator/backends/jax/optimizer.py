@@ -109,7 +109,7 @@ def _scalings(part: Any, seen: set[int]) -> Iterator[float | Callable[[Any], Any
     if id(part) in seen:
         return
     seen.add(id(part))
-    if inspect.isfunction(part) and part.__module__.startswith("optax."):
+    if inspect.isfunction(part) and inspect.getfile(part).startswith(optax.__path__[0]):
         captured = inspect.getclosurevars(part).nonlocals
         maker = part.__qualname__.partition(".")[0]
         if argument := {"scale": "step_size", "scale_by_schedule": "step_size_fn"}.get(maker):

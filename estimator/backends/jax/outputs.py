@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimator.backends.jax.graph import JaxGraph
 from estimator.backends.jax.trees import readable
-from estimator.core.feed import Batch
-from estimator.core.gradients import first_non_finite
-from monitors.nan_loss import CULPRIT, GUARD
+from estimator.core.update import first_non_finite
+from estimator.data import Batch
+from monitors.nan_loss import CULPRIT
 
 
 class Report(NamedTuple):
@@ -26,17 +25,19 @@ class Outputs(Mapping[str, Any]):
 
     _on_device = True
 
-    def __init__(self, report: Report, graph: JaxGraph, batches: Sequence[Batch], guarded: bool) -> None:
-        self._report, self._graph, self._batches, self._guarded = report, graph, batches, guarded
-        self._names = ["loss", *report.logged, CULPRIT, *[GUARD] * guarded]
+    def __init__(
+        self, report: Report, names: Sequence[str], microbatches: Sequence[Batch], extras: dict[str, Any]
+    ) -> None:
+        self._report, self._variable_names, self._microbatches, self._extras = report, names, microbatches, extras
+        self._names = dict.fromkeys(["loss", *report.logged, CULPRIT, *extras])
 
     def __getitem__(self, name: str) -> Any:
         if name == "loss":
             return float(self._checks[0])
-        if name == CULPRIT:
-            return self._culprit() if self._is_bad() else None
-        if name == GUARD and self._guarded:
-            return self._is_bad()
+        if name in self._extras:
+            return self._extras[name]
+        if name == CULPRIT:  # The update has spoiled the variables by now, so they are not among the suspects.
+            return None if self.is_finite() else self.find_non_finite({})
         value = readable(self._report.logged[name])
         return value if value.ndim else value.item()
 
@@ -53,9 +54,9 @@ class Outputs(Mapping[str, Any]):
     def _checks(self) -> list[float]:
         return np.asarray(self._report.checks).tolist()
 
-    def _is_bad(self) -> bool:
-        return not math.isfinite(sum(self._checks))
+    def is_finite(self) -> bool:
+        return math.isfinite(sum(self._checks))
 
-    def _culprit(self) -> str | None:
-        variables = self._graph.to_host(self._graph.trained) if self._guarded else {}  # Or the update has spoilt them.
-        return first_non_finite(self._batches, variables, dict(zip(self._graph.trained, self._checks[1:], strict=True)))
+    def find_non_finite(self, variables: Mapping[str, Any]) -> str | None:
+        squares = dict(zip(self._variable_names, self._checks[1:], strict=True))
+        return first_non_finite(self._microbatches, variables, squares)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +17,10 @@ from estimator.backends.jax.outputs import Outputs, Report
 from estimator.backends.jax.trees import Arrays
 from estimator.core.context import Context, as_objective
 from estimator.core.evaluation import example_weights
-from estimator.core.feed import Batch
-from estimator.core.gradients import agree_on_culprit, average_step, chiefs_counters
-from estimator.core.step import StandardInputStep
-from estimator.data import count_rows
+from estimator.core.update import Update, average_step, chiefs_counters
+from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
-from monitors.nan_loss import CULPRIT, GUARD
 
 
 class Carried(NamedTuple):
@@ -41,71 +38,80 @@ class Sums(NamedTuple):
     gradients: Arrays
 
 
-class JaxStep(StandardInputStep):
-    """Minimises `loss_fn(context, batch)`.
+class JaxUpdate(Update):
+    """Minimises `loss_fn(context, batch)`. `compute` makes the new weights inside jit, and `apply` only adopts them.
 
-    One batch in one process takes a single jitted call. Otherwise there is a call for each batch's gradients, then the
-    workers' exchange on the host, then a call for the update.
+    One batch in one process takes a single jitted call. Otherwise there is a call for each microbatch's gradients,
+    then the workers' exchange on the host, then a call for the update.
+
+    Args:
+        copy_batches: Whether the input may refill a batch's memory, which JAX reads only after a call has returned.
     """
-
-    graph: JaxGraph
 
     def __init__(
         self,
-        dataset_fn: Callable[[], Any],
+        graph: JaxGraph,
         loss_fn: Callable[[Context, Batch], Any],
         optimizer: Any,
-        distribution: Distribution | None = None,
+        distribution: Distribution,
         *,
-        gradient_clip_norm: float | None = None,
-        accumulate_steps: int = 1,
-        weight_column_name: str | None = None,
+        clip_norm: float | None,
+        accumulate_steps: int,
+        weight_column_name: str | None,
+        copy_batches: bool,
     ) -> None:
-        super().__init__(dataset_fn, distribution)
-        self._loss_fn, self._weight_column_name = loss_fn, weight_column_name
-        self._clip_norm, self._accumulate_steps = gradient_clip_norm, accumulate_steps
-        self._is_split = accumulate_steps > 1 or self.distribution.num_replicas > 1
-        self._structure, self._names = self.graph.structure, list(self.graph.trained)
-        self._updater = Updater(optimizer, self._structure, self.graph.trained)
-        self._jit_whole = jax.jit(self._whole, static_argnums=0, donate_argnums=(1, 2, 3))
+        self._graph, self._loss_fn, self._distribution = graph, loss_fn, distribution
+        self._clip_norm, self._accumulates = clip_norm, accumulate_steps > 1
+        self._weight_column_name, self._copy_batches = weight_column_name, copy_batches
+        self._structure, self._names = graph.structure, list(graph.trained)
+        self._updater = Updater(optimizer, self._structure, graph.trained)
         self._jit_add = jax.jit(self._add, donate_argnums=0)
-        self._jit_finish = jax.jit(self._finish, static_argnums=0, donate_argnums=(1, 2))
+        # By `guarded`: a step that may be discarded must not donate the old arrays.
+        self._jit_whole = {True: jax.jit(self._whole), False: jax.jit(self._whole, donate_argnums=(0, 1, 2))}
+        self._jit_finish = {True: jax.jit(self._finish), False: jax.jit(self._finish, donate_argnums=(0, 1))}
 
-    def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
-        graph, updater, guarded = self.graph, self._updater, GUARD in requests
-        batches = [self._prepare(batch) for batch in self._next_batches(self._accumulate_steps)]
-        ticket = functools.partial(graph.ticket, training=True, rank=self.distribution.rank)
-        carried = Carried(graph.untrained, graph.state)
-        diverged = False
-        if self._is_split:
+    def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
+        graph, slots, distribution = self._graph, self._updater.slots, self._distribution
+        batches = [self._prepare(batch) for batch in microbatches]
+        rng_and_step = functools.partial(graph.rng_and_step, training=True, rank=distribution.rank)
+        carried = changed = Carried(graph.untrained, graph.state)
+        finite = True
+        if self._accumulates or distribution.num_replicas > 1:
             sums: Any = None
-            changed = carried
-            for piece, batch in enumerate(batches):
-                sums, changed, logged = self._jit_add(sums, graph.trained, changed, batch, ticket(piece=piece))
-            if self.distribution.num_replicas > 1:
+            for index, batch in enumerate(batches):
+                sums, changed, logged = self._jit_add(sums, graph.trained, changed, batch, rng_and_step(piece=index))
+            if distribution.num_replicas > 1:
                 sums, changed = self._average(sums, carried, changed)
-                diverged = not math.isfinite(sums.loss)
-            result = self._jit_finish(guarded, graph.trained, updater.slots, carried, changed, sums, logged)
+                finite = math.isfinite(sums.loss)
+            result = self._jit_finish[guarded](graph.trained, slots, changed, sums, logged)
         else:
-            result = self._jit_whole(guarded, graph.trained, updater.slots, carried, batches[0], ticket())
-        trained, updater.slots, carried, report = result
-        graph.trained.update(trained)
-        graph.untrained.update(carried.untrained)
-        graph.state.update(carried.state)
-        outputs = Outputs(report, graph, batches, guarded)
-        return {**outputs, CULPRIT: agree_on_culprit(self.distribution, outputs[CULPRIT])} if diverged else outputs
+            result = self._jit_whole[guarded](graph.trained, slots, carried, batches[0], rng_and_step())
+        *self._new, report = result
+        self._outputs, self._guarded = functools.partial(Outputs, report, self._names, batches), guarded
+        return self._outputs({}).is_finite() if guarded else finite
+
+    def find_non_finite(self, microbatches: list[Batch]) -> str | None:
+        return self._outputs({}).find_non_finite(self._graph.to_host(self._graph.trained) if self._guarded else {})
+
+    def apply(self) -> None:
+        trained, self._updater.slots, carried = self._new
+        self._graph.trained.update(trained)
+        self._graph.untrained.update(carried.untrained)
+        self._graph.state.update(carried.state)
+
+    def outputs(self, extras: dict[str, Any]) -> Mapping[str, Any]:
+        return self._outputs(extras)
 
     def state_dict(self) -> dict[str, Any]:
         return self._updater.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._updater.load_state_dict(state, self.graph.steps_done)
+        self._updater.load_state_dict(state, self._graph.steps_done)
 
     # On the host.
 
     def _prepare(self, batch: Batch) -> Batch:
-        # JAX reads a batch after the call has returned, by when a foreign input may be refilling the same memory.
-        batch = for_jit(tuple(batch), copy=not (self._cursor and self._cursor.identity))
+        batch = for_jit(tuple(batch), copy=self._copy_batches)
         if self._weight_column_name:
             example_weights(batch[0], self._weight_column_name)  # Inside jit, their values cannot be checked.
         return batch
@@ -115,9 +121,9 @@ class JaxStep(StandardInputStep):
         weight = float(sums.weight)
         loss, gradients = jax.tree.map(lambda value: np.asarray(value) / (weight or 1), (sums.loss, sums.gradients))
         before, after = _on_host(carried, floats=True), _on_host(changed, floats=True)
-        loss, gradients, state = average_step(self.distribution, loss, weight, gradients, before, after)
-        if self._accumulate_steps > 1:
-            state |= chiefs_counters(self.distribution, _on_host(changed, floats=False))
+        loss, gradients, state = average_step(self._distribution, loss, weight, gradients, before, after)
+        if self._accumulates:
+            state |= chiefs_counters(self._distribution, _on_host(changed, floats=False))
 
         def agreed(path: Any, leaf: jax.Array) -> Any:
             value = state.get(jax.tree_util.keystr(path), leaf)
@@ -127,34 +133,32 @@ class JaxStep(StandardInputStep):
 
     # Inside jit.
 
-    def _whole(self, guarded: bool, trained: Arrays, slots: Any, carried: Carried, batch: Batch, ticket: Any) -> Any:
+    def _whole(self, trained: Arrays, slots: Any, carried: Carried, batch: Batch, rng_and_step: Any) -> Any:
         def loss_at(tree: Any) -> Any:  # For a line search.
-            return self._loss(self._updater.named(tree, trained), carried, batch, ticket)[0]
+            return self._loss(self._updater.named(tree, trained), carried, batch, rng_and_step)[0]
 
         differentiated = jax.value_and_grad(self._loss, has_aux=True)
-        (loss, (_, changed, logged)), gradients = differentiated(trained, carried, batch, ticket)
-        return self._update(guarded, trained, slots, carried, changed, loss, gradients, logged, loss_at)
+        (loss, (_, changed, logged)), gradients = differentiated(trained, carried, batch, rng_and_step)
+        return self._update(trained, slots, changed, loss, gradients, logged, loss_at)
 
-    def _add(self, sums: Sums | None, trained: Arrays, carried: Carried, batch: Batch, ticket: Any) -> Any:
+    def _add(self, sums: Sums | None, trained: Arrays, carried: Carried, batch: Batch, rng_and_step: Any) -> Any:
         differentiated = jax.value_and_grad(self._loss, has_aux=True)
-        (loss, (weight, changed, logged)), gradients = differentiated(trained, carried, batch, ticket)
+        (loss, (weight, changed, logged)), gradients = differentiated(trained, carried, batch, rng_and_step)
         ours = Sums(weight, *jax.tree.map(lambda value: _widened(value) * weight, (loss, gradients)))
         return ours if sums is None else jax.tree.map(jnp.add, sums, ours), changed, logged
 
-    def _finish(
-        self, guarded: bool, trained: Arrays, slots: Any, carried: Carried, changed: Carried, sums: Sums, logged: Any
-    ) -> Any:
+    def _finish(self, trained: Arrays, slots: Any, changed: Carried, sums: Sums, logged: Any) -> Any:
         weight = sums.weight + (sums.weight == 0)
         gradients = {name: (sums.gradients[name] / weight).astype(array.dtype) for name, array in trained.items()}
-        return self._update(guarded, trained, slots, carried, changed, sums.loss / weight, gradients, logged, _no_loss)
+        return self._update(trained, slots, changed, sums.loss / weight, gradients, logged, _no_loss)
 
-    def _loss(self, trained: Arrays, carried: Carried, batch: Batch, ticket: Any) -> tuple[Any, Any]:
+    def _loss(self, trained: Arrays, carried: Carried, batch: Batch, rng_and_step: Any) -> tuple[Any, Any]:
         # All workers hold the same streams, and would draw the same dropout masks from them.
-        rank = self.distribution.rank
+        rank = self._distribution.rank
         streams = {name: carried.untrained[name] for name in self._structure.streams if rank}
         own = carried.untrained | {name: jax.random.fold_in(key, ~np.uint32(rank)) for name, key in streams.items()}
         variables = self._structure.join(trained | own)
-        context = context_for(ticket, variables, carried.state, training=True)
+        context = context_for(rng_and_step, variables, carried.state, training=True)
         objective = as_objective(self._loss_fn(context, batch))
         if shape := jnp.shape(objective.loss):
             raise ConfigError(f"An objective's loss is one number, the batch's mean, but this one has shape {shape}.")
@@ -171,10 +175,8 @@ class JaxStep(StandardInputStep):
 
     def _update(
         self,
-        guarded: bool,
         trained: Arrays,
         slots: Any,
-        carried: Carried,
         changed: Carried,
         loss: Any,
         gradients: Arrays,
@@ -188,11 +190,7 @@ class JaxStep(StandardInputStep):
         new_trained, new_slots = self._updater.apply(trained, slots, gradients, value=loss, value_fn=loss_at)
         if (rate := self._updater.rate(slots, new_slots)) is not None:
             logged = {"learning_rate": rate} | logged
-        new, checks = (new_trained, new_slots, changed), jnp.stack([loss, *squares])
-        if guarded:
-            finite = jnp.isfinite(checks).all()
-            new = jax.tree.map(functools.partial(jnp.where, finite), new, (trained, slots, carried))
-        return *new, Report(checks, logged)
+        return new_trained, new_slots, changed, Report(jnp.stack([loss, *squares]), logged)
 
 
 def _widened(value: Any) -> jax.Array:

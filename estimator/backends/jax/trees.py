@@ -54,7 +54,7 @@ def readable(array: jax.Array) -> np.ndarray:
 
 
 def check_storable(name: str, array: jax.Array) -> None:
-    if not (is_key(array) or array.dtype == jnp.bfloat16 or array.dtype.type.__module__ == "numpy") or (
+    if not (is_key(array) or array.dtype == jnp.bfloat16 or array.dtype.isbuiltin == 1) or (
         jnp.issubdtype(array.dtype, jnp.complexfloating)
     ):
         raise ConfigError(

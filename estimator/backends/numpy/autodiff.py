@@ -34,7 +34,7 @@ def differentiate(loss_fn: Callable[[Context], Any], context: Context) -> tuple[
     variables, objectives = context.variables, []
 
     def traced(boxes: Any) -> Any:
-        traces = (_Variable(box._value, box._trace, box._node) for box in boxes)
+        traces = (_Variable(box._value, box._trace, box._node) for box in boxes)  # noqa: SLF001
         context.variables = dict(zip(variables, traces, strict=True))
         objectives.append(objective := as_objective(loss_fn(context)))
         if any(getattr(value, "dtype", None) == np.object_ and _holds_traces(value) for value in _outputs(objective)):

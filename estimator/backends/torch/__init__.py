@@ -5,10 +5,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from estimator.core.model import inherits
 from estimator.core.step import Step
+from estimator.core.update import GradientStep
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, needs_extra
-from estimator.estimator import Estimator
+from estimator.estimator import Estimator, untrained_copy
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 
@@ -20,7 +22,7 @@ with needs_extra("torch"):
     from estimator.backends.torch.convert import Outputs
     from estimator.backends.torch.graph import TorchGraph
     from estimator.backends.torch.optimizer import FullUpdater, Updater
-    from estimator.backends.torch.step import TorchStep
+    from estimator.backends.torch.step import TorchUpdate
 
 __all__ = ["Outputs", "TorchEstimator", "Updater"]
 
@@ -78,19 +80,20 @@ class TorchEstimator(Estimator):
         )
         if self.compile:
             objective = torch.compile(objective, backend="inductor" if self.compile is True else self.compile)
-        step_type = TorchStep
+        update_type = TorchUpdate
         if distribution.num_replicas > 1:
-            from estimator.backends.torch.parallel import ParallelTorchStep
+            from estimator.backends.torch.parallel import ParallelTorchUpdate
 
-            step_type = ParallelTorchStep
-        return step_type(
-            dataset_fn,
-            objective,
-            updater,
-            distribution,
-            accumulate_steps=self.accumulate_steps,
-            trained_on=self._weights.trained_on,
-        )
+            update_type = ParallelTorchUpdate
+        options: Any = {
+            "accumulate_steps": self.accumulate_steps,
+            "seeds_transform": not inherits(self, Estimator, "transform"),
+        }
+        update = update_type(self.graph, objective, updater, distribution, **options)
+        return GradientStep(dataset_fn, distribution, update, self.accumulate_steps)
+
+    def __sklearn_clone__(self) -> Estimator:
+        return untrained_copy(self)  # scikit-learn's own way would deep-copy the user's module.
 
 
 def _choose_device(given: str | torch.device | None) -> torch.device:

@@ -54,7 +54,7 @@ def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return value.to(device, dtype if value.is_floating_point() else None, non_blocking=device.type == "cuda")
 
 
-def lent(part: Any) -> Any:
+def as_views(part: Any) -> Any:
     """Returns views of the arrays of a batch that will be used again, so that `to_device` copies them."""
     return map_leaves(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, part)
 

@@ -2,15 +2,17 @@
 
 Layers and DataLoaders draw from global generators, whose state no checkpoint holds. Instead, those generators are
 seeded anew for each call to the model and each read from the input, so no draw depends on an earlier one.
+
+A view, which evaluates other weights than those in training, loads them into a module of its own from `build`. If
+`build` has none to give, because it keeps or reuses its module, they are swapped into the one module and out again.
 """
 
 import contextlib
-import copy
 import functools
 import hashlib
 import random
 import threading
-import weakref
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,15 +20,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from estimator.backends.torch.convert import lent, map_leaves, to_array, to_device, to_host, to_tensor
-from estimator.core.batch_errors import explicit, layout_of
+from estimator.backends.torch import sharing
+from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
+from estimator.core.batch_errors import checked_features
 from estimator.core.context import Context, Objective
-from estimator.core.feed import Batch
 from estimator.core.graph import GLOBAL_STEP
-from estimator.core.model_graph import ModelGraph
+from estimator.core.model_graph import Build, ModelGraph
+from estimator.data import Batch
 from estimator.errors import ConfigError
 
 _CPU = torch.device("cpu")
+_LOCK = threading.RLock()  # Held while a step, a save or a swap uses a module that another thread may share.
 
 
 class TorchGraph(ModelGraph):
@@ -40,26 +44,40 @@ class TorchGraph(ModelGraph):
     device = _CPU
     precision: torch.dtype | None = None
 
-    _is_view = False
     _dtype = torch.float32
     _training: bool | None = None
     _names: tuple[str, ...] = ()
-    _originals: tuple[weakref.ref[nn.Module], ...] = ()
 
-    def build(self, build: Callable[[Any, Context], Any], features: Any) -> None:
-        self.variables, self.state, self.layout = nn.Module(), {}, layout_of(features)
-        with self._own_generators():
-            context = self.context(training=False, step=0)
-            module = build(_convert(lent(features), _CPU, torch.get_default_dtype()), context)
-        _check_module(module)
-        if self._is_view:  # The module, or part of it, may be the one in training, which must keep its weights.
-            self._originals = tuple(map(weakref.ref, module.modules()))
-            module = _copy_of(module)
-        self.variables, self._training = module.to(self.device), None
-        self._names = tuple(module.state_dict())
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._is_view = self._during_fit = False
+        self._shared = types.SimpleNamespace(module=None, is_kept=None)  # With all views: what `build` last gave.
+        self._swapped_in: dict[str, np.ndarray] | None = None  # The weights of a view that has no module of its own.
+
+    def create_variables(self, build: Build, features: Any) -> None:
+        def make() -> nn.Module:
+            with self._own_generators():
+                self.variables = nn.Module()
+                context = self.context(training=False, step=0)
+                module = build(_convert(as_views(features), _CPU, torch.get_default_dtype()), context)
+            _check_module(module)
+            state.update(context.state)
+            return module
+
+        shared, state = self._shared, {}
+        if self._during_fit:  # Calling `build` again might rebind the `self.net` that training is using.
+            module, state = shared.module, shared.state
+        else:
+            if self._is_view and shared.is_kept is None:
+                shared.is_kept = sharing.is_kept(make)
+            module = make().to(self.device)
+            if not self._is_view or shared.is_kept:
+                shared.module, shared.state = module, state
+        self._swapped_in = {} if self._is_view and module is shared.module else None
+        self.variables, self._training, self._names = module, None, tuple(module.state_dict())
         floats = (parameter.dtype for parameter in module.parameters() if parameter.is_floating_point())
         self._dtype = next(floats, torch.get_default_dtype())
-        for name, value in context.state.items():
+        for name, value in state.items():
             self.add(name, value, trainable=False)
 
     def add(self, name: str, value: Any, *, trainable: bool = True) -> Any:
@@ -70,40 +88,51 @@ class TorchGraph(ModelGraph):
         self.state[name] = torch.as_tensor(value).to(self.device, copy=True)
         return self.state[name]
 
-    def fits(self, build: Callable[[Any, Context], Any], features: Any) -> bool:
+    def fits(self, build: Build, features: Any) -> bool:
         """A trial build may load a whole pretrained model, and layers refuse a wrong shape themselves."""
         return True
 
-    def names(self, *, trainable_only: bool = False) -> list[str]:
-        if trainable_only:
-            return [name for name, parameter in self._parameters().items() if parameter.requires_grad]
-        return [*self._names, *self.state, *([] if self.global_step is None else [GLOBAL_STEP])]
+    def trainable_names(self) -> list[str]:
+        return [name for name, each in self.variables.named_parameters() if each.requires_grad] if self._names else []
+
+    def saved_names(self) -> list[str]:
+        return [*self._names, *self.state]
 
     def array(self, name: str) -> np.ndarray:
         return to_array(self._tensor(name))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return map_leaves(to_array, self._tensors())
+        return map_leaves(to_array, self._tensors()) | (self._swapped_in or {})
 
     def read(self, name: str) -> np.ndarray:
-        return super().read(name) if name == GLOBAL_STEP else to_host(self._tensor(name))
+        with _LOCK:
+            return super().read(name) if name == GLOBAL_STEP else to_host(self._tensor(name))
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
-        tensors = self.variables.state_dict()
-        for name, array in arrays.items():
-            if name in self.state:
-                self.state[name] = to_tensor(array).to(self.device)
-            else:
-                tensors[name].copy_(to_tensor(array))  # One at a time, so that memory holds no second model.
-        self.variables.load_state_dict(tensors)  # For the modules that have hooks or extra state.
+        self.state.update({name: to_tensor(arrays[name]).to(self.device) for name in self.state if name in arrays})
+        weights = {name: array for name, array in arrays.items() if name not in self.state}
+        if self._swapped_in is None:
+            _load(self.variables, weights)
+        else:
+            self._swapped_in.update(weights)
 
     def device_of(self, name: str) -> str:
         return str(self._tensor(name).device)
 
-    def view(self) -> ModelGraph:
+    def view(self, *, during_fit: bool = False) -> ModelGraph:
         view = super().view()
-        vars(view)["_is_view"] = True
+        vars(view).update(_is_view=True, _during_fit=during_fit)
         return view
+
+    def modules_in(self, value: Any) -> list[Any]:
+        return sharing.modules_in(value)
+
+    def locked(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _LOCK:
+                return function(*args, **kwargs)
+
+        return call
 
     def blank(self) -> ModelGraph:
         blank = super().blank()
@@ -144,10 +173,10 @@ class TorchGraph(ModelGraph):
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.precision) if self.precision else contextlib.nullcontext()
 
-    def infer(self, method: Callable[..., Any], features: Any, *labels: Any, piece: int = 0) -> Any:
+    def infer(self, method: Callable[..., Any], features: Any, *labels: Any, batch_index: int = 0) -> Any:
         batch = self.place((features, labels))
-        with torch.no_grad(), self.autocast(), self._originals_barred():
-            result = method(self.variables, batch[0], *batch[1], self.context(training=False, piece=piece))
+        with torch.no_grad(), self.autocast():
+            result = method(self.variables, batch[0], *batch[1], self.context(training=False, piece=batch_index))
         return Objective(**self.to_host(vars(result))) if isinstance(result, Objective) else self.to_host(result)
 
     def to_host(self, value: Any) -> Any:
@@ -159,6 +188,8 @@ class TorchGraph(ModelGraph):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            if self._swapped_in is not None:
+                stack.enter_context(self._swap(self._swapped_in))
             stack.enter_context(self._own_generators())
             if threads := self.settings.intra_op_parallelism_threads:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -169,9 +200,6 @@ class TorchGraph(ModelGraph):
                 stack.callback(torch.cuda.set_per_process_memory_fraction, before, self.device)
                 torch.cuda.set_per_process_memory_fraction(float(fraction), self.device)
             yield
-
-    def _parameters(self) -> dict[str, nn.Parameter]:
-        return dict(self.variables.named_parameters()) if self._names else {}
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {**(self.variables.state_dict() if self._names else {}), **self.state}
@@ -193,23 +221,26 @@ class TorchGraph(ModelGraph):
             np.random.set_state(numpy)
 
     @contextlib.contextmanager
-    def _originals_barred(self) -> Iterator[None]:
-        """Catches, on its first batch, a model that would ignore the checkpoint by calling its own `self.net`."""
-        thread = threading.current_thread()
+    def _swap(self, weights: Mapping[str, np.ndarray]) -> Iterator[None]:
+        """Puts `weights` into the shared module for the length of a block, and then leaves it as it was."""
+        with _LOCK:
+            module = self.variables = self._shared.module
+            modes, self._training = {layer: layer.training for layer in module.modules()}, None
+            before = {name: to_array(tensor).copy() for name, tensor in module.state_dict().items()}
+            try:
+                _load(module, weights)
+                yield
+            finally:
+                _load(module, before)
+                for layer, training in modes.items():
+                    layer.training = training
 
-        def refuse(module: nn.Module, inputs: Any) -> None:
-            if threading.current_thread() is thread:
-                raise ConfigError(
-                    f"The model calls the {type(module).__name__} that build returned, but the checkpoint's weights "
-                    "are in a copy of it. Call `variables`, the first argument of forward and objective."
-                )
 
-        with contextlib.ExitStack() as hooks:
-            for module in (original() for original in self._originals):
-                if module is not None and not isinstance(module, torch.jit.ScriptModule) and module.state_dict():
-                    hooks.enter_context(module.register_forward_pre_hook(refuse))
-            yield
-        self._originals = ()
+def _load(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
+    tensors = module.state_dict()
+    for name, array in arrays.items():
+        tensors[name].copy_(to_tensor(array))  # One at a time, so that memory holds no second model.
+    module.load_state_dict(tensors)  # For the modules that have hooks or extra state.
 
 
 def _hash(*key: object) -> int:
@@ -221,15 +252,8 @@ def _convert(part: Any, device: torch.device, dtype: torch.dtype) -> Any:
         ready = part.device == device and (part.dtype is dtype or part.dtype is torch.int64)
         return part if ready else to_device(part, device, dtype)
     if type(part) is dict:
-        return explicit({name: _convert(value, device, dtype) for name, value in part.items()})
-    return explicit(map_leaves(functools.partial(to_device, device=device, dtype=dtype), part))
-
-
-def _copy_of(module: nn.Module) -> nn.Module:
-    """`weight_norm` and pruning leave a computed weight on their layer, and torch copies no tensor with a history."""
-    attributes = (value for layer in module.modules() for value in vars(layer).values())
-    computed = {id(each): each.detach() for each in attributes if isinstance(each, torch.Tensor) and not each.is_leaf}
-    return copy.deepcopy(module, computed)
+        return checked_features({name: _convert(value, device, dtype) for name, value in part.items()})
+    return checked_features(map_leaves(functools.partial(to_device, device=device, dtype=dtype), part))
 
 
 def _check_module(module: Any) -> None:

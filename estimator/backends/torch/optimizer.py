@@ -243,7 +243,7 @@ class FullUpdater(Updater):
 
 
 def _made(given: Any, argument: Any, name: str, kind: type, example: str) -> Any:
-    is_factory = callable(given) and not isinstance(given, kind) and type(given).__module__ != schedules.__name__
+    is_factory = callable(given) and not isinstance(given, kind) and type(given) not in vars(schedules).values()
     made = given(argument) if is_factory else given
     if not isinstance(made, kind):
         raise ConfigError(
@@ -256,7 +256,7 @@ def _made(given: Any, argument: Any, name: str, kind: type, example: str) -> Any
 def _packed(slot: Any) -> Any:
     """A sparse slot keeps its very entries, since a dense one would add them up in another order."""
     if isinstance(slot, torch.Tensor) and slot.is_sparse:
-        return {_SPARSE: (slot._indices(), slot._values(), slot.is_coalesced())}
+        return {_SPARSE: (slot._indices(), slot._values(), slot.is_coalesced())}  # noqa: SLF001
     return slot
 
 

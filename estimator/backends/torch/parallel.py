@@ -11,15 +11,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from estimator.backends.torch.step import TorchStep
-from estimator.core.feed import Batch
-from estimator.data import count_rows
+from estimator.backends.torch.step import TorchUpdate
+from estimator.data import Batch, count_rows
 from estimator.distribute.data_parallel import DataParallel
 
 _PURPOSE = "finish the step"
 
 
-class ParallelTorchStep(TorchStep):
+class ParallelTorchUpdate(TorchUpdate):
     distribution: DataParallel
 
     _reducer: DistributedDataParallel
@@ -31,12 +30,12 @@ class ParallelTorchStep(TorchStep):
         before = {name: tensor.clone() for name, tensor in self._state().items()}
         rows = [count_rows(features) for features, _ in batches]
         losses, weights = [], []
-        for piece, batch in enumerate(batches):
-            objective, context = self._forward(batch, piece)
-            weight = 0 if distribution.idle else rows[piece] if objective.weight is None else objective.weight
+        for index, batch in enumerate(batches):
+            objective, context = self._forward(batch, index)
+            weight = 0 if distribution.idle else rows[index] if objective.weight is None else objective.weight
             losses.append(objective.loss.to(torch.promote_types(objective.loss.dtype, torch.float32)))
             weights.append(torch.as_tensor(weight).detach().to(losses[-1], non_blocking=True))
-            if piece < len(batches) - 1:  # The rows stand in for the true denominator, which is not yet known.
+            if index < len(batches) - 1:  # The rows stand in for the true denominator, which is not yet known.
                 updater.backward(losses[-1] * (weights[-1] / sum(rows)))
 
         with torch.no_grad():
@@ -48,11 +47,11 @@ class ParallelTorchStep(TorchStep):
             try:
                 updater.backward(reducer(losses[-1] * (weights[-1] * scale)))
             except BaseException:  # The traceback keeps DDP alive, and it would take a later fit for this backward.
-                reducer._remove_autograd_hooks()
+                reducer._remove_autograd_hooks()  # noqa: SLF001
                 raise
         for (name, tensor), change in zip(self._state().items(), changes, strict=True):  # Backward needed the old.
             tensor.copy_(before[name] + change.view_as(tensor))
-        if self._accumulate_steps > 1:
+        if self._accumulates:
             self._take_chiefs_counters()
         distribution.has_averaged = True
         return loss, context.logged

@@ -1,74 +1,73 @@
-"""The Step of a TorchEstimator: forward, backward and update, for one loss and one optimizer."""
+"""The gradient step of a TorchEstimator: forward, backward and update, for one loss and one optimizer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from estimator.backends.torch.convert import Outputs, lent
+from estimator.backends.torch.convert import Outputs, as_views
 from estimator.backends.torch.graph import TorchGraph
 from estimator.backends.torch.optimizer import FullUpdater
 from estimator.core import batch_errors
 from estimator.core.context import Context, Objective, as_objective
-from estimator.core.feed import Batch
-from estimator.core.gradients import agree_on_culprit, first_non_finite
-from estimator.core.step import StandardInputStep
-from estimator.data import count_rows
+from estimator.core.update import Update, first_non_finite
+from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
-from estimator.estimator import Estimator
-from monitors.nan_loss import CULPRIT, GUARD
 
 
-class TorchStep(StandardInputStep):
-    """Minimises `objective(module, features, labels, context)`."""
-
-    graph: TorchGraph
+class TorchUpdate(Update):
+    """Minimises `objective(module, features, labels, context)`. `seeds_transform` is for a model that has one."""
 
     def __init__(
         self,
-        dataset_fn: Callable[[], Any],
+        graph: TorchGraph,
         objective: Callable[..., Any],
         updater: FullUpdater,
-        distribution: Distribution | None = None,
+        distribution: Distribution,
         *,
-        accumulate_steps: int = 1,
-        trained_on: batch_errors.Layout | None = None,
+        accumulate_steps: int,
+        seeds_transform: bool,
     ) -> None:
-        super().__init__(dataset_fn, distribution)
-        self.updater = updater
-        self._module, self._objective = self.graph.variables, objective
-        self._accumulate_steps, self._trained_on = accumulate_steps, trained_on
-        self._transforms = getattr(self._feed.transform, "__func__", None) is not Estimator.transform
+        self.graph, self.updater, self.distribution = graph, updater, distribution
+        self._module, self._objective = graph.variables, objective
+        self._accumulates, self._seeds_transform = accumulate_steps > 1, seeds_transform
 
-    def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
-        guarded = GUARD in requests
-        if self._transforms:
+    def before_batches(self) -> None:
+        if self._seeds_transform:
             self.graph.reseed("transform", self.graph.steps_done, self.distribution.rank)
-        batches = self._next_batches(self._accumulate_steps)
-        if isinstance(self.updater.optimizer, torch.optim.LBFGS):
-            batches = lent(batches)
-        roll_back = self._remember_state() if guarded else None
-        loss, logged = self._renew_gradients(batches)
-        outputs = {"loss": loss, **self.updater.rates(), **logged}
 
-        # Looking makes the host wait for a GPU, so there it is done only on request.
-        bad = (guarded or not loss.is_cuda) and not self._is_finite(loss, gradients_too=guarded)
-        if bad:
-            outputs[CULPRIT] = self._culprit(batches)
+    def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
+        self._batches = (
+            as_views(microbatches) if isinstance(self.updater.optimizer, torch.optim.LBFGS) else microbatches
+        )
         if guarded:
-            outputs[GUARD] = bad
-        if bad and roll_back:
-            roll_back()
-            self.updater.skip()
-        else:
-            self.updater.apply(lambda: self._renew_gradients(batches)[0])
-        return Outputs(outputs)
+            self._old_buffers = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
+            self._old_state = {name: value.clone() for name, value in self.graph.state.items()}
+        loss, logged = self._backward()
+        self._outputs = {"loss": loss, **self.updater.rates(), **logged}
+        # Looking makes the host wait for a GPU, so there it is done only on request.
+        return (loss.is_cuda and not guarded) or self._is_finite(loss, gradients_too=guarded)
 
-    def _evaluation_end(self, name: str | None, metrics: Mapping[str, Any]) -> None:
-        if name is None:
-            self.updater.note_validation(metrics["loss"])
+    def find_non_finite(self, microbatches: list[Batch]) -> str | None:
+        suspects = microbatches, dict(self._module.named_parameters()), self.updater.gradients()
+        return first_non_finite(*self.graph.to_host(suspects))
+
+    def apply(self) -> None:
+        self.updater.apply(lambda: self._backward()[0])
+
+    def discard(self) -> None:
+        self.graph.state.update(self._old_state)
+        for name, value in self._old_buffers.items():
+            self._module.get_buffer(name).data = value
+        self.updater.skip()
+
+    def outputs(self, extras: dict[str, Any]) -> Mapping[str, Any]:
+        return Outputs(self._outputs | extras)
+
+    def validation_end(self, loss: float) -> None:
+        self.updater.note_validation(loss)
 
     def state_dict(self) -> dict[str, Any]:
         return self.updater.state_dict()
@@ -76,9 +75,9 @@ class TorchStep(StandardInputStep):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.updater.load_state_dict(state)
 
-    def _renew_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
+    def _backward(self) -> tuple[torch.Tensor, dict[str, Any]]:
         self.updater.clear()
-        return self._mean_gradients(batches)
+        return self._mean_gradients(self._batches)
 
     def _mean_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
         """Leaves the gradients that one batch of all the rows would give. Returns its loss, and what was logged."""
@@ -89,10 +88,10 @@ class TorchStep(StandardInputStep):
         rows = [count_rows(features) for features, _ in batches]
         loss: Any = 0.0
         total: Any = 0.0
-        for piece, batch in enumerate(batches):
-            objective, context = self._forward(batch, piece)
+        for index, batch in enumerate(batches):
+            objective, context = self._forward(batch, index)
             # The true denominator is known only at the end. Until then, the rows keep half precision in range.
-            share = (rows[piece] if objective.weight is None else objective.weight) / sum(rows)
+            share = (rows[index] if objective.weight is None else objective.weight) / sum(rows)
             self.updater.backward(objective.loss * share)
             loss, total = loss + objective.loss.detach().float() * share, total + share
         total = total + (total == 0)
@@ -101,15 +100,15 @@ class TorchStep(StandardInputStep):
                 gradient.div_(total)
         return loss / total, context.logged
 
-    def _forward(self, batch: Batch, piece: int) -> tuple[Objective, Context]:
+    def _forward(self, batch: Batch, index: int) -> tuple[Objective, Context]:
         graph = self.graph
         features, labels = graph.place(batch)
-        context = graph.context(training=True, rank=self.distribution.rank, piece=piece)
+        context = graph.context(training=True, rank=self.distribution.rank, piece=index)
         try:
             with graph.autocast():
                 objective = as_objective(self._objective(self._module, features, labels, context))
         except Exception:  # Entered only now, so that a step that works pays nothing for it.
-            with batch_errors.explained(features, self._trained_on, lacks_labels=labels is None):
+            with batch_errors.explaining_batch_errors(features, graph.trained_shapes, lacks_labels=labels is None):
                 raise
         if not isinstance(objective.loss, torch.Tensor) or objective.loss.ndim:
             found = getattr(objective.loss, "shape", type(objective.loss).__name__)
@@ -123,21 +122,3 @@ class TorchStep(StandardInputStep):
             return math.isfinite(loss.item())
         tensors = [loss, *(g.coalesce().values() if g.is_sparse else g for g in self.updater.gradients().values())]
         return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
-
-    def _culprit(self, batches: list[Batch]) -> str | None:
-        parameters = dict(self.graph.variables.named_parameters())
-        suspects = self.graph.to_host((batches, parameters, self.updater.gradients()))
-        return agree_on_culprit(self.distribution, first_non_finite(*suspects))
-
-    def _remember_state(self) -> Callable[[], None]:
-        """Returns a function that undoes what a bad batch did to batch-norm statistics and their like."""
-        graph = self.graph
-        buffers = {name: buffer.clone() for name, buffer in graph.variables.named_buffers()}
-        state = {name: value.clone() for name, value in graph.state.items()}
-
-        def roll_back() -> None:
-            graph.state.update(state)
-            for name, value in buffers.items():
-                graph.variables.get_buffer(name).data = value
-
-        return roll_back

@@ -9,12 +9,12 @@ import numpy as np
 
 from estimator.feature_column.columns import CategoricalColumn
 from estimator.feature_column.values import Ragged, Values
-from estimator.optimizers.updater import SparseRows, coalesced
+from estimator.optimizers.gradients import SparseRows, coalesced
 
 _DRAWN_AT_ONCE = 1 << 20  # Numbers. Changing it changes what a seed gives.
 
 
-class Initial(NamedTuple):
+class LazyTable(NamedTuple):
     """A table that has yet to be made: zeros, or with `rng`, normal numbers within two deviations."""
 
     shape: tuple[int, int]

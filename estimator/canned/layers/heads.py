@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from estimator.canned.layers import log_softmax, numpy_for, sigmoid, softplus
+from estimator.canned.preprocessing.targets import Classes, Scores, Target
 from estimator.metrics import AUC, Accuracy, Mean, Metric, Precision, Recall
 
 # Smaller probabilities change no gradient, but lead to denormal numbers, on which arithmetic is many times slower.
@@ -100,9 +101,9 @@ class MultiClassHead(Head):
 class RegressionHead(Head):
     """Squared error, not halved, and averaged over the outputs. A score is `offset + scale * logit`."""
 
-    def __init__(self, units: int, offset: Any = 0, scale: Any = 1) -> None:
+    def __init__(self, units: int, offset: np.ndarray, scale: np.ndarray) -> None:
         super().__init__(units)
-        self.offset, self.scale = np.asarray(offset, np.float32), np.asarray(scale, np.float32)
+        self.offset, self.scale = offset, scale
 
     def predictions(self, logits: Any) -> dict[str, Any]:
         scores = logits * self.scale + self.offset
@@ -117,6 +118,13 @@ class RegressionHead(Head):
         losses = np.square(logits).mean(axis=1)
         logits *= self.scale * (2 / self.units)
         return losses
+
+
+def head_for(target: Target) -> Head:
+    if isinstance(target, Scores):
+        return RegressionHead(target.units, target.offset, target.scale)
+    assert isinstance(target, Classes)
+    return BinaryHead() if len(target.keys) == 2 else MultiClassHead(len(target.keys))
 
 
 def _signs(labels: np.ndarray) -> np.ndarray:

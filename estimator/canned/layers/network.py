@@ -10,7 +10,7 @@ import numpy as np
 from estimator.canned.layers import numpy_for, sigmoid
 from estimator.core.context import Context
 from estimator.errors import ConfigError, check_number, is_count
-from estimator.optimizers.updater import aligned
+from estimator.optimizers.base import aligned
 
 ActivationName = Literal["relu", "tanh", "sigmoid"]
 Variables = Mapping[str, Any]

@@ -13,18 +13,18 @@ from estimator.canned.preprocessing.numeric import NumericBlock, Scaling
 from estimator.core.context import Context
 from estimator.feature_column.columns import Column, DenseColumn, EmbeddingColumn, NumericColumn, categorical_of
 from estimator.feature_column.values import Values
-from estimator.optimizers.updater import SparseRows
+from estimator.optimizers.gradients import SparseRows
 
 Labels = Sequence[Hashable] | None
 Axes = dict[str, tuple[Labels, ...]]
 Features = Mapping[str, Any]
-Plan = dict[str, np.ndarray | embeddings.Initial]
+Plan = dict[str, np.ndarray | embeddings.LazyTable]
 
 INPUT_LAYER, LINEAR_INPUT = "input_layer", "linear_input"
 LINEAR_BIAS = "linear/bias_weight"
 
 
-class Part(ABC):
+class Tower(ABC):
     """Its methods get what `encode` returned: a matrix, and each table's ids under the table's name."""
 
     @abstractmethod
@@ -50,7 +50,7 @@ class Part(ABC):
         """Returns what the places along each variable's axes stand for, given what the logits do."""
 
 
-class Wide(Part):
+class LinearTower(Tower):
     """A weight for each number and for each id."""
 
     def __init__(self, columns: Sequence[Column], scaling: Scaling) -> None:
@@ -65,7 +65,7 @@ class Wide(Part):
 
     def build(self, units: int, rng: np.random.Generator) -> Plan:
         weights: Plan = {name: np.zeros((at.stop - at.start, units), np.float32) for name, at in self._spans.items()}
-        weights |= {name: embeddings.Initial((column.size, units)) for name, column in self._tables.items()}
+        weights |= {name: embeddings.LazyTable((column.size, units)) for name, column in self._tables.items()}
         return weights | {LINEAR_BIAS: np.zeros(units, np.float32)}
 
     def logits(self, variables: Variables, features: Features, context: Context) -> Any:
@@ -85,7 +85,7 @@ class Wide(Part):
         return {name: (labels, outputs) for name, labels in rows.items()} | {LINEAR_BIAS: (outputs,)}
 
 
-class Deep(Part):
+class DeepTower(Tower):
     """Columns side by side under a network. `encode` leaves out the embeddings, since they are variables."""
 
     def __init__(self, columns: Sequence[DenseColumn], scaling: Scaling, network: Network) -> None:
@@ -119,7 +119,7 @@ class Deep(Part):
     def build(self, units: int, rng: np.random.Generator) -> Plan:
         variables: Plan = {**self._network.build(self._layout[-1][1].stop, units, rng)}
         for name, (column, _) in self._embeddings.items():
-            variables[name] = embeddings.Initial((column.categorical_column.size, column.dimension), rng)
+            variables[name] = embeddings.LazyTable((column.categorical_column.size, column.dimension), rng)
         return variables
 
     def logits(self, variables: Variables, features: Features, context: Context) -> Any:

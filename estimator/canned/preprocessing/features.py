@@ -23,38 +23,38 @@ from estimator.feature_column.columns import (
 from estimator.feature_column.values import Values, feature, flat_values, is_text
 
 Columns = Sequence[str | Column]
-PartName = Literal["linear", "dnn"]
+TowerName = Literal["linear", "dnn"]
 
 UNSEEN = "?"  # The kind of a feature in a warm start that has had no training data.
 
 
-class Selection:
-    """Learns by `reset`, then `observe` for each batch, then `settle`.
+class FeatureSelection:
+    """Learns by `reset`, then `observe` for each batch, then `finish`.
 
     Args:
-        requests: For each part of the model, columns and names of features to infer columns for. None names every
+        requests: For each tower of the model, columns and names of features to infer columns for. None names every
             feature but `excluded`.
 
     Attributes:
-        names: For each part, the features to infer columns for, or None for all.
+        names: For each tower, the features to infer columns for, or None for all.
         scaling: The training data's mean and deviation, for each feature that needs them.
     """
 
-    def __init__(self, requests: Mapping[PartName, Columns | None], excluded: str | None) -> None:
-        self._given = {part: _checked(part, request) for part, request in requests.items()}
+    def __init__(self, requests: Mapping[TowerName, Columns | None], excluded: str | None) -> None:
+        self._given = {tower: _checked(tower, request) for tower, request in requests.items()}
         self.names = {
-            part: request if request is None else sorted({name for name in request if isinstance(name, str)})
-            for part, request in requests.items()
+            tower: request if request is None else sorted({name for name in request if isinstance(name, str)})
+            for tower, request in requests.items()
         }
         self._excluded = excluded
         self.reset()
 
-    def columns(self, part: PartName) -> list[Column]:
-        """Returns a part's columns, sorted by name."""
-        return _in_order([*self._settled.get(part, ()), *self._inferred.get(part, ())])
+    def columns(self, tower: TowerName) -> list[Column]:
+        """Returns a tower's columns, sorted by name."""
+        return _in_order([*self._settled.get(tower, ()), *self._inferred.get(tower, ())])
 
-    def declared(self, part: PartName) -> list[Column]:
-        return self._given.get(part, [])
+    def declared(self, tower: TowerName) -> list[Column]:
+        return self._given.get(tower, [])
 
     @property
     def is_inferred(self) -> bool:
@@ -68,7 +68,7 @@ class Selection:
 
     def types(self) -> dict[str, ColumnType]:
         """Returns the type in which a table reader should give each feature that the model reads."""
-        columns = [column for part in self._given for column in self.columns(part)]
+        columns = [column for tower in self._given for column in self.columns(tower)]
         quantities = {
             column.features[0]
             for column in columns
@@ -78,8 +78,8 @@ class Selection:
         return {key: "float64" if key in quantities or kind == "f" else "string" for key, kind in self._kinds.items()}
 
     def reset(self) -> None:
-        self._settled: dict[PartName, list[Column]] = dict(self._given)
-        self._inferred: dict[PartName, list[Column]] = {}
+        self._settled: dict[TowerName, list[Column]] = dict(self._given)
+        self._inferred: dict[TowerName, list[Column]] = {}
         self._profiles: dict[str, column_inference.Profile | None] = {}
         self._adopt({}, {})
 
@@ -90,25 +90,25 @@ class Selection:
         for profile in filter(None, self._profiles.values()):
             profile.observe(values)
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         numeric = [profile for profile in self._profiles.values() if isinstance(profile, NumberProfile)]
         for profile in numeric:
             profile.flush()
         choices = {}
-        for part, names in self.names.items():
-            self._inferred[part] = []
+        for tower, names in self.names.items():
+            self._inferred[tower] = []
             for key in self._candidates if names is None else names:
                 if key not in choices:
                     choices[key] = column_inference.choose(self._profiles[key], key, named=names is not None)
                 if choice := choices[key]:
-                    self._inferred[part] += getattr(choice, part)
+                    self._inferred[tower] += getattr(choice, tower)
                 elif names:
                     raise DataError(f"No column can be inferred for {key!r}. Take it out of the feature columns.")
-            if not self.columns(part):
+            if not self.columns(tower):
                 raise DataError(f"The model needs a feature to learn from, and can use none of {listed(self._kinds)}.")
         if inferred := [column for columns in self._inferred.values() for column in columns]:
             column_inference.report(inferred, self._profiles)
-        read = {key for part in self._given for column in self.columns(part) for key in column.features}
+        read = {key for tower in self._given for column in self.columns(tower) for key in column.features}
         scaling = {profile.key: (profile.moments.mean, profile.moments.deviation) for profile in numeric}
         self._adopt({key: kind for key, kind in self._kinds.items() if key in read}, scaling)
         self._profiles = {}
@@ -123,12 +123,12 @@ class Selection:
                 "To train another kind of model, use a new model_dir."
             )
         given, inferred = (
-            {part: from_plain(state[key][part]) for part in self._given} for key in ("given", "inferred")
+            {tower: from_plain(state[key][tower]) for tower in self._given} for key in ("given", "inferred")
         )
-        for part, names in self.names.items():
+        for tower, names in self.names.items():
             if names is not None:
-                now = _by_name(names, self._given[part])
-                saved = _by_name([column.features[0] for column in inferred[part]], given[part])
+                now = _by_name(names, self._given[tower])
+                saved = _by_name([column.features[0] for column in inferred[tower]], given[tower])
                 if changed := sorted(name for name in now.keys() | saved.keys() if now.get(name) != saved.get(name)):
                     raise ConfigError(
                         f"The feature columns differ from the saved model's in {listed(changed)}. "
@@ -156,25 +156,25 @@ class Selection:
         self._text_keys = {key for key, kind in kinds.items() if kind == "U"}
         self._unseen = [key for key, kind in kinds.items() if kind == UNSEEN]
         self._state = {  # Made once, as every save asks for it.
-            "given": {part: to_plain(columns) for part, columns in self._settled.items()},
-            "inferred": {part: to_plain(columns) for part, columns in self._inferred.items()},
+            "given": {tower: to_plain(columns) for tower, columns in self._settled.items()},
+            "inferred": {tower: to_plain(columns) for tower, columns in self._inferred.items()},
             "kinds": kinds,
             "scaling": {key: np.array(pair).tolist() for key, pair in scaling.items()},
         }
 
 
-def _checked(part: PartName, request: Columns | None) -> list[Column]:
+def _checked(tower: TowerName, request: Columns | None) -> list[Column]:
     if request is None:
         return []
     if not (is_list(request) and len(request) and all(isinstance(item, str | Column) for item in request)):
         raise ConfigError(f"feature_columns must list columns or names of features, or be None, not {request!r}.")
     columns = _in_order([item for item in request if isinstance(item, Column)])
     for column in columns:
-        if part == "dnn" and not isinstance(column, DenseColumn):
+        if tower == "dnn" and not isinstance(column, DenseColumn):
             raise ConfigError(
                 f"A network cannot read the ids of {column.name!r}. Wrap it in an indicator_column or embedding_column."
             )
-        if part == "linear" and isinstance(column, EmbeddingColumn):
+        if tower == "linear" and isinstance(column, EmbeddingColumn):
             raise ConfigError(f"A linear model gains nothing from {column.name!r}. Give it the categorical column.")
     return columns
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from estimator.core.gradients import is_finite
 from estimator.errors import DataError
 from estimator.feature_column.columns import NumericColumn
 from estimator.feature_column.values import NUMERIC, Values
+from estimator.optimizers.gradients import is_finite
 
 Scaling = Mapping[str, tuple[np.ndarray, np.ndarray]]  # The mean and deviation of each feature.
 

@@ -1,13 +1,12 @@
-"""What a model is to predict: learns that from the labels, picks the head, and puts labels in the head's form."""
+"""What a model is to predict: learns that from the training labels, and encodes labels as numbers."""
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from estimator.canned.layers.heads import BinaryHead, Head, MultiClassHead, RegressionHead
 from estimator.canned.preprocessing.profiles import Moments
 from estimator.errors import ConfigError, DataError, check_count, check_optional_counts, listed
 from monitors.announcing import announce
@@ -16,9 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 class Target(ABC):
-    """Learns by `reset`, then `observe` for each batch, then `settle`."""
-
-    head: Head
+    """Learns by `reset`, then `observe` for each batch, then `finish`."""
 
     @abstractmethod
     def encode(self, labels: Any) -> np.ndarray: ...
@@ -30,7 +27,7 @@ class Target(ABC):
     def observe(self, labels: Any) -> None: ...
 
     @abstractmethod
-    def settle(self, *, rescale: bool) -> None:
+    def finish(self, *, rescale: bool) -> None:
         """`rescale` is for a model whose scaling has been left to us."""
 
     @abstractmethod
@@ -39,22 +36,16 @@ class Target(ABC):
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
-    def labels(self) -> Sequence[Hashable] | None:
-        """Returns what each logit stands for, or None if they mean nothing beyond their number."""
-        return None
-
 
 class Scores(Target):
-    """A fixed number of real numbers for each example."""
-
-    head: RegressionHead
+    """A fixed number of real numbers for each example. A model predicts `offset + scale * output`."""
 
     def __init__(self, label_dimension: int) -> None:
-        check_count("label_dimension", label_dimension)
-        self.head = RegressionHead(label_dimension)
+        self.units = check_count("label_dimension", label_dimension)
+        self.load_state_dict({"offset": 0, "scale": 1})
 
     def encode(self, labels: Any) -> np.ndarray:
-        array, units = _as_array(labels), self.head.units
+        array, units = _as_array(labels), self.units
         if array.size != len(array) * units:
             raise DataError(
                 f"label_dimension is {units}, but a batch's labels have shape {array.shape}. "
@@ -72,21 +63,21 @@ class Scores(Target):
         self._moments = Moments()
 
     def observe(self, labels: Any) -> None:
-        self._moments.add(self.encode(labels).reshape(-1, self.head.units))
+        self._moments.add(self.encode(labels).reshape(-1, self.units))
 
-    def settle(self, *, rescale: bool) -> None:
+    def finish(self, *, rescale: bool) -> None:
         # Weights move by about the learning rate a step, and would take an age to reach labels in the thousands.
         # Small labels are not magnified, as that would shrink their gradients.
-        terms = (self._moments.mean, np.maximum(self._moments.deviation, 1)) if rescale else ()
-        self.head = RegressionHead(self.head.units, *terms)
+        terms = (self._moments.mean, np.maximum(self._moments.deviation, 1)) if rescale else (0, 1)
+        self.offset, self.scale = (np.asarray(term, np.float32) for term in terms)
         if self._moments.deviation.max() > 1e9:
             _log.warning("The labels vary by billions, which can overflow float32 and stall training. Divide them.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"offset": self.head.offset.tolist(), "scale": self.head.scale.tolist()}
+        return {"offset": self.offset.tolist(), "scale": self.scale.tolist()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.head = RegressionHead(self.head.units, state["offset"], state["scale"])
+        self.offset, self.scale = (np.asarray(state[term], np.float32) for term in ("offset", "scale"))
 
 
 class Classes(Target):
@@ -114,9 +105,6 @@ class Classes(Target):
         except KeyError as error:
             raise self._unknown(error.args[0]) from None
 
-    def decode(self, ids: np.ndarray) -> np.ndarray:
-        return np.array(self.keys)[ids]
-
     def reset(self) -> None:
         self._seen, self._rows = set(), 0
 
@@ -125,14 +113,11 @@ class Classes(Target):
         self._seen.update(map(_as_key, set(values)))
         self._rows += len(values)
 
-    def settle(self, *, rescale: bool) -> None:
+    def finish(self, *, rescale: bool) -> None:
         self._adopt(self._label_keys or self._infer_keys())
         self.encode(np.array(sorted(self._seen, key=str), object))
         if not self._label_keys:
             announce(_log, f"Classes: {listed(self.keys)}.")
-
-    def labels(self) -> Sequence[Hashable]:
-        return self.keys[-self.head.units :]
 
     def assumed_keys(self, likely: Sequence[Any]) -> list[Any]:
         """Returns the classes of a model that has seen no labels: those declared, or else the `likely` ones."""
@@ -178,7 +163,6 @@ class Classes(Target):
 
     def _adopt(self, keys: list[Any]) -> None:
         self.keys, self._ids = keys, {key: index for index, key in enumerate(keys)}
-        self.head = BinaryHead() if len(keys) == 2 else MultiClassHead(len(keys))
 
     def _unknown(self, label: Any) -> DataError:
         return DataError(

@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from estimator.canned.preprocessing import Preprocessor
 from estimator.canned.preprocessing.features import UNSEEN
 from estimator.canned.preprocessing.numeric import Scaling
-from estimator.canned.preprocessing.targets import Classes
-from estimator.checkpoints.readers.base import Source
+from estimator.canned.preprocessing.targets import Classes, Scores
+from estimator.checkpoints.readers.base import CheckpointReader
 from estimator.checkpoints.readers.tensorflow import TensorFlowCheckpoint
 from estimator.checkpoints.warm_start.settings import chosen_by
+from estimator.core.model import Model
 from estimator.errors import NotFittedError, listed
 from estimator.feature_column.categorical import CrossedColumn, HashedColumn, VocabularyColumn
 from estimator.feature_column.columns import (
@@ -26,15 +28,12 @@ from estimator.feature_column.columns import (
     to_plain,
 )
 
-if TYPE_CHECKING:
-    from estimator.canned.model import CannedModel
-
 _OUTPUT_BIASES = ("dnn/logits/biases", "dnn/logits/bias", "linear/bias_weight", "linear/linear_model/bias_weights")
 
 
 @dataclasses.dataclass
 class Layout:
-    """A canned model's `state_dict`, with its columns as objects, by part."""
+    """A canned model's `state_dict`, with its columns as objects, by tower."""
 
     given: Mapping[str, list[Any]]
     inferred: Mapping[str, list[Any]]
@@ -45,12 +44,12 @@ class Layout:
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "Layout":
         saved = state["columns"]
-        given, inferred = ({part: from_plain(c) for part, c in saved[key].items()} for key in ("given", "inferred"))
+        given, inferred = ({tower: from_plain(c) for tower, c in saved[key].items()} for key in ("given", "inferred"))
         scaling = {key: (np.array(mean), np.array(deviation)) for key, (mean, deviation) in saved["scaling"].items()}
         return cls(given, inferred, saved["kinds"], scaling, state["target"])
 
     def state(self) -> dict[str, Any]:
-        given, inferred = ({part: to_plain(c) for part, c in parts.items()} for parts in (self.given, self.inferred))
+        given, inferred = ({tower: to_plain(c) for tower, c in parts.items()} for parts in (self.given, self.inferred))
         columns = {"given": given, "inferred": inferred, "kinds": dict(self.kinds), "scaling": self.scaling}
         return {"columns": columns, "target": self.target}
 
@@ -58,60 +57,64 @@ class Layout:
     def columns(self) -> dict[str, list[Any]]:
         """In the order of the input layer."""
         return {
-            part: sorted([*given, *self.inferred[part]], key=lambda c: c.name) if self.inferred.get(part) else given
-            for part, given in self.given.items()
+            tower: sorted([*given, *self.inferred[tower]], key=lambda c: c.name) if self.inferred.get(tower) else given
+            for tower, given in self.given.items()
         }
 
     @property
     def classes(self) -> list[Any]:
         return self.target.get("keys", [])
 
-    def column(self, part: str, name: str) -> Column | None:
-        return next((column for column in self.columns.get(part, ()) if column.name == name), None)
+    def column(self, tower: str, name: str) -> Column | None:
+        return next((column for column in self.columns.get(tower, ()) if column.name == name), None)
 
 
-def layout_of(source: Source) -> Layout | None:
+def layout_of(source: CheckpointReader) -> Layout | None:
     """Returns None unless the source is one of our canned models."""
     is_canned = source.state.keys() >= {"columns", "target"} and "given" in source.state["columns"]
     return Layout.of(source.state) if is_canned else None
 
 
-def after_survey(model: "CannedModel", source: Source) -> dict[str, Any]:
+def after_survey(model: Model, preprocessor: Preprocessor, source: CheckpointReader) -> dict[str, Any]:
     """Returns the state to train with: the new data's words and classes, in the source's scaling and buckets."""
     new, old = Layout.of(model.state_dict()), layout_of(source)
     if old:
-        new.inferred = {part: _as_before(columns, old.inferred.get(part, [])) for part, columns in new.inferred.items()}
+        new.inferred = {
+            tower: _as_before(columns, old.inferred.get(tower, [])) for tower, columns in new.inferred.items()
+        }
         new.scaling = _with_old_scaling(new.scaling, old)
-    new.target = _output_scaling(model, source, old) or new.target
+    new.target = _output_scaling(model, preprocessor, source, old) or new.target
     return model.state_dict() | new.state()
 
 
-def without_data(model: "CannedModel", source: Source) -> dict[str, Any]:
+def without_data(model: Model, preprocessor: Preprocessor, source: CheckpointReader) -> dict[str, Any]:
     """Returns the state to predict with before any training: what is declared, and the source's for the rest."""
-    selection, old = model._selection, layout_of(source)
+    selection, old = preprocessor.features, layout_of(source)
     given: dict[str, list[Column]] = {}
     inferred: dict[str, list[Column]] = {}
-    for part, names in selection.names.items():
-        given[part], offered = selection.declared(part), old.columns.get(part, []) if old else []
-        taken = {column.name for column in given[part]}
-        inferred[part] = [c for c in offered if (names is None or c.features[0] in names) and c.name not in taken]
-        missing = set(names or ()) - {column.features[0] for column in inferred[part]}
-        if missing or not (given[part] or inferred[part]):
+    for tower, names in selection.names.items():
+        given[tower], offered = selection.declared(tower), old.columns.get(tower, []) if old else []
+        taken = {column.name for column in given[tower]}
+        inferred[tower] = [c for c in offered if (names is None or c.features[0] in names) and c.name not in taken]
+        missing = set(names or ()) - {column.features[0] for column in inferred[tower]}
+        if missing or not (given[tower] or inferred[tower]):
             raise NotFittedError(
                 f"{source.path} does not say how to read {listed(sorted(missing)) or 'the features'}, and columns are "
                 "only inferred from training data. Declare the feature columns, or train first."
             )
-    columns = [column for part in given for column in (*given[part], *inferred[part])]
+    columns = [column for tower in given for column in (*given[tower], *inferred[tower])]
     kinds = {key: UNSEEN for column in columns for key in column.features} | _kinds(columns)
     kinds |= {key: kind for key, kind in (old.kinds if old else {}).items() if key in kinds}
     scaling = {c.key: (np.zeros(c.width), np.ones(c.width)) for c in columns if isinstance(c, NumericColumn)}
     target: Mapping[str, Any]
-    if isinstance(model._target, Classes):
+    if isinstance(preprocessor.target, Classes):
         biases = [source.tensors[name] for name in _OUTPUT_BIASES if name in source.tensors]
         count = next((bias.shape[-1] for bias in biases if bias.shape), 2)
-        target = {"keys": model._target.assumed_keys(old.classes if old and old.classes else range(max(2, count)))}
+        target = {
+            "keys": preprocessor.target.assumed_keys(old.classes if old and old.classes else range(max(2, count)))
+        }
     else:
-        target = _output_scaling(model, source, old) or {"offset": 0, "scale": 1}
+        target = _output_scaling(model, preprocessor, source, old) or {"offset": 0, "scale": 1}
     new = Layout(given, inferred, kinds, _with_old_scaling(scaling, old) if old else scaling, target)
     return {**source.state, **new.state()}
 
@@ -138,13 +141,17 @@ def _with_old_scaling(scaling: Scaling, old: Layout) -> Scaling:
     return {**scaling, **fitting}
 
 
-def _output_scaling(model: "CannedModel", source: Source, old: Layout | None) -> Mapping[str, Any] | None:
+def _output_scaling(
+    model: Model, preprocessor: Preprocessor, source: CheckpointReader, old: Layout | None
+) -> Mapping[str, Any] | None:
     """Returns the offset and scale under which a regressor's output weights were trained, if they are carried over."""
     assert model.warm_start_from
     outputs = [name for name in source.tensors if name.startswith(("dnn/logits/", "linear/"))]
-    if isinstance(model._target, Classes) or not chosen_by(model.warm_start_from, [*outputs, "dnn/logits/weights"]):
+    if not isinstance(preprocessor.target, Scores) or not chosen_by(
+        model.warm_start_from, [*outputs, "dnn/logits/weights"]
+    ):
         return None
-    if old and "scale" in old.target and np.size(old.target["scale"]) in (1, model._target.head.units):
+    if old and "scale" in old.target and np.size(old.target["scale"]) in (1, preprocessor.target.units):
         return old.target
     return {"offset": 0, "scale": 1} if isinstance(source, TensorFlowCheckpoint) else None
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import re
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from estimator.canned.layers.network import Network
 from estimator.canned.layers.towers import LINEAR_BIAS
-from estimator.canned.warm_start.between import TABLE, Between
+from estimator.canned.warm_start.from_canned import TABLE, FromCanned
 from estimator.canned.warm_start.inheritance import Layout
 from estimator.checkpoints.readers.tensorflow import TensorFlowCheckpoint
 from estimator.checkpoints.warm_start import Places
@@ -22,16 +22,15 @@ from estimator.feature_column.columns import (
     categorical_of,
 )
 
-if TYPE_CHECKING:
-    from estimator.canned.model import CannedModel
-
 _BATCH_NORM_EPSILON = 1e-3
 
 
-class FromTensorFlow(Between):
+class FromTensorFlow(FromCanned):
     """Its checkpoints hold no columns and no classes, so they are taken to be those of the new model."""
 
-    def __init__(self, model: "CannedModel", source: TensorFlowCheckpoint) -> None:
+    def __init__(
+        self, new: Layout, network: Network | None, source: TensorFlowCheckpoint, declared: list[Column]
+    ) -> None:
         # tf.contrib.learn also took the columns of tf.feature_column, which then chose the names and the order.
         # An input layer without embeddings has no variables, so only the graph shows which it was.
         names = "\n".join(source.tensors)
@@ -39,17 +38,16 @@ class FromTensorFlow(Between):
             "dnn": not (re.search("/kernel|/input_layer/", names) or source.graph_mentions("_columns/input_layer/")),
             "linear": "/linear_model/" not in names,
         }
-        new = Layout.of(model.state_dict())
         self._inferred = {c.name for columns in new.inferred.values() for c in columns}
-        columns = {part: [_unscaled(c) for c in model._selection.columns(part)] for part in ("dnn", "linear")}
+        columns = {tower: [_unscaled(c) for c in new.columns.get(tower, ())] for tower in ("dnn", "linear")}
         if self._is_contrib["dnn"]:
-            from_files = {c.name for c in model._selection.declared("dnn") if _is_from_file(c)}
+            from_files = {c.name for c in declared if _is_from_file(c)}
             columns["dnn"].sort(key=lambda column: _contrib_order(column, column.name in from_files))
         old = dataclasses.replace(new, given=columns, inferred={})
-        super().__init__(model, source, old)
+        super().__init__(new, network, source, old)
         self._last_bias = "dnn/logits/biases" if columns["dnn"] else LINEAR_BIAS
-        if model._network:
-            for index, layer in enumerate(model._network.layers[1:]):
+        if network:
+            for index, layer in enumerate(network.layers[1:]):
                 self._note_batch_norm(f"dnn/hiddenlayer_{index}/batchnorm_{index}", *layer)
 
     def old_name(self, name: str) -> str | None:
@@ -89,7 +87,7 @@ class FromTensorFlow(Between):
                 raise ConfigError(f"The tensors of {scope} in {self.source.path} differ in shape.")
             gain = gamma / np.sqrt(variance + _BATCH_NORM_EPSILON)
             self._rescaled[weights] = bias, gain, beta - gain * mean
-            self.notes.append(f"  {scope} is folded into {weights} and {bias}, and takes no further part in training.")
+            self.notes.append(f"  {scope} is folded into {weights} and {bias}, and takes no further tower in training.")
 
     def _check_columns(self, name: str) -> None:
         if name.endswith("/weights") and self._is_first_layer(name):
@@ -115,7 +113,7 @@ def _check_contrib_cross(cross: CrossedColumn, variable: str) -> None:
             f"tf.contrib.layers crossed {cross.name!r} with an older hash, unless it was given a hash_key. Give the "
             f"column that hash_key, or hash_key='legacy' if it had none; or leave {variable!r} out of the warm start."
         )
-    leaves = list(cross._leaves())
+    leaves = list(cross.leaves())
     names = [leaf if isinstance(leaf, str) else leaf.name for leaf in leaves]
     if not all(isinstance(leaf, str | BucketizedColumn) for leaf in leaves) or (
         len(leaves) == len(cross.keys) and names != sorted(names)

@@ -11,12 +11,12 @@ from estimator import storage
 from estimator.checkpoints import directory, format, tree
 from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, Damaged
 from estimator.checkpoints.readers import tensorflow
-from estimator.checkpoints.readers.base import Block, Source, Tensor
+from estimator.checkpoints.readers.base import Block, CheckpointReader, Tensor
 from estimator.errors import CheckpointError, NotFittedError
 from estimator.storage import PathArg
 
 
-def open_source(path: PathArg, *, verify: bool = True) -> Source:
+def open_reader(path: PathArg, *, verify: bool = True) -> CheckpointReader:
     """Of a folder with several checkpoints or exports, opens the latest. Without `verify`, use only `blocks`."""
     given = storage.resolve(path)
     try:
@@ -41,7 +41,7 @@ def variables_of(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
     return checkpoint.parts[VARIABLES].arrays | {"global_step": np.array(checkpoint.manifest.step, np.int64)}
 
 
-class _Safetensors(Source):
+class _Safetensors(CheckpointReader):
     def __init__(self, path: Path, file: Path, arrays: dict[str, np.ndarray], crc: int | None = None) -> None:
         self.path, self._file, self._arrays, self._crc = path, file, arrays, crc
         self.tensors = {name: Tensor(array.shape, array.dtype.name) for name, array in arrays.items()}
@@ -82,7 +82,7 @@ class _Ours(_Safetensors):
             self.state, self.owners = state, list(manifest.sections.get("run", {}).get("settings", ()))
 
 
-def _foreign(path: Path) -> Source:
+def _foreign(path: Path) -> CheckpointReader:
     if path.suffix == ".safetensors" and storage.is_file(path):
         try:
             return _Safetensors(path, path, format.view_part(storage.view(path)).arrays)

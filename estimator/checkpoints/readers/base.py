@@ -17,7 +17,7 @@ class Tensor(NamedTuple):
     dtype: str
 
 
-class Source(ABC):
+class CheckpointReader(ABC):
     """Saved tensors by name.
 
     Attributes:

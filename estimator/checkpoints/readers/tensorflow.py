@@ -14,7 +14,7 @@ from fastcrc import crc32
 from estimator import storage
 from estimator.checkpoints.format import Damaged
 from estimator.checkpoints.readers import tf_index
-from estimator.checkpoints.readers.base import Block, Source, Tensor
+from estimator.checkpoints.readers.base import Block, CheckpointReader, Tensor
 from estimator.errors import CheckpointError, ConfigError
 from estimator.storage import framing
 
@@ -62,7 +62,7 @@ def latest_in(folder: Path) -> Path | None:
     return None
 
 
-class TensorFlowCheckpoint(Source):
+class TensorFlowCheckpoint(CheckpointReader):
     """Each tensor's checksum is verified as it is read. bfloat16 is widened to float32, and strings are bytes."""
 
     def __init__(self, prefix: Path) -> None:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from estimator.storage import framing
+from estimator.storage import framing, protos
 
 MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 
@@ -16,40 +16,19 @@ _LONGEST_KEY = 1 << 16  # Keys share prefixes, so a small table of longer ones c
 
 # The fields that we read of TensorFlow's tensor_bundle.proto and checkpoint_state.proto.
 _SCHEMA = """
-name: "bundle.proto"  syntax: "proto3"
-message_type {
-  name: "Header"
-  field { name: "shards" number: 1 type: TYPE_INT32 }
-  field { name: "big_endian" number: 2 type: TYPE_BOOL }
-  field { name: "version" number: 3 type: TYPE_MESSAGE type_name: "Version" }
+Header { int32 shards = 1; bool big_endian = 2; Version version = 3 }
+Version { int32 min_consumer = 2 }
+Entry {
+  int32 dtype = 1; Shape shape = 2; int32 shard = 3; uint64 offset = 4; uint64 size = 5; fixed32 crc = 6;
+  repeated Slice slices = 7
 }
-message_type { name: "Version"  field { name: "min_consumer" number: 2 type: TYPE_INT32 } }
-message_type {
-  name: "Entry"
-  field { name: "dtype" number: 1 type: TYPE_INT32 }
-  field { name: "shape" number: 2 type: TYPE_MESSAGE type_name: "Shape" }
-  field { name: "shard" number: 3 type: TYPE_INT32 }
-  field { name: "offset" number: 4 type: TYPE_UINT64 }
-  field { name: "size" number: 5 type: TYPE_UINT64 }
-  field { name: "crc" number: 6 type: TYPE_FIXED32 }
-  field { name: "slices" number: 7 type: TYPE_MESSAGE type_name: "Slice" label: LABEL_REPEATED }
-}
-message_type {
-  name: "Shape"
-  field { name: "axes" number: 2 type: TYPE_MESSAGE type_name: "Axis" label: LABEL_REPEATED }
-}
-message_type { name: "Axis"  field { name: "size" number: 1 type: TYPE_UINT64 } }
-message_type {
-  name: "Slice"
-  field { name: "extents" number: 1 type: TYPE_MESSAGE type_name: "Extent" label: LABEL_REPEATED }
-}
-message_type {
-  name: "Extent"  oneof_decl { name: "has_length" }
-  field { name: "start" number: 1 type: TYPE_UINT64 }
-  field { name: "length" number: 2 type: TYPE_UINT64 oneof_index: 0 }
-}
-message_type { name: "State"  field { name: "model_checkpoint_path" number: 1 type: TYPE_STRING } }
+Shape { repeated Axis axes = 2 }
+Axis { uint64 size = 1 }
+Slice { repeated Extent extents = 1 }
+Extent { uint64 start = 1; oneof uint64 length = 2 }
+State { string model_checkpoint_path = 1 }
 """
+_message_class = functools.partial(protos.message_class, _SCHEMA)
 
 
 def entries(content: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -130,12 +109,3 @@ def _ordered(number: int) -> bytes:
         return b"\x7f"
     count = number.bit_length() // 7 + 1
     return (number | (2**count - 1) << 7 * count).to_bytes(count, "big")
-
-
-@functools.cache
-def _message_class(name: str) -> Any:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
-
-    pool = descriptor_pool.DescriptorPool()  # Our own, so that nothing clashes with TensorFlow's.
-    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))

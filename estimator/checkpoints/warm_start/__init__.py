@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from estimator.checkpoints.readers.base import Source
+from estimator.checkpoints.readers.base import CheckpointReader
 from estimator.checkpoints.warm_start.remapping import places_in, read_vocabulary
 from estimator.checkpoints.warm_start.settings import VocabInfo, WarmStartSettings, chosen_by, named_in, patterns_of
 from estimator.errors import ConfigError, unknown_variable
@@ -27,7 +27,7 @@ class Translation:
         notes: Lines for the report.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: CheckpointReader) -> None:
         self.source = source
         self.used: set[str] = set()
         self.notes: list[str] = []

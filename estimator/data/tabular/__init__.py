@@ -1,11 +1,13 @@
 """read_csv and read_parquet. The modules that do the work import pyarrow, so they are loaded on first use."""
 
 import codecs
-from typing import Literal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
 
 from estimator.data.dataset import Dataset
 from estimator.data.files import BadRows, find_files
-from estimator.data.sources import Share, Source
+from estimator.data.sources import Source, Split
 from estimator.data.tabular.columns import ColumnType, Request
 from estimator.errors import ConfigError, check_count
 from estimator.storage import PathArg
@@ -100,8 +102,22 @@ def read_parquet(
     return _dataset(source, batch_size, shuffle, num_epochs, split)
 
 
+def csv_verbatim(path: Path, names: list[str], *, types: list[str], **options: Any) -> Iterator[Any]:
+    """Yields columns as text with nothing trimmed. Naming the features in `types` finds the same header as for them."""
+    import pyarrow as pa
+
+    options |= {"label": None, "columns": names, "types": dict.fromkeys([*types, *names], "verbatim")}
+    return (pa.table(columns) for columns, _ in read_csv(path, **options))
+
+
+def parquet_verbatim(path: Path, names: list[str], **options: Any) -> Iterator[Any]:
+    from estimator.data.tabular import parquet_reader
+
+    return (table for file in find_files(path) for table in parquet_reader.chunks(file, names))
+
+
 def _dataset(
     source: Source, batch_size: int, shuffle: bool, num_epochs: int | None, split: tuple[float, float] | None
 ) -> Dataset:
-    dataset = Dataset(source if split is None else Share(source, split)).batch(batch_size).repeat(num_epochs)
+    dataset = Dataset(source if split is None else Split(source, split)).batch(batch_size).repeat(num_epochs)
     return dataset.shuffle() if shuffle else dataset

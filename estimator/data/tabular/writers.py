@@ -1,4 +1,4 @@
-"""Writes tables to CSV, Parquet or JSON lines, one at a time."""
+"""Writes pyarrow Tables to CSV, Parquet or JSON lines, one at a time."""
 
 import contextlib
 import csv
@@ -6,13 +6,11 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from estimator import storage
 from estimator.errors import ConfigError, EstimatorError
@@ -20,11 +18,11 @@ from estimator.errors import ConfigError, EstimatorError
 _NUMBER = re.compile(r" *-[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)? *")
 
 
-def write(path: Path, tables: Iterable[pa.Table]) -> None:
-    """Writes in the format of the path's suffix. The file takes the place of `path` only once it is complete."""
+def write(path: Path, writer: Callable[[Path, Iterable[Any]], None], tables: Iterable[Any]) -> None:
+    """Has `writer` write a file, which takes the place of `path` only once it is complete."""
     temporary = storage.draft_of(path, f".{os.getpid()}")
     try:
-        WRITERS[path.suffix.lower()](temporary, tables)
+        writer(temporary, tables)
         storage.publish(temporary, path)
     except OSError as error:
         raise EstimatorError(f"{path} was not written: {error}") from error
@@ -32,7 +30,7 @@ def write(path: Path, tables: Iterable[pa.Table]) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _write_csv(path: Path, tables: Iterable[pa.Table]) -> None:
+def write_csv(path: Path, tables: Iterable[Any]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         for number, table in enumerate(_alike(tables)):
@@ -41,7 +39,9 @@ def _write_csv(path: Path, tables: Iterable[pa.Table]) -> None:
             writer.writerows(zip(*map(_cells, table.columns), strict=True))
 
 
-def _write_parquet(path: Path, tables: Iterable[pa.Table]) -> None:
+def write_parquet(path: Path, tables: Iterable[Any]) -> None:
+    import pyarrow.parquet as pq
+
     with contextlib.ExitStack() as stack:
         writer = None
         for table in _alike(tables):
@@ -49,16 +49,13 @@ def _write_parquet(path: Path, tables: Iterable[pa.Table]) -> None:
             writer.write_table(table)
 
 
-def _write_json_lines(path: Path, tables: Iterable[pa.Table]) -> None:
+def write_json_lines(path: Path, tables: Iterable[Any]) -> None:
     with path.open("w", encoding="utf-8") as file:
         for table in tables:
             file.writelines(json.dumps(_plain(row), default=str) + "\n" for row in table.to_pylist())
 
 
-WRITERS = {".csv": _write_csv, ".parquet": _write_parquet, ".pq": _write_parquet, ".jsonl": _write_json_lines}
-
-
-def _alike(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _alike(tables: Iterable[Any]) -> Iterator[Any]:
     schema = None
     for table in tables:
         if (schema := schema or table.schema) != table.schema:
@@ -66,7 +63,9 @@ def _alike(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield table
 
 
-def _cells(column: pa.ChunkedArray) -> Iterable[str]:
+def _cells(column: Any) -> Iterable[str]:
+    import pyarrow as pa
+
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         return column.cast(pa.string()).fill_null("").to_pylist()  # The shortest digits that give the number back.
     return ("" if value is None else _as_text(str(_plain(value))) for value in column.to_pylist())

@@ -10,40 +10,20 @@ from estimator.data.tfrecord.example_wire import Column
 from estimator.data.tfrecord.features import ARRAY_TYPES, flatten
 from estimator.data.tfrecord.records import BadRecords, Records
 from estimator.errors import ConfigError
+from estimator.storage import protos
 
 # TensorFlow's example.proto. Its map is spelled out as the list of entries that it is on the wire, which keeps the
 # order of what we write fixed. Each list is named for its dtype.
 _SCHEMA = """
-name: "example.proto"  syntax: "proto3"
-message_type { name: "Example"  field { name: "features" number: 1 type: TYPE_MESSAGE type_name: "Features" } }
-message_type {
-  name: "Features"
-  field { name: "entries" number: 1 type: TYPE_MESSAGE type_name: "Entry" label: LABEL_REPEATED }
-}
-message_type {
-  name: "Entry"
-  field { name: "key" number: 1 type: TYPE_BYTES }
-  field { name: "feature" number: 2 type: TYPE_MESSAGE type_name: "Feature" }
-}
-message_type {
-  name: "Feature"  oneof_decl { name: "kind" }
-  field { name: "string" number: 1 type: TYPE_MESSAGE type_name: "BytesList" oneof_index: 0 }
-  field { name: "float32" number: 2 type: TYPE_MESSAGE type_name: "FloatList" oneof_index: 0 }
-  field { name: "int64" number: 3 type: TYPE_MESSAGE type_name: "Int64List" oneof_index: 0 }
-}
-message_type { name: "BytesList"  field { name: "values" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
-message_type { name: "FloatList"  field { name: "values" number: 1 type: TYPE_FLOAT label: LABEL_REPEATED } }
-message_type { name: "Int64List"  field { name: "values" number: 1 type: TYPE_INT64 label: LABEL_REPEATED } }
+Example { Features features = 1 }
+Features { repeated Entry entries = 1 }
+Entry { bytes key = 1; Feature feature = 2 }
+Feature { oneof BytesList string = 1; oneof FloatList float32 = 2; oneof Int64List int64 = 3 }
+BytesList { repeated bytes values = 1 }
+FloatList { repeated float values = 1 }
+Int64List { repeated int64 values = 1 }
 """
-
-
-@functools.cache
-def _example_class() -> Any:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
-
-    pool = descriptor_pool.DescriptorPool()  # Our own, so that nothing clashes with TensorFlow's or TensorBoard's.
-    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+_example_class = functools.partial(protos.message_class, _SCHEMA, "Example")
 
 
 def encode_example(features: Mapping[str, Any]) -> bytes:

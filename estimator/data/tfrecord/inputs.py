@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt
-
-from estimator import data
+from estimator.data import tfrecord as readers
+from estimator.data.dataset import Dataset
+from estimator.data.tfrecord.features import FixedLenFeature, VarLenFeature
+from estimator.data.tfrecord.record_formats import TextLineReader, TFRecordReader
 from estimator.errors import ConfigError, check_count
 from estimator.storage import PathArg
 
 Dtype = Literal["int64", "float32", "string"]
 Compression = Literal["gzip", "zlib"]
-
-_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq"}
 
 
 @dataclasses.dataclass
@@ -23,7 +22,7 @@ class Feature:
     """One entry of `features`. A bare dtype is short for a single value of that type."""
 
     dtype: Dtype
-    shape: list[NonNegativeInt] | None = None
+    shape: list[int] | None = None
     default_value: Any = None
     ragged: bool = False
 
@@ -31,9 +30,9 @@ class Feature:
         if self.ragged and (self.shape is not None or self.default_value is not None):
             raise ConfigError("A ragged feature has any number of values, or none, so give it no shape or default.")
         self.description = (
-            data.VarLenFeature(self.dtype)
+            VarLenFeature(self.dtype)
             if self.ragged
-            else data.FixedLenFeature(self.shape or [], self.dtype, self.default_value)
+            else FixedLenFeature(self.shape or [], self.dtype, self.default_value)
         )
 
 
@@ -52,8 +51,8 @@ def tfrecord(
     read_batch_size: int = 1,
     num_threads: int = 1,
     skip_bad_records: bool = False,
-) -> data.Dataset:
-    return _read(**locals(), make_reader=data.TFRecordReader)
+) -> Dataset:
+    return _read(**locals(), make_reader=TFRecordReader)
 
 
 def text(
@@ -70,20 +69,10 @@ def text(
     read_batch_size: int = 1,
     num_threads: int = 1,
     skip_bad_records: bool = False,
-) -> data.Dataset:
+) -> Dataset:
     settings = dict(locals())
-    reader = functools.partial(data.TextLineReader, settings.pop("skip_header_lines"))
+    reader = functools.partial(TextLineReader, settings.pop("skip_header_lines"))
     return _read(**settings, features=None, label=None, make_reader=reader)
-
-
-def can_read(factory: Any, path: Path) -> bool:
-    """Whether an input of this type is the one for a file to predict on."""
-    return factory is text or (factory is tfrecord and not is_table(path))
-
-
-def is_table(path: Path) -> bool:
-    """Files of records have no usual suffix, so they are told by not having a table's."""
-    return not _TABLE_SUFFIXES.isdisjoint(map(str.lower, path.suffixes))
 
 
 def described(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,7 +83,7 @@ def described(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {"features": features, "compression": arguments.get("compression")}
 
 
-def read_described(path: Path, description: Mapping[str, Any], names: Iterable[str], batch_size: int) -> data.Dataset:
+def read_described(path: Path, description: Mapping[str, Any], names: Iterable[str], batch_size: int) -> Dataset:
     """Returns these features of every record, in order."""
     features: dict[str, Dtype | Feature] = {name: Feature(**description["features"][name]) for name in names}
     return tfrecord(path, features=features, compression=description["compression"], batch_size=batch_size)
@@ -123,14 +112,14 @@ def _read(
     keyed: bool,
     num_threads: int,
     **settings: Any,
-) -> data.Dataset:
+) -> Dataset:
     settings |= {"reader": make_reader(compression=compression), "randomize_input": shuffle}
     if features is None:
         if label is not None:
             raise ConfigError("A label is one of the features, so describe those too.")
-        read_examples = data.read_keyed_batch_examples if keyed else data.read_batch_examples
+        read_examples = readers.read_keyed_batch_examples if keyed else readers.read_batch_examples
         return read_examples(path, num_threads=num_threads, **settings)
     descriptions = {name: _in_full(each).description for name, each in features.items()}
     settings |= dict.fromkeys(["reader_num_threads", "parser_num_threads"], check_count("num_threads", num_threads))
-    read_features = data.read_keyed_batch_features if keyed else data.read_batch_features
+    read_features = readers.read_keyed_batch_features if keyed else readers.read_batch_features
     return read_features(path, features=descriptions, label=label, **settings)

@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from estimator import storage
 from estimator.data import InputFn
-from estimator.estimator import Estimator
+from estimator.estimator import Estimator, runner_of
 from estimator.experiment.config import annotations, checks, column_types, document, names, plan, read_options, resolved
 from estimator.experiment.config.plan import Block
 from estimator.experiment.experiment import Experiment
@@ -81,7 +81,7 @@ class Config:
                 "that is how it gets model_dir and run_config."
             )
         model = block.build(config=config.replace(model_dir=self.model_dir))
-        model._reading = read_options.of(self.inputs())
+        runner_of(model).schema.read_options = read_options.of(self.inputs())
         return model
 
     def experiment(self, *, training: bool = True) -> Experiment:

@@ -6,7 +6,6 @@ import functools
 import inspect
 import os
 import re
-import sys
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -57,8 +56,8 @@ def _annotation(parameter: inspect.Parameter, owner: Any) -> Any:
     # One at a time: a name that is imported only for type checkers should not cost the other arguments their checks.
     holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
     try:
-        return typing.get_type_hints(holder, vars(sys.modules[owner.__module__]), include_extras=True)["hint"]
-    except (NameError, KeyError, AttributeError):
+        return typing.get_type_hints(holder, vars(inspect.getmodule(owner)), include_extras=True)["hint"]
+    except (NameError, TypeError, AttributeError):
         return Any
 
 

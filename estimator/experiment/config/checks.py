@@ -1,9 +1,11 @@
 """Turns nodes into a plan, checking each against the annotation of the argument that it is for."""
 
+import builtins
 import dataclasses
 import inspect
 import os
 from collections import abc
+from pathlib import Path
 from typing import Any
 
 from estimator import storage
@@ -18,7 +20,7 @@ from monitors import ValidationMonitor
 
 _LISTS = (list, tuple, set, frozenset, abc.Sequence, abc.Collection, abc.Iterable)
 _DICTS = (dict, abc.Mapping, abc.MutableMapping)
-_PLAIN_MODULES = ("builtins", "collections.abc", "os", "pathlib", "pathlib._local")
+_PLAIN = [*vars(builtins).values(), *vars(abc).values(), type(None), os.PathLike, Path]  # No block of keys makes one.
 # Arguments that have their one place elsewhere in the file.
 _ELSEWHERE: dict[type, dict[str, str]] = {
     Estimator: {"model_dir": "model_dir at the top level", "config": "run_config at the top level"},
@@ -88,7 +90,7 @@ def _check_mapping(node: Node, entries: dict[str, Node], annotation: Any, is_arg
                 )
                 for key, value in entries.items()
             }
-    objects = [cls for cls in classes if inspect.isclass(cls) and cls.__module__ not in _PLAIN_MODULES]
+    objects = [cls for cls in classes if inspect.isclass(cls) and cls not in _PLAIN]
     if not table and len(objects) == 1 and not inspect.isabstract(objects[0]):
         return _check_block(node, entries, objects[0], None, Any)
     if table or objects:

@@ -7,12 +7,12 @@ numbers there, and a header in capitals would give other names.
 from collections.abc import Mapping
 from typing import Any
 
-from estimator.data import InputFn, SparseTensor
+from estimator.data import InputFn, SparseTensor, formats
 from estimator.data.dataset import one_pass
 from estimator.data.tabular.columns import key
 from estimator.errors import NotFittedError
-from estimator.estimator import Estimator
-from estimator.experiment.config import names, plan
+from estimator.estimator import Estimator, runner_of
+from estimator.experiment.config import plan
 from estimator.experiment.config.plan import Block
 
 Types = Mapping[str, Any]
@@ -20,7 +20,7 @@ Types = Mapping[str, Any]
 
 def types_in_input(block: Block, built: Any) -> dict[str, str]:
     """Returns the type of each column, as `read_csv` and `read_parquet` name them. Only a table has any."""
-    if block.factory not in names.TABLES.values():
+    if not (formats.format_read_by(block.factory) or formats.Format()).suffixes:
         return {}
     label, (features, labels) = block.arguments.get("label"), next(iter(one_pass(built).batch(1)))
     columns: dict[str, Any] = features | ({label: labels} if isinstance(label, str) else {})
@@ -32,13 +32,14 @@ def types_in_input(block: Block, built: Any) -> dict[str, str]:
 
 def types_in_checkpoint(model: Estimator) -> dict[str, str]:
     """Returns the types that the model was trained on, if it has noted them."""
+    runner = runner_of(model)
     try:
-        model._weights.recall()
+        runner.inference.restore()
     except NotFittedError:  # The evaluation will say so.
         return {}
-    label, classes = model._reading.get("label"), model._classes()
+    label, classes = runner.schema.read_options.get("label"), runner.schema.classes()
     has_text_label = isinstance(label, str) and classes and isinstance(classes[0], str)
-    return {**model._input_types(), **({str(label): "string"} if has_text_label else {})}
+    return {**runner.schema.input_types(), **({str(label): "string"} if has_text_label else {})}
 
 
 def with_types(given: str | Types | None, trained: Types) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 import monitors
-from estimator import canned, data, feature_column, metrics, optimizers, schedules
-from estimator.data.tfrecord import inputs
+from estimator import canned, feature_column, metrics, optimizers, schedules
+from estimator.data.formats import FORMATS
 from estimator.errors import suggest
 from estimator.experiment.config.document import Node
 
@@ -33,8 +33,7 @@ def _classes(*modules: ModuleType) -> dict[str, Any]:
     return {name: cls for name, cls in members.items() if inspect.isclass(cls) and not inspect.isabstract(cls)}
 
 
-TABLES: dict[str, Any] = {"csv": data.read_csv, "parquet": data.read_parquet}
-INPUTS: dict[str, Any] = TABLES | {"tfrecord": inputs.tfrecord, "text": inputs.text}
+INPUTS: dict[str, Any] = {name: each.read for name, each in FORMATS.items() if each.read}
 OBJECTS: dict[str, Any] = canned.MODELS | _classes(feature_column, optimizers, schedules, metrics, monitors)
 
 
@@ -62,7 +61,7 @@ def look_up(node: Node, table: dict[str, Any]) -> Any:
     except Exception as error:
         raise node.error(f"Importing {source} failed: {describe_failure(error)}{_cure(error)}") from error
     if not callable(found := getattr(module, name, None)):
-        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        defined = [key for key, value in vars(module).items() if inspect.getmodule(value) is module]
         raise node.error(f"{source} has no class or function {name!r}. {suggest(name, defined or dir(module))}")
     return found
 
@@ -104,13 +103,20 @@ def _import_file(file: Path) -> ModuleType:
     rival = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
     if rival is None or rival.origin != str(file):
         name = f"{name.replace('.', '_')}_{zlib.crc32(bytes(file)):08x}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+        _FILES.paths[name] = file
+        if _FILES not in sys.meta_path:
+            sys.meta_path.append(_FILES)
+    return importlib.import_module(name)
+
+
+class _FileFinder:
+    """Lets Python import a user's file under a name of our choice."""
+
+    def __init__(self) -> None:
+        self.paths: dict[str, Path] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        return importlib.util.spec_from_file_location(name, self.paths[name]) if name in self.paths else None
+
+
+_FILES = _FileFinder()

@@ -5,16 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from estimator.data import InputFn
+from estimator.core.model import Schema
+from estimator.data import InputFn, formats
 from estimator.data.tfrecord import inputs as record_inputs
 from estimator.errors import ConfigError, suggest
-from estimator.estimator import Estimator
 from estimator.experiment.config import annotations, checks, document, names, plan
 from estimator.experiment.config.plan import Block
-
-# skip_bad_rows is not among them, as it would put the predictions out of line with the rows.
-_OF_TABLES = ["label", "types", "names", "delimiter", "decimal", "encoding", "skip_rows", "na_values"]
-_UNLESS_CANNED = ["batch_size", "columns"]  # A model that knows its columns needs neither.
 
 
 def of(inputs: Sequence[Block]) -> dict[str, Any]:
@@ -23,7 +19,7 @@ def of(inputs: Sequence[Block]) -> dict[str, Any]:
     if records := [each for each in inputs if each.factory in (record_inputs.tfrecord, record_inputs.text)]:
         options["records"] = record_inputs.described(plan.build(records[0].arguments))
     for first in inputs[:1]:
-        kept = _OF_TABLES + _UNLESS_CANNED if first.factory in names.TABLES.values() else ["label"]
+        kept = (formats.format_read_by(first.factory) or formats.Format()).kept_options
         options |= {name: plan.build(first.arguments[name]) for name in kept if name in first.arguments}
     return options
 
@@ -31,7 +27,9 @@ def of(inputs: Sequence[Block]) -> dict[str, Any]:
 def own_reader(inputs: Sequence[Block], path: Path) -> Callable[[], InputFn] | None:
     """Returns what builds an input over `path`, if one of these reads records, or is the user's own with a `path`."""
     for block in inputs:
-        if record_inputs.can_read(block.factory, path):
+        if block.factory is record_inputs.text or (
+            block.factory is record_inputs.tfrecord and not formats.table_format(path)
+        ):
             return functools.partial(block.build, **record_inputs.for_prediction(path, plan.build(block.arguments)))
     if not inputs or inputs[0].factory in names.INPUTS.values() or "path" not in inputs[0].arguments:
         return None
@@ -39,14 +37,18 @@ def own_reader(inputs: Sequence[Block], path: Path) -> Callable[[], InputFn] | N
     return functools.partial(inputs[0].build, path=path if takes_path else str(path))
 
 
-def override(model: Estimator, assignments: Sequence[str]) -> None:
+def override(schema: Schema, assignments: Sequence[str]) -> None:
     """Checks and applies `key=value` options of `read_csv`, and a TFRecord file's `compression`."""
     root = document.Node({}, (), "the command line", Path.cwd())
     for assignment in assignments:
         document.override(root, assignment)
-    parameters = annotations.parameters(record_inputs.tfrecord)[0] | annotations.parameters(names.TABLES["csv"])[0]
-    known = [*_OF_TABLES, *([] if model._input_types() else _UNLESS_CANNED), "compression"]
-    options = dict(model._reading)
+    readers = [(each, annotations.parameters(each.read)[0]) for each in formats.FORMATS.values() if each.read]
+    parameters = {name: parameter for _, found in reversed(readers) for name, parameter in found.items()}
+    unneeded = ("batch_size", "columns") if schema.input_types() else ()  # The model knows its columns.
+    known = dict.fromkeys(
+        [*(name for each, _ in readers for name in each.kept_options if name not in unneeded), "compression"]
+    )
+    options = dict(schema.read_options)
     for name, node in root.entries.items():
         if name not in known:
             raise node.error(f"An export takes only options for reading its input. {suggest(name, known)}")
@@ -57,4 +59,4 @@ def override(model: Estimator, assignments: Sequence[str]) -> None:
             options["records"] = options["records"] | {name: value}
         else:
             raise ConfigError("compression is for an export that reads TFRecord. A table's is told by its suffix.")
-    model._reading = options
+    schema.read_options = options

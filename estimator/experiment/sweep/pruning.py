@@ -6,8 +6,6 @@ from typing import Any
 from monitors import BaseMonitor
 from monitors.best import read_metric
 
-REASON = "pruned by the sweep"
-
 
 class Pruning(BaseMonitor):
     """Collects `metric` from the evaluations called `name`, and stops training once `is_hopeless(curve)` says so.
@@ -25,7 +23,7 @@ class Pruning(BaseMonitor):
         if name != self.name:
             return False
         self.curve.append([step, read_metric(self, metrics, self.metric)])
-        self.stop_reason = REASON
+        self.stop_reason = "pruned by the sweep"
         return self._ask(self.curve) and step != self._max_steps  # After the last step there is nothing to spare.
 
     def state_dict(self) -> dict[str, Any]:

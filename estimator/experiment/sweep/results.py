@@ -14,7 +14,7 @@ from estimator.experiment.config import Config
 from estimator.experiment.sweep.definition import Definition
 from estimator.experiment.sweep.record import State, Trial
 from estimator.experiment.sweep.space import spell
-from estimator.loggers.tensorboard import Summaries
+from estimator.loggers.tensorboard import TensorBoard
 
 _BEST = "best.yaml"
 _HEADER = "# The sweep's best trial. `estimator sweep` rewrites this file, so edit a copy. Paths start from here.\n"
@@ -46,7 +46,7 @@ def chart(definition: Definition, trial: Trial) -> None:
         else spell(trial.values[key])
         for (key, each), label in zip(definition.space.parameters.items(), labels(definition), strict=True)
     }
-    with contextlib.closing(Summaries(definition.folder / trial.name, None)) as summaries:
+    with contextlib.closing(TensorBoard(definition.folder / trial.name, None)) as summaries:
         summaries.hparams(trial.name, row, "score")
         summaries.scalars(trial.step or 0, trial.metrics, "score")
 

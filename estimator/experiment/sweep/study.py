@@ -151,7 +151,9 @@ def _spelled_out(node: Node, base: type, choices: Sequence[str]) -> dict[str, No
     if named.value == "grid" and "grid" in choices:
         raise node.error("A grid has no options. Write sampler: grid.")
     if named.value in choices:
-        named = dataclasses.replace(named, value=f"{base.__module__.rpartition('.')[0]}:{named.value}")
+        named = dataclasses.replace(
+            named, value=f"optuna.{'samplers' if choices is _SAMPLERS else 'pruners'}:{named.value}"
+        )
     elif not names.is_reference(str(named.value)):
         raise named.error(f"Unknown type {named.value!r}. {suggest(str(named.value), choices)}")
     return entries | {"type": named}

@@ -104,7 +104,7 @@ def _train(experiment: Experiment, metric: str, sweep: Connection) -> dict[str, 
         return {"state": "diverged", "curve": monitor.curve}
     numbers = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
     return {
-        "state": "pruned" if outcome.reason == pruning.REASON else "completed",
+        "state": "pruned" if outcome.stopped_by == (monitor.state_key,) else "completed",
         "step": int(numbers.get("global_step", outcome.step)),
         "metrics": {name: numbers[name] for name in numbers if name == metric or name not in BOOKKEEPING},
         "curve": monitor.curve,

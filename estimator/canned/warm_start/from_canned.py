@@ -2,50 +2,43 @@
 
 import re
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from estimator.canned.layers.network import Network
-from estimator.canned.layers.towers import LINEAR_BIAS, Axes, Deep, Wide
+from estimator.canned.layers.towers import LINEAR_BIAS, Axes, DeepTower, LinearTower
 from estimator.canned.preprocessing.numeric import terms
 from estimator.canned.warm_start.inheritance import Layout
-from estimator.checkpoints.readers.base import Source
+from estimator.checkpoints.readers.base import CheckpointReader
 from estimator.checkpoints.warm_start import Places, Translation
 from estimator.checkpoints.warm_start.remapping import places_in
 from estimator.feature_column.categorical import CrossedColumn
 from estimator.feature_column.columns import CategoricalColumn, Column, NumericColumn, categorical_of, to_plain
 
-if TYPE_CHECKING:
-    from estimator.canned.model import CannedModel
-
 TABLE = re.compile(r"(linear|dnn)/(?:input_from_feature_columns/)?(.+)/weights?")
 
 
-class Between(Translation):
+class FromCanned(Translation):
     """From one canned model to another, by what each place along each axis stands for."""
 
-    def __init__(self, model: "CannedModel", source: Source, old: Layout) -> None:
+    def __init__(self, new: Layout, network: Network | None, source: CheckpointReader, old: Layout) -> None:
         super().__init__(source)
-        self._old, self._new = old, Layout.of(model.state_dict())
-        self._axes, self._old_axes = model._axes(), Axes()
+        depth = len({match[0] for name in source.tensors if (match := re.match(r"dnn/hiddenlayer_\d+", name))})
+        old_network = Network([1] * depth, "relu", None)
+        self._old, self._new = old, new
+        self._axes, self._old_axes = axes_of(new, network), axes_of(old, old_network)
         self._rescaled: dict[str, tuple[str, np.ndarray, np.ndarray]] = {}  # By weights: their bias, gains and drifts.
-        outputs = old.classes[1:] if len(old.classes) == 2 else old.classes or None
         if columns := old.columns.get("dnn"):
-            depth = len({match[0] for name in source.tensors if (match := re.match(r"dnn/hiddenlayer_\d+", name))})
-            network = Network([1] * depth, "relu", None)
-            self._old_axes |= Deep(columns, old.scaling, network).axes(outputs)
-            self._note_scaling("dnn", columns, *network.layers[0])
-        if columns := old.columns.get("linear"):
-            self._old_axes |= Wide(columns, old.scaling).axes(outputs)
-            for column in columns:
-                if isinstance(column, NumericColumn):
-                    self._note_scaling("linear", [column], f"linear/{column.name}/weight", LINEAR_BIAS)
+            self._note_scaling("dnn", columns, *old_network.layers[0])
+        for column in old.columns.get("linear", ()):
+            if isinstance(column, NumericColumn):
+                self._note_scaling("linear", [column], f"linear/{column.name}/weight", LINEAR_BIAS)
         self._rehashed = {
-            (part, column.name)
-            for part, columns in old.columns.items()
+            (tower, column.name)
+            for tower, columns in old.columns.items()
             for column in columns
-            if (now := self._new.column(part, column.name)) and _is_rehashed(column, now)
+            if (now := self._new.column(tower, column.name)) and _is_rehashed(column, now)
         }
         self.notes += [f"  The ids of {name!r} have a new meaning." for name in sorted({n for _, n in self._rehashed})]
 
@@ -88,12 +81,12 @@ class Between(Translation):
             return values, [None] * len(old)
         return values[..., [old.index(new[1])]] - values[..., [old.index(new[0])]], new[1:]
 
-    def _note_scaling(self, part: str, columns: Sequence[Any], weights: str, bias: str) -> None:
+    def _note_scaling(self, tower: str, columns: Sequence[Any], weights: str, bias: str) -> None:
         """Finds how each old input follows from the new one: `old = gain * new + drift`."""
         gains, drifts = [], []
         for column in columns:
             gain, drift = np.ones(column.width), np.zeros(column.width)
-            now = self._new.column(part, column.name)
+            now = self._new.column(tower, column.name)
             if isinstance(column, NumericColumn) and isinstance(now, NumericColumn) and now.width == column.width:
                 old_shift, old_factor, _ = terms(column, self._old.scaling)
                 shift, factor, _ = terms(now, self._new.scaling)
@@ -114,6 +107,19 @@ class Between(Translation):
                 if matrix.shape == drift.shape + values.shape:
                     values = values + drift @ matrix
         return values
+
+
+def axes_of(layout: Layout, network: Network | None) -> Axes:
+    """Returns, for each axis of each variable, what each index stands for, or None if it has no meaning of its own.
+
+    An index may stand for a token, `("oov", bucket, buckets)`, a class, or a network's input `(column name, label)`.
+    """
+    outputs, axes = layout.classes[1:] if len(layout.classes) == 2 else layout.classes or None, Axes()
+    if network and (columns := layout.columns.get("dnn")):
+        axes |= DeepTower(columns, layout.scaling, network).axes(outputs)
+    if columns := layout.columns.get("linear"):
+        axes |= LinearTower(columns, layout.scaling).axes(outputs)
+    return axes
 
 
 def _is_rehashed(old: Column, new: Column) -> bool:

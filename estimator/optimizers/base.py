@@ -1,17 +1,19 @@
-"""Applies an optimizer's rule to NumPy variables in place, and owns the state that the rule needs."""
+"""Optimizer, the base of all update rules, and the Updater that applies one in place and owns its state."""
 
 from __future__ import annotations
 
 import logging
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimator.errors import CheckpointError, ConfigError
-
-if TYPE_CHECKING:
-    from estimator.optimizers import Optimizer
+from estimator.errors import CheckpointError, ConfigError, check_number
+from estimator.optimizers.gradients import Gradients, SparseRows, coalesced
+from estimator.schedules import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -26,33 +28,6 @@ _FLUSH_EVERY = 64
 _FLUSH_MARGIN = 2.0**20
 
 
-class SparseRows(NamedTuple):
-    """The gradient of a table that is zero but for some rows: `values[i]` adds to row `indices[i]`."""
-
-    indices: np.ndarray
-    values: np.ndarray
-
-
-Gradients = Mapping[str, np.ndarray | SparseRows]
-
-
-def coalesced(rows: SparseRows) -> SparseRows:
-    """Returns the same gradient with sorted, distinct indices. It shares memory if they already are so."""
-    indices, values = np.asarray(rows.indices), np.asarray(rows.values)
-    if indices.ndim != 1 or indices.shape != values.shape[:1] or (indices.size and indices.dtype.kind not in "iu"):
-        raise ValueError(
-            f"SparseRows needs one integer index for each row of values, but the indices are {indices.dtype} "
-            f"of shape {indices.shape} and the values have shape {values.shape}."
-        )
-    indices = indices.astype(np.intp, copy=False)
-    if (indices[1:] > indices[:-1]).all():
-        return SparseRows(indices, values)
-    order = np.argsort(indices, kind="stable")
-    indices = indices[order]
-    starts = np.flatnonzero(np.concatenate([[True], indices[1:] != indices[:-1]]))
-    return SparseRows(indices[starts], np.add.reduceat(values[order], starts, axis=0))
-
-
 class Chunk(NamedTuple):
     """A piece of one variable, as `Optimizer.update` gets it: vectors of one length and dtype."""
 
@@ -60,6 +35,45 @@ class Chunk(NamedTuple):
     gradient: np.ndarray  # The caller's memory: never to be written to.
     slots: dict[str, np.ndarray]  # To be changed in place.
     scratch: np.ndarray  # Two rows of working space, with arbitrary contents.
+
+
+@dataclass(frozen=True)
+class Optimizer(ABC):
+    """An elementwise update rule. A subclass writes `update`, and `slots` if it keeps something for each weight."""
+
+    learning_rate: float | Schedule
+
+    def __post_init__(self) -> None:
+        if not callable(self.learning_rate):
+            self._check("learning_rate")
+
+    def slots(self) -> dict[str, float]:
+        """Returns the name and initial value of each array that is kept beside a variable."""
+        return {}
+
+    @abstractmethod
+    def update(self, chunk: Chunk, rate: float, count: int) -> None:
+        """Changes `chunk.weights` and `chunk.slots` in place. `count` is the number of updates, this one included."""
+
+    def rate(self, step: int) -> float:
+        """Returns the learning rate at `step`, counted from 1."""
+        rate = float(self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate)
+        if not 0 <= rate < math.inf:
+            raise ConfigError(f"The schedule gave the rate {rate} at step {step}; a rate is finite and 0 or more.")
+        return rate
+
+    def bind(self, variables: Mapping[str, np.ndarray]) -> Updater:
+        """Returns an Updater, with fresh slots, that changes these arrays in place."""
+        return Updater(variables, dict.fromkeys(variables, self))
+
+    def _adopt(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:  # noqa: B027  Few rules need it.
+        """Changes fresh slots so that training goes on from these weights."""
+
+    def _check(self, *names: str, positive: bool = False, below: float = math.inf) -> None:
+        for name in names:
+            check_number(f"{type(self).__name__}'s {name}", getattr(self, name), positive=positive, below=below)
+            # A NumPy float64 would drag float32 arithmetic up to double precision.
+            object.__setattr__(self, name, float(getattr(self, name)))
 
 
 class Updater:
@@ -95,9 +109,10 @@ class Updater:
             update = self._update_rows if isinstance(gradient, SparseRows) else self._update
             update(optimizer, rates[id(optimizer)], self._variables[name], self._slots[name], gradient)
 
-    def _adopt_weights(self) -> None:
+    def warm_start(self) -> None:
+        """Fits the fresh slots to the present weights, for a rule that derives its weights from its slots."""
         for name, optimizer in self._optimizers.items():
-            optimizer._adopt(self._variables[name], self._slots[name])
+            optimizer._adopt(self._variables[name], self._slots[name])  # noqa: SLF001
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the number of updates and the live slot arrays, not copies."""

@@ -1,0 +1,144 @@
+"""The gradient step of a NumPy model."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from estimator.backends.numpy.graph import NumpyGraph
+from estimator.core.context import Context, Objective, as_objective
+from estimator.core.graph import get_default_graph
+from estimator.core.update import GradientStep, Update, average_step, chiefs_counters, first_non_finite
+from estimator.data import Batch, count_rows
+from estimator.distribute import Distribution
+from estimator.optimizers.gradients import Gradients, SparseRows, clip_by_global_norm, global_norm
+from estimator.optimizers.rules import ByPrefix, Optimizer, rates
+
+
+class StandardSingleLossStep(GradientStep):
+    """Minimises `loss_fn(context, (features, labels))`, which reads `context.variables` and returns a mean loss.
+
+    Args:
+        gradient_clip_norm: The largest global norm that a gradient may have.
+        accumulate_steps: How many batches make one update. Each counts by its Objective's weight.
+        gradients_fn: Takes `loss_fn`'s arguments and returns `(objective, gradients)`, in place of autograd.
+    """
+
+    def __init__(
+        self,
+        dataset_fn: Callable[[], Any],
+        loss_fn: Callable[[Context, Batch], Any],
+        optimizer: Optimizer | ByPrefix,
+        distribution: Distribution | None = None,
+        *,
+        gradient_clip_norm: float | None = None,
+        accumulate_steps: int = 1,
+        gradients_fn: Callable[[Context, Batch], tuple[Objective, Gradients]] | None = None,
+    ) -> None:
+
+        def differentiate(context: Context, batch: Batch) -> tuple[Objective, Gradients]:
+            from estimator.backends.numpy import autodiff
+
+            return autodiff.differentiate(lambda traced: loss_fn(traced, batch), context)
+
+        distribution = distribution or Distribution()
+        update = NumpyUpdate(
+            gradients_fn or differentiate, optimizer, distribution, gradient_clip_norm, accumulate_steps
+        )
+        super().__init__(dataset_fn, distribution, update, accumulate_steps)
+
+
+class NumpyUpdate(Update):
+    """Changes nothing before `apply`, so there is nothing to discard."""
+
+    def __init__(
+        self,
+        gradients_fn: Callable[[Context, Batch], tuple[Objective, Gradients]],
+        optimizer: Optimizer | ByPrefix,
+        distribution: Distribution,
+        clip_norm: float | None,
+        accumulate_steps: int,
+    ) -> None:
+        self._graph = graph = get_default_graph()
+        self._updater = graph.bind(optimizer) if isinstance(graph, NumpyGraph) else optimizer.bind(graph.variables)
+        self._gradients_fn, self._optimizer, self._distribution = gradients_fn, optimizer, distribution
+        self._clip_norm, self._accumulates = clip_norm, accumulate_steps > 1
+
+    def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
+        distribution, state = self._distribution, self._graph.state
+        shared = distribution.num_replicas > 1
+        objective, gradients, context = self._accumulate(
+            microbatches, copy.deepcopy(state) if guarded or shared else state
+        )
+        loss = float(objective.loss)
+        if shared:
+            weight = count_rows(microbatches[0][0]) if objective.weight is None else objective.weight
+            loss, gradients, context.state = average_step(distribution, loss, weight, gradients, state, context.state)
+            if self._accumulates:
+                context.state.update(chiefs_counters(distribution, context.state))
+        self._loss, self._gradients, self._norm, self._context = loss, gradients, global_norm(gradients), context
+        return math.isfinite(loss) and math.isfinite(self._norm)
+
+    def find_non_finite(self, microbatches: list[Batch]) -> str | None:
+        return first_non_finite(microbatches, self._graph.variables, self._gradients)
+
+    def apply(self) -> None:
+        gradients, self._gradients = self._gradients, {}
+        if self._clip_norm:
+            gradients = clip_by_global_norm(gradients, self._clip_norm, self._norm)
+        self._updater.apply(gradients, self._context.step)
+        self._graph.state.update(self._context.state)
+
+    def outputs(self, extras: dict[str, Any]) -> Mapping[str, Any]:
+        return {"loss": self._loss, **rates(self._optimizer, self._context.step), **self._context.logged, **extras}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._updater.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._updater.load_state_dict(state)
+
+    def warm_start(self) -> None:
+        self._updater.warm_start()
+
+    def _accumulate(self, microbatches: list[Batch], state: dict[str, Any]) -> tuple[Objective, Gradients, Context]:
+        """Returns the objective and gradients that one batch of all the rows would give, and the last context."""
+        loss_sum = weight_sum = 0.0
+        total: Gradients = {}
+        for index, batch in enumerate(microbatches):
+            context = self._graph.context(training=True, rank=self._distribution.rank, piece=index)
+            context.state.update(state)
+            result, gradients = self._gradients_fn(context, batch)
+            objective, state = as_objective(result), context.state
+            if len(microbatches) == 1:
+                return objective, gradients, context
+            weight = float(count_rows(batch[0]) if objective.weight is None else objective.weight)
+            loss_sum, weight_sum = loss_sum + float(objective.loss) * weight, weight_sum + weight
+            total = _weighted_sum([total, gradients], [1.0, weight])  # At once, as a model may reuse its buffers.
+        objective = Objective(loss_sum / (weight_sum or 1), weight=weight_sum)
+        return objective, _weighted_sum([total], [1 / (weight_sum or 1)]), context
+
+
+def _weighted_sum(terms: Sequence[Gradients], factors: Sequence[float]) -> dict[str, np.ndarray | SparseRows]:
+    """Returns new arrays. A variable's gradient stays sparse if it is sparse in every term."""
+    total: dict[str, Any] = {}
+    for term, factor in zip(terms, factors, strict=True):
+        for name, gradient in term.items():
+            if isinstance(gradient, SparseRows):
+                scaled: Any = SparseRows(gradient.indices, gradient.values * factor)
+            else:
+                scaled = gradient * factor
+            total[name] = _add(total[name], scaled) if name in total else scaled
+    return total
+
+
+def _add(one: Any, other: Any) -> np.ndarray | SparseRows:
+    if isinstance(one, SparseRows) and isinstance(other, SparseRows):
+        return SparseRows(*map(np.concatenate, zip(one, other, strict=True)))
+    dense, rest = (other, one) if isinstance(one, SparseRows) else (one, other)
+    if isinstance(rest, SparseRows):
+        np.add.at(dense, rest.indices, rest.values)
+        return dense
+    return dense + rest

@@ -1,0 +1,41 @@
+"""Finds out who else refers to a module.
+
+A user's module is never copied, because its closures and hooks would go on using the original's parameters.
+"""
+
+import gc
+import itertools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def is_kept(make: Callable[[], nn.Module]) -> bool:
+    """Tells whether any part of the module that `make` returns lives on elsewhere, such as in `self.net`."""
+    references = list(map(weakref.ref, _parts(make())))
+    if any(reference() is not None for reference in references):
+        gc.collect()  # A closure over `self` makes a reference cycle.
+    return any(reference() is not None for reference in references)
+
+
+def modules_in(root: Any) -> list[Any]:
+    """Returns the modules that a deep copy of `root` would reach, and their parameters."""
+    found, seen, pending = [], set(), [root]
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, nn.Module):
+            found += [*value.modules(), *value.parameters()]
+        elif not isinstance(value, type | types.ModuleType | types.FunctionType):  # Which deepcopy shares anyway.
+            pending += gc.get_referents(value)
+    return found
+
+
+def _parts(module: nn.Module) -> list[Any]:
+    tensors = list(itertools.chain(module.parameters(), module.buffers()))
+    return [module, *tensors, *(tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided)]

@@ -1,0 +1,78 @@
+"""What training, evaluation and export need of a model. Estimator is the implementation that users subclass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from estimator.checkpoints.readers.base import CheckpointReader
+from estimator.checkpoints.warm_start import Translation
+from estimator.checkpoints.warm_start.settings import WarmStartSettings
+from estimator.core.context import Context, Objective
+from estimator.core.model_graph import ModelGraph
+from estimator.core.step import Step
+from estimator.data import Batch, InputFn
+from estimator.distribute import Distribution
+from estimator.run_config import RunConfig
+
+
+class Model(Protocol):
+    """See Estimator for what each member means."""
+
+    model_dir: Path
+    config: RunConfig
+    graph: ModelGraph
+    outcome: Any
+    weight_column_name: str | None
+    warm_start_from: WarmStartSettings | None
+
+    def build(self, features: Any, context: Context) -> Any: ...
+    def forward(self, variables: Any, features: Any, context: Context) -> Mapping[str, Any]: ...
+    def objective(self, variables: Any, features: Any, labels: Any, context: Context) -> Objective: ...
+    def default_metrics(self) -> Sequence[str] | Mapping[str, Any]: ...
+    def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step: ...
+    def prepare(self, input_fn: InputFn) -> None: ...
+    def transform(self, features: Any, labels: Any) -> Batch: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def evaluate(self, *args: Any, **options: Any) -> dict[str, Any]: ...
+
+
+class Schema:
+    """What a model knows about its features and labels. A user's model has this empty one, a canned model its own.
+
+    Attributes:
+        builds_from_batch: Whether the model's `build` needs features to look at.
+        read_options: How the YAML config read its input files, so that `estimator predict` reads new ones alike.
+    """
+
+    builds_from_batch = True
+    read_options: Mapping[str, Any] = {}
+
+    def input_types(self) -> dict[str, Any]:
+        """Returns the features that prediction reads, each with the type to ask a table reader for."""
+        return {}
+
+    def classes(self) -> list[Any]:
+        """Returns a classifier's class for each column of `probabilities`."""
+        return []
+
+    def decode(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Turns what `forward` computed into what `predict` yields."""
+        return predictions
+
+    def constructor_arguments(self, model: Model) -> dict[str, Any] | None:
+        """Returns JSON data from which an export can rebuild `model`, or None if that takes the user's code."""
+        return None
+
+    def warm_start(self, model: Model, source: CheckpointReader, input_fn: InputFn | None) -> Translation:
+        """Readies `model` to take the weights of `source`. `input_fn` is given only if `prepare` has not run."""
+        if input_fn and source.state and any(cls.__name__ in source.owners for cls in type(model).__mro__):
+            model.load_state_dict(source.state)
+        elif input_fn:
+            model.prepare(input_fn)
+        return Translation(source)
+
+
+def inherits(owner: object, base: type, method: str) -> bool:
+    """Tells whether `owner` has `base`'s own version of a method, and not an override."""
+    return getattr(getattr(owner, method), "__func__", None) is getattr(base, method)

@@ -1,0 +1,143 @@
+"""A gradient step, written once for all back ends: take microbatches, guard against NaN, and apply the update."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from estimator.core.step import StandardInputStep, Step
+from estimator.data import Batch
+from estimator.distribute import Distribution
+from estimator.errors import EndOfInput
+from estimator.optimizers.gradients import Gradients, is_finite
+from monitors.nan_loss import CULPRIT, GUARD
+
+
+class Update(ABC):
+    """A back end's arithmetic for GradientStep, with its optimizer. `apply` or `discard` follows each `compute`."""
+
+    @abstractmethod
+    def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
+        """Finds the gradients of one batch of all the workers' rows, and returns False if they or the loss diverged.
+
+        Unless `guarded`, no `discard` can follow, and a back end need not wait for its device to find out.
+        """
+
+    @abstractmethod
+    def find_non_finite(self, microbatches: list[Batch]) -> str | None:
+        """Returns what `first_non_finite` says of this worker's microbatches, variables and gradients."""
+
+    @abstractmethod
+    def apply(self) -> None:
+        """Clips the gradients and updates the variables."""
+
+    def discard(self) -> None:  # noqa: B027
+        """Undoes whatever `compute` has changed, such as batch-norm statistics."""
+
+    @abstractmethod
+    def outputs(self, extras: dict[str, Any]) -> Mapping[str, Any]:
+        """Returns the step's loss, learning rates and logged values, with `extras`."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copies `state` in. Its arrays are read-only views of a file."""
+
+    def before_batches(self) -> None:  # noqa: B027
+        """Called before a step's microbatches go through the model's `transform`."""
+
+    def warm_start(self) -> None:  # noqa: B027
+        """Called in place of `load_state_dict` after a warm start."""
+
+    def validation_end(self, loss: float) -> None:  # noqa: B027
+        """Called with the loss of each evaluation of the live weights that has no name."""
+
+
+class GradientStep(StandardInputStep):
+    """Makes one `update` from every `accumulate_steps` batches."""
+
+    def __init__(
+        self, dataset_fn: Callable[[], Any], distribution: Distribution | None, update: Update, accumulate_steps: int
+    ) -> None:
+        super().__init__(dataset_fn, distribution)
+        self._update, self._accumulate_steps = update, accumulate_steps
+
+    def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
+        update, guarded = self._update, GUARD in requests
+        update.before_batches()
+        microbatches = [self.next_batch()] if self._accumulate_steps == 1 else self._next_microbatches()
+        finite = update.compute(microbatches, guarded)
+        extras: dict[str, Any] = {GUARD: not finite} if guarded else {}
+        if not finite:  # A bad input reaches one worker, and the others see only the gradient that it spoiled.
+            culprits = filter(None, self.distribution.gather(update.find_non_finite(microbatches)))
+            extras[CULPRIT] = min(culprits, key=lambda found: found.startswith("the gradient"), default=None)
+        if finite or not guarded:
+            update.apply()
+        else:
+            update.discard()
+        return update.outputs(extras)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._update.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._update.load_state_dict(state)
+
+    def _next_microbatches(self) -> list[Batch]:
+        """Returns fewer at the end of the input. An idle worker's dummy batches are dropped unless it has no others."""
+        batches = [(self.next_batch(), self.distribution.idle)]
+        with contextlib.suppress(EndOfInput):
+            while len(batches) < self._accumulate_steps:
+                batches.append((self.next_batch(), self.distribution.idle))
+        real = [batch for batch, is_dummy in batches if not is_dummy]
+        self.distribution.idle = not real
+        return real or [batches[0][0]]
+
+
+def update_of(step: Step) -> Update | None:
+    return step._update if isinstance(step, GradientStep) else None  # noqa: SLF001
+
+
+def average_step(
+    distribution: Distribution,
+    loss: float,
+    weight: float,
+    gradients: Gradients,
+    old_state: Mapping[str, Any],
+    new_state: Mapping[str, Any],
+) -> tuple[float, dict[str, Any], dict[str, Any]]:
+    """Returns the loss, gradients and state of all the workers' rows together, after one exchange.
+
+    Of floating-point state the change is averaged, not the value, so that a constant keeps every bit. Other state,
+    such as a counter, is taken to be the same on every worker.
+    """
+    moved = [name for name, value in old_state.items() if np.asarray(value).dtype.kind in "fV"]
+    values = {f"gradient/{name}": gradient for name, gradient in gradients.items()}
+    with np.errstate(invalid="ignore"):  # A mask may hold infinities.
+        for name in moved:
+            new, old = new_state[name], old_state[name]
+            values[f"state/{name}"] = np.where(new == old, 0, new - old)
+    means = distribution.mean(values | {"loss": loss}, weight)
+    state = {name: np.asarray(old_state[name] + means[f"state/{name}"], old_state[name].dtype) for name in moved}
+    return float(means["loss"]), {name: means[f"gradient/{name}"] for name in gradients}, {**new_state, **state}
+
+
+def chiefs_counters(distribution: Distribution, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the chief's integer state. In accumulation, a worker that runs out of rows counts fewer batches."""
+    counters = {name: value for name, value in state.items() if np.asarray(value).dtype.kind in "iu"}
+    return counters and distribution.broadcast(counters, "finish the step")
+
+
+def first_non_finite(batches: Iterable[Any], variables: Mapping[str, Any], gradients: Mapping[str, Any]) -> str | None:
+    """Names where trouble starts, looking at causes before their effects."""
+    suspects: list[tuple[str, Any]] = []
+    for features, labels in batches:
+        suspects += [(f"input {name!r}", value) for name, value in features.items()]
+        suspects += [("the labels", value) for value in (labels.values() if isinstance(labels, Mapping) else [labels])]
+    suspects += [(f"variable {name!r}", value) for name, value in variables.items()]
+    suspects += [(f"the gradient of {name!r}", value) for name, value in gradients.items()]
+    return next((label for label, value in suspects if not is_finite(value)), None)

@@ -1,0 +1,48 @@
+"""What goes into an export, and how it comes out again. `checkpoints.exports` has the folders."""
+
+import logging
+from collections.abc import Mapping
+
+from estimator.checkpoints import exports, tree
+from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, Manifest, Part
+from estimator.core.model import Model, Schema
+from estimator.training import settings
+from estimator.training.run_info import RunInfo
+
+_TRAINING_ONLY = ("optimizer", "gradient_clip_norm", "accumulate_steps", "weight_column_name", "dropout")
+
+_log = logging.getLogger(__name__)
+
+
+def from_checkpoint(model: Model, schema: Schema, checkpoint: Checkpoint) -> Checkpoint:
+    """Returns the content of an export."""
+    info, name = RunInfo.of(checkpoint), type(model).__name__
+    warn_of_changes(info.settings.get(name, {}), model)
+    section = {
+        "format": exports.FORMAT,
+        "model": name,
+        "seed": info.seed,
+        "settings": _prediction_settings(model),
+        "reading": dict(schema.read_options),
+    }
+    state = checkpoint.parts[MODEL].state() if MODEL in checkpoint.parts else {}
+    described = tree.copy({"spec": schema.constructor_arguments(model), "state": state}, f"description of {name}")
+    parts = {VARIABLES: checkpoint.parts[VARIABLES], MODEL: Part.of(described, "model")}
+    return Checkpoint(Manifest(checkpoint.manifest.step, sections={exports.SECTION: section}), parts)
+
+
+def to_checkpoint(content: Checkpoint) -> Checkpoint:
+    """Returns an export's weights and state in the form that a model loads."""
+    state, info = content.parts[MODEL].state()["state"], RunInfo(content.manifest.sections[exports.SECTION]["seed"])
+    parts = {VARIABLES: content.parts[VARIABLES]} | ({MODEL: Part.of(state, "model")} if state else {})
+    return Checkpoint(Manifest(content.manifest.step, sections=info.sections()), parts, content.path)
+
+
+def warn_of_changes(trained_with: Mapping[str, str], model: Model) -> None:
+    if changed := settings.changes(trained_with, _prediction_settings(model)):
+        _log.warning("%s is not set up as it was in training: %s.", type(model).__name__, ", ".join(changed))
+
+
+def _prediction_settings(model: Model) -> dict[str, str]:
+    found = settings.settings_of(model)
+    return {key: value for key, value in found.items() if not key.partition(".")[0].endswith(_TRAINING_ONLY)}

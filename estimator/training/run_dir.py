@@ -1,0 +1,69 @@
+"""The model_dir of a `fit`: its lock, its run.json, and the writers of checkpoints and curves."""
+
+import contextlib
+import secrets
+import threading
+from pathlib import Path
+from typing import Any
+
+from estimator import loggers, storage
+from estimator.checkpoints import RunRecord, directory, retention
+from estimator.checkpoints.format import Checkpoint
+from estimator.checkpoints.writer import Writer
+from estimator.distribute import heartbeat
+from estimator.errors import failing_to
+from estimator.run_config import RunConfig
+from estimator.training.run_info import RunInfo
+
+
+class RunDirectory:
+    """A context manager. Every worker has one, but only the chief's takes the lock and writes."""
+
+    def __init__(self, path: Path, config: RunConfig) -> None:
+        self._path, self._config, self._record = path, config, RunRecord(path)
+
+    def __enter__(self) -> "RunDirectory":
+        config = self._config
+        with self._reporting(), contextlib.ExitStack() as held:
+            if config.is_chief:
+                held.enter_context(storage.exclusive(self._path))
+                if config.cluster_spec or config.evaluation_master:
+                    held.enter_context(heartbeat.beating(self._path, config.cluster_timeout_secs))
+            self.writer = Writer(self._path, config.keep_checkpoint_max)
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        self._held.callback(self.writer.close)
+        if kind is KeyboardInterrupt and self.writer.busy:
+            # A second Ctrl-C waits for nothing. If the process lives on, the save ends and then frees the lock.
+            threading.Thread(target=self._held.close, daemon=True).start()
+        else:
+            self._held.close()
+
+    def recover(self) -> Checkpoint | None:
+        """Returns the newest sound checkpoint. Sets damaged ones aside, and clears what a kill left half done."""
+        with self._reporting():
+            checkpoint, damaged = directory.read_newest(self._path)
+            for folder in damaged:
+                retention.set_aside(folder)
+            self.writer.tidy()
+        return checkpoint
+
+    def choose_seed(self, checkpoint: Checkpoint | None) -> int:
+        """Returns the config's seed, or else the one that the run has used so far, or else a new one."""
+        with self._reporting():
+            earlier = RunInfo.of(checkpoint).seed if checkpoint else self._record.read().get("seed")
+        return next(seed for seed in (self._config.tf_random_seed, earlier, secrets.randbits(31)) if seed is not None)
+
+    def open_logger(self, resumed_step: int) -> loggers.Logger:
+        """The logger stays open for as long as a save in flight may need it."""
+        return self._held.enter_context(contextlib.closing(loggers.open_logger(self._path, resumed_step)))
+
+    def record(self, **fields: Any) -> None:
+        if self._config.is_chief:
+            with self._reporting():
+                self._record.update(**fields)
+
+    def _reporting(self) -> contextlib.AbstractContextManager[None]:
+        return failing_to(f"use the model_dir {self._path}")

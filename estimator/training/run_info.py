@@ -1,0 +1,39 @@
+"""What a checkpoint says about its run, beside the weights."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from estimator.checkpoints import format
+from estimator.checkpoints.format import Checkpoint
+
+
+@dataclasses.dataclass
+class RunInfo:
+    """The section "run" of a checkpoint's manifest."""
+
+    seed: int
+    input: str | None = None  # The input's identity, if it has one.
+    features: dict[str, Sequence[int]] = dataclasses.field(default_factory=dict)  # Their shapes for one example.
+    workers: int = 1
+    passes: int = 0  # How often a used-up input was started again. Each pass shuffles differently.
+    settings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # By owner.
+    stopped_by: dict[str, str] = dataclasses.field(default_factory=dict)  # The reason, by the monitor's key.
+    seconds: float = 0.0  # Spent training, over all restarts.
+    milestone_seconds: float = 0.0  # When the last milestone was due.
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "RunInfo":
+        return cls(**format.known_fields(cls, checkpoint.manifest.sections["run"]))
+
+    def sections(self) -> dict[str, Any]:
+        return {"run": dataclasses.asdict(self)}
+
+    @property
+    def input_seed(self) -> int:
+        return self.seed + (self.passes << 32)
+
+
+def rank_part(rank: int) -> str:
+    """Names the part of a checkpoint that holds a worker's input position and monitor state."""
+    return f"rank-{rank}"

@@ -1,0 +1,78 @@
+"""Joins a model to the parts that train it and run it. Estimator's verbs check their arguments and then come here."""
+
+from collections.abc import Callable, Sequence
+
+from estimator.checkpoints.format import Checkpoint
+from estimator.core.model import Model, Schema
+from estimator.data import InputFn
+from estimator.errors import ConfigError
+from estimator.storage import PathArg
+from estimator.training import export
+from estimator.training.evaluator import Evaluator
+from estimator.training.inference import Inference
+from estimator.training.loader import Loader
+from estimator.training.remote_validation import Arguments
+from estimator.training.trainer import Trainer
+from estimator.training.weights import WeightFinder
+from monitors import BaseMonitor
+
+
+class ParameterServers:
+    """How a model trains in a cluster with `ps` tasks. This one cannot; the canned models have one that can."""
+
+    def unsupported_reason(self) -> str | None:
+        return "they hold only the tables of the canned models"
+
+    def fit(self, runner: "Runner", train: Callable[[], None]) -> None:
+        """Runs `fit` on this task: a ps task serves tables, and a worker calls `train`."""
+        raise NotImplementedError
+
+
+class Runner:
+    """Each model has one. `is_temporary` says that the user gave no model_dir."""
+
+    def __init__(self, model: Model, schema: Schema, *, is_temporary: bool) -> None:
+        self.schema, self.servers = schema, ParameterServers()
+        self._model, self._is_temporary = model, is_temporary
+        self.forget_weights()
+
+    def forget_weights(self) -> None:
+        self.finder, self.loader = WeightFinder(self._model), Loader(self._model, self.schema)
+        self.inference = Inference(self._model, self.schema, self.finder, self.loader)
+
+    def fit(
+        self,
+        monitors: Sequence[BaseMonitor],
+        input_fn: InputFn,
+        steps: int | None,
+        max_steps: int | None,
+        num_epochs: int,
+    ) -> None:
+        def train() -> None:
+            if self._is_temporary:
+                self._model.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
+            self.inference.release()
+            Trainer(self._model, self.finder, self.loader, monitors).fit(input_fn, steps, max_steps, num_epochs)
+
+        if self._uses_servers():
+            self.servers.fit(self, train)
+        else:
+            train()
+
+    def evaluator(self, monitors: Sequence[BaseMonitor], held_out: Arguments | None = None) -> Evaluator:
+        if self._is_temporary:
+            raise ConfigError("An evaluator needs a model_dir, the same as the chief's.")
+        self._uses_servers()
+        return Evaluator(self._model, monitors, held_out)
+
+    def export_content(self, checkpoint_path: PathArg | None = None) -> Checkpoint:
+        return export.from_checkpoint(self._model, self.schema, self.inference.restore(checkpoint_path))
+
+    def _uses_servers(self) -> bool:
+        """Raises if the model cannot. Each task checks before it joins the others, so that none waits in vain."""
+        if self._model.config.num_ps_replicas and (reason := self.servers.unsupported_reason()):
+            raise ConfigError(
+                f"The cluster has ps tasks, but {type(self._model).__name__} cannot use them: {reason}. "
+                "Take 'ps' out of TF_CONFIG, or list those tasks as workers."
+            )
+        return bool(self._model.config.num_ps_replicas)
