@@ -22,7 +22,7 @@ from estimator.core.model_graph import Build, ModelGraph
 from estimator.distribute import sharded_tables, signals
 from estimator.distribute.base import require_torch
 from estimator.distribute.rpc import Servers
-from estimator.distribute.sharded_tables import ShardedTable, ShardedUpdater, Shards
+from estimator.distribute.sharded_tables import ShardedTable, ShardedUpdater, TableServer
 from estimator.errors import ConfigError, Interrupted, NotFittedError
 from estimator.estimator import Estimator
 from estimator.run_config import cluster_of
@@ -157,7 +157,7 @@ def _send_weights(servers: Servers, server: int, runner: Runner) -> None:
     servers.ask(server, "keep", dataclasses.asdict(checkpoint.manifest), checkpoint.parts[MODEL].state())
 
 
-class _ServerTask(Shards):
+class _ServerTask(TableServer):
     """A ps task. Its own copy of the model supplies the optimizer, which is code and so cannot be sent."""
 
     def __init__(self, group: "Group", model: Estimator, runner: Runner) -> None:

@@ -1,4 +1,4 @@
-"""Puts the promise to the test: kills a training command at random, and compares its result with an unbroken run's."""
+"""Tests exact resuming: kills a training command at random, and compares its result with an unbroken run's."""
 
 from estimator.crashtest.killing import Report, crash_test
 

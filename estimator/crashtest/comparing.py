@@ -12,7 +12,7 @@ from estimator.loggers.tensorboard import read_curves
 
 
 def result_of(model_dir: Path, timed_tags: Collection[str]) -> dict[str, Any]:
-    """Returns the facts of a finished run, each under a name that serves in a message."""
+    """Returns what to compare of a finished run, keyed by phrases that complete "... differs in"."""
     latest = directory.read_path(model_dir)
     facts = {
         "the last step": latest.manifest.step,
@@ -26,7 +26,7 @@ def result_of(model_dir: Path, timed_tags: Collection[str]) -> dict[str, Any]:
         for tag, points in read_curves(folder).items():
             name = f"the curve {f'{folder}/{tag}'.removeprefix(f'{model_dir}/')}"
             if points[-1][1].metadata.plugin_data.plugin_name == "text":
-                facts[name] = None  # A text describes one start, such as its config, so a rerun adds another.
+                facts[name] = None  # Each restart logs its texts, such as the config, again.
             else:
                 facts[name] = [(step, None if tag in timed_tags else p.SerializeToString()) for step, p in points]
     return facts

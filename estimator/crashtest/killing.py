@@ -21,11 +21,11 @@ from estimator.errors import ConfigError, EstimatorError, check_count
 from estimator.storage import PathArg
 
 PLACEHOLDER = "{model_dir}"
-VALIDATING = ".validating"  # A command that keeps this file in its model_dir while it validates has those kills named.
+VALIDATING = ".validating"  # A kill counts as "validation" if the command has this file in its model_dir.
 
 _BUILT_IN = (sys.executable, "-m", "estimator.crashtest.case", PLACEHOLDER)
 _KILLS_PER_RUN = 10
-_AIMED_AT_RESTORE = 0.15
+_RESTORE_KILL_RATE = 0.15
 _POLL_SECS = 0.001
 _STORE_POLL_SECS = 0.05
 
@@ -62,34 +62,34 @@ def crash_test(
 
     Args:
         folder: A new or empty folder, or a URL, for the model_dirs (`unbroken`, `broken-1`, ...) and their logs.
-        command: Its words, with `{model_dir}` where the model_dir goes. The default is the built-in case. A kill takes
-            its whole process group, so it may be a launcher of workers.
-        seed: Draws the moments. Which instruction each one hits also depends on the machine.
+        command: Its arguments, with `{model_dir}` where the model_dir goes. The default is the built-in case. A kill
+            takes its whole process group, so it may be a launcher of workers.
+        seed: Seeds the times of the kills. Which instruction each one hits also depends on the machine.
         env: Added to the command's environment.
         timed_tags: Curves whose values depend on the clock, like `global_step/sec`. Only their steps are compared.
     """
-    root, words = storage.resolve(folder), [str(word) for word in command or _BUILT_IN]
-    if not any(PLACEHOLDER in word for word in words):
-        raise ConfigError(f"The command must say {PLACEHOLDER} where its model_dir goes, but it is: {' '.join(words)}")
+    root, argv = storage.resolve(folder), [str(word) for word in command or _BUILT_IN]
+    if not any(PLACEHOLDER in word for word in argv):
+        raise ConfigError(f"The command must say {PLACEHOLDER} where its model_dir goes, but it is: {' '.join(argv)}")
     check_count("kills", kills)
     if storage.names_in(root):
         raise ConfigError(f"{root} is not empty. Give the crash test a new folder.")
     timed = {"global_step/sec", *timed_tags}
 
-    unbroken = _Run(words, root / "unbroken", env)
+    unbroken = _Run(argv, root / "unbroken", env)
     restore_secs, training_secs = unbroken.measure()
     expected = result_of(unbroken.model_dir, timed)
     report, rng, misses = Report(expected["the last step"], expected["the best step"]), random.Random(seed), 0
 
     while (left := kills - report.kills.total()) > 0:
         report.runs += 1
-        run = _Run(words, root / f"broken-{report.runs}", env)
+        run = _Run(argv, root / f"broken-{report.runs}", env)
         RunRecord(run.model_dir).update(seed=RunRecord(unbroken.model_dir).read()["seed"])  # In case it was drawn.
         for moment in sorted(rng.random() for _ in range(min(left, _KILLS_PER_RUN))):
-            in_restore, share = rng.random() < _AIMED_AT_RESTORE, rng.random()
-            ahead = max(moment - run.saved_step() / report.last_step, share / (4 * _KILLS_PER_RUN))
+            in_restore, fraction = rng.random() < _RESTORE_KILL_RATE, rng.random()
+            ahead = max(moment - run.saved_step() / report.last_step, fraction / (4 * _KILLS_PER_RUN))
             if in_restore and run.saved_step():
-                phase = run.kill(share * restore_secs, after_writing=False)
+                phase = run.kill(fraction * restore_secs, after_writing=False)
             else:
                 phase = run.kill(ahead * training_secs, after_writing=True)
             if phase is None:
@@ -108,11 +108,11 @@ def crash_test(
 class _Run:
     """One model_dir, and the processes that train in it one after another."""
 
-    def __init__(self, words: Sequence[str], model_dir: Path, env: Mapping[str, str] | None) -> None:
+    def __init__(self, argv: Sequence[str], model_dir: Path, env: Mapping[str, str] | None) -> None:
         self.model_dir, self._log = model_dir, model_dir.with_name(f"{model_dir.name}.log")
         self._output = b""  # Of all its processes so far.
         self._poll_secs = _STORE_POLL_SECS if storage.is_url(model_dir) else _POLL_SECS
-        self._words = [word.replace(PLACEHOLDER, str(model_dir)) for word in words]
+        self._argv = [word.replace(PLACEHOLDER, str(model_dir)) for word in argv]
         self._env = {**os.environ, **(env or {})}
         self._names_at_start: set[str] = set()
         self._leases_at_start: set[str] = set()
@@ -124,7 +124,7 @@ class _Run:
     def measure(self) -> tuple[float, float]:
         """Runs to the end. Returns the seconds from entering `fit` to its first write, and from there to its end."""
         with self._start() as process:
-            stages = (self._has_entered, self._has_written, self._has_ended)
+            stages = (self._has_entered_fit, self._has_written, self._has_ended)
             entered, written, ended = (self._wait_until(stage, process) for stage in stages)
             process.wait()
         self._check(process.returncode)
@@ -140,7 +140,7 @@ class _Run:
     def kill(self, delay: float, *, after_writing: bool) -> str | None:
         """Kills a new process `delay` after it enters `fit`, or first writes. Returns the phase, or None if late."""
         with self._start() as process:
-            deadline = self._wait_until(self._has_written if after_writing else self._has_entered, process) + delay
+            deadline = self._wait_until(self._has_written if after_writing else self._has_entered_fit, process) + delay
             try:
                 status = process.wait(max(deadline - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
@@ -150,18 +150,13 @@ class _Run:
 
     @contextlib.contextmanager
     def _start(self) -> Iterator["subprocess.Popen[bytes]"]:
-        for name in (storage.LOCK, VALIDATING):  # The lock's return shows that Python's start-up is over.
+        for name in (storage.LOCK, VALIDATING):  # The lock file reappears when the new process enters `fit`.
             if (self.model_dir / name).is_file():
                 (self.model_dir / name).unlink()
         self._names_at_start, self._leases_at_start = set(storage.names_in(self.model_dir)), self._leases()
-        with tempfile.TemporaryFile() as output:
+        with tempfile.TemporaryFile() as out:
             process = subprocess.Popen(
-                self._words,
-                env=self._env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
+                self._argv, env=self._env, stdin=subprocess.DEVNULL, stdout=out, stderr=out, start_new_session=True
             )
             try:
                 yield process
@@ -169,8 +164,8 @@ class _Run:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-                output.seek(0)
-                self._output += output.read()
+                out.seek(0)
+                self._output += out.read()
                 self._log.write_bytes(self._output)
 
     def _check(self, status: int) -> None:
@@ -188,7 +183,7 @@ class _Run:
         """In an object store the lock is a folder, to which each trainer adds a file."""
         return set(storage.names_in(self.model_dir / storage.LOCK))
 
-    def _has_entered(self) -> bool:
+    def _has_entered_fit(self) -> bool:
         return (self.model_dir / storage.LOCK).is_file() or bool(self._leases() - self._leases_at_start)
 
     def _has_written(self) -> bool:
@@ -199,7 +194,7 @@ class _Run:
         return bool(RunRecord(self.model_dir).read().get("ended"))
 
     def _phase(self) -> str:
-        """Reads from what a kill left where it landed. Saves run beside the loop, and count first."""
+        """Infers from the files that a kill left what it interrupted. A background save counts before the step."""
         if not self._has_written():
             return "restore"
         for folder in directory.folders(self.model_dir):

@@ -1,13 +1,11 @@
-"""How a Step's work is shared among processes. torch is imported only when there is more than one."""
-
-from typing import TYPE_CHECKING
+"""Distributed training. torch.distributed is imported only when a cluster has more than one process."""
 
 from estimator.distribute.base import Distribution, require_torch
 from estimator.distribute.cluster import Cluster
 
 
 def connect(cluster: Cluster) -> Distribution:
-    """Returns this process's share of the cluster, once all its tasks have met."""
+    """Waits for all the cluster's tasks to join, and returns this process's Distribution."""
     if len(cluster.members) < 2:
         return Distribution()
     require_torch()

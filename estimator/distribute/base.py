@@ -1,4 +1,4 @@
-"""The distribution of one process, which is also the interface that the others implement."""
+"""The collective operations that a Step may use, implemented here for a single process."""
 
 import contextlib
 import importlib.util
@@ -11,12 +11,12 @@ Value = TypeVar("Value")
 
 
 class Distribution:
-    """The workers that take each step together. This class is a single process, with nobody to wait for.
+    """The workers that take each step together. This base class is one process; DataParallel is several.
 
     Every worker must call the same methods in the same order. Values may be whatever a `state_dict` may hold.
 
     Attributes:
-        idle: True while this worker's batch only stands in for data that it lacks. `mean` then leaves it out.
+        idle: True while this worker's batch is a dummy, because it has no rows this step. `mean` leaves it out.
         has_averaged: Whether `mean` was ever called. If a Step does not, its workers drift apart.
     """
 
@@ -45,7 +45,7 @@ class Distribution:
         return value
 
     def together(self) -> contextlib.AbstractContextManager[Any]:
-        """Ends the other tasks, with the reason, if the block raises."""
+        """Returns a context manager that makes the other tasks fail too, with the reason, if its block raises."""
         return contextlib.nullcontext()
 
 

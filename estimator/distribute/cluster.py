@@ -35,7 +35,7 @@ class Cluster:
     task_type: str | None = None
     task_id: int = 0
     environment: str = "local"
-    master: str | None = None  # This and the next are RunConfig's settings.
+    master: str | None = None  # `master` and `timeout_secs` come from RunConfig, not from TF_CONFIG.
     timeout_secs: float = 600
 
     def __post_init__(self) -> None:
@@ -80,7 +80,7 @@ class Cluster:
 
     @property
     def task(self) -> Task:
-        """This process, in a cluster."""
+        """This process's Task. Only for a cluster that lists jobs."""
         return Task(self.task_type, self.task_id, self.address or "") if self.task_type else self.workers[0]
 
     @property
@@ -109,7 +109,7 @@ class Cluster:
 
     @property
     def rendezvous_address(self) -> str:
-        """The address at which the tasks find each other: `master`, unless that is only this task's own."""
+        """Where the tasks find each other: `master` if the user has set it, else the chief's address."""
         return self.workers[0].address if self.master in ("", f"grpc://{self.address}") else str(self.master)
 
     def _check_chief(self) -> None:

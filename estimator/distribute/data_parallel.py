@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
+import torch.distributed as dist
 
 from estimator.distribute.base import Distribution, Value
-from estimator.distribute.group import Group
+from estimator.distribute.group import Group, decode, encode
 from estimator.optimizers.gradients import SparseRows, coalesced
 
 
@@ -18,12 +20,13 @@ class DataParallel(Distribution):
         self._buffer = np.empty(0, np.float32)
 
     def mean(self, values: Mapping[str, Any], weight: float = 1.0) -> dict[str, Any]:
-        """All that is dense travels in one buffer, with the weight as its last number."""
+        """All-reduces the dense values in one flat buffer, whose last element is the weight."""
         self.has_averaged = True
         weight = 0.0 if self.idle else float(weight)
         sparse = {name: value for name, value in values.items() if isinstance(value, SparseRows)}
         dense = {name: value for name, value in values.items() if name not in sparse}
-        dtype = np.result_type(np.float32, *(value.dtype for value in dense.values() if _is_double(value)))
+        has_double = any(isinstance(v, np.ndarray | np.generic) and v.dtype == np.float64 for v in dense.values())
+        dtype = np.dtype(np.float64 if has_double else np.float32)
         size = sum(map(np.size, dense.values())) + 1
         if (self._buffer.size, self._buffer.dtype) != (size, dtype):
             self._buffer = np.empty(size, dtype)
@@ -32,7 +35,7 @@ class DataParallel(Distribution):
         means: dict[str, Any] = {}
         for name, value in dense.items():
             means[name] = buffer[start : (start := start + np.size(value))].reshape(np.shape(value))
-            np.multiply(value if weight else 0, weight, out=means[name], casting="unsafe")  # Not NaN times 0.
+            np.multiply(value if weight else 0, weight, out=means[name], casting="unsafe")  # NaN * 0 is NaN.
         buffer[-1] = weight
         self.group.sum(buffer, "finish the step")
         total = float(buffer[-1]) or 1.0
@@ -45,24 +48,34 @@ class DataParallel(Distribution):
         return bool(count[0])
 
     def gather(self, value: Value, purpose: str = "share their results") -> list[Value]:
-        return self.group.gather(value, purpose)
+        message = encode(value)
+        sizes = np.zeros(self.num_replicas, np.int64)
+        sizes[self.rank] = len(message)
+        self.group.sum(sizes, purpose)
+        slots = torch.zeros(self.num_replicas, -(-int(sizes.max()) // 8) * 8, dtype=torch.uint8)  # 8-byte aligned.
+        slots[self.rank, : len(message)] = message
+        with self.group.waiting(purpose):
+            dist.all_gather(list(slots), slots[self.rank].clone(), group=self.group.workers)
+        return [decode(slot[:size]) for slot, size in zip(slots, sizes.tolist(), strict=True)]
 
     def broadcast(self, value: Value, purpose: str = "send its state") -> Value:
-        return self.group.broadcast(value, purpose)
+        message = encode(value) if self.is_chief else torch.empty(0)
+        size = torch.tensor(len(message))
+        with self.group.waiting(purpose):
+            dist.broadcast(size, 0, group=self.group.workers)
+            message = message if self.is_chief else torch.empty(int(size), dtype=torch.uint8)
+            dist.broadcast(message, 0, group=self.group.workers)
+        return value if self.is_chief else decode(message)
 
     def together(self) -> contextlib.AbstractContextManager[Any]:
         return self.group.together()
 
-    def _mean_rows(self, gradients: Mapping[str, SparseRows], share: float) -> dict[str, SparseRows]:
-        """Rows are gathered and not summed as a table, so that a step's cost follows the batch."""
-        kept = slice(None) if share else slice(0)
-        ours = {name: (rows.indices[kept], rows.values[kept] * share) for name, rows in gradients.items()}
+    def _mean_rows(self, gradients: Mapping[str, SparseRows], fraction: float) -> dict[str, SparseRows]:
+        """All-gathers sparse gradients as rows, so that the cost grows with the batch and not with the table."""
+        kept = slice(None) if fraction else slice(0)
+        ours = {name: (rows.indices[kept], rows.values[kept] * fraction) for name, rows in gradients.items()}
         everyone = self.gather(ours, "finish the step")
         return {
             name: coalesced(SparseRows(*map(np.concatenate, zip(*(part[name] for part in everyone), strict=True))))
             for name in gradients
         }
-
-
-def _is_double(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype == np.float64

@@ -15,8 +15,7 @@ import torch.distributed as dist
 from estimator.checkpoints import format
 from estimator.distribute.cluster import Cluster, split_address
 from estimator.distribute.liveness import Liveness
-from estimator.distribute.network import interface_towards
-from estimator.distribute.rendezvous import meet
+from estimator.distribute.rendezvous import interface_towards, join_store
 from estimator.errors import ClusterError, ConfigError
 
 _UNUSED_TAG = 1
@@ -47,17 +46,19 @@ class Group:
             raise ConfigError("torch.distributed is already set up. Leave init_process_group to the Estimator.")
         host, port = split_address(cluster.rendezvous_address)
         deadline = time.monotonic() + self._timeout
-        self._store = meet(host, port, self._timeout, self.tasks, self.rank)
+        self._store = join_store(host, port, self._timeout, self.tasks, self.rank)
         self._liveness = Liveness(self._store.clone(), self.tasks, self.rank)
         with self.together():
             self._wait_for_all(deadline)
             if interface := interface_towards(host, port):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             timeout = datetime.timedelta(seconds=self._timeout)
+            # NCCL connects only when a tensor on a GPU is first sent.
+            backend = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
             with self.waiting("connect"):
-                # Whoever holds on to the process group, as DDP does, must not keep the store's port open with it.
+                # A clone, so that a reference to the process group (DDP keeps one) does not hold the store's port open.
                 store, size = self._store.clone(), len(self.tasks)
-                dist.init_process_group(_backend(), store=store, rank=self.rank, world_size=size, timeout=timeout)
+                dist.init_process_group(backend, store=store, rank=self.rank, world_size=size, timeout=timeout)
                 has_servers = self.num_workers < len(self.tasks)
                 self.workers = dist.new_group(list(range(self.num_workers)), timeout) if has_servers else None
 
@@ -66,53 +67,35 @@ class Group:
         with self.waiting(purpose):
             dist.all_reduce(torch.as_tensor(array), group=self.workers)
 
-    def gather(self, value: Any, purpose: str) -> list[Any]:
-        message = _encode(value)
-        sizes = np.zeros(self.num_workers, np.int64)
-        sizes[self.rank] = len(message)
-        self.sum(sizes, purpose)
-        slots = torch.zeros(self.num_workers, -(-int(sizes.max()) // 8) * 8, dtype=torch.uint8)  # Each aligned.
-        slots[self.rank, : len(message)] = message
-        with self.waiting(purpose):
-            dist.all_gather(list(slots), slots[self.rank].clone(), group=self.workers)
-        return [_decode(slot[:size]) for slot, size in zip(slots, sizes.tolist(), strict=True)]
-
-    def broadcast(self, value: Any, purpose: str) -> Any:
-        message = _encode(value) if self.rank == 0 else torch.empty(0)
-        size = torch.tensor(len(message))
-        with self.waiting(purpose):
-            dist.broadcast(size, 0, group=self.workers)
-            message = message if self.rank == 0 else torch.empty(int(size), dtype=torch.uint8)
-            dist.broadcast(message, 0, group=self.workers)
-        return value if self.rank == 0 else _decode(message)
-
     def send(self, value: Any, peer: int) -> None:
         """Like `recv`, this belongs inside `waiting`. Threads may use both at once, for different peers."""
-        message = _encode(value)
+        message = encode(value)
         dist.send(torch.tensor([len(message)]), peer)
         dist.send(message, peer)
 
-    def recv(self, peer: int, *, patient: bool = False) -> Any:
-        """A `patient` call has no timeout. Watch over it with `require_alive`, and end it with `hang_up`."""
+    def recv(self, peer: int, *, wait_forever: bool = False) -> Any:
+        """With `wait_forever` there is no timeout: poll `require_alive` meanwhile, and cancel with `disconnect`."""
         size = torch.tensor([0])
-        _listen(size, peer, datetime.timedelta(days=3650) if patient else datetime.timedelta(seconds=self._timeout))
+        _recv_into(
+            size, peer, datetime.timedelta(days=3650) if wait_forever else datetime.timedelta(seconds=self._timeout)
+        )
         dist.recv(message := torch.empty(int(size), dtype=torch.uint8), peer)
-        return _decode(message)
+        return decode(message)
 
     def require_alive(self, peers: Sequence[int]) -> None:
         if peers and self._liveness.has_lost(peers, self._timeout):
             raise ClusterError(self._liveness.explain("answer", peers))
 
-    def hang_up(self, peers: Sequence[int]) -> None:
+    def disconnect(self, peers: Sequence[int]) -> None:
         """Makes every `recv` from `peers` raise. gloo cannot cancel one, but closes its connections on a timeout."""
         for peer in peers:
             with contextlib.suppress(RuntimeError):
-                _listen(torch.tensor([0]), peer, datetime.timedelta(milliseconds=1), tag=_UNUSED_TAG)
+                _recv_into(torch.tensor([0]), peer, datetime.timedelta(milliseconds=1), tag=_UNUSED_TAG)
 
     @contextlib.contextmanager
     def waiting(self, purpose: str, peers: Sequence[int] | None = None) -> Iterator[None]:
         """Wraps an exchange with all workers, or with `peers`, so that a delay or a failure names the task at fault."""
-        self._liveness.exchanges += peers is None
+        self._liveness.collectives += peers is None
         with self._liveness.waiting(purpose, peers):
             try:
                 yield
@@ -139,7 +122,7 @@ class Group:
         self._liveness.stop(failure)
         if dist.is_initialized():
             if failure:  # Destroying the group closes no connection while anything still refers to it.
-                self.hang_up([rank for rank in range(len(self.tasks)) if rank != self.rank])
+                self.disconnect([rank for rank in range(len(self.tasks)) if rank != self.rank])
             dist.destroy_process_group()
         Group._current = self.workers = self._store = None
 
@@ -153,20 +136,15 @@ class Group:
                 time.sleep(0.02)
 
 
-def _backend() -> str:
-    """NCCL connects only when a tensor on a GPU is first sent."""
-    return "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
-
-
-def _listen(into: torch.Tensor, peer: int, timeout: datetime.timedelta, tag: int = 0) -> None:
+def _recv_into(into: torch.Tensor, peer: int, timeout: datetime.timedelta, tag: int = 0) -> None:
     work = dist.irecv(into, peer, tag=tag)
     assert work is not None
     work.wait(timeout)
 
 
-def _encode(value: Any) -> torch.Tensor:
+def encode(value: Any) -> torch.Tensor:
     return torch.frombuffer(bytearray(format.Part.of([value], "message").to_bytes()), dtype=torch.uint8)
 
 
-def _decode(message: torch.Tensor) -> Any:
+def decode(message: torch.Tensor) -> Any:
     return format.Part.from_bytes(message.numpy().data).state()[0]

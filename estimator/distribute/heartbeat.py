@@ -1,7 +1,7 @@
-"""A file in model_dir that changes for as long as the chief is in `fit`, and is gone afterwards.
+"""The chief's heartbeat file in model_dir, which changes while `fit` runs and is deleted afterwards.
 
-It is how an evaluator follows a run. The two cannot count on meeting: a cluster need not list its evaluator, and
-either may have come and gone before the other starts.
+An evaluator follows a run by it. A connection would not do: a cluster need not list its evaluator, and either process
+may have ended before the other starts.
 """
 
 import contextlib
@@ -16,21 +16,21 @@ _PERIOD_SECS = 2.0
 
 @contextlib.contextmanager
 def beating(model_dir: Path, timeout: float) -> Iterator[None]:
-    """Beats often enough for a reader who gives up after `timeout`. The caller holds the model_dir's lock."""
+    """Rewrites the file often enough for a reader that gives up after `timeout`. Hold the model_dir's lock first."""
     path, stop = model_dir / _NAME, threading.Event()
 
     def beat() -> None:
         with contextlib.suppress(OSError):  # A save will report a model_dir that cannot be written.
             path.write_bytes(str(time.time_ns()).encode())
 
-    def keep() -> None:
+    def beat_until_stopped() -> None:
         while not stop.wait(min(_PERIOD_SECS, timeout / 4)):
             beat()
         with contextlib.suppress(OSError):
             path.unlink()
 
     beat()
-    thread = threading.Thread(target=keep, name="pulse", daemon=True)
+    thread = threading.Thread(target=beat_until_stopped, name="heartbeat", daemon=True)
     thread.start()
     try:
         yield
@@ -40,7 +40,7 @@ def beating(model_dir: Path, timeout: float) -> Iterator[None]:
 
 
 def read(model_dir: Path) -> bytes | None:
-    """Returns the last beat, which may be that of a chief long dead. Only a change shows life."""
+    """Returns the last heartbeat. A killed chief leaves its file behind, so only a change shows that it is alive."""
     try:
         return (model_dir / _NAME).read_bytes()
     except FileNotFoundError:

@@ -2,7 +2,7 @@
 
 If all of them see the same input, each takes its rows of every batch. The batches are then those of one process, the
 position is the same everywhere, and the number of workers may change between runs. If their inputs differ, as after
-`Dataset.shard`, each takes its own whole.
+`Dataset.shard`, each takes whole batches of its own input.
 """
 
 from collections.abc import Mapping
@@ -18,19 +18,19 @@ from estimator.errors import EndOfInput
 class ShardedCursor:
     """A Cursor over one worker's part of an input. It ends for all workers at once, and only when all of it is used.
 
-    A worker without rows for a step gets a stand-in batch, and is `idle`: it must still take part in the exchange.
+    A worker without rows for a step gets a dummy batch and is marked `idle`, as it must still join the all-reduce.
     """
 
     def __init__(self, cursor: Cursor, distribution: Distribution) -> None:
         self._cursor, self._distribution = cursor, distribution
-        self._dummy_batch = self._own_next() or ({}, None)  # The first batch, which a rerun finds again.
-        mark = cursor.identity or fingerprint(self._dummy_batch)
-        marks = distribution.gather([mark, cursor.identity, cursor.endless], "open the input")
-        self._is_common = all(other == marks[0] for other in marks)
-        identities = [identity for _, identity, _ in marks]
-        self.identity = cursor.identity if self._is_common else fingerprint(identities) if all(identities) else None
-        self.endless = any(endless for _, _, endless in marks)
-        self._goes_on: bool | None = None
+        self._dummy_batch = self._peek_local() or ({}, None)  # The first batch, so a resumed run has the same.
+        signature = cursor.identity or fingerprint(self._dummy_batch)
+        signatures = distribution.gather([signature, cursor.identity, cursor.endless], "open the input")
+        self._same_input = all(other == signatures[0] for other in signatures)
+        identities = [identity for _, identity, _ in signatures]
+        self.identity = cursor.identity if self._same_input else fingerprint(identities) if all(identities) else None
+        self.endless = any(endless for _, _, endless in signatures)
+        self._any_has_batch: bool | None = None
 
     @property
     def remaining(self) -> int | None:
@@ -38,51 +38,51 @@ class ShardedCursor:
 
     def peek(self) -> Batch:
         """Before the first `take`, returns a whole batch to build a model from. All workers must call it."""
-        if self._is_common:
+        if self._same_input:
             return self._cursor.peek()
-        batch = self._own_next()
-        if self._goes_on is None:
-            self._goes_on = self._distribution.any(batch is not None, "read a batch")
-        if not self._goes_on:
+        batch = self._peek_local()
+        if self._any_has_batch is None:
+            self._any_has_batch = self._distribution.any(batch is not None, "read a batch")
+        if not self._any_has_batch:
             raise EndOfInput
         return batch or self._dummy_batch
 
     def take(self) -> Batch:
-        distribution, self._goes_on = self._distribution, None
-        if not self._is_common:
-            distribution.idle = self._own_next() is None
+        distribution, self._any_has_batch = self._distribution, None
+        if not self._same_input:
+            distribution.idle = self._peek_local() is None
             return self._dummy_batch if distribution.idle else self._cursor.take()
         if isinstance(self._cursor, DatasetCursor):
             rows, batch = self._cursor.take_part(self._own_rows)
         else:
             rows, batch = part_of(self._cursor.take(), self._own_rows)
-        distribution.idle = distribution.rank >= self._takers(rows)
+        distribution.idle = distribution.rank >= self._active_workers(rows)
         return batch
 
     def state_dict(self) -> dict[str, Any]:
         return self._cursor.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._goes_on = None
+        self._any_has_batch = None
         self._cursor.load_state_dict(state)
 
     def close(self) -> None:
         self._cursor.close()
 
     def _own_rows(self, rows: int) -> slice:
-        """For an idle worker, all of them stand in."""
-        rank, takers = self._distribution.rank, self._takers(rows)
-        return slice(-(-rows * rank // takers), -(-rows * (rank + 1) // takers)) if rank < takers else slice(None)
+        """Returns this worker's slice of a batch. An idle worker gets the whole batch as its dummy."""
+        rank, active = self._distribution.rank, self._active_workers(rows)
+        return slice(-(-rows * rank // active), -(-rows * (rank + 1) // active)) if rank < active else slice(None)
 
-    def _takers(self, rows: int) -> int:
-        """Batch norm refuses a lone row, so where full batches give each worker two, a short one goes to fewer."""
+    def _active_workers(self, rows: int) -> int:
+        """Counts the workers that get rows. A short last batch goes to fewer, as batch norm fails on a single row."""
         workers = self._distribution.num_replicas
         if rows >= 2 * workers:
             return workers
         least = 2 if count_rows(self._dummy_batch[0]) >= 2 * workers else 1
         return max(1, min(workers, rows // least))
 
-    def _own_next(self) -> Batch | None:
+    def _peek_local(self) -> Batch | None:
         try:
             return self._cursor.peek()
         except EndOfInput:

@@ -19,7 +19,7 @@ from estimator.distribute import signals
 from estimator.distribute.base import require_torch
 from estimator.errors import EstimatorError
 
-_LAUNCHER = "ESTIMATOR_LAUNCHER_PID"
+_LAUNCHER_PID = "ESTIMATOR_LAUNCHER_PID"
 _HOST = "127.0.0.1"
 _GRACE_SECS = 10  # For the others to learn of a failure and report it.
 
@@ -30,23 +30,26 @@ def launch(arguments: Sequence[str], count: int) -> int:
     from estimator.distribute.rendezvous import host_store
 
     store = host_store(_HOST, 0, _GRACE_SECS)
-    with _started(arguments, _environments(count, store.port)) as workers:
+    common = shared_environment(count) | {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    common |= {"MASTER_ADDR": _HOST, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    environments = {rank: common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)}
+    with _started(arguments, environments) as workers:
         received = _supervise(workers)
         statuses = [worker.poll() for worker in workers]
-    if received and any(status is None or status < 0 for status in statuses):  # It came before training had begun.
+    if received and any(status is None or status < 0 for status in statuses):  # Signalled before training began.
         return 128 + received[0]
-    return _status_of(statuses)
+    return _exit_status(statuses)
 
 
 def end_with_launcher() -> None:
-    """Lets a kill of the command reach this worker, which would otherwise train on and keep model_dir locked."""
+    """Kills this process when its launcher dies. An orphan would train on and keep model_dir locked."""
 
     def watch(launcher: int) -> None:
         while os.getppid() == launcher:
             time.sleep(0.1)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if launcher := os.environ.pop(_LAUNCHER, None):
+    if launcher := os.environ.pop(_LAUNCHER_PID, None):
         threading.Thread(target=watch, args=(int(launcher),), name="launcher-watch", daemon=True).start()
 
 
@@ -54,24 +57,11 @@ def shared_environment(count: int) -> dict[str, str]:
     """Returns the variables with which `count` child processes share the cores, and can `end_with_launcher`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = os.environ.get("OMP_NUM_THREADS", max(1, cores // count))
-    return {"OMP_NUM_THREADS": str(threads), _LAUNCHER: str(os.getpid())}
-
-
-def _environments(count: int, port: int) -> list[dict[str, str]]:
-    common = {
-        "MASTER_ADDR": _HOST,
-        "MASTER_PORT": port,
-        "WORLD_SIZE": count,
-        "LOCAL_WORLD_SIZE": count,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-        **shared_environment(count),
-    }
-    ranked = (common | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count))
-    return [{name: str(value) for name, value in variables.items()} for variables in ranked]
+    return {"OMP_NUM_THREADS": str(threads), _LAUNCHER_PID: str(os.getpid())}
 
 
 @contextlib.contextmanager
-def _started(arguments: Sequence[str], environments: list[dict[str, str]]) -> Iterator[list[subprocess.Popen[bytes]]]:
+def _started(arguments: Sequence[str], envs: dict[int, dict[str, str]]) -> Iterator[list[subprocess.Popen[bytes]]]:
     """Starts the workers, each in a session of its own, and kills any that outlast the block."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
@@ -85,15 +75,14 @@ def _started(arguments: Sequence[str], environments: list[dict[str, str]]) -> It
     with contextlib.ExitStack() as stack:
         stack.callback(restore_handlers)
         logs = DefaultLogsSpecs(stack.enter_context(tempfile.TemporaryDirectory(prefix="estimator-workers-")))
-        commands = dict.fromkeys(range(len(environments)), tuple(arguments))
-        context = start_processes("worker", sys.executable, commands, dict(enumerate(environments)), logs)
+        context = start_processes("worker", sys.executable, dict.fromkeys(envs, tuple(arguments)), envs, logs)
         stack.callback(context.close, signal.SIGKILL)
-        restore_handlers()  # torch has put in its own, even under nohup.
+        restore_handlers()  # start_processes installs its own handlers, even under nohup.
         yield [handler.proc for handler in context.subprocess_handlers.values()]  # type: ignore[attr-defined]
 
 
 def _supervise(workers: Sequence[subprocess.Popen[bytes]]) -> list[int]:
-    """Waits until all have ended, or have had their time after a failure. Returns the signals that came."""
+    """Waits for the workers, at most a grace period after one fails. Forwards signals, and returns those received."""
     received: list[int] = []
     deadline = math.inf
 
@@ -115,8 +104,8 @@ def _supervise(workers: Sequence[subprocess.Popen[bytes]]) -> list[int]:
     return received
 
 
-def _status_of(statuses: Sequence[int | None]) -> int:
-    """Workers that only heard of another's failure exit with 1, so any other status says more."""
+def _exit_status(statuses: Sequence[int | None]) -> int:
+    """Returns the highest status: a worker that merely saw another fail exits with 1, so any other says more."""
     for rank, status in enumerate(statuses):
         if status and status < 0:
             raise EstimatorError(

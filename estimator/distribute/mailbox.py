@@ -1,6 +1,6 @@
-"""Questions and answers in JSON, through a store that the evaluator hosts.
+"""The chief's requests to the evaluator and its replies, as JSON in a TCPStore that the evaluator hosts.
 
-Each question has a connection of its own, so the evaluator may be restarted between two of them.
+Each request opens a new connection, so the evaluator may be restarted between two of them.
 """
 
 import contextlib
@@ -15,12 +15,12 @@ from typing import Any
 
 from estimator.distribute.cluster import split_address
 from estimator.distribute.reminder import Reminder
-from estimator.distribute.rendezvous import host_store, reach_store
+from estimator.distribute.rendezvous import connect_store, host_store
 from estimator.errors import ClusterError
 
 POLL_SECS = 0.01
-_QUESTION = "question"
-_COLLECTION_SECS = 3
+_REQUEST = "request"
+_REPLY_READ_SECS = 3
 
 _log = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ class Mailbox:
         self._store = host_store(*split_address(address), timeout)
 
     def has_question(self) -> bool:
-        return self._store.check([_QUESTION])
+        return self._store.check([_REQUEST])
 
     def answer(self, respond: Callable[[Any], Any]) -> None:
-        """Sends back what `respond` makes of the question. If it raises, the asker is told why."""
-        key, question = json.loads(self._store.get(_QUESTION))
-        self._store.delete_key(_QUESTION)
+        """Replies with `respond(request)`. If that raises, the error is sent to the caller and raised here too."""
+        key, request = json.loads(self._store.get(_REQUEST))
+        self._store.delete_key(_REQUEST)
         try:
-            reply = json.dumps({"answer": respond(question)}, default=lambda array: array.tolist())
+            reply = json.dumps({"answer": respond(request)}, default=lambda array: array.tolist())
         except Exception as error:
             self._send(key, json.dumps({"failure": f"{type(error).__name__}: {error}"}))
             raise
@@ -49,23 +49,23 @@ class Mailbox:
         del self._store
 
     def _send(self, key: str, reply: str) -> None:
-        """Stays until the reply is collected, since the store may close next."""
+        """Waits briefly for the caller to read the reply, since the store may be closed right afterwards."""
         self._store.set(key, reply)
-        deadline = time.monotonic() + _COLLECTION_SECS
+        deadline = time.monotonic() + _REPLY_READ_SECS
         while self._store.check([key]) and time.monotonic() < deadline:
             time.sleep(POLL_SECS)
 
 
-def ask(address: str, question: Any, purpose: str, timeout: float) -> Any:
-    """Returns the evaluator's answer, and says meanwhile that it is waiting for it to `purpose`."""
+def ask(address: str, request: Any, purpose: str, timeout: float) -> Any:
+    """Sends `request` and returns the reply. `purpose` completes the warning "Waiting for the evaluator to ..."."""
     host, port = split_address(address)
     name, deadline = f"the evaluator ({host}:{port})", time.monotonic() + timeout
-    store, key = reach_store(host, port, timeout, "the evaluator"), uuid.uuid4().hex
+    store, key = connect_store(host, port, timeout, "the evaluator"), uuid.uuid4().hex
     reply: futures.Future[dict[str, Any] | None] = futures.Future()
 
     def exchange() -> None:
         with contextlib.suppress(RuntimeError):
-            store.set(_QUESTION, json.dumps([key, question]))
+            store.set(_REQUEST, json.dumps([key, request]))
             while not store.check([key]):
                 if time.monotonic() > deadline:
                     return

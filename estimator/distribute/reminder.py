@@ -1,4 +1,4 @@
-"""When a task that waits for another says so."""
+"""Rate-limits the "Waiting for worker N" warning."""
 
 import time
 
@@ -6,7 +6,7 @@ _PERIOD_SECS = 10.0
 
 
 class Reminder:
-    """Make one as the wait begins. It falls due after half a period, and then once in each."""
+    """Create one when a wait begins. `is_due` is true after half a period, and then once per period."""
 
     def __init__(self) -> None:
         self._due = time.monotonic() + _PERIOD_SECS / 2

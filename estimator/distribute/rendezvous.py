@@ -1,10 +1,13 @@
-"""torch's TCPStore, a table of keys and values that one task hosts and others reach over the network."""
+"""How tasks find each other: through a TCPStore (torch's key-value store) that one of them hosts."""
 
 import contextlib
 import datetime
+import ipaddress
 import logging
 import os
 import socket
+import struct
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,27 +15,28 @@ from typing import Any
 import torch.distributed as dist
 
 from estimator.distribute.cluster import Task
-from estimator.distribute.network import is_loopback
 from estimator.distribute.reminder import Reminder
 from estimator.errors import ClusterError
+
+_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.
 
 _log = logging.getLogger(__name__)
 
 
-def meet(host: str, port: int, timeout: float, tasks: Sequence[Task], rank: int) -> Any:
-    """Returns a cluster's store. It holds nothing of an earlier attempt, whose addresses and beats would mislead."""
+def join_store(host: str, port: int, timeout: float, tasks: Sequence[Task], rank: int) -> Any:
+    """Returns the cluster's store, never one that holds the stale addresses and heartbeats of an earlier attempt."""
     chief, joins = str(tasks[0]), f"joins/{rank}"
-    is_launchers = os.environ.get("MASTER_PORT") == str(port)  # Unless `master` names another.
-    if is_launchers and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It outlives every attempt.
+    is_launcher_port = os.environ.get("MASTER_PORT") == str(port)  # Unless `master` names another.
+    if is_launcher_port and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It survives restarts.
         prefix = f"estimator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        store = dist.PrefixStore(prefix, reach_store(host, port, timeout, "the launcher"))
+        store = dist.PrefixStore(prefix, connect_store(host, port, timeout, "the launcher"))
         return dist.PrefixStore(str(store.add(joins, 1)), store)
     if rank == 0:
         return host_store(host, port, timeout)
     deadline, reminder = time.monotonic() + timeout, Reminder()
     while True:
-        store = reach_store(host, port, timeout, chief)
-        with contextlib.suppress(RuntimeError):  # It has just closed.
+        store = connect_store(host, port, timeout, chief)
+        with contextlib.suppress(RuntimeError):  # The store of an earlier attempt has just closed.
             if store.add(joins, 1) == 1:
                 return store
         problem = f"{chief} has met {tasks[rank]} before"
@@ -47,7 +51,7 @@ def host_store(host: str, port: int, timeout: float) -> Any:
     """Listens on every interface, since `host` may be a name that only others can resolve, unless it is loopback."""
     try:
         descriptor = None
-        if is_loopback(host):
+        if _is_loopback(host):
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
             port, descriptor = listener.getsockname()[1], listener.detach()
         limit = datetime.timedelta(seconds=timeout)
@@ -58,24 +62,50 @@ def host_store(host: str, port: int, timeout: float) -> Any:
         ) from error
 
 
-def reach_store(host: str, port: int, timeout: float, owner: str) -> Any:
-    """Connects once `owner` listens."""
-    _wait_for_port(host, port, timeout, owner)
-    try:
-        return dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=timeout))
-    except RuntimeError as error:
-        raise ClusterError(f"Cannot meet {owner} at {host}:{port}: {error}.") from error
-
-
-def _wait_for_port(host: str, port: int, timeout: float, owner: str) -> None:
-    """The store's own client would wait in silence, and deaf to Ctrl-C."""
+def connect_store(host: str, port: int, timeout: float, owner: str) -> Any:
+    """Connects once `owner` listens. It polls the port first, as TCPStore would wait silently and ignore Ctrl-C."""
     deadline, reminder = time.monotonic() + timeout, Reminder()
     while True:
         try:
-            return socket.create_connection((host, port), timeout=1).close()
+            socket.create_connection((host, port), timeout=1).close()
+            break
         except OSError as error:
             if time.monotonic() > deadline:
                 raise ClusterError(f"{owner} did not open {host}:{port} within {timeout:g} s ({error}).") from None
             if reminder.is_due():
                 _log.warning("Waiting for %s to open %s:%d.", owner, host, port)
             time.sleep(0.05)
+    try:
+        return dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=timeout))
+    except RuntimeError as error:
+        raise ClusterError(f"Cannot meet {owner} at {host}:{port}: {error}.") from error
+
+
+def interface_towards(host: str, port: int) -> str | None:
+    """Returns the interface that leads to `host`, or None to leave the choice to gloo.
+
+    By default gloo uses the one that the hostname resolves to. That is often loopback, unreachable from outside.
+    """
+    if _is_loopback(host):
+        return socket.if_indextoname(1)
+    if sys.platform != "linux":
+        return None
+    import fcntl
+
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))  # This only looks up the route, and sends nothing.
+        ours = probe.getsockname()[0]
+        if _is_loopback(ours):  # `host` is our own name, and /etc/hosts sends it to loopback.
+            return None
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(reply[20:24]) == ours:
+                    return name
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    return False

@@ -1,10 +1,10 @@
-"""How workers call on parameter servers: a request goes out by `send`, and its one reply comes back by `recv`."""
+"""Remote procedure calls from workers to parameter servers, over the Group's `send` and `recv`."""
 
 import concurrent.futures as futures
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from estimator.distribute.liveness import BEAT_SECS
+from estimator.distribute.liveness import HEARTBEAT_SECS
 
 if TYPE_CHECKING:
     from estimator.distribute.group import Group
@@ -13,7 +13,7 @@ _PURPOSES = {"look_up": "send rows", "apply": "update its rows", "read": "send i
 
 
 class Servers:
-    """The `ps` tasks, as a worker sees them. `interrupt` is called with a signal that one of them has received."""
+    """A worker's client for the `ps` tasks. `interrupt` is called with any signal that one of them has received."""
 
     def __init__(self, group: "Group", interrupt: Callable[[int], None]) -> None:
         self.group, self._interrupt = group, interrupt
@@ -23,7 +23,7 @@ class Servers:
         return len(self._ranks)
 
     def ask_each(self, request: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        """Returns the replies of the servers that have `arguments`. They work at the same time."""
+        """Sends `request` to each server in `arguments`, so that they work concurrently, and returns the replies."""
         for server, own in arguments.items():
             with self.group.waiting("take a request", [self._ranks[server]]):
                 self.group.send((request, own), self._ranks[server])
@@ -44,7 +44,7 @@ class Servers:
 
 
 class Server:
-    """Answers the request `x` with its method `on_x`, until every worker has asked for the `end`.
+    """Handles a request named "x" with its method `on_x`, until every worker has sent "end".
 
     Each worker has a thread, as an evaluation may give it more batches than the others. There are no locks: only the
     chief changes anything, and only while the other workers wait for it.
@@ -68,26 +68,26 @@ class Server:
         """Waits for as long as the workers are alive, since they may have much to do that needs no table."""
         group = self.group
         with futures.ThreadPoolExecutor(group.num_workers, "ps") as pool:
-            attending = {pool.submit(self._attend, rank): rank for rank in range(group.num_workers)}
+            serving = {pool.submit(self._serve_worker, rank): rank for rank in range(group.num_workers)}
             try:
-                while attending:
-                    self._watch(attending)
+                while serving:
+                    self._watch(serving)
             finally:
-                group.hang_up(list(attending.values()))
+                group.disconnect(list(serving.values()))
 
-    def _watch(self, attending: dict[futures.Future[None], int]) -> None:
-        """Returns once there has been a request, so that the log speaks of a wait only if there is one."""
+    def _watch(self, serving: dict[futures.Future[None], int]) -> None:
+        """Checks on the workers until a request is answered, which restarts the timer of the "Waiting for" warning."""
         answered = self._answered
-        with self.group.waiting("ask for rows", list(attending.values())):
-            while attending and answered == self._answered:
-                for future in futures.wait(attending, BEAT_SECS, futures.FIRST_EXCEPTION).done:
+        with self.group.waiting("ask for rows", list(serving.values())):
+            while serving and answered == self._answered:
+                for future in futures.wait(serving, HEARTBEAT_SECS, futures.FIRST_EXCEPTION).done:
                     future.result()
-                    del attending[future]
-                self.group.require_alive(list(attending.values()))
+                    del serving[future]
+                self.group.require_alive(list(serving.values()))
 
-    def _attend(self, rank: int) -> None:
+    def _serve_worker(self, rank: int) -> None:
         request = None
         while request != "end":
-            request, arguments = self.group.recv(rank, patient=True)
+            request, arguments = self.group.recv(rank, wait_forever=True)
             self.group.send((getattr(self, f"on_{request}")(*arguments), self.signum), rank)
             self._answered += 1

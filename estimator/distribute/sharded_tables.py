@@ -23,7 +23,7 @@ Bind = Callable[[Mapping[str, np.ndarray]], Updater]
 
 
 class Rows(NamedTuple):
-    """Stands in for a table while one batch reads it. `ids` are sorted and distinct."""
+    """The rows of a table that one batch reads, indexed like the whole table. `ids` are sorted and distinct."""
 
     ids: np.ndarray
     values: np.ndarray
@@ -48,8 +48,8 @@ class ShardedTable(mapped.Remote):
     def shard_shape(self, server: int) -> tuple[int, ...]:
         return self.starts[server + 1] - self.starts[server], *self.shape[1:]
 
-    def share(self, server: int, ids: np.ndarray) -> tuple[slice, np.ndarray]:
-        """Returns which of the sorted `ids` a server has, and where it has them."""
+    def locate(self, server: int, ids: np.ndarray) -> tuple[slice, np.ndarray]:
+        """Returns the slice of the sorted `ids` that `server` holds, and their row numbers within its shard."""
         span = slice(*ids.searchsorted(self.starts[server : server + 2]))
         return span, ids[span] - self.starts[server]
 
@@ -77,7 +77,7 @@ def look_up(servers: Servers, tables: Mapping[str, ShardedTable], ids: Mapping[s
     """Fetches the rows that a batch needs of all tables, with one request to each server."""
     distinct = {name: np.unique(ids[name]) for name in tables}
     asked = {
-        server: ({name: table.share(server, distinct[name])[1] for name, table in tables.items()},)
+        server: ({name: table.locate(server, distinct[name])[1] for name, table in tables.items()},)
         for server in range(len(servers))
     }
     found = servers.ask_each("look_up", asked)
@@ -90,17 +90,18 @@ class ShardedUpdater:
     def __init__(self, servers: Servers, bind: Bind, variables: Mapping[str, Any]) -> None:
         self._servers = servers
         self._tables = {name: table for name, table in variables.items() if isinstance(table, ShardedTable)}
-        # Tables without rows keep the optimizer's checks, its warnings and its list of slots those of one process.
-        self._local = bind({**variables, **{name: _no_rows(table) for name, table in self._tables.items()}})
-        self._tell("bind")
+        # The local optimizer gets each table with zero rows, so its checks, warnings and slots are as in one process.
+        empty = {name: np.zeros((0, *table.shape[1:]), table.dtype) for name, table in self._tables.items()}
+        self._local = bind({**variables, **empty})
+        self._send_from_chief("bind")
 
     def apply(self, gradients: Mapping[str, Any], step: int) -> None:
         self._local.apply({name: value for name, value in gradients.items() if name not in self._tables}, step)
         if self._servers.group.rank == 0:
             rows = {name: coalesced(gradients[name]) for name in self._tables}
-            shares = {server: (self._share(server, rows), step) for server in range(len(self._servers))}
-            self._servers.ask_each("apply", shares)
-        self._servers.group.sum(np.zeros(1, np.int32), "update the tables")  # Nobody reads a row before it is new.
+            requests = {server: (self._gradients_for(server, rows), step) for server in range(len(self._servers))}
+            self._servers.ask_each("apply", requests)
+        self._servers.group.sum(np.zeros(1, np.int32), "update the tables")  # A barrier, against stale reads.
 
     def state_dict(self) -> dict[str, Any]:
         state = self._local.state_dict()
@@ -110,34 +111,34 @@ class ShardedUpdater:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = {name: state["slots"].get(name, {}) for name in self._tables}
-        hollow = {name: {slot: value[:0] for slot, value in slots.items()} for name, slots in saved.items()}
-        self._local.load_state_dict({**state, "slots": {**state["slots"], **hollow}})
+        empty = {name: {slot: value[:0] for slot, value in slots.items()} for name, slots in saved.items()}
+        self._local.load_state_dict({**state, "slots": {**state["slots"], **empty}})
         ours = self.state_dict()
         for name, slots in saved.items():
             for slot, table in ours["slots"][name].items():
                 if slot in slots:
                     table[...] = slots[slot]
-        self._tell("count", ours["updates"])
+        self._send_from_chief("count", ours["updates"])
 
     def warm_start(self) -> None:
         self._local.warm_start()
-        self._tell("warm_start")
+        self._send_from_chief("warm_start")
 
-    def _share(self, server: int, rows: Mapping[str, Any]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        shares = {}
+    def _gradients_for(self, server: int, rows: Mapping[str, Any]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        gradients = {}
         for name, table in self._tables.items():
             ids, values = rows[name]
-            span, places = table.share(server, ids)
-            shares[name] = places, values[span]
-        return shares
+            span, local_ids = table.locate(server, ids)
+            gradients[name] = local_ids, values[span]
+        return gradients
 
-    def _tell(self, request: str, *arguments: Any) -> None:
+    def _send_from_chief(self, request: str, *arguments: Any) -> None:
         if self._servers.group.rank == 0:
             self._servers.ask_all(request, *arguments)
 
 
-class Shards(Server):
-    """One server's rows of every table. `bind` gives them their optimizer."""
+class TableServer(Server):
+    """A parameter server, which holds one shard of every table. `bind` creates their optimizer."""
 
     def __init__(self, group: "Group", bind: Bind) -> None:
         super().__init__(group)
@@ -155,8 +156,8 @@ class Shards(Server):
     def on_warm_start(self) -> None:
         self._updater.warm_start()
 
-    def on_look_up(self, places: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {name: self._variables[name][rows] for name, rows in places.items()}
+    def on_look_up(self, local_ids: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: self._variables[name][rows] for name, rows in local_ids.items()}
 
     def on_apply(self, gradients: Mapping[str, tuple[np.ndarray, np.ndarray]], step: int) -> None:
         with np.errstate(over="ignore", invalid="ignore"):  # The workers report a run that diverges.
@@ -170,7 +171,3 @@ class Shards(Server):
 
     def _array(self, name: str, slot: str | None) -> np.ndarray:
         return self._variables[name] if slot is None else self._updater.state_dict()["slots"][name][slot]
-
-
-def _no_rows(table: ShardedTable) -> np.ndarray:
-    return np.zeros((0, *table.shape[1:]), table.dtype)

@@ -12,7 +12,7 @@ DEFERRED = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") i
 
 @contextlib.contextmanager
 def deferred(notify: Callable[[int], None]) -> Iterator[None]:
-    """Calls `notify` on a signal, and raises for it once the block has ended. A second Ctrl-C raises at once.
+    """Defers signals: calls `notify` on each, and raises when the block ends. A second Ctrl-C raises at once.
 
     Off the main thread Python delivers no signals, and this does nothing.
     """

@@ -23,7 +23,7 @@ class Export:
     """
 
     def __init__(self, content: Checkpoint, model: Estimator) -> None:
-        """Takes `model` over."""
+        """Loads `content` into `model`, which the caller must not use afterwards."""
         self.path, self.global_step = content.path, content.manifest.step
         self._model, runner = model, runner_of(model)
         runner.schema.read_options = content.manifest.sections[exports.SECTION]["reading"]
@@ -39,7 +39,7 @@ class Export:
         outputs: Sequence[str] | None = None,
         iterate_batches: bool = False,
     ) -> Iterator[dict[str, Any]]:
-        """Yields what the Estimator's `predict` did."""
+        """Yields predictions, as `Estimator.predict` does."""
         return self._model.predict(x, input_fn, batch_size=batch_size, outputs=outputs, iterate_batches=iterate_batches)
 
 

@@ -68,7 +68,7 @@ def test_the_report_accounts_for_every_variable(tmp_path, caplog):
     ("options", "message"),
     [
         ({"vars_to_warm_start": ["a", "z"]}, "'z' in vars_to_warm_start matches the start of no variable"),
-        ({"vars_to_warm_start": ["a", "extra"]}, "matches extra, but .* has only"),
+        ({"vars_to_warm_start": ["a", "extra"]}, "matches 'extra', but .* has only"),
         ({"vars_to_warm_start": "("}, "regular expressions"),
         ({"vars_to_warm_start": None}, "would load nothing"),
         ({"var_name_to_prev_var_name": {"a": "typo"}}, "no variable 'typo'"),

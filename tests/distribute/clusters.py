@@ -75,7 +75,7 @@ def _read(stem, suffix):
 def _hurry():
     """Shortens the waits that no setting reaches. namespaces.py runs with the real ones."""
     for module, name, seconds in [
-        (liveness, "BEAT_SECS", 0.1),
+        (liveness, "HEARTBEAT_SECS", 0.1),
         (liveness, "_SILENCE_SECS", 1.5),
         (reminder, "_PERIOD_SECS", 1),
         (evaluator, "_POLL_SECS", 0.05),

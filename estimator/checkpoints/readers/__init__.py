@@ -21,10 +21,10 @@ def open_reader(path: PathArg, *, verify: bool = True) -> CheckpointReader:
     given = storage.resolve(path)
     try:
         if not (folder := own_folder(given)):
-            return _foreign(given)
+            return _open_foreign(given)
         if verify:
-            return _Ours(directory.read_path(folder, (VARIABLES, MODEL)))
-        return _Ours(format.read(directory.latest_checkpoint(folder) or folder, (VARIABLES,), verify=False))
+            return _NativeReader(directory.read_path(folder, (VARIABLES, MODEL)))
+        return _NativeReader(format.read(directory.latest_checkpoint(folder) or folder, (VARIABLES,), verify=False))
     except OSError as error:
         raise CheckpointError(f"Cannot read {given}: {error}.") from error
 
@@ -41,7 +41,7 @@ def variables_of(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
     return checkpoint.parts[VARIABLES].arrays | {"global_step": np.array(checkpoint.manifest.step, np.int64)}
 
 
-class _Safetensors(CheckpointReader):
+class _SafetensorsReader(CheckpointReader):
     def __init__(self, path: Path, file: Path, arrays: dict[str, np.ndarray], crc: int | None = None) -> None:
         self.path, self._file, self._arrays, self._crc = path, file, arrays, crc
         self.tensors = {name: Tensor(array.shape, array.dtype.name) for name, array in arrays.items()}
@@ -55,9 +55,9 @@ class _Safetensors(CheckpointReader):
         start = format.offset_of(content, name)
         stop, row_bytes = start + array.nbytes, max(1, math.prod(array.shape[1:]) * array.itemsize)
         crc = self._checksum(0, start, 0)
-        for number, piece in enumerate(storage.pieces(self._file, start, stop, rows * row_bytes)):
-            crc = crc32.iscsi(piece, crc)
-            values = np.frombuffer(piece, array.dtype).reshape(-1, *array.shape[1:])
+        for number, chunk in enumerate(storage.pieces(self._file, start, stop, rows * row_bytes)):
+            crc = crc32.iscsi(chunk, crc)
+            values = np.frombuffer(chunk, array.dtype).reshape(-1, *array.shape[1:])
             spans = (slice(0, size) for size in array.shape[1:])
             yield (slice(number * rows, number * rows + len(values)), *spans), values
         if self._crc is not None and self._checksum(stop, len(content), crc) != self._crc:
@@ -65,12 +65,12 @@ class _Safetensors(CheckpointReader):
 
     def _checksum(self, start: int, stop: int, crc: int) -> int:
         if self._crc is not None:
-            for piece in storage.pieces(self._file, start, stop):
-                crc = crc32.iscsi(piece, crc)
+            for chunk in storage.pieces(self._file, start, stop):
+                crc = crc32.iscsi(chunk, crc)
         return crc
 
 
-class _Ours(_Safetensors):
+class _NativeReader(_SafetensorsReader):
     def __init__(self, checkpoint: Checkpoint) -> None:
         assert checkpoint.path
         file, manifest = checkpoint.path / f"{VARIABLES}.safetensors", checkpoint.manifest
@@ -82,10 +82,10 @@ class _Ours(_Safetensors):
             self.state, self.owners = state, list(manifest.sections.get("run", {}).get("settings", ()))
 
 
-def _foreign(path: Path) -> CheckpointReader:
+def _open_foreign(path: Path) -> CheckpointReader:
     if path.suffix == ".safetensors" and storage.is_file(path):
         try:
-            return _Safetensors(path, path, format.view_part(storage.view(path)).arrays)
+            return _SafetensorsReader(path, path, format.view_part(storage.view(path)).arrays)
         except (ValueError, KeyError, TypeError, AttributeError, IndexError, OverflowError):
             raise Damaged(f"{path} is not a safetensors file, or holds a type that NumPy lacks") from None
     if prefix := tensorflow.find_prefix(path):

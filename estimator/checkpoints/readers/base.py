@@ -1,4 +1,4 @@
-"""What weights can be read from, whoever wrote them."""
+"""The interface for reading saved weights, in any format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
@@ -9,7 +9,7 @@ import numpy as np
 
 from estimator.errors import unknown_variable
 
-Block = tuple[tuple[slice, ...], np.ndarray]  # A place in a tensor, and the values there.
+Block = tuple[tuple[slice, ...], np.ndarray]  # An index into a tensor, and the values there.
 
 
 class Tensor(NamedTuple):
@@ -22,7 +22,7 @@ class CheckpointReader(ABC):
 
     Attributes:
         state: The `state_dict` of the model that they belong to, if it is known.
-        owners: Class names, that of this model among them.
+        owners: The names of the classes whose settings were saved with the tensors, including the model's.
     """
 
     path: Path

@@ -41,9 +41,9 @@ def find_prefix(path: Path) -> Path | None:
     if _exists(prefix):
         return prefix
     if storage.is_file(path / "checkpoint"):
-        return _named_in(path / "checkpoint")
+        return _prefix_from_state_file(path / "checkpoint")
     if path.name == "checkpoint" and storage.is_file(path):
-        return _named_in(path)
+        return _prefix_from_state_file(path)
     if last := _last_in(path):
         return last
     timestamps = sorted(filter(str.isdecimal, storage.names_in(path)), key=int, reverse=True)  # An exporter's folders.
@@ -67,7 +67,7 @@ class TensorFlowCheckpoint(CheckpointReader):
 
     def __init__(self, prefix: Path) -> None:
         self.path = prefix
-        with self._blamed("the index"):
+        with self._reading("the index"):
             table = dict(tf_index.entries(bytes(storage.view(prefix.parent / f"{prefix.name}.index"))))
             if b"" not in table:
                 raise ValueError("it has no header")
@@ -89,12 +89,12 @@ class TensorFlowCheckpoint(CheckpointReader):
         folder = self.path.parent
         files = (folder / f"{self.path.name}.meta", folder / "graph.pbtxt", folder.parent / "saved_model.pb")
         file = next(filter(storage.is_file, files), None)
-        with self._blamed("the graph"):
+        with self._reading("the graph"):
             return bool(file and re.search(re.escape(text.encode()), storage.view(file)))
 
     def size(self) -> int:
         """Returns the bytes of all tensors, having checked that the shards are long enough to hold them."""
-        with self._blamed("the data"):
+        with self._reading("the data"):
             for entry in {entry.shard: entry for entry in sorted(self._entries.values(), key=_end)}.values():
                 self._shard_of(entry)
         return sum(entry.size for entry in self._entries.values())
@@ -106,24 +106,24 @@ class TensorFlowCheckpoint(CheckpointReader):
 
     def read(self, name: str) -> np.ndarray:
         shape, dtype = self.tensors[name]
-        with self._blamed(repr(name)):
+        with self._reading(repr(name)):
             slices = self._slices(name)  # This checks the shape against the files, before any memory is taken.
             array = np.empty(shape, {"string": object, "bfloat16": np.float32}.get(dtype, dtype))
-            for place, entry in slices:
+            for index, entry in slices:
                 if dtype == "string":
-                    array[place or ...] = self._strings(entry)
+                    array[index or ...] = self._strings(entry)
                 else:
-                    for part, values in self._numbers(place, entry, None):
+                    for part, values in self._numbers(index, entry, None):
                         array[part] = values
         return array
 
     def blocks(self, name: str, rows: int) -> Iterator[Block]:
-        with self._blamed(repr(name)):
-            for place, entry in self._slices(name):
-                yield from self._numbers(place, entry, rows)
+        with self._reading(repr(name)):
+            for index, entry in self._slices(name):
+                yield from self._numbers(index, entry, rows)
 
     def _slices(self, name: str) -> list[tuple[tuple[slice, ...], Any]]:
-        """Returns the entries that hold a tensor's bytes, each with its place. Together they cover it exactly."""
+        """Returns the entries that hold a tensor's bytes, each with its index. Together they cover it exactly."""
         whole, (shape, dtype) = self._entries[name.encode()], self.tensors[name]
         if whole.dtype not in _DTYPES:
             raise CheckpointError(f"{name!r} in {self.path} has the type {dtype}, which is not supported.")
@@ -134,31 +134,31 @@ class TensorFlowCheckpoint(CheckpointReader):
                 raise ValueError("one of its partitions is missing")
             spans = zip(part.extents, entry.shape.axes, strict=True)
             slices.append((tuple(slice(extent.start, extent.start + axis.size) for extent, axis in spans), entry))
-        if not _tile([place for place, _ in slices], shape):
+        if not _covers_exactly([index for index, _ in slices], shape):
             raise ValueError("its partitions do not add up to it")
         for _, entry in slices:
             self._shard_of(entry)
             count = math.prod(_describe(entry).shape)
-            if count > entry.size if dtype == "string" else count * _stored(dtype).itemsize != entry.size:
+            if count > entry.size if dtype == "string" else count * _stored_dtype(dtype).itemsize != entry.size:
                 raise ValueError(f"its shape does not fit its {entry.size} bytes")
         return slices
 
-    def _numbers(self, place: tuple[slice, ...], entry: Any, rows: int | None) -> Iterator[Block]:
+    def _numbers(self, index: tuple[slice, ...], entry: Any, rows: int | None) -> Iterator[Block]:
         shape, dtype = _describe(entry)
         if not entry.size:
             return
         row_bytes = entry.size // (shape[0] if shape else 1)
-        piece_bytes = row_bytes * (rows or max(1, storage.PIECE_BYTES // row_bytes))
-        crc, row = 0, place[0].start if shape else 0
-        for piece in storage.pieces(self._shard_of(entry), entry.offset, _end(entry), piece_bytes):
-            crc = crc32.iscsi(piece, crc)
-            values = np.frombuffer(piece, _stored(dtype)).reshape((-1, *shape[1:]) if shape else ())
+        chunk_bytes = row_bytes * (rows or max(1, storage.PIECE_BYTES // row_bytes))
+        crc, row = 0, index[0].start if shape else 0
+        for chunk in storage.pieces(self._shard_of(entry), entry.offset, _end(entry), chunk_bytes):
+            crc = crc32.iscsi(chunk, crc)
+            values = np.frombuffer(chunk, _stored_dtype(dtype)).reshape((-1, *shape[1:]) if shape else ())
             if dtype == "bfloat16":
                 values = (values.astype(np.uint32) << np.uint32(16)).view(np.float32)
-            count = len(piece) // row_bytes
-            yield (slice(row, row + count), *place[1:]) if shape else (), values
+            count = len(chunk) // row_bytes
+            yield (slice(row, row + count), *index[1:]) if shape else (), values
             row += count
-        _check(framing.mask(crc), entry)
+        _check_crc(framing.mask(crc), entry)
 
     def _strings(self, entry: Any) -> np.ndarray:
         shape = _describe(entry).shape
@@ -166,7 +166,7 @@ class TensorFlowCheckpoint(CheckpointReader):
         lengths, position = tf_index.varints(content, 0, math.prod(shape))
         if position + 4 + sum(lengths) != len(content):
             raise ValueError("its strings do not fit their lengths")
-        _check(framing.masked_crc(np.array(lengths, np.uint64).astype("<u4").tobytes() + content[position:]), entry)
+        _check_crc(framing.masked_crc(np.array(lengths, np.uint64).astype("<u4").tobytes() + content[position:]), entry)
         bounds = itertools.pairwise(itertools.accumulate(lengths, initial=position + 4))
         return np.array([content[start:stop] for start, stop in bounds], object).reshape(shape)
 
@@ -177,7 +177,7 @@ class TensorFlowCheckpoint(CheckpointReader):
         return path
 
     @contextlib.contextmanager
-    def _blamed(self, what: str) -> Iterator[None]:
+    def _reading(self, what: str) -> Iterator[None]:
         try:
             yield
         except (ValueError, OSError) as error:
@@ -189,7 +189,7 @@ def _describe(entry: Any) -> Tensor:
     return Tensor(tuple(axis.size for axis in entry.shape.axes), dtype)
 
 
-def _stored(dtype: str) -> np.dtype:
+def _stored_dtype(dtype: str) -> np.dtype:
     return np.dtype("uint16" if dtype == "bfloat16" else dtype).newbyteorder("<")
 
 
@@ -197,18 +197,18 @@ def _end(entry: Any) -> int:
     return entry.offset + entry.size
 
 
-def _check(crc: int, entry: Any) -> None:
+def _check_crc(crc: int, entry: Any) -> None:
     if crc != entry.crc:
         raise ValueError("it does not match its checksum")
 
 
-def _tile(places: list[tuple[slice, ...]], shape: tuple[int, ...]) -> bool:
-    """Tells whether `places` cover each cell of `shape` once."""
-    inside = all(span.stop <= size for place in places for span, size in zip(place, shape, strict=True))
-    cells = sum(math.prod(span.stop - span.start for span in place) for place in places)
+def _covers_exactly(indices: list[tuple[slice, ...]], shape: tuple[int, ...]) -> bool:
+    """Tells whether `indices` cover each cell of `shape` once."""
+    inside = all(span.stop <= size for index in indices for span, size in zip(index, shape, strict=True))
+    cells = sum(math.prod(span.stop - span.start for span in index) for index in indices)
     overlap = any(
         all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in zip(one, other, strict=True))
-        for one, other in itertools.combinations(places, 2)
+        for one, other in itertools.combinations(indices, 2)
     )
     return inside and cells == math.prod(shape) and not overlap
 
@@ -218,14 +218,14 @@ def _exists(prefix: Path) -> bool:
 
 
 def _last_in(folder: Path) -> Path | None:
-    """With no `checkpoint` file to ask, goes by the numbers in the names."""
+    """Returns the prefix with the highest number in its name, for a folder without a `checkpoint` file."""
     names = [name.removesuffix(".index") for name in storage.names_in(folder) if name.endswith(".index")]
     if len({re.sub(r"\d+", "0", name) for name in names}) > 1:
         raise ConfigError(f"{folder} holds unrelated checkpoints: {', '.join(names)}. Name one by its prefix.")
     return folder / max(names, key=lambda name: list(map(int, re.findall(r"\d+", name)))) if names else None
 
 
-def _named_in(state: Path) -> Path:
+def _prefix_from_state_file(state: Path) -> Path:
     try:
         written = tf_index.latest_prefix(bytes(storage.view(state)))
     except ValueError as error:
@@ -240,7 +240,7 @@ def _named_in(state: Path) -> Path:
 
 
 def _refuse_version_1(prefix: Path) -> None:
-    """That format has no index: the prefix, or each of its shards, is itself a table."""
+    """Raises for a V1 checkpoint, which has no index: the prefix, or each of its shards, is itself a table."""
     for file in (prefix.parent / name for name in storage.names_in(prefix.parent)):
         is_shard = _V1_SHARD.sub("", file.name) == _V1_SHARD.sub("", prefix.name)
         if is_shard and storage.is_file(file) and storage.view(file)[-8:] == tf_index.MAGIC:

@@ -104,7 +104,7 @@ def _block(content: bytes, offset: int, size: int) -> Iterator[tuple[bytes, byte
 
 
 def _ordered(number: int) -> bytes:
-    """Spells a number, -1 or more, so that bytes sort as numbers do: as many leading ones as there are bytes."""
+    """Encodes a number from -1 up in TensorFlow's OrderedCode, in which the leading one bits count the bytes."""
     if number < 0:
         return b"\x7f"
     count = number.bit_length() // 7 + 1

@@ -1,4 +1,4 @@
-"""Gives a new model's variables their first values from a source, and reports what came from where."""
+"""Warm start: initialises a new model's variables from a checkpoint, and logs what came from where."""
 
 import logging
 import re
@@ -9,18 +9,16 @@ import numpy as np
 from estimator.checkpoints.readers.base import CheckpointReader
 from estimator.checkpoints.warm_start.remapping import places_in, read_vocabulary
 from estimator.checkpoints.warm_start.settings import VocabInfo, WarmStartSettings, chosen_by, named_in, patterns_of
-from estimator.errors import ConfigError, unknown_variable
+from estimator.errors import ConfigError, listed, unknown_variable
 from monitors.announcing import announce
 
 Places = dict[int, np.ndarray]  # For each axis that has changed, the old index of each new one, or -1.
-
-_MOST_LISTED = 20
 
 _log = logging.getLogger(__name__)
 
 
 class Translation:
-    """How a source's tensors become a model's variables. This one goes by name alone; canned models know more.
+    """Maps a checkpoint's tensors to a model's variables by name. Canned models subclass it to match columns.
 
     Attributes:
         used: The tensors that have been read.
@@ -37,6 +35,7 @@ class Translation:
         return self.source.find(name)
 
     def carry(self, name: str, old_name: str) -> tuple[np.ndarray, Places]:
+        """Returns the saved tensor for the variable `name`, and the remapping of any axes that have changed."""
         return self.read(old_name), {}
 
     def read(self, old_name: str) -> np.ndarray:
@@ -50,26 +49,28 @@ def initial_values(
     """Returns new values for some of the `built` variables, in their shapes and types."""
     source, values = translation.source, {}
     loaded, remapped = [], []
-    for name, old_name in _pairs(settings, translation, built).items():
+    for name, old_name in _old_names(settings, translation, built).items():
         old, places = translation.carry(name, old_name)
         fresh = built[name]
         if info := (settings.var_name_to_vocab_info or {}).get(name):
             places[info.axis] = _by_vocabulary(name, info, old.shape, fresh.shape)
-            fresh = _backup(name, info, fresh)
-        _check_fit(name, fresh, f"{old_name!r} in {source.path}", old, places)
+            fresh = _backup_values(name, info, fresh)
+        _check_compatible(name, fresh, f"{old_name!r} in {source.path}", old, places)
         line = name if old_name == name else f"{name} (from {old_name})"
         if not places:
             values[name] = old.astype(fresh.dtype, copy=False)
             loaded.append(line)
         elif all((indices >= 0).any() for indices in places.values()) or info:
             values[name] = _remapped(old, fresh, places)
-            remapped.append(f"{line}: {'; '.join(_counts(old, axis, places[axis]) for axis in sorted(places))}")
+            remapped.append(
+                f"{line}: {'; '.join(_describe_remapping(old, axis, places[axis]) for axis in sorted(places))}"
+            )
         else:
             translation.used.discard(old_name)
     if not values:
         raise ConfigError(
-            f"A warm start from {source.path} would load nothing. The model has {_listed(built)}, and the source "
-            f"{_listed(source.variables())}. Pair them with var_name_to_prev_var_name."
+            f"A warm start from {source.path} would load nothing. The model has {listed(built) or 'no variables'}, "
+            f"and the source {listed(source.variables()) or 'none'}. Pair them with var_name_to_prev_var_name."
         )
     groups = {
         "Loaded": loaded,
@@ -84,7 +85,7 @@ def initial_values(
     return values
 
 
-def _pairs(settings: WarmStartSettings, translation: Translation, names: Collection[str]) -> dict[str, str]:
+def _old_names(settings: WarmStartSettings, translation: Translation, names: Collection[str]) -> dict[str, str]:
     """Returns the source's name for each chosen variable that it has."""
     source, renamed, named = translation.source, settings.var_name_to_prev_var_name or {}, named_in(settings)
     for name in named:
@@ -100,12 +101,12 @@ def _pairs(settings: WarmStartSettings, translation: Translation, names: Collect
         if not (matched := [name for name in names if re.match(pattern, name)]):
             raise ConfigError(
                 f"The pattern {pattern!r} in vars_to_warm_start matches the start of no variable's name. "
-                f"The model has {_listed(names)}."
+                f"The model has {listed(names) or 'no variables'}."
             )
         if not pairs.keys() & matched:
             raise ConfigError(
-                f"The pattern {pattern!r} in vars_to_warm_start matches {_listed(matched)}, but {source.path} has only "
-                f"{_listed(source.variables())}. Pair them with var_name_to_prev_var_name."
+                f"The pattern {pattern!r} in vars_to_warm_start matches {listed(matched)}, but {source.path} has only "
+                f"{listed(source.variables()) or 'no variables'}. Pair them with var_name_to_prev_var_name."
             )
     return pairs
 
@@ -117,19 +118,19 @@ def _by_vocabulary(name: str, info: VocabInfo, old_shape: tuple[int, ...], shape
     if info.new_vocab_size + info.num_oov_buckets != shape[axis]:
         raise ConfigError(
             f"{label} has new_vocab_size={info.new_vocab_size} and num_oov_buckets={info.num_oov_buckets}, "
-            f"which must add up to the {shape[axis]} places along axis {axis} of its shape {shape}."
+            f"which must add up to the {shape[axis]} entries along axis {axis} of its shape {shape}."
         )
     old = read_vocabulary(label, info.old_vocab, info.old_vocab_size)
     if len(old) > old_shape[axis]:
         raise ConfigError(
             f"{label}: {info.old_vocab} has {len(old)} tokens, but the saved variable has only {old_shape[axis]} "
-            f"places along axis {axis}. Give the file that it was trained with, or old_vocab_size."
+            f"entries along axis {axis}. Give the file that it was trained with, or old_vocab_size."
         )
     places = places_in(old, read_vocabulary(label, info.new_vocab, info.new_vocab_size))
     return np.pad(places, (0, info.num_oov_buckets), constant_values=-1)
 
 
-def _backup(name: str, info: VocabInfo, fresh: np.ndarray) -> np.ndarray:
+def _backup_values(name: str, info: VocabInfo, fresh: np.ndarray) -> np.ndarray:
     if (backup := info.backup_initializer) is None:
         return fresh
     values = np.asarray(backup(fresh.shape) if callable(backup) else backup, fresh.dtype)
@@ -138,7 +139,7 @@ def _backup(name: str, info: VocabInfo, fresh: np.ndarray) -> np.ndarray:
     return np.broadcast_to(values, fresh.shape)
 
 
-def _check_fit(name: str, fresh: np.ndarray, origin: str, old: np.ndarray, places: Places) -> None:
+def _check_compatible(name: str, fresh: np.ndarray, origin: str, old: np.ndarray, places: Places) -> None:
     if tuple(len(places[axis]) if axis in places else size for axis, size in enumerate(old.shape)) != fresh.shape:
         raise ConfigError(
             f"Variable {name!r} is built with shape {fresh.shape}, but {origin} has shape {old.shape}. "
@@ -157,12 +158,7 @@ def _remapped(old: np.ndarray, fresh: np.ndarray, places: Places) -> np.ndarray:
     return result
 
 
-def _counts(old: np.ndarray, axis: int, places: np.ndarray) -> str:
+def _describe_remapping(old: np.ndarray, axis: int, places: np.ndarray) -> str:
     kept = int(np.count_nonzero(places >= 0))
-    unit = "entries" if old.ndim == 1 else {0: "rows", 1: "columns"}.get(axis, f"places along axis {axis}")
+    unit = "entries" if old.ndim == 1 else {0: "rows", 1: "columns"}.get(axis, f"entries along axis {axis}")
     return f"{kept} {unit} kept, {len(places) - kept} new, {old.shape[axis] - kept} dropped"
-
-
-def _listed(names: Collection[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return (", ".join(list(names)[:_MOST_LISTED]) or "no variables") + more

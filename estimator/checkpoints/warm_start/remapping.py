@@ -1,4 +1,4 @@
-"""Carrying the rows and columns of a matrix from one vocabulary to another."""
+"""Remaps the rows and columns of a matrix from one vocabulary to another."""
 
 import codecs
 import collections
@@ -63,29 +63,29 @@ def load_and_remap_matrix(
             f"{label}: {old_name!r} must be a float32 matrix, but is {dtype} with shape {shape}. "
             "A warm start with a VocabInfo remaps any variable."
         )
-    rows = _checked_places(label, "row", row_remapping, num_rows, shape[0])
+    rows = _checked_remapping(label, "row", row_remapping, num_rows, shape[0])
     if col_remapping is None or not np.size(col_remapping):
         if num_cols != shape[1]:
             raise ConfigError(f"{label}: num_cols is {num_cols}, but {old_name!r} has {shape[1]}. Give col_remapping.")
         col_remapping = np.arange(num_cols)
-    columns = _checked_places(label, "col", col_remapping, num_cols, shape[1])
+    columns = _checked_remapping(label, "col", col_remapping, num_cols, shape[1])
     matrix = _initialized(label, rows < 0, columns < 0, initializing_values)
 
-    at_once = max(1, storage.PIECE_BYTES // max(1, 4 * shape[1]))
-    at_once = min(at_once, max_rows_in_memory) if max_rows_in_memory > 0 else at_once
+    block_rows = max(1, storage.PIECE_BYTES // max(1, 4 * shape[1]))
+    block_rows = min(block_rows, max_rows_in_memory) if max_rows_in_memory > 0 else block_rows
     targets = np.argsort(rows)
     wanted = rows[targets]
-    for (down, across), block in source.blocks(old_name, at_once):
-        here = np.flatnonzero((columns >= across.start) & (columns < across.stop))
-        whole_rows = np.array_equal(columns - across.start, np.arange(block.shape[1]))
-        first, last = wanted.searchsorted([down.start, down.stop])
-        for start in range(first, last, at_once):  # More than once only if old rows are used again and again.
-            span = slice(start, min(start + at_once, last))
-            old_rows = wanted[span] - down.start
+    for (row_span, column_span), block in source.blocks(old_name, block_rows):
+        in_block = np.flatnonzero((columns >= column_span.start) & (columns < column_span.stop))
+        whole_rows = np.array_equal(columns - column_span.start, np.arange(block.shape[1]))
+        first, last = wanted.searchsorted([row_span.start, row_span.stop])
+        for start in range(first, last, block_rows):  # More than once only if old rows are used again and again.
+            span = slice(start, min(start + block_rows, last))
+            old_rows = wanted[span] - row_span.start
             if whole_rows:
                 matrix[targets[span]] = block.take(old_rows, axis=0)
             else:
-                matrix[np.ix_(targets[span], here)] = block[np.ix_(old_rows, columns[here] - across.start)]
+                matrix[np.ix_(targets[span], in_block)] = block[np.ix_(old_rows, columns[in_block] - column_span.start)]
     return matrix
 
 
@@ -112,12 +112,12 @@ def read_vocabulary(label: str, path: PathArg, size: int, *, distinct: bool = Tr
 
 
 def places_in(old: Sequence[Hashable], new: Sequence[Hashable]) -> np.ndarray:
-    """Returns the place in `old` of each item of `new`, or -1."""
+    """Returns the index in `old` of each item of `new`, or -1."""
     places = dict(zip(old, itertools.count()))
     return np.fromiter(map(places.get, new, itertools.repeat(-1)), np.int64, len(new))
 
 
-def _checked_places(label: str, axis: str, remapping: Any, count: int, old_count: int) -> np.ndarray:
+def _checked_remapping(label: str, axis: str, remapping: Any, count: int, old_count: int) -> np.ndarray:
     places = np.asarray(remapping)
     if places.shape != (count,) or (count and places.dtype.kind not in "iu"):
         raise ConfigError(
@@ -141,10 +141,10 @@ def _initialized(label: str, new_rows: np.ndarray, new_columns: np.ndarray, init
     if not new_columns.any():
         matrix[new_rows] = values.reshape(-1, len(new_columns))
         return matrix
-    at_once, used = max(1, storage.PIECE_BYTES // len(new_columns)), 0
-    for start in range(0, len(matrix), at_once):  # A mask of all cells would be a quarter of the matrix again.
-        mask = new_rows[start : start + at_once, None] | new_columns
+    block_rows, used = max(1, storage.PIECE_BYTES // len(new_columns)), 0
+    for start in range(0, len(matrix), block_rows):  # A mask of all cells would be a quarter of the matrix again.
+        mask = new_rows[start : start + block_rows, None] | new_columns
         count = int(np.count_nonzero(mask))
-        matrix[start : start + at_once][mask] = values[used : used + count]
+        matrix[start : start + block_rows][mask] = values[used : used + count]
         used += count
     return matrix

@@ -1,4 +1,4 @@
-"""What a user can say about a warm start."""
+"""The public settings of a warm start."""
 
 import dataclasses
 import numbers
@@ -14,13 +14,13 @@ from estimator.storage import PathArg
 
 @dataclasses.dataclass(frozen=True)
 class VocabInfo:
-    """Says that the places along one axis of a variable are the lines of a vocabulary file, which has changed.
+    """Says that the entries along one axis of a variable are the lines of a vocabulary file, which has changed.
 
     Args:
         new_vocab_size: How many lines of `new_vocab` the variable uses.
-        num_oov_buckets: How many further places follow them. These start afresh.
+        num_oov_buckets: How many out-of-vocabulary entries follow them. These start afresh.
         old_vocab_size: How many lines of `old_vocab` the saved variable used; -1 means all.
-        backup_initializer: The values for places without an old one: a number, or a function of the variable's shape.
+        backup_initializer: The values for entries without an old one: a number, or a function of the variable's shape.
             By default they keep what the model's `build` gave them.
         axis: 0 for the rows of an embedding or for a bias, 1 for the columns of an output layer.
     """
@@ -40,7 +40,7 @@ class VocabInfo:
         check_count("VocabInfo: old_vocab_size", self.old_vocab_size, least=-1)
         if not (isinstance(backup := self.backup_initializer, numbers.Real | None) or callable(backup)):
             raise ConfigError(f"backup_initializer must be a number or a function of a shape, not {backup!r}.")
-        _anchor(self, "new_vocab", "old_vocab")
+        _resolve_paths(self, "new_vocab", "old_vocab")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class WarmStartSettings:
     var_name_to_prev_var_name: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
-        _anchor(self, "ckpt_to_initialize_from")
+        _resolve_paths(self, "ckpt_to_initialize_from")
         for field, kind in (("var_name_to_vocab_info", VocabInfo), ("var_name_to_prev_var_name", str)):
             given = getattr(self, field) or {}
             if not isinstance(given, Mapping) or not all(isinstance(value, kind) for value in given.values()):
@@ -95,7 +95,7 @@ def chosen_by(settings: WarmStartSettings, names: Collection[str]) -> list[str]:
     return [name for name in names if name in named or any(re.match(pattern, name) for pattern in patterns)]
 
 
-def _anchor(settings: Any, *fields: str) -> None:
+def _resolve_paths(settings: Any, *fields: str) -> None:
     for field in fields:
         if not isinstance(path := getattr(settings, field), str | os.PathLike) or not path:
             raise ConfigError(f"{field} must be a path, not {path!r}.")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import NonNegativeInt, PositiveInt
 
 from estimator import storage
@@ -18,7 +19,7 @@ from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 from monitors import BaseMonitor, ProgressBar, ValidationMonitor
 
-_TRAINING_INPUT = {"shuffle": True, "num_epochs": None}
+_TRAINING_INPUT_DEFAULTS = {"shuffle": True, "num_epochs": None}
 
 
 @dataclasses.dataclass
@@ -64,18 +65,19 @@ class Config:
         self._sections = {name: section for name, section in self._file.arguments.items() if section is not None}
         self.model_dir = plan.build(self._sections["model_dir"])
         if "train" in self._sections and (batches := self._input("train")).factory in names.INPUTS.values():
-            for key, value in _TRAINING_INPUT.items():
+            for key, value in _TRAINING_INPUT_DEFAULTS.items():
                 batches.arguments.setdefault(key, value)
 
     def to_yaml(self, folder: PathArg | None = None, header: str = resolved.HEADER) -> str:
         """Returns the resolved config, with paths relative to the folder where it is kept, by default model_dir."""
-        return header + resolved.dump(plan.to_plain(self._file, storage.resolve(folder or self.model_dir).resolve()))
+        plain = plan.to_plain(self._file, storage.resolve(folder or self.model_dir).resolve())
+        return header + yaml.dump(plain, Dumper=resolved.Dumper, sort_keys=False, allow_unicode=True)
 
     def estimator(self) -> Estimator:
         block = self._sections["estimator"]
         config = self._sections["run_config"].build() if "run_config" in self._sections else RunConfig()
-        parameters, is_open = annotations.parameters(block.factory)
-        if "config" not in parameters and not is_open:
+        parameters, takes_kwargs = annotations.parameters(block.factory)
+        if "config" not in parameters and not takes_kwargs:
             raise block.node.error(
                 f"{block.name.node.value} must take the argument `config`, or **kwargs, and pass it on to Estimator: "
                 "that is how it gets model_dir and run_config."
@@ -86,7 +88,8 @@ class Config:
 
     def experiment(self, *, training: bool = True) -> Experiment:
         """Builds the experiment. Without `training`, only the `eval` section's files have to exist."""
-        self._require("train" if training else "eval")
+        if (needed := "train" if training else "eval") not in self._sections:
+            raise self._file.node.error(f"This command needs the section {needed!r}, with an `input`.")
         train = self._sections["train"].build() if training else _Train(None)
         model, evaluation = self.estimator(), _Eval(None)
         if training:
@@ -94,8 +97,11 @@ class Config:
         else:
             trained = column_types.types_in_checkpoint(model)
         if "eval" in self._sections:
-            evaluation = self._sections["eval"].build(input_fn=column_types.read_alike(self._input("eval"), trained))
-            self._check_eval(evaluation)
+            section, batches = self._sections["eval"], self._input("eval")
+            evaluation = section.build(input_fn=column_types.build_with_types(batches, trained))
+            _refuse_endless(batches, evaluation.steps, "eval.steps")
+            with section.locating_errors():
+                resolve(evaluation.metrics)  # A wrong name fails now, and not after all the training.
         return Experiment(
             model,
             train.input_fn,
@@ -112,19 +118,18 @@ class Config:
         if "export" not in self._sections and not required:
             return {}
         section = self._sections["export"].build() if "export" in self._sections else _Export()
-        return dataclasses.asdict(section) | {
-            "export_dir": section.export_dir or storage.resolve(self.model_dir) / "export"
-        }
+        section.export_dir = section.export_dir or storage.resolve(self.model_dir) / "export"
+        return dataclasses.asdict(section)
 
     def inputs(self) -> list[Block]:
-        """Returns the inputs in the order in which their options serve for new files."""
+        """Returns the `eval` and `train` inputs. The first one's options are used to read files for prediction."""
         return [self._input(section) for section in ("eval", "train") if section in self._sections]
 
     def _monitors(self, evaluation: _Eval, trained: Mapping[str, Any]) -> list[BaseMonitor]:
         blocks: list[Block] = self._sections.get("monitors", [])
         built = [block.build(**self._from_eval(block, evaluation, trained)) for block in blocks]
         for block, monitor in zip(blocks, built, strict=True):
-            with block.blamed():
+            with block.locating_errors():
                 monitor.check_peers(built)
         if not any(isinstance(monitor, ProgressBar) for monitor in built):
             built.append(ProgressBar())
@@ -135,31 +140,20 @@ class Config:
         if ValidationMonitor not in getattr(block.factory, "__mro__", ()):
             return {}
         shared: dict[str, Any] = {"metrics": evaluation.metrics}
-        if block.arguments.get("input_fn") is None:
+        if (own := block.arguments.get("input_fn")) is None:
             if evaluation.input_fn is None:
                 raise block.node.error("A ValidationMonitor needs data. Give it an `input`, or add eval.input.")
             shared |= {"input_fn": evaluation.input_fn, "eval_steps": evaluation.steps}
         else:
-            _refuse_endless(block.arguments["input_fn"], block.arguments.get("eval_steps"), "eval_steps")
-        with block.blamed():
+            _refuse_endless(own, block.arguments.get("eval_steps"), "eval_steps")
+        with block.locating_errors():
             resolve(plan.build(block.arguments.get("metrics")))
         parameters, _ = annotations.parameters(block.factory)
         shared = {key: value for key, value in shared.items() if key in parameters and block.arguments.get(key) is None}
-        own = block.arguments.get("input_fn")
-        return shared | ({"input_fn": column_types.read_alike(own, trained)} if own else {})
-
-    def _check_eval(self, evaluation: _Eval) -> None:
-        """Finds now what the final evaluation would find only after all the training."""
-        _refuse_endless(self._input("eval"), evaluation.steps, "eval.steps")
-        with self._sections["eval"].blamed():
-            resolve(evaluation.metrics)
+        return shared | ({"input_fn": column_types.build_with_types(own, trained)} if own else {})
 
     def _input(self, section: str) -> Block:
         return self._sections[section].arguments["input_fn"]
-
-    def _require(self, section: str) -> None:
-        if section not in self._sections:
-            raise self._file.node.error(f"This command needs the section {section!r}, with an `input`.")
 
 
 def _refuse_endless(batches: Block, steps: int | None, limit: str) -> None:

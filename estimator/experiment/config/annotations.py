@@ -1,4 +1,4 @@
-"""What a constructor asks for, and how the text of a scalar becomes that."""
+"""Reads a constructor's type annotations, and converts YAML scalars to the types that they ask for."""
 
 import contextlib
 import dataclasses
@@ -40,12 +40,12 @@ def parameters(factory: Callable[..., Any]) -> tuple[dict[str, Parameter], bool]
     owners = [base for base in getattr(factory, "__mro__", ())[:-1] if "__init__" in vars(base)] if is_class else []
     found: dict[str, Parameter] = {}
     for depth, owner in enumerate(owners or [factory]):
-        is_open = False
+        takes_kwargs = False
         for name, parameter in inspect.signature(owner).parameters.items():
-            is_open = parameter.kind is parameter.VAR_KEYWORD
+            takes_kwargs = parameter.kind is parameter.VAR_KEYWORD
             if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 found.setdefault(name, Parameter(_annotation(parameter, owner), parameter.default, depth > 0))
-        if not is_open:
+        if not takes_kwargs:
             return found, False
     return found, True
 
@@ -85,15 +85,15 @@ def is_path(annotation: Any) -> bool:
 
 
 def scalar(node: Node, annotation: Any) -> Any:
-    """Reads a scalar as the first of its possible meanings that the annotation accepts."""
+    """Reads a scalar as the first of its possible interpretations that the annotation accepts."""
     text, adapter = str(node.value), _adapter(annotation)
     if not node.quoted:
         if text.lower() in _AMBIGUOUS and Any in classes(annotation):
             raise node.error(f"{text!r} could be text or a truth value. Write true or false, or put it in quotes.")
-        for meaning in [None] if node.is_null else meanings(text):
+        for value in [None] if node.is_null else interpretations(text):
             with contextlib.suppress(pydantic.ValidationError):
-                adapter.validate_python(meaning, strict=True)
-                return meaning
+                adapter.validate_python(value, strict=True)
+                return value
     if node.is_null:
         raise node.error(f"This needs a value: {describe(annotation)}.")
     try:
@@ -125,7 +125,7 @@ def describe(annotation: Any) -> str:
     return " or ".join(dict.fromkeys(by_name.get(name, name) for name in names))
 
 
-def meanings(text: str) -> list[Any]:
+def interpretations(text: str) -> list[Any]:
     """Returns what unquoted text could stand for, other than text or null."""
     if text.lower() in _WORDS:
         return [_WORDS[text.lower()]]
@@ -145,7 +145,7 @@ def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
 
 @functools.cache
 def _cached_adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
-    # The union with a type that nothing has lets a bare dataclass take our settings, which pydantic otherwise refuses.
+    # pydantic refuses `config` for a bare dataclass, but accepts it for a union, so add a class with no instances.
     return pydantic.TypeAdapter(annotation | _Nothing, config=pydantic.ConfigDict(arbitrary_types_allowed=True))
 
 

@@ -20,8 +20,8 @@ from monitors import ValidationMonitor
 
 _LISTS = (list, tuple, set, frozenset, abc.Sequence, abc.Collection, abc.Iterable)
 _DICTS = (dict, abc.Mapping, abc.MutableMapping)
-_PLAIN = [*vars(builtins).values(), *vars(abc).values(), type(None), os.PathLike, Path]  # No block of keys makes one.
-# Arguments that have their one place elsewhere in the file.
+_PLAIN = [*vars(builtins).values(), *vars(abc).values(), type(None), os.PathLike, Path]  # Never built from a block.
+# Arguments that cannot be set in their class's block, and where to set them instead.
 _ELSEWHERE: dict[type, dict[str, str]] = {
     Estimator: {"model_dir": "model_dir at the top level", "config": "run_config at the top level"},
     RunConfig: {"model_dir": "model_dir at the top level"},
@@ -30,7 +30,7 @@ _ELSEWHERE: dict[type, dict[str, str]] = {
 
 
 def check(node: Node, annotation: Any, *, is_argument: bool = True) -> Any:
-    """Returns the plan for `node`. In free-form data, which is no argument itself, `type` can be an ordinary key."""
+    """Returns the plan for `node`. Inside free-form data (not `is_argument`), `type` may be an ordinary key."""
     if isinstance(node.value, list):
         return _check_list(node, node.value, annotation)
     if isinstance(node.value, dict):
@@ -84,12 +84,11 @@ def _check_mapping(node: Node, entries: dict[str, Node], annotation: Any, is_arg
     for cls, arguments in annotations.options(annotation):
         if cls in (*_DICTS, Any):
             key_type, value_type = arguments or (str, Any)
-            return {
-                annotations.scalar(dataclasses.replace(value, value=key, quoted=key_type is str), key_type): check(
-                    value, value_type, is_argument=False
-                )
-                for key, value in entries.items()
-            }
+            checked = {}
+            for key, value in entries.items():
+                typed_key = annotations.scalar(dataclasses.replace(value, value=key, quoted=key_type is str), key_type)
+                checked[typed_key] = check(value, value_type, is_argument=False)
+            return checked
     objects = [cls for cls in classes if inspect.isclass(cls) and cls not in _PLAIN]
     if not table and len(objects) == 1 and not inspect.isabstract(objects[0]):
         return _check_block(node, entries, objects[0], None, Any)
@@ -101,21 +100,17 @@ def _check_mapping(node: Node, entries: dict[str, Node], annotation: Any, is_arg
 def _check_block(
     node: Node, entries: dict[str, Node], factory: abc.Callable[..., Any], name: Named | None, annotation: Any
 ) -> Block:
-    parameters, is_open = annotations.parameters(factory)
+    parameters, takes_kwargs = annotations.parameters(factory)
     if annotations.is_deferred(annotation):
         parameters = dict(list(parameters.items())[1:])
-    elsewhere = {
-        key: place
-        for base, places in _ELSEWHERE.items()
-        if base in getattr(factory, "__mro__", ())
-        for key, place in places.items()
-    }
+    bases = getattr(factory, "__mro__", ())
+    elsewhere = {key: place for base in bases for key, place in _ELSEWHERE.get(base, {}).items()}
     by_key = {yaml_key(argument): argument for argument in parameters if argument not in elsewhere}
     arguments: dict[str, Any] = {}
     for key, value in entries.items():
         if key in elsewhere:
             raise value.error(f"This cannot be set here. Use {elsewhere[key]}.")
-        if key not in by_key and not is_open:
+        if key not in by_key and not takes_kwargs:
             owner = f" for {name.node.value}" if name else ""
             raise value.error(f"Unknown key {key!r}{owner}. {suggest(key, by_key)}")
         argument = by_key.get(key, key)
@@ -140,8 +135,8 @@ def _check_block(
 def _built_in(annotation: Any) -> dict[str, Any]:
     """Returns the built-in types that could serve as this argument."""
 
-    def serves(candidate: type, cls: Any) -> bool:
+    def fits(candidate: type, cls: Any) -> bool:
         return cls is Any or cls in candidate.__mro__ or (cls is abc.Callable and "__call__" in dir(candidate))
 
     classes = [] if annotations.is_deferred(annotation) else annotations.classes(annotation)
-    return {name: found for name, found in names.OBJECTS.items() if any(serves(found, cls) for cls in classes)}
+    return {name: found for name, found in names.OBJECTS.items() if any(fits(found, cls) for cls in classes)}

@@ -1,4 +1,4 @@
-"""Reads a table as the training table was read, though its own cells might suggest otherwise.
+"""Reads evaluation and prediction tables with the column names and types of the training table.
 
 Types are inferred for each file by itself. A text column of which one file has only `12` and `1.50` would turn into
 numbers there, and a header in capitals would give other names.
@@ -24,10 +24,8 @@ def types_in_input(block: Block, built: Any) -> dict[str, str]:
         return {}
     label, (features, labels) = block.arguments.get("label"), next(iter(one_pass(built).batch(1)))
     columns: dict[str, Any] = features | ({label: labels} if isinstance(label, str) else {})
-    dtypes = {
-        name: (column.values if isinstance(column, SparseTensor) else column).dtype for name, column in columns.items()
-    }
-    return {name: "string" if dtype.kind == "O" else dtype.name for name, dtype in dtypes.items()}
+    arrays = {name: column.values if isinstance(column, SparseTensor) else column for name, column in columns.items()}
+    return {name: "string" if array.dtype.kind == "O" else array.dtype.name for name, array in arrays.items()}
 
 
 def types_in_checkpoint(model: Estimator) -> dict[str, str]:
@@ -50,8 +48,8 @@ def with_types(given: str | Types | None, trained: Types) -> dict[str, Any]:
     return {name: rest.pop(key(name), (name, kind))[1] for name, kind in trained.items()} | dict(rest.values())
 
 
-def read_alike(block: Block, trained: Types) -> InputFn:
-    """Builds an input, and once more with types if it is a table that differs from `trained` in a column of both."""
+def build_with_types(block: Block, trained: Types) -> InputFn:
+    """Builds an input. If it is a table whose column names or types differ from `trained`, rebuilds it to match."""
     table = block.build()
     if not trained or not (found := types_in_input(block, table)):
         return table
@@ -62,7 +60,7 @@ def read_alike(block: Block, trained: Types) -> InputFn:
         if (spelled := name if name in found else spelling.get(key(name))) is None:
             continue
         if (kind == "string") != (found[spelled] == "string"):
-            if kind == "string" or spelled != options.get("label"):  # A stray label has a better message to come.
+            if kind == "string" or spelled != options.get("label"):  # A bad label gets a better error later.
                 changes[name] = "string" if kind == "string" else "float64"
         elif spelled != name:
             changes[name] = found[spelled]

@@ -1,6 +1,6 @@
 """YAML text and command-line overrides, as a tree of nodes that know where they were written.
 
-Scalars stay text here. Whether `12e3` is a number or a name is for the argument that receives it to say.
+Scalars stay text here. The annotation of the receiving argument decides whether `12e3` is a number or a name.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ _TOO_MANY = f"There are more than {MAX_VALUES:,} values once aliases are expande
 @dataclasses.dataclass(frozen=True)
 class Node:
     value: "str | list[Node] | dict[str, Node]"
-    keys: tuple[str, ...]  # The way here from the top.
+    keys: tuple[str, ...]  # The path from the root to this node.
     where: str  # A file and line, or an override.
     folder: Path  # What a path written here is relative to.
     quoted: bool = False
@@ -107,21 +107,20 @@ def assign(root: Node, keys: tuple[str, ...], new: Node) -> None:
 
 
 class _Reader(yaml.SafeLoader):
-    """Uses PyYAML up to its node graph. Nothing is constructed, so no tag can run code."""
+    """Uses PyYAML only to parse into nodes. It constructs no objects, so no tag can run code."""
 
     def __init__(self, content: bytes | str, source: str, folder: Path, *, numbered: bool) -> None:
         self._source, self._folder, self._numbered = source, folder, numbered
         self._depth = self._composed = self._expanded = 0
         try:
-            super().__init__(content)
+            super().__init__(content)  # This decodes all of it.
         except yaml.reader.ReaderError as error:
-            raise self._unreadable(error) from None
+            problem = f"{source} is not UTF-8 text at position {error.position} ({error.reason})."
+            raise ConfigError(f"{problem} Save it as UTF-8.") from None
 
     def tree(self, keys: tuple[str, ...]) -> Node:
         try:
             top = self.get_single_node()
-        except yaml.reader.ReaderError as error:
-            raise self._unreadable(error) from None
         except yaml.MarkedYAMLError as error:
             raise self._invalid(error) from None
         if top is None:
@@ -195,8 +194,3 @@ class _Reader(yaml.SafeLoader):
         elif numbers := [number for number, line in enumerate(lines, 1) if "\xa0" in line.partition("#")[0]]:
             problem += f" Line {numbers[0]} has a no-break space, which YAML does not take for a space."
         return self._error(mark, problem)
-
-    def _unreadable(self, error: yaml.reader.ReaderError) -> ConfigError:
-        return ConfigError(
-            f"{self._source} is not UTF-8 text at position {error.position} ({error.reason}). Save it as UTF-8."
-        )

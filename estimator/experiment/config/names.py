@@ -55,11 +55,11 @@ def look_up(node: Node, table: dict[str, Any]) -> Any:
         raise node.error(f"There is no file {file}.")
     try:
         # Last on the path, so that a user's monitors.py or random.py hides nothing that is installed.
-        if (folder := str(_place(node).parent)) not in sys.path:
+        if (folder := str(_source_path(node).parent)) not in sys.path:
             sys.path.append(folder)
-        module = _import_file(file) if file else importlib.import_module(_place(node).name)
+        module = _import_file(file) if file else importlib.import_module(_source_path(node).name)
     except Exception as error:
-        raise node.error(f"Importing {source} failed: {describe_failure(error)}{_cure(error)}") from error
+        raise node.error(f"Importing {source} failed: {describe_failure(error)}{_install_hint(error)}") from error
     if not callable(found := getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if inspect.getmodule(value) is module]
         raise node.error(f"{source} has no class or function {name!r}. {suggest(name, defined or dir(module))}")
@@ -68,40 +68,40 @@ def look_up(node: Node, table: dict[str, Any]) -> Any:
 
 def source_file(node: Node) -> Path | None:
     """Returns the file in a `file.py:Name`, or None for any other name."""
-    return place if is_reference(str(node.value)) and (place := _place(node)).suffix == ".py" else None
+    return path if is_reference(str(node.value)) and (path := _source_path(node)).suffix == ".py" else None
 
 
 def local_source(node: Node) -> Path | None:
-    """Returns where a name's file or dotted module lies, if that is known only from the config's own place."""
+    """Returns the path of a name's file or module if it is found relative to the config, and None if installed."""
     if not is_reference(str(node.value)):
         return None
-    place = _place(node)
-    top = place.parent / place.name.partition(".")[0]
-    return place if source_file(node) or top.is_dir() or top.with_suffix(".py").is_file() else None
+    path = _source_path(node)
+    top = path.parent / path.name.partition(".")[0]
+    return path if source_file(node) or top.is_dir() or top.with_suffix(".py").is_file() else None
 
 
-def _place(node: Node) -> Path:
+def _source_path(node: Node) -> Path:
     return Path(os.path.normpath(node.folder / Path(str(node.value).rpartition(":")[0]).expanduser()))
 
 
 def describe_failure(error: Exception) -> str:
-    """Puts an exception from the user's code on one line, with the place that a traceback would have shown."""
+    """Puts an exception from the user's code on one line, with the file and line where it was raised."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    is_placed = isinstance(error, SyntaxError) or frame.filename.startswith("<")
-    return f"{type(error).__name__}: {error}" + ("" if is_placed else f" ({frame.filename}, line {frame.lineno})")
+    has_location = isinstance(error, SyntaxError) or frame.filename.startswith("<")
+    return f"{type(error).__name__}: {error}" + ("" if has_location else f" ({frame.filename}, line {frame.lineno})")
 
 
-def _cure(error: Exception) -> str:
-    """A model's file imports its framework before our back end, which would have said this."""
+def _install_hint(error: Exception) -> str:
+    """A user's file imports its framework before our back end does, so the back end's own hint comes too late."""
     needed = _PACKAGES.get(str(error.name)) if isinstance(error, ModuleNotFoundError) else None
     return f". Install it with: pip install {needed}" if needed else ""
 
 
 def _import_file(file: Path) -> ModuleType:
-    """Imports a file once. It keeps its plain name if that is free, so that its neighbours get the same module."""
+    """Imports a file once. It keeps its plain name if that is free, so that files beside it import the same module."""
     name = file.stem
-    rival = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
-    if rival is None or rival.origin != str(file):
+    importable = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
+    if importable is None or importable.origin != str(file):
         name = f"{name.replace('.', '_')}_{zlib.crc32(bytes(file)):08x}"
         _FILES.paths[name] = file
         if _FILES not in sys.meta_path:

@@ -44,14 +44,14 @@ class Block:
     name: Named | None  # None where the annotation left no choice of type.
     annotation: Any
     arguments: dict[str, Any]
-    defaults: dict[str, Any]  # Only for the record: the factory supplies them itself.
+    defaults: dict[str, Any]  # Only written to resolved.yaml. The factory supplies them itself.
 
     def build(self, **supplied: Any) -> Any:
         arguments = {key: build(value) for key, value in self.arguments.items() if key not in supplied}
         call = functools.partial(self.factory, **arguments, **supplied)
         if annotations.is_deferred(self.annotation):
             return call
-        with self.blamed():
+        with self.locating_errors():
             result = call()
         if self.annotation is not Input:
             if not annotations.accepts(self.annotation, result):
@@ -65,8 +65,8 @@ class Block:
         return call if isinstance(result, Iterator) else lambda: result  # An iterator serves only one pass.
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Gives an error this block's place in the file, or that of the one key which its message names."""
+    def locating_errors(self) -> Iterator[None]:
+        """Prefixes errors with this block's file and line, or with those of the one key that the message names."""
         try:
             yield
         except (EstimatorError, ValueError, OSError) as error:

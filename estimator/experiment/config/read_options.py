@@ -1,4 +1,4 @@
-"""What a config's inputs say about reading a file to predict on. A model keeps the options, as does its export."""
+"""The options for reading a file to predict on, taken from a config's inputs and saved with the model and exports."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from estimator.experiment.config.plan import Block
 
 
 def of(inputs: Sequence[Block]) -> dict[str, Any]:
-    """Returns the first input's options and, under "records", how the first that reads records does so."""
+    """Returns the first input's options and, under "records", those of the first TFRecord or text input."""
     options = {}
     if records := [each for each in inputs if each.factory in (record_inputs.tfrecord, record_inputs.text)]:
         options["records"] = record_inputs.described(plan.build(records[0].arguments))
@@ -25,7 +25,7 @@ def of(inputs: Sequence[Block]) -> dict[str, Any]:
 
 
 def own_reader(inputs: Sequence[Block], path: Path) -> Callable[[], InputFn] | None:
-    """Returns what builds an input over `path`, if one of these reads records, or is the user's own with a `path`."""
+    """Returns a function that builds an input over `path`, if the config has a record input or a custom one."""
     for block in inputs:
         if block.factory is record_inputs.text or (
             block.factory is record_inputs.tfrecord and not formats.table_format(path)

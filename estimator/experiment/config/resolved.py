@@ -1,7 +1,6 @@
 """The resolved config: what was really run, kept beside the checkpoints and shown in TensorBoard."""
 
 import logging
-from typing import Any
 
 import yaml
 
@@ -15,19 +14,15 @@ HEADER = "# Resolved by `estimator train`, which rewrites this file. Paths are r
 _log = logging.getLogger(__name__)
 
 
-class _Dumper(yaml.SafeDumper):
+class Dumper(yaml.SafeDumper):
     """Also quotes text such as `12e3`, which PyYAML does not take for a number but our reader would."""
 
 
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("-+.0123456789"))
-
-
-def dump(config: dict[str, Any]) -> str:
-    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+Dumper.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("-+.0123456789"))
 
 
 class KeepConfig(BaseMonitor):
-    """Saves the config. It is a monitor so that it writes under the run's lock, once the run has been accepted."""
+    """Writes resolved.yaml. As a monitor it does so under the model_dir's lock, after the resume checks have passed."""
 
     def __init__(self, text: str, /) -> None:
         super().__init__()

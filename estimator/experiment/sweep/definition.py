@@ -1,4 +1,4 @@
-"""A config with a `sweep` block: checked as a whole before any trial starts, and the source of each trial's config."""
+"""A config with a `sweep` block, checked as a whole before any trial starts, and the default search over it."""
 
 import copy
 import dataclasses
@@ -13,6 +13,7 @@ from estimator.errors import suggest
 from estimator.experiment.config import Config, checks, document
 from estimator.experiment.config.document import Node
 from estimator.experiment.experiment import Experiment
+from estimator.experiment.sweep.record import Trial
 from estimator.experiment.sweep.space import RANGE_KEYS, Space, Values, to_data
 from estimator.experiment.sweep.trial import validator_of
 from estimator.storage import PathArg
@@ -22,8 +23,8 @@ MAX_GRID = 100_000
 
 
 @dataclasses.dataclass
-class _Block:
-    parameters: Any = None  # These three are read from their nodes.
+class _SweepSection:
+    parameters: Any = None  # This, `sampler` and `pruner` are checked elsewhere, from their nodes.
     sampler: Any = None
     pruner: Any = None
     trials: PositiveInt | None = None
@@ -35,7 +36,7 @@ class _Block:
 class Definition:
     """What a sweep is to try, and how its trials are compared.
 
-    `sampler` and `pruner` are nodes, since only Optuna can check them. The first is None for a grid.
+    `sampler` and `pruner` are unchecked YAML nodes, since checking them needs Optuna. `sampler` is None for a grid.
     """
 
     def __init__(self, path: PathArg, overrides: Sequence[str] = ()) -> None:
@@ -48,7 +49,7 @@ class Definition:
         self.node = self._root.entries.pop("sweep")
         self._given = given = {key: node for key, node in self.node.entries.items() if not node.is_null}
         unread = {key: self.node.child(key, "") for key in ("parameters", "sampler", "pruner")}
-        block = checks.check(dataclasses.replace(self.node, value=given | unread), _Block).build()
+        block = checks.check(dataclasses.replace(self.node, value=given | unread), _SweepSection).build()
         if "parameters" not in given:
             raise self.node.error("The key 'parameters' is missing.")
 
@@ -62,7 +63,7 @@ class Definition:
         self.pruner = given.get("pruner")
         self._check_size()
 
-        experiment = self._rehearse()
+        experiment = self._dry_run()
         self.folder: Path = experiment.estimator.model_dir / "sweep"
         self.metric, self.minimize = self._goal(experiment, block)
 
@@ -96,14 +97,14 @@ class Definition:
             if self.trials is None:
                 raise self.node.error("The key 'trials' is missing. A sampler needs to be told how many to run.")
             return
-        cure = "or choose a sampler such as TPESampler"
+        hint = "or choose a sampler such as TPESampler"
         for parameter in self.space.parameters.values():
             if parameter.size == float("inf"):
-                raise parameter.node.error(f"A grid cannot try every number. Give a step, list the values, {cure}.")
+                raise parameter.node.error(f"A grid cannot try every number. Give a step, list the values, {hint}.")
         if self.space.size > MAX_GRID:
-            raise self._given["parameters"].error(f"This grid has {self.space.size:,} points. Thin it out, {cure}.")
+            raise self._given["parameters"].error(f"This grid has {self.space.size:,} points. Thin it out, {hint}.")
 
-    def _rehearse(self) -> Experiment:
+    def _dry_run(self) -> Experiment:
         """Builds the objects of a trial for each listed value and each end of a range. Returns the first trial's."""
         first = {key: parameter.examples()[0] for key, parameter in self.space.parameters.items()}
         experiment = self._checked(Config(self.tree(first)).experiment())
@@ -111,7 +112,7 @@ class Definition:
             for value in parameter.examples()[1:]:
                 config = Config(self.tree(first | {key: value}))
                 if key.partition(".")[0] in ("estimator", "run_config"):
-                    config.estimator()  # Which spares reading the data.
+                    config.estimator()  # The inputs are unchanged, so do not read them again.
                 else:
                     self._checked(config.experiment())
         return experiment
@@ -131,7 +132,7 @@ class Definition:
             )
         return experiment
 
-    def _goal(self, experiment: Experiment, block: _Block) -> tuple[str, bool]:
+    def _goal(self, experiment: Experiment, block: _SweepSection) -> tuple[str, bool]:
         validator, model = validator_of(experiment), experiment.estimator
         known = {"loss": True}
         if validator:
@@ -149,8 +150,29 @@ class Definition:
         return metric, known[metric] if block.minimize is None else block.minimize
 
 
+class Search:
+    """Grid search without pruning, which needs no Optuna. It is also the interface that `study.Study` implements."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._grid = definition.space.grid()
+
+    def replay(self, trials: Sequence[Trial]) -> None:
+        """Replays the trials of earlier runs. Call it before the other methods."""
+
+    def propose(self, trials: Sequence[Trial]) -> Values | None:
+        """Returns the values of the next trial, which none of `trials` has, or None if there are none left."""
+        taken = [trial.values for trial in trials]
+        return next((values for values in self._grid if values not in taken), None)
+
+    def should_prune(self, trial: Trial, curve: list[list[Any]]) -> bool:
+        return False
+
+    def tell(self, trial: Trial) -> None:
+        """Records a trial's result."""
+
+
 def _regroup(keys: tuple[str, ...]) -> tuple[str, ...]:
-    """Keeps a parameter's dotted key in one piece, as in the override `sweep.parameters.estimator.dropout.high=0.3`."""
+    """Treats a parameter's dotted key as one key, as in the override `sweep.parameters.estimator.dropout.high=0.3`."""
     if keys[:2] != ("sweep", "parameters") or len(keys) < 4:
         return keys
     end = len(keys) - (keys[-1] in RANGE_KEYS)

@@ -9,7 +9,7 @@ from estimator import storage
 from estimator.checkpoints import latest_checkpoint
 from estimator.checkpoints.format import known_fields, too_new
 from estimator.errors import CheckpointError, ConfigError
-from estimator.experiment.sweep.space import Values, spell
+from estimator.experiment.sweep.space import Values, to_text
 
 FORMAT = 1
 FILE_NAME = "sweep.json"
@@ -32,18 +32,18 @@ class Trial:
 
     @property
     def has_ended(self) -> bool:
-        """A failure is no end: its cause, such as a full disk or a bug, may be gone by the next run."""
+        """False for a failed trial, which is retried: the cause, such as a full disk or a bug, may be gone by then."""
         return self.state not in ("unfinished", "failed")
 
 
 class Record:
-    """The trials in `folder`. Those that ran under other `constants` are refused, as they cannot be compared."""
+    """The trials in `folder`. It raises if they ran with other `constants` (the settings that are not swept)."""
 
     def __init__(self, folder: Path, constants: dict[str, Any]) -> None:
         self._path, self._constants = folder / FILE_NAME, constants
         earlier, self.trials = self._read()
         changes = [
-            f"{key}: {_said(earlier, key)} -> {_said(constants, key)}"
+            f"{key}: {_describe(earlier, key)} -> {_describe(constants, key)}"
             for key in earlier | constants
             if (key in earlier, earlier.get(key)) != (key in constants, constants.get(key))
         ]
@@ -52,7 +52,7 @@ class Record:
                 f"The config has changed since the trials in {folder} ran ({'; '.join(changes)}), so new trials could "
                 "not be ranked with them. Undo the change, or start a new sweep with another model_dir."
             )
-        if changes:  # No trial got anywhere, and this is probably the cure.
+        if changes:  # No trial has ended or saved, and the edit probably fixes what made them fail.
             self.trials = []
 
     def save(self) -> None:
@@ -60,7 +60,7 @@ class Record:
         storage.write_atomically(self._path, json.dumps({"sweep_format": FORMAT} | fields, indent=1).encode())
 
     def _read(self) -> tuple[dict[str, Any], list[Trial]]:
-        cure = "Restore it, or start a new sweep with another model_dir."
+        hint = "Restore it, or start a new sweep with another model_dir."
         try:
             fields = json.loads(self._path.read_bytes())
             if (version := fields["sweep_format"]) > FORMAT:
@@ -68,11 +68,11 @@ class Record:
             return dict(fields["constants"]), [Trial(**known_fields(Trial, entry)) for entry in fields["trials"]]
         except FileNotFoundError:
             if any(name.startswith("trial-") for name in storage.names_in(self._path.parent)):
-                raise CheckpointError(f"{self._path} is missing, but there are trials beside it. {cure}") from None
+                raise CheckpointError(f"{self._path} is missing, but there are trials beside it. {hint}") from None
             return {}, []
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise CheckpointError(f"{self._path} is damaged, or belongs to another program. {cure}") from None
+            raise CheckpointError(f"{self._path} is damaged, or belongs to another program. {hint}") from None
 
 
-def _said(constants: dict[str, Any], key: str) -> str:
-    return spell(constants[key]) if key in constants else "not set"
+def _describe(constants: dict[str, Any], key: str) -> str:
+    return to_text(constants[key]) if key in constants else "not set"

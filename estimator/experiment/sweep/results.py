@@ -1,19 +1,19 @@
 """What a sweep gives its user: the ranking, the best config, and TensorBoard's HParams tab.
 
-All of it follows from the record, and writing what is there changes no file. So each run can make up for a kill.
+All is derived from sweep.json and written idempotently, so each run completes whatever a kill cut short.
 """
 
 import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from estimator import storage
 from estimator.errors import is_number
 from estimator.experiment.config import Config
 from estimator.experiment.sweep.definition import Definition
 from estimator.experiment.sweep.record import State, Trial
-from estimator.experiment.sweep.space import spell
+from estimator.experiment.sweep.space import to_text
 from estimator.loggers.tensorboard import TensorBoard
 
 _BEST = "best.yaml"
@@ -38,14 +38,12 @@ def write_best(definition: Definition, trials: Iterable[Trial]) -> Path | None:
     return path
 
 
-def chart(definition: Definition, trial: Trial) -> None:
-    """Adds an ended trial to the HParams tab. It has a run of its own there, or the last metrics would be shown."""
-    row = {"state": trial.state} | {
-        label: trial.values[key]
-        if all(map(is_number, [trial.values[key], *each.examples()]))
-        else spell(trial.values[key])
-        for (key, each), label in zip(definition.space.parameters.items(), labels(definition), strict=True)
-    }
+def log_hparams(definition: Definition, trial: Trial) -> None:
+    """Adds an ended trial to the HParams tab. A separate run makes it show the best metrics, not the last."""
+    row: dict[str, Any] = {"state": trial.state}
+    for (key, parameter), label in zip(definition.space.parameters.items(), labels(definition), strict=True):
+        value = trial.values[key]
+        row[label] = value if all(map(is_number, [value, *parameter.examples()])) else to_text(value)
     with contextlib.closing(TensorBoard(definition.folder / trial.name, None)) as summaries:
         summaries.hparams(trial.name, row, "score")
         summaries.scalars(trial.step or 0, trial.metrics, "score")
@@ -64,4 +62,4 @@ def labels(definition: Definition) -> Sequence[str]:
 
 def describe(definition: Definition, trial: Trial) -> list[str]:
     """Returns a trial's values in the order of `labels`, short enough for a table."""
-    return [spell(trial.values[key], digits=5) for key in definition.space.parameters]
+    return [to_text(trial.values[key], digits=5) for key in definition.space.parameters]

@@ -13,14 +13,13 @@ from estimator import storage
 from estimator.distribute import signals
 from estimator.errors import failing_to
 from estimator.experiment.sweep import results
-from estimator.experiment.sweep.definition import Definition
-from estimator.experiment.sweep.process import LOG_NAME, TrialProcess
+from estimator.experiment.sweep.definition import Definition, Search
 from estimator.experiment.sweep.record import Record, Trial
-from estimator.experiment.sweep.search import Search
+from estimator.experiment.sweep.trial import LOG_NAME, TrialProcess
 
 _POLL_SECS = 0.05
-_RESTARTS = 2  # Of one trial in one run. What kills it a third time, such as a lack of memory, would go on doing so.
-_FIRST_FAILURES = 3  # So many before any trial has ended point to a fault in all of them.
+_MAX_RESTARTS = 2  # Per trial and run. A cause that kills it three times, such as a lack of memory, will persist.
+_MAX_INITIAL_FAILURES = 3  # This many failures before any trial has ended suggest that all would fail.
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ def run(definition: Definition) -> Report:
         record = Record(definition.folder, definition.constants())
         for trial in record.trials:
             if trial.has_ended and (definition.folder / trial.name).exists():  # The user may have cleared it away.
-                results.chart(definition, trial)
+                results.log_hparams(definition, trial)
         _Runner(definition, record, search).run()
         return Report(results.ranked(definition, record.trials), results.write_best(definition, record.trials))
 
@@ -65,15 +64,15 @@ class _Runner:
     def __init__(self, definition: Definition, record: Record, search: Search) -> None:
         self._definition, self._record, self._search = definition, record, search
         outside = [trial for trial in record.trials if trial.values not in definition.space]
-        # A value is often removed because its trials fail or take too long. They wait for it to come back.
-        self._set_aside = [trial for trial in outside if not trial.has_ended]
+        # A value is often removed because its trials fail or take too long. They resume only if it is put back.
+        self._out_of_range = [trial for trial in outside if not trial.has_ended]
         self._waiting = [trial for trial in record.trials if not trial.has_ended and trial not in outside]
         self._running: list[_Running] = []
         self._failures = 0
         self._is_interrupted = False
         if outside:
             _log.info(
-                "%d earlier trial(s) have values outside today's sweep.parameters. They stay in the table, "
+                "%d earlier trial(s) have values outside the current sweep.parameters. They stay in the table, "
                 "but are not trained further.",
                 len(outside),
             )
@@ -83,7 +82,7 @@ class _Runner:
         with signals.deferred(self._interrupt), contextlib.ExitStack() as cleanup:
             cleanup.callback(self._kill_all)
             while True:
-                while self._has_room() and (trial := next(upcoming, None)):
+                while self._can_start() and (trial := next(upcoming, None)):
                     if not started:
                         _log.info("Each trial's progress goes to %s.", self._definition.folder / "trial-*" / LOG_NAME)
                     self._start(trial)
@@ -92,20 +91,20 @@ class _Runner:
                     break
                 connection.wait([each.process.connection for each in self._running], _POLL_SECS)
                 for running in list(self._running):
-                    self._attend(running)
-        if self._is_futile():
+                    self._poll(running)
+        if self._all_failing():
             _log.warning("The sweep stops here, as %d trials have failed and none has ended.", self._failures)
-        elif any(trial.state == "failed" and trial not in self._set_aside for trial in self._record.trials):
+        elif any(trial.state == "failed" and trial not in self._out_of_range for trial in self._record.trials):
             _log.warning("Some trials failed. Running the same command again gives them another try.")
         elif not started or (self._has_budget() and self._definition.trials):
-            cure = "add values to sweep.parameters" if self._has_budget() else "raise sweep.trials"
-            _log.info("There is no trial left to run. To go on, %s.", cure)
+            hint = "add values to sweep.parameters" if self._has_budget() else "raise sweep.trials"
+            _log.info("There is no trial left to run. To go on, %s.", hint)
 
     def _upcoming(self) -> Iterator[Trial]:
         """Yields the trials that an earlier run left, and then new ones. Each is on record before it is yielded."""
         trials = self._record.trials
         if self._waiting or self._has_budget():
-            self._search.recall(trials)
+            self._search.replay(trials)
         yield from self._waiting
         while self._has_budget() and (values := self._search.propose(trials)):
             trials.append(Trial(len(trials), values))
@@ -114,13 +113,13 @@ class _Runner:
 
     def _has_budget(self) -> bool:
         limit = self._definition.trials
-        return limit is None or len(self._record.trials) - len(self._set_aside) < limit
+        return limit is None or len(self._record.trials) - len(self._out_of_range) < limit
 
-    def _has_room(self) -> bool:
-        return len(self._running) < self._definition.parallel and not self._is_interrupted and not self._is_futile()
+    def _can_start(self) -> bool:
+        return len(self._running) < self._definition.parallel and not self._is_interrupted and not self._all_failing()
 
-    def _is_futile(self) -> bool:
-        return self._failures >= _FIRST_FAILURES and not any(trial.has_ended for trial in self._record.trials)
+    def _all_failing(self) -> bool:
+        return self._failures >= _MAX_INITIAL_FAILURES and not any(trial.has_ended for trial in self._record.trials)
 
     def _start(self, trial: Trial, restarts: int = 0) -> None:
         definition, folder = self._definition, self._definition.folder / trial.name
@@ -129,34 +128,34 @@ class _Runner:
         job = {"config": definition.tree(trial.values, folder), "metric": definition.metric}
         self._running.append(_Running(trial, TrialProcess(folder, job, definition.parallel), restarts))
 
-    def _attend(self, running: _Running) -> None:
+    def _poll(self, running: _Running) -> None:
         process = running.process
         if self._is_interrupted:
             process.stop()
-        status = process.status  # Asked first, so that no last message can come after the look for one.
+        status = process.poll()  # Read before the pipe, so that a message sent just before exit is not missed.
         if message := process.receive():
             if "curve" in message:
-                process.send(self._search.is_hopeless(running.trial, message["curve"]))
+                process.send(self._search.should_prune(running.trial, message["curve"]))
             else:
                 running.has_reported = True
-                self._conclude(running, message)
+                self._record_result(running, message)
         elif status is not None:
             self._running.remove(running)
             process.close()
             if not (running.has_reported or self._is_interrupted):
-                self._revive(running, status)
+                self._restart_or_fail(running, status)
 
-    def _revive(self, running: _Running, status: int) -> None:
-        fate = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-        if running.restarts < _RESTARTS:
-            _log.warning("%s %s.", running.trial.name, fate)
+    def _restart_or_fail(self, running: _Running, status: int) -> None:
+        how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        if running.restarts < _MAX_RESTARTS:
+            _log.warning("%s %s.", running.trial.name, how)
             self._start(running.trial, running.restarts + 1)
         else:
-            self._conclude(running, {"problem": f"Its process {fate}, also after {_RESTARTS} restarts."})
+            self._record_result(running, {"problem": f"Its process {how}, also after {_MAX_RESTARTS} restarts."})
 
-    def _conclude(self, running: _Running, message: dict[str, Any]) -> None:
+    def _record_result(self, running: _Running, message: dict[str, Any]) -> None:
         definition, trial = self._definition, running.trial
-        if "problem" in message and trial.state != "failed":  # So that a rerun gets past those which always fail.
+        if "problem" in message and trial.state != "failed":  # Only new failures, so a rerun gets past old ones.
             self._failures += 1
         vars(trial).update(message.get("result", {"state": "failed"}))
         self._record.save()
@@ -166,13 +165,13 @@ class _Runner:
             return
         score = f": {definition.metric} {trial.metrics[definition.metric]:.4g}" if trial.metrics else ""
         _log.info("%s %s%s", trial.name, trial.state, score)
-        results.chart(definition, trial)
+        results.log_hparams(definition, trial)
         results.write_best(definition, self._record.trials)
 
     def _interrupt(self, signum: int) -> None:
         self._is_interrupted = True
 
     def _kill_all(self) -> None:
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:  # Closes them all, even if one fails to upload its log.
             for running in self._running:
                 stack.callback(running.process.close)

@@ -26,15 +26,12 @@ class Choices:
         self.node, self._items = node, items
         self.values = [to_data(item, lambda path: os.path.relpath(path, node.folder)) for item in items]
         self.size = len(items)
-        for place, item in enumerate(items):
-            if self.values[place] in self.values[:place]:
+        for index, item in enumerate(items):
+            if self.values[index] in self.values[:index]:
                 raise item.error("This value is in the list twice. Remove one.")
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.values)
-
-    def __contains__(self, value: Any) -> bool:
-        return value in self.values
 
     def examples(self) -> list[Any]:
         return self.values
@@ -60,22 +57,22 @@ class Range:
         self.is_whole = all(isinstance(number, int) for number in (self.low, self.high, self.step or 1))
         self._check()
         self.step = self.step or (1 if self.is_whole else None)
-        self.size = math.floor(tidy((self.high - self.low) / self.step)) + 1 if self.step else math.inf
+        self.size = math.floor(round_float((self.high - self.low) / self.step)) + 1 if self.step else math.inf
         if self.step:
-            self.high = tidy(self.low + (self.size - 1) * self.step)
+            self.high = round_float(self.low + (self.size - 1) * self.step)
 
     def __iter__(self) -> Iterator[Any]:
-        return (tidy(self.low + place * self.step) for place in range(int(self.size)))
+        return (round_float(self.low + index * self.step) for index in range(int(self.size)))
 
     def __contains__(self, value: Any) -> bool:
-        if not is_number(value) or not tidy(self.low) <= value <= tidy(self.high):
+        if not is_number(value) or not round_float(self.low) <= value <= round_float(self.high):
             return False
-        return not self.step or value == tidy(self.low + round((value - self.low) / self.step) * self.step)
+        return not self.step or value == round_float(self.low + round((value - self.low) / self.step) * self.step)
 
     def examples(self) -> list[Any]:
-        """Returns both ends, and a value between them that is a fraction if any can be."""
+        """Returns values to check the config with: both ends, and one between that is fractional if any can be."""
         inner = self.low + (self.step or (self.high - self.low) / math.pi)
-        return [self.low, self.high, tidy(inner)]
+        return [self.low, self.high, round_float(inner)]
 
     def node_of(self, value: Any) -> Node:
         return to_node(value, self.node)
@@ -88,7 +85,7 @@ class Range:
             raise at["low"].error(f"With log: true, low must be above 0, not {self.low}.")
         if self.step is not None and self.log:
             raise at["step"].error("A range takes step or log, not both. List the values instead.")
-        if self.step is not None and not 0 < self.step <= tidy(self.high - self.low):
+        if self.step is not None and not 0 < self.step <= round_float(self.high - self.low):
             raise at["step"].error(f"step must be above 0 and at most high - low, not {self.step}.")
         if self.is_whole and self.high - self.low == 1:
             raise self.node.error(
@@ -132,21 +129,21 @@ def _parameter(key: str, node: Node) -> Choices | Range:
     )
 
 
-def tidy(number: Any) -> Any:
-    """Drops the noise of binary fractions, so that 0.1 + 0.2 is 0.3."""
+def round_float(number: Any) -> Any:
+    """Rounds away floating-point error, so that 0.1 + 0.2 is 0.3."""
     return float(f"{number:.12g}") if isinstance(number, float) else number
 
 
 def to_data(node: Node, shorten: Callable[[str], str]) -> Any:
-    """Returns what a node says, however it is spelt. Absolute paths go through `shorten`, since no record holds one."""
+    """Returns a node's value as JSON data. Absolute paths go through `shorten`, so that a sweep can be moved."""
     if isinstance(node.value, dict):
         return {key: to_data(item, shorten) for key, item in node.value.items()}
     if isinstance(node.value, list):
         return [to_data(item, shorten) for item in node.value]
     if node.is_null:
         return None
-    if not node.quoted and (meanings := annotations.meanings(node.value)):
-        return meanings[0]
+    if not node.quoted and (interpretations := annotations.interpretations(node.value)):
+        return interpretations[0]
     return shorten(node.value) if os.path.isabs(node.value) else node.value
 
 
@@ -156,15 +153,15 @@ def to_node(data: Any, place: Node) -> Node:
         return dataclasses.replace(place, value={key: to_node(item, place) for key, item in data.items()})
     if isinstance(data, list):
         return dataclasses.replace(place, value=[to_node(item, place) for item in data])
-    return dataclasses.replace(place, value=spell(data), quoted=isinstance(data, str))
+    return dataclasses.replace(place, value=to_text(data), quoted=isinstance(data, str))
 
 
-def spell(data: Any, digits: int | None = None) -> str:
+def to_text(data: Any, digits: int | None = None) -> str:
     """Returns a value as one would write it in YAML, on one line."""
     if isinstance(data, Mapping):
-        return "{" + ", ".join(f"{key}: {spell(item, digits)}" for key, item in data.items()) + "}"
+        return "{" + ", ".join(f"{key}: {to_text(item, digits)}" for key, item in data.items()) + "}"
     if isinstance(data, list):
-        return "[" + ", ".join(spell(item, digits) for item in data) + "]"
+        return "[" + ", ".join(to_text(item, digits) for item in data) + "]"
     if isinstance(data, float):
         return (f"{data:.{digits}g}" if digits else repr(data)).replace("inf", ".inf").replace("nan", ".nan")
     return "null" if data is None else str(data).lower() if isinstance(data, bool) else str(data)

@@ -1,6 +1,6 @@
-"""What a trial's process does: it trains like `estimator train`, and tells the sweep how that went.
+"""A trial's process: `TrialProcess` is the sweep's handle on it, and `main` trains in it like `estimator train`.
 
-All messages are JSON. The sweep sends the job, and answers each {"curve"} with whether to stop. The last message is
+The two exchange JSON. The sweep sends the job, and answers each {"curve"} with whether to prune. The last message is
 {"result"} or {"problem"}. A process that is interrupted or killed sends neither.
 """
 
@@ -8,21 +8,109 @@ import contextlib
 import json
 import logging
 import math
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
 import traceback
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from estimator.distribute.launcher import end_with_launcher
+from estimator import storage
+from estimator.distribute.launcher import end_with_launcher, shared_environment
 from estimator.errors import EstimatorError
 from estimator.experiment.config import Config, names
 from estimator.experiment.config.document import Node
 from estimator.experiment.experiment import Experiment
-from estimator.experiment.sweep import pruning
-from monitors import ExportMonitor, NanLossDuringTrainingError, ValidationMonitor
+from monitors import BaseMonitor, ExportMonitor, NanLossDuringTrainingError, ValidationMonitor
+from monitors.best import read_metric
 from monitors.errors import SettingError
 from monitors.session import BOOKKEEPING
+
+LOG_NAME = "train.log"
+
+# Unlike `python -m`, this gives the child the parent's sys.path.
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main(int(sys.argv[1]))"
+
+
+class TrialProcess:
+    """Starts `job` in one of `parallel` processes that share the cores. Its output is appended to a log in `folder`."""
+
+    def __init__(self, folder: Path, job: dict[str, Any], parallel: int) -> None:
+        self.log = folder / LOG_NAME
+        folder.mkdir(parents=True, exist_ok=True)
+        self._output = storage.draft_of(self.log) if storage.is_url(folder) else self.log
+        if self._output != self.log and self.log.exists():
+            self._output.write_bytes(self.log.read_bytes())
+        self.connection, child_end = multiprocessing.Pipe()
+        with child_end, self._output.open("ab") as output:
+            command = [sys.executable, "-u", "-c", _PROGRAM, str(child_end.fileno()), *sys.path]
+            env = os.environ | shared_environment(parallel)
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, pass_fds=[child_end.fileno()], env=env
+            )
+        self._stop_requested = False
+        self.send(job)
+
+    def poll(self) -> int | None:
+        """Returns the exit status, which is negative for a kill, or None while it runs."""
+        return self._process.poll()
+
+    def send(self, message: Any) -> None:
+        _send(self.connection, message)
+
+    def receive(self) -> dict[str, Any] | None:
+        """Returns the next message, if one is waiting."""
+        try:
+            return json.loads(self.connection.recv_bytes()) if self.connection.poll() else None
+        except (EOFError, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.05)  # A closed connection is always ready, and the caller would spin.
+            return None
+
+    def stop(self) -> None:
+        """Asks it to save and exit. SIGINT would not do: after the terminal's own, it would be a second Ctrl-C."""
+        if not self._stop_requested:
+            self._stop_requested = True
+            self._process.send_signal(signal.SIGTERM)
+
+    def close(self) -> None:
+        """Kills the process if it still runs."""
+        self._process.kill()
+        self._process.wait()
+        self.connection.close()
+        if self._output != self.log:
+            storage.publish(self._output, self.log)
+
+
+class Pruning(BaseMonitor):
+    """Collects `metric` from the evaluations called `name`, and stops training once `should_prune(curve)` says so.
+
+    The curve is saved in checkpoints, so a resumed trial is judged on its steps before the restart too.
+    """
+
+    def __init__(self, metric: str, name: str | None, should_prune: Callable[[list[list[Any]]], bool]) -> None:
+        super().__init__()
+        self.metric, self.name = metric, name
+        self.curve: list[list[Any]] = []
+        self._should_prune = should_prune
+
+    def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> bool:
+        if name != self.name:
+            return False
+        self.curve.append([step, read_metric(self, metrics, self.metric)])
+        self.stop_reason = "pruned by the sweep"
+        return self._should_prune(self.curve) and step != self._max_steps  # Pruning at the end saves nothing.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"curve": self.curve}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.curve = list(state["curve"])
 
 
 def main(descriptor: int) -> None:
@@ -40,7 +128,7 @@ def main(descriptor: int) -> None:
         traceback.print_exc()
         is_explained = isinstance(error, EstimatorError | SettingError)
         message = {"problem": str(error) if is_explained else names.describe_failure(error)}
-    send(sweep, message)
+    _send(sweep, message)
 
 
 def validator_of(experiment: Experiment) -> ValidationMonitor | None:
@@ -49,23 +137,23 @@ def validator_of(experiment: Experiment) -> ValidationMonitor | None:
     return next(iter(validators.values())) if len(validators) == 1 else validators.get(None)
 
 
-def send(connection: Connection, message: Any) -> None:
+def _send(connection: Connection, message: Any) -> None:
     with contextlib.suppress(ConnectionError):  # The other end has died, which this one will soon learn.
-        connection.send_bytes(json.dumps(message, default=_flatten).encode())
+        connection.send_bytes(json.dumps(message, default=_encode_node).encode())
 
 
 def _receive(sweep: Connection) -> Any:
     try:
-        return json.loads(sweep.recv_bytes(), object_hook=_revive)
+        return json.loads(sweep.recv_bytes(), object_hook=_decode_node)
     except (EOFError, ConnectionError):
         raise SystemExit("The sweep's process has ended, and so does this trial's.") from None
 
 
-def _flatten(node: Node) -> dict[str, Any]:
+def _encode_node(node: Node) -> dict[str, Any]:
     return {"<node>": [node.value, node.keys, node.where, str(node.folder), node.quoted]}
 
 
-def _revive(fields: dict[str, Any]) -> Any:
+def _decode_node(fields: dict[str, Any]) -> Any:
     if "<node>" not in fields:
         return fields
     value, keys, where, folder, quoted = fields["<node>"]
@@ -73,18 +161,18 @@ def _revive(fields: dict[str, Any]) -> Any:
 
 
 def _train(experiment: Experiment, metric: str, sweep: Connection) -> dict[str, Any]:
-    """Returns the fields of the trial's record. It is safe to repeat, and then gives the same."""
+    """Trains, and returns the fields of the trial's record. On a finished trial it returns the same again."""
 
-    def is_hopeless(curve: list[list[Any]]) -> bool:
-        send(sweep, {"curve": curve})
+    def should_prune(curve: list[list[Any]]) -> bool:
+        _send(sweep, {"curve": curve})
         return bool(_receive(sweep))
 
     experiment.export_dir = None  # All trials would share the folder.
     experiment.train_monitors = [each for each in experiment.train_monitors if not isinstance(each, ExportMonitor)]
     validator = validator_of(experiment)
-    monitor = pruning.Pruning(metric, validator.name if validator else None, is_hopeless)
+    monitor = Pruning(metric, validator.name if validator else None, should_prune)
     try:
-        if validator:  # Then eval.input is a test set, and has no say in the choice.
+        if validator:  # Then eval.input is a test set, and must not influence the ranking.
             experiment.train_monitors.append(monitor)
             experiment.train()
             metrics = validator.best_metrics or {}

@@ -14,12 +14,12 @@ pytestmark = pytest.mark.usefixtures("sweep")
 def search(folder, trials, count):
     """Goes on from `trials` as a new run of the command would."""
     study, trials = Study(Definition(folder / "sweep.yaml")), list(trials)
-    study.recall(trials)
+    study.replay(trials)
     while len(trials) < count and (values := study.propose(trials)):
         trials.append(trial := Trial(len(trials), values, "completed"))
         for step in (10, 20, 30):
             trial.curve.append([step, abs(values[RATE] - 0.3) + 1 / step])
-            if study.is_hopeless(trial, trial.curve):
+            if study.should_prune(trial, trial.curve):
                 trial.state = "pruned"
                 break
         trial.metrics = {"loss": trial.curve[-1][1]}
@@ -61,5 +61,5 @@ def test_a_pruner_inside_another_goes_by_its_name_too(tmp_path):
     trial = Trial(0, study.propose([]))
     rising = [[step, float(step)] for step in range(1, 7)]
 
-    assert not study.is_hopeless(trial, rising[:5])
-    assert study.is_hopeless(trial, rising)
+    assert not study.should_prune(trial, rising[:5])
+    assert study.should_prune(trial, rising)
