@@ -20,7 +20,7 @@ import torch.distributed.checkpoint as dcp
 from common import in_turns, ratio, report
 
 from estimator import Estimator, RunConfig, Step
-from estimator.training import resume
+from estimator.checkpoints import directory
 from monitors import BaseMonitor
 
 MIB = 2**20
@@ -123,7 +123,7 @@ def with_orbax(folder):
 
 def our_restore(graph, folder):
     """Finds the newest checkpoint, verifies every byte, and copies it into variables that exist."""
-    resume.restore_variables(graph, resume.find_checkpoint(folder, None))
+    graph.assign(directory.read_newest(folder)[0].parts["variables"].arrays)
 
 
 def raw_read(path):

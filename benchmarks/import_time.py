@@ -1,4 +1,4 @@
-"""`import estimator` beside importing its base dependencies, each in a new process."""
+"""`import estimator` beside importing the least that a trainer needs, each in a new process."""
 
 import compileall
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common import in_turns, ratio, report
 
-# tensorboardX imports these whenever they are installed, which would flatter us. Hiding them gives a base install.
+# tensorboardX, which other trainers write their curves with, imports these if it finds them. That would flatter us.
 HIDE = "import sys, time; sys.modules.update(dict.fromkeys(['torch', 'boto3', 'google.cloud', 'matplotlib']))"
 
 
@@ -22,4 +22,4 @@ if __name__ == "__main__":
     base = "numpy, yaml, tensorboardX, safetensors"
     results = in_turns({"estimator": importing("estimator"), base: importing(base)}, rounds=15)
     report("Import time", "ms", results)
-    ratio("estimator / its dependencies", results["estimator"] / results[base], at_most=1.5)
+    ratio("estimator / those libraries", results["estimator"] / results[base], at_most=1.5)

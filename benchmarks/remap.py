@@ -50,7 +50,7 @@ def main():
         table = np.random.default_rng(1).random((ROWS, COLUMNS), np.float32)
         table[:, 0] = np.arange(ROWS)
         np.save(Path(folder, "table.npy"), table)
-        parts = {format.VARIABLES: format.Part({"table": table})}
+        parts = {format.VARIABLES: format.CheckpointFile({"table": table})}
         format.write(Path(folder, format.folder_name(1)), format.Checkpoint(format.Manifest(1), parts))
         del table, parts
         seconds = in_turns({name: functools.partial(run, name, folder) for name in peaks})

@@ -62,58 +62,25 @@ if TYPE_CHECKING:
     from estimator.sklearn import SKCompat as SKCompat
 
 # SKCompat is left out, or `from estimator import *` would need scikit-learn.
-__all__ = [
-    "Context",
-    "DNNClassifier",
-    "DNNLinearCombinedClassifier",
-    "DNNLinearCombinedRegressor",
-    "DNNRegressor",
-    "Dataset",
-    "Estimator",
-    "Experiment",
-    "FixedLenFeature",
-    "Graph",
-    "LinearClassifier",
-    "LinearRegressor",
-    "NanLossDuringTrainingError",
-    "NotFittedError",
-    "Objective",
-    "RunConfig",
-    "SparseTensor",
-    "StandardInputStep",
-    "StandardSingleLossStep",
-    "Step",
-    "TFRecordReader",
-    "TFRecordWriter",
-    "TextLineReader",
-    "VarLenFeature",
-    "VocabInfo",
-    "WarmStartSettings",
-    "create_global_step",
-    "encode_example",
-    "feature_column",
-    "generate_vocab_remapping",
-    "get_global_step",
-    "get_or_create_global_step",
-    "latest_checkpoint",
-    "list_checkpoints",
-    "list_variables",
-    "load_and_remap_matrix",
-    "load_experiment",
-    "load_export",
-    "load_variable",
-    "metrics",
-    "optimizers",
-    "parse_example",
-    "read_batch_examples",
-    "read_batch_features",
-    "read_batch_record_features",
-    "read_csv",
-    "read_keyed_batch_examples",
-    "read_keyed_batch_features",
-    "read_parquet",
-    "schedules",
-]
+__all__ = [  # noqa: RUF022  They are by subject.
+    "Estimator", "RunConfig", "Context", "Objective", "Experiment", "load_experiment", "load_export",
+    "NanLossDuringTrainingError", "NotFittedError",
+    "feature_column", "metrics", "optimizers", "schedules",
+    # Canned models.
+    "LinearClassifier", "DNNClassifier", "DNNLinearCombinedClassifier",
+    "LinearRegressor", "DNNRegressor", "DNNLinearCombinedRegressor",
+    # Steps of your own.
+    "Step", "StandardInputStep", "StandardSingleLossStep",
+    "Graph", "create_global_step", "get_global_step", "get_or_create_global_step",
+    # Inputs.
+    "Dataset", "SparseTensor", "read_csv", "read_parquet",
+    "TFRecordReader", "TFRecordWriter", "TextLineReader", "FixedLenFeature", "VarLenFeature",
+    "encode_example", "parse_example", "read_batch_examples", "read_batch_features", "read_batch_record_features",
+    "read_keyed_batch_examples", "read_keyed_batch_features",
+    # Checkpoints and warm starts.
+    "latest_checkpoint", "list_checkpoints", "list_variables", "load_variable",
+    "WarmStartSettings", "VocabInfo", "generate_vocab_remapping", "load_and_remap_matrix",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Estimator: the mathematics that a subclass supplies, and the verbs that run it."""
+"""Estimator: the model methods that a subclass writes, and `fit`, `evaluate`, `predict` and `export` to run them."""
 
 import copy
 import logging
@@ -188,7 +188,7 @@ class Estimator:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes back what `state_dict` returned, in place of `prepare`."""
 
-    # The verbs.
+    # Running the model.
 
     def fit(
         self: Self,
@@ -300,7 +300,7 @@ class Estimator:
         return Schema()
 
     def _gradients_are_current(self) -> bool:
-        """Tells whether `gradients` was written by a class that knew all of today's mathematics."""
+        """Tells whether no subclass has overridden the loss's methods since `gradients` was written for them."""
         author = next(cls for cls in type(self).__mro__ if "gradients" in vars(cls))
         changed = [
             name

@@ -21,17 +21,10 @@ from monitors import BaseMonitor
 try:
     from sklearn.base import BaseEstimator
     from sklearn.metrics import accuracy_score, r2_score
-    from sklearn.utils import (
-        ClassifierTags,
-        RegressorTags,
-        Tags,
-        check_array,
-        check_consistent_length,
-        check_random_state,
-    )
+    from sklearn.utils import ClassifierTags, RegressorTags, Tags, check_consistent_length, check_random_state
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets
-    from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+    from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 except ImportError as error:
     raise ImportError("SKCompat needs scikit-learn 1.6 or later: pip install 'estimator-kit[sklearn]'") from error
 
@@ -44,7 +37,7 @@ _NO_FILES: dict[str, Any] = {"save_checkpoints_secs": None, "save_checkpoints_st
 class SKCompat(BaseEstimator):
     """An Estimator as scikit-learn expects one. The model's own arguments are the parameters `estimator__<name>`.
 
-    `estimator` is only a pattern: each `fit` trains a new model like it, and keeps the result in memory. If it was
+    `estimator` is only a template: each `fit` trains a new model like it, and keeps the result in memory. If it was
     given a `model_dir`, each run is also kept there in a new subfolder.
 
     Args:
@@ -93,18 +86,13 @@ class SKCompat(BaseEstimator):
                 self.estimator.model_dir.mkdir(parents=True, exist_ok=True)
                 folder = tempfile.mkdtemp(prefix="fit-", dir=self.estimator.model_dir)
             changes["config"] = config.replace(model_dir=folder)
-            modules = self.estimator.graph.modules_in(_arguments(self.estimator))
-            for module in (each for each in modules if hasattr(each, "state_dict")):  # The next fit starts from them.
+            modules = self.estimator.graph.modules_in(given)
+            for module in (each for each in modules if hasattr(each, "state_dict")):  # Restored for the next fit.
                 cleanup.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
-            model = _like(self.estimator, changes).fit(
-                features,
-                labels,
-                batch_size=self.batch_size,
-                max_steps=self.max_steps,
-                num_epochs=self.num_epochs,
-                monitors=copy.deepcopy(self.monitors),
-            )
-            self._export = Export(copy.deepcopy(runner_of(model).export_content()), _like(self.estimator, changes))
+            model, monitors = _clone(self.estimator, changes), copy.deepcopy(self.monitors)
+            options = {name: getattr(self, name) for name in ("batch_size", "max_steps", "num_epochs")}
+            model.fit(features, labels, monitors=monitors, **options)
+            self._export = Export(copy.deepcopy(runner_of(model).export_content()), _clone(self.estimator, changes))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -233,7 +221,7 @@ def _defaults(model_type: type) -> dict[str, Any]:
     return found
 
 
-def _like(model: Estimator, changes: dict[str, Any]) -> Estimator:
+def _clone(model: Estimator, changes: dict[str, Any]) -> Estimator:
     """Returns a new, untrained model. Its folder is the one in `changes["config"]`."""
     arguments = {name: value for name, value in _arguments(model).items() if name != "model_dir"}
     return type(model)(**copy_sharing_modules(arguments, model.graph) | changes)

@@ -17,23 +17,10 @@ from monitors.stop_at_step import StopAtStep
 from monitors.summary_saver import SummarySaver
 from monitors.validation import ValidationMonitor
 
-__all__ = [
-    "BaseMonitor",
-    "CaptureVariable",
-    "CheckpointSaver",
-    "EarlyStopping",
-    "EveryN",
-    "ExportMonitor",
-    "LoggingTrainable",
-    "NanLoss",
-    "NanLossDuringTrainingError",
-    "PrintTensor",
-    "Profiler",
-    "ProgressBar",
-    "Session",
-    "StepCounter",
-    "StopAtStep",
-    "SummarySaver",
-    "ValidationMonitor",
-]
+__all__ = [  # noqa: RUF022  They are by subject.
+    "BaseMonitor", "EveryN", "Session",
+    "CheckpointSaver", "ExportMonitor",
+    "EarlyStopping", "NanLoss", "NanLossDuringTrainingError", "StopAtStep", "ValidationMonitor",
+    "CaptureVariable", "LoggingTrainable", "PrintTensor", "Profiler", "ProgressBar", "StepCounter", "SummarySaver",
+]  # fmt: skip
 BUILT_IN.update(globals()[name] for name in __all__)

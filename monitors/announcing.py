@@ -1,4 +1,4 @@
-"""Messages that the user should see, even if they have not set logging up. `estimator` says its own this way too."""
+"""Messages that the user should see, even if they have not set logging up. `estimator` uses this too."""
 
 import logging
 import sys

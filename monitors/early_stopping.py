@@ -3,9 +3,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from monitors.base import BUILT_IN, BaseMonitor
-from monitors.best import check_metric, improves, read_metric
 from monitors.errors import SettingError, check_count
-from monitors.validation import ValidationMonitor
+from monitors.validation import ValidationMonitor, check_metric, improves, read_metric
 
 _log = logging.getLogger(__name__)
 

@@ -33,7 +33,7 @@ class EveryN(BaseMonitor):
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)
         if self._last_active is None and hasattr(self, "session"):
-            # Take up the rhythm of an unbroken run. This also serves a subclass whose state_dict leaves ours out.
+            # Act on the same steps as an unbroken run. This also serves a subclass whose state_dict leaves ours out.
             done = self.session.global_step
             self._last_active = done - max(done - self.first_n_steps, 0) % max(self.every_n_steps, 1)
 

@@ -10,7 +10,7 @@ from monitors.errors import SettingError, check_count
 from monitors.session import Session
 
 # Requesting GUARD asks the Step to withhold an update that is not finite. It answers, under the same name, whether it
-# did. Asked or not, a Step may say under CULPRIT where the trouble starts.
+# did. Asked or not, a Step may name under CULPRIT the first value that is not finite.
 GUARD, CULPRIT = "skip_non_finite", "non_finite"
 
 _log = logging.getLogger(__name__)

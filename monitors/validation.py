@@ -1,9 +1,9 @@
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from monitors.base import BaseMonitor
-from monitors.best import check_metric, improves, read_metric
 from monitors.errors import SettingError, check_count
 from monitors.every_n import EveryN
 
@@ -111,3 +111,22 @@ def evaluation_arguments(monitor: ValidationMonitor) -> dict[str, Any]:
     """Returns what the monitor passes to `evaluate`."""
     data = {"x": monitor.x, "y": monitor.y, "input_fn": monitor.input_fn, "batch_size": monitor.batch_size}
     return data | {"steps": monitor.eval_steps, "metrics": monitor.metrics, "name": monitor.name}
+
+
+def check_metric(owner: object, names: Collection[str] | None, name: str) -> None:
+    if names is not None and name not in names:
+        raise SettingError(
+            f"{type(owner).__name__} watches the metric {name!r}, but the evaluation gives: {', '.join(names)}."
+        )
+
+
+def read_metric(owner: object, metrics: Mapping[str, Any], name: str) -> float:
+    check_metric(owner, metrics, name)
+    return float(metrics[name])
+
+
+def improves(value: float, best: float | None, minimize: bool, min_delta: float = 0) -> bool:
+    """Ties do not improve, and neither does a value that is not finite."""
+    if not math.isfinite(value):
+        return False
+    return best is None or (best - value if minimize else value - best) > min_delta

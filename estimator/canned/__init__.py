@@ -1,4 +1,4 @@
-"""Ready-made models. One base class joins feature columns, a linear part or a network or both, and a head."""
+"""Ready-made models. One base class joins feature columns, a linear tower, a deep tower or both, and a head."""
 
 from estimator.canned.combined import DNNLinearCombinedClassifier, DNNLinearCombinedRegressor
 from estimator.canned.dnn import DNNClassifier, DNNRegressor

@@ -5,7 +5,7 @@ from typing import Any
 
 from estimator.canned.layers.network import ActivationName, Network
 from estimator.canned.model import CannedModel, Classifier, Regressor, ready_made
-from estimator.canned.preprocessing.features import Columns, TowerName
+from estimator.canned.preprocessing.features import Columns, TowerColumns
 from estimator.canned.preprocessing.targets import Classes, Scores, Target
 from estimator.checkpoints import WarmStartSettings
 from estimator.errors import ConfigError
@@ -20,15 +20,12 @@ class _Combined(CannedModel):
         self.dnn_feature_columns, self.dnn_optimizer = given["dnn_feature_columns"], given["dnn_optimizer"]
         layers = given["dnn_hidden_units"], given["dnn_activation_fn"], given["dnn_dropout"]
         self.dnn_hidden_units, self.dnn_activation_fn, self.dnn_dropout = units, activation, dropout = layers
-        columns: dict[TowerName, Columns | None] = {
-            "linear": self.linear_feature_columns,
-            "dnn": self.dnn_feature_columns,
-        }
+        columns: TowerColumns = {"linear": self.linear_feature_columns, "dnn": self.dnn_feature_columns}
         columns = {tower: chosen for tower, chosen in columns.items() if chosen} or columns
         if "linear" not in columns and self.linear_optimizer:
             raise ConfigError("linear_optimizer has nothing to train. Give linear_feature_columns too.")
         if "dnn" not in columns and (self.dnn_optimizer or units or dropout or activation != "relu"):
-            raise ConfigError("The network has settings but nothing to read. Give dnn_feature_columns too.")
+            raise ConfigError("The network has settings but no columns. Give dnn_feature_columns too.")
         for name in ("linear_optimizer", "dnn_optimizer"):
             if not isinstance(given[name], Optimizer | None):
                 raise ConfigError(f"{name} must be an object such as estimator.optimizers.Adam(), not {given[name]!r}.")
@@ -47,8 +44,8 @@ class _Combined(CannedModel):
 class DNNLinearCombinedClassifier(_Combined, Classifier):
     """A LinearClassifier, which memorises, and a DNNClassifier, which generalises, trained together.
 
-    Each part has its own columns and optimizer, with the defaults of those models. If only one part is given columns,
-    the other is left out. If neither is, both have theirs inferred.
+    Each tower has its own columns and optimizer, with the defaults of those models. If only one is given columns,
+    the other is left out. If neither is, the columns of both are inferred from the training data.
     """
 
     def __init__(

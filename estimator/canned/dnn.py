@@ -22,7 +22,7 @@ class DNNClassifier(Classifier):
             By default, every feature but the weight column is inferred.
         n_classes: By default, as many as the training labels have. Ids from 0 to `n_classes - 1` need not all occur.
         optimizer: Adagrad at a rate of 0.05 by default.
-        dropout: The chance that a hidden unit is left out for an example, in training.
+        dropout: The probability of dropping a hidden unit during training.
         label_keys: Every class, in the order of `probabilities`; by default the training labels, sorted.
             Of two classes, the second is the positive one.
     """
@@ -44,12 +44,8 @@ class DNNClassifier(Classifier):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
-        super().__init__(
-            {"dnn": feature_columns},
-            Network(hidden_units, activation_fn, dropout),
-            Classes(n_classes, label_keys),
-            locals(),
-        )
+        network = Network(hidden_units, activation_fn, dropout)
+        super().__init__({"dnn": feature_columns}, network, Classes(n_classes, label_keys), locals())
         self.hidden_units, self.feature_columns = hidden_units, feature_columns
         self.activation_fn, self.dropout = activation_fn, dropout
 
@@ -74,9 +70,7 @@ class DNNRegressor(Regressor):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
     ) -> None:
-        super().__init__(
-            {"dnn": feature_columns}, Network(hidden_units, activation_fn, dropout), Scores(label_dimension), locals()
-        )
+        network = Network(hidden_units, activation_fn, dropout)
+        super().__init__({"dnn": feature_columns}, network, Scores(label_dimension), locals())
         self.hidden_units, self.feature_columns = hidden_units, feature_columns
-        self.activation_fn, self.dropout = activation_fn, dropout
-        self.label_dimension = label_dimension
+        self.activation_fn, self.dropout, self.label_dimension = activation_fn, dropout, label_dimension

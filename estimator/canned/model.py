@@ -9,15 +9,19 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from estimator.backends.numpy.graph import NumpyGraph
-from estimator.canned import parameter_servers, warm_start
+from estimator.canned import parameter_servers
 from estimator.canned.layers import embeddings
 from estimator.canned.layers.heads import head_for
 from estimator.canned.layers.network import Network
-from estimator.canned.layers.towers import DeepTower, LinearTower, Plan, Tower
+from estimator.canned.layers.towers import DeepTower, InitialValues, LinearTower, Tower
 from estimator.canned.preprocessing import Preprocessor, checked_weights
-from estimator.canned.preprocessing.features import Columns, FeatureSelection, TowerName
+from estimator.canned.preprocessing.features import FeatureSelection, TowerColumns
 from estimator.canned.preprocessing.targets import Target
+from estimator.canned.warm_start.from_canned import FromCanned
+from estimator.canned.warm_start.state import CannedState, for_prediction, for_training, state_of
+from estimator.canned.warm_start.tensorflow import FromTensorFlow
 from estimator.checkpoints.readers.base import CheckpointReader
+from estimator.checkpoints.readers.tensorflow import TensorFlowCheckpoint
 from estimator.checkpoints.warm_start import Translation
 from estimator.core.context import Context, Objective
 from estimator.core.model import Model, Schema, inherits
@@ -38,10 +42,11 @@ _PREDICTION_SETTINGS = {
     *("feature_columns", "hidden_units", "activation_fn", "label_dimension", "weight_column_name"),
     *("linear_feature_columns", "dnn_feature_columns", "dnn_hidden_units", "dnn_activation_fn"),
 }
-_TOUCHING_TABLES = ("build", "forward", "loss", "penalty", "objective", "gradients", "make_step")
+_METHODS_THAT_READ_TABLES = ("build", "forward", "loss", "penalty", "objective", "gradients", "make_step")
 
 
 def ready_made(cls: Class) -> Class:
+    """Registers a model in `MODELS`."""
     MODELS[cls.__name__] = cls
     return cls
 
@@ -51,17 +56,25 @@ class _Schema(Preprocessor):
     network: Network | None = None
 
     def constructor_arguments(self, model: Model) -> dict[str, Any] | None:
-        if type(model) not in MODELS.values():  # A subclass has code of its own.
+        if type(model) not in MODELS.values():  # An export cannot rebuild a user's subclass.
             return None
         names = inspect.signature(type(model)).parameters.keys() & _PREDICTION_SETTINGS
         return {name: to_plain(getattr(model, name)) for name in sorted(names)}
 
     def warm_start(self, model: Model, source: CheckpointReader, input_fn: InputFn | None) -> Translation:
-        return warm_start.inherit(model, self, self.network, source, has_surveyed=input_fn is None)
+        """Gives the model the source's scaling and columns, and returns how to carry the weights over."""
+        state_for = for_training if input_fn is None else for_prediction
+        model.load_state_dict(state_for(model, self, source))
+        new = CannedState.of(self.state_dict())
+        if old := state_of(source):
+            return FromCanned(new, self.network, source, old)
+        if isinstance(source, TensorFlowCheckpoint):
+            return FromTensorFlow(new, self.network, source, self.features.declared("dnn"))
+        return Translation(source)
 
 
 class _QuietGraph(NumpyGraph):
-    """When training diverges, NanLoss says so and names the cause. NumPy's warnings on the way would only bury that."""
+    """Silences NumPy's overflow warnings, which would bury the NanLoss monitor's report of a divergence."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -72,33 +85,27 @@ class _QuietGraph(NumpyGraph):
 class CannedModel(Estimator):
     """Features pass through a linear tower, a network or both to logits, which the target's head interprets.
 
-    The mathematics gets batches as `transform` leaves them: the network's numbers in `features["input_layer"]`, the
-    linear tower's in `features["linear_input"]`, each table's ids under the table's name, the weight column, and
-    classes as ids. A subclass may change any of it, and then trains with gradients from autograd.
+    `forward`, `loss` and `gradients` get batches as `transform` encodes them: the network's dense input in
+    `features["input_layer"]`, the linear tower's in `features["linear_input"]`, each table's ids under its name, the
+    weight column, and labels as class ids. A subclass that overrides the model's computation is trained with autograd.
     """
 
     _graph_type = _QuietGraph
 
     def __init__(
-        self,
-        columns: Mapping[TowerName, Columns | None],
-        network: Network | None,
-        target: Target,
-        given: Mapping[str, Any],
+        self, columns: TowerColumns, network: Network | None, target: Target, given: Mapping[str, Any]
     ) -> None:
-        """`given` holds the arguments of a subclass's constructor, of which Estimator's are passed on."""
+        """`given` holds the arguments of a subclass's constructor. Those that Estimator takes are passed on to it."""
         self._preprocessor = _Schema(FeatureSelection(columns, excluded=given["weight_column_name"]), target)
         self._network = self._preprocessor.network = network
         super().__init__(**{name: given[name] for name in inspect.signature(Estimator).parameters if name in given})
-        self._runner.servers = parameter_servers.TableServers(self, self._plan, self._overridden_method)
+        self._runner.servers = parameter_servers.TableServers(self, self._initial_values, self._overridden_method)
         self._towers: list[Tower] = []
         self._chosen_optimizer: Optimizer | ByPrefix | None = None
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
-        planned = self._plan(context)
-        return {
-            name: value.whole() if isinstance(value, embeddings.LazyTable) else value for name, value in planned.items()
-        }
+        initial = self._initial_values(context).items()
+        return {name: each.materialize() if isinstance(each, embeddings.LazyTable) else each for name, each in initial}
 
     def forward(self, variables: Any, features: Any, context: Context) -> dict[str, Any]:
         variables = parameter_servers.for_batch(variables, features)
@@ -116,12 +123,12 @@ class CannedModel(Estimator):
         if self.weight_column_name is None or not context.training:
             return objective
         rows, penalty = count_rows(features), self.penalty(variables)
-        share = objective.weight / rows
-        loss = objective.loss * share if penalty is None else (objective.loss - penalty) * share + penalty
+        mean_weight = objective.weight / rows
+        loss = objective.loss * mean_weight if penalty is None else (objective.loss - penalty) * mean_weight + penalty
         return Objective(loss, weight=rows, predictions=objective.predictions)
 
     def gradients(self, variables: Any, features: Any, labels: Any, context: Context) -> tuple[Objective, Gradients]:
-        """The gradients lie in buffers that the next call overwrites."""
+        """Backpropagates by hand. The next call overwrites the returned gradients."""
         variables = parameter_servers.for_batch(variables, features)
         logits, *others = (tower.forward(variables, features, context) for tower in self._towers)
         for other in others:
@@ -172,25 +179,24 @@ class CannedModel(Estimator):
     def _make_schema(self) -> Schema:
         return self._preprocessor
 
-    def _plan(self, context: Context) -> Plan:
-        """Returns the initial variables, with the tables not yet drawn."""
+    def _initial_values(self, context: Context) -> InitialValues:
+        """Returns the initial variables, with the tables not yet allocated."""
         built = [tower.build(self._head.units, context.rng) for tower in self._towers]
         return {name: value for variables in built for name, value in variables.items()}
 
     def _overridden_method(self) -> str | None:
         """Names a method that a subclass has redefined, and that may therefore read whole tables."""
-        return next((name for name in _TOUCHING_TABLES if not inherits(self, CannedModel, name)), None)
+        return next((name for name in _METHODS_THAT_READ_TABLES if not inherits(self, CannedModel, name)), None)
 
     def _assemble(self) -> None:
         """Makes the towers and the head, once the columns are known."""
-        scaling, self._towers = self._preprocessor.features.scaling, []
+        features, self._towers = self._preprocessor.features, []
         self._head = head_for(self._preprocessor.target)
         if self._network:
-            self._towers.append(
-                DeepTower(cast(list[DenseColumn], self._preprocessor.features.columns("dnn")), scaling, self._network)
-            )
-        if linear := self._preprocessor.features.columns("linear"):
-            self._towers.append(LinearTower(linear, scaling))
+            dense = cast(list[DenseColumn], features.columns("dnn"))
+            self._towers.append(DeepTower(dense, features.scaling, self._network))
+        if linear := features.columns("linear"):
+            self._towers.append(LinearTower(linear, features.scaling))
         if self.optimizer is None or self.optimizer is self._chosen_optimizer:  # The default depends on the columns.
             self.optimizer = self._chosen_optimizer = self._default_optimizer()
 

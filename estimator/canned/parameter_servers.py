@@ -1,7 +1,7 @@
-"""A `fit` with `ps` tasks: the workers train a graph whose tables lie on the servers, and the servers answer.
+"""Training with parameter servers: ps tasks hold the embedding tables, and workers fetch and update rows of them.
 
-A server learns all that it needs from the chief, so it needs neither the input nor the model_dir. Tables pass through
-the chief a block at a time when a run starts, resumes or saves, and so its checkpoints are ordinary ones.
+A server gets all that it needs from the chief, so it reads neither the input nor the model_dir. Tables pass through
+the chief a block at a time when a run starts, resumes or saves, so checkpoints have the usual format.
 """
 
 import dataclasses
@@ -14,9 +14,9 @@ import numpy as np
 
 from estimator.backends.numpy.graph import NumpyGraph
 from estimator.canned.layers import embeddings
-from estimator.canned.layers.towers import Plan
+from estimator.canned.layers.towers import InitialValues
 from estimator.checkpoints import directory, format, mapped, tree
-from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, Manifest, Part
+from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
 from estimator.core.context import Context
 from estimator.core.model_graph import Build, ModelGraph
 from estimator.distribute import sharded_tables, signals
@@ -37,11 +37,11 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class TableServers(ParameterServers):
-    """`plan` returns the model's initial variables, and `overridden` names a method that its subclass has redefined."""
+    """Runs a canned model's `fit` in a cluster: a ps task serves tables, and a worker trains against them."""
 
     model: Estimator
-    plan: Callable[[Context], Plan]
-    overridden: Callable[[], str | None]
+    initial_values: Callable[[Context], InitialValues]
+    overridden: Callable[[], str | None]  # Names a method that a subclass redefines, if there is one.
 
     def unsupported_reason(self) -> str | None:
         return (name := self.overridden()) and f"it redefines {name}, and so may need whole tables on every worker"
@@ -63,16 +63,16 @@ class TableServers(ParameterServers):
                 session.interrupt(signum)
 
         model = self.model
-        servers, plain, earlier = Servers(group, interrupt), model.graph, model.outcome
-        model.graph = _ServedGraph(model, self.plan, servers)
+        servers, local, earlier_outcome = Servers(group, interrupt), model.graph, model.outcome
+        model.graph = _ServedGraph(model, self.initial_values, servers)
         try:
             train()
         except (Interrupted, KeyboardInterrupt) as stop:
-            if model.outcome is not earlier:  # The workers stopped at one step, and not in the midst of an exchange.
+            if model.outcome is not earlier_outcome:  # All workers stopped at one step, with no request under way.
                 self._shut_down(servers, runner, getattr(stop, "signum", int(signal.SIGINT)))
             raise
         finally:
-            plain.seed, model.graph = model.graph.seed, plain
+            local.seed, model.graph = model.graph.seed, local
         self._shut_down(servers, runner, None)
 
     def _shut_down(self, servers: Servers, runner: Runner, signum: int | None) -> None:
@@ -85,7 +85,7 @@ class TableServers(ParameterServers):
 
 
 def for_batch(variables: Any, features: Any) -> Any:
-    """Returns the variables with, in place of each table that servers hold, the rows that this batch reads."""
+    """Returns the variables, with each sharded table replaced by the rows of it that this batch reads."""
     if not isinstance(variables, _ServedVariables):
         return variables
     ids = {name: features[name].values for name in variables.sharded}
@@ -100,36 +100,34 @@ class _ServedVariables(dict[str, Any]):
 
 
 class _ServedGraph(NumpyGraph):
-    """Takes the place of a model's graph for one `fit`."""
+    """Replaces a worker's graph for one `fit`, with the tables sharded over the servers."""
 
-    def __init__(self, model: Estimator, plan: Callable[[Context], Plan], servers: Servers) -> None:
+    def __init__(self, model: Estimator, initial_values: Callable[[Context], InitialValues], servers: Servers) -> None:
         super().__init__(seed=model.graph.seed, settings=model.graph.settings)
-        self._model, self._plan, self._servers, self._plain = model, plan, servers, model.graph
+        self._model, self._initial_values, self._servers, self._local = model, initial_values, servers, model.graph
         self.global_step = model.graph.global_step
 
     def is_replicated(self, name: str) -> bool:
         return not embeddings.is_table(name)
 
     def create_variables(self, build: Build, features: Any) -> None:
-        planned = self._plan(self.context(training=False, step=0))
-        initial = {name: table for name, table in planned.items() if isinstance(table, embeddings.LazyTable)}
-        if not initial:
+        initial = self._initial_values(self.context(training=False, step=0))
+        tables = {name: table for name, table in initial.items() if isinstance(table, embeddings.LazyTable)}
+        if not tables:
             raise ConfigError(
                 f"The cluster has ps tasks, but this {type(self._model).__name__} has no table for them to hold: "
-                "it has no embedding, and no categorical column in a linear part. Take 'ps' out of TF_CONFIG."
+                "it has no embedding, and no categorical column in a linear tower. Take 'ps' out of TF_CONFIG."
             )
-        super().create_variables(
-            lambda *_: {name: value for name, value in planned.items() if name not in initial}, features
-        )
-        sharded = {name: ShardedTable(self._servers, name, table.shape) for name, table in initial.items()}
+        super().create_variables(lambda *_: {name: initial[name] for name in initial if name not in tables}, features)
+        sharded = {name: ShardedTable(self._servers, name, table.shape) for name, table in tables.items()}
         dense = self.variables
-        self.variables = _ServedVariables(planned | dense | sharded, self._servers)  # In the order of the plan.
+        self.variables = _ServedVariables(initial | dense | sharded, self._servers)  # In the order of `initial`.
         if self._model.config.is_chief:
             self._servers.ask_all("describe", self._model.state_dict())
-            for server in range(len(self._servers)):  # The dense variables' names satisfy ByPrefix.
+            for server in range(len(self._servers)):  # Dense variables go empty, only to match ByPrefix's prefixes.
                 shapes = dict.fromkeys(dense, (0,)) | {name: t.shard_shape(server) for name, t in sharded.items()}
                 self._servers.ask(server, "create", shapes)
-            for name, table in initial.items():
+            for name, table in tables.items():
                 sharded[name].fill(table.blocks())
 
     def bind(self, optimizer: Any) -> Any:
@@ -139,14 +137,14 @@ class _ServedGraph(NumpyGraph):
         return super().read(name) if self.is_replicated(name) else self.variables[name].copy()
 
     def view(self, *, during_fit: bool = False) -> ModelGraph:
-        return self._plain.view()
+        return self._local.view()
 
     def running(self) -> Any:
-        return self._plain.running()
+        return self._local.running()
 
 
 def _send_weights(servers: Servers, server: int, runner: Runner) -> None:
-    """The script goes on after `fit` on a server too, and may evaluate or predict."""
+    """Sends the final weights to a server that cannot see the model_dir, so that it can predict after `fit`."""
     try:
         checkpoint = runner.inference.checkpoint()
     except NotFittedError:
@@ -174,7 +172,7 @@ class _ServerTask(TableServer):
             signals.raise_for(self._agreed_signum)
 
     def on_describe(self, state: Mapping[str, Any]) -> None:
-        """The default optimizer depends on the columns."""
+        """Takes the chief's columns, on which the default optimizer depends."""
         self._model.load_state_dict(tree.copy(state))
 
     def on_outcome(self, outcome: Mapping[str, Any], steps_run: int, signum: int | None) -> bool:
@@ -189,6 +187,6 @@ class _ServerTask(TableServer):
         self._spools[name].append(block)
 
     def on_keep(self, manifest: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        variables = Part({name: spool.array() for name, spool in self._spools.items()})
-        parts = {VARIABLES: variables, MODEL: Part.of(tree.copy(state), "model")}
+        variables = CheckpointFile({name: spool.array() for name, spool in self._spools.items()})
+        parts = {VARIABLES: variables, MODEL: CheckpointFile.of(tree.copy(state), "model")}
         self._runner.finder.unsaved = Checkpoint(Manifest(**manifest), parts)

@@ -37,8 +37,8 @@ def is_committed(folder: Path) -> bool:
     return format.MANIFEST in names or (format.MARKER not in names and any(map(format.is_ours, names)))
 
 
-def _survey(model_dir: Path) -> list[tuple[Path, bool]]:
-    """Returns something that changes whenever a live run commits or deletes a checkpoint.
+def _listing(model_dir: Path) -> list[tuple[Path, bool]]:
+    """Returns each folder and whether it is committed. This changes when a live run saves or deletes a checkpoint.
 
     Such a run may replace its only checkpoint under a reader, who must then look again before concluding anything.
     """
@@ -57,13 +57,13 @@ def manifests(model_dir: Path) -> Iterator[tuple[Path, Manifest]]:
 def _complete(model_dir: PathArg) -> Iterator[tuple[Path, Manifest]]:
     root, found = storage.resolve(model_dir), False
     while not found:
-        before = _survey(root)
+        before = _listing(root)
         for folder, manifest in manifests(root):
             with contextlib.suppress(FileNotFoundError):
                 if all((folder / name).stat().st_size == file["bytes"] for name, file in manifest.files.items()):
                     found = True
                     yield folder, manifest
-        if _survey(root) == before:
+        if _listing(root) == before:
             return
 
 
@@ -94,7 +94,7 @@ def read_newest(
     good, that is an error, so that damage never leads to a fresh start.
     """
     while True:
-        listed = _survey(model_dir)
+        listed = _listing(model_dir)
         pinned = {manifest.pins.get(pin) for _, manifest in manifests(model_dir)} if pin else None
         problems: dict[Path, Damaged] = {}
         found = None
@@ -111,7 +111,7 @@ def read_newest(
             if checkpoint.manifest.step == step:
                 found = checkpoint
                 break
-        if found or _survey(model_dir) == listed:
+        if found or _listing(model_dir) == listed:
             break
     if found:
         for reason in problems.values():

@@ -41,7 +41,7 @@ def write(export_dir: Path, content: Checkpoint, keep: int | None) -> Path:
     except (OSError, CheckpointError) as error:  # The latter is the lock's, which speaks of a model_dir.
         reason = error if isinstance(error, OSError) else error.__cause__ or "another process is writing there"
         raise CheckpointError(f"Cannot export to {export_dir}: {reason}. Earlier exports are unharmed.") from error
-    return _committed(export_dir)[-1]
+    return _newest(export_dir) or export_dir
 
 
 def read(path: PathArg) -> Checkpoint:
@@ -65,12 +65,8 @@ def _check_section(folder: Path, manifest: Manifest) -> None:
         raise format.too_new(folder, f"export format {version}", FORMAT)
 
 
-def _committed(export_dir: Path) -> list[Path]:
-    return list(filter(directory.is_committed, directory.exports(export_dir)))
-
-
 def _newest(export_dir: Path) -> Path | None:
-    return next(reversed(_committed(export_dir)), None)
+    return next(filter(directory.is_committed, reversed(directory.exports(export_dir))), None)
 
 
 def _holds(folder: Path | None, content: Checkpoint) -> bool:

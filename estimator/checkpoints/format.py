@@ -54,14 +54,14 @@ class Manifest:
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class CheckpointFile:
     """The content of one safetensors file: arrays, and the skeleton that nests them unless they are a flat dict."""
 
     arrays: tree.Arrays
     skeleton: Any = None
 
     @classmethod
-    def of(cls, state: Any, owner: str) -> "Part":
+    def of(cls, state: Any, owner: str) -> "CheckpointFile":
         skeleton, arrays = tree.split(state, owner)
         return cls(arrays, skeleton)
 
@@ -73,15 +73,11 @@ class Part:
         arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
         return safetensors.numpy.save(arrays, {"skeleton": json.dumps(self.skeleton)})
 
-    @staticmethod
-    def from_bytes(content: memoryview) -> "Part":
-        return view_part(content)
-
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     manifest: Manifest
-    parts: Mapping[str, Part]  # Arrays that were read from disk are read-only views of their file.
+    parts: Mapping[str, CheckpointFile]  # Arrays that were read from disk are read-only views of their file.
     path: Path | None = None
 
 
@@ -204,7 +200,7 @@ def _crc(fields: dict[str, Any]) -> int:
     return fastcrc.crc32.iscsi(json.dumps(fields, sort_keys=True).encode())
 
 
-def _write_part(part: Part, path: Path) -> None:
+def _write_part(part: CheckpointFile, path: Path) -> None:
     metadata = None if part.skeleton is None else {"skeleton": json.dumps(part.skeleton)}
     if any(map(mapped.is_large, part.arrays.values())):
         return mapped.write_safetensors(part.arrays, path, metadata, {name: code for code, name in _DTYPES.items()})
@@ -214,7 +210,7 @@ def _write_part(part: Part, path: Path) -> None:
         raise OSError(str(error)) from error
 
 
-def view_part(content: memoryview) -> Part:
+def view_part(content: memoryview) -> CheckpointFile:
     """Lays arrays over a file's bytes. The library's loader would copy them all, doubling a restore's memory."""
     header, start = _header(content)
     skeleton = json.loads(header.pop("__metadata__", {}).get("skeleton", "null"))
@@ -224,7 +220,7 @@ def view_part(content: memoryview) -> Part:
             import ml_dtypes  # noqa: F401  Importing it teaches NumPy the type.
         count, offset = math.prod(entry["shape"]), start + entry["data_offsets"][0]
         arrays[name] = np.frombuffer(content, _DTYPES[entry["dtype"]], count, offset).reshape(entry["shape"])
-    return Part(arrays, skeleton)
+    return CheckpointFile(arrays, skeleton)
 
 
 def outline(path: Path) -> memoryview:

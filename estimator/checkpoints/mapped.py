@@ -16,7 +16,7 @@ import numpy as np
 from fastcrc import crc32
 
 from estimator.errors import CheckpointError
-from estimator.storage import PIECE_BYTES
+from estimator.storage import CHUNK_BYTES
 
 
 class Spool:
@@ -63,12 +63,12 @@ class Remote(ABC):
 
 
 def rows_in_block(shape: tuple[int, ...], dtype: np.dtype) -> int:
-    return max(1, PIECE_BYTES // max(1, math.prod(shape[1:]) * dtype.itemsize))
+    return max(1, CHUNK_BYTES // max(1, math.prod(shape[1:]) * dtype.itemsize))
 
 
 def is_large(array: np.ndarray) -> bool:
     """Tells whether an array is a view of a file, and more than one block."""
-    return array.nbytes > PIECE_BYTES and _mapping_of(array) is not None
+    return array.nbytes > CHUNK_BYTES and _mapping_of(array) is not None
 
 
 def blocks(array: np.ndarray) -> Iterator[np.ndarray]:

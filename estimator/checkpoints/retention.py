@@ -16,8 +16,8 @@ def retained(manifests: Iterable[Manifest], keep_max: int | None) -> set[int]:
     """Returns the steps to keep.
 
     The latest always stays. So does whatever a kept checkpoint pins, since a rerun that falls back to that checkpoint
-    needs its best too. Pins of checkpoints that are themselves only kept for a pin are not followed: with two
-    validators that chain would reach back to the start of the run.
+    needs its best too. A checkpoint that is kept only because it is pinned does not keep its own pins alive: with two
+    validators, that chain would reach back to the start of the run.
     """
     kept: set[int] = set()
     room = keep_max or float("inf")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from estimator.checkpoints import directory, format, retention
-from estimator.checkpoints.format import Checkpoint, Part
+from estimator.checkpoints.format import Checkpoint, CheckpointFile
 from estimator.checkpoints.mapped import Remote
 from estimator.errors import CheckpointError
 
@@ -57,7 +57,7 @@ class Writer:
         finally:
             self._buffers = {}
 
-    def _copy(self, name: str, part: Part, previous: Mapping[tuple[str, str], np.ndarray]) -> Part:
+    def _copy(self, name: str, part: CheckpointFile, previous: Mapping[tuple[str, str], np.ndarray]) -> CheckpointFile:
         copies = {}
         for key, array in part.arrays.items():
             if isinstance(array, Remote):
@@ -68,7 +68,7 @@ class Writer:
                 buffer = np.empty(array.shape, array.dtype)  # In C order: safetensors misreads any other.
             np.copyto(buffer, array)
             copies[key] = self._buffers[name, key] = buffer
-        return Part(copies, part.skeleton)
+        return CheckpointFile(copies, part.skeleton)
 
     def _run(self, checkpoint: Checkpoint, before_commit: Callable[[Checkpoint], None], done: threading.Event) -> None:
         try:

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except (KeyboardInterrupt, Interrupted) as error:
         resume = " Run the same command again to continue." if arguments.command in ("train", "sweep") else ""
-        if not _follower():
+        if not _later_worker():
             _say(f"Interrupted.{resume}")
         return 128 + getattr(error, "signum", signal.SIGINT)
     except BrokenPipeError:  # As in `estimator inspect run | head`.
@@ -41,10 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return FAILED
     except Exception as error:
         if (status := _status_of(error)) is None:
-            if not _follower():
+            if not _later_worker():
                 raise  # A fault in someone's code, for which the traceback is the explanation.
             _say(traceback.format_exc().rstrip())
-        elif not (_follower() and isinstance(error, ClusterError)):
+        elif not (_later_worker() and isinstance(error, ClusterError)):
             _say(f"error: {error}")
         return status or FAILED
 
@@ -84,13 +84,13 @@ def _comes_of_outage(error: BaseException | None) -> bool:
     return error is not None and (isinstance(error, Outage) or _comes_of_outage(error.__context__))
 
 
-def _follower() -> str:
-    """Returns this worker's name if it shares a terminal with an earlier one, who speaks for both when it can."""
+def _later_worker() -> str:
+    """Returns this worker's name, unless it is the first on its machine. Only the first prints shared messages."""
     return f"worker {os.environ.get('RANK')}" if os.environ.get("LOCAL_RANK", "0") != "0" else ""
 
 
 def _say(text: str) -> None:
-    prefix = f"[{name}] " if (name := _follower()) else ""
+    prefix = f"[{name}] " if (name := _later_worker()) else ""
     print(textwrap.indent(f"{text}\n", prefix), end="", file=sys.stderr, flush=True)  # One write keeps lines whole.
 
 
@@ -109,6 +109,6 @@ def _logging_to_stderr() -> Iterator[None]:
         for logger in map(logging.getLogger, ("estimator", "monitors")):
             undo.callback(logger.setLevel, logger.level)
             undo.callback(logger.removeHandler, handler)
-            logger.setLevel(logging.WARNING if _follower() else logging.INFO)
+            logger.setLevel(logging.WARNING if _later_worker() else logging.INFO)
             logger.addHandler(handler)
         yield

@@ -30,6 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print(account: dict[str, Any], *, verified: bool) -> None:
+    from rich.filesize import decimal
+
     ended = account["ended"]
     rows = [("Run", common.shown(account["model_dir"]))]
     if account["seed"] is not None:
@@ -47,16 +49,10 @@ def _print(account: dict[str, Any], *, verified: bool) -> None:
         notes += ["latest"] if entry in sound[-1:] and not given_alone else []
         notes += [f"DAMAGED: {entry['problem']}"] if entry["problem"] else ["verified"] if verified else []
         at = "" if entry["step"] is None else f"step {entry['step']}"
-        rows_of_checkpoints.append((entry["name"], at, _size(entry["bytes"]), ", ".join(notes)))
+        rows_of_checkpoints.append((entry["name"], at, decimal(entry["bytes"]), ", ".join(notes)))
     print("\nCheckpoints")
     print_table(rows_of_checkpoints or [("none",)], indent="  ")
 
     if account["variables"]:
         print("\nVariables")
         print_table([(v["name"], str(v["shape"]), v["dtype"]) for v in account["variables"]], indent="  ")
-
-
-def _size(count: int) -> str:
-    from rich.filesize import decimal
-
-    return decimal(count)

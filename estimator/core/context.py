@@ -1,4 +1,4 @@
-"""What a model's methods are told about the step they serve, and what they answer."""
+"""Context, which a model's methods get with each call, and Objective, which `objective` returns."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Context:
-    """The circumstances of one call to a model.
+    """The mode, step, random generator and non-trainable state of one call to a model.
 
     Attributes:
         training: False while building, evaluating and predicting.
@@ -55,5 +55,5 @@ class Objective:
 
 
 def as_objective(result: Any) -> Objective:
-    """Lets a model answer with a bare loss."""
+    """Lets a model return a bare loss in place of an Objective."""
     return result if isinstance(result, Objective) else Objective(result)

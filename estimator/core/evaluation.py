@@ -21,7 +21,7 @@ from estimator.metrics import Metric, charts
 from monitors.session import BOOKKEEPING
 
 _COMBINE_EVERY = 256  # Batches. It bounds the memory of a long evaluation.
-_PATIENCE_SECS = 30
+_WARN_EVERY_SECS = 30
 
 _log = logging.getLogger(__name__)
 
@@ -80,11 +80,11 @@ def example_weights(features: Mapping[str, Any], name: str) -> Any:
 
 
 def warn_if_endless(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Passes on an input of unknown length, and speaks up if it may never end."""
-    due = time.monotonic() + _PATIENCE_SECS
+    """Passes on an input of unknown length, and warns now and then that it may never end."""
+    due = time.monotonic() + _WARN_EVERY_SECS
     for count, batch in enumerate(batches, 1):
         if time.monotonic() > due:
-            due = time.monotonic() + _PATIENCE_SECS
+            due = time.monotonic() + _WARN_EVERY_SECS
             _log.warning("Still evaluating after %d batches. If this input repeats for ever, give `steps`.", count)
         yield batch
 

@@ -17,7 +17,7 @@ def unchanged(features: Any, labels: Any) -> Batch:
 
 
 class Rewindable:
-    """The input_fn that `prepare` gets. What is taken from an iterator can be put back, as there may be no second."""
+    """The input_fn that `prepare` gets. Batches that it reads can be put back, in case the input is one-shot."""
 
     def __init__(self, input_fn: Callable[[], Any]) -> None:
         self._input_fn = input_fn
@@ -32,7 +32,7 @@ class Rewindable:
 
 
 class Feed:
-    """An input function with all that decides its batches. Calling it yields them, from the first."""
+    """An input_fn bound to a seed, a number of epochs and this worker's shard. Calling it yields the batches."""
 
     def __init__(
         self,
@@ -51,11 +51,11 @@ class Feed:
 
     def __call__(self) -> Generator[Batch, None, None]:
         with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
-            while cursor.peek():  # Which is where workers agree on the end.
+            while cursor.peek():  # The workers agree in `peek` on where the input ends.
                 yield self.transform(*cursor.take())
 
     def own_batches(self, limit: int | None) -> Generator[Batch, None, None]:
-        """Yields this worker's rows of the first `limit` batches, and no stand-ins."""
+        """Yields this worker's rows of the first `limit` batches, without the dummy batches of an idle worker."""
         with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
             for _ in itertools.islice(iter(cursor.peek, None), limit):
                 batch = cursor.take()
@@ -63,7 +63,7 @@ class Feed:
                     yield self.transform(*batch)
 
     def preview(self) -> Cursor:
-        """Returns the cursor that `open` will, so that a look at the first batch costs a one-shot input nothing."""
+        """Returns the cursor that the next `open` will return, so that peeking loses no batch of a one-shot input."""
         if self._unread is None:
             self._unread = open_cursor(
                 self.input_fn, seed=self.seed, num_epochs=self.num_epochs, before_fetch=self.before_fetch

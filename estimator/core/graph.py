@@ -65,7 +65,7 @@ class Graph:
         )
 
 
-_default: ContextVar[Graph] = ContextVar("graph", default=Graph())  # noqa: B039  One for the process is the point.
+_default: ContextVar[Graph] = ContextVar("graph", default=Graph())  # noqa: B039  It is meant to be shared.
 
 
 def get_default_graph() -> Graph:

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,21 @@ class Update(ABC):
 
     def validation_end(self, loss: float) -> None:  # noqa: B027
         """Called with the loss of each evaluation of the live weights that has no name."""
+
+
+class LazyOutputs(Mapping[str, Any]):
+    """A step's outputs, of which a back end converts each only when it is read, as that may wait for the device."""
+
+    _values: Mapping[str, Any]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
 
 class GradientStep(StandardInputStep):
@@ -133,7 +148,7 @@ def chiefs_counters(distribution: Distribution, state: Mapping[str, Any]) -> dic
 
 
 def first_non_finite(batches: Iterable[Any], variables: Mapping[str, Any], gradients: Mapping[str, Any]) -> str | None:
-    """Names where trouble starts, looking at causes before their effects."""
+    """Names the first value that is NaN or infinite, looking at inputs, then variables, then gradients."""
     suspects: list[tuple[str, Any]] = []
     for features, labels in batches:
         suspects += [(f"input {name!r}", value) for name, value in features.items()]

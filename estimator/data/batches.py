@@ -52,7 +52,7 @@ class SparseTensor:
 
 
 def ragged_indices(lengths: np.ndarray) -> np.ndarray:
-    """Returns the (row, place in the row) of every entry of rows that have these lengths."""
+    """Returns the (row, column) of every entry of rows that have these lengths."""
     rows = np.repeat(np.arange(len(lengths)), lengths)
     return np.stack([rows, np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]], axis=1)
 
@@ -67,23 +67,23 @@ def count_rows(features: Any) -> int:
     raise DataError("A batch has no feature with one row per example, so its examples cannot be counted.")
 
 
-def part_of(batch: Batch, part: Callable[[int], slice]) -> tuple[int, Batch]:
-    """Returns a batch's size, and its rows `part(size)`."""
+def part_of(batch: Batch, row_slice: Callable[[int], slice]) -> tuple[int, Batch]:
+    """Returns a batch's size, and its rows `row_slice(size)`."""
     size = count_rows(batch[0])
-    return size, select(batch, part(size))
+    return size, select(batch, row_slice(size))
 
 
-def select(part: Any, rows: int | slice | np.ndarray) -> Any:
-    """Indexes the rows of every leaf."""
-    if type(part) is np.ndarray:
-        return part[rows]
-    if isinstance(part, dict | Mapping):
-        return {name: leaf[rows] if type(leaf) is np.ndarray else select(leaf, rows) for name, leaf in part.items()}
-    if isinstance(part, tuple):
-        return tuple(select(item, rows) for item in part)
-    if isinstance(part, SparseTensor) and isinstance(rows, int):
-        return part[rows : rows + 1]
-    return None if part is None else part[rows]
+def select(tree: Any, rows: int | slice | np.ndarray) -> Any:
+    """Indexes the rows of every array in nested dicts and tuples."""
+    if type(tree) is np.ndarray:
+        return tree[rows]
+    if isinstance(tree, dict | Mapping):
+        return {name: leaf[rows] if type(leaf) is np.ndarray else select(leaf, rows) for name, leaf in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(select(item, rows) for item in tree)
+    if isinstance(tree, SparseTensor) and isinstance(rows, int):
+        return tree[rows : rows + 1]
+    return None if tree is None else tree[rows]
 
 
 def stack(examples: Sequence[Any]) -> Any:
@@ -101,15 +101,15 @@ def stack(examples: Sequence[Any]) -> Any:
     return None if first is None else np.array(examples, object if isinstance(first, str | bytes) else None)
 
 
-def leaves(part: Any) -> Iterator[Any]:
-    if isinstance(part, dict | Mapping):
-        for item in part.values():
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, dict | Mapping):
+        for item in tree.values():
             yield from leaves(item)
-    elif isinstance(part, tuple):
-        for item in part:
+    elif isinstance(tree, tuple):
+        for item in tree:
             yield from leaves(item)
-    elif part is not None:
-        yield part
+    elif tree is not None:
+        yield tree
 
 
 def is_data_frame(value: Any) -> bool:
@@ -156,7 +156,7 @@ def normalise(batch: Any) -> Batch:
     return features, labels
 
 
-def fingerprint(part: Any) -> str:
+def fingerprint(tree: Any) -> str:
     """Returns a hash of the contents that is the same in every process. Objects of unknown kinds add nothing."""
     digest = hashlib.blake2b(digest_size=8)
 
@@ -179,5 +179,5 @@ def fingerprint(part: Any) -> str:
             else:
                 digest.update(array.tobytes())
 
-    add(part)
+    add(tree)
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""A place in an input that can be saved and found again."""
+"""A cursor is a checkpointable iterator over an input's batches."""
 
 import dataclasses
 import functools
@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from estimator.data.batches import Batch, part_of
-from estimator.data.dataset import Dataset, InputFn, plan_of
-from estimator.data.iterables import IterableCursor
-from estimator.data.plan import PlacedBatch, Plan
+from estimator.data.dataset import Dataset, InputFn, spec_of
+from estimator.data.iterables import FetchHook, IterableCursor
+from estimator.data.spec import DatasetSpec, PositionedBatch
 from estimator.errors import ConfigError, EndOfInput, check_count
 
 _log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 class Cursor(Protocol):
     @property
     def identity(self) -> str | None:
-        """Stands for the examples, whatever their path, batch size or epochs. None if they cannot be recognised."""
+        """A fingerprint of the examples that ignores their path, batch size and epochs. None if there is none."""
 
     @property
     def endless(self) -> bool:
@@ -43,11 +43,7 @@ class Cursor(Protocol):
 
 
 def open_cursor(
-    input_fn: InputFn,
-    *,
-    seed: int,
-    num_epochs: int | None = 1,
-    before_fetch: Callable[[int, int], object] | None = None,
+    input_fn: InputFn, *, seed: int, num_epochs: int | None = 1, before_fetch: FetchHook | None = None
 ) -> Cursor:
     """Returns a cursor at the start of `num_epochs` passes over `input_fn()` (None: passes without end).
 
@@ -66,22 +62,22 @@ def open_cursor(
             f"num_epochs is {num_epochs}, but the input repeats without end, so its first pass would never finish. "
             "Give the input an end, or limit the run by max_steps."
         )
-    plan = plan_of(batches.repeat(num_epochs))
-    if plan.batch_size is None:
+    spec = spec_of(batches.repeat(num_epochs))
+    if spec.batch_size is None:
         raise ConfigError("The Dataset yields single examples, but a model takes batches. Add .batch(size).")
-    return DatasetCursor(plan, seed)
+    return DatasetCursor(spec, seed)
 
 
 class DatasetCursor:
-    def __init__(self, plan: Plan, seed: int) -> None:
-        self._plan, self._seed = plan, seed
+    def __init__(self, spec: DatasetSpec, seed: int) -> None:
+        self._spec, self._seed = spec, seed
         self._position = 0
-        self._pieces = plan.run(seed, 0)
-        self._next: PlacedBatch | None = None
+        self._batches = spec.run(seed, 0)
+        self._next: PositionedBatch | None = None
 
     @functools.cached_property
     def identity(self) -> str:
-        return self._plan.identity()
+        return self._spec.identity()
 
     @property
     def endless(self) -> bool:
@@ -89,7 +85,7 @@ class DatasetCursor:
 
     @property
     def remaining(self) -> int | None:
-        return self._plan.batches_from(self._position)
+        return self._spec.batches_from(self._position)
 
     def peek(self) -> Batch:
         return (self._next or self._fetch()).batch
@@ -99,23 +95,23 @@ class DatasetCursor:
         self._next = None
         return batch
 
-    def take_part(self, part: Callable[[int], slice]) -> tuple[int, Batch]:
-        """Takes a batch. Returns its size, and the rows `part(size)`, which from then on are the only ones read."""
+    def take_part(self, row_slice: Callable[[int], slice]) -> tuple[int, Batch]:
+        """Takes a batch. Returns its size, and its rows `row_slice(size)`. Later calls read only those rows."""
         start, stop, batch = self._next or self._fetch()
         self.take()
-        if self._plan.part:
+        if self._spec.row_slice:
             return stop - start, batch
-        if not self._plan.maps:  # A map may look at the whole batch.
-            self._plan = dataclasses.replace(self._plan, part=part)
+        if not self._spec.maps:  # A map may look at the whole batch.
+            self._spec = dataclasses.replace(self._spec, row_slice=row_slice)
             self.close()
-        return part_of(batch, part)
+        return part_of(batch, row_slice)
 
     def state_dict(self) -> dict[str, Any]:
-        epoch, offset = divmod(self._position, self._plan.length or 1)
-        return {"epoch": epoch, "offset": offset, "batch_size": self._plan.batch_size, "num_epochs": self._plan.epochs}
+        epoch, offset = divmod(self._position, self._spec.length or 1)
+        return {"epoch": epoch, "offset": offset, "batch_size": self._spec.batch_size, "num_epochs": self._spec.epochs}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._position = state["epoch"] * self._plan.length + state["offset"]
+        self._position = state["epoch"] * self._spec.length + state["offset"]
         self.close()
         now = self.state_dict()
         for name in ("batch_size", "num_epochs"):
@@ -126,15 +122,22 @@ class DatasetCursor:
                 )
 
     def close(self) -> None:
-        self._pieces.close()
-        self._pieces, self._next = self._plan.run(self._seed, self._position), None  # Idle until it is asked.
+        self._batches.close()
+        self._batches, self._next = self._spec.run(self._seed, self._position), None  # Lazy: reads nothing yet.
 
-    def _fetch(self) -> PlacedBatch:
+    def _fetch(self) -> PositionedBatch:
         try:
-            self._next = next(self._pieces)
+            self._next = next(self._batches)
         except StopIteration:
             raise EndOfInput from None
         except BaseException:
             self.close()  # A generator that has failed is finished, which the next call would take for the end.
             raise
         return self._next
+
+
+def peek_or_none(cursor: Cursor) -> Batch | None:
+    try:
+        return cursor.peek()
+    except EndOfInput:
+        return None

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from estimator.data.batches import Batch, select
-from estimator.data.plan import Map, Plan
-from estimator.data.sources import ArraySource, Source
+from estimator.data.sources import ArraySource, RowSource
+from estimator.data.spec import DatasetSpec, Map
 from estimator.errors import ConfigError, check_count
 
 InputFn = Callable[[], Iterable[Any]]
@@ -19,8 +19,8 @@ class Dataset:
     it, so it serves as an `input_fn`. In a run it resumes by seeking; iterated by hand, it takes 0 as the run's seed.
     """
 
-    def __init__(self, source: Source) -> None:
-        self._plan = Plan(source)
+    def __init__(self, source: RowSource) -> None:
+        self._spec = DatasetSpec(source)
 
     @staticmethod
     def from_arrays(x: Any, y: Any = None) -> "Dataset":
@@ -36,15 +36,15 @@ class Dataset:
         if num_epochs is None:
             return self._with(epochs=None)
         num_epochs = check_count("num_epochs", num_epochs)
-        return self._with(epochs=self._plan.epochs and self._plan.epochs * num_epochs)
+        return self._with(epochs=self._spec.epochs and self._spec.epochs * num_epochs)
 
     def batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
         """Groups examples. After `repeat`, batches run across epochs; before it, each epoch ends its own last batch.
 
         On a Dataset that has batches already, it changes their size.
         """
-        plan = self._plan
-        span_epochs = plan.span_epochs if plan.batch_size else plan.epochs != 1
+        spec = self._spec
+        span_epochs = spec.span_epochs if spec.batch_size else spec.epochs != 1
         size = check_count("batch_size", size)
         return self._with(batch_size=size, drop_remainder=drop_remainder, span_epochs=span_epochs)
 
@@ -53,14 +53,14 @@ class Dataset:
 
         With `random`, `fn` also gets a NumPy Generator that depends only on the run's seed and the position.
         """
-        maps = (*self._plan.maps, Map(fn, random, per_example=self._plan.batch_size is None))
-        return self._with(maps=maps, threads=max(self._plan.threads, check_count("num_threads", num_threads)))
+        maps = (*self._spec.maps, Map(fn, random, per_example=self._spec.batch_size is None))
+        return self._with(maps=maps, threads=max(self._spec.threads, check_count("num_threads", num_threads)))
 
     def shard(self, count: int, index: int) -> "Dataset":
         """Keeps every `count`th example, starting with number `index`."""
         if not 0 <= index < check_count("count", count):
             raise ConfigError(f"The index of one of {count} shards is between 0 and {count - 1}, not {index}.")
-        outer_count, outer_index = self._plan.shard or (1, 0)
+        outer_count, outer_index = self._spec.shard or (1, 0)
         return self._with(shard=(outer_count * count, outer_index + outer_count * index))
 
     def prefetch(self, n: int) -> "Dataset":
@@ -70,31 +70,31 @@ class Dataset:
     @property
     def batches(self) -> int | None:
         """The number of batches in all epochs together, or None if there is no end."""
-        return self._plan.batches_from(0)
+        return self._spec.batches_from(0)
 
     def __call__(self) -> "Dataset":
         return self
 
     def __iter__(self) -> Iterator[Batch]:
-        for piece in self._plan.run(seed=0, position=0):
-            yield piece.batch if self._plan.batch_size else select(piece.batch, 0)
+        for each in self._spec.run(seed=0, position=0):
+            yield each.batch if self._spec.batch_size else select(each.batch, 0)
 
     def _with(self, **changes: Any) -> "Dataset":
-        dataset = Dataset(self._plan.source)
-        dataset._plan = dataclasses.replace(self._plan, **changes)
+        dataset = Dataset(self._spec.source)
+        dataset._spec = dataclasses.replace(self._spec, **changes)
         return dataset
 
 
-def plan_of(dataset: Dataset) -> Plan:
-    return dataset._plan  # noqa: SLF001
+def spec_of(dataset: Dataset) -> DatasetSpec:
+    return dataset._spec  # noqa: SLF001
 
 
 def one_pass(dataset: Dataset) -> Dataset:
-    """Returns one epoch in the source's order, for studying the data. Batches keep their size only for a `map`."""
-    plan, once = plan_of(dataset), dataset._with(shuffle=False, epochs=1, span_epochs=False)  # noqa: SLF001
-    if plan.maps and plan.batch_size:
-        return once.batch(plan.batch_size, plan.drop_remainder and plan.length >= plan.batch_size)
-    return once.batch(min(plan.source.window_rows, 4096))
+    """Returns one epoch in the source's order, for collecting statistics. Batches keep their size only for a `map`."""
+    spec, once = spec_of(dataset), dataset._with(shuffle=False, epochs=1, span_epochs=False)  # noqa: SLF001
+    if spec.maps and spec.batch_size:
+        return once.batch(spec.batch_size, spec.drop_remainder and spec.length >= spec.batch_size)
+    return once.batch(min(spec.source.window_rows, 4096))
 
 
 def as_input_fn(

@@ -14,7 +14,7 @@ Patterns = PathArg | Sequence[PathArg]
 _log = logging.getLogger(__name__)
 
 
-def listed_patterns(path: Patterns) -> Sequence[PathArg]:
+def pattern_list(path: Patterns) -> Sequence[PathArg]:
     patterns = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not patterns:
         raise DataError("The list of input files is empty.")
@@ -24,7 +24,7 @@ def listed_patterns(path: Patterns) -> Sequence[PathArg]:
 def find_files(path: Patterns) -> list[Path]:
     """Returns the files in the order given, and those of one pattern in the order of their names."""
     files = []
-    for pattern in map(storage.resolve, listed_patterns(path)):
+    for pattern in map(storage.resolve, pattern_list(path)):
         if pattern.is_dir():
             raise DataError(f"{pattern} is a folder. Name a file, or a pattern such as {pattern / '*'}.")
         if not (matches := storage.matching(pattern)):

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from estimator.data import tabular
 from estimator.data.dataset import Dataset
-from estimator.data.tabular import writers
+from estimator.data.tabular import csv_verbatim, parquet_verbatim, read_csv, read_parquet, writers
 from estimator.data.tfrecord import inputs
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """One format. Files of records have no usual suffix, so only tables list theirs.
+    """One format. TFRecord and text files have no standard suffix, so only tables list theirs.
 
     Attributes:
         read: Takes a path, and the other keys of the YAML block whose `type` is this format's name.
@@ -32,14 +31,12 @@ class Format:
 
 
 # skip_bad_rows is never kept, as it would put the predictions out of line with the rows.
-_OF_TABLES = ("label", "types", "batch_size", "columns")
-_OF_CSV = (*_OF_TABLES, "names", "delimiter", "decimal", "encoding", "skip_rows", "na_values")
+_TABLE_OPTIONS = ("label", "types", "batch_size", "columns")
+_CSV_OPTIONS = (*_TABLE_OPTIONS, "names", "delimiter", "decimal", "encoding", "skip_rows", "na_values")
 
 FORMATS = {
-    "csv": Format((".csv", ".tsv"), tabular.read_csv, tabular.csv_verbatim, writers.write_csv, _OF_CSV),
-    "parquet": Format(
-        (".parquet", ".pq"), tabular.read_parquet, tabular.parquet_verbatim, writers.write_parquet, _OF_TABLES
-    ),
+    "csv": Format((".csv", ".tsv"), read_csv, csv_verbatim, writers.write_csv, _CSV_OPTIONS),
+    "parquet": Format((".parquet", ".pq"), read_parquet, parquet_verbatim, writers.write_parquet, _TABLE_OPTIONS),
     "jsonl": Format((".jsonl",), write=writers.write_json_lines, is_nested=True),
     "tfrecord": Format(read=inputs.tfrecord),
     "text": Format(read=inputs.text),

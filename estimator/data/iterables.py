@@ -1,4 +1,4 @@
-"""The cursor over iterables that are not ours: lists, generators, DataLoaders.
+"""The cursor over iterables other than Dataset: lists, generators, DataLoaders.
 
 They resume through their own state if they offer one, and otherwise by reading the current epoch again.
 """
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from estimator.data.batches import Batch, fingerprint, is_data_frame, normalise
+from estimator.data.dataset import InputFn
 from estimator.errors import ConfigError, EndOfInput
 
 _log = logging.getLogger(__name__)
@@ -23,8 +24,9 @@ _TENSOR = "$torch"
 _END: Any = object()
 _FIELDS = ("epoch", "index", "first_batch", "own", "generators")
 
-# Of _FIELDS. One is made for every batch, and a plain tuple is cheapest.
+# The values of _FIELDS. One is made for every batch, and a plain tuple is cheapest.
 _Position = tuple[int, int, str | None, Any, list[bytes]]
+FetchHook = Callable[[int, int], object]  # See `open_cursor`.
 
 
 class _Epoch:
@@ -43,7 +45,8 @@ class _Epoch:
         self.first_batch: str | None = None  # Its fingerprint, which shows whether a replay repeats the original.
         self._iterator: Iterator[Any] | None = None
         self._keeps_state = True  # Until it turns out not to.
-        self.generators = [each.get_state().numpy().tobytes() for each in _torch_generators(batches)]  # As it starts.
+        # The initial state of a DataLoader's random generators.
+        self.generators = [each.get_state().numpy().tobytes() for each in _torch_generators(batches)]
 
     def set_generators(self, states: list[bytes]) -> None:
         for generator, state in zip(_torch_generators(self.batches), states, strict=False):
@@ -62,11 +65,8 @@ class _Epoch:
 
     def _own_state(self) -> Any:
         """Returns a copy of the state that the input keeps itself, or None if it has none that can be stored."""
-        getter = (
-            getattr(self.batches, "state_dict", None)
-            or getattr(self._iterator, "state_dict", None)
-            or getattr(self._iterator, "get_state", None)
-        )
+        getter = getattr(self.batches, "state_dict", None)
+        getter = getter or getattr(self._iterator, "state_dict", None) or getattr(self._iterator, "get_state", None)
         self._keeps_state = getter is not None
         try:
             return getter and _to_plain(getter())
@@ -74,17 +74,14 @@ class _Epoch:
             return None
 
     def load_own_state(self, state: Any) -> bool:
-        setter = (
-            getattr(self.batches, "load_state_dict", None)
-            or getattr(self.iterator, "load_state_dict", None)
-            or getattr(self.iterator, "set_state", None)
-        )
+        setter = getattr(self.batches, "load_state_dict", None)
+        setter = setter or getattr(self.iterator, "load_state_dict", None) or getattr(self.iterator, "set_state", None)
         if setter:
             setter(_from_plain(state))
         return setter is not None
 
     def close(self) -> None:
-        # A generator that the user made outside input_fn may be meant for a later call, so ours is only let go.
+        # A generator that the user made outside input_fn may be needed for a later call, so it stays open.
         if isinstance(self._iterator, Generator) and self._iterator is not self.batches:
             self._iterator.close()
         self.batches, self._iterator = (), None
@@ -94,11 +91,7 @@ class IterableCursor:
     identity = None
 
     def __init__(
-        self,
-        input_fn: Callable[[], Iterable[Any]],
-        batches: Iterable[Any],
-        num_epochs: int | None,
-        before_fetch: Callable[[int, int], object] | None,
+        self, input_fn: InputFn, batches: Iterable[Any], num_epochs: int | None, before_fetch: FetchHook | None
     ) -> None:
         self._input_fn, self._num_epochs, self._before_fetch = input_fn, num_epochs, before_fetch
         self.endless = num_epochs is None
@@ -106,56 +99,53 @@ class IterableCursor:
         self._length: int | None = None
         with contextlib.suppress(TypeError):
             self._length = len(batches)  # type: ignore[arg-type]
-        self._start_iterator()
+        _ = self._epoch.iterator  # Calls iter() now, while random generators are as `before_fetch` left them.
         self._next: Batch | None = None
-        self._held: _Position | None = None  # The position, whenever the iterable itself stands elsewhere.
+        self._saved: _Position | None = None  # The position to save, if the iterator is elsewhere.
         self._must_seek = False
         self._failure: Exception | None = None
 
     @property
     def remaining(self) -> int | None:
-        epoch, index = self._held[:2] if self._held else self._place()
+        epoch, index = self._saved[:2] if self._saved else (self._epoch.number, self._epoch.fetched)
         if self._length is None or self._num_epochs is None:
             return None
         return max(0, (self._num_epochs - epoch) * self._length - index)
 
     def peek(self) -> Batch:
         if self._next is None:
-            self._held = self._held or self._epoch.position()
+            self._saved = self._saved or self._epoch.position()
             self._next = self._fetch()
         return self._next
 
     def take(self) -> Batch:
         batch = self._next or self._fetch()
-        self._next = self._held = None
+        self._next = self._saved = None
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(zip(_FIELDS, self._held or self._epoch.position(), strict=True))
+        return dict(zip(_FIELDS, self._saved or self._epoch.position(), strict=True))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Only notes the position, so that a run with nothing left to do replays nothing."""
         at_start = all((each["epoch"], each["index"]) == (0, 0) for each in (state, self.state_dict()))
         if not at_start:
-            self._held = operator.itemgetter(*_FIELDS)(state)
+            self._saved = operator.itemgetter(*_FIELDS)(state)
             self._next, self._must_seek, self._failure = None, True, None
 
     def close(self) -> None:
-        self._held = self._held or self._epoch.position()
+        self._saved = self._saved or self._epoch.position()
         self._next, self._failure = None, ValueError("The input has been closed.")
         self._epoch.close()
-
-    def _place(self) -> tuple[int, int]:
-        return self._epoch.number, self._epoch.fetched
 
     def _fetch(self) -> Batch:
         if self._failure:  # A generator that has failed is finished, which would look like the end of the input.
             raise self._failure
         try:
-            if self._must_seek and self._held:
-                self._seek(*self._held)
+            if self._must_seek and self._saved:
+                self._seek(*self._saved)
                 self._must_seek = False
-            while (batch := self._pull()) is _END:
+            while (batch := self._next_in_epoch()) is _END:
                 self._start_next_epoch()
         except EndOfInput:
             raise
@@ -164,7 +154,7 @@ class IterableCursor:
             raise
         return batch
 
-    def _pull(self) -> Batch:
+    def _next_in_epoch(self) -> Batch:
         epoch = self._epoch
         iterator = epoch.iterator
         if self._before_fetch:
@@ -178,7 +168,7 @@ class IterableCursor:
         return batch
 
     def _start_next_epoch(self) -> None:
-        number, fetched = self._place()
+        number, fetched = self._epoch.number, self._epoch.fetched
         if number and not fetched:
             raise ConfigError(
                 f"Epoch {number + 1} is empty, since input_fn returned an iterator that was already used up. "
@@ -197,10 +187,6 @@ class IterableCursor:
             self._before_fetch(number, -1)
         self._epoch = _Epoch(self._input_fn(), number)
 
-    def _start_iterator(self) -> None:
-        """Calls iter() now, while any generator that it draws from is still as `before_fetch` left it."""
-        _ = self._epoch.iterator
-
     def _seek(self, number: int, index: int, first_batch: str | None, own: Any, generators: list[bytes]) -> None:
         if self._is_past_end(number):
             raise EndOfInput
@@ -214,19 +200,19 @@ class IterableCursor:
             self._open(number)
             self._epoch.set_generators(generators)
         report_at = time.monotonic() + _PROGRESS_SECONDS
-        while self._epoch.fetched < index and self._pull() is not _END:
+        while self._epoch.fetched < index and self._next_in_epoch() is not _END:
             if time.monotonic() > report_at:
                 _log.info("Replaying the input to where it stopped: batch %d of %d.", self._epoch.fetched, index)
                 report_at = time.monotonic() + _PROGRESS_SECONDS
         if index and (self._epoch.fetched, self._epoch.first_batch) != (index, first_batch):
             _log.warning(
-                "The input does not repeat the batches it gave before, so this run will differ from an unbroken one. "
-                "For an exact resume, seed its randomness inside input_fn, or use a Dataset."
+                "The input does not repeat the batches it gave before, so this run will differ from an uninterrupted "
+                "one. For an exact resume, seed its randomness inside input_fn, or use a Dataset."
             )
 
 
 def _torch_generators(loader: Any) -> list[Any]:
-    """Returns the generators that a DataLoader was given. Each epoch draws on from where the last one left them."""
+    """Returns the generators that a DataLoader was given. Their state carries over from one epoch to the next."""
     if not (torch := sys.modules.get("torch")) or not isinstance(loader, torch.utils.data.DataLoader):
         return []
     owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))

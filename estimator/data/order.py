@@ -1,4 +1,4 @@
-"""The order of an epoch, as a function of (seed, epoch) alone, so that any place in it can be looked up."""
+"""The order of an epoch, as a function of (seed, epoch) alone, so that any position in it can be looked up."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ def generator(seed: int, *key: int) -> np.random.Generator:
 
 
 class Order:
-    """Maps places in an epoch to row numbers. This one leaves the rows as they are."""
+    """Maps positions in an epoch to row numbers. This base class does not shuffle."""
 
     def __init__(self, length: int, window_rows: int) -> None:
         self._length, self._window_rows = length, window_rows
@@ -20,7 +20,7 @@ class Order:
         return np.arange(start, stop)
 
     def window_end(self, start: int) -> int:
-        """Returns the place up to which it pays to read in one go."""
+        """Returns the end of the window, the rows read in one go, that holds position `start`."""
         return min(start + self._window_rows, self._length)
 
 
@@ -36,7 +36,7 @@ class FullShuffle(Order):
 class BlockShuffle(Order):
     """Deals blocks from all over the source into windows, and shuffles the rows of each window.
 
-    Only one window is ever in memory, yet a batch mixes hundreds of places in the file.
+    Only one window is ever in memory, yet a batch mixes hundreds of regions of the file.
     """
 
     def __init__(self, length: int, window_rows: int, block_rows: int, seed: int, epoch: int) -> None:
@@ -54,8 +54,8 @@ class BlockShuffle(Order):
     def window_end(self, start: int) -> int:
         return int(self._bounds[self._window_of(start) + 1])
 
-    def _window_of(self, place: int) -> int:
-        return int(np.searchsorted(self._bounds, place, "right")) - 1
+    def _window_of(self, position: int) -> int:
+        return int(np.searchsorted(self._bounds, position, "right")) - 1
 
     def _shuffled(self, window: int) -> np.ndarray:
         rows = (self._windows[window][:, None] + np.arange(self._block_rows)).ravel()

@@ -12,7 +12,7 @@ _WINDOW_BYTES = 1 << 20
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-class Source(Protocol):
+class RowSource(Protocol):
     """A fixed number of examples that can be read in any order.
 
     Attributes:
@@ -41,7 +41,7 @@ class ArraySource:
         self._features = _arrays(x, "x") if isinstance(x, Mapping) else {"x": _arrays(x, "x")}
         self._labels = None if y is None else _arrays(y, "y")
 
-        lengths = {name: len(leaf) for name, part in self._features.items() for leaf in leaves(part)}
+        lengths = {name: len(leaf) for name, tree in self._features.items() for leaf in leaves(tree)}
         if not lengths:
             raise DataError("x has no columns.")
         self._length = next(iter(lengths.values()))
@@ -65,22 +65,22 @@ class ArraySource:
 
 
 class Split:
-    """The rows of a source whose place in [0, 1) lies within `split`.
+    """A train/validation split: the rows `i` for which `i * golden ratio % 1` lies within `split`.
 
-    Places advance by the golden ratio, which spreads any share evenly, even over a sorted file. They depend on no
-    seed, and a row keeps its place when the file grows.
+    This spreads any fraction evenly, even over a sorted file. It depends on no seed, and a row stays in its split
+    when the file grows.
     """
 
-    def __init__(self, source: Source, split: tuple[float, float]) -> None:
+    def __init__(self, source: RowSource, split: tuple[float, float]) -> None:
         if np.shape(split) != (2,) or not 0 <= split[0] < split[1] <= 1:
             raise ConfigError(f"split must be a start and a stop between 0 and 1, such as (0, 0.8), not {split!r}.")
-        places = np.arange(len(source)) * _GOLDEN_RATIO % 1
-        self._source, self._rows = source, np.flatnonzero((split[0] <= places) & (places < split[1]))
+        points = np.arange(len(source)) * _GOLDEN_RATIO % 1
+        self._source, self._rows = source, np.flatnonzero((split[0] <= points) & (points < split[1]))
         if not len(self._rows):
             raise DataError(f"split {split} holds none of the table's {len(source)} rows. Widen it.")
-        share = split[1] - split[0]
-        self.window_rows = max(1, int(source.window_rows * share))
-        self.block_rows = source.block_rows and max(1, int(source.block_rows * share))
+        fraction = split[1] - split[0]
+        self.window_rows = max(1, int(source.window_rows * fraction))
+        self.block_rows = source.block_rows and max(1, int(source.block_rows * fraction))
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib.util
+import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from estimator.errors import ConfigError
 
 Value = TypeVar("Value")
+_REMINDER_SECS = 10.0
 
 
 class Distribution:
@@ -47,6 +49,18 @@ class Distribution:
     def together(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context manager that makes the other tasks fail too, with the reason, if its block raises."""
         return contextlib.nullcontext()
+
+
+class Reminder:
+    """Rate-limits the "Waiting for worker N" warning: it is due after half a period, and then once per period."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + _REMINDER_SECS / 2
+
+    def is_due(self) -> bool:
+        if due := time.monotonic() > self._due:
+            self._due = time.monotonic() + _REMINDER_SECS
+        return due
 
 
 def require_torch() -> None:

@@ -19,6 +19,7 @@ from estimator.distribute.rendezvous import interface_towards, join_store
 from estimator.errors import ClusterError, ConfigError
 
 _UNUSED_TAG = 1
+_TEN_YEARS = 3650 * 86400
 
 
 class Group:
@@ -76,9 +77,7 @@ class Group:
     def recv(self, peer: int, *, wait_forever: bool = False) -> Any:
         """With `wait_forever` there is no timeout: poll `require_alive` meanwhile, and cancel with `disconnect`."""
         size = torch.tensor([0])
-        _recv_into(
-            size, peer, datetime.timedelta(days=3650) if wait_forever else datetime.timedelta(seconds=self._timeout)
-        )
+        _recv_into(size, peer, datetime.timedelta(seconds=_TEN_YEARS if wait_forever else self._timeout))
         dist.recv(message := torch.empty(int(size), dtype=torch.uint8), peer)
         return decode(message)
 
@@ -143,8 +142,8 @@ def _recv_into(into: torch.Tensor, peer: int, timeout: datetime.timedelta, tag: 
 
 
 def encode(value: Any) -> torch.Tensor:
-    return torch.frombuffer(bytearray(format.Part.of([value], "message").to_bytes()), dtype=torch.uint8)
+    return torch.frombuffer(bytearray(format.CheckpointFile.of([value], "message").to_bytes()), dtype=torch.uint8)
 
 
 def decode(message: torch.Tensor) -> Any:
-    return format.Part.from_bytes(message.numpy().data).state()[0]
+    return format.view_part(message.numpy().data).state()[0]

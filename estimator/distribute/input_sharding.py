@@ -10,7 +10,7 @@ from typing import Any
 
 from estimator.data import Cursor, count_rows
 from estimator.data.batches import Batch, fingerprint, part_of
-from estimator.data.cursor import DatasetCursor
+from estimator.data.cursor import DatasetCursor, peek_or_none
 from estimator.distribute.base import Distribution
 from estimator.errors import EndOfInput
 
@@ -23,7 +23,7 @@ class ShardedCursor:
 
     def __init__(self, cursor: Cursor, distribution: Distribution) -> None:
         self._cursor, self._distribution = cursor, distribution
-        self._dummy_batch = self._peek_local() or ({}, None)  # The first batch, so a resumed run has the same.
+        self._dummy_batch = peek_or_none(self._cursor) or ({}, None)  # The first batch, so a resumed run has the same.
         signature = cursor.identity or fingerprint(self._dummy_batch)
         signatures = distribution.gather([signature, cursor.identity, cursor.endless], "open the input")
         self._same_input = all(other == signatures[0] for other in signatures)
@@ -40,7 +40,7 @@ class ShardedCursor:
         """Before the first `take`, returns a whole batch to build a model from. All workers must call it."""
         if self._same_input:
             return self._cursor.peek()
-        batch = self._peek_local()
+        batch = peek_or_none(self._cursor)
         if self._any_has_batch is None:
             self._any_has_batch = self._distribution.any(batch is not None, "read a batch")
         if not self._any_has_batch:
@@ -50,7 +50,7 @@ class ShardedCursor:
     def take(self) -> Batch:
         distribution, self._any_has_batch = self._distribution, None
         if not self._same_input:
-            distribution.idle = self._peek_local() is None
+            distribution.idle = peek_or_none(self._cursor) is None
             return self._dummy_batch if distribution.idle else self._cursor.take()
         if isinstance(self._cursor, DatasetCursor):
             rows, batch = self._cursor.take_part(self._own_rows)
@@ -81,9 +81,3 @@ class ShardedCursor:
             return workers
         least = 2 if count_rows(self._dummy_batch[0]) >= 2 * workers else 1
         return max(1, min(workers, rows // least))
-
-    def _peek_local(self) -> Batch | None:
-        try:
-            return self._cursor.peek()
-        except EndOfInput:
-            return None

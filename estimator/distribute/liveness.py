@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from estimator.distribute.base import Reminder
 from estimator.distribute.cluster import Task
-from estimator.distribute.reminder import Reminder
 
 HEARTBEAT_SECS = 0.25
 _SILENCE_SECS = 3

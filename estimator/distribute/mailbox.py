@@ -13,8 +13,8 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
+from estimator.distribute.base import Reminder
 from estimator.distribute.cluster import split_address
-from estimator.distribute.reminder import Reminder
 from estimator.distribute.rendezvous import connect_store, host_store
 from estimator.errors import ClusterError
 

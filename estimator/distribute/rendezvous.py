@@ -14,8 +14,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from estimator.distribute.base import Reminder
 from estimator.distribute.cluster import Task
-from estimator.distribute.reminder import Reminder
 from estimator.errors import ClusterError
 
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.

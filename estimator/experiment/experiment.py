@@ -10,7 +10,7 @@ from typing import Any
 from estimator import storage
 from estimator.checkpoints import RunRecord, directory, exports, pinned_checkpoints
 from estimator.data import InputFn, open_cursor
-from estimator.errors import CheckpointError, ConfigError, EstimatorError, check_optional_counts
+from estimator.errors import ConfigError, EstimatorError, check_optional_counts, failing_to
 from estimator.estimator import Estimator, runner_of
 from estimator.metrics import charts
 from estimator.metrics import resolve as resolve_metrics
@@ -148,11 +148,8 @@ class Experiment:
 
     def _follow(self, monitors: Sequence[BaseMonitor]) -> Metrics:
         held_out = {"input_fn": self.eval_input_fn, "steps": self.eval_steps, "metrics": self.eval_metrics}
-        return (
-            runner_of(self.estimator)
-            .evaluator(monitors, None if self.eval_input_fn is None else held_out)
-            .run(self.train_steps)
-        )
+        evaluator = runner_of(self.estimator).evaluator(monitors, None if self.eval_input_fn is None else held_out)
+        return evaluator.run(self.train_steps)
 
     def _evaluate(self, name: str, checkpoint: PathArg | None) -> Metrics:
         return self.estimator.evaluate(
@@ -210,10 +207,8 @@ class Experiment:
         return {"weights": newest and [newest.step, newest.pins, newest.files], "model": settings_of(self.estimator)}
 
     def _mark_done(self, action: str, key: Any, result: Any) -> None:
-        try:
+        with failing_to(f"write to the model_dir {self.estimator.model_dir}"):
             RunRecord(self.estimator.model_dir).mark_done(action, key, result)
-        except OSError as error:
-            raise CheckpointError(f"Cannot write to the model_dir {self.estimator.model_dir}: {error}") from error
 
     def _eval_identity(self) -> str | None:
         """Opens the evaluation input, so that one which cannot serve is refused before training and not after."""

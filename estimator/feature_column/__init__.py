@@ -1,17 +1,14 @@
 """Feature columns, named as in `tf.feature_column`. They say how a canned model reads each feature."""
 
-from estimator.feature_column import categorical as _categorical
-from estimator.feature_column import columns as _columns
-
-numeric_column = _columns.NumericColumn
-bucketized_column = _columns.BucketizedColumn
-indicator_column = _columns.IndicatorColumn
-embedding_column = _columns.EmbeddingColumn
-categorical_column_with_vocabulary_list = _categorical.VocabularyColumn
-categorical_column_with_vocabulary_file = _categorical.VocabularyFileColumn
-categorical_column_with_hash_bucket = _categorical.HashedColumn
-categorical_column_with_identity = _categorical.IdentityColumn
-crossed_column = _categorical.CrossedColumn
+from estimator.feature_column.categorical import CrossedColumn as crossed_column
+from estimator.feature_column.categorical import HashedColumn as categorical_column_with_hash_bucket
+from estimator.feature_column.categorical import IdentityColumn as categorical_column_with_identity
+from estimator.feature_column.categorical import VocabularyColumn as categorical_column_with_vocabulary_list
+from estimator.feature_column.categorical import VocabularyFileColumn as categorical_column_with_vocabulary_file
+from estimator.feature_column.columns import BucketizedColumn as bucketized_column
+from estimator.feature_column.columns import EmbeddingColumn as embedding_column
+from estimator.feature_column.columns import IndicatorColumn as indicator_column
+from estimator.feature_column.columns import NumericColumn as numeric_column
 
 __all__ = [
     "bucketized_column",

@@ -26,7 +26,7 @@ _LEGACY_TERM = np.uint64(0x9E3779B97F4A7800)
 
 @dataclass(frozen=True)
 class VocabularyColumn(FeatureColumn, CategoricalColumn):
-    """A value's place in a list of words or of whole numbers.
+    """A value's index in a list of words or of whole numbers.
 
     Any other value is hashed into `num_oov_buckets` further ids, or else gets the id `default_value`; -1 is no id.
     """
@@ -204,28 +204,24 @@ class CrossedColumn(CategoricalColumn):
         fold, key = (_legacy_fold, None) if self.hash_key == "legacy" else (_fold, self.hash_key)
         rows, hashes = np.arange(values.size), np.full(values.size, key or _DEFAULT_HASH_KEY, np.uint64)
         # TensorFlow folds in dense features last, whatever the order of the keys.
-        for leaf in sorted(self.leaves(), key=lambda leaf: isinstance(leaf, str) and not values.is_sparse(leaf)):
+        for leaf in sorted(self.leaves(), key=lambda key: isinstance(key, str) and isinstance(values[key], np.ndarray)):
             if isinstance(leaf, str):
-                part = values.tokens(leaf, text=leaf in values.text_keys, keep_missing=True)
+                owners, tokens = values.tokens(leaf, text=leaf in values.text_keys, keep_missing=True)
             else:
-                part = leaf.ids(values)
-            codes = _fingerprints(part.values) if part.values.dtype == object else part.values.astype(np.uint64)
-            if not _one_each(part.rows, values.size):
-                counts = np.bincount(part.rows, minlength=values.size)
-                earlier, places = ragged_indices(counts[rows]).T
-                rows, hashes = rows[earlier], hashes[earlier]
-                hashes = fold(hashes, codes[(counts.cumsum() - counts)[rows] + places])
-            else:
+                owners, tokens = leaf.ids(values)
+            codes = _fingerprints(tokens) if tokens.dtype == object else tokens.astype(np.uint64)
+            if len(owners) == values.size and (owners[1:] > owners[:-1]).all():  # One value for each example.
                 hashes = fold(hashes, codes[rows])
+            else:  # Pairs each combination so far with each of its example's values.
+                counts = np.bincount(owners, minlength=values.size)
+                earlier, offsets = ragged_indices(counts[rows]).T
+                rows = rows[earlier]
+                hashes = fold(hashes[earlier], codes[(counts.cumsum() - counts)[rows] + offsets])
         return Ragged(rows, _bucket(hashes, self.size))
 
     def leaves(self) -> Iterator[str | CategoricalColumn]:
         for key in self.keys:
             yield from key.leaves() if isinstance(key, CrossedColumn) else [key]
-
-
-def _one_each(rows: np.ndarray, size: int) -> bool:
-    return len(rows) == size and bool((rows[1:] > rows[:-1]).all())
 
 
 def _fingerprints(tokens: np.ndarray) -> np.ndarray:

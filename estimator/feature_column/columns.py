@@ -1,4 +1,4 @@
-"""What a feature column is, and the columns that give a network numbers."""
+"""The base classes of feature columns, the dense columns, and their JSON form."""
 
 import dataclasses
 import functools
@@ -36,9 +36,8 @@ class Column(ABC):
 
     def _require(self, holds: object, field: str, expected: str) -> None:
         if not holds:
-            raise ConfigError(
-                f"The {self.kind} column's {field} must be {expected}, not {getattr(self, field)!r:.200}."
-            )
+            value = getattr(self, field)
+            raise ConfigError(f"The {self.kind} column's {field} must be {expected}, not {value!r:.200}.")
 
     def _require_count(self, field: str, least: int = 1) -> None:
         self._require(is_count(getattr(self, field), least), field, f"a whole number, {least} or more")
@@ -95,7 +94,7 @@ class NumericColumn(FeatureColumn, DenseColumn):
         shape: The shape of one example's values.
         default_value: What replaces a missing value: a number, or "mean" for the mean of the training data.
             Without it, a missing value is an error.
-        standardize: Whether to shift and scale the values to mean 0 and deviation 1 on the training data.
+        standardize: Whether to shift and scale the values to mean 0 and standard deviation 1 on the training data.
     """
 
     kind = "numeric"
@@ -119,7 +118,7 @@ class NumericColumn(FeatureColumn, DenseColumn):
         return int(np.prod(self.shape))
 
     @property
-    def learns(self) -> bool:
+    def needs_statistics(self) -> bool:
         return self.standardize or self.default_value == "mean"
 
 
@@ -139,7 +138,7 @@ class BucketizedColumn(DenseColumn, CategoricalColumn):
     def __post_init__(self) -> None:
         self._require(isinstance(self.source_column, str | NumericColumn), "source_column", "a numeric column or name")
         self._set(source_column=self.source)
-        self._require(not self.source.learns, "source_column", "without standardize or default_value='mean'")
+        self._require(not self.source.needs_statistics, "source_column", "without standardize or default_value='mean'")
         is_numbers = is_list(self.boundaries) and len(self.boundaries) and all(map(_is_finite, self.boundaries))
         self._require(is_numbers and (np.diff(self.boundaries) > 0).all(), "boundaries", "a list of rising numbers")
         self._set(boundaries=tuple(map(float, self.boundaries)))
@@ -208,7 +207,7 @@ class IndicatorColumn(_Wrapper):
 
 @dataclass(frozen=True)
 class EmbeddingColumn(_Wrapper):
-    """`dimension` trained numbers for each id. `combiner` joins an example's ids; one with no id gets zeros."""
+    """A trained vector of `dimension` for each id. `combiner` pools an example's vectors; no id gives zeros."""
 
     kind = "embedding"
 
@@ -233,7 +232,7 @@ def categorical_of(column: Column) -> CategoricalColumn | None:
 
 
 def to_plain(value: Any) -> Any:
-    """Spells columns, alone or in a list, as data that JSON can hold."""
+    """Converts columns, alone or in a list, to data that JSON can hold."""
     if isinstance(value, Column) and dataclasses.is_dataclass(value):
         fields = {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
         return {"column": value.kind, **fields}
@@ -246,7 +245,7 @@ def from_plain(value: Any) -> Any:
     """Undoes `to_plain`."""
     if isinstance(value, dict):
         fields = {name: from_plain(item) for name, item in value.items()}
-        return _kinds(Column)[fields.pop("column")](**fields)
+        return _classes_by_kind(Column)[fields.pop("column")](**fields)
     return [from_plain(item) for item in value] if isinstance(value, list) else value
 
 
@@ -258,6 +257,6 @@ def _is_finite(value: object) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
-def _kinds(base: Any) -> dict[str, type]:
-    below = {kind: cls for subclass in base.__subclasses__() for kind, cls in _kinds(subclass).items()}
+def _classes_by_kind(base: Any) -> dict[str, type]:
+    below = {kind: cls for subclass in base.__subclasses__() for kind, cls in _classes_by_kind(subclass).items()}
     return below | ({vars(base)["kind"]: base} if "kind" in vars(base) else {})

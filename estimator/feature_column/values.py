@@ -1,4 +1,4 @@
-"""Reads a batch's features as numbers, text or whole numbers, whichever way the input happens to spell them."""
+"""Reads a batch's features as numbers, text or whole numbers, whatever dtype the input gives them."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -39,11 +39,8 @@ class Values:
             raise DataError(f"Feature {key!r} has {len(value)} rows in a batch of {self.size}.")
         return value
 
-    def is_sparse(self, key: str) -> bool:
-        return isinstance(self[key], SparseTensor)
-
     def numbers(self, key: str, width: int) -> np.ndarray:
-        """Returns a matrix, which may be the caller's own memory, with NaN for missing values."""
+        """Returns a matrix, which may share memory with the input, with NaN for missing values."""
         array = self[key]
         if isinstance(array, SparseTensor):
             raise DataError(f"Feature {key!r} has rows of unequal length, so it needs a categorical column.")
@@ -95,10 +92,10 @@ def _as_numbers(key: str, array: np.ndarray) -> np.ndarray:
 
 
 def _as_text(key: str, flat: np.ndarray) -> np.ndarray:
-    return np.array([item if type(item) is str else _spell(key, item) for item in flat.tolist()], object)
+    return np.array([item if type(item) is str else _to_str(key, item) for item in flat.tolist()], object)
 
 
-def _spell(key: str, value: Any) -> str:
+def _to_str(key: str, value: Any) -> str:
     """A reader turns a column of codes into numbers when no word is among them, so 12 and 12.0 are "12"."""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")

@@ -14,16 +14,7 @@ import numpy as np
 from estimator.errors import ConfigError, DataError
 from monitors.session import BOOKKEEPING
 
-__all__ = [
-    "AUC",
-    "Accuracy",
-    "Mean",
-    "MeanAbsoluteError",
-    "MeanSquaredError",
-    "Metric",
-    "Precision",
-    "Recall",
-]
+__all__ = ["AUC", "Accuracy", "Mean", "MeanAbsoluteError", "MeanSquaredError", "Metric", "Precision", "Recall"]
 
 Predictions = Mapping[str, np.ndarray]
 PerExample = Callable[[Predictions, np.ndarray], np.ndarray]
@@ -86,43 +77,36 @@ class Mean(_WeightedMean):
 
 
 @dataclass(frozen=True)
-class Accuracy(_WeightedMean):
+class _Keyed(Metric):
+    key: str | None = None  # The prediction to read. By default, the first of the usual names that the model has.
+
+
+class Accuracy(_Keyed, _WeightedMean):
     """The share of examples whose predicted class is the label.
 
     The prediction may be class ids, a score for each class, or one probability (or `logits`) for class 1.
     """
 
-    key: str | None = None
-
     def _values(self, predictions: Predictions, labels: np.ndarray) -> np.ndarray:
         return np.equal(*_classes_and_labels(self, predictions, self.key, labels)).mean(axis=1)
 
 
-@dataclass(frozen=True)
-class MeanSquaredError(_WeightedMean):
+class MeanSquaredError(_Keyed, _WeightedMean):
     """The mean squared difference from the labels, over examples and outputs."""
-
-    key: str | None = None
 
     def _values(self, predictions: Predictions, labels: np.ndarray) -> np.ndarray:
         return np.square(_errors(self, predictions, self.key, labels)).mean(axis=1)
 
 
-@dataclass(frozen=True)
-class MeanAbsoluteError(_WeightedMean):
+class MeanAbsoluteError(_Keyed, _WeightedMean):
     """The mean absolute difference from the labels, over examples and outputs."""
-
-    key: str | None = None
 
     def _values(self, predictions: Predictions, labels: np.ndarray) -> np.ndarray:
         return np.abs(_errors(self, predictions, self.key, labels)).mean(axis=1)
 
 
-@dataclass(frozen=True)
-class _Confusion(Metric):
+class _Confusion(_Keyed):
     """Sums the weights of true positives, predicted positives and actual positives."""
-
-    key: str | None = None
 
     def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
         # One batch of ids can hold only 0 and 1 by chance; the width of the scores tells for certain.
@@ -177,11 +161,11 @@ class AUC(Metric):
         if np.isnan(scores).any() or not positive.any() or (self.curve == "ROC" and positive.all()):
             return math.nan
         _, threshold = np.unique(-scores, return_inverse=True)  # Highest first; tied scores share one.
-        hits, misses = np.bincount(threshold, weights * positive), np.bincount(threshold, weights * ~positive)
-        found = hits.cumsum()
+        positives, negatives = np.bincount(threshold, weights * positive), np.bincount(threshold, weights * ~positive)
+        true_positives = positives.cumsum()
         if self.curve == "PR":
-            return float(hits @ (found / (found + misses.cumsum())) / found[-1])
-        return float(misses @ (found - hits / 2) / (found[-1] * misses.sum()))
+            return float(positives @ (true_positives / (true_positives + negatives.cumsum())) / true_positives[-1])
+        return float(negatives @ (true_positives - positives / 2) / (true_positives[-1] * negatives.sum()))
 
 
 _BY_NAME: dict[str, Metric] = {

@@ -1,4 +1,4 @@
-"""What an evaluation finds beyond numbers: a confusion matrix, and precision-recall curves.
+"""The results of an evaluation that are not scalars: a confusion matrix, and precision-recall curves.
 
 Both are Metrics whose summaries add up, so they come from the same pass as the rest and ignore batch boundaries.
 """
@@ -13,25 +13,25 @@ from estimator.metrics import Metric, Predictions
 
 CONFUSION, PR_CURVES = "confusion matrix", "precision-recall curves"
 
-_MOST_CLASSES = 30  # Nobody reads a larger matrix, and its cost grows with the square.
+_MAX_CLASSES = 30  # Nobody reads a larger matrix, and its cost grows with the square.
 _THRESHOLDS = 201
 
 
 class Results(dict[str, Any]):
-    """An evaluation's numbers by name. What is not a number stays out of the dict, in `charts`."""
+    """An evaluation's numbers by name. Charts stay out of the dict, in `charts`."""
 
     charts: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True)
 class Chart(Metric):
-    """Reads `probabilities`, and labels that are places in `classes`. Without the former, its result is None."""
+    """Reads `probabilities`, and labels that index `classes`. Its result is None without probabilities."""
 
     classes: Sequence[str]
 
 
 class ConfusionMatrix(Chart):
-    """The weight of the examples of each class (rows) that were given each class (columns)."""
+    """The weight of the examples of each class (rows) that were predicted as each class (columns)."""
 
     def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
         count = len(self.classes)
@@ -74,7 +74,7 @@ def class_names(classes: Sequence[Any]) -> list[str]:
 
 
 def for_classes(classes: Sequence[Any]) -> dict[str, Metric]:
-    if not 2 <= len(classes) <= _MOST_CLASSES:
+    if not 2 <= len(classes) <= _MAX_CLASSES:
         return {}
     names = class_names(classes)
     return {CONFUSION: ConfusionMatrix(names), PR_CURVES: PrecisionRecallCurves(names)}

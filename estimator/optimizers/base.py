@@ -1,7 +1,5 @@
 """Optimizer, the base of all update rules, and the Updater that applies one in place and owns its state."""
 
-from __future__ import annotations
-
 import logging
 import math
 from abc import ABC, abstractmethod
@@ -15,25 +13,27 @@ from estimator.errors import CheckpointError, ConfigError, check_number
 from estimator.optimizers.gradients import Gradients, SparseRows, coalesced
 from estimator.schedules import Schedule
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
-# A rule makes a dozen passes over five arrays. In pieces of this size, all passes but the first stay in the cache.
-# Smaller pieces lose more to NumPy's cost per call than they gain.
+# A rule makes a dozen passes over five arrays. In chunks of this size, all passes but the first stay in the cache.
+# Smaller chunks lose more to NumPy's cost per call than they gain.
 _CHUNK_BYTES = 512 * 1024
 _CACHE_LINE = 64
 
 # Where a gradient stays zero, as for a dead ReLU, moments decay into denormal numbers, on which arithmetic is many
-# times slower. They are zeroed while still this many times the smallest normal number, so few get there in between.
+# times slower. So every _FLUSH_EVERY updates, those below _FLUSH_MARGIN times the smallest normal are zeroed.
 _FLUSH_EVERY = 64
 _FLUSH_MARGIN = 2.0**20
 
+Slots = dict[str, np.ndarray]
+
 
 class Chunk(NamedTuple):
-    """A piece of one variable, as `Optimizer.update` gets it: vectors of one length and dtype."""
+    """A slice of one variable, as `Optimizer.update` gets it: vectors of one length and dtype."""
 
     weights: np.ndarray  # To be changed in place.
     gradient: np.ndarray  # The caller's memory: never to be written to.
-    slots: dict[str, np.ndarray]  # To be changed in place.
+    slots: Slots  # To be changed in place.
     scratch: np.ndarray  # Two rows of working space, with arbitrary contents.
 
 
@@ -62,11 +62,11 @@ class Optimizer(ABC):
             raise ConfigError(f"The schedule gave the rate {rate} at step {step}; a rate is finite and 0 or more.")
         return rate
 
-    def bind(self, variables: Mapping[str, np.ndarray]) -> Updater:
+    def bind(self, variables: Mapping[str, np.ndarray]) -> "Updater":
         """Returns an Updater, with fresh slots, that changes these arrays in place."""
         return Updater(variables, dict.fromkeys(variables, self))
 
-    def _adopt(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:  # noqa: B027  Few rules need it.
+    def _warm_start_slots(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:  # noqa: B027
         """Changes fresh slots so that training goes on from these weights."""
 
     def _check(self, *names: str, positive: bool = False, below: float = math.inf) -> None:
@@ -90,10 +90,8 @@ class Updater:
             for name, variable in variables.items()
         }
         # Two rows for the rule, and one for a gradient that needs casting.
-        self._scratch = {
-            dtype: aligned(np.empty((3, _CHUNK_BYTES // dtype.itemsize), dtype))
-            for dtype in {variable.dtype for variable in variables.values()}
-        }
+        dtypes = {variable.dtype for variable in variables.values()}
+        self._scratch = {dtype: aligned(np.empty((3, _CHUNK_BYTES // dtype.itemsize), dtype)) for dtype in dtypes}
 
     def apply(self, gradients: Gradients, step: int) -> None:
         """Updates the variables that have a gradient, at the rate for `step`. If one does not fit, none is changed.
@@ -112,7 +110,7 @@ class Updater:
     def warm_start(self) -> None:
         """Fits the fresh slots to the present weights, for a rule that derives its weights from its slots."""
         for name, optimizer in self._optimizers.items():
-            optimizer._adopt(self._variables[name], self._slots[name])  # noqa: SLF001
+            optimizer._warm_start_slots(self._variables[name], self._slots[name])  # noqa: SLF001
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the number of updates and the live slot arrays, not copies."""
@@ -134,7 +132,7 @@ class Updater:
         # Fresh moments need their bias correction from the start, or the next steps are several times too long.
         self._updates = 0 if missing else int(state["updates"])
         if missing or unused:
-            logger.warning(
+            _log.warning(
                 "The optimizer differs from the saved one. Slots started afresh: %s. Slots dropped: %s.",
                 *(", ".join(sorted({slot for _, slot in keys})) or "none" for keys in (missing, unused)),
             )
@@ -157,32 +155,27 @@ class Updater:
             )
         return rows
 
-    def _update_rows(
-        self, optimizer: Optimizer, rate: float, table: np.ndarray, slots: dict[str, np.ndarray], gradient: SparseRows
-    ) -> None:
+    def _update_rows(self, rule: Optimizer, rate: float, table: np.ndarray, slots: Slots, gradient: SparseRows) -> None:
         rows = table.take(gradient.indices, axis=0)
         slot_rows = {slot: array.take(gradient.indices, axis=0) for slot, array in slots.items()}
-        self._update(optimizer, rate, rows, slot_rows, gradient.values)
+        self._update(rule, rate, rows, slot_rows, gradient.values)
         table[gradient.indices] = rows
         for slot, array in slots.items():
             array[gradient.indices] = slot_rows[slot]
 
-    def _update(
-        self, optimizer: Optimizer, rate: float, weights: np.ndarray, slots: dict[str, np.ndarray], gradient: np.ndarray
-    ) -> None:
+    def _update(self, rule: Optimizer, rate: float, weights: np.ndarray, slots: Slots, gradient: np.ndarray) -> None:
         weights, gradient = weights.ravel(), gradient.ravel()
         slots = {slot: array.ravel() for slot, array in slots.items()}
         buffer = self._scratch[weights.dtype]
         for start in range(0, weights.size, buffer.shape[1]):
             span = slice(start, start + buffer.shape[1])
-            piece = gradient[span]
-            if piece.dtype != weights.dtype:
-                np.copyto(buffer[2, : piece.size], piece)
-                piece = buffer[2, : piece.size]
-            chunk = Chunk(
-                weights[span], piece, {k: array[span] for k, array in slots.items()}, buffer[:2, : piece.size]
-            )
-            optimizer.update(chunk, rate, self._updates)
+            grad = gradient[span]
+            if grad.dtype != weights.dtype:
+                np.copyto(buffer[2, : grad.size], grad)
+                grad = buffer[2, : grad.size]
+            slot_slices = {slot: array[span] for slot, array in slots.items()}
+            chunk = Chunk(weights[span], grad, slot_slices, buffer[:2, : grad.size])
+            rule.update(chunk, rate, self._updates)
             if self._updates % _FLUSH_EVERY == 0:  # By the saved count, so that a resumed run flushes in step.
                 _flush_tiny_slots(chunk)
 

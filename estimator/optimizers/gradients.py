@@ -41,9 +41,7 @@ def global_norm(gradients: Gradients) -> float:
     return math.hypot(*(_norm(coalesced(g).values if isinstance(g, SparseRows) else g) for g in gradients.values()))
 
 
-def clip_by_global_norm(
-    gradients: Gradients, max_norm: float, norm: float | None = None
-) -> dict[str, np.ndarray | SparseRows]:
+def clip_by_global_norm(gradients: Gradients, max_norm: float, norm: float | None = None) -> dict[str, Any]:
     """Returns the gradients scaled down to a global norm of at most `max_norm`, leaving the given arrays as they are.
 
     Pass `norm` if it is already known. Non-finite gradients come back unscaled, so the culprit can still be found.

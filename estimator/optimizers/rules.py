@@ -174,10 +174,10 @@ class Ftrl(Optimizer):
         root += 2 * self.l2 * rate
         np.divide(work, root, out=chunk.weights)
 
-    def _adopt(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:
+    def _warm_start_slots(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:
         if rate := self.rate(1):  # The last line of the rule, solved for `linear`.
-            stiffness = math.sqrt(self.initial_accumulator_value) / rate + 2 * self.l2
-            slots["linear"][...] = -weights * stiffness - self.l1 * np.sign(weights)
+            denominator = math.sqrt(self.initial_accumulator_value) / rate + 2 * self.l2
+            slots["linear"][...] = -weights * denominator - self.l1 * np.sign(weights)
 
 
 @dataclass(frozen=True)

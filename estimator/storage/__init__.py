@@ -23,7 +23,7 @@ from estimator.storage.url import Url
 PathArg = str | os.PathLike[str]
 TEMPORARY_SUFFIX = ".partial"
 LOCK = ".lock"
-PIECE_BYTES = 4 << 20
+CHUNK_BYTES = 4 << 20
 
 _DOWNLOAD_BYTES = 32 << 20
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9]+:/")  # A single letter is a drive.
@@ -110,7 +110,7 @@ def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[
     if isinstance(path, Url):
         from estimator.storage import lease  # It brings filelock.
 
-        with tempfile.TemporaryDirectory(prefix="estimator-upload-", dir=lease.workplace_for(path)) as folder:
+        with tempfile.TemporaryDirectory(prefix="estimator-upload-", dir=lease.scratch_dir_for(path)) as folder:
             write(draft := Path(folder, path.name))
             content = view(draft)
             path.upload(draft)
@@ -171,16 +171,16 @@ def _mapped(file: IO[bytes]) -> memoryview:
     return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def pieces(path: Path, start: int, stop: int, size: int = PIECE_BYTES) -> Iterator[memoryview]:
+def chunks(path: Path, start: int, stop: int, size: int = CHUNK_BYTES) -> Iterator[memoryview]:
     """Yields a range of a file in one reused buffer. Unlike a `view`, what has been read does not stay resident."""
     buffer = memoryview(bytearray(min(size, stop - start)))
     with path.open("rb") as file:
         file.seek(start)
         for position in range(start, stop, size):
-            piece = buffer[: stop - position]
-            if file.readinto(piece) < len(piece):
+            chunk = buffer[: stop - position]
+            if file.readinto(chunk) < len(chunk):
                 raise CheckpointError(f"{path} is cut short.")
-            yield piece
+            yield chunk
 
 
 def is_file(path: Path) -> bool:

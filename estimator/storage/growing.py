@@ -1,4 +1,4 @@
-"""A log in an object store, where nothing can be appended."""
+"""An append-only file in an object store, which itself can only replace whole files."""
 
 import contextlib
 import threading
@@ -29,7 +29,7 @@ class GrowingFile:
             self._content += data
 
     def flush(self) -> None:
-        """Nothing lies between here and the store."""
+        """Does nothing: only `sync` uploads."""
 
     def sync(self) -> None:
         with self._uploading:

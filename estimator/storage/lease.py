@@ -2,8 +2,8 @@
 
 Each holder creates the next numbered file of the lock's folder by a conditional write, which only one can win, and
 keeps rewriting it. The highest number holds the lease. It is free once that file is empty or has stopped changing, so
-no two clocks are ever compared. A holder also locks a local folder, by which its own machine knows its fate at once,
-and in which it prepares its uploads, so that a successor can clear away what a kill has left.
+no two clocks are ever compared. A holder also locks a local scratch folder, where it prepares uploads. A rerun on
+the same machine sees from that lock at once that the holder has died, and deletes the folder.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ EXPIRY_SECS = 15.0
 
 _CLAIM = re.compile(rb"([0-9a-f]{32}) \d+")
 
-_workplaces: dict[Url, Path] = {}  # By the folder that is held.
+_scratch_dirs: dict[Url, Path] = {}  # By the folder that is held.
 
 _log = logging.getLogger(__name__)
 
@@ -44,22 +44,22 @@ def held(lock: Url) -> Iterator[None]:
     """Holds the lease on the folder that `lock` lies in. Once it is lost, every change there is an error."""
     token, stop = uuid.uuid4().hex, threading.Event()
     with contextlib.ExitStack() as cleanup:
-        (workplace := _workplace(token)).mkdir(0o700)
-        cleanup.callback(shutil.rmtree, workplace, ignore_errors=True)
-        cleanup.enter_context(filelock.FileLock(workplace / "lock", thread_local=False))
+        (scratch := _scratch_dir(token)).mkdir(0o700)
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        cleanup.enter_context(filelock.FileLock(scratch / "lock", thread_local=False))
         lease = _Lease(lock, token)
         cleanup.callback(lease.release)
         threading.Thread(target=lease.keep, args=(stop,), name="lease", daemon=True).start()
         cleanup.callback(stop.set)
-        url.guards[lock.parent], _workplaces[lock.parent] = lease.check, workplace
+        url.guards[lock.parent], _scratch_dirs[lock.parent] = lease.check, scratch
         cleanup.callback(url.guards.pop, lock.parent)
-        cleanup.callback(_workplaces.pop, lock.parent)
+        cleanup.callback(_scratch_dirs.pop, lock.parent)
         yield
 
 
-def workplace_for(file: Url) -> Path | None:
+def scratch_dir_for(file: Url) -> Path | None:
     """Returns the local folder in which to prepare `file`, if this process holds a lease on it."""
-    return next((local for folder, local in list(_workplaces.items()) if file.is_relative_to(folder)), None)
+    return next((local for folder, local in list(_scratch_dirs.items()) if file.is_relative_to(folder)), None)
 
 
 class _Lease:
@@ -118,7 +118,7 @@ def _numbers(lock: Url) -> list[int]:
         return []
 
 
-def _workplace(token: str) -> Path:
+def _scratch_dir(token: str) -> Path:
     return Path(tempfile.gettempdir(), f"estimator-lease-{token}")
 
 
@@ -141,12 +141,12 @@ def _wait_until_free(file: Url) -> None:
 
 def _has_died_here(token: str) -> bool:
     """Returns False if this machine cannot tell, and raises Taken if the holder is running on it."""
-    workplace = _workplace(token)
-    if not workplace.exists():
+    scratch = _scratch_dir(token)
+    if not scratch.exists():
         return False
     try:
-        with filelock.FileLock(workplace / "lock", timeout=0):
-            shutil.rmtree(workplace, ignore_errors=True)
+        with filelock.FileLock(scratch / "lock", timeout=0):
+            shutil.rmtree(scratch, ignore_errors=True)
     except filelock.Timeout:
         raise Taken from None
     except PermissionError:  # It is another user's.

@@ -16,10 +16,8 @@ def message_class(schema: str, name: str) -> Any:
     """
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-    file, types = (
-        descriptor_pb2.FileDescriptorProto(name="schema", syntax="proto3"),
-        descriptor_pb2.FieldDescriptorProto,
-    )
+    file = descriptor_pb2.FileDescriptorProto(name="schema", syntax="proto3")
+    types = descriptor_pb2.FieldDescriptorProto
     for title, fields in re.findall(r"(\w+) {(.*?)}", schema, re.DOTALL):
         message = file.message_type.add(name=title, oneof_decl=[{"name": "kind"}] if "oneof " in fields else [])
         for label, kind, field, number in _FIELD.findall(fields):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from estimator.checkpoints import directory, format, mapped
-from estimator.checkpoints.format import Checkpoint, Manifest, Part
+from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.core.model_graph import ModelGraph
 from estimator.distribute import Distribution
 
@@ -29,14 +29,14 @@ def send_checkpoint(
     if distribution.is_chief or message is None:
         return checkpoint
     parts = {
-        name: Part(arrays | {key: np.broadcast_to(0, shape) for key, shape in shapes.items()}, skeleton)
+        name: CheckpointFile(arrays | {key: np.broadcast_to(0, shape) for key, shape in shapes.items()}, skeleton)
         for name, (arrays, shapes, skeleton) in message[1].items()
     }
     return Checkpoint(Manifest(**message[0]), parts)
 
 
 def send_tables(checkpoint: Checkpoint, distribution: Distribution, is_replicated: Callable[[str], bool]) -> Checkpoint:
-    """Sends what `send_checkpoint` left out of the variables. It comes in blocks, and is kept in files."""
+    """Sends the parameter servers' tables, which `send_checkpoint` leaves out. They are spooled to temporary files."""
     arrays = dict(checkpoint.parts[format.VARIABLES].arrays)
     for name in sorted(name for name in arrays if not is_replicated(name)):
         blocks = mapped.blocks(arrays[name]) if distribution.is_chief else iter(())
@@ -44,7 +44,7 @@ def send_tables(checkpoint: Checkpoint, distribution: Distribution, is_replicate
         while (block := distribution.broadcast(next(blocks, None), "send a table")) is not None:
             spool.append(block)
         arrays[name] = spool.array()
-    return dataclasses.replace(checkpoint, parts={**checkpoint.parts, format.VARIABLES: Part(arrays)})
+    return dataclasses.replace(checkpoint, parts={**checkpoint.parts, format.VARIABLES: CheckpointFile(arrays)})
 
 
 def _without_tables(checkpoint: Checkpoint, is_replicated: Callable[[str], bool]) -> dict[str, Any]:

@@ -45,8 +45,8 @@ class Evaluator:
         """Returns the last checkpoint's metrics and sets the model's `outcome`, or raises if the run was cut short."""
         model, config = self._model, self._model.config
         chief = str(next(iter(cluster_of(config).workers), "the chief"))
-        stands = functools.partial(self._stands, max_steps)
-        watcher = RunWatcher(model.model_dir, chief, config.cluster_timeout_secs, max_steps, stands)
+        is_final = functools.partial(self._is_final, max_steps)
+        watcher = RunWatcher(model.model_dir, chief, config.cluster_timeout_secs, max_steps, is_final)
         if not self._inputs:
             _log.warning("The evaluator has no data to score checkpoints on. Give fit a ValidationMonitor.")
         ended = self._serve(watcher) if config.evaluation_master else self._follow(watcher)
@@ -66,7 +66,7 @@ class Evaluator:
         return ended
 
     def _serve(self, watcher: RunWatcher) -> Outcome:
-        """Scores nothing of its own accord meanwhile, since the workers would have to wait for that."""
+        """Answers the workers' requests for validation. It scores no checkpoints meanwhile, as they would wait."""
         require_torch()
         from estimator.distribute import mailbox
 
@@ -94,7 +94,7 @@ class Evaluator:
         return remote_validation.to_answer(results)
 
     def _score_latest(self) -> bool:
-        """Tells whether there was a new checkpoint."""
+        """Evaluates the latest checkpoint if it is new, and tells whether it was."""
         model = self._model
         if (latest := latest_checkpoint(model.model_dir)) in (None, self._scored):
             return False
@@ -108,8 +108,8 @@ class Evaluator:
                 self._results = results
         return True
 
-    def _stands(self, total: int | None, ended: Outcome) -> bool:
-        """Tells whether the chief, with today's total and monitors, would find nothing left to do."""
+    def _is_final(self, total: int | None, ended: Outcome) -> bool:
+        """Tells whether the chief, with today's `max_steps` and monitors, would find nothing left to train."""
         if ended.is_cut_short or ended.diverged:
             return False
         if ended.ending is Ending.END_OF_INPUT or (total is not None and ended.step >= total):
@@ -117,7 +117,7 @@ class Evaluator:
         checkpoint, _ = directory.read_newest(self._model.model_dir, (rank_part(0),))
         resume = ResumePoint(checkpoint, 0, Distribution(), None)
         monitor_state.restore(self._monitors, resume.saved["monitors"])
-        return resume.standing_stop(self._monitors) is not None
+        return resume.stop_still_in_force(self._monitors) is not None
 
     def _report(self, name: str | None, results: Mapping[str, Any]) -> None:
         numbers = ", ".join(f"{key} {results[key]:.4g}" for key in results if key not in BOOKKEEPING)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from estimator.checkpoints import exports, tree
-from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, Manifest, Part
+from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
 from estimator.core.model import Model, Schema
 from estimator.training import settings
 from estimator.training.run_info import RunInfo
@@ -27,14 +27,14 @@ def from_checkpoint(model: Model, schema: Schema, checkpoint: Checkpoint) -> Che
     }
     state = checkpoint.parts[MODEL].state() if MODEL in checkpoint.parts else {}
     described = tree.copy({"spec": schema.constructor_arguments(model), "state": state}, f"description of {name}")
-    parts = {VARIABLES: checkpoint.parts[VARIABLES], MODEL: Part.of(described, "model")}
+    parts = {VARIABLES: checkpoint.parts[VARIABLES], MODEL: CheckpointFile.of(described, "model")}
     return Checkpoint(Manifest(checkpoint.manifest.step, sections={exports.SECTION: section}), parts)
 
 
 def to_checkpoint(content: Checkpoint) -> Checkpoint:
     """Returns an export's weights and state in the form that a model loads."""
     state, info = content.parts[MODEL].state()["state"], RunInfo(content.manifest.sections[exports.SECTION]["seed"])
-    parts = {VARIABLES: content.parts[VARIABLES]} | ({MODEL: Part.of(state, "model")} if state else {})
+    parts = {VARIABLES: content.parts[VARIABLES]} | ({MODEL: CheckpointFile.of(state, "model")} if state else {})
     return Checkpoint(Manifest(content.manifest.step, sections=info.sections()), parts, content.path)
 
 

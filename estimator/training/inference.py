@@ -17,7 +17,7 @@ from estimator.core.model import Model, Schema
 from estimator.core.model_graph import ModelGraph
 from estimator.data import InputFn, count_rows
 from estimator.distribute import Distribution
-from estimator.errors import CheckpointError, ConfigError, DataError, NotFittedError
+from estimator.errors import CheckpointError, ConfigError, DataError, NotFittedError, listed
 from estimator.metrics import charts, resolve
 from estimator.storage import PathArg
 from estimator.training import remote_validation
@@ -145,10 +145,7 @@ class Inference:
                     loader.build(graph, features, checkpoint)
                     self._cached = (version, state_version), graph
                 elif not graph.fits(model.build, features):
-                    changes = (
-                        describe_shape_changes(features, graph.trained_shapes)
-                        or f"it has {', '.join(map(str, features))}"
-                    )
+                    changes = describe_shape_changes(features, graph.trained_shapes) or f"it has {listed(features)}"
                     raise DataError(f"The input does not fit the model's trained variables: {changes}.")
             return graph
 

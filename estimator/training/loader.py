@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from estimator.checkpoints import RunRecord, format, tree, warm_start
-from estimator.checkpoints.format import Checkpoint, Manifest, Part
+from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.checkpoints.readers import open_reader, tensorflow
 from estimator.core.batch_errors import FeatureShapes
 from estimator.core.model import Model, Schema
@@ -74,7 +74,7 @@ class Loader:
             seed = model.config.tf_random_seed
             graph.seed = RunRecord(model.model_dir).read().get("seed", 0) if seed is None else seed
             self.build(graph, features, None)
-            parts = {format.VARIABLES: Part(graph.arrays())} | model_part(model)
+            parts = {format.VARIABLES: CheckpointFile(graph.arrays())} | model_part(model)
             info = RunInfo(graph.seed, features=dict(graph.trained_shapes))
             self.untrained = Checkpoint(Manifest(0, sections=info.sections()), parts)
         return self.untrained
@@ -93,10 +93,10 @@ class Loader:
         self.trained_shapes = frozenset((name, tuple(shape)) for name, shape in features.items())
 
 
-def model_part(model: Model) -> dict[str, Part]:
+def model_part(model: Model) -> dict[str, CheckpointFile]:
     """Returns the part of a checkpoint that holds the model's `state_dict`, if it has one."""
     state = model.state_dict()
-    return {format.MODEL: Part.of(state, f"state of {type(model).__name__}")} if state else {}
+    return {format.MODEL: CheckpointFile.of(state, f"state of {type(model).__name__}")} if state else {}
 
 
 def _restore_variables(graph: ModelGraph, checkpoint: Checkpoint) -> None:

@@ -1,7 +1,7 @@
 """`evaluation_master`: the workers leave validation to the evaluator, and wait for its metrics.
 
-The weights go by way of model_dir, but not as one of the run's checkpoints. That of a step must hold what the monitors
-learned from the step's validation, so it cannot be written before.
+The weights travel through a folder in model_dir. A real checkpoint cannot serve: it must hold what the monitors
+learned from this step's validation, so it can only be written afterwards.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ class RemoteValidator:
         self._weights, self._distribution = weights, distribution
 
     def takes(self, arguments: Arguments) -> bool:
-        """Tells a validator's evaluation from one whose data the evaluator cannot know."""
+        """Tells whether these are a ValidationMonitor's arguments. The evaluator has no other data."""
         known = validations(self._monitors).get(arguments.get("name"))
         return known is not None and all(arguments.get(key) is value for key, value in known.items())
 

@@ -8,10 +8,10 @@ from typing import Any
 from estimator.checkpoints.format import Checkpoint
 from estimator.core.feed import Feed
 from estimator.core.step import Step, cursor_of
-from estimator.data import Batch, Cursor
+from estimator.data import Cursor
 from estimator.data.batches import fingerprint
+from estimator.data.cursor import peek_or_none
 from estimator.distribute import Distribution
-from estimator.errors import EndOfInput
 from estimator.training import settings
 from estimator.training.outcome import Ending, Outcome
 from estimator.training.run_info import RunInfo, rank_part
@@ -44,15 +44,16 @@ class ResumePoint:
             rank = distribution.rank if self.info.workers == distribution.num_replicas else 0
             self.saved = checkpoint.parts[rank_part(rank)].state()
 
-    def standing_stop(self, monitors: Mapping[str, BaseMonitor]) -> Outcome | None:
+    def stop_still_in_force(self, monitors: Mapping[str, BaseMonitor]) -> Outcome | None:
         """Returns the early stop that ended the last run, if today's monitors would have made it too."""
 
-        def stands(key: str) -> bool:
+        def would_stop(key: str) -> bool:
             if (verdict := monitors[key].would_stop(self.step)) is not None:
                 return verdict
             return not settings.changes(self.info.settings.get(key, {}), settings.settings_of(monitors[key]))
 
-        key = self._distribution.broadcast(next((k for k in self.info.stopped_by if k in monitors and stands(k)), None))
+        stoppers = (key for key in self.info.stopped_by if key in monitors and would_stop(key))
+        key = self._distribution.broadcast(next(stoppers, None))
         return Outcome.stopped(self.step, 0, {key: self.info.stopped_by[key]}, monitors) if key else None
 
     def is_same_input(self, cursor: Cursor, *, adds_steps: bool) -> bool:
@@ -61,7 +62,7 @@ class ResumePoint:
         if cursor.identity is None and adds_steps and self._previous:
             # `partial_fit` usually gets new data, and seeking to the old position would skip its start.
             position = self.saved["input"]
-            first = _peek(cursor) if position and position["epoch"] == 0 else None
+            first = peek_or_none(cursor) if position and position["epoch"] == 0 else None
             return not self._distribution.any(first is not None and position["first_batch"] != fingerprint(first))
         return True
 
@@ -76,7 +77,7 @@ class ResumePoint:
         # Replaying an iterable that we saw run out would only confirm that, and might use up a one-shot one.
         if cursor.identity or not previous or (previous.step, previous.ending) != (self.step, Ending.END_OF_INPUT):
             cursor.load_state_dict(self.saved["input"])
-            if self._distribution.any(_peek(cursor) is not None, "find its place in the input"):
+            if self._distribution.any(peek_or_none(cursor) is not None, "find its place in the input"):
                 return True
             if not previous:
                 return False
@@ -102,10 +103,3 @@ class ResumePoint:
                     *(info.workers, workers),
                 )
         info.workers = workers
-
-
-def _peek(cursor: Cursor) -> Batch | None:
-    try:
-        return cursor.peek()
-    except EndOfInput:
-        return None

@@ -1,4 +1,4 @@
-"""Tells from model_dir alone whether a run is over, though its last word there may be from an earlier launch."""
+"""Lets the evaluator tell from model_dir whether training is over. What run.json says may be from an earlier launch."""
 
 import logging
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from estimator.distribute import heartbeat
-from estimator.distribute.reminder import Reminder
+from estimator.distribute.base import Reminder
 from estimator.errors import ClusterError
 from estimator.training.outcome import Outcome, recorded_outcome
 
@@ -20,38 +20,35 @@ class RunWatcher:
 
     Args:
         total: The step at which training ends, if it is known.
-        stands: Tells whether today's settings would leave an earlier launch's ending as it is.
+        is_final: Tells whether today's settings would leave an earlier launch's ending as it is.
     """
 
     def __init__(
-        self, model_dir: Path, chief: str, timeout: float, total: int | None, stands: Callable[[Outcome], bool]
+        self, model_dir: Path, chief: str, timeout: float, total: int | None, is_final: Callable[[Outcome], bool]
     ) -> None:
         self._model_dir, self._chief, self._timeout, self._total = model_dir, chief, timeout, total
         self._beat = heartbeat.read(model_dir)
         self._earlier = recorded_outcome(self._model_dir)
-        self._stands = self._earlier is not None and stands(self._earlier)
+        self._is_final = self._earlier is not None and is_final(self._earlier)
         self._has_lived = False
         self._heard = time.monotonic()
         self._reminder = Reminder()
 
     def ending(self) -> Outcome | None:
-        """Returns how the run ended, or None while it may go on. Raises if the chief is gone without a word."""
-        beat, ended, now = (
-            heartbeat.read(self._model_dir),
-            recorded_outcome(self._model_dir),
-            time.monotonic(),
-        )  # In this order.
+        """Returns how the run ended, or None while it may go on. Raises if the chief has vanished."""
+        beat = heartbeat.read(self._model_dir)  # First, as the chief records the ending before its heartbeat stops.
+        ended, now = recorded_outcome(self._model_dir), time.monotonic()
         if beat != self._beat:
             self._beat, self._has_lived, self._heard = beat, True, now
             self._reminder = Reminder()
         if ended != self._earlier:
-            self._earlier, self._stands = None, False
+            self._earlier, self._is_final = None, False
             if ended:
                 return ended
-        if ended and self._stands and self._total is not None and ended.step >= self._total:
+        if ended and self._is_final and self._total is not None and ended.step >= self._total:
             return ended
         has_left, silence = self._has_lived and beat is None, now - self._heard
-        if ended and self._stands and (has_left or silence > min(_RELAUNCH_SECS, self._timeout)):
+        if ended and self._is_final and (has_left or silence > min(_RELAUNCH_SECS, self._timeout)):
             return ended
         if has_left:
             raise ClusterError(f"{self._chief} ended before training did. Its log says why.")

@@ -1,4 +1,4 @@
-"""Joins a model to the parts that train it and run it. Estimator's verbs check their arguments and then come here."""
+"""Joins a model to the parts that train it and run it. Estimator's methods check their arguments and then come here."""
 
 from collections.abc import Callable, Sequence
 

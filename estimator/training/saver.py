@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from estimator.checkpoints import format, mapped, tree
-from estimator.checkpoints.format import Checkpoint, Manifest, Part
+from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.checkpoints.writer import Writer
 from estimator.core.model import Model, inherits
 from estimator.core.step import Step, cursor_of
@@ -57,7 +57,7 @@ class Saver:
     def weights(self) -> Checkpoint:
         """Returns as much of a checkpoint as evaluation needs. The other workers take no part."""
         graph = self._model.graph
-        parts = {format.VARIABLES: Part(graph.arrays())} | model_part(self._model)
+        parts = {format.VARIABLES: CheckpointFile(graph.arrays())} | model_part(self._model)
         return _copied(Checkpoint(Manifest(graph.steps_done, sections=self._info.sections()), parts))
 
     def _copy_to_writer(self, scheduled: bool, stopped_by: dict[str, str]) -> None:
@@ -76,11 +76,11 @@ class Saver:
             "monitors": {key: monitor.state_dict() for key, monitor in self._monitors.items()},
         }
         parts = {
-            format.VARIABLES: Part(graph.arrays()),
-            format.OPTIMIZER: Part.of(self._step.state_dict(), f"state of {type(self._step).__name__}"),
+            format.VARIABLES: CheckpointFile(graph.arrays()),
+            format.OPTIMIZER: CheckpointFile.of(self._step.state_dict(), f"state of {type(self._step).__name__}"),
         }
         for rank, state in enumerate(self._step.distribution.gather(own, "send their state for a checkpoint")):
-            parts[rank_part(rank)] = Part.of(state, "state of the input and the monitors")
+            parts[rank_part(rank)] = CheckpointFile.of(state, "state of the input and the monitors")
         parts |= model_part(self._model)
         return Checkpoint(Manifest(graph.steps_done, dict(self._pins), scheduled, milestone, info.sections()), parts)
 
@@ -95,7 +95,7 @@ class Saver:
 
 def _copied(checkpoint: Checkpoint) -> Checkpoint:
     parts = {
-        name: Part({key: array.copy() for key, array in part.arrays.items()}, part.skeleton)
+        name: CheckpointFile({key: array.copy() for key, array in part.arrays.items()}, part.skeleton)
         for name, part in checkpoint.parts.items()
     }
     return Checkpoint(checkpoint.manifest, parts)

@@ -137,7 +137,7 @@ class RunSession:
         self.signum, self.pending = self.signum or signum, True
 
     def agree(self) -> bool:
-        """Tells whether any worker has a request. All then call `take_requests`, at this very step."""
+        """Tells whether any worker wants to save or stop. If so, all call `take_requests` at this step."""
         return self._distribution.any(self.pending, "finish with the step's monitors")
 
     def take_requests(self) -> tuple[bool, set[str], int | None]:

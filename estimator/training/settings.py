@@ -31,10 +31,8 @@ def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 def _flatten(path: str, value: Any) -> dict[str, str]:
     """Leaves out whatever has no stable spelling: data, and objects that print as an address."""
-    if isinstance(value, str) and (
-        os.path.isabs(value) or storage.is_url(value)
-    ):  # A checkpoint holds no absolute path.
-        return {}
+    if isinstance(value, str) and (os.path.isabs(value) or storage.is_url(value)):
+        return {}  # A checkpoint holds no absolute path, so that its folder can be moved.
     if value is None or isinstance(value, bool | int | float | str):
         return {path: str(value)}
     if isinstance(value, list | tuple) and len(value) <= 16 and all(isinstance(v, int | float) for v in value):

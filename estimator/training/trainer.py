@@ -10,9 +10,10 @@ from estimator.core.graph import get_or_create_global_step
 from estimator.core.model import Model, inherits
 from estimator.core.step import Step, cursor_of
 from estimator.core.update import GradientStep, update_of
-from estimator.data import Batch, InputFn
+from estimator.data import InputFn
+from estimator.data.cursor import peek_or_none
 from estimator.distribute import connect
-from estimator.errors import CheckpointError, ConfigError, DataError, EndOfInput
+from estimator.errors import CheckpointError, ConfigError, DataError
 from estimator.run_config import cluster_of
 from estimator.training import broadcast, loop, monitor_state
 from estimator.training.loader import Loader
@@ -79,7 +80,7 @@ class Trainer:
             raise ConfigError(f"The workers must all train to the same step, but their last steps are {limits}.")
         monitor_state.restore(self._monitors, resume.saved["monitors"])
         if last_step is not None and resume.step >= last_step:
-            return resume.standing_stop(self._monitors) or loop.reached(resume.step, 0)
+            return resume.stop_still_in_force(self._monitors) or loop.reached(resume.step, 0)
 
         if resume.checkpoint:
             self._loader.restore_state(resume.checkpoint)
@@ -96,7 +97,7 @@ class Trainer:
         )
         self._resources.callback(feed.close)
         same_input = resume.is_same_input(feed.preview(), adds_steps=adds_steps)
-        if same_input and (stop := resume.standing_stop(self._monitors)):
+        if same_input and (stop := resume.stop_still_in_force(self._monitors)):
             return stop
         if resume.checkpoint and not same_input:
             tell = _log.info if model.outcome else self._announce
@@ -112,9 +113,7 @@ class Trainer:
 
     def _make_step(self, feed: Feed) -> Step:
         graph, checkpoint = self._graph, self._resume.checkpoint
-        batch: Batch = {}, None
-        with contextlib.suppress(EndOfInput):
-            batch = feed.preview().peek()
+        batch = peek_or_none(feed.preview()) or ({}, None)
         if not batch[0] and batch[1] is None:
             raise DataError("The training input has no batches.")
         self._loader.build(graph, feed.transform(*batch)[0], checkpoint)

@@ -20,7 +20,7 @@ from estimator import (
 )
 from estimator import feature_column as fc
 from estimator.canned.warm_start.from_canned import axes_of
-from estimator.canned.warm_start.inheritance import Layout
+from estimator.canned.warm_start.state import CannedState
 from estimator.data import SparseTensor, read_csv
 from estimator.errors import ConfigError, DataError
 from estimator.estimator import runner_of
@@ -102,7 +102,7 @@ def test_a_crashed_run_resumes_to_the_same_bits(train):
 
 
 def axes_in(model):
-    return axes_of(Layout.of(model.state_dict()), runner_of(model).schema.network)
+    return axes_of(CannedState.of(model.state_dict()), runner_of(model).schema.network)
 
 
 def test_an_export_rebuilds_the_model_and_every_axis_is_labelled(train, tmp_path):

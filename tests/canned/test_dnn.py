@@ -257,7 +257,7 @@ def test_a_feature_that_changed_since_training_is_named(make, b, message):
         list(model.predict({"a": X[:, 0], "b": b}))
 
 
-def test_a_one_shot_input_loses_no_batch_to_the_survey(make):
+def test_a_one_shot_input_loses_no_batch_to_preprocessing(make):
     batches = list(Dataset.from_arrays(X, THREE).batch(10))
 
     def refilling():
@@ -283,7 +283,7 @@ def test_an_endless_generator_trains_and_resumes_exactly(make):
     assert weights_of(resumed) == weights_of(straight)
 
 
-def test_the_survey_of_an_endless_dataset_sees_every_row_after_its_map(make):
+def test_preprocessing_an_endless_dataset_sees_every_row_after_its_map(make):
     labels = np.append(TWO[:-1], 2)
     data = Dataset.from_arrays(X, labels).shuffle().batch(8).repeat().map(lambda x, y: (x, y + 10))
     model = make().fit(input_fn=data, max_steps=1)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from estimator import RunConfig, load_variable
-from estimator.checkpoints.format import Checkpoint, Manifest, Part, folder_name
+from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest, folder_name
 from estimator.checkpoints.writer import Writer
 from estimator.errors import CheckpointError
 from estimator.training.run_dir import RunDirectory
@@ -56,7 +56,9 @@ class Lifecycle(RuleBasedStateMachine):
         self.pins = self.pins | dict.fromkeys(pins, self.step)
         self.saved[self.step] = manifest = Manifest(self.step, self.pins, scheduled or not pins)
         before = self.on_disk() | {self.step}
-        self.writer.save(Checkpoint(manifest, {"variables": Part({"w": np.full(3, self.step)})}), lambda _: None)
+        self.writer.save(
+            Checkpoint(manifest, {"variables": CheckpointFile({"w": np.full(3, self.step)})}), lambda _: None
+        )
         self.writer.wait()
         assert load_variable(self.folder, "w").tolist() == [self.step] * 3
         self.check_rotation(before)

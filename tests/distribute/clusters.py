@@ -10,7 +10,7 @@ import socket
 import sys
 import traceback
 
-from estimator.distribute import liveness, reminder
+from estimator.distribute import base, liveness
 from estimator.training import evaluator
 
 _LIBRARIES = ["torch._dynamo", "flax.nnx", "optax", "autograd", "pandas", "pyarrow.csv", "pytest"]
@@ -77,7 +77,7 @@ def _hurry():
     for module, name, seconds in [
         (liveness, "HEARTBEAT_SECS", 0.1),
         (liveness, "_SILENCE_SECS", 1.5),
-        (reminder, "_PERIOD_SECS", 1),
+        (base, "_REMINDER_SECS", 1),
         (evaluator, "_POLL_SECS", 0.05),
     ]:
         assert getattr(module, name) > seconds

@@ -199,7 +199,10 @@ def test_resuming_at_step_a_million_reads_no_more_than_at_step_ten(tmp_path):
     early = directory.read_path(tmp_path / "early")
     state = early.parts["rank-0"].state()
     state["input"]["epoch"] += (1_000_000 - 10) // 5
-    manifest, parts = dataclasses.replace(early.manifest, step=1_000_000), {"rank-0": format.Part.of(state, "")}
+    manifest, parts = (
+        dataclasses.replace(early.manifest, step=1_000_000),
+        {"rank-0": format.CheckpointFile.of(state, "")},
+    )
     format.write(tmp_path / "late/ckpt-01000000", format.Checkpoint(manifest, early.parts | parts))
 
     assert fit(tmp_path / "late", 1_000_005) == fit(tmp_path / "early", 15)

@@ -86,14 +86,14 @@ class JaxGraph(ModelGraph):
     def device_of(self, name: str) -> str:
         return ", ".join(sorted(map(str, self._on_device(name).devices())))
 
-    def rng_and_step(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> np.ndarray:
+    def rng_and_step(self, *, training: bool, step: int | None = None, rank: int = 0, index: int = 0) -> np.ndarray:
         """Returns a call's PRNG key and its step as one small array, so that neither is compiled in."""
         step = self.steps_done + training if step is None else step
-        key = hashlib.blake2b(b"%d %d %d %d %d" % (self.seed, training, step, rank, piece), digest_size=8).digest()
+        key = hashlib.blake2b(b"%d %d %d %d %d" % (self.seed, training, step, rank, index), digest_size=8).digest()
         return np.frombuffer(key + step.to_bytes(4, "little"), "<u4")
 
     def context(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> Context:
-        rng_and_step = self.rng_and_step(training=training, step=step, rank=rank, piece=piece)
+        rng_and_step = self.rng_and_step(training=training, step=step, rank=rank, index=piece)
         context = context_for(rng_and_step, self.variables, self.state, training=training)
         context.step = int(context.step)
         return context
@@ -101,7 +101,7 @@ class JaxGraph(ModelGraph):
     def infer(self, method: Callable[..., Any], features: Any, *labels: Any, batch_index: int = 0) -> Any:
         if method not in self._compiled:
             self._compiled[method] = jax.jit(functools.partial(_infer, method, self.structure))
-        batch, rng_and_step = for_jit((features, *labels)), self.rng_and_step(training=False, piece=batch_index)
+        batch, rng_and_step = for_jit((features, *labels)), self.rng_and_step(training=False, index=batch_index)
         results = self._compiled[method](self.trained | self.untrained, self.state, batch, rng_and_step)
         objective, result = jax.tree.map(trees.readable, results)
         result = dict(result) if isinstance(result, Mapping) else result

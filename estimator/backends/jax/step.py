@@ -79,7 +79,7 @@ class JaxUpdate(Update):
         if self._accumulates or distribution.num_replicas > 1:
             sums: Any = None
             for index, batch in enumerate(batches):
-                sums, changed, logged = self._jit_add(sums, graph.trained, changed, batch, rng_and_step(piece=index))
+                sums, changed, logged = self._jit_add(sums, graph.trained, changed, batch, rng_and_step(index=index))
             if distribution.num_replicas > 1:
                 sums, changed = self._average(sums, carried, changed)
                 finite = math.isfinite(sums.loss)

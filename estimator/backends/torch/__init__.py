@@ -22,6 +22,7 @@ with needs_extra("torch"):
     from estimator.backends.torch.convert import Outputs
     from estimator.backends.torch.graph import TorchGraph
     from estimator.backends.torch.optimizer import FullUpdater, Updater
+    from estimator.backends.torch.parallel import ParallelTorchUpdate
     from estimator.backends.torch.step import TorchUpdate
 
 __all__ = ["Outputs", "TorchEstimator", "Updater"]
@@ -80,15 +81,8 @@ class TorchEstimator(Estimator):
         )
         if self.compile:
             objective = torch.compile(objective, backend="inductor" if self.compile is True else self.compile)
-        update_type = TorchUpdate
-        if distribution.num_replicas > 1:
-            from estimator.backends.torch.parallel import ParallelTorchUpdate
-
-            update_type = ParallelTorchUpdate
-        options: Any = {
-            "accumulate_steps": self.accumulate_steps,
-            "seeds_transform": not inherits(self, Estimator, "transform"),
-        }
+        update_type = ParallelTorchUpdate if distribution.num_replicas > 1 else TorchUpdate
+        options: Any = {"accumulate_steps": self.accumulate_steps, "reseed": not inherits(self, Estimator, "transform")}
         update = update_type(self.graph, objective, updater, distribution, **options)
         return GradientStep(dataset_fn, distribution, update, self.accumulate_steps)
 

@@ -1,11 +1,13 @@
 """Between NumPy and torch: batches on their way in, and weights, state and outputs on their way out."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
+
+from estimator.core.update import LazyOutputs
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -21,9 +23,8 @@ def to_array(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     tensor = value.detach().cpu().to_dense()
-    return (
-        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype is torch.bfloat16 else tensor.numpy()
-    )
+    is_bfloat = tensor.dtype is torch.bfloat16
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat else tensor.numpy()
 
 
 def to_tensor(value: Any) -> Any:
@@ -59,7 +60,7 @@ def as_views(part: Any) -> Any:
     return map_leaves(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, part)
 
 
-class Outputs(Mapping[str, Any]):
+class Outputs(LazyOutputs):
     """A step's outputs. Each stays on its device until it is read, and is then a number or a NumPy array."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -81,12 +82,3 @@ class Outputs(Mapping[str, Any]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self._values else default  # Spares every step a KeyError.
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._values
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)

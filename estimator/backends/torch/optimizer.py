@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class _Progress:
-    """How a scheduler began and what it has been told since. One that the user made outlives a `fit`."""
+    """A scheduler's initial state and its steps since. They must be known, as a user's scheduler outlives a `fit`."""
 
     state: dict[str, Any]
     groups: list[dict[str, Any]]
@@ -216,7 +216,7 @@ class Updater:
 
 
 class FullUpdater(Updater):
-    """Adds what only our own Step needs, and so need not stay as it is."""
+    """Adds the methods that TorchUpdate needs. They are kept off Updater, whose members are public."""
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return self._gradients()

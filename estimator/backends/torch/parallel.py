@@ -1,7 +1,7 @@
 """The Step of a TorchEstimator on several workers. DistributedDataParallel averages the gradients during backward.
 
-DDP gives every worker the same say, whatever its rows weigh. So the workers add up their weights between forward and
-backward, and each scales its loss by its true share. That one small exchange also carries the loss and the state.
+DDP weighs all workers equally, whatever their batch sizes or example weights. So the workers add up their weights
+between forward and backward, and each scales its loss by its share. That exchange also carries the loss and buffers.
 """
 
 import weakref
@@ -35,7 +35,7 @@ class ParallelTorchUpdate(TorchUpdate):
             weight = 0 if distribution.idle else rows[index] if objective.weight is None else objective.weight
             losses.append(objective.loss.to(torch.promote_types(objective.loss.dtype, torch.float32)))
             weights.append(torch.as_tensor(weight).detach().to(losses[-1], non_blocking=True))
-            if index < len(batches) - 1:  # The rows stand in for the true denominator, which is not yet known.
+            if index < len(batches) - 1:  # The total weight is not yet known, so scale by rows for now.
                 updater.backward(losses[-1] * (weights[-1] / sum(rows)))
 
         with torch.no_grad():

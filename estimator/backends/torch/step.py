@@ -18,7 +18,7 @@ from estimator.errors import ConfigError
 
 
 class TorchUpdate(Update):
-    """Minimises `objective(module, features, labels, context)`. `seeds_transform` is for a model that has one."""
+    """Minimises `objective(module, features, labels, context)`. `reseed` is for a model with a `transform`."""
 
     def __init__(
         self,
@@ -28,20 +28,19 @@ class TorchUpdate(Update):
         distribution: Distribution,
         *,
         accumulate_steps: int,
-        seeds_transform: bool,
+        reseed: bool,
     ) -> None:
         self.graph, self.updater, self.distribution = graph, updater, distribution
         self._module, self._objective = graph.variables, objective
-        self._accumulates, self._seeds_transform = accumulate_steps > 1, seeds_transform
+        self._accumulates, self._seeds_transform = accumulate_steps > 1, reseed
 
     def before_batches(self) -> None:
         if self._seeds_transform:
             self.graph.reseed("transform", self.graph.steps_done, self.distribution.rank)
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
-        self._batches = (
-            as_views(microbatches) if isinstance(self.updater.optimizer, torch.optim.LBFGS) else microbatches
-        )
+        reuses_batches = isinstance(self.updater.optimizer, torch.optim.LBFGS)
+        self._batches = as_views(microbatches) if reuses_batches else microbatches
         if guarded:
             self._old_buffers = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
             self._old_state = {name: value.clone() for name, value in self.graph.state.items()}
@@ -91,9 +90,9 @@ class TorchUpdate(Update):
         for index, batch in enumerate(batches):
             objective, context = self._forward(batch, index)
             # The true denominator is known only at the end. Until then, the rows keep half precision in range.
-            share = (rows[index] if objective.weight is None else objective.weight) / sum(rows)
-            self.updater.backward(objective.loss * share)
-            loss, total = loss + objective.loss.detach().float() * share, total + share
+            fraction = (rows[index] if objective.weight is None else objective.weight) / sum(rows)
+            self.updater.backward(objective.loss * fraction)
+            loss, total = loss + objective.loss.detach().float() * fraction, total + fraction
         total = total + (total == 0)
         with torch.no_grad():
             for gradient in self.updater.gradients().values():

@@ -1,4 +1,4 @@
-"""Arithmetic that runs on plain arrays and on autograd's traced ones alike."""
+"""The layers of canned models, and activations that work on both plain arrays and autograd's traced ones."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def numpy_for(value: Any) -> Any:
-    """Returns the NumPy that can compute with `value`. Only a traced value costs the import of autograd."""
+    """Returns `numpy` for a plain array and `autograd.numpy`, imported only then, for a traced one."""
     if isinstance(value, np.ndarray):
         return np
     import autograd.numpy

@@ -1,4 +1,4 @@
-"""Variables with a row for each id. Reading them, and their gradients, cost by the batch and not by the table."""
+"""Embedding tables. The cost of a lookup and of its sparse gradient grows with the batch, not with the table."""
 
 import functools
 import math
@@ -11,23 +11,23 @@ from estimator.feature_column.columns import CategoricalColumn
 from estimator.feature_column.values import Ragged, Values
 from estimator.optimizers.gradients import SparseRows, coalesced
 
-_DRAWN_AT_ONCE = 1 << 20  # Numbers. Changing it changes what a seed gives.
+_BLOCK_VALUES = 1 << 20  # Random values per block. Changing it changes the weights that a seed gives.
 
 
 class LazyTable(NamedTuple):
-    """A table that has yet to be made: zeros, or with `rng`, normal numbers within two deviations."""
+    """A table's initial value, not yet allocated: zeros, or with `rng`, a truncated normal distribution."""
 
     shape: tuple[int, int]
     rng: np.random.Generator | None = None
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """Draws the rows in order, a few at a time so that no process need have all. Zeros are left out."""
-        (rows, width), most = self.shape, max(1, _DRAWN_AT_ONCE // self.shape[1])
+        """Yields the rows in blocks, so that no process must hold them all. A table of zeros yields nothing."""
+        (rows, width), block_rows = self.shape, max(1, _BLOCK_VALUES // self.shape[1])
         if self.rng is not None:
-            for start in range(0, rows, most):
-                yield _truncated_normal(self.rng, (min(most, rows - start), width), 1 / math.sqrt(rows))
+            for start in range(0, rows, block_rows):
+                yield _truncated_normal(self.rng, (min(block_rows, rows - start), width), 1 / math.sqrt(rows))
 
-    def whole(self) -> np.ndarray:
+    def materialize(self) -> np.ndarray:
         table, start = np.zeros(self.shape, np.float32), 0
         for block in self.blocks():
             table[start : (start := start + len(block))] = block
@@ -44,13 +44,13 @@ def known_ids(column: CategoricalColumn, values: Values) -> Ragged:
 
 
 def combine(variables: Any, name: str, ids: Ragged, examples: int, combiner: str = "sum") -> Any:
-    """Returns each example's rows of the table, joined into one. An example with no id gets zeros."""
+    """Looks up each example's ids in the table `name` and pools the rows. An example with no id gets zeros."""
     found = _scaled(variables[name][ids.values], ids, combiner)
     return (_sum_by_row if isinstance(found, np.ndarray) else _traceable_sum())(found, ids.rows, examples)
 
 
 def gradient(delta: np.ndarray, ids: Ragged, combiner: str = "sum") -> SparseRows:
-    """Turns the gradient of what `combine` returned into the table's."""
+    """Returns the table's gradient, given `delta`, the gradient of `combine`'s output."""
     # Coalesced here, since the norm and the update would otherwise each do it.
     return coalesced(SparseRows(ids.values, _scaled(delta[ids.rows], ids, combiner)))
 

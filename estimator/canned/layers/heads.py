@@ -1,4 +1,4 @@
-"""Heads: what logits mean. Each gives the predictions, the loss, that loss's gradient and the metrics."""
+"""A head turns logits into predictions, a loss and its gradient, and chooses the default metrics."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from estimator.canned.layers import log_softmax, numpy_for, sigmoid, softplus
-from estimator.canned.preprocessing.targets import Classes, Scores, Target
+from estimator.canned.preprocessing.targets import Scores, Target
 from estimator.metrics import AUC, Accuracy, Mean, Metric, Precision, Recall
 
 # Smaller probabilities change no gradient, but lead to denormal numbers, on which arithmetic is many times slower.
-_LEAST_LOG_PROBABILITY = -40.0
+_MIN_LOG_PROBABILITY = -40.0
 
 
 class Head(ABC):
@@ -38,9 +38,6 @@ class Head(ABC):
 class BinaryHead(Head):
     """Sigmoid cross-entropy on a single logit, that of class 1."""
 
-    def __init__(self) -> None:
-        super().__init__(1)
-
     def predictions(self, logits: Any) -> dict[str, Any]:
         logistic = sigmoid(logits)
         return {
@@ -56,7 +53,7 @@ class BinaryHead(Head):
     def differentiate(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         signs = _signs(labels)
         errors = logits[:, 0] * signs
-        logits[:, 0] = sigmoid(np.maximum(errors, _LEAST_LOG_PROBABILITY)) * signs
+        logits[:, 0] = sigmoid(np.maximum(errors, _MIN_LOG_PROBABILITY)) * signs
         return softplus(errors)
 
     def metrics(self) -> dict[str, Metric]:
@@ -85,14 +82,14 @@ class MultiClassHead(Head):
         return -log_softmax(predictions["logits"])[np.arange(len(labels)), labels]
 
     def differentiate(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        right = np.arange(len(labels)), labels
+        target = np.arange(len(labels)), labels
         logits -= logits.max(axis=1, keepdims=True)
-        right_logits = logits[right]
-        np.exp(np.maximum(logits, _LEAST_LOG_PROBABILITY, out=logits), out=logits)
+        target_logits = logits[target]
+        np.exp(np.maximum(logits, _MIN_LOG_PROBABILITY, out=logits), out=logits)
         totals = logits.sum(axis=1)
         logits /= totals[:, None]
-        logits[right] -= 1
-        return np.log(totals) - right_logits
+        logits[target] -= 1
+        return np.log(totals) - target_logits
 
     def metrics(self) -> dict[str, Metric]:
         return {"accuracy": Accuracy()}
@@ -123,8 +120,7 @@ class RegressionHead(Head):
 def head_for(target: Target) -> Head:
     if isinstance(target, Scores):
         return RegressionHead(target.units, target.offset, target.scale)
-    assert isinstance(target, Classes)
-    return BinaryHead() if len(target.keys) == 2 else MultiClassHead(len(target.keys))
+    return BinaryHead(1) if len(target.keys) == 2 else MultiClassHead(len(target.keys))
 
 
 def _signs(labels: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The fully connected network: once as a formula that autograd can follow, and once by hand, in place, for speed."""
+"""The multilayer perceptron. `logits` can be traced by autograd; `forward` and `backward` are faster, in place."""
 
 import itertools
 import math
@@ -42,10 +42,10 @@ _ACTIVATIONS = {
 
 
 class _Buffers(NamedTuple):
-    """One layer's working space, each of shape [examples, units]."""
+    """One layer's reusable buffers, each of shape [examples, units]."""
 
     output: np.ndarray
-    slope: np.ndarray  # Of the output by the weighted sum, dropout included.
+    slope: np.ndarray  # The derivative of the output with respect to the pre-activation, dropout included.
     scratch: np.ndarray  # The dropout mask on the way forward, and the gradient on the way back.
 
 
@@ -60,16 +60,11 @@ class Network:
         if dropout is not None:
             check_number("dropout", dropout, below=1)
         self._hidden_units = [int(units) for units in hidden_units]
-        self._activation_fn, self._dropout = activation_fn, float(dropout or 0)
+        self._activation_fn, self._dropout = activation_fn, float(dropout or 0)  # A name pickles; a lambda does not.
         scopes = [*(f"dnn/hiddenlayer_{index}" for index in range(len(hidden_units))), "dnn/logits"]
         self.layers = [(f"{scope}/weights", f"{scope}/biases") for scope in scopes]
         self._buffers: list[_Buffers] = []
         self._gradients: dict[str, np.ndarray] = {}
-
-    @property
-    def _activation(self) -> _Activation:
-        """Looked up by name, since its lambdas would keep a model from being pickled."""
-        return _ACTIVATIONS[self._activation_fn]
 
     def build(self, inputs: int, logits: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Returns Glorot-uniform weights and zero biases."""
@@ -82,13 +77,13 @@ class Network:
         return variables
 
     def release(self) -> None:
-        """Lets go of the working space. Call it before training variables of other shapes."""
+        """Frees the buffers. Call it before training variables of other shapes."""
         self._buffers, self._gradients = [], {}
 
     def logits(self, variables: Variables, x: Any, context: Context) -> Any:
         *hidden, last = self.layers
         for weights, biases in hidden:
-            x = self._activation.formula(x @ variables[weights] + variables[biases])
+            x = _ACTIVATIONS[self._activation_fn].formula(x @ variables[weights] + variables[biases])
             if self._dropout and context.training:
                 x = x * self._draw_mask(context, np.empty(x.shape, np.float32))
         return x @ variables[last[0]] + variables[last[1]]
@@ -100,16 +95,16 @@ class Network:
             x = np.matmul(x, variables[weights], out=output)
             x += variables[biases]
             if output is not self._buffers[-1].output:
-                self._activation.in_place(x, slope)
+                _ACTIVATIONS[self._activation_fn].in_place(x, slope)
                 if self._dropout and context.training:
                     x *= self._draw_mask(context, mask)
                     slope *= mask
         return x
 
     def backward(self, variables: Variables, x: np.ndarray, delta: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
-        """Turns the gradient of the last `forward`'s logits into the variables' and that of the first weighted sums.
+        """Backpropagates `delta`, the gradient of the last `forward`'s logits.
 
-        The next call overwrites them.
+        Returns the gradients of the variables and of the first layer's pre-activation. The next call overwrites both.
         """
         for index in reversed(range(len(self.layers))):
             weights, biases = self.layers[index]

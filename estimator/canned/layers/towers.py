@@ -1,4 +1,4 @@
-"""The two ways from columns to logits: a weighted sum, and an input layer under a network. A model adds its parts."""
+"""A tower maps feature columns to logits, linearly or through a network. A model sums its towers' logits."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -18,24 +18,24 @@ from estimator.optimizers.gradients import SparseRows
 Labels = Sequence[Hashable] | None
 Axes = dict[str, tuple[Labels, ...]]
 Features = Mapping[str, Any]
-Plan = dict[str, np.ndarray | embeddings.LazyTable]
+InitialValues = dict[str, np.ndarray | embeddings.LazyTable]
 
 INPUT_LAYER, LINEAR_INPUT = "input_layer", "linear_input"
 LINEAR_BIAS = "linear/bias_weight"
 
 
 class Tower(ABC):
-    """Its methods get what `encode` returned: a matrix, and each table's ids under the table's name."""
+    """The `features` of its methods are `encode`'s result: a dense matrix, and each table's ids under its name."""
 
     @abstractmethod
     def encode(self, values: Values) -> dict[str, Any]: ...
 
     @abstractmethod
-    def build(self, units: int, rng: np.random.Generator) -> Plan: ...
+    def build(self, units: int, rng: np.random.Generator) -> InitialValues: ...
 
     @abstractmethod
     def logits(self, variables: Variables, features: Features, context: Context) -> Any:
-        """The formula, which autograd can follow."""
+        """Returns the logits by operations that autograd can trace."""
 
     def forward(self, variables: Variables, features: Features, context: Context) -> np.ndarray:
         """Returns the logits in memory that the caller may overwrite, and keeps what `backward` needs."""
@@ -43,15 +43,15 @@ class Tower(ABC):
 
     @abstractmethod
     def backward(self, variables: Variables, features: Features, delta: np.ndarray) -> dict[str, Any]:
-        """Turns the gradient of the last `forward`'s logits into the variables'."""
+        """Returns the variables' gradients, given `delta`, the gradient of the last `forward`'s logits."""
 
     @abstractmethod
     def axes(self, outputs: Labels) -> Axes:
-        """Returns what the places along each variable's axes stand for, given what the logits do."""
+        """Returns a label for each index of each variable's axes, for warm starts. `outputs` labels the logits."""
 
 
 class LinearTower(Tower):
-    """A weight for each number and for each id."""
+    """A linear model, with a weight for each numeric value and for each categorical id."""
 
     def __init__(self, columns: Sequence[Column], scaling: Scaling) -> None:
         numeric = [column for column in columns if isinstance(column, NumericColumn)]
@@ -63,10 +63,10 @@ class LinearTower(Tower):
         ids = {name: embeddings.known_ids(column, values) for name, column in self._tables.items()}
         return {LINEAR_INPUT: self._numbers(values), **ids}
 
-    def build(self, units: int, rng: np.random.Generator) -> Plan:
-        weights: Plan = {name: np.zeros((at.stop - at.start, units), np.float32) for name, at in self._spans.items()}
-        weights |= {name: embeddings.LazyTable((column.size, units)) for name, column in self._tables.items()}
-        return weights | {LINEAR_BIAS: np.zeros(units, np.float32)}
+    def build(self, units: int, rng: np.random.Generator) -> InitialValues:
+        weights = {name: np.zeros((at.stop - at.start, units), np.float32) for name, at in self._spans.items()}
+        tables = {name: embeddings.LazyTable((column.size, units)) for name, column in self._tables.items()}
+        return {**weights, **tables, LINEAR_BIAS: np.zeros(units, np.float32)}
 
     def logits(self, variables: Variables, features: Features, context: Context) -> Any:
         x, total = features[LINEAR_INPUT], variables[LINEAR_BIAS]
@@ -86,29 +86,29 @@ class LinearTower(Tower):
 
 
 class DeepTower(Tower):
-    """Columns side by side under a network. `encode` leaves out the embeddings, since they are variables."""
+    """Concatenates the columns and feeds a network. `encode` leaves embeddings as ids, since they are variables."""
 
     def __init__(self, columns: Sequence[DenseColumn], scaling: Scaling, network: Network) -> None:
         self._network, spans = network, _spans(columns)
-        self._layout = [(column, spans[column.name]) for column in columns]  # Their places in the input.
+        self._column_spans = [(column, spans[column.name]) for column in columns]  # Slices of the input layer.
         self._embeddings = {
             f"dnn/input_from_feature_columns/{column.name}/weights": (column, span)
-            for column, span in self._layout
+            for column, span in self._column_spans
             if isinstance(column, EmbeddingColumn)
         }
         fixed = [column for column in columns if not isinstance(column, EmbeddingColumn)]
         numeric = [column for column in fixed if isinstance(column, NumericColumn)]
-        places, self._width = _spans(fixed), sum(column.width for column in fixed)
+        slices, self._width = _spans(fixed), sum(column.width for column in fixed)
         self._numbers = NumericBlock(numeric, scaling)
-        self._number_places = np.array([i for c in numeric for i in range(self._width)[places[c.name]]], np.intp)
-        self._counted = [(ids, places[column.name].start) for column in fixed if (ids := categorical_of(column))]
+        self._numeric_indices = np.array([i for c in numeric for i in range(self._width)[slices[c.name]]], np.intp)
+        self._indicators = [(ids, slices[column.name].start) for column in fixed if (ids := categorical_of(column))]
 
     def encode(self, values: Values) -> dict[str, Any]:
         matrix = self._numbers(values)
-        if self._counted:
+        if self._indicators:
             numbers, matrix = matrix, np.zeros((values.size, self._width), np.float32)
-            matrix[:, self._number_places] = numbers
-            for column, start in self._counted:
+            matrix[:, self._numeric_indices] = numbers
+            for column, start in self._indicators:
                 rows, ids = embeddings.known_ids(column, values)
                 np.add.at(matrix.ravel(), rows * self._width + (ids + start), np.float32(1))
         encoded: dict[str, Any] = {INPUT_LAYER: matrix}
@@ -116,8 +116,8 @@ class DeepTower(Tower):
             encoded[name] = embeddings.known_ids(embedding.categorical_column, values)
         return encoded
 
-    def build(self, units: int, rng: np.random.Generator) -> Plan:
-        variables: Plan = {**self._network.build(self._layout[-1][1].stop, units, rng)}
+    def build(self, units: int, rng: np.random.Generator) -> InitialValues:
+        variables: InitialValues = {**self._network.build(self._column_spans[-1][1].stop, units, rng)}
         for name, (column, _) in self._embeddings.items():
             variables[name] = embeddings.LazyTable((column.categorical_column.size, column.dimension), rng)
         return variables
@@ -130,7 +130,6 @@ class DeepTower(Tower):
         return self._network.forward(variables, self._last_inputs, context)
 
     def backward(self, variables: Variables, features: Features, delta: np.ndarray) -> dict[str, Any]:
-        gradients: dict[str, Any]
         gradients, first_delta = self._network.backward(variables, self._last_inputs, delta)
         for name, (column, span) in self._embeddings.items():
             of_inputs = first_delta @ variables[self._network.layers[0][0]][span].T
@@ -139,12 +138,10 @@ class DeepTower(Tower):
 
     def axes(self, outputs: Labels) -> Axes:
         inputs: list[Hashable] = []
-        for column, _ in self._layout:
+        for column, _ in self._column_spans:
             ids = None if isinstance(column, EmbeddingColumn) else categorical_of(column)
             inputs += [(column.name, label) for label in (ids and ids.labels()) or range(column.width)]
-        axes: Axes = {
-            name: (column.categorical_column.labels(), None) for name, (column, _) in self._embeddings.items()
-        }
+        axes: Axes = {name: (each.categorical_column.labels(), None) for name, (each, _) in self._embeddings.items()}
         units = itertools.pairwise([inputs, *[None] * (len(self._network.layers) - 1), outputs])
         for (weights, biases), (below, above) in zip(self._network.layers, units, strict=True):
             axes |= {weights: (below, above), biases: (above,)}
@@ -154,12 +151,12 @@ class DeepTower(Tower):
         fixed = features[INPUT_LAYER]
         if not self._embeddings:
             return fixed
-        pieces, filled = [], 0
+        blocks, filled = [], 0
         for name, (column, span) in self._embeddings.items():
             before, fixed = fixed[:, : span.start - filled], fixed[:, span.start - filled :]
-            pieces += [before, embeddings.combine(variables, name, features[name], len(fixed), column.combiner)]
+            blocks += [before, embeddings.combine(variables, name, features[name], len(fixed), column.combiner)]
             filled = span.stop
-        return numpy_for(pieces[-1]).concatenate([*pieces, fixed], axis=1)
+        return numpy_for(blocks[-1]).concatenate([*blocks, fixed], axis=1)
 
 
 def _spans(columns: Sequence[DenseColumn]) -> dict[str, slice]:

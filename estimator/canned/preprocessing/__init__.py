@@ -1,20 +1,28 @@
-"""From a table to arrays: which columns to read, how to scale them, and what the labels mean. It knows no model."""
+"""Preprocessing, independent of any model: which features to read, how to scale them, and how to encode labels."""
 
-from collections.abc import Mapping
+import copy
+import logging
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 
 from estimator.canned.preprocessing.features import FeatureSelection
-from estimator.canned.preprocessing.survey import survey
 from estimator.canned.preprocessing.targets import Classes, Target
+from estimator.core.feed import Feed, Rewindable
 from estimator.core.model import Schema
-from estimator.data import InputFn, count_rows
+from estimator.data import Dataset, InputFn, count_rows
+from estimator.data.batches import Batch, leaves
+from estimator.data.dataset import one_pass
 from estimator.errors import DataError, listed
+
+_MAX_SCAN_EXAMPLES, _MAX_SCAN_BYTES = 50_000, 256 << 20  # How much `fit` reads of an input that may never end.
+
+_log = logging.getLogger(__name__)
 
 
 class Preprocessor(Schema):
-    """Learns from the training data in `fit`, or takes back what it learned in `load_state_dict`."""
+    """Gets its columns, scaling and classes from the training data in `fit`, or from `load_state_dict`."""
 
     def __init__(self, features: FeatureSelection, target: Target) -> None:
         self.features, self.target = features, target
@@ -23,7 +31,7 @@ class Preprocessor(Schema):
         self.features.reset()
         self.target.reset()
         examples = 0
-        for features, labels in survey(input_fn):
+        for features, labels in _scan(input_fn):
             self.features.observe(features)
             self.target.observe(labels)
             examples += count_rows(features)
@@ -63,3 +71,28 @@ def checked_weights(features: Mapping[str, Any], name: str, rows: int) -> np.nda
     if weights.dtype.kind not in "biuf" or len(weights) != rows or not (np.isfinite(weights) & (weights >= 0)).all():
         raise DataError(f"The weight column {name!r} must hold one finite number, 0 or more, for each example.")
     return weights.astype(np.float32, copy=False)
+
+
+def _scan(input_fn: InputFn) -> Iterator[Batch]:
+    """Yields one epoch of a Dataset, all of an input that has a length, and the start of any other.
+
+    Batches taken from a one-shot iterator are put back, so that training still sees them.
+    """
+    source = input_fn()
+    if isinstance(source, Dataset):
+        yield from one_pass(source)
+        return
+    taken: list[Batch] = []
+    examples = size = 0
+    for batch in Feed(lambda: source, seed=0)():
+        if isinstance(source, Iterator):
+            taken.append(copy.deepcopy(batch))  # A generator may refill the same arrays.
+        yield batch
+        if isinstance(source, Iterator) or not isinstance(source, Sized):
+            examples += max(1, count_rows(batch[0]))
+            size += sum(getattr(leaf, "nbytes", 0) for leaf in leaves(batch))
+            if examples >= _MAX_SCAN_EXAMPLES or size >= _MAX_SCAN_BYTES:
+                _log.info("The input has no known end, so scaling and classes come from its first %d rows.", examples)
+                break
+    if isinstance(source, Iterator) and isinstance(input_fn, Rewindable):
+        input_fn.rewind(taken, source)

@@ -9,25 +9,25 @@ from estimator.feature_column.columns import NumericColumn
 from estimator.feature_column.values import NUMERIC, Values
 from estimator.optimizers.gradients import is_finite
 
-Scaling = Mapping[str, tuple[np.ndarray, np.ndarray]]  # The mean and deviation of each feature.
+Scaling = Mapping[str, tuple[np.ndarray, np.ndarray]]  # The mean and standard deviation of each feature.
 
 
 class NumericBlock:
-    """Puts numeric columns side by side, then scales and fills them all at once, as a table may have hundreds."""
+    """Concatenates numeric columns, then standardizes and imputes them all at once, as a table may have hundreds."""
 
     def __init__(self, columns: Sequence[NumericColumn], scaling: Scaling) -> None:
         self._widths = {column.key: column.width for column in columns}
         self._keys = [column.key for column in columns for _ in range(column.width)]
         self._standardizes = any(column.standardize for column in columns)
-        parts = [np.empty((3, 0)), *(terms(column, scaling) for column in columns)]
-        shift, factor, self._fill = np.concatenate(parts, axis=1)
+        terms = [np.empty((3, 0)), *(scaling_terms(column, scaling) for column in columns)]
+        shift, factor, self._fill = np.concatenate(terms, axis=1)
         self._scaling = {np.dtype(kind): (shift.astype(kind), factor.astype(kind)) for kind in (np.float32, np.float64)}
 
     def __call__(self, values: Values) -> np.ndarray:
-        """Returns a matrix that may be the caller's own memory."""
+        """Returns a matrix that may share memory with the input."""
         matrix = self._gather(values)
         if self._standardizes:
-            dtype = np.promote_types(matrix.dtype, np.float32)  # Wide numbers lose their mean before their precision.
+            dtype = np.promote_types(matrix.dtype, np.float32)  # Centre float64 values before rounding them to float32.
             shift, factor = self._scaling[dtype]
             matrix = matrix - shift
             matrix *= factor
@@ -59,9 +59,9 @@ class NumericBlock:
         )
 
 
-def terms(column: NumericColumn, scaling: Scaling) -> np.ndarray:
-    """Returns three rows: what to subtract, what to multiply by, and what a missing value comes to."""
-    mean, deviation = scaling[column.key] if column.learns else (0, 1)
+def scaling_terms(column: NumericColumn, scaling: Scaling) -> np.ndarray:
+    """Returns three rows: what to subtract, what to multiply by, and the scaled value for a missing one."""
+    mean, deviation = scaling[column.key] if column.needs_statistics else (0, 1)
     shift, factor = (mean, 1 / deviation) if column.standardize else (0, 1)
     default = mean if column.default_value == "mean" else np.array(column.default_value, float)  # None is NaN.
     return np.array([np.broadcast_to(term, column.width) for term in (shift, factor, (default - shift) * factor)])

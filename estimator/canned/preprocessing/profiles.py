@@ -1,4 +1,4 @@
-"""What one pass over the training data learns about a feature, in bounded memory."""
+"""The statistics that one pass over the training data collects about a feature, in bounded memory."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ _COUNTED_TOKENS = 200_000
 
 
 class Moments:
-    """The mean and variance of each column of a matrix that arrives in pieces. NaN does not count."""
+    """The mean and variance of each column of a matrix that arrives in batches, ignoring NaN."""
 
     def __init__(self) -> None:
         self.count = self.mean = self.variance = np.zeros(1)
@@ -30,19 +30,19 @@ class Moments:
         variance = np.einsum("ij,ij->j", matrix, matrix) / np.maximum(count, 1)
         # Merging means and variances, unlike sums of squares, stays exact for values that are far from zero.
         self.count = self.count + count
-        share, shift = count / np.maximum(self.count, 1), mean - self.mean
-        self.mean = self.mean + share * shift
-        self.variance = (1 - share) * (self.variance + share * shift**2) + share * variance
+        fraction, shift = count / np.maximum(self.count, 1), mean - self.mean
+        self.mean = self.mean + fraction * shift
+        self.variance = (1 - fraction) * (self.variance + fraction * shift**2) + fraction * variance
 
     @property
     def deviation(self) -> np.ndarray:
-        """Is 1 for a constant, of which only rounding would be left to magnify."""
+        """The standard deviation, or 1 for a constant column, where dividing would only magnify rounding errors."""
         deviation = np.sqrt(self.variance)
         return np.where(deviation <= 1e-12 * np.abs(self.mean), 1, deviation)
 
 
 class NumberProfile:
-    """A numeric feature's moments and, if it has one value an example, an even sample. `flush` completes it."""
+    """A numeric feature's moments and, if it is a scalar, an evenly spaced sample. Call `flush` at the end."""
 
     def __init__(self, key: str, shape: tuple[int, ...]) -> None:
         self.key, self.shape, self.width = key, shape or (1,), math.prod(shape)
@@ -91,5 +91,5 @@ class TokenProfile:
 
     @property
     def distinct(self) -> int:
-        """Too high, if a forgotten value came again."""
+        """The number of distinct values. It is an overestimate if a forgotten value occurred again."""
         return len(self.counts) + self._forgotten

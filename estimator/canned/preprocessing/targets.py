@@ -1,7 +1,9 @@
-"""What a model is to predict: learns that from the training labels, and encodes labels as numbers."""
+"""Label encoding for regression and classification.
+
+A target is fitted to the training labels by `reset`, then `observe` for each batch, then `finish`.
+"""
 
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,30 +16,7 @@ from monitors.announcing import announce
 _log = logging.getLogger(__name__)
 
 
-class Target(ABC):
-    """Learns by `reset`, then `observe` for each batch, then `finish`."""
-
-    @abstractmethod
-    def encode(self, labels: Any) -> np.ndarray: ...
-
-    @abstractmethod
-    def reset(self) -> None: ...
-
-    @abstractmethod
-    def observe(self, labels: Any) -> None: ...
-
-    @abstractmethod
-    def finish(self, *, rescale: bool) -> None:
-        """`rescale` is for a model whose scaling has been left to us."""
-
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
-
-
-class Scores(Target):
+class Scores:
     """A fixed number of real numbers for each example. A model predicts `offset + scale * output`."""
 
     def __init__(self, label_dimension: int) -> None:
@@ -66,7 +45,7 @@ class Scores(Target):
         self._moments.add(self.encode(labels).reshape(-1, self.units))
 
     def finish(self, *, rescale: bool) -> None:
-        # Weights move by about the learning rate a step, and would take an age to reach labels in the thousands.
+        # Weights move by about the learning rate each step, too slowly to reach labels in the thousands unscaled.
         # Small labels are not magnified, as that would shrink their gradients.
         terms = (self._moments.mean, np.maximum(self._moments.deviation, 1)) if rescale else (0, 1)
         self.offset, self.scale = (np.asarray(term, np.float32) for term in terms)
@@ -80,42 +59,43 @@ class Scores(Target):
         self.offset, self.scale = (np.asarray(state[term], np.float32) for term in ("offset", "scale"))
 
 
-class Classes(Target):
-    """One class for each example. A class's id is its place in `keys`."""
+class Classes:
+    """One class for each example. A class's id is its index in `keys`."""
 
     def __init__(self, n_classes: int | None, label_keys: Sequence[str | int] | None) -> None:
         check_optional_counts(2, n_classes=n_classes)
-        keys = (
-            None if label_keys is None else [key.item() if isinstance(key, np.generic) else key for key in label_keys]
-        )
-        if keys is not None:
+        keys = None
+        if label_keys is not None:
+            keys = [key.item() if isinstance(key, np.generic) else key for key in label_keys]
             if isinstance(label_keys, str) or not 2 <= len(set(keys)) == len(keys) or len(set(map(type, keys))) > 1:
                 raise ConfigError(f"label_keys must list two or more distinct classes of one type, not {label_keys!r}.")
             if n_classes not in (None, len(keys)):
                 raise ConfigError(f"n_classes is {n_classes}, but label_keys lists {len(keys)}. Leave n_classes out.")
         self._n_classes, self._label_keys = n_classes, keys
-        self._seen: set[Any] = set()
-        self._rows = 0
         self.keys: list[Any] = []
 
     def encode(self, labels: Any) -> np.ndarray:
-        values = _one_each(labels)
+        values = _one_per_example(labels)
         try:
             return np.fromiter(map(self._ids.__getitem__, values), np.int64, len(values))
         except KeyError as error:
-            raise self._unknown(error.args[0]) from None
+            raise DataError(
+                f"The label {_as_key(error.args[0])!r} is not one of the model's classes, which are "
+                f"{listed(self.keys)}. Correct it, or train in a new model_dir with every class listed in label_keys."
+            ) from None
 
     def reset(self) -> None:
-        self._seen, self._rows = set(), 0
+        self._seen: set[Any] = set()
+        self._rows = 0
 
     def observe(self, labels: Any) -> None:
-        values = _one_each(labels)
+        values = _one_per_example(labels)
         self._seen.update(map(_as_key, set(values)))
         self._rows += len(values)
 
     def finish(self, *, rescale: bool) -> None:
-        self._adopt(self._label_keys or self._infer_keys())
-        self.encode(np.array(sorted(self._seen, key=str), object))
+        self._set_keys(self._label_keys or self._infer_keys())
+        self.encode(np.array(sorted(self._seen, key=str), object))  # Raises if a label is not among the keys.
         if not self._label_keys:
             announce(_log, f"Classes: {listed(self.keys)}.")
 
@@ -134,7 +114,7 @@ class Classes(Target):
             raise ConfigError(
                 f"{setting}, but the saved model has the classes {listed(keys)}. To change them, use a new model_dir."
             )
-        self._adopt(keys)
+        self._set_keys(keys)
 
     def _infer_keys(self) -> list[Any]:
         if len({type(key) for key in self._seen} - {bool}) > 1:
@@ -156,19 +136,15 @@ class Classes(Target):
             _log.warning(
                 "The %d labels have %d different values, and each becomes a class. To predict a quantity, use a "
                 "regressor, such as DNNRegressor.",
-                self._rows,
-                len(keys),
+                *(self._rows, len(keys)),
             )
         return keys
 
-    def _adopt(self, keys: list[Any]) -> None:
+    def _set_keys(self, keys: list[Any]) -> None:
         self.keys, self._ids = keys, {key: index for index, key in enumerate(keys)}
 
-    def _unknown(self, label: Any) -> DataError:
-        return DataError(
-            f"The label {_as_key(label)!r} is not one of the model's classes, which are {listed(self.keys)}. "
-            "Correct the label, or train in a new model_dir with every class listed in label_keys."
-        )
+
+Target = Classes | Scores
 
 
 def _as_array(labels: Any) -> np.ndarray:
@@ -179,7 +155,7 @@ def _as_array(labels: Any) -> np.ndarray:
     return np.atleast_1d(np.asarray(labels))
 
 
-def _one_each(labels: Any) -> list[Any]:
+def _one_per_example(labels: Any) -> list[Any]:
     array = _as_array(labels)
     if array.size != len(array):
         raise DataError(

@@ -1,4 +1,4 @@
-"""From one canned model to another: which rows are which tokens, and which logits which classes."""
+"""Warm-starts one canned model from another whose vocabularies, classes or scaling may differ."""
 
 import re
 from collections.abc import Hashable, Sequence
@@ -8,8 +8,8 @@ import numpy as np
 
 from estimator.canned.layers.network import Network
 from estimator.canned.layers.towers import LINEAR_BIAS, Axes, DeepTower, LinearTower
-from estimator.canned.preprocessing.numeric import terms
-from estimator.canned.warm_start.inheritance import Layout
+from estimator.canned.preprocessing.numeric import scaling_terms
+from estimator.canned.warm_start.state import CannedState
 from estimator.checkpoints.readers.base import CheckpointReader
 from estimator.checkpoints.warm_start import Places, Translation
 from estimator.checkpoints.warm_start.remapping import places_in
@@ -20,20 +20,22 @@ TABLE = re.compile(r"(linear|dnn)/(?:input_from_feature_columns/)?(.+)/weights?"
 
 
 class FromCanned(Translation):
-    """From one canned model to another, by what each place along each axis stands for."""
+    """Remaps each variable by the label of each index along its axes, as `axes_of` gives them."""
 
-    def __init__(self, new: Layout, network: Network | None, source: CheckpointReader, old: Layout) -> None:
+    _source_has_our_names = True
+
+    def __init__(self, new: CannedState, network: Network | None, source: CheckpointReader, old: CannedState) -> None:
         super().__init__(source)
         depth = len({match[0] for name in source.tensors if (match := re.match(r"dnn/hiddenlayer_\d+", name))})
         old_network = Network([1] * depth, "relu", None)
         self._old, self._new = old, new
         self._axes, self._old_axes = axes_of(new, network), axes_of(old, old_network)
-        self._rescaled: dict[str, tuple[str, np.ndarray, np.ndarray]] = {}  # By weights: their bias, gains and drifts.
+        self._rescaled: dict[str, tuple[str, np.ndarray, np.ndarray]] = {}  # weights -> (bias, gain, offset)
         if columns := old.columns.get("dnn"):
-            self._note_scaling("dnn", columns, *old_network.layers[0])
+            self._plan_rescaling("dnn", columns, *old_network.layers[0])
         for column in old.columns.get("linear", ()):
             if isinstance(column, NumericColumn):
-                self._note_scaling("linear", [column], f"linear/{column.name}/weight", LINEAR_BIAS)
+                self._plan_rescaling("linear", [column], f"linear/{column.name}/weight", LINEAR_BIAS)
         self._rehashed = {
             (tower, column.name)
             for tower, columns in old.columns.items()
@@ -43,9 +45,9 @@ class FromCanned(Translation):
         self.notes += [f"  The ids of {name!r} have a new meaning." for name in sorted({n for _, n in self._rehashed})]
 
     def carry(self, name: str, old_name: str) -> tuple[np.ndarray, Places]:
-        known_as = self._known_as(name, old_name)
-        values, places = self._rescale(known_as, self.read(old_name)), {}
-        new_axes, old_axes = self._axes.get(name, ()), self._old_axes.get(known_as, ())
+        canonical = old_name if self._source_has_our_names else name
+        values, places = self._rescale(canonical, self.read(old_name)), {}
+        new_axes, old_axes = self._axes.get(name, ()), self._old_axes.get(canonical, ())
         if not len(new_axes) == len(old_axes) == values.ndim:
             return values, {}
         for axis, (new, old) in enumerate(zip(new_axes, old_axes, strict=True)):
@@ -61,15 +63,11 @@ class FromCanned(Translation):
             places[0] = np.full(len(values), -1)  # If the size differs too, that is an error like any other shape.
         return values, places
 
-    def _known_as(self, name: str, old_name: str) -> str:
-        """Returns our name for the variable that the source's model had in this role."""
-        return old_name
-
     def _is_first_layer(self, name: str) -> bool:
         return name.startswith(("dnn/hiddenlayer_", "dnn/logits/")) and self._axes[name][0] is not None
 
     def _as_new_logits(self, values: np.ndarray, labels: Sequence[Hashable]) -> tuple[np.ndarray, Sequence[Hashable]]:
-        """Two classes share one logit: that of the second, less that of the first."""
+        """Converts to or from a binary head, whose one logit is that of class 1 minus that of class 0."""
         old, new = self._old.classes, self._new.classes
         if old == new:
             return values, labels
@@ -81,49 +79,49 @@ class FromCanned(Translation):
             return values, [None] * len(old)
         return values[..., [old.index(new[1])]] - values[..., [old.index(new[0])]], new[1:]
 
-    def _note_scaling(self, tower: str, columns: Sequence[Any], weights: str, bias: str) -> None:
-        """Finds how each old input follows from the new one: `old = gain * new + drift`."""
-        gains, drifts = [], []
+    def _plan_rescaling(self, tower: str, columns: Sequence[Any], weights: str, bias: str) -> None:
+        """Finds how each old input follows from the new one: `old = gain * new + offset`."""
+        gains, offsets = [], []
         for column in columns:
-            gain, drift = np.ones(column.width), np.zeros(column.width)
+            gain, offset = np.ones(column.width), np.zeros(column.width)
             now = self._new.column(tower, column.name)
             if isinstance(column, NumericColumn) and isinstance(now, NumericColumn) and now.width == column.width:
-                old_shift, old_factor, _ = terms(column, self._old.scaling)
-                shift, factor, _ = terms(now, self._new.scaling)
-                gain, drift = old_factor / factor, (shift - old_shift) * old_factor
+                old_shift, old_factor, _ = scaling_terms(column, self._old.scaling)
+                shift, factor, _ = scaling_terms(now, self._new.scaling)
+                gain, offset = old_factor / factor, (shift - old_shift) * old_factor
             gains.append(gain)
-            drifts.append(drift)
-        gain, drift = np.concatenate(gains), np.concatenate(drifts)
-        if (gain != 1).any() or drift.any():
-            self._rescaled[weights] = bias, gain, drift
+            offsets.append(offset)
+        gain, offset = np.concatenate(gains), np.concatenate(offsets)
+        if (gain != 1).any() or offset.any():
+            self._rescaled[weights] = bias, gain, offset
             self.notes.append(f"  {weights} and {bias} are converted to this model's scaling of numbers.")
 
     def _rescale(self, name: str, values: np.ndarray) -> np.ndarray:
-        for weights, (bias, gain, drift) in self._rescaled.items():
+        for weights, (bias, gain, offset) in self._rescaled.items():
             if name == weights and values.shape[:-1] == gain.shape:
                 values = values * gain[:, None]
             elif name == bias and (old_name := self.old_name(weights)):
                 matrix = self.source.read(old_name)
-                if matrix.shape == drift.shape + values.shape:
-                    values = values + drift @ matrix
+                if matrix.shape == offset.shape + values.shape:
+                    values = values + offset @ matrix
         return values
 
 
-def axes_of(layout: Layout, network: Network | None) -> Axes:
+def axes_of(state: CannedState, network: Network | None) -> Axes:
     """Returns, for each axis of each variable, what each index stands for, or None if it has no meaning of its own.
 
     An index may stand for a token, `("oov", bucket, buckets)`, a class, or a network's input `(column name, label)`.
     """
-    outputs, axes = layout.classes[1:] if len(layout.classes) == 2 else layout.classes or None, Axes()
-    if network and (columns := layout.columns.get("dnn")):
-        axes |= DeepTower(columns, layout.scaling, network).axes(outputs)
-    if columns := layout.columns.get("linear"):
-        axes |= LinearTower(columns, layout.scaling).axes(outputs)
+    outputs, axes = state.classes[1:] if len(state.classes) == 2 else state.classes or None, Axes()
+    if network and (columns := state.columns.get("dnn")):
+        axes |= DeepTower(columns, state.scaling, network).axes(outputs)
+    if columns := state.columns.get("linear"):
+        axes |= LinearTower(columns, state.scaling).axes(outputs)
     return axes
 
 
 def _is_rehashed(old: Column, new: Column) -> bool:
-    """Tells whether ids that have no labels to be matched by now stand for other values."""
+    """Tells whether a hashed or crossed column now maps values to other ids, so its old rows are useless."""
     before, now = categorical_of(old), categorical_of(new)
     if before is None or now is None or None not in (before.labels(), now.labels()):
         return False

@@ -1,4 +1,4 @@
-"""From TensorFlow's canned models to ours: their names, their order of inputs, and layers that we lack."""
+"""Warm-starts from TensorFlow's canned models: maps variable names and input order, and folds in batch norm."""
 
 import dataclasses
 import re
@@ -8,28 +8,24 @@ import numpy as np
 from estimator.canned.layers.network import Network
 from estimator.canned.layers.towers import LINEAR_BIAS
 from estimator.canned.warm_start.from_canned import TABLE, FromCanned
-from estimator.canned.warm_start.inheritance import Layout
+from estimator.canned.warm_start.state import CannedState
 from estimator.checkpoints.readers.tensorflow import TensorFlowCheckpoint
 from estimator.checkpoints.warm_start import Places
 from estimator.errors import ConfigError
+from estimator.feature_column import columns as fc
 from estimator.feature_column.categorical import CrossedColumn, HashedColumn, IdentityColumn, VocabularyFileColumn
-from estimator.feature_column.columns import (
-    BucketizedColumn,
-    Column,
-    EmbeddingColumn,
-    IndicatorColumn,
-    NumericColumn,
-    categorical_of,
-)
+from estimator.feature_column.columns import BucketizedColumn, Column, EmbeddingColumn, IndicatorColumn, NumericColumn
 
 _BATCH_NORM_EPSILON = 1e-3
 
 
 class FromTensorFlow(FromCanned):
-    """Its checkpoints hold no columns and no classes, so they are taken to be those of the new model."""
+    """A TensorFlow checkpoint holds no columns or classes, so they are assumed to be those of the new model."""
+
+    _source_has_our_names = False
 
     def __init__(
-        self, new: Layout, network: Network | None, source: TensorFlowCheckpoint, declared: list[Column]
+        self, new: CannedState, network: Network | None, source: TensorFlowCheckpoint, declared: list[Column]
     ) -> None:
         # tf.contrib.learn also took the columns of tf.feature_column, which then chose the names and the order.
         # An input layer without embeddings has no variables, so only the graph shows which it was.
@@ -41,14 +37,14 @@ class FromTensorFlow(FromCanned):
         self._inferred = {c.name for columns in new.inferred.values() for c in columns}
         columns = {tower: [_unscaled(c) for c in new.columns.get(tower, ())] for tower in ("dnn", "linear")}
         if self._is_contrib["dnn"]:
-            from_files = {c.name for c in declared if _is_from_file(c)}
+            from_files = {c.name for c in declared if isinstance(fc.categorical_of(c), VocabularyFileColumn)}
             columns["dnn"].sort(key=lambda column: _contrib_order(column, column.name in from_files))
         old = dataclasses.replace(new, given=columns, inferred={})
         super().__init__(new, network, source, old)
         self._last_bias = "dnn/logits/biases" if columns["dnn"] else LINEAR_BIAS
         if network:
             for index, layer in enumerate(network.layers[1:]):
-                self._note_batch_norm(f"dnn/hiddenlayer_{index}/batchnorm_{index}", *layer)
+                self._fold_batch_norm(f"dnn/hiddenlayer_{index}/batchnorm_{index}", *layer)
 
     def old_name(self, name: str) -> str | None:
         spellings = [name]
@@ -75,10 +71,7 @@ class FromTensorFlow(FromCanned):
                     self.notes.append(f"  {centered} is added to {name}.")
         return values, places
 
-    def _known_as(self, name: str, old_name: str) -> str:
-        return name
-
-    def _note_batch_norm(self, scope: str, weights: str, bias: str) -> None:
+    def _fold_batch_norm(self, scope: str, weights: str, bias: str) -> None:
         """tf.estimator normalised after the activation. Outside training that only rescales the next layer's input."""
         if f"{scope}/gamma" in self.source.tensors:
             names = (f"{scope}/{term}" for term in ("gamma", "beta", "moving_mean", "moving_variance"))
@@ -87,13 +80,12 @@ class FromTensorFlow(FromCanned):
                 raise ConfigError(f"The tensors of {scope} in {self.source.path} differ in shape.")
             gain = gamma / np.sqrt(variance + _BATCH_NORM_EPSILON)
             self._rescaled[weights] = bias, gain, beta - gain * mean
-            self.notes.append(f"  {scope} is folded into {weights} and {bias}, and takes no further tower in training.")
+            self.notes.append(f"  {scope} is folded into {weights} and {bias}, and takes no further part in training.")
 
     def _check_columns(self, name: str) -> None:
         if name.endswith("/weights") and self._is_first_layer(name):
-            columns = [
-                c for c in self._old.columns["dnn"] if c.name in self._inferred or isinstance(c, IndicatorColumn)
-            ]
+            inputs = self._old.columns["dnn"]
+            columns = [c for c in inputs if c.name in self._inferred or isinstance(c, IndicatorColumn)]
         else:
             table = TABLE.fullmatch(name)
             columns = [column] if table and (column := self._old.column(table[1], table[2])) else []
@@ -103,7 +95,7 @@ class FromTensorFlow(FromCanned):
                     f"The column {column.name!r} was inferred, and {self.source.path} does not say how TensorFlow read "
                     f"that feature. Declare the columns as they were there, or leave {name!r} out of the warm start."
                 )
-            if self._is_contrib[name.partition("/")[0]] and isinstance(ids := categorical_of(column), CrossedColumn):
+            if self._is_contrib[name.partition("/")[0]] and isinstance(ids := fc.categorical_of(column), CrossedColumn):
                 _check_contrib_cross(ids, name)
 
 
@@ -115,9 +107,8 @@ def _check_contrib_cross(cross: CrossedColumn, variable: str) -> None:
         )
     leaves = list(cross.leaves())
     names = [leaf if isinstance(leaf, str) else leaf.name for leaf in leaves]
-    if not all(isinstance(leaf, str | BucketizedColumn) for leaf in leaves) or (
-        len(leaves) == len(cross.keys) and names != sorted(names)
-    ):
+    is_out_of_order = len(leaves) == len(cross.keys) and names != sorted(names)
+    if is_out_of_order or not all(isinstance(leaf, str | BucketizedColumn) for leaf in leaves):
         raise ConfigError(
             f"tf.contrib.layers crossed the values of sparse columns, not their ids. For {cross.name!r}, list the "
             "features' names and any bucketized columns as keys, in the order of their names."
@@ -128,15 +119,11 @@ def _unscaled(column: Column) -> Column:
     return dataclasses.replace(column, standardize=False) if isinstance(column, NumericColumn) else column
 
 
-def _is_from_file(column: Column) -> bool:
-    return isinstance(categorical_of(column), VocabularyFileColumn)
-
-
 def _contrib_order(column: Column, from_file: bool) -> tuple[int, int, str]:
-    """tf.contrib.layers sorts columns as it prints them: its name for their class, then for that of their ids."""
+    """A sort key that mimics tf.contrib.layers: by a column's class name there, its ids' class name, then its key."""
     kinds = (BucketizedColumn, EmbeddingColumn, IndicatorColumn, NumericColumn)
     id_kinds = (CrossedColumn, HashedColumn, IdentityColumn, object)
-    ids = categorical_of(column)
+    ids = fc.categorical_of(column)
     return (
         next(rank for rank, kind in enumerate(kinds) if isinstance(column, kind)),
         next(rank for rank, kind in enumerate(id_kinds) if isinstance(ids, kind)) + from_file,

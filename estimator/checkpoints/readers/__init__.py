@@ -55,7 +55,7 @@ class _SafetensorsReader(CheckpointReader):
         start = format.offset_of(content, name)
         stop, row_bytes = start + array.nbytes, max(1, math.prod(array.shape[1:]) * array.itemsize)
         crc = self._checksum(0, start, 0)
-        for number, chunk in enumerate(storage.pieces(self._file, start, stop, rows * row_bytes)):
+        for number, chunk in enumerate(storage.chunks(self._file, start, stop, rows * row_bytes)):
             crc = crc32.iscsi(chunk, crc)
             values = np.frombuffer(chunk, array.dtype).reshape(-1, *array.shape[1:])
             spans = (slice(0, size) for size in array.shape[1:])
@@ -65,7 +65,7 @@ class _SafetensorsReader(CheckpointReader):
 
     def _checksum(self, start: int, stop: int, crc: int) -> int:
         if self._crc is not None:
-            for chunk in storage.pieces(self._file, start, stop):
+            for chunk in storage.chunks(self._file, start, stop):
                 crc = crc32.iscsi(chunk, crc)
         return crc
 

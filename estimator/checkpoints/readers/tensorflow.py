@@ -148,9 +148,9 @@ class TensorFlowCheckpoint(CheckpointReader):
         if not entry.size:
             return
         row_bytes = entry.size // (shape[0] if shape else 1)
-        chunk_bytes = row_bytes * (rows or max(1, storage.PIECE_BYTES // row_bytes))
+        chunk_bytes = row_bytes * (rows or max(1, storage.CHUNK_BYTES // row_bytes))
         crc, row = 0, index[0].start if shape else 0
-        for chunk in storage.pieces(self._shard_of(entry), entry.offset, _end(entry), chunk_bytes):
+        for chunk in storage.chunks(self._shard_of(entry), entry.offset, _end(entry), chunk_bytes):
             crc = crc32.iscsi(chunk, crc)
             values = np.frombuffer(chunk, _stored_dtype(dtype)).reshape((-1, *shape[1:]) if shape else ())
             if dtype == "bfloat16":
@@ -162,7 +162,7 @@ class TensorFlowCheckpoint(CheckpointReader):
 
     def _strings(self, entry: Any) -> np.ndarray:
         shape = _describe(entry).shape
-        content = b"".join(map(bytes, storage.pieces(self._shard_of(entry), entry.offset, _end(entry))))
+        content = b"".join(map(bytes, storage.chunks(self._shard_of(entry), entry.offset, _end(entry))))
         lengths, position = tf_index.varints(content, 0, math.prod(shape))
         if position + 4 + sum(lengths) != len(content):
             raise ValueError("its strings do not fit their lengths")

@@ -71,7 +71,7 @@ def load_and_remap_matrix(
     columns = _checked_remapping(label, "col", col_remapping, num_cols, shape[1])
     matrix = _initialized(label, rows < 0, columns < 0, initializing_values)
 
-    block_rows = max(1, storage.PIECE_BYTES // max(1, 4 * shape[1]))
+    block_rows = max(1, storage.CHUNK_BYTES // max(1, 4 * shape[1]))
     block_rows = min(block_rows, max_rows_in_memory) if max_rows_in_memory > 0 else block_rows
     targets = np.argsort(rows)
     wanted = rows[targets]
@@ -141,7 +141,7 @@ def _initialized(label: str, new_rows: np.ndarray, new_columns: np.ndarray, init
     if not new_columns.any():
         matrix[new_rows] = values.reshape(-1, len(new_columns))
         return matrix
-    block_rows, used = max(1, storage.PIECE_BYTES // len(new_columns)), 0
+    block_rows, used = max(1, storage.CHUNK_BYTES // len(new_columns)), 0
     for start in range(0, len(matrix), block_rows):  # A mask of all cells would be a quarter of the matrix again.
         mask = new_rows[start : start + block_rows, None] | new_columns
         count = int(np.count_nonzero(mask))

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from estimator.data.dataset import Dataset
 from estimator.data.files import BadRows, find_files
-from estimator.data.sources import Source, Split
-from estimator.data.tabular.columns import ColumnType, Request
+from estimator.data.sources import RowSource, Split
+from estimator.data.tabular.columns import ColumnRequest, ColumnType
 from estimator.errors import ConfigError, check_count
 from estimator.storage import PathArg
 
@@ -46,13 +46,13 @@ def read_csv(
         columns: The features. By default, every column that has a name and is not a label.
         types: The type of some columns, or one type for all. "verbatim" is text with its spaces and NAs left in.
         names: The names of all columns, for files that have no header.
-        delimiter: By default, whichever of comma, semicolon, tab and bar shows the header.
+        delimiter: By default, whichever of comma, semicolon, tab and bar reveals the header.
         decimal: The decimal mark, for files in which no number settles whether 1,234 is small or large.
         skip_rows: The number of lines to pass over before looking for the header.
         na_values: The cells that mean "missing", in place of the usual spellings. An empty cell always does.
         label_suffix: Text to remove from the end of each label, such as a full stop.
         skip_bad_rows: Leave out, and count, rows with the wrong number of cells, a word for a number, or no label.
-        split: A share of the rows, spread evenly: (0, 0.8) and (0.8, 1) divide a table into four fifths and the rest.
+        split: A fraction of the rows, spread evenly: (0, 0.8) and (0.8, 1) divide a table 80/20.
         max_memory_mb: A table larger than this goes to a temporary file and is shuffled by blocks.
     """
     from estimator.data.tabular import csv_reader, csv_text, spool
@@ -69,10 +69,11 @@ def read_csv(
     if skip_rows < 0:
         raise ConfigError(f"skip_rows cannot be negative, but it is {skip_rows}.")
 
-    request, bad_rows = Request.of(label, columns, types), BadRows(skip_bad_rows)
+    request, bad_rows = ColumnRequest.of(label, columns, types), BadRows(skip_bad_rows)
     files = [csv_text.CsvFile(file, request.names, names, delimiter, encoding, skip_rows) for file in find_files(path)]
-    request = request.settled(files[0].header)
-    tables = csv_reader.read(files, request, bad_rows, decimal, na_values, label_suffix)
+    request = request.with_features_from(files[0].header)
+    cleaner = csv_reader.CellCleaner(request, na_values, label_suffix)
+    tables = csv_reader.read(files, request, bad_rows, decimal, cleaner)
     source = spool.to_source(tables, request, max_memory_mb, files[0].path)
     bad_rows.report()
     return _dataset(source, batch_size, shuffle, num_epochs, split)
@@ -96,7 +97,7 @@ def read_parquet(
 
     check_count("batch_size", batch_size)
     files, bad_rows = find_files(path), BadRows(skip_bad_rows)
-    request = Request.of(label, columns, types).settled(parquet_reader.header(files[0]))
+    request = ColumnRequest.of(label, columns, types).with_features_from(parquet_reader.header(files[0]))
     source = spool.to_source(parquet_reader.read(files, request, bad_rows), request, max_memory_mb, files[0])
     bad_rows.report()
     return _dataset(source, batch_size, shuffle, num_epochs, split)
@@ -117,7 +118,7 @@ def parquet_verbatim(path: Path, names: list[str], **options: Any) -> Iterator[A
 
 
 def _dataset(
-    source: Source, batch_size: int, shuffle: bool, num_epochs: int | None, split: tuple[float, float] | None
+    source: RowSource, batch_size: int, shuffle: bool, num_epochs: int | None, split: tuple[float, float] | None
 ) -> Dataset:
     dataset = Dataset(source if split is None else Split(source, split)).batch(batch_size).repeat(num_epochs)
     return dataset.shuffle() if shuffle else dataset

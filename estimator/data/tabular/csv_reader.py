@@ -1,4 +1,4 @@
-"""Gives the cells of CSV files their types.
+"""Infers the types of CSV columns and converts their cells.
 
 The files are read twice. The first pass sees every cell before it settles each column's type and the decimal mark,
 so neither can change halfway. The second converts. Regular expressions say what a number is, but they are slow, so
@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estimator.data.files import BadRows
-from estimator.data.tabular.columns import ColumnType, Request, locate
+from estimator.data.tabular.columns import ColumnRequest, ColumnType, locate
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.errors import DataError
 
@@ -41,20 +41,22 @@ _DECORATED = rf"^[-+(]?[$€£¥]?\s?-?(?:{_digits('.')}|{_digits(',')})[\s\x{{a
 
 @dataclasses.dataclass
 class _Chunk:
-    """Some rows of a file. `numbers` says which, as `CsvFile.place_of` counts them."""
+    """Some rows of a file. `row_numbers` counts them as `CsvFile.location_of` does."""
 
     file: CsvFile
-    numbers: np.ndarray
+    row_numbers: np.ndarray
     columns: dict[str, pa.Array]
 
     def describe(self, name: str, where: np.ndarray, problem: str) -> str:
         row = int(where.argmax())
         cell = self.columns[name][row].as_py().strip()[:60]
-        return f"{self.file.place_of(int(self.numbers[row]))}: column {name!r} holds {cell!r}, {problem}"
+        return f"{self.file.location_of(int(self.row_numbers[row]))}: column {name!r} holds {cell!r}, {problem}"
 
 
-class _Cleaner:
-    def __init__(self, request: Request, na_values: Sequence[str] | None, label_suffix: str) -> None:
+class CellCleaner:
+    """Trims cells, and turns those that mean "missing" into nulls."""
+
+    def __init__(self, request: ColumnRequest, na_values: Sequence[str] | None, label_suffix: str) -> None:
         self._labels, self._label_suffix = request.labels, label_suffix
         self._missing = pa.array(["", *(_MISSING if na_values is None else map(str, na_values))])
         self._missing_number = pa.array(_MISSING_NUMBER if na_values is None else [], pa.string())
@@ -70,27 +72,27 @@ class _Cleaner:
         if self._label_suffix and name in self._labels:
             shortened = pc.utf8_slice_codeunits(cells, 0, -len(self._label_suffix))
             cells = pc.if_else(pc.ends_with(cells, self._label_suffix), shortened, cells)
-        return _without(cells, pc.is_in(cells, self._missing))
+        return _null_where(cells, pc.is_in(cells, self._missing))
 
     def number(self, name: str, cells: pa.Array) -> pa.Array:
         if _is_plain(cells, ".,") and not (self._label_suffix and name in self._labels):
             may_be_missing = _any(pc.less_equal(pc.binary_length(cells), self._longest_plain))
-            return _without(cells, pc.is_in(cells, self._any_missing)) if may_be_missing else cells
+            return _null_where(cells, pc.is_in(cells, self._any_missing)) if may_be_missing else cells
         cells = self.text(name, cells)
-        return _without(cells, pc.is_in(pc.ascii_lower(cells), self._missing_number))
+        return _null_where(cells, pc.is_in(pc.ascii_lower(cells), self._missing_number))
 
 
 @dataclasses.dataclass
-class _Survey:
+class _ColumnStats:
     """What the cells of one column have shown so far."""
 
     numbers: int = 0
     words: int = 0
     missing: bool = False
-    fractions: set[str] = dataclasses.field(default_factory=set)  # The decimal marks by which there are any.
-    padded: bool = False  # 007
-    largest: int = 0  # Among whole numbers that are long enough to matter.
-    # For ".", "," and "either", a chunk and its rows that can be read with that decimal mark only, or differently.
+    fractions: set[str] = dataclasses.field(default_factory=set)  # The decimal marks that make a cell a fraction.
+    padded: bool = False  # Whether a number has leading zeros, like 007.
+    largest: int = 0  # The largest whole number of more than 15 digits.
+    # Example rows that are valid only with the decimal mark "." or ",", or ambiguous between the two ("either").
     marks: dict[str, tuple[_Chunk, np.ndarray]] = dataclasses.field(default_factory=dict)
 
     def add(self, chunk: _Chunk, name: str, cells: pa.Array) -> None:
@@ -101,7 +103,7 @@ class _Survey:
         lengths = pc.binary_length(digits).to_numpy()
         self.padded |= bool((_mask(pc.starts_with(digits, "0")) & (lengths > 1)).any())
         self.largest = max([self.largest, *(int(cell[:20]) for cell in digits.filter(lengths > 15).to_pylist())])
-        if len(digits) + cells.null_count == len(cells) or self._is_more_of_the_same(cells):
+        if len(digits) + cells.null_count == len(cells) or self._has_known_format(cells):
             numbers = _mask(cells.is_valid())
         else:
             point, comma = (_mask(pc.match_substring_regex(cells, _NUMBER[mark])) for mark in ".,")
@@ -114,11 +116,11 @@ class _Survey:
                 either |= point & comma & _mask(pc.match_substring(cells, "."))
             for mark, where in ((".", point & ~comma), (",", comma & ~point), ("either", either)):
                 if mark not in self.marks and where.any():
-                    self.marks[mark] = _Chunk(chunk.file, chunk.numbers, {name: chunk.columns[name]}), where
+                    self.marks[mark] = _Chunk(chunk.file, chunk.row_numbers, {name: chunk.columns[name]}), where
         self.numbers += int(numbers.sum())
         self.words += len(cells) - cells.null_count - int(numbers.sum())
 
-    def _is_more_of_the_same(self, cells: pa.Array) -> bool:
+    def _has_known_format(self, cells: pa.Array) -> bool:
         """Whether all are numbers with a decimal mark that the column has shown already."""
         return any(_cast_plain(cells, "float64", mark) is not None for mark in self.fractions & self.marks.keys())
 
@@ -126,7 +128,7 @@ class _Survey:
     def is_text(self) -> bool:
         return self.words > self.numbers
 
-    def verdict(self, decimal: str) -> ColumnType:
+    def inferred_type(self, decimal: str) -> ColumnType:
         if self.is_text:
             return "string"
         if decimal in self.fractions or not self.numbers:
@@ -138,25 +140,19 @@ class _Survey:
 
 
 def read(
-    files: Sequence[CsvFile],
-    request: Request,
-    bad_rows: BadRows,
-    decimal: str | None,
-    na_values: Sequence[str] | None,
-    label_suffix: str,
+    files: Sequence[CsvFile], request: ColumnRequest, bad_rows: BadRows, decimal: str | None, cleaner: CellCleaner
 ) -> Iterator[pa.Table]:
-    cleaner = _Cleaner(request, na_values, label_suffix)
     forced = {name: request.type_of(name) for name in request.wanted}
-    surveys = {name: _Survey() for name, kind in forced.items() if kind not in ("string", "verbatim")}
-    for chunk in _chunks(files, request, None) if surveys else ():
-        for name, survey in surveys.items():
-            survey.add(chunk, name, cleaner.number(name, chunk.columns[name]))
-            survey.missing &= name not in request.labels  # Rows without a label are not kept.
-    decimal = decimal or _decimal_mark({name: each for name, each in surveys.items() if not each.is_text})
-    types = {name: kind or surveys[name].verdict(decimal) for name, kind in forced.items()}
+    stats = {name: _ColumnStats() for name, kind in forced.items() if kind not in ("string", "verbatim")}
+    for chunk in _chunks(files, request, None) if stats else ():
+        for name, column in stats.items():
+            column.add(chunk, name, cleaner.number(name, chunk.columns[name]))
+            column.missing &= name not in request.labels  # Rows without a label are not kept.
+    decimal = decimal or _decimal_mark({name: each for name, each in stats.items() if not each.is_text})
+    types = {name: kind or stats[name].inferred_type(decimal) for name, kind in forced.items()}
 
     for chunk in _chunks(files, request, bad_rows):
-        columns, bad = {}, np.zeros(len(chunk.numbers), bool)
+        columns, bad = {}, np.zeros(len(chunk.row_numbers), bool)
         for name, kind in types.items():
             cells, problems = chunk.columns[name], []
             if kind in ("string", "verbatim"):
@@ -175,7 +171,7 @@ def read(
         yield pa.table(columns).filter(~bad) if bad.any() else pa.table(columns)
 
 
-def _chunks(files: Sequence[CsvFile], request: Request, bad_rows: BadRows | None) -> Iterator[_Chunk]:
+def _chunks(files: Sequence[CsvFile], request: ColumnRequest, bad_rows: BadRows | None) -> Iterator[_Chunk]:
     for file in files:
         places, start = locate(request.names, file.header, file.path), 0
         for batch in file.cells(bad_rows):
@@ -189,15 +185,15 @@ def _chunks(files: Sequence[CsvFile], request: Request, bad_rows: BadRows | None
             start += len(batch)
 
 
-def _decimal_mark(surveys: dict[str, _Survey]) -> str:
+def _decimal_mark(stats: dict[str, _ColumnStats]) -> str:
     def example(mark: str, problem: str) -> str:
-        name, (chunk, where) = next((name, each.marks[mark]) for name, each in surveys.items() if mark in each.marks)
+        name, (chunk, where) = next((name, each.marks[mark]) for name, each in stats.items() if mark in each.marks)
         return chunk.describe(name, where, problem)
 
-    seen = {mark for survey in surveys.values() for mark in survey.marks}
+    seen = {mark for column in stats.values() for mark in column.marks}
     if seen == {"either"}:
         raise DataError(example("either", 'where the mark may set off decimals or thousands. Set decimal: "." or ",".'))
-    # With both marks in use, the cells that have a comma are reported as any other stray cell is.
+    # With both marks in use, the cells that have a comma are reported as any other invalid cell is.
     return "," if "," in seen and "." not in seen else "."
 
 
@@ -211,22 +207,22 @@ def _not_a_number(name: str, forced: ColumnType | None, decimal: str) -> str:
 
 
 def _parse(cells: pa.Array, kind: ColumnType, decimal: str) -> pa.Array:
-    """Returns the cells as numbers, and null for those that are none."""
+    """Returns the cells as numbers, and null for those that are not numbers."""
     if (numbers := _cast_plain(cells, kind, decimal)) is not None:
         return numbers
-    cells = _without(cells, pc.invert(pc.match_substring_regex(cells, _NUMBER[decimal])))
+    cells = _null_where(cells, pc.invert(pc.match_substring_regex(cells, _NUMBER[decimal])))
     cells = pc.replace_substring_regex(cells, f"^[+]|[{_OTHER_MARK[decimal]}{_SPACERS}]", "")
     cells = pc.replace_substring(pc.replace_substring(cells, decimal, "."), "\u2212", "-")
     if kind != "int64":
         return cells.cast(kind)
     cells = pc.replace_substring_regex(cells, r"\.0*$", "")
-    wide = _without(cells, pc.invert(pc.match_substring_regex(cells, r"^-?\d{1,19}$"))).cast(pa.decimal128(19))
+    wide = _null_where(cells, pc.invert(pc.match_substring_regex(cells, r"^-?\d{1,19}$"))).cast(pa.decimal128(19))
     too_large = pc.greater(pc.abs(wide), pa.scalar(2**63 - 1).cast(wide.type))
-    return _without(wide, too_large).cast(kind)
+    return _null_where(wide, too_large).cast(kind)
 
 
 def _cast_plain(cells: pa.Array, kind: ColumnType, decimal: str) -> pa.Array | None:
-    """Returns the cells as numbers if all are spelled as a program would, such as -1.5e3."""
+    """Returns the cells as numbers if all are in plain notation, such as -1.5e3."""
     with contextlib.suppress(pa.ArrowInvalid):
         if _is_plain(cells, decimal):
             return (cells if decimal == "." else pc.replace_substring(cells, decimal, ".")).cast(kind)
@@ -234,12 +230,12 @@ def _cast_plain(cells: pa.Array, kind: ColumnType, decimal: str) -> pa.Array | N
 
 
 def _is_plain(cells: pa.Array, marks: str) -> bool:
-    """Looks at the bytes of all cells at once. Those may include other cells', which can only give a needless no."""
+    """Whether the cells hold only digits, signs, exponents and `marks`. A shared buffer may give a false no."""
     text = cells.buffers()[2]
     return text is None or not text.to_pybytes().translate(None, _PLAIN + marks.encode())
 
 
-def _without(cells: pa.Array, where: pa.Array) -> pa.Array:
+def _null_where(cells: pa.Array, where: pa.Array) -> pa.Array:
     return pc.if_else(where, pa.scalar(None, cells.type), cells) if _any(where) else cells
 
 

@@ -31,7 +31,7 @@ _TOO_LONG = f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Is a 
 
 
 class _Row(NamedTuple):
-    """One of the first rows, as one delimiter cuts it. It takes the lines from `start` up to `end`."""
+    """A candidate for the header: the lines from `start` up to `end`, split by one of the possible delimiters."""
 
     start: int
     end: int
@@ -54,7 +54,7 @@ class CsvFile:
         self.path, self._encoding = path, encoding
         with self._lines() as lines:
             head = list(itertools.islice(lines, skip_rows, skip_rows + _HEADER_LINES))
-        # Each way to read the first rows: the earliest row first, and for one row the delimiter that cuts it most.
+        # Candidates for the header: the earliest row first, and for one row the delimiter that gives most cells.
         rows = [row for mark in delimiter or _DELIMITERS for row in _filled_rows(head, mark)]
         rows.sort(key=lambda row: (row.start, -len(row.cells)))
         if not rows:
@@ -63,7 +63,9 @@ class CsvFile:
         if names is None:
             _, end, self.header, self.delimiter = self._find_header(rows, wanted)
         else:
-            start, end, cells, self.delimiter = self._find_first_row(rows, names)
+            first = _without_titles(rows)[0]
+            fitting = (row for row in rows if row.start <= first.start and len(row.cells) == len(names))
+            start, end, cells, self.delimiter = next(fitting, first)
             self.header = list(names)
             if list(map(key, cells)) != list(map(key, names)):
                 end = start
@@ -75,15 +77,9 @@ class CsvFile:
         best = max(rows, key=lambda row: len(keys.intersection(map(key, row.cells))))
         present = set(map(key, best.cells))
         if missing := [name for name in wanted if key(name) not in present]:
-            advice = (
-                "" if keys & present else " For a file with no header, set names; for another separator, delimiter."
-            )
-            raise DataError(no_such_column(missing[0], best.cells, self.path) + advice)
+            advice = " For a file with no header, set names; for another separator, delimiter."
+            raise DataError(no_such_column(missing[0], best.cells, self.path) + ("" if keys & present else advice))
         return best
-
-    def _find_first_row(self, rows: list[_Row], names: Sequence[str]) -> _Row:
-        first = _without_titles(rows)[0]
-        return next((row for row in rows if row.start <= first.start and len(row.cells) == len(names)), first)
 
     def cells(self, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
         """Yields the rows that have as many cells as the header. Others go to `bad_rows`, unless they are blank."""
@@ -91,7 +87,7 @@ class CsvFile:
             if not any(line.strip() for line in itertools.islice(lines, self.lines_before, None)):
                 return
         done = 0
-        with self._explained():
+        with self._as_data_error():
             try:
                 for batch in _joined(self._blocks(_BLOCK_BYTES, bad_rows)):
                     yield batch
@@ -103,47 +99,38 @@ class CsvFile:
                     done = max(0, done - len(batch))
 
     def _blocks(self, size: int, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
-        misfits, may_be_open = 0, False
+        malformed, open_quote = 0, False
 
-        def on_misfit(row: Any) -> str:
-            nonlocal misfits, may_be_open
-            misfits += bool(row.text.replace(self.delimiter, "").replace('"', "").strip("\x1a").strip())
-            may_be_open |= "\n" in row.text
+        def skip(row: Any) -> str:
+            nonlocal malformed, open_quote
+            malformed += bool(row.text.replace(self.delimiter, "").replace('"', "").strip("\x1a").strip())
+            open_quote |= "\n" in row.text
             return "skip"
 
-        places = [str(place) for place in range(len(self.header))]
+        names = [str(index) for index in range(len(self.header))]
+        read = pyarrow.csv.ReadOptions(
+            column_names=names, skip_rows=self.lines_before, encoding=self._encoding, block_size=size, use_threads=False
+        )
+        parse = pyarrow.csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=skip)
+        convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
         # Not a Python file: pyarrow reads ahead in a thread, which must not need Python while the process exits.
         with storage.local_name(self.path) as name, self._bytes(name) as stream:
-            reader = pyarrow.csv.open_csv(
-                stream,
-                pyarrow.csv.ReadOptions(
-                    column_names=places,
-                    skip_rows=self.lines_before,
-                    encoding=self._encoding,
-                    block_size=size,
-                    use_threads=False,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=on_misfit
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
-            )
-            for batch in reader:
-                may_be_open |= bool(pc.any(pc.match_substring(batch.columns[-1][-1:], "\n")).as_py())
+            for batch in pyarrow.csv.open_csv(stream, read, parse, convert):
+                open_quote |= bool(pc.any(pc.match_substring(batch.columns[-1][-1:], "\n")).as_py())
                 yield batch
-        if may_be_open and bad_rows:  # pyarrow lets a quote that is never closed swallow the rest of the file.
+        if open_quote and bad_rows:  # pyarrow lets a quote that is never closed swallow the rest of the file.
             self._check_quotes()
-        if misfits and bad_rows:
-            bad_rows.found(misfits, self._describe_misfit)
+        if malformed and bad_rows:
+            bad_rows.found(malformed, self._describe_malformed)
 
-    def place_of(self, number: int) -> str:
+    def location_of(self, number: int) -> str:
         """Returns the file and line of a row, counted from 0 as `cells` yields them."""
         with contextlib.suppress(csv.Error, StopIteration):
             lines = (line for line, cells in self._rows() if len(cells) == len(self.header))
             return f"{self.path}, line {next(itertools.islice(lines, number, None))}"
         return f"{self.path}, row {number + 1}"
 
-    def _describe_misfit(self) -> str:
+    def _describe_malformed(self) -> str:
         width, place, count = len(self.header), str(self.path), "another number of"
         with contextlib.suppress(csv.Error, StopIteration):
             line, cells = next(row for row in self._rows() if len(row[1]) != width and "".join(row[1]).strip())
@@ -183,14 +170,14 @@ class CsvFile:
                 yield line if number else line.removeprefix("\ufeff")
 
         with (
-            self._explained(),
+            self._as_data_error(),
             self.path.open("rb") as file,
             io.TextIOWrapper(self._bytes(file), self._encoding, newline="") as text,
         ):
             yield lines(text)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_data_error(self) -> Iterator[None]:
         try:
             yield
         except (UnicodeError, OSError, pa.ArrowException) as error:

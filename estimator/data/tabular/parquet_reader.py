@@ -1,4 +1,4 @@
-"""Reads Parquet files into the few types that a batch has."""
+"""Reads Parquet files and converts their columns to the few types that a batch can hold."""
 
 import contextlib
 import functools
@@ -12,12 +12,11 @@ import pyarrow.parquet as pq
 
 from estimator import storage
 from estimator.data.files import BadRows
-from estimator.data.tabular.columns import Request, locate
+from estimator.data.tabular.columns import ColumnRequest, locate
 from estimator.errors import DataError
 from estimator.storage.url import BLOCK_BYTES
 
 _CHUNK_ROWS = 8192
-_FORCED = {"verbatim": "string"}
 
 
 def header(path: Path) -> list[str]:
@@ -25,8 +24,8 @@ def header(path: Path) -> list[str]:
         return [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]  # From pandas.
 
 
-def read(files: Sequence[Path], request: Request, bad_rows: BadRows) -> Iterator[pa.Table]:
-    types = _settle_types(files, request)
+def read(files: Sequence[Path], request: ColumnRequest, bad_rows: BadRows) -> Iterator[pa.Table]:
+    types = _common_types(files, request)
     for path in files:
         start = 0
         for chunk in chunks(path, request.wanted):
@@ -49,7 +48,7 @@ def _no_label(path: Path, row: int, name: str) -> str:
     return f"{path}, row {row + 1}: the label {name!r} is missing."
 
 
-def _settle_types(files: Sequence[Path], request: Request) -> dict[str, pa.DataType]:
+def _common_types(files: Sequence[Path], request: ColumnRequest) -> dict[str, pa.DataType]:
     """Returns one type for each column, good for every row of every file."""
     types: dict[str, pa.DataType] = {}
     for path in files:
@@ -57,23 +56,23 @@ def _settle_types(files: Sequence[Path], request: Request) -> dict[str, pa.DataT
             schema = file.schema_arrow
         places = locate(request.names, schema.names, path)
         for name in request.wanted:
-            kind = _plain(schema.types[places[name]], request.type_of(name), name, path)
+            kind = _batch_type(schema.types[places[name]], request.type_of(name), name, path)
             before = types.setdefault(name, kind)
             if before == pa.null() or {before, kind} <= {pa.int64(), pa.float32(), pa.float64()}:
                 types[name] = kind if before in (kind, pa.null()) else pa.float64()
             elif kind not in (before, pa.null()):
                 raise DataError(f"Column {name!r} is {kind} in {path}, but {before} in earlier files. Set its type.")
 
-    whole = [name for name, kind in types.items() if kind == pa.int64() and not request.type_of(name)]
-    missing, largest = set(), dict.fromkeys(whole, 0)
-    for chunk in (chunk for path in files if whole for chunk in chunks(path, whole)):
-        for name in whole:
+    integers = [name for name, kind in types.items() if kind == pa.int64() and not request.type_of(name)]
+    missing, largest = set(), dict.fromkeys(integers, 0)
+    for chunk in (chunk for path in files if integers for chunk in chunks(path, integers)):
+        for name in integers:
             if chunk[name].null_count and name not in request.labels:
                 missing.add(name)
             if chunk[name].null_count < len(chunk):
                 extremes = pc.min_max(_decoded(chunk[name])).as_py().values()
                 largest[name] = max(largest[name], *(abs(int(value)) for value in extremes))
-    for name in whole:  # Identifiers become text where a number would lose digits.
+    for name in integers:  # Identifiers become text where a number would lose digits.
         if largest[name] >= (2**53 if name in missing else 2**63):
             types[name] = pa.string()
         elif name in missing:
@@ -81,17 +80,17 @@ def _settle_types(files: Sequence[Path], request: Request) -> dict[str, pa.DataT
     return {name: pa.float64() if kind == pa.null() else kind for name, kind in types.items()}
 
 
-def _plain(kind: pa.DataType, forced: str | None, name: str, path: Path) -> pa.DataType:
+def _batch_type(kind: pa.DataType, forced: str | None, name: str, path: Path) -> pa.DataType:
     is_a = pa.types
     if is_a.is_dictionary(kind):
-        return _plain(kind.value_type, forced, name, path)
+        return _batch_type(kind.value_type, forced, name, path)
     is_list = is_a.is_list(kind) or is_a.is_large_list(kind) or is_a.is_fixed_size_list(kind)
     if is_list and not is_a.is_nested(kind.value_type):
-        return pa.list_(_plain(kind.value_type, forced, name, path))
+        return pa.list_(_batch_type(kind.value_type, forced, name, path))
     if is_a.is_nested(kind):
         raise DataError(f"{path}: column {name!r} is a {kind}, which cannot be a feature. Choose others with columns.")
     if forced:
-        return pa.type_for_alias(_FORCED.get(forced, forced))
+        return pa.type_for_alias("string" if forced == "verbatim" else forced)
     if is_a.is_integer(kind) or is_a.is_boolean(kind) or (is_a.is_decimal(kind) and kind.scale == 0):
         return pa.int64()
     if is_a.is_float64(kind) or is_a.is_decimal(kind):
@@ -125,7 +124,7 @@ def chunks(path: Path, names: list[str]) -> Iterator[pa.Table]:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     remote = storage.is_url(path)
-    buffer_size = BLOCK_BYTES if remote else 1 << 16  # Of each column. In a store, every refill is a request.
+    buffer_size = BLOCK_BYTES if remote else 1 << 16  # Per column. In an object store, each refill is a request.
     try:
         with (
             path.open("rb") if remote else contextlib.nullcontext(path) as source,

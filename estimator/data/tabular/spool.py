@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estimator.data.batches import Batch, SparseTensor, ragged_indices
-from estimator.data.sources import ArraySource, Source
-from estimator.data.tabular.columns import Request
+from estimator.data.sources import ArraySource, RowSource
+from estimator.data.tabular.columns import ColumnRequest
 from estimator.errors import DataError
 
 _BLOCK_BYTES = 64 << 10
@@ -22,7 +22,7 @@ _MIN_BLOCK_ROWS = 16
 _WINDOW_BLOCKS = 256
 
 
-def to_source(tables: Iterator[pa.Table], request: Request, max_memory_mb: float, path: Path) -> Source:
+def to_source(tables: Iterator[pa.Table], request: ColumnRequest, max_memory_mb: float, path: Path) -> RowSource:
     if not request.features:
         raise DataError(f"{path} has no column besides the label. If it should, set delimiter.")
     held, size = [], 0
@@ -42,7 +42,7 @@ def to_source(tables: Iterator[pa.Table], request: Request, max_memory_mb: float
 class SpooledSource:
     """A table on disk, in blocks of equal length. The file has no name, so not even a kill leaves it behind."""
 
-    def __init__(self, tables: Iterable[pa.Table], request: Request, sample_rows: int, sample_bytes: int) -> None:
+    def __init__(self, tables: Iterable[pa.Table], request: ColumnRequest, sample_rows: int, sample_bytes: int) -> None:
         block_rows = max(_MIN_BLOCK_ROWS, min(_BLOCK_BYTES, sample_bytes // 64) * sample_rows // sample_bytes)
         self.block_rows: int | None = block_rows
         self.window_rows = block_rows * _WINDOW_BLOCKS
@@ -97,7 +97,7 @@ def _widths(table: pa.Table) -> dict[str, int]:
     return {name: pc.max(pc.list_value_length(table[name])).as_py() or 0 for name in lists}
 
 
-def _to_batch(table: pa.Table, request: Request, widths: dict[str, int]) -> Batch:
+def _to_batch(table: pa.Table, request: ColumnRequest, widths: dict[str, int]) -> Batch:
     columns = {name: _to_numpy(table[name], widths.get(name)) for name in table.column_names}
     features = {name: columns[name] for name in request.features or ()}
     if request.label is None or isinstance(request.label, str):

@@ -19,7 +19,7 @@ _NUMBER = re.compile(r" *-[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)? *")
 
 
 def write(path: Path, writer: Callable[[Path, Iterable[Any]], None], tables: Iterable[Any]) -> None:
-    """Has `writer` write a file, which takes the place of `path` only once it is complete."""
+    """Has `writer` write a file, which replaces `path` only once it is complete."""
     temporary = storage.draft_of(path, f".{os.getpid()}")
     try:
         writer(temporary, tables)
@@ -33,9 +33,9 @@ def write(path: Path, writer: Callable[[Path, Iterable[Any]], None], tables: Ite
 def write_csv(path: Path, tables: Iterable[Any]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        for number, table in enumerate(_alike(tables)):
+        for number, table in enumerate(_same_schema(tables)):
             if not number:
-                writer.writerow(map(_as_text, table.column_names))
+                writer.writerow(map(_escape_formula, table.column_names))
             writer.writerows(zip(*map(_cells, table.columns), strict=True))
 
 
@@ -44,7 +44,7 @@ def write_parquet(path: Path, tables: Iterable[Any]) -> None:
 
     with contextlib.ExitStack() as stack:
         writer = None
-        for table in _alike(tables):
+        for table in _same_schema(tables):
             writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema))
             writer.write_table(table)
 
@@ -55,7 +55,7 @@ def write_json_lines(path: Path, tables: Iterable[Any]) -> None:
             file.writelines(json.dumps(_plain(row), default=str) + "\n" for row in table.to_pylist())
 
 
-def _alike(tables: Iterable[Any]) -> Iterator[Any]:
+def _same_schema(tables: Iterable[Any]) -> Iterator[Any]:
     schema = None
     for table in tables:
         if (schema := schema or table.schema) != table.schema:
@@ -68,11 +68,11 @@ def _cells(column: Any) -> Iterable[str]:
 
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         return column.cast(pa.string()).fill_null("").to_pylist()  # The shortest digits that give the number back.
-    return ("" if value is None else _as_text(str(_plain(value))) for value in column.to_pylist())
+    return ("" if value is None else _escape_formula(str(_plain(value))) for value in column.to_pylist())
 
 
-def _as_text(text: str) -> str:
-    """Keeps a spreadsheet from running a cell as a formula. A negative number is none, and stays as it is."""
+def _escape_formula(text: str) -> str:
+    """Keeps a spreadsheet from running a cell as a formula. A negative number is left as it is."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
     return "'" + text if is_formula or text.startswith(("\t", "\r")) else text
 

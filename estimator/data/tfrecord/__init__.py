@@ -5,9 +5,10 @@ from typing import Any
 
 from estimator.data.dataset import Dataset
 from estimator.data.files import Patterns
-from estimator.data.tfrecord.features import Feature
-from estimator.data.tfrecord.pipeline import Examples, Features, ParseFn, Pipeline
+from estimator.data.tfrecord.features import FeatureSpec
+from estimator.data.tfrecord.pipeline import ExampleDecoder, ParseFn, RecordDecoder, make_dataset
 from estimator.data.tfrecord.record_formats import Reader, TFRecordReader
+from estimator.data.tfrecord.source import ReadSettings
 from estimator.errors import check_count
 
 ReaderArg = Reader | Callable[[], Reader]
@@ -34,7 +35,7 @@ def read_batch_examples(
         reader: TFRecordReader or TextLineReader: the class, an instance, or a function that returns one.
         randomize_input: Gives each epoch its own order of all the records, drawn from the run's seed.
         num_epochs: None repeats without end.
-        queue_capacity: The most records that are held ahead.
+        queue_capacity: The most records that are read ahead.
         num_threads: Threads that read and call `parse_fn`. They never change the order.
         read_batch_size: How many neighbouring records a shuffle reads together. Raise it where seeking is slow.
         parse_fn: Makes one example of one record: an array, a dict of them, or a tuple (features, label).
@@ -58,14 +59,14 @@ def read_keyed_batch_examples(
     *,
     skip_bad_records: bool = False,
 ) -> Dataset:
-    """Is `read_batch_examples` with the further feature "__key__": `path:line` or `path:byte offset`, as bytes."""
+    """Like `read_batch_examples` with the extra feature "__key__": `path:line` or `path:byte offset`, as bytes."""
     return _examples(**locals(), keyed=True)
 
 
 def read_batch_features(
     file_pattern: Patterns,
     batch_size: int,
-    features: Mapping[str, Feature],
+    features: Mapping[str, FeatureSpec],
     reader: ReaderArg,
     randomize_input: bool = True,
     num_epochs: int | None = None,
@@ -83,7 +84,7 @@ def read_batch_features(
     """Reads Examples into batches of features, as `parse_example` gives them, and labels.
 
     Args:
-        feature_queue_capacity: The most parsed batches that are held ahead.
+        feature_queue_capacity: The most parsed batches that are read ahead.
         parse_fn: Turns each record into a serialized Example first.
         label: The one of `features` that is the label. A list of them gives labels of shape (rows, labels).
 
@@ -95,7 +96,7 @@ def read_batch_features(
 def read_keyed_batch_features(
     file_pattern: Patterns,
     batch_size: int,
-    features: Mapping[str, Feature],
+    features: Mapping[str, FeatureSpec],
     reader: ReaderArg,
     randomize_input: bool = True,
     num_epochs: int | None = None,
@@ -110,14 +111,14 @@ def read_keyed_batch_features(
     read_batch_size: int = 1,
     skip_bad_records: bool = False,
 ) -> Dataset:
-    """Is `read_batch_features` with the further feature "__key__", as in `read_keyed_batch_examples`."""
+    """Like `read_batch_features` with the extra feature "__key__", as in `read_keyed_batch_examples`."""
     return _features(**locals(), keyed=True)
 
 
 def read_batch_record_features(
     file_pattern: Patterns,
     batch_size: int,
-    features: Mapping[str, Feature],
+    features: Mapping[str, FeatureSpec],
     randomize_input: bool = True,
     num_epochs: int | None = None,
     queue_capacity: int = 10000,
@@ -129,22 +130,15 @@ def read_batch_record_features(
     read_batch_size: int = 1,
     skip_bad_records: bool = False,
 ) -> Dataset:
-    """Is `read_batch_features` for TFRecord files that are not compressed."""
+    """Like `read_batch_features` for TFRecord files that are not compressed."""
     return read_batch_features(**locals(), reader=TFRecordReader)
 
 
-def _examples(parse_fn: ParseFn | None, num_threads: int, keyed: bool, **settings: Any) -> Dataset:
-    stage = Examples(parse_fn, check_count("num_threads", num_threads))
-    return Pipeline(reader_num_threads=num_threads, **settings).dataset(stage, keyed=keyed)
+def _examples(parse_fn: ParseFn | None, num_threads: int, **settings: Any) -> Dataset:
+    decoder = RecordDecoder(parse_fn, check_count("num_threads", num_threads))
+    return make_dataset(decoder, ReadSettings(reader_num_threads=num_threads, **settings))
 
 
-def _features(
-    features: Mapping[str, Feature],
-    label: str | list[str] | None,
-    parse_fn: ParseFn | None,
-    parser_num_threads: int,
-    keyed: bool,
-    **settings: Any,
-) -> Dataset:
-    stage = Features(features, label, parse_fn, check_count("parser_num_threads", parser_num_threads))
-    return Pipeline(**settings).dataset(stage, keyed=keyed)
+def _features(features: Any, label: Any, parse_fn: Any, parser_num_threads: int, **settings: Any) -> Dataset:
+    decoder = ExampleDecoder(features, label, parse_fn, check_count("parser_num_threads", parser_num_threads))
+    return make_dataset(decoder, ReadSettings(**settings))

@@ -8,13 +8,13 @@ import numpy as np
 
 from estimator.data.batches import SparseTensor, ragged_indices
 from estimator.data.tfrecord import example_proto, example_wire
-from estimator.data.tfrecord.example_wire import Column
-from estimator.data.tfrecord.features import Feature, VarLenFeature, checked, default_values
-from estimator.data.tfrecord.records import BadRecords, Records, mapper
+from estimator.data.tfrecord.example_wire import MIN_RECORDS, FeatureValues
+from estimator.data.tfrecord.features import FeatureSpec, VarLenFeature, checked, default_values
+from estimator.data.tfrecord.records import BadRecords, Records, map_in_threads
 from estimator.errors import DataError
 
 
-def parse_example(records: Iterable[bytes], features: Mapping[str, Feature]) -> dict[str, Any]:
+def parse_example(records: Iterable[bytes], features: Mapping[str, FeatureSpec]) -> dict[str, Any]:
     """Returns an array for each FixedLenFeature and a SparseTensor for each VarLenFeature, with a row per record.
 
     Strings are bytes objects. Types are never converted, and features that are not asked for are passed over.
@@ -28,26 +28,26 @@ def parse_example(records: Iterable[bytes], features: Mapping[str, Feature]) -> 
 
 
 class Parser:
-    """Decodes what it can in lock-step, one feature to a thread, and the rest with protobuf."""
+    """Decodes what it can with vectorized NumPy, one feature to a thread, and falls back to protobuf for the rest."""
 
-    def __init__(self, features: Mapping[str, Feature], threads: int = 1) -> None:
+    def __init__(self, features: Mapping[str, FeatureSpec], threads: int = 1) -> None:
         self._features, self._threads = checked(features), threads
         self._names = example_wire.Names(list(features))
 
     def __call__(self, records: Records) -> dict[str, Any]:
-        columns = self._one_by_one(records) if len(records) < example_wire.FEW else self._in_lock_step(records)
+        columns = self._one_by_one(records) if len(records) < MIN_RECORDS else self._vectorized(records)
         return {name: _shaped(columns[name], name, feature) for name, feature in self._features.items()}
 
-    def _one_by_one(self, records: Records) -> dict[str, Column]:
+    def _one_by_one(self, records: Records) -> dict[str, FeatureValues]:
         examples = example_proto.parse(records, np.arange(len(records)))
         rows = list(examples)
         return {name: example_proto.decode(examples, rows, name, each.dtype) for name, each in self._features.items()}
 
-    def _in_lock_step(self, records: Records) -> dict[str, Column]:
+    def _vectorized(self, records: Records) -> dict[str, FeatureValues]:
         messages, unusual = example_wire.locate(records, self._names)
         dtypes = [feature.dtype for feature in self._features.values()]
-        with mapper(self._threads) as in_threads:
-            decoded, unusual_features = zip(*in_threads(example_wire.decode, messages, dtypes), strict=True)
+        results = map_in_threads(self._threads, example_wire.decode, messages, dtypes)
+        decoded, unusual_features = zip(*results, strict=True)
         columns = dict(zip(self._features, decoded, strict=True))
         if not (anywhere := np.logical_or.reduce([unusual, *unusual_features])).any():
             return columns
@@ -60,26 +60,24 @@ class Parser:
         return columns
 
 
-def _patched(column: Column, where: np.ndarray, patch: Column) -> Column:
+def _patched(column: FeatureValues, where: np.ndarray, patch: FeatureValues) -> FeatureValues:
     """Returns `column` with the rows of `patch` in place of those that `where` marks."""
     counts, present = column.counts.copy(), column.present.copy()
     counts[where], present[where] = patch.counts, patch.present
     values, is_new = np.empty(counts.sum(), column.values.dtype), np.repeat(where, counts)
     values[is_new], values[~is_new] = patch.values, column.values[np.repeat(~where, column.counts)]
-    return Column(values, counts, present)
+    return FeatureValues(values, counts, present)
 
 
-def _shaped(column: Column, name: str, feature: Feature) -> Any:
+def _shaped(column: FeatureValues, name: str, feature: FeatureSpec) -> Any:
     values, counts, present = column
     if isinstance(feature, VarLenFeature):
         return SparseTensor(ragged_indices(counts), values, [len(counts), counts.max(initial=0)])
 
     size = math.prod(feature.shape)
     if len(wrong := np.flatnonzero(present & (counts != size))):
-        problem = (
-            f"the feature {name!r} has {counts[wrong[0]]} values, but its shape {list(feature.shape)} holds {size}."
-        )
-        raise BadRecords(wrong, problem)
+        problem = f"has {counts[wrong[0]]} values, but its shape {list(feature.shape)} holds {size}."
+        raise BadRecords(wrong, f"the feature {name!r} {problem}")
     if not present.all():
         if feature.default_value is None:
             raise BadRecords(np.flatnonzero(~present), f"the feature {name!r} is missing and has no default_value.")

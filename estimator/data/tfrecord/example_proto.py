@@ -1,12 +1,12 @@
 """Examples one at a time, by the protobuf library, which is loaded on first use."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from estimator.data.tfrecord.example_wire import Column
+from estimator.data.tfrecord.example_wire import FeatureValues
 from estimator.data.tfrecord.features import ARRAY_TYPES, flatten
 from estimator.data.tfrecord.records import BadRecords, Records
 from estimator.errors import ConfigError
@@ -61,7 +61,7 @@ def parse(records: Records, rows: np.ndarray) -> dict[int, dict[bytes, Any]]:
     return examples
 
 
-def decode(examples: Mapping[int, Mapping[bytes, Any]], rows: Sequence[int], name: str, dtype: str) -> Column:
+def decode(examples: dict[int, dict[bytes, Any]], rows: list[int], name: str, dtype: str) -> FeatureValues:
     features = [examples[row].get(name.encode()) for row in rows]
     kinds = [None if feature is None else feature.WhichOneof("kind") for feature in features]
     if wrong := {row: kind for row, kind in zip(rows, kinds, strict=True) if kind not in (dtype, None)}:
@@ -69,4 +69,4 @@ def decode(examples: Mapping[int, Mapping[bytes, Any]], rows: Sequence[int], nam
         raise BadRecords(list(wrong), f"the feature {name!r} is stored as {found}, but described as {dtype}.")
     lists = [getattr(feature, dtype).values if kind else () for feature, kind in zip(features, kinds, strict=True)]
     values = np.array([value for values in lists for value in values], ARRAY_TYPES[dtype])
-    return Column(values, np.array([len(values) for values in lists], np.int64), np.array(list(map(bool, kinds)), bool))
+    return FeatureValues(values, np.fromiter(map(len, lists), np.int64), np.fromiter(map(bool, kinds), bool))

@@ -1,4 +1,4 @@
-"""Reads thousands of Examples in lock-step: each NumPy operation takes the same small step in every record.
+"""A vectorized parser of the Example wire format: each NumPy operation takes the same step in thousands of records.
 
 Every layer of an Example is a field of the form (tag, length, content), and writers all nest them in the same way:
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from estimator.data.tfrecord.records import PADDING, Records, at_any_byte
 
-FEW = 16  # A step costs about as much as protobuf takes for this many records.
+MIN_RECORDS = 16  # One vectorized step costs about as much as protobuf takes for this many records.
 _FIELD_1, _FIELD_2, _FIELD_3 = 0x0A, 0x12, 0x1A
 _LIST_TAGS = {"string": _FIELD_1, "float32": _FIELD_2, "int64": _FIELD_3}
 _LENGTH_BYTES, _VARINT_BYTES = 4, 10
@@ -23,7 +23,7 @@ _CONTINUATIONS = np.array([int.from_bytes(b"\x80" * (size - 1), "little") for si
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Column(NamedTuple):
+class FeatureValues(NamedTuple):
     """One feature of many records."""
 
     values: np.ndarray  # Those of all records, end to end.
@@ -47,7 +47,7 @@ class Names:
         return len(self._lengths)
 
     def find(self, keys: Records) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the number of each key's name, or -1, and which keys have a name's hash but may not be that name."""
+        """Returns each key's index among the names, or -1, and a mask of possible hash collisions."""
         words, lengths = keys.words(self._width), keys.ends - keys.starts
         if (lengths == lengths[0]).all() and (words[1:] == words[:-1]).all():  # As a rule, so one look-up does for all.
             words, lengths = words[:1], lengths[:1]
@@ -74,11 +74,11 @@ def locate(examples: Records, names: Names) -> tuple[list[Records], np.ndarray]:
     return [Records(examples.data, *span) for span in zip(starts[:-1], ends[:-1], strict=True)], unusual
 
 
-def decode(features: Records, dtype: str) -> tuple[Column, np.ndarray]:
-    """Returns the values of Feature messages, and which of them are unusual. What it gives for those means nothing."""
+def decode(features: Records, dtype: str) -> tuple[FeatureValues, np.ndarray]:
+    """Returns the values of Feature messages, and a mask of the unusual ones, whose values are garbage."""
     lists, unusual = _only_field(features, _LIST_TAGS[dtype])
     values, counts = {"string": _strings, "float32": _floats, "int64": _integers}[dtype](lists, unusual)
-    return Column(values, counts, features.ends > features.starts), unusual
+    return FeatureValues(values, counts, features.ends > features.starts), unusual
 
 
 def _strings(lists: Records, unusual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -114,9 +114,7 @@ def _integers(lists: Records, unusual: np.ndarray) -> tuple[np.ndarray, np.ndarr
     sizes[unusual] = 0
     if (longest := int(sizes.max())) <= 8:
         words = packed.words(1)[:, 0]
-        if (
-            (words & _TOP_BITS) == _CONTINUATIONS.take(sizes)
-        ).all():  # No list has a second number, so a word holds it.
+        if ((words & _TOP_BITS) == _CONTINUATIONS.take(sizes)).all():  # Each list is at most one number, in one word.
             words = words[sizes > 0].view(np.int64)
             return sum((words >> k & 0x7F << 7 * k for k in range(1, longest)), words & 0x7F), np.minimum(sizes, 1)
 
@@ -137,13 +135,12 @@ def _gather(packed: Records, counts: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if longest and total == longest * np.count_nonzero(counts):  # Lists of one length are copied whole.
         return at_any_byte(packed.data, f"V{longest * dtype.itemsize}")[packed.starts[counts > 0]].view(dtype)
     shifts = packed.starts - (np.cumsum(counts) - counts) * dtype.itemsize
-    return at_any_byte(packed.data, dtype.str)[
-        np.repeat(shifts, counts) + np.arange(0, total * dtype.itemsize, dtype.itemsize)
-    ]
+    starts = np.repeat(shifts, counts) + np.arange(0, total * dtype.itemsize, dtype.itemsize)
+    return at_any_byte(packed.data, dtype.str)[starts]
 
 
 def _first_field(messages: Records, tag: int) -> tuple[Records, np.ndarray]:
-    """Returns the content of each message's first field, and where that is no such field. There it is empty."""
+    """Returns the content of each message's first field, and a mask of those with a wrong tag or length."""
     data, starts = messages.data, messages.starts + 2
     bad = data.take(messages.starts) != tag
     byte = data[1:].take(messages.starts)
@@ -180,7 +177,7 @@ def _repeated_field(messages: Records, unusual: np.ndarray) -> Iterator[tuple[np
     while True:
         if not (has_more := messages.starts < messages.ends).all():
             rows, messages = rows[has_more], messages[has_more]
-        if len(rows) < FEW:
+        if len(rows) < MIN_RECORDS:
             unusual[rows] = True
             return
         items, bad = _first_field(messages, _FIELD_1)

@@ -16,7 +16,7 @@ ARRAY_TYPES: dict[str, Any] = {"int64": np.int64, "float32": np.float32, "string
 class FixedLenFeature:
     """Exactly as many values as `shape` holds, in an array of shape (batch, *shape).
 
-    `default_value`, of the same size, stands in where a record lacks the feature, but not where its list is empty.
+    `default_value`, of the same size, is used where a record lacks the feature, but not where its list is empty.
     """
 
     shape: Sequence[int]
@@ -47,14 +47,14 @@ class VarLenFeature:
         vars(self).update(dtype=_type_name(self.dtype))
 
 
-Feature = FixedLenFeature | VarLenFeature
+FeatureSpec = FixedLenFeature | VarLenFeature
 
 
-def checked(features: Mapping[str, Feature]) -> dict[str, Feature]:
+def checked(features: Mapping[str, FeatureSpec]) -> dict[str, FeatureSpec]:
     if not isinstance(features, Mapping) or not features:
         raise ConfigError(f"features must map at least one name to its description, but it is {features!r}.")
     for name, feature in features.items():
-        if not isinstance(name, str) or not isinstance(feature, Feature):
+        if not isinstance(name, str) or not isinstance(feature, FeatureSpec):
             raise ConfigError(f"features maps names to a FixedLenFeature or VarLenFeature, not {name!r}: {feature!r}.")
     return dict(features)
 

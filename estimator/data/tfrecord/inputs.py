@@ -1,4 +1,4 @@
-"""The input types `tfrecord` and `text`: the read_batch functions, with the spelling and defaults of `csv`."""
+"""The YAML input types `tfrecord` and `text`: the read_batch functions, with `csv`'s argument names and defaults."""
 
 import dataclasses
 import functools
@@ -29,11 +29,8 @@ class Feature:
     def __post_init__(self) -> None:
         if self.ragged and (self.shape is not None or self.default_value is not None):
             raise ConfigError("A ragged feature has any number of values, or none, so give it no shape or default.")
-        self.description = (
-            VarLenFeature(self.dtype)
-            if self.ragged
-            else FixedLenFeature(self.shape or [], self.dtype, self.default_value)
-        )
+        shape = self.shape or []
+        self.spec = VarLenFeature(self.dtype) if self.ragged else FixedLenFeature(shape, self.dtype, self.default_value)
 
 
 def tfrecord(
@@ -52,7 +49,7 @@ def tfrecord(
     num_threads: int = 1,
     skip_bad_records: bool = False,
 ) -> Dataset:
-    return _read(**locals(), make_reader=TFRecordReader)
+    return _read(TFRecordReader, **locals())
 
 
 def text(
@@ -72,11 +69,11 @@ def text(
 ) -> Dataset:
     settings = dict(locals())
     reader = functools.partial(TextLineReader, settings.pop("skip_header_lines"))
-    return _read(**settings, features=None, label=None, make_reader=reader)
+    return _read(reader, features=None, label=None, **settings)
 
 
 def described(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns how to read such records as JSON data, for an export. It is empty if reading them takes code."""
+    """Returns a `tfrecord` input's features and compression as JSON data for an export, or {} if it needs code."""
     if not arguments.get("features") or arguments.get("parse_fn"):
         return {}
     features = {name: dataclasses.asdict(_in_full(each)) for name, each in arguments["features"].items()}
@@ -102,24 +99,15 @@ def _in_full(feature: Dtype | Feature) -> Feature:
     return Feature(feature) if isinstance(feature, str) else feature
 
 
-def _read(
-    path: PathArg | list[PathArg],
-    features: dict[str, Dtype | Feature] | None,
-    label: str | list[str] | None,
-    make_reader: Callable[..., Any],
-    compression: str | None,
-    shuffle: bool,
-    keyed: bool,
-    num_threads: int,
-    **settings: Any,
-) -> Dataset:
-    settings |= {"reader": make_reader(compression=compression), "randomize_input": shuffle}
+def _read(make_reader: Callable[..., Any], features: Any, label: Any, keyed: bool, **settings: Any) -> Dataset:
+    """Calls the read_batch function that fits, with the settings under that function's names for them."""
+    settings["reader"] = make_reader(compression=settings.pop("compression"))
+    settings["file_pattern"], settings["randomize_input"] = settings.pop("path"), settings.pop("shuffle")
     if features is None:
         if label is not None:
-            raise ConfigError("A label is one of the features, so describe those too.")
-        read_examples = readers.read_keyed_batch_examples if keyed else readers.read_batch_examples
-        return read_examples(path, num_threads=num_threads, **settings)
-    descriptions = {name: _in_full(each).description for name, each in features.items()}
-    settings |= dict.fromkeys(["reader_num_threads", "parser_num_threads"], check_count("num_threads", num_threads))
-    read_features = readers.read_keyed_batch_features if keyed else readers.read_batch_features
-    return read_features(path, features=descriptions, label=label, **settings)
+            raise ConfigError("A label is one of the features, so list it and the others under `features`.")
+        return (readers.read_keyed_batch_examples if keyed else readers.read_batch_examples)(**settings)
+    specs = {name: _in_full(each).spec for name, each in features.items()}
+    threads = check_count("num_threads", settings.pop("num_threads"))
+    read = readers.read_keyed_batch_features if keyed else readers.read_batch_features
+    return read(features=specs, label=label, reader_num_threads=threads, parser_num_threads=threads, **settings)

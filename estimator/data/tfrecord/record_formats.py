@@ -7,7 +7,6 @@ import struct
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -58,12 +57,12 @@ class TextLineReader:
 Reader = TFRecordReader | TextLineReader
 
 
-def format_of(reader: Reader) -> "_Frames | _Lines":
+def format_of(reader: Reader) -> "_TFRecordFormat | _LineFormat":
     """Returns what finds, checks and names the records of the files that `reader` describes."""
-    return _Frames() if isinstance(reader, TFRecordReader) else _Lines(reader.skip_header_lines)
+    return _TFRecordFormat() if isinstance(reader, TFRecordReader) else _LineFormat(reader.skip_header_lines)
 
 
-class _Frames:
+class _TFRecordFormat:
     def bounds(self, chunks: Iterator[bytes], path: Path) -> Iterator[np.ndarray]:
         """Yields where the first record starts and then where each one ends, from the headers alone."""
         yield np.zeros(1, np.int64)
@@ -77,7 +76,7 @@ class _Frames:
                 starts.append(at)
                 at += length_at(chunk, at)[0] + framing_size
             headers = np.array(starts, np.int64)
-            lengths, problem = _sound_lengths(chunk, headers)
+            lengths, problem = _valid_lengths(chunk, headers)
             ends = np.concatenate([unfinished, offset + headers[: len(lengths)] + lengths + framing_size])
             finished = ends <= offset + len(chunk)
             yield ends[finished]
@@ -105,7 +104,7 @@ class _Frames:
             raise BadRecords(np.flatnonzero(checksums != expected), "the data does not match its checksum.")
         return records
 
-    def place(self, number: int, offset: int) -> str:
+    def location(self, number: int, offset: int) -> str:
         return f"record {number + 1} at byte {offset}"
 
     def keys(self, numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -113,7 +112,7 @@ class _Frames:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Lines:
+class _LineFormat:
     skip_header_lines: int
 
     def bounds(self, chunks: Iterator[bytes], path: Path) -> Iterator[np.ndarray]:
@@ -128,7 +127,7 @@ class _Lines:
             lines = Records(lines.data, lines.starts, lines.ends - has_ending)
         return lines
 
-    def place(self, number: int, offset: int) -> str:
+    def location(self, number: int, offset: int) -> str:
         return f"line {number + self.skip_header_lines + 1}"
 
     def keys(self, numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -136,7 +135,7 @@ class _Lines:
 
 
 class TFRecordWriter:
-    """Writes a TFRecord file, which takes the place of `path` on `close`: an interrupted job leaves no short file."""
+    """Writes a TFRecord file, which replaces `path` on `close`: an interrupted job leaves no short file."""
 
     def __init__(self, path: PathArg, compression: str | None = None) -> None:
         compression, self._path = _compression(compression), storage.resolve(path)
@@ -165,7 +164,7 @@ class TFRecordWriter:
     def __enter__(self) -> "TFRecordWriter":
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         try:
             (self.close if error is None else self._file.close)()
         finally:
@@ -173,7 +172,7 @@ class TFRecordWriter:
 
 
 def read_chunks(path: Path, compression: str | None) -> Iterator[bytes]:
-    """Yields a file's content, decompressed, in pieces of bounded size."""
+    """Yields a file's content, decompressed, in chunks of bounded size."""
     with path.open("rb") as file:
         if not compression:
             yield from iter(functools.partial(file.read, _CHUNK_BYTES), b"")
@@ -195,7 +194,7 @@ def read_chunks(path: Path, compression: str | None) -> Iterator[bytes]:
             raise Unreadable("the compressed data is cut short.")
 
 
-def _sound_lengths(chunk: bytes, headers: np.ndarray) -> tuple[np.ndarray, str | None]:
+def _valid_lengths(chunk: bytes, headers: np.ndarray) -> tuple[np.ndarray, str | None]:
     """Returns the lengths in the headers up to the first bad one, and what is wrong with that."""
     if not len(headers):
         return headers, None

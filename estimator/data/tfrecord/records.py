@@ -1,9 +1,8 @@
-"""Records that share one buffer, which spares making an object of each."""
+"""Records that share one buffer, which avoids a Python object for each."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,7 +15,7 @@ _SHORT_STRING = 48
 
 
 class BadRecords(DataError):
-    """Some records of a group cannot be used. Whoever knows where they came from says so."""
+    """The records at `rows` cannot be used. The caller that knows their file adds it to the message."""
 
     def __init__(self, rows: Sequence[int] | np.ndarray, problem: str) -> None:
         super().__init__(problem)
@@ -77,11 +76,8 @@ def _masks(count: int) -> np.ndarray:
     return (np.tri(8 * count + 1, 8 * count, -1, np.uint8) * 0xFF).view("<u8")
 
 
-@contextlib.contextmanager
-def mapper(threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """Yields a `map` that works in `threads` threads and keeps the order."""
+def map_in_threads(threads: int, fn: Callable[..., Any], *iterables: Iterable[Any]) -> list[Any]:
     if threads == 1:
-        yield map
-    else:
-        with ThreadPoolExecutor(threads, thread_name_prefix="estimator-records") as pool:
-            yield pool.map
+        return list(map(fn, *iterables))
+    with ThreadPoolExecutor(threads, thread_name_prefix="estimator-records") as pool:
+        return list(pool.map(fn, *iterables))

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -10,15 +11,16 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from estimator import storage
 from estimator.data.batches import Batch
+from estimator.data.files import Patterns
 from estimator.data.tfrecord.record_formats import Reader, Unreadable, format_of, read_chunks
-from estimator.data.tfrecord.records import PADDING, BadRecords, Records, mapper
-from estimator.errors import DataError
+from estimator.data.tfrecord.records import PADDING, BadRecords, Records, map_in_threads
+from estimator.errors import ConfigError, DataError, check_count, check_optional_counts
 
 _log = logging.getLogger(__name__)
 
@@ -26,46 +28,63 @@ _WINDOW_BYTES = 4 << 20
 _PROGRESS_SECS = 10
 
 
+@dataclasses.dataclass(kw_only=True)
+class ReadSettings:
+    """The checked arguments of a read_batch function. See `read_batch_examples`."""
+
+    file_pattern: Patterns
+    batch_size: int
+    reader: Any
+    randomize_input: bool
+    num_epochs: int | None
+    queue_capacity: int
+    reader_num_threads: int
+    read_batch_size: int
+    name: str | None
+    skip_bad_records: bool
+    keyed: bool
+    feature_queue_capacity: int = 100
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "queue_capacity", "feature_queue_capacity", "reader_num_threads", "read_batch_size"):
+            check_count(name, getattr(self, name))
+        check_optional_counts(1, num_epochs=self.num_epochs)
+        if self.batch_size >= self.queue_capacity:
+            raise ConfigError(f"queue_capacity ({self.queue_capacity}) must exceed batch_size ({self.batch_size}).")
+        self.reader = self.reader() if callable(self.reader) else self.reader
+        if not isinstance(self.reader, Reader):
+            raise ConfigError(f"reader must be a TFRecordReader or a TextLineReader, not {self.reader!r}.")
+
+
 class _File(NamedTuple):
     path: Path
     bounds: np.ndarray  # Record i lies between bounds[i] and bounds[i + 1] of the decompressed content.
-    spooled_at: int | None  # Where that content starts in the spool, if the file is compressed or in a store.
+    spooled_at: int | None  # Where that content starts in the temporary file, if the file is compressed or remote.
 
 
 class RecordSource:
-    """The records of some files, numbered through, as `decode(records, rows)` turns them into a batch.
+    """The records of some files, numbered consecutively. `decode(records, rows)` turns them into a batch.
 
-    With `skip_bad`, everything is decoded once beforehand, because a position must mean the same record in every run.
+    With `skip_bad_records`, all are decoded once beforehand, as a position must mean the same record in every run.
     """
 
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        reader: Reader,
-        decode: Callable[[Records, np.ndarray], Batch],
-        *,
-        name: str | None,
-        most_rows: int,
-        block_rows: int,
-        threads: int,
-        skip_bad: bool,
-    ) -> None:
-        self._format, self._compression = format_of(reader), reader.compression
-        self._decode, self._threads, self._skip_bad = decode, threads, skip_bad
-        self._prefix = f"{name}: " if name else ""
+    def __init__(self, paths: Sequence[Path], decode: Callable[..., Batch], settings: ReadSettings) -> None:
+        self._format, self._compression = format_of(settings.reader), settings.reader.compression
+        self._decode, self._threads, self._skip_bad = decode, settings.reader_num_threads, settings.skip_bad_records
+        self._prefix = f"{settings.name}: " if settings.name else ""
         self._spool: IO[bytes] | None = None
-        if reader.compression or any(map(storage.is_url, paths)):
+        if self._compression or any(map(storage.is_url, paths)):
             self._spool = tempfile.TemporaryFile()  # noqa: SIM115  It has no name, so not even a kill leaves it behind.
             weakref.finalize(self, self._spool.close)
-        self._last_word = time.monotonic()
+        self._last_logged = time.monotonic()
         self._files = [self._index(path) for path in paths]
         self._firsts = np.cumsum([0, *(len(file.bounds) - 1 for file in self._files)])
         self._kept: np.ndarray | None = None
 
         size = sum(int(file.bounds[-1]) for file in self._files)
-        self.window_rows = max(1, min(most_rows, _WINDOW_BYTES * len(self) // max(size, 1)))
-        self.block_rows = block_rows if block_rows > 1 else None
-        if skip_bad:
+        self.window_rows = max(1, min(settings.queue_capacity * 7 // 8, _WINDOW_BYTES * len(self) // max(size, 1)))
+        self.block_rows = settings.read_batch_size if settings.read_batch_size > 1 else None
+        if self._skip_bad:
             self._kept = self._good_rows()
 
     def __len__(self) -> int:
@@ -76,14 +95,14 @@ class RecordSource:
         try:
             return self._decoded(rows)
         except BadRecords as bad:
-            raise self._refusal(self._describe(rows, bad)) from bad.__cause__
+            raise self._skippable_error(self._describe(rows, bad)) from bad.__cause__
 
     def keys(self, rows: np.ndarray, names: Sequence[str]) -> np.ndarray:
-        """Returns `name:place` for rows that `decode` was given. `names` has one for each file."""
+        """Returns `name:line` or `name:offset` for rows that `decode` was given. `names` has one for each file."""
         keys = np.empty(len(rows), object)
-        for index, places, numbers in self._by_file(rows):
+        for index, indices, numbers in self._by_file(rows):
             found = self._format.keys(numbers, self._files[index].bounds[numbers])
-            keys[places] = [b"%b:%d" % (os.fsencode(names[index]), key) for key in found.tolist()]
+            keys[indices] = [b"%b:%d" % (os.fsencode(names[index]), key) for key in found.tolist()]
         return keys
 
     def _index(self, path: Path) -> _File:
@@ -92,10 +111,10 @@ class RecordSource:
             for found in self._format.bounds(self._chunks(path), path):
                 bounds.frombytes(found.tobytes())
         except Unreadable as error:
-            place = self._format.place(max(0, len(bounds) - 1), bounds[-1] if bounds else 0)
+            location = self._format.location(max(0, len(bounds) - 1), bounds[-1] if bounds else 0)
             if not self._skip_bad:
-                raise self._refusal(f"{path}, {place}: {error}") from None
-            _log.warning("%sSkipped the rest of %s, from %s: %s", self._prefix, path, place, error)
+                raise self._skippable_error(f"{path}, {location}: {error}") from None
+            _log.warning("%sSkipped the rest of %s, from %s: %s", self._prefix, path, location, error)
         except (OSError, DataError) as error:
             raise DataError(f"{self._prefix}{error}") from error
         return _File(path, np.frombuffer(bounds or bytes(8), np.int64), spooled_at)
@@ -139,18 +158,17 @@ class RecordSource:
         """Reads the rows into one buffer in the order of the files, with one call for each run of neighbours."""
         starts, ends = np.empty((2, len(rows)), np.int64)
         jobs, size = [], 0
-        for index, places, numbers in self._by_file(rows):
+        for index, indices, numbers in self._by_file(rows):
             file = self._files[index]
             offsets = file.bounds[numbers]
             lengths = file.bounds[numbers + 1] - offsets
             edges = size + np.concatenate([[0], np.cumsum(lengths)])
-            starts[places], ends[places], size = edges[:-1], edges[1:], edges[-1]
+            starts[indices], ends[indices], size = edges[:-1], edges[1:], edges[-1]
             firsts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
             runs = np.stack([offsets[firsts], edges[firsts], np.append(edges[firsts[1:]], size)], axis=1)
-            jobs += [(file, share) for share in np.array_split(runs, min(self._threads, len(runs)))]
+            jobs += [(file, some_runs) for some_runs in np.array_split(runs, min(self._threads, len(runs)))]
         data = np.empty(size + PADDING, np.uint8)
-        with mapper(self._threads) as in_threads:
-            list(in_threads(functools.partial(self._fill, data.data), jobs))
+        map_in_threads(self._threads, functools.partial(self._fill, data.data), jobs)
         return Records(data, starts, ends)
 
     def _fill(self, buffer: memoryview, job: tuple[_File, np.ndarray]) -> None:
@@ -167,22 +185,22 @@ class RecordSource:
             raise DataError(f"{self._prefix}Cannot read {file.path}: {error}.") from error
 
     def _by_file(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yields each file's index, the places in `rows` that fall in it, and their ascending numbers there."""
+        """Yields each file's index, the indices into `rows` that fall in it, and their ascending record numbers."""
         order = np.argsort(rows)
         cuts = np.searchsorted(rows[order], self._firsts)
         for index in np.flatnonzero(np.diff(cuts)).tolist():
-            places = order[cuts[index] : cuts[index + 1]]
-            yield index, places, rows[places] - self._firsts[index]
+            indices = order[cuts[index] : cuts[index + 1]]
+            yield index, indices, rows[indices] - self._firsts[index]
 
     def _describe(self, rows: np.ndarray, bad: BadRecords) -> str:
         index, _, (number,) = next(self._by_file(rows[bad.rows[:1]]))
         file = self._files[index]
-        return f"{file.path}, {self._format.place(number, file.bounds[number])}: {bad}"
+        return f"{file.path}, {self._format.location(number, file.bounds[number])}: {bad}"
 
-    def _refusal(self, description: str) -> DataError:
+    def _skippable_error(self, description: str) -> DataError:
         return DataError(f"{self._prefix}{description} To leave out such records, set skip_bad_records.")
 
-    def _show_progress(self, activity: str, place: object) -> None:
-        if time.monotonic() - self._last_word > _PROGRESS_SECS:
-            self._last_word = time.monotonic()
-            _log.info("%s%s %s", self._prefix, activity, place)
+    def _show_progress(self, activity: str, location: object) -> None:
+        if time.monotonic() - self._last_logged > _PROGRESS_SECS:
+            self._last_logged = time.monotonic()
+            _log.info("%s%s %s", self._prefix, activity, location)

@@ -27,9 +27,9 @@ from estimator.experiment.config import Config, names
 from estimator.experiment.config.document import Node
 from estimator.experiment.experiment import Experiment
 from monitors import BaseMonitor, ExportMonitor, NanLossDuringTrainingError, ValidationMonitor
-from monitors.best import read_metric
 from monitors.errors import SettingError
 from monitors.session import BOOKKEEPING
+from monitors.validation import read_metric
 
 LOG_NAME = "train.log"
 

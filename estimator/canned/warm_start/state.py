@@ -1,4 +1,4 @@
-"""What a canned model takes from its warm start other than weights, so that those weights keep their meaning."""
+"""The columns, scaling and classes that a warm start takes along, so that the weights keep their meaning."""
 
 import dataclasses
 import functools
@@ -16,23 +16,15 @@ from estimator.checkpoints.readers.tensorflow import TensorFlowCheckpoint
 from estimator.checkpoints.warm_start.settings import chosen_by
 from estimator.core.model import Model
 from estimator.errors import NotFittedError, listed
+from estimator.feature_column import columns as fc
 from estimator.feature_column.categorical import CrossedColumn, HashedColumn, VocabularyColumn
-from estimator.feature_column.columns import (
-    BucketizedColumn,
-    Column,
-    EmbeddingColumn,
-    IndicatorColumn,
-    NumericColumn,
-    categorical_of,
-    from_plain,
-    to_plain,
-)
+from estimator.feature_column.columns import Column, EmbeddingColumn, IndicatorColumn, NumericColumn
 
 _OUTPUT_BIASES = ("dnn/logits/biases", "dnn/logits/bias", "linear/bias_weight", "linear/linear_model/bias_weights")
 
 
 @dataclasses.dataclass
-class Layout:
+class CannedState:
     """A canned model's `state_dict`, with its columns as objects, by tower."""
 
     given: Mapping[str, list[Any]]
@@ -42,20 +34,20 @@ class Layout:
     target: Mapping[str, Any]
 
     @classmethod
-    def of(cls, state: Mapping[str, Any]) -> "Layout":
+    def of(cls, state: Mapping[str, Any]) -> "CannedState":
         saved = state["columns"]
-        given, inferred = ({tower: from_plain(c) for tower, c in saved[key].items()} for key in ("given", "inferred"))
+        given, inferred = ({t: fc.from_plain(c) for t, c in saved[key].items()} for key in ("given", "inferred"))
         scaling = {key: (np.array(mean), np.array(deviation)) for key, (mean, deviation) in saved["scaling"].items()}
         return cls(given, inferred, saved["kinds"], scaling, state["target"])
 
     def state(self) -> dict[str, Any]:
-        given, inferred = ({tower: to_plain(c) for tower, c in parts.items()} for parts in (self.given, self.inferred))
+        given, inferred = ({t: fc.to_plain(c) for t, c in towers.items()} for towers in (self.given, self.inferred))
         columns = {"given": given, "inferred": inferred, "kinds": dict(self.kinds), "scaling": self.scaling}
         return {"columns": columns, "target": self.target}
 
     @functools.cached_property
     def columns(self) -> dict[str, list[Any]]:
-        """In the order of the input layer."""
+        """Each tower's columns, in the order of the input layer."""
         return {
             tower: sorted([*given, *self.inferred[tower]], key=lambda c: c.name) if self.inferred.get(tower) else given
             for tower, given in self.given.items()
@@ -69,27 +61,25 @@ class Layout:
         return next((column for column in self.columns.get(tower, ()) if column.name == name), None)
 
 
-def layout_of(source: CheckpointReader) -> Layout | None:
+def state_of(source: CheckpointReader) -> CannedState | None:
     """Returns None unless the source is one of our canned models."""
     is_canned = source.state.keys() >= {"columns", "target"} and "given" in source.state["columns"]
-    return Layout.of(source.state) if is_canned else None
+    return CannedState.of(source.state) if is_canned else None
 
 
-def after_survey(model: Model, preprocessor: Preprocessor, source: CheckpointReader) -> dict[str, Any]:
-    """Returns the state to train with: the new data's words and classes, in the source's scaling and buckets."""
-    new, old = Layout.of(model.state_dict()), layout_of(source)
+def for_training(model: Model, preprocessor: Preprocessor, source: CheckpointReader) -> dict[str, Any]:
+    """Returns the state to train with: the new data's vocabularies and classes, the source's scaling and buckets."""
+    new, old = CannedState.of(model.state_dict()), state_of(source)
     if old:
-        new.inferred = {
-            tower: _as_before(columns, old.inferred.get(tower, [])) for tower, columns in new.inferred.items()
-        }
+        new.inferred = {t: _with_old_encoding(now, old.inferred.get(t, [])) for t, now in new.inferred.items()}
         new.scaling = _with_old_scaling(new.scaling, old)
     new.target = _output_scaling(model, preprocessor, source, old) or new.target
     return model.state_dict() | new.state()
 
 
-def without_data(model: Model, preprocessor: Preprocessor, source: CheckpointReader) -> dict[str, Any]:
+def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointReader) -> dict[str, Any]:
     """Returns the state to predict with before any training: what is declared, and the source's for the rest."""
-    selection, old = preprocessor.features, layout_of(source)
+    selection, old = preprocessor.features, state_of(source)
     given: dict[str, list[Column]] = {}
     inferred: dict[str, list[Column]] = {}
     for tower, names in selection.names.items():
@@ -110,17 +100,16 @@ def without_data(model: Model, preprocessor: Preprocessor, source: CheckpointRea
     if isinstance(preprocessor.target, Classes):
         biases = [source.tensors[name] for name in _OUTPUT_BIASES if name in source.tensors]
         count = next((bias.shape[-1] for bias in biases if bias.shape), 2)
-        target = {
-            "keys": preprocessor.target.assumed_keys(old.classes if old and old.classes else range(max(2, count)))
-        }
+        likely = old.classes if old and old.classes else range(max(2, count))
+        target = {"keys": preprocessor.target.assumed_keys(likely)}
     else:
         target = _output_scaling(model, preprocessor, source, old) or {"offset": 0, "scale": 1}
-    new = Layout(given, inferred, kinds, _with_old_scaling(scaling, old) if old else scaling, target)
+    new = CannedState(given, inferred, kinds, _with_old_scaling(scaling, old) if old else scaling, target)
     return {**source.state, **new.state()}
 
 
-def _as_before(columns: list[Column], old: list[Column]) -> list[Column]:
-    """Returns the old columns of each feature that is read as it was, with today's words in them."""
+def _with_old_encoding(columns: list[Column], old: list[Column]) -> list[Column]:
+    """Keeps the source's buckets and embedding sizes for features of unchanged type, with the new vocabularies."""
     kept: list[Column] = []
     for key in dict.fromkeys(column.features[0] for column in columns):
         now, before = ([column for column in side if column.features[0] == key] for side in (columns, old))
@@ -134,36 +123,33 @@ def _as_before(columns: list[Column], old: list[Column]) -> list[Column]:
     return kept
 
 
-def _with_old_scaling(scaling: Scaling, old: Layout) -> Scaling:
-    fitting = {
-        key: pair for key, pair in old.scaling.items() if key in scaling and pair[0].size == scaling[key][0].size
-    }
-    return {**scaling, **fitting}
+def _with_old_scaling(scaling: Scaling, old: CannedState) -> Scaling:
+    shared = [key for key in scaling if key in old.scaling and old.scaling[key][0].size == scaling[key][0].size]
+    return {**scaling, **{key: old.scaling[key] for key in shared}}
 
 
 def _output_scaling(
-    model: Model, preprocessor: Preprocessor, source: CheckpointReader, old: Layout | None
+    model: Model, preprocessor: Preprocessor, source: CheckpointReader, old: CannedState | None
 ) -> Mapping[str, Any] | None:
     """Returns the offset and scale under which a regressor's output weights were trained, if they are carried over."""
     assert model.warm_start_from
     outputs = [name for name in source.tensors if name.startswith(("dnn/logits/", "linear/"))]
-    if not isinstance(preprocessor.target, Scores) or not chosen_by(
-        model.warm_start_from, [*outputs, "dnn/logits/weights"]
-    ):
+    target = preprocessor.target
+    if not isinstance(target, Scores) or not chosen_by(model.warm_start_from, [*outputs, "dnn/logits/weights"]):
         return None
-    if old and "scale" in old.target and np.size(old.target["scale"]) in (1, preprocessor.target.units):
+    if old and "scale" in old.target and np.size(old.target["scale"]) in (1, target.units):
         return old.target
     return {"offset": 0, "scale": 1} if isinstance(source, TensorFlowCheckpoint) else None
 
 
 def _kinds(columns: Sequence[str | Column]) -> dict[str, str]:
-    """Returns NumPy's letter for each feature whose column says what it holds. A cross's own keys may be either."""
+    """Returns the `dtype.kind` of each feature whose column implies one. A name in a cross's keys implies none."""
     kinds: dict[str, str] = {}
-    for column in (categorical_of(column) or column for column in columns if isinstance(column, Column)):
+    for column in (fc.categorical_of(column) or column for column in columns if isinstance(column, Column)):
         match column:
             case CrossedColumn():
                 kinds |= _kinds(column.keys)
-            case NumericColumn() | BucketizedColumn():
+            case NumericColumn() | fc.BucketizedColumn():
                 kinds[column.features[0]] = "f"
             case VocabularyColumn(vocabulary_list=[str(), *_]) | HashedColumn(dtype="string"):
                 kinds[column.key] = "U"

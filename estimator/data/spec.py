@@ -17,7 +17,7 @@ import numpy as np
 
 from estimator.data import order
 from estimator.data.batches import Batch, fingerprint, normalise, select, stack
-from estimator.data.sources import Source
+from estimator.data.sources import RowSource
 
 _IDENTITY_ROWS = 256
 T = TypeVar("T")
@@ -29,15 +29,15 @@ class Map(NamedTuple):
     per_example: bool
 
 
-class PlacedBatch(NamedTuple):
+class PositionedBatch(NamedTuple):
     start: int
     stop: int
     batch: Batch
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    source: Source
+class DatasetSpec:
+    source: RowSource
     shard: tuple[int, int] | None = None  # (count, index)
     shuffle: bool = False
     seed: int | None = None
@@ -48,7 +48,7 @@ class Plan:
     maps: tuple[Map, ...] = ()
     threads: int = 1
     prefetch: int = 0
-    part: Callable[[int], slice] | None = None  # Given a batch's size, the only rows of it that are wanted.
+    row_slice: Callable[[int], slice] | None = None  # Maps a batch's size to the rows that this worker reads.
 
     @functools.cached_property
     def length(self) -> int:
@@ -67,27 +67,27 @@ class Plan:
         """Returns how many batches follow `position`, or None if they never end."""
         size = self.batch_size or 1
 
-        def fitting(examples: int) -> int:
+        def batches_in(examples: int) -> int:
             return examples // size if self.drop_remainder else -(-examples // size)
 
-        if not self.length or not (self.span_epochs or fitting(self.length)):
+        if not self.length or not (self.span_epochs or batches_in(self.length)):
             return 0
         if self.epochs is None:
             return None
         left = max(0, self.epochs * self.length - position)
         if self.span_epochs:
-            return fitting(left)
-        return fitting(left % self.length) + left // self.length * fitting(self.length)
+            return batches_in(left)
+        return batches_in(left % self.length) + left // self.length * batches_in(self.length)
 
-    def run(self, seed: int, position: int) -> Generator[PlacedBatch, None, None]:
-        pieces = self._read(seed if self.seed is None else self.seed, position)
+    def run(self, seed: int, position: int) -> Generator[PositionedBatch, None, None]:
+        batches = self._read(seed if self.seed is None else self.seed, position)
         if self.threads > 1:
-            pieces = _in_threads((functools.partial(self._map, seed, piece) for piece in pieces), self.threads)
+            batches = _in_threads((functools.partial(self._map, seed, item) for item in batches), self.threads)
         elif self.maps:
-            pieces = (self._map(seed, piece) for piece in pieces)
-        return _ahead(pieces, self.prefetch) if self.prefetch else pieces
+            batches = (self._map(seed, item) for item in batches)
+        return _prefetched(batches, self.prefetch) if self.prefetch else batches
 
-    def _read(self, seed: int, position: int) -> Generator[PlacedBatch, None, None]:
+    def _read(self, seed: int, position: int) -> Generator[PositionedBatch, None, None]:
         """Reads a window of whole batches at a time, since slicing costs far less than gathering."""
         size, length = self.batch_size or 1, self.length
         count, index = self.shard or (1, 0)
@@ -113,16 +113,16 @@ class Plan:
             yield from self._read_window(np.concatenate(parts) * count + index, position)
             position += wanted
 
-    def _read_window(self, numbers: np.ndarray, position: int) -> Iterator[PlacedBatch]:
+    def _read_window(self, numbers: np.ndarray, position: int) -> Iterator[PositionedBatch]:
         bounds = kept = [*range(0, len(numbers), self.batch_size or 1), len(numbers)]
-        if self.part:
-            parts = [numbers[start:stop][self.part(stop - start)] for start, stop in pairwise(bounds)]
+        if self.row_slice:
+            parts = [numbers[start:stop][self.row_slice(stop - start)] for start, stop in pairwise(bounds)]
             numbers, kept = np.concatenate(parts), [0, *accumulate(map(len, parts))]
         features, labels = window = self.source.read(numbers)
         for (start, stop), rows in zip(pairwise(bounds), starmap(slice, pairwise(kept)), strict=True):
             # A lone batch keeps arrays of its own, which a back end need not copy.
             batch = window if len(bounds) == 2 else (select(features, rows), select(labels, rows))
-            yield PlacedBatch(position + start, position + stop, batch)
+            yield PositionedBatch(position + start, position + stop, batch)
 
     def _order(self, seed: int, epoch: int) -> order.Order:
         window_rows, block_rows = self.source.window_rows, self.source.block_rows
@@ -133,24 +133,24 @@ class Plan:
         count = self.shard[0] if self.shard else 1
         return order.BlockShuffle(self.length, window_rows, max(1, block_rows // count), seed, epoch)
 
-    def _map(self, seed: int, piece: PlacedBatch) -> PlacedBatch:
+    def _map(self, seed: int, item: PositionedBatch) -> PositionedBatch:
         def apply(number: int, position: int, batch: Batch) -> Batch:
             fn, random, _ = self.maps[number]
             if not random:
                 return normalise(fn(*batch))
             return normalise(fn(*batch, order.generator(seed, order.MAP, number, *(self.shard or ()), position)))
 
-        start, stop, batch = piece
+        start, stop, batch = item
         for number, step in enumerate(self.maps):
             if step.per_example:
                 batch = stack([apply(number, start + row, select(batch, row)) for row in range(stop - start)])
             else:
                 batch = apply(number, start, batch)
-        return PlacedBatch(start, stop, batch)
+        return PositionedBatch(start, stop, batch)
 
 
 def _in_threads(jobs: Iterator[Callable[[], T]], threads: int, depth: int = 0) -> Generator[T, None, None]:
-    """Yields the jobs' results in the jobs' order. A failure comes out in its turn, after the results before it."""
+    """Yields the jobs' results in the jobs' order. An exception is raised after the results before it."""
     pool = ThreadPoolExecutor(threads, thread_name_prefix="estimator-input")
     pending: deque[Future[T]] = deque()
     try:
@@ -169,10 +169,10 @@ def _in_threads(jobs: Iterator[Callable[[], T]], threads: int, depth: int = 0) -
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _ahead(pieces: Iterator[PlacedBatch], depth: int) -> Generator[PlacedBatch, None, None]:
-    """Makes up to `depth` pieces in a thread before they are asked for."""
-    fetches = iter(lambda: functools.partial(next, pieces, None), None)
-    for piece in _in_threads(fetches, 1, depth):
-        if piece is None:
+def _prefetched(batches: Iterator[PositionedBatch], depth: int) -> Generator[PositionedBatch, None, None]:
+    """Makes up to `depth` batches in a thread before they are asked for."""
+    fetches = iter(lambda: functools.partial(next, batches, None), None)
+    for item in _in_threads(fetches, 1, depth):
+        if item is None:
             return
-        yield piece
+        yield item
