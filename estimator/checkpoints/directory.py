@@ -9,6 +9,7 @@ from pathlib import Path
 from estimator import storage
 from estimator.checkpoints import format
 from estimator.checkpoints.format import Checkpoint, Damaged, Manifest
+from estimator.checkpoints.run_record import RunRecord
 from estimator.errors import CheckpointError, NotFittedError
 from estimator.storage import PathArg
 
@@ -77,10 +78,27 @@ def latest_checkpoint(model_dir: PathArg) -> Path | None:
     return next((folder for folder, _ in _complete(model_dir)), None)
 
 
+def pins_of(model_dir: PathArg, manifest: Manifest) -> dict[str, int]:
+    """Returns the steps that a checkpoint of `model_dir` pins, by name, as every reader must see them.
+
+    If the run ended at this checkpoint, run.json may pin it too, over the manifest's own pins. That is provisional:
+    training that goes on withdraws it, so resuming and rotation look at the manifest alone.
+    """
+    ended = RunRecord(model_dir).read().get("ended") or {}
+    provisional = ended.get("pins", ()) if ended.get("step") == manifest.step else ()
+    return manifest.pins | dict.fromkeys(provisional, manifest.step)
+
+
+def _pinned_steps(model_dir: Path, pin: str) -> set[int | None]:
+    """Returns every step that has had this pin. The older ones serve if the newest is damaged."""
+    found = [manifest for _, manifest in manifests(model_dir)]
+    return {manifest.pins.get(pin) for manifest in found} | {pins_of(model_dir, each).get(pin) for each in found[:1]}
+
+
 def pinned_checkpoints(model_dir: PathArg) -> dict[str, Path]:
     """Returns the checkpoints that the latest one pins, such as `best`, by name."""
     for folder, manifest in _complete(model_dir):
-        pins = {name: folder.with_name(format.folder_name(step)) for name, step in manifest.pins.items()}
+        pins = {name: folder.with_name(format.folder_name(step)) for name, step in pins_of(model_dir, manifest).items()}
         return {name: path for name, path in pins.items() if path.exists()}
     return {}
 
@@ -95,7 +113,7 @@ def read_newest(
     """
     while True:
         listed = _listing(model_dir)
-        pinned = {manifest.pins.get(pin) for _, manifest in manifests(model_dir)} if pin else None
+        pinned = _pinned_steps(model_dir, pin) if pin else None
         problems: dict[Path, Damaged] = {}
         found = None
         for folder, _ in reversed(listed):

@@ -21,9 +21,14 @@ SECTION = "export"
 
 
 def check_folder(export_dir: PathArg, model_dir: Path) -> None:
-    if storage.resolve(export_dir).is_file():
-        raise ConfigError(f"export_dir must be a folder, but {export_dir} is a file.")
-    if storage.resolve(export_dir).resolve() == model_dir.resolve():
+    """Refuses an `export_dir` that can never be written. It changes no file, so it can be called before training."""
+    folder = storage.resolve(export_dir)
+    for path in [folder] if storage.is_url(folder) else [folder, *folder.parents]:  # A store has no folders to make.
+        if (path.exists() or path.is_symlink()) and not path.is_dir():
+            what = "a file" if path.exists() else "a broken link"
+            where = f"is {what}" if path == folder else f"lies below {path}, which is {what}"
+            raise ConfigError(f"export_dir must be a folder, but {export_dir} {where}.")
+    if folder.resolve() == model_dir.resolve():
         raise ConfigError(f"export_dir cannot be the model_dir itself. Use a folder such as {model_dir / 'export'}.")
 
 

@@ -2,7 +2,8 @@
 
 A save has one moment of commitment, the appearance of `manifest.json`. While a folder is being filled or emptied it
 holds a marker file, which tells the remains of a killed process (cleared without a word) from a checkpoint that has
-lost its manifest (damage, to be reported and kept).
+lost its manifest (damage, to be reported and kept). A trainer leaves the marker in a new checkpoint until the old ones
+are rotated away, so that a rerun can tell whether a kill interrupted that.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +25,7 @@ from estimator.checkpoints import mapped, tree
 from estimator.errors import CheckpointError
 
 FORMAT = 1
+FEATURES: frozenset[str] = frozenset()  # The names in `Manifest.requires` that this release can read.
 MANIFEST = "manifest.json"
 MARKER = ".incomplete"
 VARIABLES, OPTIMIZER, MODEL = "variables", "optimizer", "model"
@@ -51,6 +53,7 @@ class Manifest:
     milestone: bool = False  # Kept for good by keep_checkpoint_every_n_hours.
     sections: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON that belongs to other modules.
     files: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # Size and checksum by file name.
+    requires: tuple[str, ...] = ()  # Features without which a reader would misread it. Any makes it format 2.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,13 +98,16 @@ def is_ours(file_name: str) -> bool:
     return file_name in (MANIFEST, MARKER) or bool(_PART.fullmatch(file_name) or _SCRATCH.fullmatch(file_name))
 
 
-def write(folder: Path, checkpoint: Checkpoint) -> Manifest:
-    """Writes and commits a checkpoint whose arrays are contiguous. A failure leaves nothing behind."""
+def write(folder: Path, checkpoint: Checkpoint, *, marker: bytes = b"") -> Manifest:
+    """Writes and commits a checkpoint whose arrays are contiguous. A failure leaves nothing behind.
+
+    With `marker`, the marker file has that content and stays, until the caller removes it.
+    """
     if taken := [name for name in storage.names_in(folder) if is_ours(name)]:
         raise FileExistsError(f"{folder} already holds {taken[0]}, which this run did not write")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / MARKER).write_bytes(b"")
+        (folder / MARKER).write_bytes(marker)
         storage.sync(folder)  # Or a power cut could leave files without their marker, which would pass for damage.
         files = {}
         for name, part in checkpoint.parts.items():
@@ -110,9 +116,12 @@ def write(folder: Path, checkpoint: Checkpoint) -> Manifest:
             files[path.name] = {"bytes": size, "crc32c": crc}
         manifest = dataclasses.replace(checkpoint.manifest, files=files)
         # The checksum is of what a reader will see: JSON turns keys into text, which sorts differently.
-        fields = json.loads(json.dumps({"format": FORMAT, **dataclasses.asdict(manifest)}))
+        fields = json.loads(json.dumps({"format": _format_for(manifest.requires), **dataclasses.asdict(manifest)}))
+        if not manifest.requires:
+            del fields["requires"]
         storage.write_atomically(folder / MANIFEST, json.dumps(fields | {"crc32c": _crc(fields)}, indent=1).encode())
-        (folder / MARKER).unlink()
+        if not marker:
+            (folder / MARKER).unlink()
         storage.sync(folder.parent)
     except OSError:
         with contextlib.suppress(OSError):
@@ -149,19 +158,24 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads(path.read_bytes())
         version, crc = fields["format"], fields.pop("crc32c", None)
-        ours = crc == _crc(fields | {"format": FORMAT})
+        requires = tuple(map(str, fields.get("requires", ())))
+        ours = crc == _crc(fields | {"format": _format_for(requires)})
     except FileNotFoundError:
         raise Damaged(f"{folder} has no {MANIFEST}") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise Damaged(f"{path} is not a manifest") from None
     # A newer format may checksum itself in another way, and taking it for damage would roll the run back. But if the
     # checksum fits our own format, it is only the version's digit that was damaged.
-    if isinstance(version, int) and version > FORMAT and not ours:
-        raise too_new(folder, f"checkpoint format {version}", FORMAT)
-    if not ours or version != FORMAT:
+    if isinstance(version, int) and version > _format_for(FEATURES) and not ours:
+        raise too_new(folder, f"checkpoint format {version}", _format_for(FEATURES))
+    if not ours or version != _format_for(requires):
         raise Damaged(f"{path} does not match its checksum")
+    if unknown := [name for name in requires if name not in FEATURES]:
+        raise CheckpointError(
+            f"{folder} requires the feature {unknown[0]!r}, which this release does not have. Upgrade estimator-kit."
+        )
     try:
-        manifest = Manifest(**known_fields(Manifest, fields))
+        manifest = Manifest(**known_fields(Manifest, fields | {"requires": requires}))
         numbers = [file[key] for file in manifest.files.values() for key in ("bytes", "crc32c")]
         sound = all(isinstance(number, int) for number in (manifest.step, *manifest.pins.values(), *numbers))
     except (TypeError, KeyError, AttributeError):
@@ -194,6 +208,11 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{path} is not a safetensors file") from None
     return Checkpoint(manifest, parts, folder)
+
+
+def _format_for(features: Collection[str]) -> int:
+    """Readers of format 1 pass over keys that they do not know, so only another number makes them refuse."""
+    return 2 if features else FORMAT
 
 
 def _crc(fields: dict[str, Any]) -> int:

@@ -57,7 +57,7 @@ def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
         "model_dir": str(root),
         "seed": record.get("seed"),
         "ended": (ended := record.get("ended")) and {"step": ended["step"], "reason": ended["reason"]},
-        "pins": newest.manifest.pins if newest else {},
+        "pins": directory.pins_of(root, newest.manifest) if newest else {},
         "checkpoints": entries,
         "set_aside": [name for name in storage.names_in(root) if name.startswith(directory.SET_ASIDE_PREFIX)],
         "variables": [

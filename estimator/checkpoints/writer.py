@@ -6,14 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from estimator.checkpoints import directory, format, retention
+from estimator.checkpoints import format, retention
 from estimator.checkpoints.format import Checkpoint, CheckpointFile
 from estimator.checkpoints.mapped import Remote
 from estimator.errors import CheckpointError
 
 
 class Writer:
-    """Owns the checkpoints of one model_dir while its lock is held. One save is in flight at a time."""
+    """Owns the checkpoints of one model_dir while its lock is held. One save is in flight at a time.
+
+    Making one changes no file.
+    """
 
     def __init__(self, model_dir: Path, keep_max: int | None) -> None:
         self._model_dir, self._keep_max = model_dir, keep_max
@@ -21,18 +24,22 @@ class Writer:
         self._idle.set()
         self._error: BaseException | None = None
         self._buffers: dict[tuple[str, str], np.ndarray] = {}
-        self._manifests: dict[int, format.Manifest] = {}
+        self._rotation: retention.Rotation | None = None
         self.failed = False  # A plain attribute, because the loop looks at it on every step.
 
     @property
     def busy(self) -> bool:
         return not self._idle.is_set()
 
-    def tidy(self) -> None:
-        """Finds the checkpoints that are there, and finishes what a killed process left undone. Call it first."""
-        self._manifests = {manifest.step: manifest for _, manifest in directory.manifests(self._model_dir)}
+    def finish_interrupted(self) -> None:
+        """Completes the rotation, and removes the half-made save, that a kill left. Otherwise it changes no file."""
+        retention.finish_rotation(self._model_dir)
         retention.clear_leftovers(self._model_dir)
-        retention.rotate(self._model_dir, self._manifests, self._keep_max)
+
+    def tidy(self) -> None:
+        """Clears the way for saves, or else the first save does. A lower `keep_max` takes effect only with a save."""
+        self._idle.wait()
+        self._prepared_rotation()
 
     def save(self, checkpoint: Checkpoint, before_commit: Callable[[Checkpoint], None]) -> None:
         """Returns once the arrays are copied. `before_commit` gets the copy, in the background, and may refuse it."""
@@ -56,6 +63,12 @@ class Writer:
             self.wait()
         finally:
             self._buffers = {}
+
+    def _prepared_rotation(self) -> retention.Rotation:
+        if self._rotation is None:
+            self.finish_interrupted()
+            self._rotation = retention.Rotation(self._model_dir, self._keep_max)
+        return self._rotation
 
     def _copy(self, name: str, part: CheckpointFile, previous: Mapping[tuple[str, str], np.ndarray]) -> CheckpointFile:
         copies = {}
@@ -82,8 +95,10 @@ class Writer:
         step = checkpoint.manifest.step
         try:
             before_commit(checkpoint)
-            self._manifests[step] = format.write(self._model_dir / format.folder_name(step), checkpoint)
-            retention.rotate(self._model_dir, self._manifests, self._keep_max)
+            rotation, folder = self._prepared_rotation(), self._model_dir / format.folder_name(step)
+            rotation.add(format.write(folder, checkpoint, marker=retention.marker_for(self._keep_max)))
+            rotation.delete_expired()
+            (folder / format.MARKER).unlink()
         except OSError as error:
             raise CheckpointError(
                 f"Saving step {step} in {self._model_dir} failed: {error}. "

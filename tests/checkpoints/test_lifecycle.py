@@ -40,6 +40,7 @@ class Lifecycle(RuleBasedStateMachine):
     def recover(self, keep):
         with RunDirectory(self.folder, RunConfig(keep_checkpoint_max=keep)) as run:
             checkpoint, self.writer = run.recover(), run.writer
+            self.writer.tidy()
         return checkpoint
 
     def check_rotation(self, before):
@@ -96,7 +97,7 @@ class Lifecycle(RuleBasedStateMachine):
         self.pins = checkpoint.manifest.pins if checkpoint else {}
         assert not checkpoint or self.pins == self.saved[self.step].pins
         assert not leftover.exists()
-        self.check_rotation(present & self.saved.keys())
+        assert self.on_disk() == present & self.saved.keys()
 
     @invariant()
     def evidence_and_the_files_of_others_stay(self):
