@@ -22,14 +22,26 @@ _log = logging.getLogger(__name__)
 
 def folders(model_dir: Path) -> list[Path]:
     """Returns every folder that is named like a checkpoint, whatever it holds, oldest first."""
-    steps = sorted(step for name in storage.names_in(model_dir) if (step := format.step_of(name)) is not None)
-    return [model_dir / format.folder_name(step) for step in steps]
+    return list(_newest_first(model_dir))[::-1]
+
+
+def _newest_first(model_dir: Path) -> Iterator[Path]:
+    return (model_dir / name for name in _numbered(model_dir, format.FOLDER))
+
+
+def export_names(export_dir: Path) -> list[str]:
+    """Returns every name that is like an export's, whatever its folder holds, newest first."""
+    return _numbered(export_dir, _EXPORT)
 
 
 def exports(export_dir: Path) -> list[Path]:
-    """Returns every folder that is named like an export, whatever it holds, oldest first."""
-    names = filter(_EXPORT.fullmatch, storage.names_in(export_dir))
-    return [export_dir / name for name in sorted(names, key=lambda name: int(name[1:]))]
+    """Returns the folders of `export_names`, oldest first."""
+    return [export_dir / name for name in reversed(export_names(export_dir))]
+
+
+def _numbered(folder: Path, pattern: re.Pattern[str]) -> list[str]:
+    """Returns the matching names, highest number first. They are listed in order, and a longer number is higher."""
+    return sorted(filter(pattern.fullmatch, storage.names_in(folder)), key=len)[::-1]
 
 
 def is_committed(folder: Path) -> bool:
@@ -38,17 +50,22 @@ def is_committed(folder: Path) -> bool:
     return format.MANIFEST in names or (format.MARKER not in names and any(map(format.is_ours, names)))
 
 
-def _listing(model_dir: Path) -> list[tuple[Path, bool]]:
-    """Returns each folder and whether it is committed. This changes when a live run saves or deletes a checkpoint.
+def _attempts(model_dir: Path) -> Iterator[None]:
+    """Paces a search, which the caller ends on success, until it has failed while no checkpoint came or went.
 
-    Such a run may replace its only checkpoint under a reader, who must then look again before concluding anything.
+    A live run may replace its only checkpoint under a reader, who must then look again before concluding anything.
+    Only a failed search pays for a look into every folder.
     """
-    return [(folder, is_committed(folder)) for folder in folders(model_dir)]
+    yield
+    before = None
+    while (now := [(folder, is_committed(folder)) for folder in folders(model_dir)]) != before:
+        before = now
+        yield
 
 
 def manifests(model_dir: Path) -> Iterator[tuple[Path, Manifest]]:
     """Yields the checkpoints whose manifest is sound, newest first."""
-    for folder in reversed(folders(model_dir)):
+    for folder in _newest_first(model_dir):
         with contextlib.suppress(Damaged, NotADirectoryError):
             manifest = format.read_manifest(folder)
             if manifest.step == format.step_of(folder.name):  # Otherwise it is someone's renamed copy.
@@ -57,14 +74,13 @@ def manifests(model_dir: Path) -> Iterator[tuple[Path, Manifest]]:
 
 def _complete(model_dir: PathArg) -> Iterator[tuple[Path, Manifest]]:
     root, found = storage.resolve(model_dir), False
-    while not found:
-        before = _listing(root)
+    for _ in _attempts(root):
         for folder, manifest in manifests(root):
             with contextlib.suppress(FileNotFoundError):
                 if all((folder / name).stat().st_size == file["bytes"] for name, file in manifest.files.items()):
                     found = True
                     yield folder, manifest
-        if _listing(root) == before:
+        if found:
             return
 
 
@@ -89,10 +105,14 @@ def pins_of(model_dir: PathArg, manifest: Manifest) -> dict[str, int]:
     return manifest.pins | dict.fromkeys(provisional, manifest.step)
 
 
-def _pinned_steps(model_dir: Path, pin: str) -> set[int | None]:
-    """Returns every step that has had this pin. The older ones serve if the newest is damaged."""
-    found = [manifest for _, manifest in manifests(model_dir)]
-    return {manifest.pins.get(pin) for manifest in found} | {pins_of(model_dir, each).get(pin) for each in found[:1]}
+def _ever_pinned(model_dir: Path, pin: str) -> Iterator[Path]:
+    """Yields the folders that have had this pin, newest first. The older ones serve if the newest is damaged."""
+    seen: set[int | None] = {None}
+    for age, (_, manifest) in enumerate(manifests(model_dir)):
+        for pins in [pins_of(model_dir, manifest), manifest.pins] if age == 0 else [manifest.pins]:
+            if pins.get(pin) not in seen:
+                seen.add(pins[pin])
+                yield model_dir / format.folder_name(pins[pin])
 
 
 def pinned_checkpoints(model_dir: PathArg) -> dict[str, Path]:
@@ -111,25 +131,20 @@ def read_newest(
     With `pin`, only checkpoints that were pinned under that name are considered. If there are checkpoints but none is
     good, that is an error, so that damage never leads to a fresh start.
     """
-    while True:
-        listed = _listing(model_dir)
-        pinned = _pinned_steps(model_dir, pin) if pin else None
+    for _ in _attempts(model_dir):
         problems: dict[Path, Damaged] = {}
         found = None
-        for folder, _ in reversed(listed):
-            step = format.step_of(folder.name)
-            if (pinned is not None and step not in pinned) or not is_committed(folder):
-                continue
+        for folder in filter(is_committed, _ever_pinned(model_dir, pin) if pin else _newest_first(model_dir)):
             try:
                 checkpoint = format.read(folder, only)
             except Damaged as problem:
                 if is_committed(folder):  # Otherwise a live run has just rotated it away.
                     problems[folder] = problem
                 continue
-            if checkpoint.manifest.step == step:
+            if checkpoint.manifest.step == format.step_of(folder.name):
                 found = checkpoint
                 break
-        if found or _listing(model_dir) == listed:
+        if found:
             break
     if found:
         for reason in problems.values():

@@ -6,18 +6,21 @@ last, even if it holds an earlier, better step or comes from another run.
 """
 
 import contextlib
+import functools
 import json
 from pathlib import Path
 from typing import Any
 
 from estimator import storage
-from estimator.checkpoints import directory, format
+from estimator.checkpoints import directory, format, retention
 from estimator.checkpoints.format import Checkpoint, Manifest
 from estimator.errors import CheckpointError, ConfigError, NotFittedError
 from estimator.storage import PathArg
 
 FORMAT = 1
 SECTION = "export"
+
+_RECHECKED = 8  # So many of the newest exports are looked at before each rotation, and older ones only once.
 
 
 def check_folder(export_dir: PathArg, model_dir: Path) -> None:
@@ -33,20 +36,33 @@ def check_folder(export_dir: PathArg, model_dir: Path) -> None:
 
 
 def write(export_dir: Path, content: Checkpoint, keep: int | None) -> Path:
-    """Adds `content` unless it is the newest export already, and then deletes all but the newest `keep`."""
+    """Adds `content`, and then deletes all but the newest `keep`.
+
+    If it is the newest export already, no file changes, except to complete what a kill cut short.
+    """
     try:
-        # Looking first, without the lock, lets a repeat touch no file at all.
-        if not _holds(_newest(export_dir), content) or _stale_exports(export_dir, keep):
-            with storage.exclusive(export_dir):
-                _remove_stale(export_dir, None)
-                if not _holds(_newest(export_dir), content):
-                    number = max((int(folder.name[1:]) for folder in directory.exports(export_dir)), default=0) + 1
-                    format.write(export_dir / f"v{number:06d}", content)
-                _remove_stale(export_dir, keep)
+        newest, remains = _survey(export_dir, directory.export_names(export_dir))
+        if newest and not remains and _holds(newest, content):
+            return newest  # Without the lock, which is a file too.
+        with storage.exclusive(export_dir):
+            return _write_locked(export_dir, content, keep)
     except (OSError, CheckpointError) as error:  # The latter is the lock's, which speaks of a model_dir.
         reason = error if isinstance(error, OSError) else error.__cause__ or "another process is writing there"
         raise CheckpointError(f"Cannot export to {export_dir}: {reason}. Earlier exports are unharmed.") from error
-    return _newest(export_dir) or export_dir
+
+
+def _write_locked(export_dir: Path, content: Checkpoint, keep: int | None) -> Path:
+    newest, remains = _survey(export_dir, names := directory.export_names(export_dir))
+    if remains:
+        _finish_interrupted(export_dir, remains)
+        names = directory.export_names(export_dir)
+    if newest and _holds(newest, content):
+        return newest
+    folder = export_dir / f"v{int(names[0][1:]) + 1 if names else 1:06d}"
+    format.write(folder, content, marker=retention.marker_for(keep))
+    _rotate(export_dir, [folder.name, *names], keep)
+    (folder / format.MARKER).unlink()
+    return folder
 
 
 def read(path: PathArg) -> Checkpoint:
@@ -71,7 +87,19 @@ def _check_section(folder: Path, manifest: Manifest) -> None:
 
 
 def _newest(export_dir: Path) -> Path | None:
-    return next(filter(directory.is_committed, reversed(directory.exports(export_dir))), None)
+    return _survey(export_dir, directory.export_names(export_dir))[0]
+
+
+def _survey(export_dir: Path, names: list[str]) -> tuple[Path | None, list[Path]]:
+    """Returns the newest export, and the folders that a kill left unfinished, which may include that one."""
+    remains = []
+    for name in names:
+        files = storage.names_in(folder := export_dir / name)
+        if (format.MARKER in files or not files) and _is_own_folder(folder):
+            remains.append(folder)
+        if directory.is_committed(folder):
+            return folder, remains
+    return None, remains
 
 
 def _holds(folder: Path | None, content: Checkpoint) -> bool:
@@ -92,26 +120,45 @@ def _holds(folder: Path | None, content: Checkpoint) -> bool:
     return False
 
 
-def _stale_exports(export_dir: Path, keep: int | None) -> list[Path]:
-    """Returns what a kill left behind, and the sound exports beyond `keep`. Anything else may be someone's own."""
-    remains, sound = [], []
-    for folder in directory.exports(export_dir):
-        names = storage.names_in(folder)
-        if folder.is_symlink() or not folder.is_dir():
-            continue
-        if format.MANIFEST in names:
-            remains += [folder / format.MARKER] * (format.MARKER in names)
-            with contextlib.suppress(CheckpointError, ConfigError):
-                _check_section(folder, format.read_manifest(folder))
-                sound.append(folder)
-        elif format.MARKER in names or not names:
-            remains.append(folder)
-    return remains + (sound[:-keep] if keep else [])
-
-
-def _remove_stale(export_dir: Path, keep: int | None) -> None:
-    for path in _stale_exports(export_dir, keep):
-        if path.is_dir():
-            format.delete(path)
+def _finish_interrupted(export_dir: Path, remains: list[Path]) -> None:
+    for folder in remains:
+        if directory.is_committed(folder):
+            _rotate(export_dir, directory.export_names(export_dir), retention.interrupted_limit(folder))
+            (folder / format.MARKER).unlink(missing_ok=True)
         else:
-            path.unlink()
+            format.delete(folder)
+
+
+def _rotate(export_dir: Path, names: list[str], keep: int | None) -> None:
+    """Deletes the sound exports beyond `keep`, and half-deleted ones. Anything else may be someone's own."""
+    if not keep or len(names) <= keep:
+        return
+    sound, room = _found_sound(export_dir), keep
+    sound.difference_update(names[:_RECHECKED])
+    sound.intersection_update(names)
+    for name in names:
+        if not room:
+            folder = export_dir / name
+            if _is_sound(folder) or (_is_own_folder(folder) and not directory.is_committed(folder)):
+                format.delete(folder)
+        elif name in sound or _is_sound(export_dir / name):
+            sound.add(name)
+            room -= 1
+
+
+@functools.lru_cache
+def _found_sound(export_dir: Path) -> set[str]:
+    """Returns the set in which this process remembers them, or each export would read all the kept manifests."""
+    return set()
+
+
+def _is_sound(folder: Path) -> bool:
+    try:
+        _check_section(folder, format.read_manifest(folder))
+    except (CheckpointError, ConfigError, NotADirectoryError):
+        return False
+    return not folder.is_symlink()
+
+
+def _is_own_folder(folder: Path) -> bool:
+    return folder.is_dir() and not folder.is_symlink()

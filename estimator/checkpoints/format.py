@@ -25,15 +25,19 @@ from estimator.checkpoints import mapped, tree
 from estimator.errors import CheckpointError
 
 FORMAT = 1
-FEATURES: frozenset[str] = frozenset()  # The names in `Manifest.requires` that this release can read.
+FEATURE_FORMAT = 2  # Format 1 with a list of the features that a reader needs.
+LARGE_STATE = "large_state"  # A skeleton that does not fit in its file's header is stored as a tensor.
+FEATURES = frozenset({LARGE_STATE})  # The names in `Manifest.requires` that this release can read.
 MANIFEST = "manifest.json"
 MARKER = ".incomplete"
 VARIABLES, OPTIMIZER, MODEL = "variables", "optimizer", "model"
 
-_FOLDER = re.compile(r"ckpt-(\d{8}|[1-9]\d{8,})")
+FOLDER = re.compile(r"ckpt-(\d{8}|[1-9]\d{8,})")
 _PART = re.compile(r"(variables|optimizer|model|rank-\d+)\.safetensors")
 _SCRATCH = re.compile(rf"\.tmp\w{{6}}|\.{MANIFEST}{storage.TEMPORARY_SUFFIX}")  # The first is safetensors' own.
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
+_ENTRY_BYTES = 256  # More than a header needs for one tensor's type, shape and offsets.
+_SKELETON_TENSOR = "skeleton_tensor"
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
     f"{letter}{bits}": f"{kind}{bits}"
     for letter, kind in [("F", "float"), ("I", "int"), ("U", "uint")]
@@ -73,8 +77,21 @@ class CheckpointFile:
 
     def to_bytes(self) -> bytes:
         """Returns the content of this part's file, to be sent to another process."""
-        arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
-        return safetensors.numpy.save(arrays, {"skeleton": json.dumps(self.skeleton)})
+        arrays, metadata = self.stored()
+        return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata)
+
+    def stored(self) -> tuple[tree.Arrays, dict[str, str] | None]:
+        """Returns the file's tensors and metadata. A skeleton is metadata, unless the header would be too long."""
+        if self.skeleton is None:
+            return self.arrays, None
+        text = json.dumps(self.skeleton)
+        escaped = len(text) + text.count('"') + text.count("\\")
+        if escaped + sum(len(json.dumps(name)) + _ENTRY_BYTES for name in ("", *self.arrays)) <= _MAX_HEADER_BYTES:
+            return self.arrays, {"skeleton": text}
+        name = "skeleton"
+        while name in self.arrays:
+            name += "_"
+        return self.arrays | {name: np.frombuffer(text.encode(), np.uint8)}, {_SKELETON_TENSOR: name}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +107,7 @@ def folder_name(step: int) -> str:
 
 def step_of(name: str) -> int | None:
     """Returns the step in a checkpoint folder's name, or None for any other name."""
-    match = _FOLDER.fullmatch(name)
+    match = FOLDER.fullmatch(name)
     return int(match[1]) if match else None
 
 
@@ -109,12 +126,15 @@ def write(folder: Path, checkpoint: Checkpoint, *, marker: bytes = b"") -> Manif
         folder.mkdir(parents=True, exist_ok=True)
         (folder / MARKER).write_bytes(marker)
         storage.sync(folder)  # Or a power cut could leave files without their marker, which would pass for damage.
-        files = {}
+        files, requires = {}, set(checkpoint.manifest.requires)
         for name, part in checkpoint.parts.items():
             path = folder / f"{name}.safetensors"
-            size, crc = storage.write_with(functools.partial(_write_part, part), path, mapped.checksum)
+            arrays, metadata = part.stored()
+            if _SKELETON_TENSOR in (metadata or {}):
+                requires.add(LARGE_STATE)
+            size, crc = storage.write_with(functools.partial(_write_file, arrays, metadata), path, mapped.checksum)
             files[path.name] = {"bytes": size, "crc32c": crc}
-        manifest = dataclasses.replace(checkpoint.manifest, files=files)
+        manifest = dataclasses.replace(checkpoint.manifest, files=files, requires=tuple(sorted(requires)))
         # The checksum is of what a reader will see: JSON turns keys into text, which sorts differently.
         fields = json.loads(json.dumps({"format": _format_for(manifest.requires), **dataclasses.asdict(manifest)}))
         if not manifest.requires:
@@ -166,8 +186,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"{path} is not a manifest") from None
     # A newer format may checksum itself in another way, and taking it for damage would roll the run back. But if the
     # checksum fits our own format, it is only the version's digit that was damaged.
-    if isinstance(version, int) and version > _format_for(FEATURES) and not ours:
-        raise too_new(folder, f"checkpoint format {version}", _format_for(FEATURES))
+    if isinstance(version, int) and version > FEATURE_FORMAT and not ours:
+        raise too_new(folder, f"checkpoint format {version}", FEATURE_FORMAT)
     if not ours or version != _format_for(requires):
         raise Damaged(f"{path} does not match its checksum")
     if unknown := [name for name in requires if name not in FEATURES]:
@@ -196,7 +216,8 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
         if only is not None and name not in only:
             continue
         try:
-            content = storage.view(path) if verify else outline(path)
+            is_whole = verify or (LARGE_STATE in manifest.requires and name != VARIABLES)
+            content = storage.view(path) if is_whole else outline(path)
         except FileNotFoundError:
             raise Damaged(f"{path} is missing") from None
         if len(content) != expected["bytes"]:
@@ -212,19 +233,18 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
 
 def _format_for(features: Collection[str]) -> int:
     """Readers of format 1 pass over keys that they do not know, so only another number makes them refuse."""
-    return 2 if features else FORMAT
+    return FEATURE_FORMAT if features else FORMAT
 
 
 def _crc(fields: dict[str, Any]) -> int:
     return fastcrc.crc32.iscsi(json.dumps(fields, sort_keys=True).encode())
 
 
-def _write_part(part: CheckpointFile, path: Path) -> None:
-    metadata = None if part.skeleton is None else {"skeleton": json.dumps(part.skeleton)}
-    if any(map(mapped.is_large, part.arrays.values())):
-        return mapped.write_safetensors(part.arrays, path, metadata, {name: code for code, name in _DTYPES.items()})
+def _write_file(arrays: tree.Arrays, metadata: dict[str, str] | None, path: Path) -> None:
+    if any(map(mapped.is_large, arrays.values())):
+        return mapped.write_safetensors(arrays, path, metadata, {name: code for code, name in _DTYPES.items()})
     try:
-        safetensors.numpy.save_file(part.arrays, path, metadata)
+        safetensors.numpy.save_file(arrays, path, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error
 
@@ -232,14 +252,15 @@ def _write_part(part: CheckpointFile, path: Path) -> None:
 def view_part(content: memoryview) -> CheckpointFile:
     """Lays arrays over a file's bytes. The library's loader would copy them all, doubling a restore's memory."""
     header, start = _header(content)
-    skeleton = json.loads(header.pop("__metadata__", {}).get("skeleton", "null"))
-    arrays = {}
+    metadata, arrays = header.pop("__metadata__", {}), {}
     for name, entry in header.items():
         if entry["dtype"] == "BF16":
             import ml_dtypes  # noqa: F401  Importing it teaches NumPy the type.
         count, offset = math.prod(entry["shape"]), start + entry["data_offsets"][0]
         arrays[name] = np.frombuffer(content, _DTYPES[entry["dtype"]], count, offset).reshape(entry["shape"])
-    return CheckpointFile(arrays, skeleton)
+    if _SKELETON_TENSOR in metadata:
+        return CheckpointFile(arrays, json.loads(arrays.pop(metadata[_SKELETON_TENSOR]).tobytes()))
+    return CheckpointFile(arrays, json.loads(metadata.get("skeleton", "null")))
 
 
 def outline(path: Path) -> memoryview:

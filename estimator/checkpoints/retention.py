@@ -71,14 +71,20 @@ def marker_for(keep_max: int | None) -> bytes:
     return str(keep_max or 0).encode()
 
 
+def interrupted_limit(folder: Path) -> int | None:
+    """Returns the limit of the rotation that was to follow this save, if it is still due. 0 stands for no limit."""
+    try:
+        keep_max = int((folder / format.MARKER).read_bytes())
+        format.read(folder)  # If it has been damaged since, the older ones are needed.
+    except (FileNotFoundError, ValueError, format.Damaged):
+        return None
+    return keep_max
+
+
 def finish_rotation(model_dir: Path) -> None:
     """Completes a rotation that a kill interrupted, by that run's limit. Call it before `clear_leftovers`."""
-    for folder, _ in itertools.islice(directory.manifests(model_dir), 1):
-        try:
-            keep_max = int((folder / format.MARKER).read_bytes())
-            format.read(folder)  # If it has been damaged since, the older ones are needed.
-        except (FileNotFoundError, ValueError, format.Damaged):
-            return
+    newest = next((folder for folder, _ in directory.manifests(model_dir)), None)
+    if newest and (keep_max := interrupted_limit(newest)) is not None:
         Rotation(model_dir, keep_max).delete_expired()
 
 

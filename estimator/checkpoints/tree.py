@@ -6,7 +6,7 @@ a single key that starts with `$`. State therefore comes back with the types it 
 
 import base64
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def split(state: Any, owner: str = "state") -> tuple[Any, Arrays]:
             if array.dtype.kind in "OSU":
                 if isinstance(value, np.generic):
                     return encode(value.item(), path)
-                return {"$objects": [array.dtype.str, array.shape, encode(array.ravel().tolist(), path)]}
+                return {"$objects": [array.dtype.str, list(array.shape), encode(array.ravel().tolist(), path)]}
             if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16":
                 return {"$array" if isinstance(value, np.ndarray) else "$scalar": store(array, path)}
         elif isinstance(value, float):
@@ -42,7 +42,7 @@ def split(state: Any, owner: str = "state") -> tuple[Any, Arrays]:
         elif isinstance(value, bytes):
             return {"$bytes": base64.b64encode(value).decode()}
         elif isinstance(value, list | tuple):
-            items = [encode(item, f"{path}/{index}") for index, item in enumerate(value)]
+            items = list(value) if _is_plain(value) else [encode(v, f"{path}/{i}") for i, v in enumerate(value)]
             return items if isinstance(value, list) else {"$tuple": items}
         elif isinstance(value, Mapping):
             pairs = [[encode(key, path), encode(item, f"{path}/{key}".lstrip("/"))] for key, item in value.items()]
@@ -64,7 +64,7 @@ def join(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     """Undoes `split`."""
     match skeleton:
         case list():
-            return [join(item, arrays) for item in skeleton]
+            return list(skeleton) if _is_plain(skeleton) else [join(item, arrays) for item in skeleton]
         case {"$array": name}:
             return arrays[name]
         case {"$scalar": name}:
@@ -88,3 +88,8 @@ def copy(state: Any, owner: str = "state") -> Any:
     """Returns what saving and loading `state` would give, and raises what saving it would raise."""
     skeleton, arrays = split(state, owner)
     return join(skeleton, {name: array.copy() for name, array in arrays.items()})
+
+
+def _is_plain(items: Sequence[Any]) -> bool:
+    """Tells whether JSON holds the items as they are, which spares a vocabulary a call for each of its ids."""
+    return set(map(type, items)) <= {str, int}

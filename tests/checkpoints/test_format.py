@@ -59,12 +59,12 @@ def test_a_reader_passes_over_damage_and_moves_nothing(folder):
 
 @pytest.mark.parametrize("checksummed", [True, False])
 def test_a_newer_format_is_refused_by_name_and_not_rolled_back(folder, checksummed):
-    rewrite_manifest(folder / "ckpt-00000020", lambda fields: fields.update(format=2))
+    rewrite_manifest(folder / "ckpt-00000020", lambda fields: fields.update(format=3))
     if not checksummed:
-        (folder / "ckpt-00000020/manifest.json").write_text('{"format": 2}')
+        (folder / "ckpt-00000020/manifest.json").write_text('{"format": 3}')
     before = files_in(folder)
 
-    with pytest.raises(CheckpointError, match="is in checkpoint format 2, and this release reads up to format 1"):
+    with pytest.raises(CheckpointError, match="is in checkpoint format 3, and this release reads up to format 2"):
         train(folder, 30)
     assert files_in(folder) == before
 
