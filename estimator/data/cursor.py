@@ -18,7 +18,22 @@ _log = logging.getLogger(__name__)
 class Cursor(Protocol):
     @property
     def identity(self) -> str | None:
-        """A fingerprint of the examples that ignores their path, batch size and epochs. None if there is none."""
+        """A fingerprint of the examples that ignores their path, batch size and epochs. None if there is none.
+
+        It covers their number and a sample of them. Checkpoints hold it, so its value must never change.
+        """
+
+    @property
+    def checksum(self) -> str | None:
+        """A checksum of the content that ignores its path, file format, batch size, shuffling and epochs.
+
+        That of a Dataset covers every row, before any `map`. That of another iterable covers what can be known without
+        iterating it, and is None if that is nothing. It is computed when first asked for.
+        """
+
+    @property
+    def description(self) -> str:
+        """What messages call the input, such as "train.csv, 5,000 rows"."""
 
     @property
     def endless(self) -> bool:
@@ -78,6 +93,14 @@ class DatasetCursor:
     @functools.cached_property
     def identity(self) -> str:
         return self._spec.identity()
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        return self._spec.checksum()
+
+    @property
+    def description(self) -> str:
+        return self._spec.description()
 
     @property
     def endless(self) -> bool:

@@ -33,6 +33,16 @@ def find_files(path: Patterns) -> list[Path]:
     return files
 
 
+def name_of(files: Sequence[Path]) -> str:
+    """Names files for a message, without their folders."""
+    others = f" and {counted(len(files) - 1, 'other file', 'other files')}" if len(files) > 1 else ""
+    return files[0].name + others
+
+
+def counted(count: int, singular: str, plural: str) -> str:
+    return f"{count:,} {singular if count == 1 else plural}"
+
+
 class BadRows:
     """Raises at the first bad row or, if skipping was asked for, counts them all."""
 

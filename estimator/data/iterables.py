@@ -15,6 +15,7 @@ import numpy as np
 
 from estimator.data.batches import Batch, fingerprint, is_data_frame, normalise
 from estimator.data.dataset import InputFn
+from estimator.data.iterable_content import IterableContent
 from estimator.errors import ConfigError, EndOfInput
 
 _log = logging.getLogger(__name__)
@@ -96,6 +97,8 @@ class IterableCursor:
         self._input_fn, self._num_epochs, self._before_fetch = input_fn, num_epochs, before_fetch
         self.endless = num_epochs is None
         self._epoch = _Epoch(batches, 0)
+        self.content = IterableContent(batches)
+        self.description = self.content.description
         self._length: int | None = None
         with contextlib.suppress(TypeError):
             self._length = len(batches)  # type: ignore[arg-type]
@@ -104,6 +107,10 @@ class IterableCursor:
         self._saved: _Position | None = None  # The position to save, if the iterator is elsewhere.
         self._must_seek = False
         self._failure: Exception | None = None
+
+    @property
+    def checksum(self) -> str | None:
+        return self.content.checksum
 
     @property
     def remaining(self) -> int | None:

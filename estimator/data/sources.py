@@ -6,13 +6,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from estimator.data.batches import Batch, SparseTensor, frame_columns, is_data_frame, leaves, select, series_values
+from estimator.data.checksum import checksum_by_reading, checksum_of
 from estimator.errors import ConfigError, DataError
 
 _WINDOW_BYTES = 1 << 20
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-class RowSource(Protocol):
+class Rows(Protocol):
     """A fixed number of examples that can be read in any order.
 
     Attributes:
@@ -30,9 +31,19 @@ class RowSource(Protocol):
         """Returns these rows, in this order, in arrays that the caller may change. Any thread may call it."""
 
 
+class RowSource(Rows, Protocol):
+    """Rows that a run can recognise, and call by `name` in its messages."""
+
+    name: str
+
+    def checksum(self, rows: slice) -> str:
+        """Returns a checksum of all that these rows hold."""
+
+
 class ArraySource:
     """Examples that are in memory, or mapped into it."""
 
+    name = "arrays"
     block_rows: int | None = None
 
     def __init__(self, x: Any, y: Any = None) -> None:
@@ -63,6 +74,31 @@ class ArraySource:
     def read(self, rows: np.ndarray) -> Batch:
         return select(self._features, rows), select(self._labels, rows)
 
+    def checksum(self, rows: slice) -> str:
+        """Reads the arrays anew at each call, as their owner may have changed them in place."""
+        return checksum_of([(self._features, self._labels)], rows)
+
+
+class TableSource:
+    """The rows that were read from CSV or Parquet files. They are a private copy, so their checksums can be kept."""
+
+    def __init__(self, rows: Rows, name: str) -> None:
+        self._rows, self.name = rows, name
+        self.window_rows, self.block_rows = rows.window_rows, rows.block_rows
+        self._checksums: dict[range, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def read(self, rows: np.ndarray) -> Batch:
+        return self._rows.read(rows)
+
+    def checksum(self, rows: slice) -> str:
+        numbers = range(len(self))[rows]
+        if numbers not in self._checksums:
+            self._checksums[numbers] = checksum_by_reading(self.read, numbers, self.window_rows)
+        return self._checksums[numbers]
+
 
 class Split:
     """A train/validation split: the rows `i` for which `i * golden ratio % 1` lies within `split`.
@@ -71,7 +107,7 @@ class Split:
     when the file grows.
     """
 
-    def __init__(self, source: RowSource, split: tuple[float, float]) -> None:
+    def __init__(self, source: Rows, split: tuple[float, float]) -> None:
         if np.shape(split) != (2,) or not 0 <= split[0] < split[1] <= 1:
             raise ConfigError(f"split must be a start and a stop between 0 and 1, such as (0, 0.8), not {split!r}.")
         points = np.arange(len(source)) * _GOLDEN_RATIO % 1

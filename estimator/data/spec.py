@@ -17,6 +17,8 @@ import numpy as np
 
 from estimator.data import order
 from estimator.data.batches import Batch, fingerprint, normalise, select, stack
+from estimator.data.checksum import checksum_by_reading
+from estimator.data.files import counted
 from estimator.data.sources import RowSource
 
 _IDENTITY_ROWS = 256
@@ -62,6 +64,17 @@ class DatasetSpec:
         samples = _IDENTITY_ROWS if self.source.block_rows is None else _IDENTITY_ROWS // 8
         rows = np.unique(np.linspace(0, size - 1, min(samples, size)).astype(np.int64))
         return f"{self.length}-{fingerprint((self.source.read(rows), self.shard))}"
+
+    def checksum(self) -> str:
+        count, index = self.shard or (1, 0)
+        rows = slice(index, None, count)
+        if hasattr(self.source, "checksum"):
+            return self.source.checksum(rows)
+        # A user's own source may offer nothing but `read`.
+        return checksum_by_reading(self.source.read, range(len(self.source))[rows], self.source.window_rows)
+
+    def description(self) -> str:
+        return f"{getattr(self.source, 'name', 'a Dataset')}, {counted(self.length, 'row', 'rows')}"
 
     def batches_from(self, position: int) -> int | None:
         """Returns how many batches follow `position`, or None if they never end."""

@@ -5,14 +5,18 @@ position is the same everywhere, and the number of workers may change between ru
 `Dataset.shard`, each takes whole batches of its own input.
 """
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from estimator.data import Cursor, count_rows
 from estimator.data.batches import Batch, fingerprint, part_of
 from estimator.data.cursor import DatasetCursor, peek_or_none
+from estimator.data.iterables import IterableCursor
 from estimator.distribute.base import Distribution
 from estimator.errors import EndOfInput
+
+_log = logging.getLogger(__name__)
 
 
 class ShardedCursor:
@@ -25,11 +29,22 @@ class ShardedCursor:
         self._cursor, self._distribution = cursor, distribution
         self._dummy_batch = peek_or_none(self._cursor) or ({}, None)  # The first batch, so a resumed run has the same.
         signature = cursor.identity or fingerprint(self._dummy_batch)
-        signatures = distribution.gather([signature, cursor.identity, cursor.endless], "open the input")
-        self._same_input = all(other == signatures[0] for other in signatures)
-        identities = [identity for _, identity, _ in signatures]
-        self.identity = cursor.identity if self._same_input else fingerprint(identities) if all(identities) else None
-        self.endless = any(endless for _, _, endless in signatures)
+        own = [signature, cursor.identity, cursor.endless, cursor.checksum]
+        signatures, identities, endless, checksums = zip(*distribution.gather(own, "open the input"), strict=True)
+        look_alike, same_content = len(set(signatures)) == len(set(endless)) == 1, len(set(checksums)) == 1
+        if isinstance(cursor, IterableCursor) and not cursor.content.is_portable:
+            same_content = True  # The first batch must decide alone.
+        self._same_input = look_alike and same_content
+        self.identity = cursor.identity if look_alike else _combined(identities)
+        self.checksum = cursor.checksum if len(set(checksums)) == 1 else _combined(checksums)
+        self.description = cursor.description if same_content else f"{cursor.description} on worker {distribution.rank}"
+        self.endless = any(endless)
+        if look_alike and not same_content and distribution.rank == 0:
+            _log.warning(
+                "The workers' inputs (%s) are alike but not equal, so each worker reads all of its own. "
+                "If they are meant to share one input, give every machine the same copy of it.",
+                cursor.description,
+            )
         self._any_has_batch: bool | None = None
 
     @property
@@ -81,3 +96,7 @@ class ShardedCursor:
             return workers
         least = 2 if count_rows(self._dummy_batch[0]) >= 2 * workers else 1
         return max(1, min(workers, rows // least))
+
+
+def _combined(hashes: Sequence[str | None]) -> str | None:
+    return fingerprint(hashes) if all(hashes) else None

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from estimator.data.dataset import Dataset
-from estimator.data.files import BadRows, find_files
-from estimator.data.sources import RowSource, Split
+from estimator.data.files import BadRows, find_files, name_of
+from estimator.data.sources import Rows, Split, TableSource
 from estimator.data.tabular.columns import ColumnRequest, ColumnType
 from estimator.errors import ConfigError, check_count
 from estimator.storage import PathArg
@@ -76,7 +76,7 @@ def read_csv(
     tables = csv_reader.read(files, request, bad_rows, decimal, cleaner)
     source = spool.to_source(tables, request, max_memory_mb, files[0].path)
     bad_rows.report()
-    return _dataset(source, batch_size, shuffle, num_epochs, split)
+    return _dataset(source, [file.path for file in files], batch_size, shuffle, num_epochs, split)
 
 
 def read_parquet(
@@ -100,7 +100,7 @@ def read_parquet(
     request = ColumnRequest.of(label, columns, types).with_features_from(parquet_reader.header(files[0]))
     source = spool.to_source(parquet_reader.read(files, request, bad_rows), request, max_memory_mb, files[0])
     bad_rows.report()
-    return _dataset(source, batch_size, shuffle, num_epochs, split)
+    return _dataset(source, files, batch_size, shuffle, num_epochs, split)
 
 
 def csv_verbatim(path: Path, names: list[str], *, types: list[str], **options: Any) -> Iterator[Any]:
@@ -118,7 +118,13 @@ def parquet_verbatim(path: Path, names: list[str], **options: Any) -> Iterator[A
 
 
 def _dataset(
-    source: RowSource, batch_size: int, shuffle: bool, num_epochs: int | None, split: tuple[float, float] | None
+    rows: Rows,
+    files: list[Path],
+    batch_size: int,
+    shuffle: bool,
+    num_epochs: int | None,
+    split: tuple[float, float] | None,
 ) -> Dataset:
-    dataset = Dataset(source if split is None else Split(source, split)).batch(batch_size).repeat(num_epochs)
+    source = TableSource(rows if split is None else Split(rows, split), name_of(files))
+    dataset = Dataset(source).batch(batch_size).repeat(num_epochs)
     return dataset.shuffle() if shuffle else dataset

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estimator.data.batches import Batch, SparseTensor, ragged_indices
-from estimator.data.sources import ArraySource, RowSource
+from estimator.data.sources import ArraySource, Rows
 from estimator.data.tabular.columns import ColumnRequest
 from estimator.errors import DataError
 
@@ -22,7 +22,7 @@ _MIN_BLOCK_ROWS = 16
 _WINDOW_BLOCKS = 256
 
 
-def to_source(tables: Iterator[pa.Table], request: ColumnRequest, max_memory_mb: float, path: Path) -> RowSource:
+def to_source(tables: Iterator[pa.Table], request: ColumnRequest, max_memory_mb: float, path: Path) -> Rows:
     if not request.features:
         raise DataError(f"{path} has no column besides the label. If it should, set delimiter.")
     held, size = [], 0

@@ -104,6 +104,9 @@ class _TFRecordFormat:
             raise BadRecords(np.flatnonzero(checksums != expected), "the data does not match its checksum.")
         return records
 
+    def crcs(self, framed: Records) -> np.ndarray:
+        return at_any_byte(framed.data, "<u4")[framed.ends - _FOOTER]
+
     def location(self, number: int, offset: int) -> str:
         return f"record {number + 1} at byte {offset}"
 
@@ -126,6 +129,9 @@ class _LineFormat:
             has_ending = (lines.data[lines.ends - 1] == ending) & (lines.ends > lines.starts)
             lines = Records(lines.data, lines.starts, lines.ends - has_ending)
         return lines
+
+    def crcs(self, lines: Records) -> np.ndarray:
+        return np.fromiter(map(crc32.iscsi, self.unwrap(lines).views()), np.uint32, len(lines))
 
     def location(self, number: int, offset: int) -> str:
         return f"line {number + self.skip_header_lines + 1}"

@@ -17,7 +17,9 @@ import numpy as np
 
 from estimator import storage
 from estimator.data.batches import Batch
-from estimator.data.files import Patterns
+from estimator.data.checksum import checksum_of
+from estimator.data.files import Patterns, name_of
+from estimator.data.tfrecord.record_checksums import RecordChecksums
 from estimator.data.tfrecord.record_formats import Reader, Unreadable, format_of, read_chunks
 from estimator.data.tfrecord.records import PADDING, BadRecords, Records, map_in_threads
 from estimator.errors import ConfigError, DataError, check_count, check_optional_counts
@@ -77,6 +79,7 @@ class RecordSource:
             self._spool = tempfile.TemporaryFile()  # noqa: SIM115  It has no name, so not even a kill leaves it behind.
             weakref.finalize(self, self._spool.close)
         self._last_logged = time.monotonic()
+        self.name, self._crcs = name_of(paths), array.array("I")
         self._files = [self._index(path) for path in paths]
         self._firsts = np.cumsum([0, *(len(file.bounds) - 1 for file in self._files)])
         self._kept: np.ndarray | None = None
@@ -97,6 +100,10 @@ class RecordSource:
         except BadRecords as bad:
             raise self._skippable_error(self._describe(rows, bad)) from bad.__cause__
 
+    def checksum(self, rows: slice) -> str:
+        crcs = np.frombuffer(self._crcs, np.uint32)
+        return checksum_of([crcs if self._kept is None else crcs[self._kept]], rows)
+
     def keys(self, rows: np.ndarray, names: Sequence[str]) -> np.ndarray:
         """Returns `name:line` or `name:offset` for rows that `decode` was given. `names` has one for each file."""
         keys = np.empty(len(rows), object)
@@ -107,8 +114,10 @@ class RecordSource:
 
     def _index(self, path: Path) -> _File:
         bounds, spooled_at = array.array("q"), self._spool.tell() if self._spool else None
+        checksums = RecordChecksums(self._format.crcs, self._crcs)
         try:
-            for found in self._format.bounds(self._chunks(path), path):
+            for found in self._format.bounds(checksums.watch(self._chunks(path)), path):
+                checksums.add(found)
                 bounds.frombytes(found.tobytes())
         except Unreadable as error:
             location = self._format.location(max(0, len(bounds) - 1), bounds[-1] if bounds else 0)
