@@ -8,12 +8,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 import numpy as np
-from farmhash import Fingerprint64
 
 from estimator import storage
 from estimator.data.batches import ragged_indices
 from estimator.errors import ConfigError, DataError, is_count
 from estimator.feature_column.columns import CategoricalColumn, FeatureColumn, is_list
+from estimator.feature_column.hashing import fingerprints
 from estimator.feature_column.values import Ragged, Values
 from estimator.storage import PathArg
 
@@ -67,7 +67,7 @@ class VocabularyColumn(FeatureColumn, CategoricalColumn):
         found = map(self._ids.get, tokens.tolist(), itertools.repeat(self.default_value))
         ids = np.fromiter(found, np.int64, len(tokens))
         if self.num_oov_buckets and (unknown := ids < 0).any():
-            ids[unknown] = len(self._ids) + _bucket(_fingerprints(tokens[unknown]), self.num_oov_buckets)
+            ids[unknown] = len(self._ids) + _bucket(fingerprints(tokens[unknown]), self.num_oov_buckets)
         return Ragged(rows, ids)
 
     def labels(self) -> Sequence[Hashable]:
@@ -126,7 +126,7 @@ class HashedColumn(FeatureColumn, CategoricalColumn):
 
     def ids(self, values: Values) -> Ragged:
         rows, tokens = values.tokens(self.key, text=self.dtype == "string")
-        return Ragged(rows, _bucket(_fingerprints(tokens), self.size))
+        return Ragged(rows, _bucket(fingerprints(tokens), self.size))
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ class CrossedColumn(CategoricalColumn):
                 owners, tokens = values.tokens(leaf, text=leaf in values.text_keys, keep_missing=True)
             else:
                 owners, tokens = leaf.ids(values)
-            codes = _fingerprints(tokens) if tokens.dtype == object else tokens.astype(np.uint64)
+            codes = fingerprints(tokens) if tokens.dtype == object else tokens.astype(np.uint64)
             if len(owners) == values.size and (owners[1:] > owners[:-1]).all():  # One value for each example.
                 hashes = fold(hashes, codes[rows])
             else:  # Pairs each combination so far with each of its example's values.
@@ -222,11 +222,6 @@ class CrossedColumn(CategoricalColumn):
     def leaves(self) -> Iterator[str | CategoricalColumn]:
         for key in self.keys:
             yield from key.leaves() if isinstance(key, CrossedColumn) else [key]
-
-
-def _fingerprints(tokens: np.ndarray) -> np.ndarray:
-    spelled = (str(token).encode(errors="surrogateescape") for token in tokens.tolist())
-    return np.fromiter(map(Fingerprint64, spelled), np.uint64, len(tokens))
 
 
 def _bucket(hashes: np.ndarray, size: int) -> np.ndarray:
