@@ -68,10 +68,10 @@ class _Columns:
             selected = range(len(value))[rows]
             for start in range(0, len(selected), _WINDOW_OBJECTS):
                 part = selected[start : start + _WINDOW_OBJECTS]
-                window = value[part.start : part.stop : part.step]
-                self.add(f"{name}:row_lengths", np.bincount(window.indices[:, 0], minlength=len(window)))
-                self.add(f"{name}:indices", window.indices[:, 1:])
-                self.add(name, window.values)
+                sparse = value[part.start : part.stop : part.step]
+                self.add(f"{name}:row_lengths", np.bincount(sparse.indices[:, 0], minlength=len(sparse)))
+                self.add(f"{name}:indices", sparse.indices[:, 1:])
+                self.add(name, sparse.values)
         else:
             self.add(name, _plain(value))
 
