@@ -15,6 +15,8 @@ from estimator.storage import PathArg
 
 
 class _Combined(CannedModel):
+    _hidden_units_setting = "dnn_hidden_units"
+
     def __init__(self, target: Target, given: Mapping[str, Any]) -> None:
         self.linear_feature_columns, self.linear_optimizer = given["linear_feature_columns"], given["linear_optimizer"]
         self.dnn_feature_columns, self.dnn_optimizer = given["dnn_feature_columns"], given["dnn_optimizer"]

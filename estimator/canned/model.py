@@ -9,14 +9,14 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from estimator.backends.numpy.graph import NumpyGraph
-from estimator.canned import parameter_servers
+from estimator.canned import memory, parameter_servers
 from estimator.canned.layers import embeddings
-from estimator.canned.layers.heads import head_for
+from estimator.canned.layers.heads import StandardizedHead, head_for
 from estimator.canned.layers.network import Network
-from estimator.canned.layers.towers import DeepTower, InitialValues, LinearTower, Tower
+from estimator.canned.layers.towers import LINEAR_BIAS, DeepTower, InitialValues, LinearTower, Tower
 from estimator.canned.preprocessing import Preprocessor, checked_weights
 from estimator.canned.preprocessing.features import FeatureSelection, TowerColumns
-from estimator.canned.preprocessing.targets import Target
+from estimator.canned.preprocessing.targets import Classes, Target
 from estimator.canned.warm_start.from_canned import FromCanned
 from estimator.canned.warm_start.state import CannedState, for_prediction, for_training, state_of
 from estimator.canned.warm_start.tensorflow import FromTensorFlow
@@ -91,6 +91,7 @@ class CannedModel(Estimator):
     """
 
     _graph_type = _QuietGraph
+    _hidden_units_setting = "hidden_units"
 
     def __init__(
         self, columns: TowerColumns, network: Network | None, target: Target, given: Mapping[str, Any]
@@ -99,11 +100,14 @@ class CannedModel(Estimator):
         self._preprocessor = _Schema(FeatureSelection(columns, excluded=given["weight_column_name"]), target)
         self._network = self._preprocessor.network = network
         super().__init__(**{name: given[name] for name in inspect.signature(Estimator).parameters if name in given})
-        self._runner.servers = parameter_servers.TableServers(self, self._initial_values, self._overridden_method)
+        self._runner.servers = parameter_servers.TableServers(
+            self, self._initial_values, self._overridden_method, self._check_training_memory
+        )
         self._towers: list[Tower] = []
         self._chosen_optimizer: Optimizer | ByPrefix | None = None
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
+        memory.require(list(self._layout().weights()), "for its weights")
         initial = self._initial_values(context).items()
         return {name: each.materialize() if isinstance(each, embeddings.LazyTable) else each for name, each in initial}
 
@@ -143,6 +147,9 @@ class CannedModel(Estimator):
         gradients: dict[str, Any] = {}
         for tower in self._towers:
             gradients |= tower.backward(variables, features, logits)
+        if isinstance(self._head, StandardizedHead):  # Workers average the loss in the widest of the gradients' types.
+            bias = self._network.layers[-1][1] if self._network else LINEAR_BIAS
+            gradients[bias] = gradients[bias].astype(np.float64)
         return Objective(losses.sum() / rows, weight=rows), gradients
 
     def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
@@ -151,10 +158,15 @@ class CannedModel(Estimator):
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         if self._network:
             self._network.release()
+        if isinstance(self._head, StandardizedHead) and not inherits(self, CannedModel, "loss"):
+            self._head.calibrate(self.loss)
+        self._check_training_memory()  # A resumed run skips `prepare`, and may have a new optimizer or machine.
         return super().make_step(dataset_fn, distribution)
 
     def prepare(self, input_fn: InputFn) -> None:
+        self._check_training_memory(none_allocated=True)  # What is declared may be too large already.
         self._preprocessor.fit(input_fn)
+        self._check_training_memory(none_allocated=True)
         self._assemble()
 
     def transform(self, features: Any, labels: Any) -> Batch:
@@ -197,14 +209,41 @@ class CannedModel(Estimator):
             self._towers.append(DeepTower(dense, features.scaling, self._network))
         if linear := features.columns("linear"):
             self._towers.append(LinearTower(linear, features.scaling))
-        if self.optimizer is None or self.optimizer is self._chosen_optimizer:  # The default depends on the columns.
+        if self._uses_default_optimizer():  # It depends on the columns.
             self.optimizer = self._chosen_optimizer = self._default_optimizer()
+
+    def _layout(self) -> memory.Layout:
+        features, target, network = self._preprocessor.features, self._preprocessor.target, self._network
+        if isinstance(target, Classes):
+            classes = memory.Size(target.count, "n_classes")
+            outputs = memory.Size(1) if target.count == 2 else classes
+        else:
+            classes, outputs = memory.Size(0), memory.Size(target.units, "label_dimension" if target.units > 1 else "")
+        layers = network and [memory.Size(units, self._hidden_units_setting) for units in network.hidden_units]
+        return memory.Layout(features.columns("linear"), features.columns("dnn"), layers, outputs, classes)
+
+    def _check_training_memory(self, *, none_allocated: bool = False) -> None:
+        config, servers = self.config, self.config.num_ps_replicas
+        optimizer = self._default_optimizer() if self._uses_default_optimizer() else self.optimizer
+        is_server = config.task_type == "ps"
+        share = is_server / servers if servers else 1
+        needs = self._layout().for_training(
+            optimizer, self._preprocessor.batch_size, saves=config.is_chief, table_share=share
+        )
+        memory.require(
+            [each for each in needs if each.is_table or not is_server],
+            "to train, counting the optimizer's slots" + (" and a checkpoint's copy" if config.is_chief else ""),
+            none_allocated=none_allocated,
+        )
+
+    def _uses_default_optimizer(self) -> bool:
+        return self.optimizer is None or self.optimizer is self._chosen_optimizer
 
     def _default_optimizer(self) -> Optimizer | ByPrefix:
         return Adagrad() if self._network else self._linear_optimizer()
 
     def _linear_optimizer(self) -> Optimizer:
-        return Ftrl(min(0.2, 1 / math.sqrt(len(self._preprocessor.features.columns("linear")))))
+        return Ftrl(min(0.2, 1 / math.sqrt(len(self._preprocessor.features.columns("linear")) or 1)))
 
     def _predict_one(self, output: str, x: Any, input_fn: InputFn | None, **options: Any) -> Iterator[Any]:
         return (predictions[output] for predictions in self.predict(x, input_fn, outputs=[output], **options))

@@ -42,6 +42,7 @@ class TableServers(ParameterServers):
     model: Estimator
     initial_values: Callable[[Context], InitialValues]
     overridden: Callable[[], str | None]  # Names a method that a subclass redefines, if there is one.
+    check_memory: Callable[[], None]
 
     def unsupported_reason(self) -> str | None:
         return (name := self.overridden()) and f"it redefines {name}, and so may need whole tables on every worker"
@@ -53,7 +54,7 @@ class TableServers(ParameterServers):
         group = Group.of(cluster_of(self.model.config))
         with group.together():
             if self.model.config.task_type == "ps":
-                _ServerTask(group, self.model, runner).serve()
+                _ServerTask(group, self.model, runner, self.check_memory).serve()
             else:
                 self._work(group, runner, train)
 
@@ -158,9 +159,9 @@ def _send_weights(servers: Servers, server: int, runner: Runner) -> None:
 class _ServerTask(TableServer):
     """A ps task. Its own copy of the model supplies the optimizer, which is code and so cannot be sent."""
 
-    def __init__(self, group: "Group", model: Estimator, runner: Runner) -> None:
+    def __init__(self, group: "Group", model: Estimator, runner: Runner, check_memory: Callable[[], None]) -> None:
         super().__init__(group, lambda variables: model.optimizer.bind(variables))
-        self._model, self._runner = model, runner
+        self._model, self._runner, self._check_memory = model, runner, check_memory
         self._spools: dict[str, mapped.Spool] = {}
         self._agreed_signum: int | None = None
 
@@ -174,6 +175,7 @@ class _ServerTask(TableServer):
     def on_describe(self, state: Mapping[str, Any]) -> None:
         """Takes the chief's columns, on which the default optimizer depends."""
         self._model.load_state_dict(tree.copy(state))
+        self._check_memory()
 
     def on_outcome(self, outcome: Mapping[str, Any], steps_run: int, signum: int | None) -> bool:
         """Returns whether this task finds the last step in its model_dir."""

@@ -8,7 +8,7 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 
@@ -115,7 +115,7 @@ class NumericColumn(FeatureColumn, DenseColumn):
 
     @functools.cached_property
     def width(self) -> int:
-        return int(np.prod(self.shape))
+        return math.prod(cast(Sequence[int], self.shape))
 
     @property
     def needs_statistics(self) -> bool:

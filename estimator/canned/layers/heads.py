@@ -1,7 +1,8 @@
 """A head turns logits into predictions, a loss and its gradient, and chooses the default metrics."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ _MIN_LOG_PROBABILITY = -40.0
 
 
 class Head(ABC):
-    """Logits have shape [examples, `units`]. Labels are class ids, or float32 in the shape of `scores`."""
+    """Logits have shape [examples, `units`]. Labels are class ids, or numbers in the shape of `scores`."""
 
     def __init__(self, units: int) -> None:
         self.units = units
@@ -117,10 +118,55 @@ class RegressionHead(Head):
         return losses
 
 
+class StandardizedHead(RegressionHead):
+    """Reports scores and loss in the labels' units, in float64, but gives the gradients of standardized labels.
+
+    The optimizer thus sees the same problem whatever the labels' unit, and each output counts alike.
+    """
+
+    def __init__(self, units: int, offset: np.ndarray, scale: np.ndarray) -> None:
+        super().__init__(units, offset, scale)
+        self._loss_unit = scale**2
+
+    def predictions(self, logits: Any) -> dict[str, Any]:
+        is_traced = not isinstance(logits, np.ndarray)
+        return super().predictions(_gradient_divider()(logits, self._loss_unit) if is_traced else logits)
+
+    def differentiate(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        errors = logits - (labels.reshape(logits.shape) - self.offset) / self.scale
+        logits[...] = errors * (2 / self.units)
+        return np.square(errors * self.scale).mean(axis=1)
+
+    def calibrate(self, loss: Callable[[Any, np.ndarray], Any]) -> None:
+        """Measures what an error of one `scale` costs under a subclass's loss, which need not grow as its square."""
+        shape = (-1,) if self.units == 1 else (-1, self.units)
+        labels, errors = np.tile(self.offset, (self.units, 1)), np.eye(self.units) * self.scale
+        try:
+            with np.errstate(all="ignore"):
+                below, at, above = (
+                    np.reshape(loss({"scores": (labels + sign * errors).reshape(shape)}, labels.reshape(shape)), -1)
+                    for sign in (-1, 0, 1)
+                )
+                unit = ((below + above) / 2 - at) * self.units
+        except KeyError:  # The loss reads predictions of the subclass's own.
+            return
+        self._loss_unit = np.where(np.isfinite(unit) & (unit > 0), unit, self.scale**2)
+
+
 def head_for(target: Target) -> Head:
     if isinstance(target, Scores):
-        return RegressionHead(target.units, target.offset, target.scale)
+        return (StandardizedHead if target.standardized else RegressionHead)(target.units, target.offset, target.scale)
     return BinaryHead(1) if len(target.keys) == 2 else MultiClassHead(len(target.keys))
+
+
+@functools.cache
+def _gradient_divider() -> Callable[[Any, np.ndarray], Any]:
+    """Returns an identity function whose gradient autograd divides by its second argument."""
+    from autograd.extend import defvjp, primitive
+
+    identity = primitive(lambda value, divisor: value)
+    defvjp(identity, lambda result, value, divisor: lambda delta: delta / divisor)
+    return identity
 
 
 def _signs(labels: np.ndarray) -> np.ndarray:

@@ -59,7 +59,7 @@ class Network:
             raise ConfigError(f"activation_fn must be one of {', '.join(_ACTIVATIONS)}, not {activation_fn!r}.")
         if dropout is not None:
             check_number("dropout", dropout, below=1)
-        self._hidden_units = [int(units) for units in hidden_units]
+        self.hidden_units = [int(units) for units in hidden_units]
         self._activation_fn, self._dropout = activation_fn, float(dropout or 0)  # A name pickles; a lambda does not.
         scopes = [*(f"dnn/hiddenlayer_{index}" for index in range(len(hidden_units))), "dnn/logits"]
         self.layers = [(f"{scope}/weights", f"{scope}/biases") for scope in scopes]
@@ -69,7 +69,7 @@ class Network:
     def build(self, inputs: int, logits: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Returns Glorot-uniform weights and zero biases."""
         variables = {}
-        shapes = itertools.pairwise([inputs, *self._hidden_units, logits])
+        shapes = itertools.pairwise([inputs, *self.hidden_units, logits])
         for (weights, biases), shape in zip(self.layers, shapes, strict=True):
             limit = math.sqrt(6 / sum(shape))
             variables[weights] = rng.uniform(-limit, limit, shape).astype(np.float32)

@@ -26,16 +26,17 @@ class Preprocessor(Schema):
 
     def __init__(self, features: FeatureSelection, target: Target) -> None:
         self.features, self.target = features, target
+        self.batch_size = 0  # That of the largest batch that `fit` has seen.
 
     def fit(self, input_fn: InputFn) -> None:
         self.features.reset()
         self.target.reset()
-        examples = 0
+        self.batch_size = 0
         for features, labels in _scan(input_fn):
             self.features.observe(features)
             self.target.observe(labels)
-            examples += count_rows(features)
-        if not examples:
+            self.batch_size = max(self.batch_size, count_rows(features))
+        if not self.batch_size:
             raise DataError("The training input has no examples.")
         self.features.finish()
         self.target.finish(rescale=self.features.is_inferred)

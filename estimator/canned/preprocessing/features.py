@@ -81,8 +81,7 @@ class FeatureSelection:
 
     def finish(self) -> None:
         numeric = [profile for profile in self._profiles.values() if isinstance(profile, NumberProfile)]
-        for profile in numeric:
-            profile.flush()
+        scaling = {profile.key: profile.finish() for profile in numeric}
         choices = {}
         for tower, names in self.names.items():
             self._inferred[tower] = []
@@ -98,7 +97,6 @@ class FeatureSelection:
         if inferred := [column for columns in self._inferred.values() for column in columns]:
             column_inference.report(inferred, self._profiles)
         read = {key for tower in self._given for column in self.columns(tower) for key in column.features}
-        scaling = {profile.key: (profile.moments.mean, profile.moments.deviation) for profile in numeric}
         self._set_state({key: kind for key, kind in self._kinds.items() if key in read}, scaling)
         self._profiles = {}
 

@@ -19,16 +19,18 @@ class NumericBlock:
         self._widths = {column.key: column.width for column in columns}
         self._keys = [column.key for column in columns for _ in range(column.width)]
         self._standardizes = any(column.standardize for column in columns)
-        terms = [np.empty((3, 0)), *(scaling_terms(column, scaling) for column in columns)]
-        shift, factor, self._fill = np.concatenate(terms, axis=1)
-        self._scaling = {np.dtype(kind): (shift.astype(kind), factor.astype(kind)) for kind in (np.float32, np.float64)}
+        blocks = [np.empty((3, 0)), *(scaling_terms(column, scaling) for column in columns)]
+        shift, factor, self._fill = np.concatenate(blocks, axis=1)
+        self._double = self._single = terms = np.array([shift, factor])
+        if (np.abs(terms) <= np.finfo(np.float32).max).all():
+            self._single = terms.astype(np.float32)
 
     def __call__(self, values: Values) -> np.ndarray:
         """Returns a matrix that may share memory with the input."""
         matrix = self._gather(values)
         if self._standardizes:
-            dtype = np.promote_types(matrix.dtype, np.float32)  # Centre float64 values before rounding them to float32.
-            shift, factor = self._scaling[dtype]
+            # Values that need float64 are centred before they are rounded to float32.
+            shift, factor = self._single if np.can_cast(matrix.dtype, np.float32) else self._double
             matrix = matrix - shift
             matrix *= factor
         matrix = matrix.astype(np.float32, copy=False)

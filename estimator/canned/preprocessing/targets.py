@@ -13,17 +13,87 @@ from estimator.canned.preprocessing.profiles import Moments
 from estimator.errors import ConfigError, DataError, check_count, check_optional_counts, listed
 from monitors.announcing import announce
 
+_MIN_PLAIN_SPREAD = 0.25  # Below it, a new network's random outputs drown the labels, and gradients fade.
+_MAX_PLAIN_LABEL = 2**24  # Above it, float32 skips whole numbers, and squared gradients come close to overflowing.
+_MAX_PLAIN_RATIO = 10  # Between two outputs' spreads. Above it, the larger one takes over the hidden layers.
+_MIN_SPREAD, _MAX_SPREAD = 1e-150, 1e150  # Whose squares float64 can hold.
+
+# The first release would round an offset to float32 without a word. It fails on this text instead, and shows it.
+_NOT_FOR_FIRST_RELEASE = "this model's labels are standardized. Upgrade estimator-kit"
+
 _log = logging.getLogger(__name__)
 
 
 class Scores:
-    """A fixed number of real numbers for each example. A model predicts `offset + scale * output`."""
+    """A fixed number of real numbers for each example. A model predicts `offset + scale * output`.
+
+    Attributes:
+        standardized: Whether the labels are too small, large or far from zero for plain float32. If so, labels and
+            scores are float64, and the model is trained on errors that are divided by `scale`.
+    """
 
     def __init__(self, label_dimension: int) -> None:
         self.units = check_count("label_dimension", label_dimension)
+        self._has_warned = False
         self.load_state_dict({"offset": 0, "scale": 1})
 
     def encode(self, labels: Any) -> np.ndarray:
+        numbers = self._numbers(labels)
+        scores = numbers.astype(np.float64) if self.standardized else _to_float32(numbers)
+        if not np.isfinite(scores).all():
+            raise DataError(f"The label {np.abs(numbers).max():g} is too large for float32. Correct it, or divide all.")
+        if self._checks_next_batch and (numbers != numbers[:1]).any():
+            self._checks_next_batch, moments = False, Moments()
+            moments.add(numbers)
+            self._warn_if_float32_rounds(moments)
+        return scores.reshape(-1) if self.units == 1 else scores
+
+    def reset(self) -> None:
+        self._exact, self._rounded = Moments(), Moments()
+
+    def observe(self, labels: Any) -> None:
+        self._exact.add(numbers := self._numbers(labels))
+        self._rounded.add(np.nan_to_num(_to_float32(numbers)))
+
+    def finish(self, *, rescale: bool) -> None:
+        exact, rounded = self._exact, self._rounded
+        is_small_constant = exact.is_flat & (exact.magnitude > 0) & (exact.magnitude < 1)
+        spread = np.where(is_small_constant, exact.magnitude, exact.deviation)
+        is_plain = (
+            spread.min() >= max(_MIN_PLAIN_SPREAD, spread.max() / _MAX_PLAIN_RATIO)
+            and exact.magnitude.max() <= _MAX_PLAIN_LABEL
+            and not exact.is_far_from_zero.any()
+        )
+        if not rescale:
+            self._set_scaling(0, 1, standardized=False)
+            self._warn_if_float32_rounds(exact)
+        elif is_plain:  # Weights move by about the learning rate each step, too slowly to reach labels in thousands.
+            self._set_scaling(rounded.mean, np.maximum(rounded.deviation, 1), standardized=False)
+        elif (outside := (spread < _MIN_SPREAD) | (spread > _MAX_SPREAD)).any():
+            raise DataError(
+                f"The labels vary by {spread[outside][0]:.3g}, and not even float64 can hold the square of that, "
+                "which is the loss. Give them in another unit."
+            )
+        else:
+            self._set_scaling(exact.mean, spread, standardized=True)
+            exact.warn_if_float64_rounds("The labels range")
+        self._checks_next_batch = False
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.standardized:
+            return {"mean": self.offset.tolist(), "scale": self.scale.tolist(), "offset": _NOT_FOR_FIRST_RELEASE}
+        return {"offset": self.offset.tolist(), "scale": self.scale.tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._set_scaling(state.get("mean", state["offset"]), state["scale"], standardized="mean" in state)
+        self._checks_next_batch = not self.standardized  # `finish` may have warned in another process, or not at all.
+
+    def _set_scaling(self, offset: Any, scale: Any, *, standardized: bool) -> None:
+        self.standardized, dtype = standardized, np.float64 if standardized else np.float32
+        self.offset, self.scale = np.asarray(offset, dtype), np.asarray(scale, dtype)
+
+    def _numbers(self, labels: Any) -> np.ndarray:
+        """Returns a row of finite numbers for each example, with all the digits that they came with."""
         array, units = _as_array(labels), self.units
         if array.size != len(array) * units:
             raise DataError(
@@ -31,32 +101,31 @@ class Scores:
                 "Set label_dimension to the number of labels that an example has."
             )
         try:
-            scores = array.astype(np.float32)
-        except (TypeError, ValueError) as error:
+            numbers = array if array.dtype.kind in "iuf" else array.astype(np.float64)
+        except (TypeError, ValueError, OverflowError) as error:
             raise DataError(f"A regressor's labels must be numbers ({error}). For classes, use a classifier.") from None
-        if not np.isfinite(scores).all():
+        if not np.isfinite(array if array.dtype.kind in "mM" else numbers).all():  # NaT converts to a finite number.
             raise DataError("A label is missing or infinite. Fill it in, or drop its row.")
-        return scores.reshape(-1) if units == 1 else scores.reshape(-1, units)
+        return numbers.reshape(-1, units)
 
-    def reset(self) -> None:
-        self._moments = Moments()
-
-    def observe(self, labels: Any) -> None:
-        self._moments.add(self.encode(labels).reshape(-1, self.units))
-
-    def finish(self, *, rescale: bool) -> None:
-        # Weights move by about the learning rate each step, too slowly to reach labels in the thousands unscaled.
-        # Small labels are not magnified, as that would shrink their gradients.
-        terms = (self._moments.mean, np.maximum(self._moments.deviation, 1)) if rescale else (0, 1)
-        self.offset, self.scale = (np.asarray(term, np.float32) for term in terms)
-        if self._moments.deviation.max() > 1e9:
-            _log.warning("The labels vary by billions, which can overflow float32 and stall training. Divide them.")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"offset": self.offset.tolist(), "scale": self.scale.tolist()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.offset, self.scale = (np.asarray(state[term], np.float32) for term in ("offset", "scale"))
+    def _warn_if_float32_rounds(self, labels: Moments) -> None:
+        spread = np.where(self.scale > 1, self.scale, labels.spread)  # A fitted scale knows more than one batch does.
+        step = labels.magnitude * float(np.finfo(np.float32).eps)
+        if ((labels.low < labels.high) & (step > spread / 100)).any():
+            problem = "rounds away much of what tells them apart"
+        elif ((spread > 0) & (spread < 1e-18)).any():
+            problem = "rounds their squared errors to zero"
+        elif (spread > 1e9).any() or (np.abs(labels.mean - self.offset) > 1e9).any():
+            problem = "can overflow on their gradients, which stalls training"
+        else:
+            return
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "The labels range from %s to %s, and this model computes in float32, which %s. Its loss and scores may "
+                "mislead. Shift and scale the labels, or train with inferred columns in a new model_dir.",
+                *(labels.low.min(), labels.high.max(), problem),
+            )
 
 
 class Classes:
@@ -73,6 +142,11 @@ class Classes:
                 raise ConfigError(f"n_classes is {n_classes}, but label_keys lists {len(keys)}. Leave n_classes out.")
         self._n_classes, self._label_keys = n_classes, keys
         self.keys: list[Any] = []
+
+    @property
+    def count(self) -> int:
+        """The number of classes, as far as it is known yet."""
+        return self._n_classes or len(self._label_keys or self.keys) or 2
 
     def encode(self, labels: Any) -> np.ndarray:
         values = _one_per_example(labels)
@@ -145,6 +219,11 @@ class Classes:
 
 
 Target = Classes | Scores
+
+
+def _to_float32(numbers: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return numbers.astype(np.float32)
 
 
 def _as_array(labels: Any) -> np.ndarray:
