@@ -21,6 +21,12 @@ class RunInfo:
     stopped_by: dict[str, str] = dataclasses.field(default_factory=dict)  # The reason, by the monitor's key.
     seconds: float = 0.0  # Spent training, over all restarts.
     milestone_seconds: float = 0.0  # When the last milestone was due.
+    # `settings` keeps the first release's spelling, which that release compares. Its checkpoints lack the rest.
+    setup: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # All settings, by owner.
+    code: dict[str, str] = dataclasses.field(default_factory=dict)  # Fingerprints, by function or constant.
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)  # By library.
+    threads: int | None = None
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Changes, each {step, kind, text}.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "RunInfo":

@@ -24,6 +24,8 @@ Dumper.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("-+.0123456
 class KeepConfig(BaseMonitor):
     """Writes resolved.yaml. As a monitor it does so under the model_dir's lock, after the resume checks have passed."""
 
+    _unlisted = True  # A rerun lists the settings in the text one by one, so it leaves this monitor out.
+
     def __init__(self, text: str, /) -> None:
         super().__init__()
         self._text = text
