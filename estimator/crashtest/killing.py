@@ -68,6 +68,8 @@ def crash_test(
         env: Added to the command's environment.
         timed_tags: Curves whose values depend on the clock, like `global_step/sec`. Only their steps are compared.
     """
+    if not hasattr(os, "killpg"):
+        raise ConfigError("The crash test kills process groups, which Windows does not have. Run it under WSL.")
     root, argv = storage.resolve(folder), [str(word) for word in command or _BUILT_IN]
     if not any(PLACEHOLDER in word for word in argv):
         raise ConfigError(f"The command must say {PLACEHOLDER} where its model_dir goes, but it is: {' '.join(argv)}")
@@ -180,8 +182,8 @@ class _Run:
         return time.monotonic()
 
     def _leases(self) -> set[str]:
-        """In an object store the lock is a folder, to which each trainer adds a file."""
-        return set(storage.names_in(self.model_dir / storage.LOCK))
+        """Where there are no locks, each trainer adds files to the folder of the lease."""
+        return {name for each in (storage.LOCK, storage.LEASE) for name in storage.names_in(self.model_dir / each)}
 
     def _has_entered_fit(self) -> bool:
         return (self.model_dir / storage.LOCK).is_file() or bool(self._leases() - self._leases_at_start)

@@ -8,7 +8,6 @@ run adds a file that sorts last, opens it with a marker, and never writes a poin
 import contextlib
 import functools
 import math
-import os
 import re
 import textwrap
 import threading
@@ -115,7 +114,7 @@ class TensorBoard:
                     file.sync()
                 else:
                     file.flush()  # Whatever a failed write left in the buffer.
-                    os.fsync(file.fileno())
+                    storage.sync_descriptor(file.fileno())
             while self._unsynced_folders:
                 storage.sync(self._unsynced_folders.pop())
 

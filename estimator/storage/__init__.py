@@ -4,6 +4,7 @@ Every write to a model_dir goes through them, and nothing else needs to know whi
 """
 
 import contextlib
+import errno
 import glob
 import mmap
 import os
@@ -17,15 +18,20 @@ from typing import IO, cast
 from urllib.parse import unquote
 
 from estimator.errors import CheckpointError, ConfigError
+from estimator.storage import guards
 from estimator.storage.store import check_driver, refuse_credentials
 from estimator.storage.url import Url
 
 PathArg = str | os.PathLike[str]
 TEMPORARY_SUFFIX = ".partial"
-LOCK = ".lock"
+LOCK = ".lock"  # A file on a disk, and the folder of the lease in a store.
+LEASE = ".lease"  # The folder of the lease on a mount without locks.
 CHUNK_BYTES = 4 << 20
 
 _DOWNLOAD_BYTES = 32 << 20
+# How a mount says that it lacks an operation, as opposed to having failed at it.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_REFUSED = (*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EBADF, errno.EISDIR)
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9]+:/")  # A single letter is a drive.
 
 
@@ -67,11 +73,34 @@ def sync(path: Path) -> None:
     """Forces a file's bytes, or a folder's entries, onto the disk. A store has done so before it answers."""
     if isinstance(path, Url):
         return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    if path.is_dir():
+        with _ignoring(_REFUSED):  # Windows cannot open a folder, and SMB and FUSE mounts may not sync one.
+            _open_and_sync(path, os.O_RDONLY)
+    else:
+        _open_and_sync(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)  # Windows syncs only for a writer.
+
+
+def sync_descriptor(descriptor: int) -> None:
+    """Does `os.fsync`, if the file system has it."""
+    with _ignoring(_UNSUPPORTED):
         os.fsync(descriptor)
+
+
+def _open_and_sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _ignoring(numbers: tuple[int, ...]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in numbers:
+            raise
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -102,6 +131,7 @@ def publish(draft: Path, path: Path) -> None:
         draft.unlink()
     else:
         sync(draft)
+        guards.check(path)
         os.replace(draft, path)
 
 
@@ -115,8 +145,10 @@ def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[
             content = view(draft)
             path.upload(draft)
             return len(content), checksum(content)
+    guards.check(path)
     write(path)
-    path.chmod(path.parent.stat().st_mode & 0o666)  # Some libraries write 0600, which locks out the rest of a team.
+    with _ignoring(_REFUSED):  # Some libraries write 0600, which locks out the rest of a team.
+        path.chmod(path.parent.stat().st_mode & 0o666)
     content = view(path)
     result = len(content), checksum(content)
     sync(path)
@@ -126,6 +158,7 @@ def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[
 def move(source: Path, target: Path) -> None:
     """Renames a file or a folder. A store copies all and then deletes, so a kill may leave both but never neither."""
     if not isinstance(source, Url):
+        guards.check(source)
         source.replace(target)
         return
     files = source.files()
@@ -139,10 +172,14 @@ def view(path: Path, needed: Callable[[IO[bytes]], bytes] | None = None) -> memo
     """Returns a file's bytes without holding them in memory. They stay valid after the file is deleted.
 
     If only the file's start will be looked at, `needed` reads that much, and the rest may be left as zeros.
+    On Windows, all of a local file is read into memory otherwise.
     """
     with path.open("rb") as file:
         if not isinstance(path, Url):
-            return _mapped(file)
+            if os.name != "nt":
+                return _mapped(file)
+            if not needed:  # Windows cannot delete a mapped file, so rotation would fail.
+                return memoryview(file.read())
         with tempfile.TemporaryFile() as copy:  # It has no name, so not even a kill leaves it behind.
             if needed:
                 copy.write(needed(file))
@@ -159,10 +196,17 @@ def local_name(path: Path) -> Iterator[str]:
     if not isinstance(path, Url):
         yield str(path)
         return
-    with path.open("rb") as file, tempfile.TemporaryFile() as copy:
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(path.open("rb"))
+        if os.path.isdir("/dev/fd"):
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            name = f"/dev/fd/{copy.fileno()}"
+        else:  # On Windows the copy needs a name, and a kill does leave it.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="estimator-", ignore_cleanup_errors=True))
+            copy = stack.enter_context(open(name := os.path.join(folder, "copy"), "w+b"))
         shutil.copyfileobj(file, copy, _DOWNLOAD_BYTES)
         copy.seek(0)
-        yield f"/dev/fd/{copy.fileno()}"
+        yield name
 
 
 def _mapped(file: IO[bytes]) -> memoryview:
@@ -213,23 +257,17 @@ def matching(pattern: Path) -> list[Path]:
 
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Creates `folder` and holds its lock, which does not outlive the process."""
-    import filelock  # It brings asyncio along, which would double the time of `import estimator`.
+    """Creates `folder` and holds its lock, which a kill releases, or else lets expire.
 
-    from estimator.storage import lease
+    If nothing else is written there, no trace is left: neither the lock nor a folder that this created.
+    """
+    # They bring filelock and so asyncio, which would double the time of `import estimator`.
+    from estimator.storage import file_lock, locking
 
     with contextlib.ExitStack() as held:
         try:
-            if isinstance(folder, Url):
-                if folder.is_file():
-                    raise NotADirectoryError("it is a file")
-                held.enter_context(lease.held(folder / LOCK))
-            else:
-                folder.mkdir(parents=True, exist_ok=True)
-                if not os.access(folder, os.W_OK):
-                    raise PermissionError("permission denied")
-                held.enter_context(filelock.FileLock(folder / LOCK, timeout=0, thread_local=False))
-        except (filelock.Timeout, lease.Taken):
+            held.enter_context(locking.held(folder, LOCK, LEASE))
+        except file_lock.Taken:
             raise CheckpointError(
                 f"Another trainer is using {folder}. Wait for it to end, or choose another model_dir."
             ) from None

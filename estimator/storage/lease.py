@@ -1,14 +1,16 @@
-"""One writer at a time in a folder of an object store, which has no locks and cannot tell that a process has died.
+"""One writer at a time in a folder that has no locks: one in an object store, or on a mount without `flock`.
 
-Each holder creates the next numbered file of the lock's folder by a conditional write, which only one can win, and
-keeps rewriting it. The highest number holds the lease. It is free once that file is empty or has stopped changing, so
-no two clocks are ever compared. A holder also locks a local scratch folder, where it prepares uploads. A rerun on
-the same machine sees from that lock at once that the holder has died, and deletes the folder.
+A writer claims the next number in the lease's folder by a write that only one can win, and keeps rewriting that file.
+It holds the lease if no other claim is live. A claim is dead once it has stopped changing, so no two clocks are ever
+compared. Beside it lies an owner file, written once: a successor deletes it, and so a holder that wakes from a stall
+learns that it was displaced, even if the successor has left by then. Releasing deletes both files.
+
+A holder also locks a local scratch folder, where it prepares uploads. A rerun on the same machine sees from that lock
+at once that the holder has died, and deletes the folder.
 """
 
 import contextlib
 import logging
-import posixpath
 import re
 import shutil
 import tempfile
@@ -17,43 +19,41 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import filelock
-
-from estimator.storage import url
-from estimator.storage.store import StoreError, request
+from estimator.storage import file_lock, guards, store
+from estimator.storage.file_lock import Taken
 from estimator.storage.url import Url
 
 RENEW_SECS = 2.0
 EXPIRY_SECS = 15.0
 
 _CLAIM = re.compile(rb"([0-9a-f]{32}) \d+")
+_OWNER = "owner-"
 
 _scratch_dirs: dict[Url, Path] = {}  # By the folder that is held.
 
 _log = logging.getLogger(__name__)
 
 
-class Taken(Exception):
-    """Another process holds the lease."""
-
-
 @contextlib.contextmanager
-def held(lock: Url) -> Iterator[None]:
-    """Holds the lease on the folder that `lock` lies in. Once it is lost, every change there is an error."""
+def held(folder: Path | Url) -> Iterator[None]:
+    """Holds the lease, kept in `folder`, on the folder above it. Once it is lost, every change there is an error."""
     token, stop = uuid.uuid4().hex, threading.Event()
     with contextlib.ExitStack() as cleanup:
         (scratch := _scratch_dir(token)).mkdir(0o700)
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        cleanup.enter_context(filelock.FileLock(scratch / "lock", thread_local=False))
-        lease = _Lease(lock, token)
+        with contextlib.suppress(file_lock.Unsupported):
+            cleanup.enter_context(file_lock.held(scratch / "lock"))
+        lease = _Lease(folder, token)
         cleanup.callback(lease.release)
         threading.Thread(target=lease.keep, args=(stop,), name="lease", daemon=True).start()
         cleanup.callback(stop.set)
-        url.guards[lock.parent], _scratch_dirs[lock.parent] = lease.check, scratch
-        cleanup.callback(url.guards.pop, lock.parent)
-        cleanup.callback(_scratch_dirs.pop, lock.parent)
+        lease.clear_others()
+        guards.by_folder[folder.parent] = lease.check
+        cleanup.callback(guards.by_folder.pop, folder.parent)
+        if isinstance(folder, Url):
+            _scratch_dirs[folder.parent] = scratch
+            cleanup.callback(_scratch_dirs.pop, folder.parent)
         yield
 
 
@@ -63,92 +63,126 @@ def scratch_dir_for(file: Url) -> Path | None:
 
 
 class _Lease:
-    def __init__(self, lock: Url, token: str) -> None:
-        earlier = _numbers(lock)
-        if earlier:
-            _wait_until_free(lock / str(max(earlier)))
-        self._lock, self._token, self._number = lock, token, max(earlier, default=0) + 1
-        self._file = lock / str(self._number)
+    def __init__(self, folder: Path | Url, token: str) -> None:
+        earlier = _claims(folder)
+        _wait_until_dead(folder, earlier)
+        self._folder, self._token, self._number = folder, token, max(earlier, default=0) + 1
+        self._file, self._owner = folder / str(self._number), folder / f"{_OWNER}{token}"
+        self._earlier = earlier
         self._renewing, self._renewed, self._ended = threading.Lock(), time.time(), False
+        folder.mkdir(exist_ok=True)
         try:
-            self._file.create(self._claim())
+            _write(self._file, self._claim(), create=True)
         except FileExistsError:
             raise Taken from None
-        if max(_numbers(lock), default=0) > self._number:  # Our number was free only because a later holder cleared it.
+        try:
+            self._owner.write_bytes(b"")
+        except OSError:
+            self.release()
+            raise
+
+    def clear_others(self) -> None:
+        """Deletes what dead holders left. Raises Taken if a rival has claimed another number meanwhile."""
+        others = {number: claim for number, claim in _claims(self._folder).items() if number != self._number}
+        if max(others, default=0) > self._number or _live(others) - _live(self._earlier):
             raise Taken
-        for number in earlier:
-            (lock / str(number)).unlink()
+        owners = [name for name in _names(self._folder) if name.startswith(_OWNER) and name != self._owner.name]
+        for name in (*owners, *(str(number) for number, _ in _live(others))):
+            (self._folder / name).unlink(missing_ok=True)
 
     def keep(self, stop: threading.Event) -> None:
         while not stop.wait(RENEW_SECS):
-            with contextlib.suppress(OSError):  # `check` reports it, if it lasts until something must be written.
-                request("write", str(self._file), lambda fs, _: self._renew(fs), attempts=1)
+            with contextlib.suppress(OSError), store.attempts(1):  # `check` reports a fault that lasts.
+                self._renew()
 
-    def check(self, fs: Any) -> None:
+    def check(self, path: Path | Url) -> None:
+        if path.parent == self._folder:
+            return
         # By the wall clock, which unlike the monotonic one goes on while a machine is suspended.
         if not 0 <= time.time() - self._renewed < EXPIRY_SECS / 2:
-            self._renew(fs)
+            self._renew()
         if self._ended:
-            raise StoreError("another trainer has taken it over, while this one was stalled or cut off")
+            raise store.StoreError("another trainer has taken it over, while this one was stalled or cut off")
 
     def release(self) -> None:
-        with self._renewing, contextlib.suppress(OSError):  # Then it expires.
-            if not self._ended:
-                self._ended = True
-                request("write", str(self._file), lambda fs, key: fs.pipe_file(key, b""), attempts=3)
+        with self._renewing, contextlib.suppress(OSError), store.attempts(3):  # After a fault, it expires.
+            self._ended = True
+            self._owner.unlink(missing_ok=True)
+            if self._is_our_file():
+                self._file.unlink()
 
-    def _renew(self, fs: Any) -> None:
-        """Goes to the driver directly: past our own guard, and with the retries left to the caller."""
+    def _renew(self) -> None:
         with self._renewing:
             if not self._ended:
                 started = time.time()
-                fs.pipe_file(str(self._file), self._claim())
-                names = map(posixpath.basename, fs.ls(str(self._lock), detail=False))
-                self._ended = any(name.isdecimal() and int(name) > self._number for name in names)
-                self._renewed = started
+                if is_ours := self._is_our_file():
+                    _write(self._file, self._claim(), create=False)
+                names = _names(self._folder)
+                is_last = all(int(name) <= self._number for name in names if name.isdecimal())
+                self._ended, self._renewed = not (is_ours and is_last and self._owner.name in names), started
+
+    def _is_our_file(self) -> bool:
+        """Numbers start again in an empty folder, so after a stall ours may be another's."""
+        try:
+            return self._file.read_bytes().startswith(self._token.encode())
+        except FileNotFoundError:
+            return False
 
     def _claim(self) -> bytes:
         return f"{self._token} {time.time_ns()}".encode()
 
 
-def _numbers(lock: Url) -> list[int]:
+def _write(file: Path | Url, claim: bytes, *, create: bool) -> None:
+    if isinstance(file, Url):
+        (file.create if create else file.write_bytes)(claim)
+    else:
+        with file.open("xb" if create else "r+b") as opened:  # Truncating would make it look released for a moment.
+            opened.write(claim)
+
+
+def _names(folder: Path | Url) -> list[str]:
     try:
-        return [int(file.name) for file in lock.iterdir() if file.name.isdecimal()]
+        return [file.name for file in folder.iterdir()]
     except FileNotFoundError:
         return []
+
+
+def _claims(folder: Path | Url) -> dict[int, bytes]:
+    claims = {}
+    for name in filter(str.isdecimal, _names(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            claims[int(name)] = (folder / name).read_bytes()
+    return claims
+
+
+def _live(claims: dict[int, bytes]) -> set[tuple[int, bytes]]:
+    """Leaves out the empty files by which the first release gave up a lease."""
+    return {(number, claim) for number, claim in claims.items() if claim}
 
 
 def _scratch_dir(token: str) -> Path:
     return Path(tempfile.gettempdir(), f"estimator-lease-{token}")
 
 
-def _wait_until_free(file: Url) -> None:
-    """Returns if the holder has left or died, and raises Taken if it lives."""
-    try:
-        if not (claim := _CLAIM.fullmatch(file.read_bytes())) or _has_died_here(claim[1].decode()):
-            return
-        _log.warning("Waiting up to %g s to see if the last writer in %s lives.", EXPIRY_SECS, file.parent.parent)
-        deadline = time.monotonic() + EXPIRY_SECS
-        while time.monotonic() < deadline:
+def _wait_until_dead(folder: Path | Url, claims: dict[int, bytes]) -> None:
+    """Returns if those who made the claims have left or died, and raises Taken if one lives."""
+    tokens = [match[1].decode() for claim in claims.values() if (match := _CLAIM.fullmatch(claim))]
+    if not all(map(_has_died_here, tokens)):
+        _log.warning("Waiting up to %g s to see if the last writer in %s lives.", EXPIRY_SECS, folder.parent)
+        deadline, latest = time.monotonic() + EXPIRY_SECS, _live(claims)
+        while latest and time.monotonic() < deadline:
             time.sleep(RENEW_SECS / 2)
-            if not (latest := file.read_bytes()):
-                return
-            if latest != claim[0]:
+            if (latest := _live(_claims(folder))) - _live(claims):
                 raise Taken
-    except FileNotFoundError:  # Only a successor deletes it.
-        raise Taken from None
+    for token in tokens:
+        shutil.rmtree(_scratch_dir(token), ignore_errors=True)
 
 
 def _has_died_here(token: str) -> bool:
     """Returns False if this machine cannot tell, and raises Taken if the holder is running on it."""
-    scratch = _scratch_dir(token)
-    if not scratch.exists():
-        return False
-    try:
-        with filelock.FileLock(scratch / "lock", timeout=0):
-            shutil.rmtree(scratch, ignore_errors=True)
-    except filelock.Timeout:
-        raise Taken from None
-    except PermissionError:  # It is another user's.
-        return False
-    return True
+    lock = _scratch_dir(token) / "lock"
+    with contextlib.suppress(OSError, file_lock.Unsupported):  # It may be another user's.
+        if lock.exists():
+            with file_lock.held(lock):
+                return True
+    return False

@@ -13,12 +13,10 @@ from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import IO, Any, NoReturn
 
-from estimator.storage import store
+from estimator.storage import guards, store
 from estimator.storage.store import Result
 
 BLOCK_BYTES = 4 << 20
-
-guards: dict["Url", Callable[[Any], None]] = {}  # By folder. Each gets the filesystem, and may forbid a change there.
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -157,9 +155,7 @@ class Url:
 
     def _change(self, verb: str, action: Callable[[Any, str], object]) -> None:
         def guarded(fs: Any, key: str) -> None:  # At every attempt, since a lease can be lost between two.
-            for folder, guard in list(guards.items()):
-                if self.is_relative_to(folder):
-                    guard(fs)
+            guards.check(self)
             action(fs, key)
 
         self._ask(verb, guarded)
@@ -192,8 +188,15 @@ class _Ranges(io.RawIOBase):
     def _take(self, count: int) -> bytes:
         if (count := min(count, self._size - self._position)) <= 0:
             return b""
-        data = self._url.read_bytes(self._position, self._position + count)
-        if len(data) != count:
-            raise store.StoreError(f"cannot read {self._url}: it has changed, or its server does not serve ranges")
+
+        def read(fs: Any, key: str) -> bytes:
+            data = fs.cat_file(key, start=self._position, end=self._position + count)
+            if len(data) < count and fs.size(key) == self._size:
+                raise ConnectionError(f"only {len(data)} of {count} bytes came")
+            if len(data) != count:
+                raise store.StoreError(f"cannot read {self._url}: it has changed, or its server does not serve ranges")
+            return data
+
+        data = store.request("read", self._url.text, read)
         self._position += count
         return data

@@ -3,6 +3,7 @@
 import collections
 import logging
 import os
+import threading
 import uuid
 
 import fsspec
@@ -12,9 +13,32 @@ from fsspec.implementations.memory import MemoryFileSystem
 from estimator.storage import store
 
 
+class Gate:
+    """Stands before moto. `answer(request, forward)` may give a response of its own, and otherwise returns None."""
+
+    answer = None
+
+    def __init__(self):
+        self._moto = pytest.importorskip("moto.server").create_backend_app("s3")
+
+    def __call__(self, environ, start_response):
+        from werkzeug import Request, Response
+
+        request = Request(environ, populate_request=False)
+        response = Gate.answer and Gate.answer(request, lambda: Response.from_app(self._moto, environ, buffered=True))
+        return (response or self._moto)(environ, start_response)
+
+
+@pytest.fixture
+def intercept(monkeypatch):
+    """Sets the Gate's `answer`, and takes the pauses out of retries."""
+    monkeypatch.setattr(store, "PAUSES_SECS", (0,) * len(store.PAUSES_SECS))
+    return lambda answer: monkeypatch.setattr(Gate, "answer", answer)
+
+
 @pytest.fixture(scope="module")
 def s3():
-    server_module, s3fs = pytest.importorskip("moto.server"), pytest.importorskip("s3fs")
+    serving, s3fs = pytest.importorskip("werkzeug.serving"), pytest.importorskip("s3fs")
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
@@ -29,13 +53,13 @@ def s3():
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         }.items():
             patch.setenv(name, value)
-        server = server_module.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-        server.start()
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+        server = serving.make_server("127.0.0.1", 0, Gate(), threaded=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.port}")
         s3fs.S3FileSystem.clear_instance_cache()
         yield s3fs.S3FileSystem(use_listings_cache=False)
         s3fs.S3FileSystem.clear_instance_cache()
-        server.stop()
+        server.shutdown()
 
 
 @pytest.fixture

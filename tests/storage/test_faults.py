@@ -137,7 +137,7 @@ def test_the_lease_of_a_dead_trainer_on_another_machine_expires(flaky, quick_lea
     fsspec.filesystem("flaky").pipe_file(f"{RUN}/.lock/7", b"0" * 32 + b" 1")
 
     assert train(RUN, 10).outcome.step == 10
-    assert storage.names_in(storage.resolve(f"{RUN}/.lock")) == ["8"]
+    assert storage.names_in(storage.resolve(f"{RUN}/.lock")) == []
 
 
 def test_a_stalled_trainer_that_was_displaced_writes_nothing_more(flaky, quick_lease):
@@ -148,6 +148,35 @@ def test_a_stalled_trainer_that_was_displaced_writes_nothing_more(flaky, quick_l
     with pytest.raises(CheckpointError, match="another trainer has taken it over"):
         train(RUN, 10, At(5, stall))
     assert not [key for key in flaky.store if "ckpt-" in key]
+
+
+def test_a_stalled_trainer_learns_of_a_successor_that_has_left_again(flaky, quick_lease):
+    def stall():
+        for key in [key for key in flaky.store if "/.lock/owner-" in key]:
+            del flaky.store[key]
+        time.sleep(lease.EXPIRY_SECS)
+
+    with pytest.raises(CheckpointError, match="another trainer has taken it over"):
+        train(RUN, 10, At(5, stall))
+    assert latest_checkpoint(RUN) is None
+
+
+@pytest.mark.parametrize("files", [{}, {"/bucket/run/.lock/3": b""}], ids=["new", "left by the first release"])
+def test_a_lease_leaves_no_trace(flaky, files):
+    fsspec.filesystem("flaky").pipe(files)
+
+    with storage.exclusive(storage.resolve(RUN)):
+        assert len(flaky.store) > len(files)
+
+    assert list(flaky.store) == list(files)
+
+
+def test_a_range_that_comes_short_is_asked_for_again(flaky, monkeypatch):
+    fsspec.filesystem("flaky").pipe_file(RUN, b"0123456789")
+    cat_file, lengths = flaky.cat_file, iter([4, 10])
+    monkeypatch.setattr(flaky, "cat_file", lambda *args, **kwargs: cat_file(*args, **kwargs)[: next(lengths)])
+
+    assert storage.resolve(RUN).read_text() == "0123456789"
 
 
 def test_a_lost_race_for_the_lease_is_understood_in_any_servers_words(flaky):

@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,15 @@ _log = logging.getLogger(__name__)
 
 _WINDOW_BYTES = 4 << 20
 _PROGRESS_SECS = 10
+
+_seeking = threading.Lock()
+
+
+def _seek_and_read(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
+    """Stands in for `os.preadv` on Windows. Threads share the descriptor's position, so they take turns."""
+    with _seeking, open(descriptor, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(buffers[0])
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -182,12 +192,13 @@ class RecordSource:
 
     def _fill(self, buffer: memoryview, job: tuple[_File, np.ndarray]) -> None:
         file, runs = job
+        read_at = getattr(os, "preadv", _seek_and_read)
         try:
             with contextlib.nullcontext(self._spool) if self._spool else file.path.open("rb", buffering=0) as opened:
                 descriptor, base = opened.fileno(), file.spooled_at or 0
                 for offset, start, end in zip(*runs.T.tolist(), strict=True):
                     while start < end:
-                        if not (count := os.preadv(descriptor, [buffer[start:end]], base + offset)):
+                        if not (count := read_at(descriptor, [buffer[start:end]], base + offset)):
                             raise OSError("it has become shorter since it was first read")
                         offset, start = offset + count, start + count
         except OSError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import os
 import signal
 from collections.abc import Iterator
 from multiprocessing import connection
@@ -11,10 +12,10 @@ from typing import Any
 
 from estimator import storage
 from estimator.distribute import signals
-from estimator.errors import failing_to
+from estimator.errors import ConfigError, failing_to
 from estimator.experiment.sweep import results
 from estimator.experiment.sweep.definition import Definition, Search
-from estimator.experiment.sweep.record import Record, Trial
+from estimator.experiment.sweep.record import FILE_NAME, Record, Trial
 from estimator.experiment.sweep.trial import LOG_NAME, TrialProcess
 
 _POLL_SECS = 0.05
@@ -32,9 +33,14 @@ class Report:
 
 def run(definition: Definition) -> Report:
     """Does what is left of a sweep. On a signal, the trials save and this raises as `fit` does."""
+    if os.name == "nt":
+        raise ConfigError("A sweep needs POSIX pipes and signals, which Windows does not have. Run it under WSL.")
     search = _search_for(definition)
     with failing_to(f"run the sweep in {definition.folder}"), storage.exclusive(definition.folder):
         record = Record(definition.folder, definition.constants())
+        if not storage.is_url(definition.folder):  # With the lock held, any draft is that of a killed sweep.
+            for name in (FILE_NAME, results.BEST):
+                storage.draft_of(definition.folder / name).unlink(missing_ok=True)
         for trial in record.trials:
             if trial.has_ended and (definition.folder / trial.name).exists():  # The user may have cleared it away.
                 results.log_hparams(definition, trial)

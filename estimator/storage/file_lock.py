@@ -1,0 +1,78 @@
+"""The operating system's lock on a file, which ends with its process however that ends."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+_ENOTSUPP = 524  # Linux's own, which some drivers let through.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM, _ENOTSUPP)
+
+
+class Taken(Exception):
+    """Another process holds the lock."""
+
+
+class Unsupported(Exception):
+    """The file system has no locks."""
+
+
+@contextlib.contextmanager
+def held(path: Path) -> Iterator[None]:
+    """Locks `path` without waiting or writing to it, and deletes it afterwards.
+
+    A file that was there before, as after a kill, is deleted only if the holder has changed its folder anyway.
+    """
+    descriptor, created = _acquire(path)
+    changed_at = path.parent.stat().st_mtime_ns
+    try:
+        yield
+    finally:
+        delete = False
+        with contextlib.suppress(OSError):
+            delete = _is_at(path, descriptor) and (created or path.parent.stat().st_mtime_ns != changed_at)
+        _release(path, descriptor, delete)
+
+
+def _acquire(path: Path) -> tuple[int, bool]:
+    """Returns the locked descriptor, and whether the file is new."""
+    try:
+        descriptor, created = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
+    except FileExistsError:
+        descriptor, created = os.open(path, os.O_RDWR), False
+    try:
+        locked = filelock.lock_descriptor(descriptor, blocking=False)
+    except OSError as error:
+        _release(path, descriptor, created)
+        if error.errno in _UNSUPPORTED:
+            raise Unsupported from error
+        raise
+    if locked and _is_at(path, descriptor):
+        return descriptor, created
+    os.close(descriptor)
+    if locked:
+        raise FileNotFoundError(f"{path} was deleted by its last holder")
+    raise Taken
+
+
+def _release(path: Path, descriptor: int, delete: bool) -> None:
+    """Deletes the file while it is locked, or a successor's could be hit. Windows itself protects an open file."""
+    if delete and os.name != "nt":
+        with contextlib.suppress(OSError):
+            path.unlink()
+    with contextlib.suppress(OSError):
+        filelock.unlock_descriptor(descriptor)  # Closing is not enough, as a forked child shares the lock.
+    os.close(descriptor)
+    if delete and os.name == "nt":
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _is_at(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
