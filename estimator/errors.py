@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 
 import monitors.errors
 from monitors.errors import is_count as is_count
+from monitors.terminal import printable
 
 __all__ = [
     "CheckpointError",
@@ -26,6 +27,9 @@ __all__ = [
 
 class EstimatorError(Exception):
     """A failure that its message explains in full, so the command line shows no traceback for it."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ConfigError(EstimatorError, ValueError):
@@ -52,7 +56,7 @@ class ClusterError(EstimatorError, RuntimeError):
         self.cause = cause
 
     def __str__(self) -> str:
-        return f"{self.cause.rstrip('.')}. Restart all the tasks to resume from the last checkpoint."
+        return f"{printable(self.cause).rstrip('.')}. Restart all the tasks to resume from the last checkpoint."
 
 
 class EndOfInput(Exception):
@@ -125,6 +129,11 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
 
 def suggest(name: str, choices: Collection[str]) -> str:
     return f"{did_you_mean(name, choices)}The choices are: {', '.join(choices) or 'none'}."
+
+
+def out_of_memory(error: MemoryError) -> str:
+    detail = f" ({str(error).rstrip('.')})" if str(error) else ""  # NumPy's names the size and the shape.
+    return f"There is not enough memory{detail}. Use a smaller model or batch_size, or a machine with more memory."
 
 
 def unknown_variable(name: str, names: Iterable[str], where: object) -> ConfigError:

@@ -16,6 +16,7 @@ from estimator.errors import ConfigError, DataError
 from estimator.estimator import Estimator, copy_sharing_modules, runner_of
 from estimator.run_config import RunConfig
 from estimator.serving import Export
+from estimator.storage import scratch
 from monitors import BaseMonitor
 
 try:
@@ -78,7 +79,7 @@ class SKCompat(BaseEstimator):
             config = config.replace(tf_random_seed=int(check_random_state(self.random_state).randint(2**31)))
         with contextlib.ExitStack() as cleanup:
             if given.get("model_dir") is None and config.model_dir is None:
-                folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="estimator-"))
+                folder = str(cleanup.enter_context(scratch.folder("fit")))
                 config = config.replace(**_NO_FILES)
             elif storage.is_url(self.estimator.model_dir):
                 folder = f"{self.estimator.model_dir}/fit-{uuid.uuid4().hex[:12]}"

@@ -3,10 +3,12 @@
 import logging
 import sys
 
+from monitors.terminal import has_handlers, printable
+
 
 def announce(log: logging.Logger, message: str) -> None:
     """Logs at INFO something the user should see, and prints it where nobody has set logging up."""
-    if log.hasHandlers():
+    if has_handlers(log):
         log.info("%s", message)
     elif log.getEffectiveLevel() <= logging.WARNING:
-        print(message, file=sys.stderr)
+        print(printable(message), file=sys.stderr)

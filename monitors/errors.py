@@ -3,9 +3,14 @@
 from numbers import Integral
 from typing import Any
 
+from monitors.terminal import printable
+
 
 class SettingError(ValueError):
     """A monitor's settings are wrong, or do not fit the run. The command line shows it without a traceback."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def is_count(value: object, least: int = 1) -> bool:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from monitors.base import BaseMonitor
 from monitors.session import BOOKKEEPING, Session
+from monitors.terminal import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -51,7 +52,8 @@ class ProgressBar(BaseMonitor):
 
     def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> None:
         shown = [key for key in metrics if key not in BOOKKEEPING][:2]
-        self._validation = f"{name or 'validation'}: " + " ".join(f"{key} {metrics[key]:.4g}" for key in shown)
+        scores = " ".join(f"{key} {metrics[key]:.4g}" for key in shown)
+        self._validation = printable(f"{name or 'validation'}: {scores}", one_line=True)
 
     def end(self, session: Session | None = None) -> None:
         if self._output is not None:

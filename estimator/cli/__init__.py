@@ -8,15 +8,27 @@ import signal
 import sys
 import textwrap
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 from estimator import __version__
 from estimator.cli import evaluate, export, init, inspect, predict, sweep, train
 from estimator.cli.common import BAD_INPUT, DIVERGED, FAILED
-from estimator.errors import ClusterError, ConfigError, DataError, EstimatorError, Interrupted, NotFittedError
+from estimator.errors import (
+    ClusterError,
+    ConfigError,
+    DataError,
+    EstimatorError,
+    Interrupted,
+    NotFittedError,
+    out_of_memory,
+)
+from estimator.storage import scratch
 from estimator.storage.store import Outage
 from monitors import NanLossDuringTrainingError
 from monitors.errors import SettingError
+from monitors.terminal import printable
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module for module in (init, train, sweep, evaluate, predict, export, inspect)
@@ -26,6 +38,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status. Results go to stdout; logs, progress and errors to stderr."""
     arguments = _parse(argv)
+    scratch.clear_abandoned()
     try:
         with _logging_to_stderr():
             status = _COMMANDS[arguments.command].run(arguments)
@@ -40,17 +53,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except Exception as error:
-        if (status := _status_of(error)) is None:
-            if not _later_worker():
-                raise  # A fault in someone's code, for which the traceback is the explanation.
-            _say(traceback.format_exc().rstrip())
+        if (status := _status_of(error)) is None and isinstance(error, MemoryError):
+            _say(f"error: {out_of_memory(error)}")
+        elif status is None:  # A fault in someone's code, for which the traceback is the explanation.
+            text = traceback.format_exc().rstrip()
+            if not _later_worker() and printable(text) == text:
+                raise
+            _say(text)
         elif not (_later_worker() and isinstance(error, ClusterError)):
             _say(f"error: {error}")
         return status or FAILED
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="estimator",
         description="Train, evaluate and use models described in YAML.",
         epilog="To begin, run: estimator init my-experiment",
@@ -91,7 +112,8 @@ def _later_worker() -> str:
 
 def _say(text: str) -> None:
     prefix = f"[{name}] " if (name := _later_worker()) else ""
-    print(textwrap.indent(f"{text}\n", prefix), end="", file=sys.stderr, flush=True)  # One write keeps lines whole.
+    lines = textwrap.indent(f"{printable(text)}\n", prefix)
+    print(lines, end="", file=sys.stderr, flush=True)  # One write keeps lines whole.
 
 
 class _StderrHandler(logging.Handler):
@@ -104,8 +126,10 @@ class _StderrHandler(logging.Handler):
 
 @contextlib.contextmanager
 def _logging_to_stderr() -> Iterator[None]:
-    handler = _StderrHandler()
+    handler, format_warning = _StderrHandler(), warnings.formatwarning
     with contextlib.ExitStack() as undo:
+        undo.callback(setattr, warnings, "formatwarning", format_warning)
+        warnings.formatwarning = lambda *details, **options: printable(format_warning(*details, **options))
         for logger in map(logging.getLogger, ("estimator", "monitors")):
             undo.callback(logger.setLevel, logger.level)
             undo.callback(logger.removeHandler, handler)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from estimator.metrics.charts import CONFUSION, charts_of
 from estimator.storage import PathArg, is_url
+from monitors.terminal import printable
 
 if TYPE_CHECKING:
     from estimator.experiment.config import Config
@@ -46,10 +47,10 @@ def load_config(path: str, overrides: Sequence[str] = ()) -> "Config":
 def shown(path: PathArg) -> str:
     """Returns a path relative to the shell if it lies below, in a form that no command mistakes for an option."""
     if is_url(path):
-        return str(path)
+        return printable(str(path), one_line=True)
     path = Path(path).absolute()
     text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    return os.path.join(".", text) if text.startswith("-") else text
+    return printable(os.path.join(".", text) if text.startswith("-") else text, one_line=True)
 
 
 def tensorboard_rows(title: str, folder: PathArg) -> list[tuple[str, str]]:
@@ -68,7 +69,7 @@ def metric_rows(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
-    cells = [["".join(c if c.isprintable() else repr(c)[1:-1] for c in cell) for cell in row] for row in rows]
+    cells = [[printable(cell, one_line=True) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
@@ -78,7 +79,8 @@ def print_confusion(results: Mapping[str, Any]) -> None:
     """Prints a classifier's confusion matrix and an empty line, and nothing for other models."""
     if not (matrix := charts_of(results).get(CONFUSION)):
         return
-    names = [name if len(name) <= 20 else f"{name[:17]}..." for name in matrix["classes"]]
+    names = [printable(name, one_line=True) for name in matrix["classes"]]
+    names = [name if len(name) <= 20 else f"{name[:17]}..." for name in names]
     heads = names
     if sum(map(len, names)) > 70:  # Columns then go by number, to keep a row on one line.
         heads, names = list(map(str, range(len(names)))), [f"{place} {name}" for place, name in enumerate(names)]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from estimator.crashtest.killing import PLACEHOLDER, crash_test
 from estimator.errors import ConfigError, EstimatorError
+from monitors.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         report = crash_test(folder, command, kills=arguments.kills, seed=arguments.seed, timed_tags=arguments.timed_tag)
     except (EstimatorError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
-    print(report)
+    print(printable(str(report)))
     if report.differences:
-        print(f"The runs are in {folder}.")
+        print(printable(f"The runs are in {folder}."))
     elif not arguments.folder:
         shutil.rmtree(folder)
     return 1 if report.differences else 0

@@ -10,7 +10,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from estimator.distribute import signals
 from estimator.distribute.base import require_torch
 from estimator.errors import EstimatorError
+from estimator.storage import scratch
 
 _LAUNCHER_PID = "ESTIMATOR_LAUNCHER_PID"
 _HOST = "127.0.0.1"
@@ -74,7 +74,7 @@ def _started(arguments: Sequence[str], envs: dict[int, dict[str, str]]) -> Itera
 
     with contextlib.ExitStack() as stack:
         stack.callback(restore_handlers)
-        logs = DefaultLogsSpecs(stack.enter_context(tempfile.TemporaryDirectory(prefix="estimator-workers-")))
+        logs = DefaultLogsSpecs(str(stack.enter_context(scratch.folder("workers"))))
         context = start_processes("worker", sys.executable, dict.fromkeys(envs, tuple(arguments)), envs, logs)
         stack.callback(context.close, signal.SIGKILL)
         restore_handlers()  # start_processes installs its own handlers, even under nohup.

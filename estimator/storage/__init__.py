@@ -11,14 +11,13 @@ import os
 import re
 import shutil
 import tempfile
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, cast
 from urllib.parse import unquote
 
 from estimator.errors import CheckpointError, ConfigError
-from estimator.storage import guards
+from estimator.storage import guards, scratch
 from estimator.storage.store import check_driver, refuse_credentials
 from estimator.storage.url import Url
 
@@ -117,11 +116,9 @@ def write_atomically(path: Path, data: bytes) -> None:
     sync(path.parent)
 
 
-def draft_of(path: Path, tag: str = "") -> Path:
-    """Returns a local name under which to write what `publish` will make `path`. The caller deletes what is left."""
-    if isinstance(path, Url):
-        return Path(tempfile.gettempdir(), f"estimator-{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
-    return path.with_name(f".{path.name}{tag}{TEMPORARY_SUFFIX}")
+def draft_of(path: Path) -> Path:
+    """Returns the name under which to write what `publish` will make a local `path`. A rerun overwrites it."""
+    return path.with_name(f".{path.name}{TEMPORARY_SUFFIX}")
 
 
 def publish(draft: Path, path: Path) -> None:
@@ -140,7 +137,7 @@ def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[
     if isinstance(path, Url):
         from estimator.storage import lease  # It brings filelock.
 
-        with tempfile.TemporaryDirectory(prefix="estimator-upload-", dir=lease.scratch_dir_for(path)) as folder:
+        with scratch.folder("upload", lease.scratch_dir_for(path)) as folder:
             write(draft := Path(folder, path.name))
             content = view(draft)
             path.upload(draft)
@@ -201,8 +198,8 @@ def local_name(path: Path) -> Iterator[str]:
         if os.path.isdir("/dev/fd"):
             copy = stack.enter_context(tempfile.TemporaryFile())
             name = f"/dev/fd/{copy.fileno()}"
-        else:  # On Windows the copy needs a name, and a kill does leave it.
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="estimator-", ignore_cleanup_errors=True))
+        else:  # On Windows the copy needs a name.
+            folder = stack.enter_context(scratch.folder("download"))
             copy = stack.enter_context(open(name := os.path.join(folder, "copy"), "w+b"))
         shutil.copyfileobj(file, copy, _DOWNLOAD_BYTES)
         copy.seek(0)
@@ -240,7 +237,7 @@ def is_same(path: Path, other: Path) -> bool:
 def names_in(folder: Path) -> list[str]:
     """Lists a folder in order. One that does not exist is empty."""
     try:
-        return sorted(entry.name for entry in folder.iterdir())
+        return sorted([entry.name for entry in folder.iterdir()] if isinstance(folder, Url) else os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
 

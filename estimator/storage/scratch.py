@@ -6,10 +6,9 @@ without locks, the machine and the process id in the folder's name tell instead.
 
 import contextlib
 import os
+import platform
 import re
-import secrets
 import shutil
-import socket
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -29,11 +28,13 @@ def folder(label: str, parent: Path | None = None) -> Iterator[Path]:
     """
     from estimator.storage import file_lock  # It brings filelock, which `import estimator` does without.
 
-    parent, label = parent or Path(tempfile.gettempdir()), label[:_LABEL_LENGTH]
-    clear_abandoned(parent, label)
+    label = label[:_LABEL_LENGTH]
+    clear_abandoned(parent, label if parent else None)
+    parent, mode = (parent, 0o777) if parent else (Path(tempfile.gettempdir()), 0o700)
     for attempt in range(1, _ATTEMPTS + 1):
         with contextlib.ExitStack() as stack:
-            (root := parent / f".estimator-{label}-{_host()}-{os.getpid()}-{secrets.token_hex(4)}.partial").mkdir()
+            root = parent / f".estimator-{label}-{_host()}-{os.getpid()}-{os.urandom(4).hex()}.partial"
+            root.mkdir(mode)
             stack.callback(shutil.rmtree, root, ignore_errors=True)
             try:
                 with contextlib.suppress(file_lock.Unsupported):
@@ -42,7 +43,7 @@ def folder(label: str, parent: Path | None = None) -> Iterator[Path]:
                 if attempt == _ATTEMPTS:
                     raise
                 continue
-            (root / _CONTENT).mkdir(0o700 if parent == Path(tempfile.gettempdir()) else 0o777)
+            (root / _CONTENT).mkdir()
             yield root / _CONTENT
             return
 
@@ -83,4 +84,4 @@ def _has_ended(pid: int) -> bool:
 
 
 def _host() -> str:
-    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
+    return f"{zlib.crc32(os.fsencode(platform.node())):08x}"

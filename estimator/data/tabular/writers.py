@@ -2,9 +2,10 @@
 
 import contextlib
 import csv
+import filecmp
+import itertools
 import json
 import math
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,20 +15,22 @@ import numpy as np
 
 from estimator import storage
 from estimator.errors import ConfigError, EstimatorError
+from estimator.storage import scratch
 
 _NUMBER = re.compile(r" *-[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)? *")
 
 
 def write(path: Path, writer: Callable[[Path, Iterable[Any]], None], tables: Iterable[Any]) -> None:
-    """Has `writer` write a file, which replaces `path` only once it is complete."""
-    temporary = storage.draft_of(path, f".{os.getpid()}")
+    """Has `writer` write a file, which replaces `path` only once it is complete, and only if it differs."""
+    is_local, rest = not storage.is_url(path), iter(tables)
     try:
-        writer(temporary, tables)
-        storage.publish(temporary, path)
+        first = list(itertools.islice(rest, 1))  # Most bad input shows here, before the folder is touched.
+        with scratch.folder(path.name, path.parent if is_local else None) as folder:
+            writer(draft := folder / path.name, itertools.chain(first, rest))
+            if not (is_local and path.is_file() and filecmp.cmp(draft, path, shallow=False)):
+                storage.publish(draft, path)
     except OSError as error:
         raise EstimatorError(f"{path} was not written: {error}") from error
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def write_csv(path: Path, tables: Iterable[Any]) -> None:

@@ -1,6 +1,7 @@
 """The two kinds of record file, TFRecord and lines of text: where their records end, and how to write the first."""
 
 import codecs
+import contextlib
 import dataclasses
 import functools
 import struct
@@ -16,7 +17,7 @@ from estimator import storage
 from estimator.data.tfrecord.example_proto import encode_example
 from estimator.data.tfrecord.records import PADDING, BadRecords, Records, at_any_byte
 from estimator.errors import ConfigError, DataError, check_count
-from estimator.storage import PathArg, framing
+from estimator.storage import PathArg, framing, scratch
 
 MAX_RECORD_BYTES = 1 << 30
 _CHUNK_BYTES = 1 << 20
@@ -146,7 +147,11 @@ class TFRecordWriter:
     def __init__(self, path: PathArg, compression: str | None = None) -> None:
         compression, self._path = _compression(compression), storage.resolve(path)
         self._compressor = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
-        self._temporary = storage.draft_of(self._path)
+        self._cleanup = contextlib.ExitStack()
+        if storage.is_url(self._path):
+            self._temporary = self._cleanup.enter_context(scratch.folder("upload")) / self._path.name
+        else:
+            self._temporary = storage.draft_of(self._path)
         self._file = self._temporary.open("wb")
 
     def write(self, record: bytes | Mapping[str, Any]) -> None:
@@ -165,7 +170,8 @@ class TFRecordWriter:
             return
         with self._file:
             self._file.write(self._compressor.flush() if self._compressor else b"")
-        storage.publish(self._temporary, self._path)
+        with self._cleanup:
+            storage.publish(self._temporary, self._path)
 
     def __enter__(self) -> "TFRecordWriter":
         return self
@@ -175,6 +181,7 @@ class TFRecordWriter:
             (self.close if error is None else self._file.close)()
         finally:
             self._temporary.unlink(missing_ok=True)
+            self._cleanup.close()
 
 
 def read_chunks(path: Path, compression: str | None) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from estimator.errors import suggest
+from estimator.estimator import Estimator
 from estimator.experiment.config import Config, checks, document
 from estimator.experiment.config.document import Node
 from estimator.experiment.experiment import Experiment
@@ -18,6 +19,7 @@ from estimator.experiment.sweep.space import RANGE_KEYS, Space, Values, to_data
 from estimator.experiment.sweep.trial import validator_of
 from estimator.storage import PathArg
 from estimator.training.session import metric_names
+from monitors import EarlyStopping, ValidationMonitor
 
 MAX_GRID = 100_000
 
@@ -63,6 +65,7 @@ class Definition:
         self.pruner = given.get("pruner")
         self._check_size()
 
+        self._wanted_metric: str | None = block.metric
         experiment = self._dry_run()
         self.folder: Path = experiment.estimator.model_dir / "sweep"
         self.metric, self.minimize = self._goal(experiment, block)
@@ -107,17 +110,20 @@ class Definition:
     def _dry_run(self) -> Experiment:
         """Builds the objects of a trial for each listed value and each end of a range. Returns the first trial's."""
         first = {key: parameter.examples()[0] for key, parameter in self.space.parameters.items()}
-        experiment = self._checked(Config(self.tree(first)).experiment())
+        experiment = self._checked(self.tree(first))
         for key, parameter in self.space.parameters.items():
             for value in parameter.examples()[1:]:
-                config = Config(self.tree(first | {key: value}))
-                if key.partition(".")[0] in ("estimator", "run_config"):
-                    config.estimator()  # The inputs are unchanged, so do not read them again.
-                else:
-                    self._checked(config.experiment())
+                tree = self.tree(first | {key: value})
+                if key.partition(".")[0] not in ("estimator", "run_config"):
+                    self._checked(tree)
+                    continue
+                model = Config(tree).estimator()  # The inputs are unchanged, so do not read them again.
+                if type(model) is not type(experiment.estimator):
+                    self._check_metrics(tree, experiment, model)
         return experiment
 
-    def _checked(self, experiment: Experiment) -> Experiment:
+    def _checked(self, tree: Node) -> Experiment:
+        experiment = Config(tree).experiment()
         validator, steps = validator_of(experiment), experiment.train_steps
         if experiment.estimator.config.num_worker_replicas > 1:
             raise self.node.error("A sweep runs on one machine, with one process for each trial. Unset TF_CONFIG.")
@@ -130,21 +136,41 @@ class Definition:
                 f"A trial of {steps} steps would get no score, as the first validation is at step "
                 f"{validator.every_n_steps}. Lower the ValidationMonitor's every_n_steps."
             )
+        self._check_metrics(tree, experiment, experiment.estimator)
         return experiment
 
+    def _check_metrics(self, tree: Node, experiment: Experiment, model: Estimator) -> None:
+        """Refuses a name that the sweep or a monitor would look for in vain in `model`'s evaluations."""
+        watched = [each for each in self._watched_metrics(tree, experiment) if each[1] != "loss"]
+        if watched:
+            assert experiment.train_input_fn is not None
+            model.prepare(experiment.train_input_fn)  # A classifier's metrics depend on the classes that it finds.
+        for where, metric, extra_metrics in watched:
+            if (names := metric_names(model, extra_metrics)) is not None and metric not in names:
+                raise where.error(f"The evaluation has no metric {metric!r}. {suggest(metric, names)}")
+
+    def _watched_metrics(self, tree: Node, experiment: Experiment) -> Iterator[tuple[Node, str, Any]]:
+        """Yields each name with its place in the config, and the `metrics` of the evaluation that should give it."""
+        monitors, validator = experiment.train_monitors, validator_of(experiment)
+        if self._wanted_metric:
+            extra_metrics = validator.metrics if validator else experiment.eval_metrics
+            yield self._given["metric"], self._wanted_metric, extra_metrics
+        validators = {each.name: each for each in monitors if isinstance(each, ValidationMonitor)}
+        listed = tree.entries["monitors"].value if "monitors" in tree.entries else None
+        for node, monitor in zip(listed if isinstance(listed, list) else [], monitors, strict=False):  # Ours follow.
+            keys = node.value if isinstance(node.value, dict) else {}
+            if isinstance(monitor, ValidationMonitor):
+                yield keys.get("early_stopping_metric", node), monitor.early_stopping_metric, monitor.metrics
+            elif isinstance(monitor, EarlyStopping) and monitor.name in validators:
+                yield keys.get("metric", node), monitor.metric, validators[monitor.name].metrics
+
     def _goal(self, experiment: Experiment, block: _SweepSection) -> tuple[str, bool]:
-        validator, model = validator_of(experiment), experiment.estimator
+        validator = validator_of(experiment)
         known = {"loss": True}
         if validator:
             known[validator.early_stopping_metric] = validator.early_stopping_metric_minimize
         metric = block.metric or (validator.early_stopping_metric if validator else "loss")
         where = self._given.get("metric", self.node)
-        if metric != "loss":
-            assert experiment.train_input_fn is not None
-            model.prepare(experiment.train_input_fn)  # A classifier's metrics depend on the classes that it finds.
-            names = metric_names(model, validator.metrics if validator else experiment.eval_metrics)
-            if names is not None and metric not in names:
-                raise where.error(f"The evaluation has no metric {metric!r}. {suggest(metric, names)}")
         if block.minimize is None and metric not in known:
             raise where.error(f"Is less {metric} better? Add minimize: true or minimize: false.")
         return metric, known[metric] if block.minimize is None else block.minimize

@@ -16,7 +16,7 @@ from estimator.experiment.sweep.record import State, Trial
 from estimator.experiment.sweep.space import to_text
 from estimator.loggers.tensorboard import TensorBoard
 
-_BEST = "best.yaml"
+BEST = "best.yaml"
 _HEADER = "# The sweep's best trial. `estimator sweep` rewrites this file, so edit a copy. Paths start from here.\n"
 
 
@@ -31,7 +31,7 @@ def write_best(definition: Definition, trials: Iterable[Trial]) -> Path | None:
     best = next((trial for trial in ranked(definition, trials) if trial.state == "completed"), None)
     if best is None:
         return None
-    path, config = definition.folder / _BEST, Config(definition.tree(best.values, definition.folder / best.name))
+    path, config = definition.folder / BEST, Config(definition.tree(best.values, definition.folder / best.name))
     content = config.to_yaml(definition.folder, _HEADER).encode()
     if not path.exists() or path.read_bytes() != content:
         storage.write_atomically(path, content)

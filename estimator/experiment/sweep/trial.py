@@ -22,13 +22,15 @@ from typing import Any
 
 from estimator import storage
 from estimator.distribute.launcher import end_with_launcher, shared_environment
-from estimator.errors import EstimatorError
+from estimator.errors import EstimatorError, out_of_memory
 from estimator.experiment.config import Config, names
 from estimator.experiment.config.document import Node
 from estimator.experiment.experiment import Experiment
+from estimator.storage import scratch
 from monitors import BaseMonitor, ExportMonitor, NanLossDuringTrainingError, ValidationMonitor
 from monitors.errors import SettingError
 from monitors.session import BOOKKEEPING
+from monitors.terminal import printable
 from monitors.validation import read_metric
 
 LOG_NAME = "train.log"
@@ -43,9 +45,11 @@ class TrialProcess:
     def __init__(self, folder: Path, job: dict[str, Any], parallel: int) -> None:
         self.log = folder / LOG_NAME
         folder.mkdir(parents=True, exist_ok=True)
-        self._output = storage.draft_of(self.log) if storage.is_url(folder) else self.log
-        if self._output != self.log and self.log.exists():
-            self._output.write_bytes(self.log.read_bytes())
+        self._output, self._cleanup = self.log, contextlib.ExitStack()
+        if storage.is_url(folder):
+            self._output = self._cleanup.enter_context(scratch.folder(folder.name)) / LOG_NAME
+            if self.log.exists():
+                self._output.write_bytes(self.log.read_bytes())
         self.connection, child_end = multiprocessing.Pipe()
         with child_end, self._output.open("ab") as output:
             command = [sys.executable, "-u", "-c", _PROGRAM, str(child_end.fileno()), *sys.path]
@@ -83,8 +87,9 @@ class TrialProcess:
         self._process.kill()
         self._process.wait()
         self.connection.close()
-        if self._output != self.log:
-            storage.publish(self._output, self.log)
+        with self._cleanup:
+            if self._output != self.log:
+                storage.publish(self._output, self.log)
 
 
 class Pruning(BaseMonitor):
@@ -125,9 +130,9 @@ def main(descriptor: int) -> None:
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     except Exception as error:
-        traceback.print_exc()
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
         is_explained = isinstance(error, EstimatorError | SettingError)
-        message = {"problem": str(error) if is_explained else names.describe_failure(error)}
+        message = {"problem": str(error) if is_explained else _describe_failure(error)}
     _send(sweep, message)
 
 
@@ -135,6 +140,10 @@ def validator_of(experiment: Experiment) -> ValidationMonitor | None:
     """Returns the validator whose best checkpoint the commands use: the one without a name, or else the only one."""
     validators = {each.name: each for each in experiment.train_monitors if isinstance(each, ValidationMonitor)}
     return next(iter(validators.values())) if len(validators) == 1 else validators.get(None)
+
+
+def _describe_failure(error: Exception) -> str:
+    return out_of_memory(error) if isinstance(error, MemoryError) else names.describe_failure(error)
 
 
 def _send(connection: Connection, message: Any) -> None:

@@ -90,3 +90,31 @@ def test_other_commands_take_the_config_as_it_is_written(tmp_path, sweep):
     write(tmp_path, values("[0.5]"))
 
     assert Config("sweep.yaml").estimator().optimizer.learning_rate == 0.1
+
+
+@pytest.mark.parametrize(
+    "block, override, key",
+    [
+        (f"{RATES}, metric: loss", "monitors.0.early_stopping_metric=los", "monitors.0.early_stopping_metric"),
+        (RATES, "monitors.1={type: EarlyStopping, metric: los, patience: 2}", "monitors.1.metric"),
+        (values("[loss, los]", "monitors.0.early_stopping_metric"), "sweep.trials=2", "early_stopping_metric.1"),
+    ],
+)
+def test_a_metric_that_a_monitor_would_not_find_is_refused_before_any_trial(tmp_path, sweep, block, override, key):
+    write(tmp_path, block)
+    result = sweep(override)
+
+    assert result.status == 2 and f"{key}: The evaluation has no metric 'los'" in result.err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_refused_sweep_changes_no_file_and_the_next_clears_what_a_kill_left(tmp_path, sweep):
+    write(tmp_path, values("[0.1]"))
+    assert sweep().status == 0
+    finished = project.stored_in(tmp_path)
+    for name in (".sweep.json.partial", ".best.yaml.partial"):
+        (tmp_path / "run/sweep" / name).write_text("half")
+    killed = project.stored_in(tmp_path)
+
+    assert sweep("train.max_steps=40").status == 2 and project.stored_in(tmp_path) == killed
+    assert sweep().status == 0 and project.stored_in(tmp_path) == finished

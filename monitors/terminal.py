@@ -1,0 +1,39 @@
+"""Keeps control codes in users' text from reaching a terminal, which would obey them. `estimator` uses this too."""
+
+import contextlib
+import logging
+import re
+
+# C0 and C1 controls, line separators, overrides of the direction of writing, and the stand-ins for undecodable bytes.
+_CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_IN_TEXT, _IN_LINE = re.compile(f"[{_CONTROLS}]"), re.compile(rf"[\t\n{_CONTROLS}]")
+
+
+def printable(text: str, *, one_line: bool = False) -> str:
+    """Returns `text` with its control codes spelled as in Python. Tabs and newlines stay, unless `one_line`."""
+    return (_IN_LINE if one_line else _IN_TEXT).sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def has_handlers(log: logging.Logger | None) -> bool:
+    """Tells whether anyone has set logging up for `log`, as `hasHandlers` would if there were no `_Escaper`."""
+    while log:
+        if not all(isinstance(handler, _Escaper) for handler in log.handlers):
+            return True
+        log = log.parent if log.propagate else None
+    return False
+
+
+class _Escaper(logging.Handler):
+    """Makes a record printable on its way to the user's handlers. A filter would miss the records of child loggers."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(TypeError, ValueError):  # The next handler reports a wrong format.
+            if (escaped := printable(message := record.getMessage())) != message:
+                record.msg, record.args = escaped, None
+        fallback = logging.lastResort  # Python skips it once it has found any handler, such as this one.
+        if fallback and record.levelno >= fallback.level and not has_handlers(logging.getLogger(record.name)):
+            fallback.handle(record)
+
+
+for _package in ("estimator", "monitors"):
+    logging.getLogger(_package).addHandler(_Escaper())
