@@ -31,6 +31,10 @@ class StoreError(EstimatorError, OSError):
     """A store has refused a request, or has failed at it every time."""
 
 
+class Refusal(StoreError):
+    """The credentials are wrong, or lack the rights."""
+
+
 class Outage(StoreError):
     """Every attempt has failed, through no mistake in the request. The same command may succeed later."""
 
@@ -102,7 +106,7 @@ def _raise_if_permanent(error: Exception, failure: str, url: str, fault: str) ->
     if "(PreconditionFailed)" in str(error.__cause__):  # s3fs knows it only in Amazon's own words.
         raise FileExistsError(errno.EEXIST, "File exists", url) from error
     if _is_refusal(error):
-        raise StoreError(f"{failure} ({fault}); check the credentials and their rights") from error
+        raise Refusal(f"{failure} ({fault}); check the credentials and their rights") from error
     if _is_mistake(error):
         raise StoreError(f"{failure} ({fault})") from error
 

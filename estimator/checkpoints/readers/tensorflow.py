@@ -17,6 +17,7 @@ from estimator.checkpoints.readers import tf_index
 from estimator.checkpoints.readers.base import Block, CheckpointReader, Tensor
 from estimator.errors import CheckpointError, ConfigError
 from estimator.storage import framing
+from estimator.storage.store import Refusal
 
 _DTYPES = {
     **{1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 7: "string", 8: "complex64"},
@@ -38,8 +39,9 @@ _BOOKKEEPING = re.compile(
 def find_prefix(path: Path) -> Path | None:
     """Returns the checkpoint that `path` means: a prefix, one of its files, a model_dir or SavedModels."""
     prefix = path.parent / _SUFFIX.sub("", path.name)
-    if _exists(prefix):
-        return prefix
+    with contextlib.suppress(Refusal):  # Rights in a store may begin only inside `path`.
+        if _exists(prefix):
+            return prefix
     if storage.is_file(path / "checkpoint"):
         return _prefix_from_state_file(path / "checkpoint")
     if path.name == "checkpoint" and storage.is_file(path):
@@ -50,7 +52,8 @@ def find_prefix(path: Path) -> Path | None:
     for saved_model in (path.parent if path.name == "saved_model.pb" else path, *(path / name for name in timestamps)):
         if _exists(prefix := saved_model / "variables" / "variables"):
             return prefix
-    _refuse_version_1(path)
+    with contextlib.suppress(Refusal):
+        _refuse_version_1(path)
     return None
 
 

@@ -119,7 +119,7 @@ class Config:
             return {}
         section = self._sections["export"].build() if "export" in self._sections else _Export()
         section.export_dir = section.export_dir or storage.resolve(self.model_dir) / "export"
-        return dataclasses.asdict(section)
+        return dict(vars(section))  # `dataclasses.asdict` would take a URL apart too.
 
     def inputs(self) -> list[Block]:
         """Returns the `eval` and `train` inputs. The first one's options are used to read files for prediction."""
