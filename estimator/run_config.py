@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from estimator import storage
-from estimator.distribute.cluster import Cluster, read_tf_config, task_index
+from estimator.distribute.cluster import Cluster, current_task_id, read_tf_config
 from estimator.errors import ConfigError, is_count, is_number
 
 
@@ -132,7 +132,7 @@ class RunConfig:
     @staticmethod
     def get_task_id() -> int:
         """Returns the task index that TF_CONFIG holds now, or else torchrun's rank, or else 0."""
-        return task_index(tf_config) if (tf_config := read_tf_config()) else Cluster.from_tf_config({}).task_id
+        return current_task_id()
 
     def _resolve(self) -> None:
         if isinstance(self.save_checkpoints_secs, _Unset):

@@ -47,10 +47,10 @@ class _Epoch:
         self._iterator: Iterator[Any] | None = None
         self._keeps_state = True  # Until it turns out not to.
         # The initial state of a DataLoader's random generators.
-        self.generators = [each.get_state().numpy().tobytes() for each in _torch_generators(batches)]
+        self.generators = [each.get_state().numpy().tobytes() for each in torch_generators(batches)]
 
     def set_generators(self, states: list[bytes]) -> None:
-        for generator, state in zip(_torch_generators(self.batches), states, strict=False):
+        for generator, state in zip(torch_generators(self.batches), states, strict=False):
             generator.set_state(sys.modules["torch"].ByteTensor(list(state)))
         self.generators = states
 
@@ -218,7 +218,7 @@ class IterableCursor:
             )
 
 
-def _torch_generators(loader: Any) -> list[Any]:
+def torch_generators(loader: Any) -> list[Any]:
     """Returns the generators that a DataLoader was given. Their state carries over from one epoch to the next."""
     if not (torch := sys.modules.get("torch")) or not isinstance(loader, torch.utils.data.DataLoader):
         return []

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -64,5 +65,11 @@ class Reminder:
 
 
 def require_torch() -> None:
+    """Raises unless this machine can run a task of a cluster."""
+    if sys.platform == "win32":
+        raise ConfigError(
+            "Clusters do not work on Windows. Train in one process, without --workers, torchrun or TF_CONFIG, "
+            "or use WSL."
+        )
     if not importlib.util.find_spec("torch"):
         raise ConfigError("A cluster needs torch.distributed. Run: pip install 'estimator-kit[distributed]'")

@@ -3,6 +3,8 @@
 Both dialects are read: the older names its chief `master`, the newer names it `chief` and may add an `evaluator`.
 """
 
+import contextlib
+import ipaddress
 import json
 import os
 from collections.abc import Mapping
@@ -52,17 +54,21 @@ class Cluster:
     def from_tf_config(cls, tf_config: Mapping[str, Any]) -> "Cluster":
         """Builds the cluster that a decoded TF_CONFIG describes or else the one that torchrun made."""
         jobs = _section(tf_config, "cluster")
-        if not jobs and (launched := cls._from_torchrun()):
-            return launched
+        launched = cls._from_torchrun()
         for job, addresses in jobs.items():
             if not isinstance(addresses, list) or not all(isinstance(a, str) and a for a in addresses):
                 raise ConfigError(f'TF_CONFIG\'s job {job!r} must be a list such as ["host:2222"], not {addresses!r}.')
-        return cls(
+        if launched and not any(jobs.values()):
+            return launched
+        cluster = cls(
             jobs={job: tuple(addresses) for job, addresses in jobs.items() if addresses},
             task_type=_section(tf_config, "task").get("type") or None,
-            task_id=task_index(tf_config),
+            task_id=_task_index(tf_config),
             environment=tf_config.get("environment") or "local",
         )
+        if launched:
+            _check_agreement(cluster, launched)
+        return cluster
 
     @classmethod
     def _from_torchrun(cls) -> "Cluster | None":
@@ -71,6 +77,8 @@ class Cluster:
             return None
         if not (size.isdecimal() and rank.isdecimal()):
             raise ConfigError(f"WORLD_SIZE and RANK must be whole numbers, not {size!r} and {rank!r}.")
+        if int(rank) >= int(size):
+            raise ConfigError(f"RANK is {rank}, but WORLD_SIZE is {size} and ranks are numbered from 0.")
         return cls({"worker": (f"{host}:{port}", *[""] * (int(size) - 1))}, "worker", int(rank))
 
     @property
@@ -136,6 +144,18 @@ class Cluster:
             raise ConfigError(f"TF_CONFIG's task type {self.task_type!r} is not among its jobs, {list(self.jobs)}.")
 
 
+def _check_agreement(cluster: Cluster, launched: Cluster) -> None:
+    """torchrun gives all of a node's processes the same TF_CONFIG, so each would take itself for the same task."""
+    size = len(launched.workers)
+    sizes = (len(cluster.workers), len(cluster.members), sum(map(len, cluster.jobs.values())))
+    if size > 1 and (size not in sizes or cluster.rank not in (None, launched.rank)):
+        raise ConfigError(
+            f"TF_CONFIG makes this process {cluster.task} in a cluster of {len(cluster.workers)} training task(s), "
+            f"but torchrun's variables make it RANK={launched.rank} of WORLD_SIZE={size}. Unset TF_CONFIG to train "
+            "under torchrun, or start each task without torchrun and without those variables."
+        )
+
+
 def read_tf_config() -> dict[str, Any]:
     """Decodes the TF_CONFIG environment variable. Unset or blank, it counts as `{}`."""
     text = os.environ.get("TF_CONFIG", "").strip() or "{}"
@@ -156,7 +176,27 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def task_index(tf_config: Mapping[str, Any]) -> int:
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    return False
+
+
+def whole_variable(name: str) -> int | None:
+    """Returns the whole number in an environment variable, or None if it is unset or blank."""
+    if (text := os.environ.get(name, "").strip()) and not text.isdecimal():
+        raise ConfigError(f"{name} must be a whole number, not {text!r}.")
+    return int(text) if text else None
+
+
+def current_task_id() -> int:
+    """Returns TF_CONFIG's task index, or torchrun's rank if TF_CONFIG lists no tasks."""
+    tf_config = read_tf_config()
+    launched = None if any(_section(tf_config, "cluster").values()) else Cluster.from_tf_config({})
+    return launched.task_id if launched and launched.jobs else _task_index(tf_config)
+
+
+def _task_index(tf_config: Mapping[str, Any]) -> int:
     """Returns the task's index, 0 by default. Launchers that fill in a template often write it as a string."""
     index = _section(tf_config, "task").get("index")
     try:

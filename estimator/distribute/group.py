@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -43,19 +43,21 @@ class Group:
         self.tasks, self.num_workers = cluster.members, len(cluster.workers)
         self.rank = self.tasks.index(cluster.task)
         self._timeout = cluster.timeout_secs
+        self._has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
+        self._was_interrupted = False
         if dist.is_initialized():
             raise ConfigError("torch.distributed is already set up. Leave init_process_group to the Estimator.")
         host, port = split_address(cluster.rendezvous_address)
         deadline = time.monotonic() + self._timeout
-        self._store = join_store(host, port, self._timeout, self.tasks, self.rank)
+        self._store, admit = join_store(host, port, self._timeout, self.tasks, self.rank)
         self._liveness = Liveness(self._store.clone(), self.tasks, self.rank)
         with self.together():
-            self._wait_for_all(deadline)
+            self._wait_for_all(deadline, admit)
             if interface := interface_towards(host, port):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             timeout = datetime.timedelta(seconds=self._timeout)
             # NCCL connects only when a tensor on a GPU is first sent.
-            backend = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
+            backend = "cpu:gloo,cuda:nccl" if self._has_nccl else "gloo"
             with self.waiting("connect"):
                 # A clone, so that a reference to the process group (DDP keeps one) does not hold the store's port open.
                 store, size = self._store.clone(), len(self.tasks)
@@ -113,6 +115,9 @@ class Group:
         except Exception as error:
             self.close(f"{self.tasks[self.rank]} failed: {type(error).__name__}: {error}")
             raise
+        except BaseException:  # A second Ctrl-C or sys.exit may come in mid-step, with a collective under way.
+            self._was_interrupted = True
+            raise
 
     def close(self, failure: str | None = None) -> None:
         """Leaves the cluster, which breaks any exchange that the others are waiting in."""
@@ -122,12 +127,17 @@ class Group:
         if dist.is_initialized():
             if failure:  # Destroying the group closes no connection while anything still refers to it.
                 self.disconnect([rank for rank in range(len(self.tasks)) if rank != self.rank])
-            dist.destroy_process_group()
+            if self._has_nccl and (failure or self._was_interrupted):
+                # Destroying would wait for NCCL's pending collectives, which the other workers may never enter.
+                dist.distributed_c10d._abort_process_group()  # noqa: SLF001
+            else:
+                dist.destroy_process_group()
         Group._current = self.workers = self._store = None
 
-    def _wait_for_all(self, deadline: float) -> None:
+    def _wait_for_all(self, deadline: float, admit: Callable[[], None]) -> None:
         with self._liveness.waiting("join"):
             while absent := self._liveness.absent():
+                admit()
                 if failure := self._liveness.reported_failure():
                     raise ClusterError(failure)
                 if time.monotonic() > deadline:

@@ -2,20 +2,19 @@
 
 import contextlib
 import datetime
-import ipaddress
 import logging
 import os
 import socket
 import struct
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from estimator.distribute.base import Reminder
-from estimator.distribute.cluster import Task
+from estimator.distribute.cluster import Task, is_loopback
 from estimator.errors import ClusterError
 
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.
@@ -23,22 +22,29 @@ _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.
 _log = logging.getLogger(__name__)
 
 
-def join_store(host: str, port: int, timeout: float, tasks: Sequence[Task], rank: int) -> Any:
-    """Returns the cluster's store, never one that holds the stale addresses and heartbeats of an earlier attempt."""
+def join_store(
+    host: str, port: int, timeout: float, tasks: Sequence[Task], rank: int
+) -> tuple[Any, Callable[[], None]]:
+    """Returns the cluster's store, never one that holds the stale addresses and heartbeats of an earlier attempt.
+
+    Also returns a function that lets in the tasks that have arrived. Keep calling it until all have joined.
+    """
     chief, joins = str(tasks[0]), f"joins/{rank}"
     is_launcher_port = os.environ.get("MASTER_PORT") == str(port)  # Unless `master` names another.
-    if is_launcher_port and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It survives restarts.
-        prefix = f"estimator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        store = dist.PrefixStore(prefix, connect_store(host, port, timeout, "the launcher"))
-        return dist.PrefixStore(str(store.add(joins, 1)), store)
+    if is_launcher_port and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = dist.PrefixStore("estimator", connect_store(host, port, timeout, "the launcher"))
+        try:
+            return _open_attempt(store) if rank == 0 else (_join_attempt(store, chief, timeout), _admit_nobody)
+        except dist.DistError as error:
+            raise ClusterError(f"The launcher at {host}:{port} has died or is cut off: {error}") from error
     if rank == 0:
-        return host_store(host, port, timeout)
+        return host_store(host, port, timeout), _admit_nobody
     deadline, reminder = time.monotonic() + timeout, Reminder()
     while True:
         store = connect_store(host, port, timeout, chief)
         with contextlib.suppress(RuntimeError):  # The store of an earlier attempt has just closed.
             if store.add(joins, 1) == 1:
-                return store
+                return store, _admit_nobody
         problem = f"{chief} has met {tasks[rank]} before"
         if time.monotonic() > deadline:
             raise ClusterError(f"{problem}. Either two tasks have that index, or this one was restarted alone.")
@@ -47,11 +53,44 @@ def join_store(host: str, port: int, timeout: float, tasks: Sequence[Task], rank
         time.sleep(0.25)
 
 
+def _open_attempt(store: Any) -> tuple[Any, Callable[[], None]]:
+    """Gives the chief a fresh prefix in a launcher's store, which survives restarts.
+
+    The launcher's restart count cannot serve: a node that restarts only because another did does not count it. So each
+    task draws a number on arrival, and the chief announces its prefix along with the last number that it has seen. An
+    announcement that covers a task's number was made after that task arrived, and so not by a chief that is dead.
+    """
+    attempt = store.add("attempts", 1)
+
+    def admit() -> None:
+        with contextlib.suppress(RuntimeError):  # If the store is gone, the wait for the others times out.
+            store.set("announcement", f"{attempt} {store.add('arrivals', 0)}")
+
+    return dist.PrefixStore(str(attempt), store), admit
+
+
+def _join_attempt(store: Any, chief: str, timeout: float) -> Any:
+    arrival, deadline, reminder = store.add("arrivals", 1), time.monotonic() + timeout, Reminder()
+    while time.monotonic() < deadline:
+        if store.check(["announcement"]):
+            attempt, last_seen = map(int, store.get("announcement").split())
+            if last_seen >= arrival:
+                return dist.PrefixStore(str(attempt), store)
+        if reminder.is_due():
+            _log.warning("Waiting for %s to join.", chief)
+        time.sleep(0.02)
+    raise ClusterError(f"{chief} did not join within {timeout:g} s.")
+
+
+def _admit_nobody() -> None:
+    """Only the chief has tasks to let in, and only to a launcher's store."""
+
+
 def host_store(host: str, port: int, timeout: float) -> Any:
     """Listens on every interface, since `host` may be a name that only others can resolve, unless it is loopback."""
     try:
         descriptor = None
-        if _is_loopback(host):
+        if is_loopback(host):
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
             port, descriptor = listener.getsockname()[1], listener.detach()
         limit = datetime.timedelta(seconds=timeout)
@@ -86,7 +125,7 @@ def interface_towards(host: str, port: int) -> str | None:
 
     By default gloo uses the one that the hostname resolves to. That is often loopback, unreachable from outside.
     """
-    if _is_loopback(host):
+    if is_loopback(host):
         return socket.if_indextoname(1)
     if sys.platform != "linux":
         return None
@@ -95,7 +134,7 @@ def interface_towards(host: str, port: int) -> str | None:
     with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, port))  # This only looks up the route, and sends nothing.
         ours = probe.getsockname()[0]
-        if _is_loopback(ours):  # `host` is our own name, and /etc/hosts sends it to loopback.
+        if is_loopback(ours):  # `host` is our own name, and /etc/hosts sends it to loopback.
             return None
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
@@ -103,9 +142,3 @@ def interface_towards(host: str, port: int) -> str | None:
                 if socket.inet_ntoa(reply[20:24]) == ours:
                     return name
     return None
-
-
-def _is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    return False

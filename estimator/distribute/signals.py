@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
+from estimator.distribute import loader_workers
 from estimator.errors import Interrupted
 
 DEFERRED = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -28,9 +29,15 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
         for signum in DEFERRED if threading.current_thread() is threading.main_thread() else ():
             if signal.getsignal(signum) not in (signal.SIG_IGN, None):  # None is a handler that we could not restore.
                 stack.callback(signal.signal, signum, signal.signal(signum, handle))
+        stack.enter_context(sparing_loader_workers())
         yield
     if received:
         raise_for(received[0])
+
+
+def sparing_loader_workers() -> contextlib.AbstractContextManager[None]:
+    """DataLoader workers that start in this block outlive a deferred signal to the whole process group."""
+    return loader_workers.shielded(DEFERRED)
 
 
 def raise_for(signum: int) -> None:

@@ -12,7 +12,7 @@ from estimator.core.step import Step, cursor_of
 from estimator.core.update import GradientStep, update_of
 from estimator.data import InputFn
 from estimator.data.cursor import peek_or_none
-from estimator.distribute import connect
+from estimator.distribute import connect, signals
 from estimator.errors import CheckpointError, ConfigError, DataError
 from estimator.run_config import cluster_of
 from estimator.training import broadcast, loop, monitor_state
@@ -51,6 +51,7 @@ class Trainer:
                 self._resume = self._find_resume_point()
                 resources.enter_context(self._graph.as_default())
                 resources.enter_context(self._graph.running())
+                resources.enter_context(signals.sparing_loader_workers())
                 last_step = max_steps if steps is None else self._resume.step + steps
                 ready = self._set_up(input_fn, last_step, num_epochs, adds_steps=steps is not None)
                 if isinstance(ready, Step):

@@ -12,13 +12,13 @@ from estimator.data import Batch
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
-from estimator.run_config import RunConfig
+from estimator.run_config import RunConfig, cluster_of
 from estimator.storage import PathArg
 
 with needs_extra("jax"):
     import optax
 
-    from estimator.backends.jax.graph import JaxGraph
+    from estimator.backends.jax.graph import JaxGraph, claim_gpu
     from estimator.backends.jax.step import JaxUpdate
 
 __all__ = ["JaxEstimator"]
@@ -53,6 +53,7 @@ class JaxEstimator(Estimator):
         if type(self).gradients is not Estimator.gradients:
             raise ConfigError(f"{type(self).__name__} defines `gradients`, but JAX derives them. Use jax.custom_vjp.")
         super().__init__(model_dir, config, params, optimizer=optimizer, **options)
+        claim_gpu(cluster_of(self.config))
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         def loss_fn(context: Context, batch: Batch) -> Objective:

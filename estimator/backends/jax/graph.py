@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import glob
 import hashlib
 import logging
 import os
@@ -17,6 +18,8 @@ from estimator.backends.jax.convert import for_jit
 from estimator.backends.jax.trees import Arrays, Structure
 from estimator.core.context import Context, Objective
 from estimator.core.model_graph import Build, ModelGraph
+from estimator.distribute.cluster import Cluster
+from estimator.distribute.gpus import local_rank
 from estimator.errors import ConfigError
 from estimator.run_config import RuntimeSettings
 
@@ -147,12 +150,20 @@ def _state_array(path: Any, leaf: Any) -> jax.Array:
     return array
 
 
+def claim_gpu(cluster: Cluster) -> None:
+    """Shows JAX only this worker's GPU, or each worker would claim them all. Asking JAX to count would start it."""
+    is_chosen = jax.config.read("jax_cuda_visible_devices") != "all"
+    if is_chosen or backends_are_initialized() or (rank := local_rank(cluster)) is None:
+        return
+    shown = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = len(glob.glob("/dev/nvidia[0-9]*")) if shown is None else len(shown.split(","))
+    jax.config.update("jax_cuda_visible_devices", str(rank % count if count else rank))
+
+
 def _configure(settings: RuntimeSettings) -> None:
     """Passes on the settings that JAX reads from the environment, once in a process, when it first computes."""
     if threads := settings.intra_op_parallelism_threads:
         _request("num_cores", "PJRT_NPROC", threads)
-    if "LOCAL_RANK" in os.environ and not backends_are_initialized():  # Or each worker would claim every GPU.
-        jax.config.update("jax_cuda_visible_devices", os.environ["LOCAL_RANK"])
     fraction = settings.per_process_gpu_memory_fraction
     if fraction < 1 and not (backends_are_initialized() and jax.default_backend() == "cpu"):
         older = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to have both names set.

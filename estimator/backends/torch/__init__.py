@@ -1,7 +1,6 @@
 """TorchEstimator, and the parts that a Step of your own can use."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -11,7 +10,7 @@ from estimator.core.update import GradientStep
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator, untrained_copy
-from estimator.run_config import RunConfig
+from estimator.run_config import RunConfig, cluster_of
 from estimator.storage import PathArg
 
 with needs_extra("torch"):
@@ -20,6 +19,7 @@ with needs_extra("torch"):
     from torch.optim.lr_scheduler import LRScheduler
 
     from estimator.backends.torch.convert import Outputs
+    from estimator.backends.torch.devices import check_devices, choose_device
     from estimator.backends.torch.graph import TorchGraph
     from estimator.backends.torch.optimizer import FullUpdater, Updater
     from estimator.backends.torch.parallel import ParallelTorchUpdate
@@ -36,7 +36,7 @@ class TorchEstimator(Estimator):
     Args:
         optimizer: A torch optimizer, or a function from the module's parameters to one. Adam by default.
         scheduler: A torch scheduler, or a function from the optimizer to one. It moves on with every step.
-        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one: in a cluster, this worker's own.
         autocast: The type for mixed precision. "float16" comes with loss scaling.
         compile: Whether training goes through `torch.compile`, or the name of a back end for it.
         **options: Those of Estimator.
@@ -64,13 +64,14 @@ class TorchEstimator(Estimator):
         if type(self).gradients is not Estimator.gradients:
             raise ConfigError(f"{type(self).__name__} defines `gradients`, but torch derives them. Remove it.")
         self.optimizer, self.scheduler, self.autocast, self.compile = optimizer, scheduler, autocast, compile
-        self.graph.device, self.graph.precision = _choose_device(device), _PRECISIONS[autocast]
+        self.graph.device, self.graph.precision = choose_device(device, cluster_of(self.config)), _PRECISIONS[autocast]
 
     def make_optimizer(self, module: torch.nn.Module) -> Optimizer | Callable[..., Optimizer]:
         """Returns the `optimizer` argument. Override it to give parts of the module settings of their own."""
         return self.optimizer or torch.optim.Adam
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
+        check_devices(self.graph.device, distribution)
         module, objective = self.graph.variables, self.objective
         updater = FullUpdater(
             module,
@@ -88,17 +89,3 @@ class TorchEstimator(Estimator):
 
     def __sklearn_clone__(self) -> Estimator:
         return untrained_copy(self)  # scikit-learn's own way would deep-copy the user's module.
-
-
-def _choose_device(given: str | torch.device | None) -> torch.device:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    known = ["cpu", *["cuda"] * bool(count), *(f"cuda:{index}" for index in range(count))]
-    name = ("cuda" if count else "cpu") if given is None else str(given)
-    if name == "cuda" and "LOCAL_RANK" in os.environ:  # torch's launcher numbers the workers of a machine.
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    if name not in known:
-        raise ConfigError(f"There is no device {name!r} to train on. This process has: {', '.join(known)}.")
-    if name == "cpu":
-        return torch.device(name)
-    torch.cuda.init()  # Its generators exist only from here on.
-    return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)

@@ -58,7 +58,7 @@ class TorchGraph(ModelGraph):
         def make() -> nn.Module:
             with self._own_generators():
                 self.variables = nn.Module()
-                context = self.context(training=False, step=0)
+                context = self._context(_CPU, False, 0, 0, 0)  # On the CPU, any device starts from the same weights.
                 module = build(_convert(as_views(features), _CPU, torch.get_default_dtype()), context)
             _check_module(module)
             state.update(context.state)
@@ -141,18 +141,7 @@ class TorchGraph(ModelGraph):
 
     def context(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> Context:
         """Also puts the module in the right mode and seeds the global generators. `rng` is a `torch.Generator`."""
-        step = self.steps_done + training if step is None else step
-        if self._training is not training or self.variables.training is not training:
-            self.variables.train(training)
-            self._training = training
-        seed = self.reseed(training, step, rank, piece)
-        return Context(
-            training=training,
-            step=step,
-            variables=self.variables,
-            state=dict(self.state),
-            make_rng=lambda: torch.Generator(self.device).manual_seed(_hash(seed, "rng")),
-        )
+        return self._context(self.device, training, self.steps_done + training if step is None else step, rank, piece)
 
     def reseed(self, *key: object) -> int:
         """Seeds the global generators from the run's seed and `key`, and returns the number that it used."""
@@ -190,6 +179,8 @@ class TorchGraph(ModelGraph):
         with contextlib.ExitStack() as stack:
             if self._swapped_in is not None:
                 stack.enter_context(self._swap(self._swapped_in))
+            if self.device.type == "cuda":  # NCCL and pinned memory use the current device, which is per thread.
+                stack.enter_context(torch.cuda.device(self.device))
             stack.enter_context(self._own_generators())
             if threads := self.settings.intra_op_parallelism_threads:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -200,6 +191,19 @@ class TorchGraph(ModelGraph):
                 stack.callback(torch.cuda.set_per_process_memory_fraction, before, self.device)
                 torch.cuda.set_per_process_memory_fraction(float(fraction), self.device)
             yield
+
+    def _context(self, device: torch.device, training: bool, step: int, rank: int, piece: int) -> Context:
+        if self._training is not training or self.variables.training is not training:
+            self.variables.train(training)
+            self._training = training
+        seed = self.reseed(training, step, rank, piece)
+        return Context(
+            training=training,
+            step=step,
+            variables=self.variables,
+            state=dict(self.state),
+            make_rng=lambda: torch.Generator(device).manual_seed(_hash(seed, "rng")),
+        )
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {**(self.variables.state_dict() if self._names else {}), **self.state}

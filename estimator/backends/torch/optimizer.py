@@ -191,8 +191,8 @@ class Updater:
                     edits += [f"{key}: {before[key]} -> {now[key]}"] if key in before and key in now else []
                 elif not np.array_equal(value, before.get(key)) and not (self.scheduler and key in _SCHEDULED):
                     group[key] = map_leaves(to_tensor, value)
-        if edits:
-            announce(_log, f"Changed in the optimizer since the checkpoint, and now in force: {', '.join(edits)}.")
+        for edit in dict.fromkeys(edits):
+            announce(_log, f"Changed in the optimizer: {edit}. This holds from now on.")
 
     def _replay(self) -> None:
         progress = _progress[self.scheduler]

@@ -2,6 +2,8 @@
 
 DDP weighs all workers equally, whatever their batch sizes or example weights. So the workers add up their weights
 between forward and backward, and each scales its loss by its share. That exchange also carries the loss and buffers.
+
+NCCL has no all-reduce for sparse tensors, so on GPUs the workers gather those gradients through the host instead.
 """
 
 import weakref
@@ -11,6 +13,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from estimator.backends.torch import devices
+from estimator.backends.torch.convert import to_array, to_tensor
 from estimator.backends.torch.step import TorchUpdate
 from estimator.data import Batch, count_rows
 from estimator.distribute.data_parallel import DataParallel
@@ -22,6 +26,7 @@ class ParallelTorchUpdate(TorchUpdate):
     distribution: DataParallel
 
     _reducer: DistributedDataParallel
+    _gathered: list[nn.Parameter]  # Those that DDP leaves to `_gather_sparse_gradients`.
     _reduced: list[bool] | None = None
 
     def _mean_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
@@ -49,6 +54,8 @@ class ParallelTorchUpdate(TorchUpdate):
             except BaseException:  # The traceback keeps DDP alive, and it would take a later fit for this backward.
                 reducer._remove_autograd_hooks()  # noqa: SLF001
                 raise
+        if self._gathered:
+            self._gather_sparse_gradients()
         for (name, tensor), change in zip(self._state().items(), changes, strict=True):  # Backward needed the old.
             tensor.copy_(before[name] + change.view_as(tensor))
         if self._accumulates:
@@ -71,6 +78,17 @@ class ParallelTorchUpdate(TorchUpdate):
         _, loss, *changes = (sums / total).split([len(part) for part in parts])
         return total, loss[0], changes
 
+    def _gather_sparse_gradients(self) -> None:
+        """Averages them as DDP would. Every worker adds up the same rows on its CPU, so all get the same bits."""
+        gradients = [None if each.grad is None else each.grad.coalesce() for each in self._gathered]
+        ours = [None if each is None else (to_array(each.indices()), to_array(each.values())) for each in gradients]
+        for parameter, *everyone in zip(self._gathered, *self.distribution.gather(ours, _PURPOSE), strict=True):
+            if parts := [part for part in everyone if part is not None]:
+                indices = torch.cat([to_tensor(indices) for indices, _ in parts], dim=1)
+                values = torch.cat([to_tensor(values) for _, values in parts]) / len(everyone)
+                mean = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False).coalesce()
+                parameter.grad = mean.to(parameter.device)
+
     def _take_chiefs_counters(self) -> None:
         """In accumulation, a worker that runs out of rows counts fewer batches."""
         if counters := list(self._state(floats=False).values()):
@@ -90,8 +108,9 @@ class ParallelTorchUpdate(TorchUpdate):
         trainable = [parameter.requires_grad for parameter in self._module.parameters()]
         if trainable != self._reduced:
             self._reduced = trainable
+            self._gathered = _sparse_parameters(self._module) if devices.uses_nccl(self.graph.device) else []
             self._reducer = DistributedDataParallel(
-                _LossOf(self._module),
+                _LossOf(self._module, self._gathered),
                 process_group=self.distribution.group.workers,
                 init_sync=False,
                 gradient_as_bucket_view=True,
@@ -106,16 +125,26 @@ class ParallelTorchUpdate(TorchUpdate):
 class _LossOf(nn.Module):
     """Shows DDP a module's parameters and the loss that they led to. The model itself gets the bare module."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, ignored: list[nn.Parameter]) -> None:
         super().__init__()
         self.module = module
-        # Unless one parameter is unused, DDP prints advice that the user cannot follow. On a GPU it would cost a wait.
-        if (first := next(module.parameters())).is_cpu and first.is_floating_point():
+        hidden = set(ignored)
+        names = [name for name, each in self.named_parameters(remove_duplicate=False) if each in hidden]
+        self._ddp_params_and_buffers_to_ignore = names
+        # Unless one parameter is unused, DDP prints advice that the user cannot follow. On a GPU it would cost a wait,
+        # so there it is added only if DDP would have no parameter at all, which it refuses.
+        has_none = all(each in hidden for each in module.parameters() if each.requires_grad)
+        if ((first := next(module.parameters())).is_cpu or has_none) and first.is_floating_point():
             self.unused = nn.Parameter(first.new_zeros(1))
         # DDP divides a sparse gradient in place, though in `a + embedding(ids)` its memory is also a's gradient.
-        for layer in module.modules():
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
-                weakref.finalize(self, layer.weight.register_hook(torch.clone).remove)
+        for parameter in _sparse_parameters(module):
+            weakref.finalize(self, parameter.register_hook(torch.clone).remove)
 
     def forward(self, loss: torch.Tensor) -> torch.Tensor:
         return loss
+
+
+def _sparse_parameters(module: nn.Module) -> list[Any]:
+    """Returns the trainable parameters whose gradients DDP expects to be sparse."""
+    tables = [layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+    return list(dict.fromkeys(table.weight for table in tables if table.sparse and table.weight.requires_grad))

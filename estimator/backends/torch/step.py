@@ -113,7 +113,7 @@ class TorchUpdate(Update):
             found = getattr(objective.loss, "shape", type(objective.loss).__name__)
             raise ConfigError(f"objective must give the batch's mean loss as a scalar tensor, not {found}.")
         for name, value in context.state.items():
-            graph.state[name] = torch.as_tensor(value).detach()
+            graph.state[name] = torch.as_tensor(value, device=graph.device).detach()
         return objective, context
 
     def _is_finite(self, loss: torch.Tensor, *, gradients_too: bool) -> bool:
