@@ -129,6 +129,12 @@ class DatasetCursor:
             self.close()
         return part_of(batch, row_slice)
 
+    def settings(self) -> dict[str, Any]:
+        """Returns the options that decide which examples each batch holds."""
+        spec = self._spec
+        order = {"shuffle": spec.shuffle, "seed": spec.seed, "drop_remainder": spec.drop_remainder}
+        return {"batch_size": spec.batch_size, "num_epochs": spec.epochs} | order
+
     def state_dict(self) -> dict[str, Any]:
         epoch, offset = divmod(self._position, self._spec.length or 1)
         return {"epoch": epoch, "offset": offset, "batch_size": self._spec.batch_size, "num_epochs": self._spec.epochs}

@@ -74,6 +74,9 @@ class ShardedCursor:
         distribution.idle = distribution.rank >= self._active_workers(rows)
         return batch
 
+    def settings(self) -> dict[str, Any]:
+        return self._cursor.settings() if isinstance(self._cursor, DatasetCursor) else {}
+
     def state_dict(self) -> dict[str, Any]:
         return self._cursor.state_dict()
 

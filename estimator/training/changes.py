@@ -19,7 +19,7 @@ TRAINING_ONLY = ("optimizer", "scheduler", "gradient_clip_norm", "accumulate_ste
 
 # The owners in `RunInfo.setup`. All others are monitors, by their keys.
 _MODEL, _CONFIG, _FIT, _INPUT = _OWNERS = "the model", "RunConfig", "fit", "the input"
-_TYPE, _SEED = "type", "tf_random_seed"
+_TYPE, _SEED = "(type)", "tf_random_seed"
 _LIMITS = ("max_steps", "num_epochs")
 _NOT_IN_CONFIG = ("master", "evaluation_master", "model_dir", _SEED)  # Places, and a seed that may have been drawn.
 _INEXACT = "Training goes on, but will not match an unbroken run bit for bit."
@@ -125,7 +125,7 @@ def _describe_model(seed: int, model: Model) -> RunInfo:
     return RunInfo(
         seed,
         settings={name: settings.settings_of(model)},
-        setup={_MODEL: spelling.describe(arguments) | {f"({_TYPE})": name}},
+        setup={_MODEL: spelling.describe(arguments) | {_TYPE: name}},
         code=provenance.fingerprint(model, arguments),
         versions=provenance.versions(model),
     )
@@ -145,8 +145,8 @@ def _describe_run(
     today.settings[_CONFIG] = {_SEED: str(info.seed)}
     today.setup[_CONFIG] = spelling.describe({name: getattr(config, name) for name in names})
     today.setup[_FIT] = spelling.describe(fit_arguments)
-    if options := getattr(cursor, "settings", None):
-        today.setup[_INPUT] = spelling.describe(options())
+    if options := getattr(cursor, "settings", dict)():  # Only a Dataset has any.
+        today.setup[_INPUT] = spelling.describe(options)
     elif cursor is None and _INPUT in info.setup:
         today.setup[_INPUT] = info.setup[_INPUT]
 
@@ -188,23 +188,34 @@ def _compare_settings(before: RunInfo, now: RunInfo) -> Iterator[_Change]:
     if not before.setup or not now.setup:
         yield from _compare_first_release(before, now)
         return
+    before = dataclasses.replace(before, setup=_under_new_keys(before.setup, now.setup))
     for owner in now.setup | before.setup:
         if owner in before.setup and owner in now.setup:
             for key, old, new in _edits(owner, before, now):
                 if owner == _INPUT and key in ("batch_size", "num_epochs"):  # As its cursor words it.
                     yield _Change("setting", f"The input's {key} changed from {old} to {new}", owner, key)
                 else:
-                    name = now.setup[_MODEL][f"({_TYPE})"] if owner == _MODEL and key != f"({_TYPE})" else owner
+                    name = now.setup[_MODEL][_TYPE] if owner == _MODEL and key != _TYPE else owner
                     yield _Change("setting", _changed(name, key.strip("()"), old, new), owner, key)
         elif owner not in _OWNERS:
             yield _Change("setting", f"The monitor {owner} was {'added' if owner in now.setup else 'removed'}", owner)
+
+
+def _under_new_keys(before: dict[str, dict[str, str]], now: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+    """A monitor's key says what it measures. One that measures something else now is changed, and not replaced."""
+    renamed = dict(before)
+    for new in (key for key in now if key not in before):
+        gone = (key for key in renamed if key not in now and key.partition("(")[0] == new.partition("(")[0])
+        if (old := next(gone, None)) and spelling.compare(before[old], now[new]):
+            renamed[new] = renamed.pop(old)
+    return renamed
 
 
 def _edits(owner: str, before: RunInfo, now: RunInfo) -> list[tuple[str, str, str]]:
     """Returns an owner's changed settings, less those that only follow from another change."""
     found = spelling.compare(before.setup[owner], now.setup[owner])
     keys = {key for key, _, _ in found}
-    if f"({_TYPE})" in keys:
+    if _TYPE in keys:
         found = [edit for edit in found if spelling.UNSET not in edit]
     if owner == _CONFIG and {"save_checkpoints_secs", "save_checkpoints_steps"} <= keys:
         found = [(key, old, new) for key, old, new in found if not (key.startswith("save_check") and new == "None")]
@@ -217,7 +228,7 @@ def _edits(owner: str, before: RunInfo, now: RunInfo) -> list[tuple[str, str, st
 
 def _compare_first_release(before: RunInfo, now: RunInfo) -> Iterator[_Change]:
     """Its checkpoints have only some of the settings, so one that is missing says nothing."""
-    model = (now.setup or before.setup).get(_MODEL, {}).get(f"({_TYPE})")
+    model = (now.setup or before.setup).get(_MODEL, {}).get(_TYPE)
     for owner, values in now.settings.items():
         old = before.settings.get(owner, {})
         for key, new in values.items():

@@ -17,7 +17,8 @@ _log = logging.getLogger(__name__)
 def from_checkpoint(model: Model, schema: Schema, checkpoint: Checkpoint) -> Checkpoint:
     """Returns the content of an export."""
     info, name = RunInfo.of(checkpoint), type(model).__name__
-    warn_of_changes(info.settings.get(name, {}), model)
+    if checkpoint.path and checkpoint.path.parent != model.model_dir:  # Loading has checked the model's own.
+        warn_of_changes(info.settings.get(name, {}), model)
     section = {
         "format": exports.FORMAT,
         "model": name,

@@ -20,7 +20,7 @@ from estimator.distribute import Distribution
 from estimator.errors import CheckpointError, ConfigError, DataError, NotFittedError, listed
 from estimator.metrics import charts, resolve
 from estimator.storage import PathArg
-from estimator.training import remote_validation
+from estimator.training import changes, remote_validation
 from estimator.training.loader import Loader
 from estimator.training.run_info import RunInfo
 from estimator.training.weights import WeightFinder
@@ -39,7 +39,7 @@ class Inference:
         self, input_fn: InputFn, which: PathArg | None, steps: int | None, metrics: Any, name: str | None
     ) -> dict[str, Any]:
         model, session = self._model, self._finder.live
-        graph_for = self._load(which, input_fn)  # First, as the model's state decides its metrics.
+        graph_for = self._load(which, input_fn, predicting=False)  # First, as the model's state decides its metrics.
         chosen = resolve(model.default_metrics()) | resolve(metrics) | charts.for_classes(self._schema.classes())
         graph, workers = model.graph, session.evaluators if session and which is None else Distribution()
         feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=graph.before_fetch, distribution=workers)
@@ -66,7 +66,7 @@ class Inference:
         self, input_fn: InputFn, which: PathArg | None, outputs: Sequence[str] | None, iterate_batches: bool
     ) -> Iterator[dict[str, Any]]:
         """Finds the weights now, and reads the input only as predictions are asked for."""
-        model, graph_for = self._model, self._load(which, input_fn)
+        model, graph_for = self._model, self._load(which, input_fn, predicting=True)
         feed = Feed(input_fn, seed=0, transform=lambda features, labels: model.transform(features, None))
 
         def generate() -> Iterator[dict[str, Any]]:
@@ -97,6 +97,7 @@ class Inference:
         checkpoint = self.checkpoint(which)
         if not self._finder.session:
             self._loader.restore_state(checkpoint)
+            self._warn_if_changed(checkpoint, predicting=True)
         return checkpoint
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -121,7 +122,7 @@ class Inference:
             f"There is no checkpoint in {self._model.model_dir}. Train the model first, or check model_dir."
         )
 
-    def _load(self, which: PathArg | None, input_fn: InputFn) -> Callable[[Any], ModelGraph]:
+    def _load(self, which: PathArg | None, input_fn: InputFn, *, predicting: bool) -> Callable[[Any], ModelGraph]:
         """Finds the weights now. Returns a function that gives their graph, from the first batch's features."""
         model, loader, which = self._model, self._loader, None if which == "latest" else which
         if which is None and self._finder.live:
@@ -134,6 +135,7 @@ class Inference:
                 loader.start_afresh(input_fn, training=False)
             elif not during_fit and self._finder.reads_disk:  # An export has its state already.
                 loader.restore_state(found)
+                self._warn_if_changed(found, predicting=predicting)
         state_version = loader.version
 
         def graph_for(features: Any) -> ModelGraph:
@@ -145,11 +147,16 @@ class Inference:
                     loader.build(graph, features, checkpoint)
                     self._cached = (version, state_version), graph
                 elif not graph.fits(model.build, features):
-                    changes = describe_shape_changes(features, graph.trained_shapes) or f"it has {listed(features)}"
-                    raise DataError(f"The input does not fit the model's trained variables: {changes}.")
+                    misfit = describe_shape_changes(features, graph.trained_shapes) or f"it has {listed(features)}"
+                    raise DataError(f"The input does not fit the model's trained variables: {misfit}.")
             return graph
 
         return graph_for
+
+    def _warn_if_changed(self, checkpoint: Checkpoint, *, predicting: bool) -> None:
+        """Weights from another run's folder are expected to have other settings."""
+        if checkpoint.path is None or checkpoint.path.parent == self._model.model_dir:
+            changes.warn_if_changed(RunInfo.of(checkpoint), self._model, predicting=predicting)
 
     def _log_results(self, name: str | None, results: dict[str, Any]) -> None:
         try:

@@ -45,7 +45,7 @@ def describe(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def compare(before: Mapping[str, str], now: Mapping[str, str]) -> list[tuple[str, str, str]]:
-    """Returns (path, old, new) for each change. An object that is replaced counts once, and not for each of its parts."""
+    """Returns (path, old, new) for each change. A replaced object counts once, and not for each of its parts."""
     found: list[tuple[str, str, str]] = []
     replaced: tuple[str, ...] = ()
     for path in sorted({*before, *now}):
