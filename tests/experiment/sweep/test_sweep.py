@@ -149,7 +149,7 @@ def test_a_failed_trial_is_reported_and_gets_another_try(stored, sweep):
     more = f"sweep.parameters.{RATE}=[0.1, 0.2]"
     first = sweep(more, "sweep.trials=9")
 
-    assert first.status == 1 and "trial-003 failed: MemoryError: too big" in first.err
+    assert first.status == 1 and "trial-003 failed: There is not enough memory (too big)" in first.err
     assert "another try" in first.err and "no trial left" not in first.err
     assert states_in(stored)[3:] == ["failed", "completed"]
     assert "Traceback" in (stored / "run/sweep/trial-003/train.log").read_text()
