@@ -219,7 +219,7 @@ class Estimator:
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
         if input_fn is None and not monitors and steps is max_steps is num_epochs is None:
             _log.warning("fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted.")
-        self._runner.fit(monitors, Rewindable(source), steps, max_steps, passes)
+        self._runner.fit(monitors, Rewindable(source), steps=steps, max_steps=max_steps, num_epochs=passes)
         return self
 
     def partial_fit(
@@ -233,7 +233,8 @@ class Estimator:
         monitors: Sequence[BaseMonitor] | None = None,
     ) -> Self:
         """Takes `steps` more steps, usually on data that has just arrived."""
-        return self.fit(x, y, input_fn, steps=steps, batch_size=batch_size, monitors=monitors)
+        with self._runner.fitting_with(validates_last_step=False):
+            return self.fit(x, y, input_fn, steps=steps, batch_size=batch_size, monitors=monitors)
 
     def evaluate(
         self,
@@ -284,6 +285,8 @@ class Estimator:
         if not self.config.is_chief:
             _log.info("Leaving the export to the chief.")
             return storage.resolve(export_dir)
+        if checkpoint_path is None:
+            self._runner.inference.mention_best("export")
         return exports.write(storage.resolve(export_dir), self._runner.export_content(checkpoint_path), exports_to_keep)
 
     def get_variable_names(self) -> list[str]:

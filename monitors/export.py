@@ -44,4 +44,6 @@ class ExportMonitor(EveryN):
 
     def _export(self, estimator: Any) -> None:
         self._due = False
-        self.last_export_dir = estimator.export(self.export_dir, exports_to_keep=self.exports_to_keep)
+        self.last_export_dir = estimator.export(
+            self.export_dir, checkpoint_path="latest", exports_to_keep=self.exports_to_keep
+        )

@@ -46,7 +46,7 @@ class Session(Protocol):
     def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None: ...
 
     def write_text(self, tag: str, text: str) -> None:
-        """Shows `text` verbatim in TensorBoard."""
+        """Shows `text` verbatim in TensorBoard, at the step under way."""
 
     def request_checkpoint(self, keep_as: str | None = None) -> None:
         """Asks for a save once every monitor has seen this step. `keep_as` pins it until that name is used again."""

@@ -13,6 +13,8 @@ _log = logging.getLogger(__name__)
 class ValidationMonitor(EveryN):
     """Evaluates the live weights every `every_n_steps`, and pins the best as "best" (or "best_<name>").
 
+    The last weights of a run are validated too, so the best are never worse than they are.
+
     `early_stopping_rounds` counts steps, not evaluations: training stops at the first evaluation that comes at least
     that many steps after the best one.
     """
@@ -70,11 +72,9 @@ class ValidationMonitor(EveryN):
 
     def every_n_step_end(self, step: int, output: Mapping[str, Any]) -> bool:
         metrics = self.session.evaluate(**evaluation_arguments(self))
-        value = read_metric(self, metrics, self.early_stopping_metric)
         self._first_step = self._first_step or step
-        if improves(value, self.best_value, self.early_stopping_metric_minimize):
-            self.best_step, self.best_value, self.best_metrics = step, value, metrics
-            self.session.request_checkpoint(keep_as=f"best_{self.name}" if self.name else "best")
+        if keep_if_best(self, step, metrics):
+            self.session.request_checkpoint(keep_as=pin_of(self))
         self.early_stopped = self.would_stop(step)
         if self.early_stopped:
             since = self.best_step or self._first_step
@@ -111,6 +111,26 @@ def evaluation_arguments(monitor: ValidationMonitor) -> dict[str, Any]:
     """Returns what the monitor passes to `evaluate`."""
     data = {"x": monitor.x, "y": monitor.y, "input_fn": monitor.input_fn, "batch_size": monitor.batch_size}
     return data | {"steps": monitor.eval_steps, "metrics": monitor.metrics, "name": monitor.name}
+
+
+def has_validated(monitor: ValidationMonitor, step: int) -> bool:
+    return monitor._last_active == step  # noqa: SLF001
+
+
+def is_best(monitor: ValidationMonitor, metrics: Mapping[str, Any]) -> bool:
+    value = read_metric(monitor, metrics, monitor.early_stopping_metric)
+    return improves(value, monitor.best_value, monitor.early_stopping_metric_minimize)
+
+
+def keep_if_best(monitor: ValidationMonitor, step: int, metrics: dict[str, Any]) -> bool:
+    if kept := is_best(monitor, metrics):
+        monitor.best_step, monitor.best_metrics = step, metrics
+        monitor.best_value = float(metrics[monitor.early_stopping_metric])
+    return kept
+
+
+def pin_of(monitor: ValidationMonitor) -> str:
+    return f"best_{monitor.name}" if monitor.name else "best"
 
 
 def check_metric(owner: object, names: Collection[str] | None, name: str) -> None:

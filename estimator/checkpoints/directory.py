@@ -123,6 +123,12 @@ def pinned_checkpoints(model_dir: PathArg) -> dict[str, Path]:
     return {}
 
 
+def best_pin(model_dir: PathArg) -> str | None:
+    """Returns "best" if it is pinned, or else the pin of the only validator that has a name."""
+    pins = [name for name in pinned_checkpoints(model_dir) if name.partition("_")[0] == "best"]
+    return "best" if "best" in pins else pins[0] if len(pins) == 1 else None
+
+
 def read_newest(
     model_dir: Path, only: tuple[str, ...] | None = None, *, pin: str | None = None
 ) -> tuple[Checkpoint | None, list[Path]]:

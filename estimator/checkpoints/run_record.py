@@ -41,5 +41,9 @@ class RunRecord:
         entry = self.read().get("closing", {}).get(action)
         return entry["result"] if entry and entry["key"] == json.loads(json.dumps(key)) else None
 
+    def key_of(self, action: str) -> dict[str, Any]:
+        """Returns the key with which this action was last done, or an empty one."""
+        return self.read().get("closing", {}).get(action, {}).get("key", {})
+
     def mark_done(self, action: str, key: Any, result: Any) -> None:
         self.update(closing=self.read().get("closing", {}) | {action: {"key": key, "result": result}})

@@ -4,12 +4,12 @@ import argparse
 import sys
 
 from estimator.checkpoints import latest_checkpoint, pinned_checkpoints
+from estimator.checkpoints.directory import best_pin
 from estimator.cli import common
 from estimator.cli.common import metric_rows, print_table, shown, tensorboard_rows
 from estimator.distribute import launcher
 from estimator.distribute.cluster import Cluster, read_tf_config
 from estimator.errors import ConfigError, check_count
-from estimator.experiment.experiment import best_pin
 
 _SCORES_ON_A_LINE = 4
 

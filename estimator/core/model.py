@@ -76,3 +76,8 @@ class Schema:
 def inherits(owner: object, base: type, method: str) -> bool:
     """Tells whether `owner` has `base`'s own version of a method, and not an override."""
     return getattr(getattr(owner, method), "__func__", None) is getattr(base, method)
+
+
+def is_overridden(owner: object, method: str) -> bool:
+    """Tells whether the class that first defined a method has been given another version of it."""
+    return sum(method in vars(each) for each in (owner, *type(owner).__mro__)) > 1

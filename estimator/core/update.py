@@ -56,6 +56,9 @@ class Update(ABC):
     def validation_end(self, loss: float) -> None:  # noqa: B027
         """Called with the loss of each evaluation of the live weights that has no name."""
 
+    def validation_changed(self) -> None:  # noqa: B027
+        """Called if those evaluations are now on other data, so that their losses cannot be compared with the past."""
+
 
 class LazyOutputs(Mapping[str, Any]):
     """A step's outputs, of which a back end converts each only when it is read, as that may wait for the device."""

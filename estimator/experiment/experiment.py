@@ -9,15 +9,19 @@ from typing import Any
 
 from estimator import storage
 from estimator.checkpoints import RunRecord, directory, exports, pinned_checkpoints
-from estimator.data import InputFn, open_cursor
+from estimator.checkpoints.directory import best_pin
+from estimator.data import Dataset, InputFn, open_cursor
 from estimator.errors import ConfigError, EstimatorError, check_optional_counts, failing_to
 from estimator.estimator import Estimator, runner_of
+from estimator.loggers import tensorboard
 from estimator.metrics import charts
 from estimator.metrics import resolve as resolve_metrics
 from estimator.storage import PathArg
+from estimator.training import changes
 from estimator.training.outcome import Ending, recorded_outcome
 from estimator.training.settings import settings_of
 from monitors import BaseMonitor, ExportMonitor, ValidationMonitor
+from monitors.announcing import announce
 
 _FINAL = "one_pass"
 
@@ -97,13 +101,15 @@ class Experiment:
                     metrics=self.eval_metrics,
                 )
             )
-        identity = self._eval_identity() if self.eval_input_fn is not None else None
+        checksum, dataset = self._open_eval_input() if self.eval_input_fn is not None else (None, None)
         if self.estimator.config.task_type == "evaluator":
             return self._follow(monitors), []
-        outcome = self._fit(monitors).outcome
+        held_out = {"eval.input": {"input_fn": dataset, "steps": self.eval_steps}} if dataset else {}
+        with runner_of(self.estimator).fitting_with(held_out=held_out):
+            outcome = self._fit(monitors).outcome
         if not self.estimator.config.is_chief or (outcome and outcome.diverged):
             return {}, []
-        metrics = {} if self.eval_input_fn is None else self._evaluate_once(identity)
+        metrics = {} if self.eval_input_fn is None else self._evaluate_once(checksum, is_whole=dataset is not None)
         return metrics, [self._export_once(self.export_dir)] if self.export_dir else []
 
     def continuous_eval(
@@ -160,16 +166,19 @@ class Experiment:
             checkpoint_path=checkpoint,
         )
 
-    def _evaluate_once(self, identity: str | None) -> Metrics:
-        """Makes the final evaluation, unless the same weights, data and metrics have had it already."""
+    def _evaluate_once(self, checksum: str | None, *, is_whole: bool) -> Metrics:
+        """Makes the final evaluation, unless the same weights, metrics and data, known whole, have had it already."""
         model_dir = self.estimator.model_dir
         checkpoint, record = choose_checkpoint(model_dir), RunRecord(model_dir)
         key = self._model_key() | {
-            "input": [identity, self.eval_steps],
+            "checksum": [checksum, self.eval_steps],
             "metrics": {name: [type(m).__name__, settings_of(m)] for name, m in self.eval_metrics.items()},
         }
         outcome = self.estimator.outcome
-        is_rerun = identity is not None and outcome is not None and not outcome.steps_run
+        is_rerun = is_whole and outcome is not None and not outcome.steps_run
+        if record.key_of("evaluation").get("checksum", key["checksum"]) != key["checksum"]:
+            announce(_log, "The evaluation data has changed. The last result is dropped, and the model is scored anew.")
+            tensorboard.clear(model_dir / f"eval_{_FINAL}")
         if not is_rerun or (metrics := record.done("evaluation", key)) is None:
             metrics = self._evaluate(_FINAL, checkpoint)
             self._mark_done(charts.CONFUSION, key, charts.charts_of(metrics).get(charts.CONFUSION))
@@ -187,7 +196,7 @@ class Experiment:
             with contextlib.suppress(EstimatorError):
                 if exports.read(export_dir / noted["name"]).manifest.files == noted["files"]:
                     return export_dir / noted["name"]
-        best = best_pin(model_dir)
+        best = best_pin(model_dir) or "latest"
         folder = self.estimator.export(export_dir, checkpoint_path=best, exports_to_keep=self.exports_to_keep)
         self._mark_done("export", key, {"name": folder.name, "files": exports.read(folder).manifest.files})
         return folder
@@ -204,18 +213,20 @@ class Experiment:
 
     def _model_key(self) -> dict[str, Any]:
         newest = next((manifest for _, manifest in directory.manifests(self.estimator.model_dir)), None)
-        return {"weights": newest and [newest.step, newest.pins, newest.files], "model": settings_of(self.estimator)}
+        weights = newest and [newest.step, directory.pins_of(self.estimator.model_dir, newest), newest.files]
+        return {"weights": weights, "model": changes.model_key(self.estimator)}
 
     def _mark_done(self, action: str, key: Any, result: Any) -> None:
         with failing_to(f"write to the model_dir {self.estimator.model_dir}"):
             RunRecord(self.estimator.model_dir).mark_done(action, key, result)
 
-    def _eval_identity(self) -> str | None:
-        """Opens the evaluation input, so that one which cannot serve is refused before training and not after."""
-        with contextlib.closing(open_cursor(self._require_eval_input(), seed=0)) as cursor:
+    def _open_eval_input(self) -> tuple[str | None, Dataset | None]:
+        """Returns the evaluation input's checksum, and the input if it is a Dataset. Refuses one that cannot serve."""
+        batches = self._require_eval_input()()
+        with contextlib.closing(open_cursor(lambda: batches, seed=0)) as cursor:
             if cursor.endless and not self.eval_steps:
                 raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give eval_steps.")
-            return cursor.identity
+            return cursor.checksum, batches if isinstance(batches, Dataset) else None
 
     def _require_eval_input(self) -> InputFn:
         if self.eval_input_fn is None:
@@ -229,16 +240,10 @@ class Experiment:
         return not (ended.ending is Ending.LAST_STEP and ended.step < (self.train_steps or 0))
 
 
-def best_pin(model_dir: Path) -> str | None:
-    """Returns "best" if it is pinned, or else the pin of the only validator that has a name."""
-    pins = [name for name in pinned_checkpoints(model_dir) if name.partition("_")[0] == "best"]
-    return "best" if "best" in pins else pins[0] if len(pins) == 1 else None
-
-
-def choose_checkpoint(model_dir: Path, wanted: PathArg | None = None) -> PathArg | None:
+def choose_checkpoint(model_dir: Path, wanted: PathArg | None = None) -> PathArg:
     """Returns the `checkpoint_path` for `wanted`, by default the best or else the latest, and logs the choice."""
     wanted = wanted or best_pin(model_dir) or "latest"
     found = (pinned_checkpoints(model_dir) | {"latest": directory.latest_checkpoint(model_dir)}).get(str(wanted))
     if found:
         _log.info("Using the %s checkpoint, %s.", wanted, found.name)
-    return None if wanted == "latest" else wanted
+    return wanted

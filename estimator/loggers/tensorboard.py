@@ -30,6 +30,7 @@ from estimator.storage.url import Url
 File = TypeVar("File")
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d{10})\b")
+_PROVISIONAL = ".provisional"
 _BUCKETS = 30
 _FLOAT, _STRING, _START = 1, 7, 1  # Two tensor types, and the status of a restart marker.
 
@@ -64,11 +65,12 @@ class TensorBoard:
 
     `resumed_step` is the step that training continues from (0 if it is new), or None outside training. Each event goes
     to the system as it is written, so a live TensorBoard sees it and a killed process cannot lose it. An object
-    store gets them in batches, and at the latest on `sync`.
+    store gets them in batches, and at the latest on `sync`. `provisional` events go to files of their own, which
+    `withdraw_provisional` deletes.
     """
 
-    def __init__(self, model_dir: Path, resumed_step: int | None) -> None:
-        self._model_dir = model_dir
+    def __init__(self, model_dir: Path, resumed_step: int | None, *, provisional: bool = False) -> None:
+        self._model_dir, self._suffix = model_dir, _PROVISIONAL if provisional else ".estimator"
         self._resumed_step = resumed_step
         self._files: dict[str, BinaryIO | GrowingFile] = {}
         self._last_steps: dict[str, dict[str, int]] = {}  # Per run, per tag. Read only for a point that may repeat.
@@ -148,7 +150,7 @@ class TensorBoard:
 
     def _open(self, run: str) -> BinaryIO | GrowingFile:
         folder = self._model_dir / run
-        file = self._files[run] = _open_last_file(folder)
+        file = self._files[run] = _open_last_file(folder, self._suffix)
         self._unsynced_folders.add(folder)
         file.write(_record(file_version="brain.Event:2"))
         if self._resumed_step is not None:  # Also on a first run: one reader ignores the first marker it meets.
@@ -159,20 +161,34 @@ class TensorBoard:
         return failing_to(f"write TensorBoard summaries to {self._model_dir}")
 
 
-def _open_last_file(folder: Path) -> BinaryIO | GrowingFile:
+def withdraw_provisional(model_dir: Path) -> None:
+    for run in storage.names_in(model_dir):
+        if run.partition("_")[0] == "eval":
+            clear(model_dir / run, _PROVISIONAL)
+
+
+def clear(folder: Path, suffix: str = ".estimator") -> None:
+    """Deletes the event files that we wrote in one run's folder."""
+    with failing_to(f"remove TensorBoard summaries from {folder}"):
+        for name in storage.names_in(folder):
+            if _FILE_NAME.match(name) and name.endswith(suffix):
+                (folder / name).unlink(missing_ok=True)
+
+
+def _open_last_file(folder: Path, suffix: str) -> BinaryIO | GrowingFile:
     if isinstance(folder, Url):
-        return GrowingFile(lambda data: _create_last_file(folder, lambda url: url.create(data)))
+        return GrowingFile(lambda data: _create_last_file(folder, suffix, lambda url: url.create(data)))
     folder.mkdir(parents=True, exist_ok=True)
-    return _create_last_file(folder, lambda path: path.open("xb"))
+    return _create_last_file(folder, suffix, lambda path: path.open("xb"))
 
 
-def _create_last_file(folder: Path, create: Callable[[Any], File]) -> File:
+def _create_last_file(folder: Path, suffix: str, create: Callable[[Any], File]) -> File:
     """Creates an event file that sorts after all others, whatever the clock says."""
     taken = (int(match[1]) for match in map(_FILE_NAME.match, storage.names_in(folder)) if match)
     stamp = max(int(time.time()), max(taken, default=0) + 1)
     while True:
         with contextlib.suppress(FileExistsError):
-            return create(folder / f"events.out.tfevents.{stamp:010d}.estimator")
+            return create(folder / f"events.out.tfevents.{stamp:010d}{suffix}")
         stamp += 1
 
 

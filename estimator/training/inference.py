@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from estimator import loggers
+from estimator.checkpoints import directory
 from estimator.checkpoints.format import Checkpoint
 from estimator.checkpoints.readers import variables_of
 from estimator.core import evaluation
@@ -34,6 +35,7 @@ class Inference:
     def __init__(self, model: Model, schema: Schema, finder: WeightFinder, loader: Loader) -> None:
         self._model, self._schema, self._finder, self._loader = model, schema, finder, loader
         self._cached: tuple[Any, ModelGraph] | None = None
+        self._has_mentioned_best = False
 
     def evaluate(
         self, input_fn: InputFn, which: PathArg | None, steps: int | None, metrics: Any, name: str | None
@@ -46,6 +48,8 @@ class Inference:
         with graph.running(), contextlib.closing(feed), contextlib.closing(feed.own_batches(steps or None)) as own:
             if feed.preview().endless and not steps:
                 raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
+            if session and which is None:
+                session.note_input(name, feed.preview(), steps)
             batches = own if steps or feed.preview().remaining is not None else evaluation.warn_if_endless(own)
             if workers.num_replicas == 1:  # One of several workers has the live graph, and perhaps no rows.
                 first, batches = evaluation.peek(batches)
@@ -67,6 +71,8 @@ class Inference:
     ) -> Iterator[dict[str, Any]]:
         """Finds the weights now, and reads the input only as predictions are asked for."""
         model, graph_for = self._model, self._load(which, input_fn, predicting=True)
+        if which is None and not self._cached:
+            self.mention_best("predict")
         feed = Feed(input_fn, seed=0, transform=lambda features, labels: model.transform(features, None))
 
         def generate() -> Iterator[dict[str, Any]]:
@@ -106,6 +112,22 @@ class Inference:
         if self._finder.live:
             return graph.arrays() | {"global_step": graph.read("global_step")}
         return variables_of(self.checkpoint())
+
+    def mention_best(self, method: str) -> None:
+        """Says, once, that `method` takes the latest weights although others are pinned as the best."""
+        if self._has_mentioned_best or self._finder.session or not self._finder.reads_disk:
+            return
+        model_dir = self._model.model_dir
+        if (pin := directory.best_pin(model_dir)) is None:
+            return
+        best, latest = directory.pinned_checkpoints(model_dir).get(pin), directory.latest_checkpoint(model_dir)
+        if best and latest and best != latest:
+            self._has_mentioned_best = True
+            _log.warning(
+                "%s uses the latest weights (%s), but validation found better ones (%s). "
+                "Pass checkpoint_path=%r for those, or 'latest' to confirm these.",
+                *(method, latest.name, best.name, pin),
+            )
 
     def release(self) -> None:
         """Frees the memory of the last graph."""

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from estimator.core.graph import get_or_create_global_step
 from estimator.core.model import inherits
@@ -16,9 +16,14 @@ from estimator.training.session import RunSession
 from monitors import BaseMonitor, EveryN
 
 
-def run(train_step: Step, session: RunSession, saver: Saver, last_step: int | None) -> Outcome:
-    """Trains until `last_step`, the end of input, a monitor's stop or a signal, and then saves."""
-    outcome = _take_steps(train_step, session, saver, math.inf if last_step is None else last_step)
+def run(
+    train_step: Step, session: RunSession, saver: Saver, last_step: int | None, under_way: Callable[[], None]
+) -> Outcome:
+    """Trains until `last_step`, the end of input, a monitor's stop or a signal, and then saves.
+
+    `under_way` is called once the first step has been computed, when the run can no longer be refused.
+    """
+    outcome = _take_steps(train_step, session, saver, math.inf if last_step is None else last_step, under_way)
     if saver.on_schedule and saver.saved_step < session.global_step and not session.withheld:
         session.timed("saving", saver.save)(scheduled=True, pins=set(), stopped_by=session.stopped_by)
     session.timed("saving", saver.writer.wait)()
@@ -29,7 +34,13 @@ def reached(step: int, steps_run: int) -> Outcome:
     return Outcome(step, steps_run, f"reached step {step}", Ending.LAST_STEP)
 
 
-def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: float) -> Outcome:
+def interrupted(step: int, steps_run: int, signum: int) -> Outcome:
+    return Outcome(step, steps_run, f"interrupted by {signal.Signals(signum).name}", Ending.INTERRUPTED, signum)
+
+
+def _take_steps(
+    train_step: Step, session: RunSession, saver: Saver, last_step: float, under_way: Callable[[], None]
+) -> Outcome:
     monitors, hook, timed, writer = session.monitors, session.hook, session.timed, saver.writer
     watchers = {key: monitor for key, monitor in monitors.items() if _watches_steps(monitor)}
     step_begins = [hook(key, monitor.step_begin) for key, monitor in watchers.items()]
@@ -45,7 +56,7 @@ def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: 
         try:
             if fetch:
                 fetch()  # First, so that no monitor begins a step for which there is no batch.
-            step += 1
+            session.step = step = step + 1
             requests: list[str] = []
             for step_begin in step_begins:
                 if names := step_begin(step):
@@ -54,10 +65,12 @@ def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: 
         except EndOfInput:
             return Outcome(int(global_step), int(global_step) - first_step, USED_UP, Ending.END_OF_INPUT)
         global_step[()] = step
-        if step == first_step + 1:
+        if is_first := step == first_step + 1:
             _check_first(train_step, output)
         if requests:
             output = session.fulfil(requests, output)
+        if is_first:
+            under_way()
 
         for key, step_end in step_ends:
             if step_end(step, output):
@@ -76,8 +89,7 @@ def _take_steps(train_step: Step, session: RunSession, saver: Saver, last_step: 
             if session.stopped_by:
                 return Outcome.stopped(step, step - first_step, session.stopped_by, monitors)
             if signum and not is_last:
-                reason = f"interrupted by {signal.Signals(signum).name}"
-                return Outcome(step, step - first_step, reason, Ending.INTERRUPTED, signum)
+                return interrupted(step, step - first_step, signum)
     return reached(step, step - first_step)
 
 

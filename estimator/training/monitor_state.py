@@ -1,13 +1,14 @@
 """The monitors of a run: which there are, the keys under which their state is filed, and what a rerun asks of them."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from estimator.checkpoints import tree
+from estimator.core.model import is_overridden
 from estimator.errors import ConfigError
 from estimator.run_config import RunConfig
-from monitors import BaseMonitor, CheckpointSaver, NanLoss, StepCounter, SummarySaver
+from monitors import BaseMonitor, CheckpointSaver, NanLoss, StepCounter, SummarySaver, ValidationMonitor
 
 
 def assemble(monitors: Sequence[BaseMonitor], config: RunConfig) -> dict[str, BaseMonitor]:
@@ -28,6 +29,16 @@ def restore(monitors: Mapping[str, BaseMonitor], saved: Mapping[str, Any]) -> No
         if state := saved.get(key, fresh):
             monitor.load_state_dict(tree.copy(state))
         monitor.stop_reason = None
+
+
+def listening_to(names: Collection[str | None], monitors: Mapping[str, BaseMonitor]) -> dict[str, BaseMonitor]:
+    """Returns the validators with these names, and the monitors that follow their evaluations."""
+    return {
+        key: monitor
+        for key, monitor in monitors.items()
+        if (isinstance(monitor, ValidationMonitor) or is_overridden(monitor, "evaluation_end"))
+        and getattr(monitor, "name", ...) in list(names)
+    }
 
 
 def _with_defaults(monitors: Sequence[BaseMonitor], config: RunConfig) -> list[BaseMonitor]:

@@ -1,7 +1,6 @@
 """What a rerun continues, resets or skips. docs/checkpoints.md gives these rules as a table."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,9 +15,6 @@ from estimator.training import settings
 from estimator.training.outcome import Ending, Outcome
 from estimator.training.run_info import RunInfo, rank_part
 from monitors import BaseMonitor
-from monitors.announcing import announce
-
-_log = logging.getLogger(__name__)
 
 
 class ResumePoint:
@@ -36,7 +32,7 @@ class ResumePoint:
     def __init__(
         self, checkpoint: Checkpoint | None, seed: int, distribution: Distribution, previous: Outcome | None
     ) -> None:
-        self.checkpoint, self._distribution, self._previous = checkpoint, distribution, previous
+        self.checkpoint, self._distribution, self.previous = checkpoint, distribution, previous
         self.step, self.info = 0, RunInfo(seed)
         self.saved: dict[str, Any] = {"input": None, "monitors": {}}
         if checkpoint:
@@ -57,14 +53,21 @@ class ResumePoint:
         return Outcome.stopped(self.step, 0, {key: self.info.stopped_by[key]}, monitors) if key else None
 
     def is_same_input(self, cursor: Cursor, *, adds_steps: bool) -> bool:
+        """Tells whether the saved position belongs to this input."""
         if self.checkpoint is None or cursor.identity != self.info.input:
             return False
-        if cursor.identity is None and adds_steps and self._previous:
+        if cursor.identity and self.has_other_content(cursor):
+            return False
+        if cursor.identity is None and adds_steps and self.previous:
             # `partial_fit` usually gets new data, and seeking to the old position would skip its start.
             position = self.saved["input"]
             first = peek_or_none(cursor) if position and position["epoch"] == 0 else None
             return not self._distribution.any(first is not None and position["first_batch"] != fingerprint(first))
         return True
+
+    def has_other_content(self, cursor: Cursor) -> bool:
+        """The first release recorded no checksum, and some inputs have none."""
+        return None not in (cursor.checksum, self.info.input_checksum) and cursor.checksum != self.info.input_checksum
 
     def continue_input(self, step: Step, feed: Feed) -> bool:
         """Moves the input to its saved position, and returns False if nothing is left of it.
@@ -73,7 +76,7 @@ class ResumePoint:
         """
         if (cursor := cursor_of(step)) is None or self.saved["input"] is None:
             return True
-        previous = self._previous
+        previous = self.previous
         # Replaying an iterable that we saw run out would only confirm that, and might use up a one-shot one.
         if cursor.identity or not previous or (previous.step, previous.ending) != (self.step, Ending.END_OF_INPUT):
             cursor.load_state_dict(self.saved["input"])
@@ -85,21 +88,3 @@ class ResumePoint:
             feed.seed = self.info.input_seed
             step.initialize()
         return True
-
-    def adopt_settings(self, owners: Mapping[str, object]) -> None:
-        """Says how the settings and the number of workers differ from the checkpoint's, and records today's."""
-        info, workers = self.info, self._distribution.num_replicas
-        if self._distribution.is_chief:
-            today = {name: settings.settings_of(owner) for name, owner in owners.items()}
-            today["RunConfig"] = {"tf_random_seed": str(info.seed)}
-            for owner, values in today.items():
-                if changed := settings.changes(info.settings.get(owner, {}), values):
-                    announce(_log, f"Changed in {owner} since the checkpoint, and now in force: {', '.join(changed)}.")
-            info.settings = today
-            if self.step and info.workers != workers:
-                _log.warning(
-                    "The checkpoint is from %d worker(s), and there are now %d. Training goes on, but will not match "
-                    "an unbroken run bit for bit.",
-                    *(info.workers, workers),
-                )
-        info.workers = workers

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from estimator import loggers, storage
 from estimator.checkpoints import RunRecord, directory, retention
@@ -12,15 +12,23 @@ from estimator.checkpoints.format import Checkpoint
 from estimator.checkpoints.writer import Writer
 from estimator.distribute import heartbeat
 from estimator.errors import failing_to
+from estimator.loggers import tensorboard
+from estimator.loggers.held_back import HeldBack
 from estimator.run_config import RunConfig
 from estimator.training.run_info import RunInfo
 
 
 class RunDirectory:
-    """A context manager. Every worker has one, but only the chief's takes the lock and writes."""
+    """A context manager. Every worker has one, but only the chief's takes the lock and writes.
+
+    Until `take_over`, it changes no file, so a run that is refused leaves the folder as it found it.
+    """
 
     def __init__(self, path: Path, config: RunConfig) -> None:
         self._path, self._config, self._record = path, config, RunRecord(path)
+        self._damaged: list[Path] = []
+        self._logger: HeldBack | None = None
+        self.is_taken_over = False
 
     def __enter__(self) -> "RunDirectory":
         config = self._config
@@ -41,14 +49,31 @@ class RunDirectory:
         else:
             self._held.close()
 
-    def recover(self) -> Checkpoint | None:
-        """Returns the newest sound checkpoint. Sets damaged ones aside, and clears what a kill left half done."""
+    def read_newest(self) -> Checkpoint | None:
         with self._reporting():
-            checkpoint, damaged = directory.read_newest(self._path)
-            for folder in damaged:
-                retention.set_aside(folder)
-            self.writer.tidy()
+            checkpoint, self._damaged = directory.read_newest(self._path)
         return checkpoint
+
+    def take_over(self, seed: int) -> None:
+        """Starts to write: sets damaged checkpoints aside, clears what a kill left, and withdraws the last ending."""
+        if self.is_taken_over:
+            return
+        self.is_taken_over = True
+        if self._config.is_chief:
+            self.record(seed=seed, ended=None)
+            with self._reporting():
+                tensorboard.withdraw_provisional(self._path)
+                for folder in self._damaged:
+                    retention.set_aside(folder)
+                self.writer.tidy()
+            if self._logger:
+                self._logger.release()
+
+    def finish_interrupted(self) -> None:
+        """For a run with nothing to train: completes only what a kill left half done."""
+        if self._config.is_chief:
+            with self._reporting():
+                self.writer.finish_interrupted()
 
     def choose_seed(self, checkpoint: Checkpoint | None) -> int:
         """Returns the config's seed, or else the one that the run has used so far, or else a new one."""
@@ -58,7 +83,16 @@ class RunDirectory:
 
     def open_logger(self, resumed_step: int) -> loggers.Logger:
         """The logger stays open for as long as a save in flight may need it."""
-        return self._held.enter_context(contextlib.closing(loggers.open_logger(self._path, resumed_step)))
+        self._logger = HeldBack(lambda: loggers.open_logger(self._path, resumed_step))
+        return cast(loggers.Logger, self._held.enter_context(contextlib.closing(self._logger)))
+
+    def open_provisional_logger(self, step: int) -> loggers.Logger:
+        """What this one logs is withdrawn by the next `take_over`, which only TensorBoard's files allow."""
+        return tensorboard.TensorBoard(self._path, step, provisional=True)
+
+    def recorded_ending(self) -> dict[str, Any]:
+        with self._reporting():
+            return self._record.read().get("ended") or {}
 
     def record(self, **fields: Any) -> None:
         if self._config.is_chief:

@@ -14,6 +14,8 @@ class RunInfo:
 
     seed: int
     input: str | None = None  # The input's identity, if it has one.
+    input_checksum: str | None = None  # Of all its content, or of as much as can be known cheaply.
+    validation: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # See held_out.py.
     features: dict[str, Sequence[int]] = dataclasses.field(default_factory=dict)  # Their shapes for one example.
     workers: int = 1
     passes: int = 0  # How often a used-up input was started again. Each pass shuffles differently.

@@ -1,6 +1,9 @@
 """Joins a model to the parts that train it and run it. Estimator's methods check their arguments and then come here."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from estimator.checkpoints.format import Checkpoint
 from estimator.core.model import Model, Schema
@@ -12,7 +15,7 @@ from estimator.training.evaluator import Evaluator
 from estimator.training.inference import Inference
 from estimator.training.loader import Loader
 from estimator.training.remote_validation import Arguments
-from estimator.training.trainer import Trainer
+from estimator.training.trainer import FitOptions, Trainer
 from estimator.training.weights import WeightFinder
 from monitors import BaseMonitor
 
@@ -33,26 +36,30 @@ class Runner:
 
     def __init__(self, model: Model, schema: Schema, *, is_temporary: bool) -> None:
         self.schema, self.servers = schema, ParameterServers()
-        self._model, self._is_temporary = model, is_temporary
+        self._model, self._is_temporary, self._options = model, is_temporary, FitOptions()
         self.forget_weights()
 
     def forget_weights(self) -> None:
         self.finder, self.loader = WeightFinder(self._model), Loader(self._model, self.schema)
         self.inference = Inference(self._model, self.schema, self.finder, self.loader)
 
-    def fit(
-        self,
-        monitors: Sequence[BaseMonitor],
-        input_fn: InputFn,
-        steps: int | None,
-        max_steps: int | None,
-        num_epochs: int,
-    ) -> None:
+    @contextlib.contextmanager
+    def fitting_with(self, **options: Any) -> Iterator[None]:
+        """Sets FitOptions that `fit` has no argument for, for callers that go through a subclass's own `fit`."""
+        before, self._options = self._options, dataclasses.replace(self._options, **options)
+        try:
+            yield
+        finally:
+            self._options = before
+
+    def fit(self, monitors: Sequence[BaseMonitor], input_fn: InputFn, **arguments: Any) -> None:
+        options = dataclasses.replace(self._options, **arguments)
+
         def train() -> None:
             if self._is_temporary:
                 self._model.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
             self.inference.release()
-            Trainer(self._model, self.finder, self.loader, monitors).fit(input_fn, steps, max_steps, num_epochs)
+            Trainer(self._model, self.finder, self.loader, monitors, options).fit(input_fn)
 
         if self._uses_servers():
             self.servers.fit(self, train)

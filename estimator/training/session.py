@@ -1,9 +1,10 @@
 """The run as monitors see it: the implementation of `monitors.Session`. It collects their requests for the loop."""
 
 import collections
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,14 +12,17 @@ import numpy as np
 
 from estimator.checkpoints.writer import Writer
 from estimator.core.evaluation import log_results
-from estimator.core.model import Model
+from estimator.core.model import Model, is_overridden
 from estimator.core.step import Step
 from estimator.core.update import update_of
+from estimator.data import Cursor
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, unknown_variable
 from estimator.loggers import Logger
 from estimator.metrics import resolve
-from estimator.training.remote_validation import RemoteValidator
+from estimator.training import held_out
+from estimator.training.remote_validation import RemoteValidator, validations
+from estimator.training.run_info import RunInfo
 from monitors import BaseMonitor
 from monitors.nan_loss import GUARD
 from monitors.session import BOOKKEEPING
@@ -28,7 +32,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def metric_names(model: Model, metrics: Any) -> list[str] | None:
     """Returns the keys that a prepared model's `evaluate` would give, or None if only evaluating can tell."""
-    if sum("evaluate" in vars(owner) for owner in (model, *type(model).__mro__)) > 1:  # It is overridden.
+    if is_overridden(model, "evaluate"):
         return None
     return ["loss", *resolve(model.default_metrics()) | resolve(metrics), *BOOKKEEPING]
 
@@ -37,9 +41,16 @@ class RunSession:
     """See `monitors.Session` for what monitors may call. The attributes are the loop's."""
 
     def __init__(
-        self, model: Model, step: Step, monitors: Mapping[str, BaseMonitor], logger: Logger, writer: Writer
+        self,
+        model: Model,
+        step: Step,
+        monitors: Mapping[str, BaseMonitor],
+        info: RunInfo,
+        logger: Logger,
+        writer: Writer,
     ) -> None:
-        self.monitors, self.wait_for_saves = monitors, writer.wait
+        self.monitors, self.wait_for_saves, self._info = monitors, writer.wait, info
+        self.step = model.graph.steps_done + 1  # The one whose hooks are being called. Before the first, that one.
         self.thread = threading.current_thread()
         self.pending = False  # Whether anything below has changed, so that an ordinary step tests one flag.
         self.save_due = False
@@ -57,6 +68,7 @@ class RunSession:
         everyone = step.distribution.gather(list(monitors), "start")
         self._everywhere = set.intersection(*map(set, everyone)) if len(everyone) > 1 else set()
         self._seconds: dict[str, float] | None = None
+        self._provisional: Logger | None = None
 
     @property
     def model_dir(self) -> Path:
@@ -99,7 +111,7 @@ class RunSession:
 
     def write_text(self, tag: str, text: str) -> None:
         if self.is_chief:
-            self._logger.text(self.global_step + 1, tag, text)
+            self._logger.text(self.step, tag, text)
 
     def request_checkpoint(self, keep_as: str | None = None) -> None:
         if self.finished:
@@ -118,10 +130,25 @@ class RunSession:
             self._seconds = collections.defaultdict(float)
         return self._seconds
 
+    def note_input(self, name: str | None, cursor: Cursor, steps: int | None) -> None:
+        if self.is_chief and name in validations(self.monitors.values()):
+            held_out.note_read(self._info, name, cursor, steps)
+
+    @contextlib.contextmanager
+    def evaluating_provisionally(self, logger: Logger) -> Iterator[None]:
+        """Within it, an evaluation goes to `logger`, and neither the Step nor any monitor hears of it."""
+        self._provisional = logger
+        try:
+            yield
+        finally:
+            self._provisional = None
+
     def report(self, name: str | None, metrics: Mapping[str, Any]) -> None:
         """Charts an evaluation of the live weights and tells the Step and every monitor of it."""
         if self.is_chief:
-            log_results(self._logger, name, metrics)
+            log_results(self._provisional or self._logger, name, metrics)
+        if self._provisional:
+            return
         if name is None and self._all_take_part and (update := update_of(self._step)):  # On all workers, or on none.
             update.validation_end(metrics["loss"])
         for key, monitor in self.monitors.items():
@@ -155,10 +182,10 @@ class RunSession:
         if key not in self._everywhere:
             return self.timed(key, function)
 
-        def shared(*args: Any) -> Any:
+        def shared(*args: Any, **kwargs: Any) -> Any:
             alone, self.evaluators = self.evaluators, self._distribution
             try:
-                return function(*args)
+                return function(*args, **kwargs)
             finally:
                 self.evaluators = alone
 

@@ -1,8 +1,10 @@
 """One call of `fit`: puts the run back where it was, and hands it to the loop if anything is left to do."""
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from estimator.checkpoints import format, tree
 from estimator.core.feed import Feed
@@ -10,50 +12,67 @@ from estimator.core.graph import get_or_create_global_step
 from estimator.core.model import Model, inherits
 from estimator.core.step import Step, cursor_of
 from estimator.core.update import GradientStep, update_of
-from estimator.data import InputFn
+from estimator.data import Cursor, InputFn
 from estimator.data.cursor import peek_or_none
-from estimator.distribute import connect, signals
+from estimator.distribute import connect
 from estimator.errors import CheckpointError, ConfigError, DataError
 from estimator.run_config import cluster_of
-from estimator.training import broadcast, loop, monitor_state
+from estimator.training import broadcast, changes, closing_validation, held_out, loop, monitor_state
+from estimator.training.input_changes import InputChanges
 from estimator.training.loader import Loader
-from estimator.training.outcome import USED_UP, Ending, Outcome, recorded_outcome
-from estimator.training.remote_validation import RemoteValidator
+from estimator.training.outcome import USED_UP, Ending, Outcome
+from estimator.training.remote_validation import Arguments, RemoteValidator
 from estimator.training.resume import ResumePoint
 from estimator.training.run_dir import RunDirectory
 from estimator.training.saver import Saver
 from estimator.training.session import RunSession
 from estimator.training.weights import WeightFinder, newer
-from monitors import BaseMonitor, NanLossDuringTrainingError
+from monitors import BaseMonitor, NanLossDuringTrainingError, ValidationMonitor
 from monitors.announcing import announce
+from monitors.errors import SettingError
 
 _TO_GO_ON = {Ending.LAST_STEP: "raise max_steps", Ending.END_OF_INPUT: "raise num_epochs"}
 
 _log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(frozen=True)
+class FitOptions:
+    """What a `fit` is asked to do. `held_out` is data, by its name in messages, that will be evaluated afterwards."""
+
+    steps: int | None = None
+    max_steps: int | None = None
+    num_epochs: int = 1
+    validates_last_step: bool = True
+    held_out: Mapping[str, Arguments] = dataclasses.field(default_factory=dict)
+
+
 class Trainer:
     """Serves one `fit`. In a cluster every worker has one, and they go through the same calls in the same order."""
 
-    def __init__(self, model: Model, finder: WeightFinder, loader: Loader, monitors: Sequence[BaseMonitor]) -> None:
+    def __init__(
+        self, model: Model, finder: WeightFinder, loader: Loader, monitors: Sequence[BaseMonitor], options: FitOptions
+    ) -> None:
         self._model, self._finder, self._loader, self._graph = model, finder, loader, model.graph
-        everyone = monitor_state.assemble(monitors, model.config)
+        everyone, self._options = monitor_state.assemble(monitors, model.config), options
         self._distribution, self._is_chief = connect(cluster_of(model.config)), model.config.is_chief
         self._monitors = {key: each for key, each in everyone.items() if self._is_chief or each.run_on_all_workers}
         self._directory = RunDirectory(model.model_dir, model.config)
         self._resources = contextlib.ExitStack()
+        self._built: Step | None = None
 
-    def fit(self, input_fn: InputFn, steps: int | None, max_steps: int | None, num_epochs: int) -> None:
+    def fit(self, input_fn: InputFn) -> None:
         """Trains if there is anything left to do, and sets the model's `outcome` either way."""
         with self._resources as resources:
             with self._distribution.together():
                 resources.enter_context(self._directory)
                 self._resume = self._find_resume_point()
+                self._inputs = InputChanges(self._resume, self._monitors, self._distribution)
                 resources.enter_context(self._graph.as_default())
                 resources.enter_context(self._graph.running())
-                resources.enter_context(signals.sparing_loader_workers())
-                last_step = max_steps if steps is None else self._resume.step + steps
-                ready = self._set_up(input_fn, last_step, num_epochs, adds_steps=steps is not None)
+                steps = self._options.steps
+                last_step = self._options.max_steps if steps is None else self._resume.step + steps
+                ready = self._set_up(input_fn, last_step)
                 if isinstance(ready, Step):
                     self._train(ready, last_step)
                 else:
@@ -66,7 +85,7 @@ class Trainer:
     def _find_resume_point(self) -> ResumePoint:
         checkpoint, seed = None, 0
         if self._is_chief:
-            checkpoint = newer(self._directory.recover(), self._finder.unsaved)
+            checkpoint = newer(self._directory.read_newest(), self._finder.unsaved)
             seed = self._directory.choose_seed(checkpoint)
         checkpoint = broadcast.send_checkpoint(checkpoint, self._distribution, self._graph.is_replicated)
         self._graph.seed = self._distribution.broadcast(seed)
@@ -74,43 +93,56 @@ class Trainer:
         get_or_create_global_step(self._graph)[()] = resume.step
         return resume
 
-    def _set_up(self, input_fn: InputFn, last_step: int | None, num_epochs: int, *, adds_steps: bool) -> Step | Outcome:
+    def _set_up(self, input_fn: InputFn, last_step: int | None) -> Step | Outcome:
         """Returns the Step, ready for the next batch, or else the reason why there is nothing to train."""
-        model, resume, distribution = self._model, self._resume, self._distribution
+        model, resume, distribution, options = self._model, self._resume, self._distribution, self._options
         if len(set(limits := distribution.gather(last_step, "start"))) > 1:
             raise ConfigError(f"The workers must all train to the same step, but their last steps are {limits}.")
         monitor_state.restore(self._monitors, resume.saved["monitors"])
-        if last_step is not None and resume.step >= last_step:
-            return resume.stop_still_in_force(self._monitors) or loop.reached(resume.step, 0)
-
+        is_reached = last_step is not None and resume.step >= last_step
         if resume.checkpoint:
             self._loader.restore_state(resume.checkpoint)
+        elif is_reached:
+            return loop.reached(0, 0)
         else:
             self._loader.start_afresh(input_fn, training=True)
             broadcast.copy_from_chief(distribution, model.state_dict, model.load_state_dict)
-        feed = Feed(
+        self._feed = feed = Feed(
             input_fn,
             seed=resume.info.input_seed,
-            num_epochs=num_epochs,
+            num_epochs=options.num_epochs,
             transform=model.transform,
             before_fetch=self._graph.before_fetch,
             distribution=distribution,
         )
         self._resources.callback(feed.close)
-        same_input = resume.is_same_input(feed.preview(), adds_steps=adds_steps)
-        if same_input and (stop := resume.stop_still_in_force(self._monitors)):
-            return stop
-        if resume.checkpoint and not same_input:
-            tell = _log.info if model.outcome else self._announce
-            tell(f"The input differs from that of step {resume.step}. Weights go on; input and monitors start afresh.")
-            monitor_state.restore(self._monitors, {})
-        resume.info.input = feed.preview().identity
+        inputs = self._inputs
+        if is_reached:
+            outcome = resume.stop_still_in_force(self._monitors) or loop.reached(resume.step, 0)
+            return self._report_changes(outcome, inputs.compare_finished(feed))
+        same_input = inputs.compare(feed.preview(), adds_steps=options.steps is not None)
+        if same_input and (stop := resume.stop_still_in_force(inputs.unaffected_monitors())):
+            return self._report_changes(stop, feed.preview())
 
-        step = self._make_step(feed)
+        cursor = feed.preview()
+        self._built = step = self._make_step(feed)
         if same_input and not resume.continue_input(step, feed):
-            return Outcome(resume.step, 0, USED_UP, Ending.END_OF_INPUT)
-        resume.adopt_settings({type(model).__name__: model, **self._monitors})
+            return self._report_changes(Outcome(resume.step, 0, USED_UP, Ending.END_OF_INPUT), cursor)
+        held_out.check(model, self._monitors.values(), options.held_out, alone=distribution.num_replicas == 1)
+        inputs.adopt(cursor, step)
+        self._adopt_settings(cursor, training=True)
         return step
+
+    def _report_changes(self, outcome: Outcome, cursor: Cursor | None) -> Outcome:
+        """Says what has changed since a run that has nothing to train."""
+        self._inputs.announce_on_finished_run()
+        self._adopt_settings(cursor, training=False)
+        return outcome
+
+    def _adopt_settings(self, cursor: Cursor | None, *, training: bool) -> None:
+        info, step, workers = self._resume.info, self._resume.step, self._distribution.num_replicas
+        arguments = {"max_steps": self._options.max_steps, "num_epochs": self._options.num_epochs}
+        changes.adopt(info, step, self._model, self._monitors, arguments, cursor, workers, training=training)
 
     def _make_step(self, feed: Feed) -> Step:
         graph, checkpoint = self._graph, self._resume.checkpoint
@@ -136,67 +168,112 @@ class Trainer:
             update.warm_start()
         return step
 
-    def _train(self, step: Step, last_step: int | None) -> None:
+    @contextlib.contextmanager
+    def _session(self, step: Step) -> Iterator[tuple[RunSession, Saver]]:
         model, resume, writer = self._model, self._resume, self._directory.writer
         logger = self._directory.open_logger(resume.step)
         pins = resume.checkpoint.manifest.pins if resume.checkpoint else {}
-        resume.checkpoint = None  # Lets go of its files.
         saver = Saver(model, step, self._monitors, resume.info, pins, writer, logger)
-        session = RunSession(model, step, self._monitors, logger, writer)
+        session = RunSession(model, step, self._monitors, resume.info, logger, writer)
         if model.config.evaluation_master:
             session.remote = RemoteValidator(model, self._monitors.values(), saver.weights, self._distribution)
-        for monitor in self._monitors.values():
-            monitor.check_peers(list(self._monitors.values()))
-            monitor.session = session
-            monitor.set_estimator(model)
-        self._directory.record(seed=resume.info.seed, ended=None)
-        if resume.step and self._is_chief:
-            _log.info("Resuming from step %d.", resume.step)
-
         self._finder.session = session
         try:
             with loop.interruptible(session, saver):
-                with loop.monitored(session, last_step):
-                    outcome = loop.run(step, session, saver, last_step)
-                    on_disk = self._all_see_checkpoint(outcome.step, saver.saved_step)
-                    if not on_disk and not session.withheld:
-                        self._finder.unsaved = saver.keep_in_memory(session.stopped_by)
-                self._end(outcome)
-        except Exception as error:
-            ending = Ending.DIVERGED if isinstance(error, NanLossDuringTrainingError) else Ending.FAILED
-            done = session.global_step
-            with contextlib.suppress(CheckpointError):  # The first error is the one to report.
-                self._end(Outcome(done, done - resume.step, f"{ending.value}: {error}", ending))
-            raise
+                yield session, saver
         finally:
             self._finder.session = None
             session.monitors = {}  # They refer to it, and that cycle would keep the optimizer and the input alive.
 
+    def _train(self, step: Step, last_step: int | None) -> None:
+        with self._session(step) as (session, saver):
+            self._resume.checkpoint = None  # Lets go of its files.
+            for monitor in self._monitors.values():
+                monitor.check_peers(list(self._monitors.values()))
+                monitor.session = session
+                monitor.set_estimator(self._model)
+            if self._resume.step and self._is_chief:
+                _log.info("Resuming from step %d.", self._resume.step)
+            with self._recording_failure():
+                with loop.monitored(session, last_step):
+                    outcome = loop.run(step, session, saver, last_step, self._take_over)
+                    self._take_over()
+                    outcome, closing = self._close(outcome, session, saver)
+                self._end(outcome, closing)
+
+    def _close(self, outcome: Outcome, session: RunSession, saver: Saver) -> tuple[Outcome, dict[str, Any]]:
+        """Validates the last weights, and keeps them in memory if they are not on the disk."""
+        due = {} if session.withheld or outcome.is_cut_short else self._closing_validators(outcome)
+        if due and session.agreed_signum:  # It came with the last step. A rerun validates.
+            outcome, due = loop.interrupted(outcome.step, outcome.steps_run, session.agreed_signum), {}
+        results = self._validate(session, due)
+        if saver.saved_step < outcome.step and self._distribution.any(closing_validation.has_best(due, results)):
+            saver.save(scheduled=False, pins=set(), stopped_by=session.stopped_by)
+            saver.writer.wait()
+        if not self._all_see_checkpoint(outcome.step, saver.saved_step) and not session.withheld:
+            self._finder.unsaved = saver.keep_in_memory(session.stopped_by)
+        return outcome, closing_validation.show(self._monitors, results, outcome.step)
+
+    def _closing_validators(self, outcome: Outcome) -> dict[str, ValidationMonitor]:
+        if outcome.diverged or not self._options.validates_last_step:
+            return {}
+        return closing_validation.due(self._monitors, outcome.step)
+
+    def _validate(self, session: RunSession, validators: Mapping[str, ValidationMonitor]) -> dict[str, Any]:
+        with contextlib.closing(self._directory.open_provisional_logger(session.global_step)) as logger:
+            return closing_validation.run(session, validators, logger)
+
+    @contextlib.contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            ending = Ending.DIVERGED if isinstance(error, NanLossDuringTrainingError) else Ending.FAILED
+            done = self._graph.steps_done
+            self._model.outcome = outcome = Outcome(done, done - self._resume.step, f"{ending.value}: {error}", ending)
+            if self._directory.is_taken_over or not isinstance(error, ConfigError | DataError | SettingError):
+                with contextlib.suppress(CheckpointError):  # The first error is the one to report.
+                    self._take_over()
+                    self._end(outcome, {})
+            raise
+
     def _finish_without_training(self, outcome: Outcome) -> None:
         model, checkpoint, distribution = self._model, self._resume.checkpoint, self._distribution
         cure = _TO_GO_ON.get(outcome.ending, "change or remove the monitor that stopped it")
-        self._announce(
-            f"Nothing to train at step {outcome.step} ({outcome.reason}). To go on, {cure}. "
-            "To start afresh, use another model_dir."
-        )
-        recorded = recorded_outcome(model.model_dir)
-        if outcome.step and (not recorded or recorded.step != outcome.step or recorded.is_cut_short):
-            self._directory.record(ended=outcome.to_record())  # The run was cut short after its last save.
+        if self._is_chief:
+            announce(
+                _log,
+                f"Nothing to train at step {outcome.step} ({outcome.reason}). To go on, {cure}. "
+                "To start afresh, use another model_dir.",
+            )
+        self._directory.finish_interrupted()
+        ended = distribution.broadcast(self._directory.recorded_ending() if self._is_chief else None)
+        if outcome.step and (ended.get("step") != outcome.step or Outcome.from_record(ended).is_cut_short):
+            self._finish_cut_short(outcome)
+        else:
+            closing_validation.show(self._inputs.unaffected_monitors(), ended.get("validations", {}), outcome.step)
         if checkpoint and not self._all_see_checkpoint(outcome.step, outcome.step):
             whole = broadcast.send_tables(checkpoint, distribution, self._graph.is_replicated)
             if not self._is_chief:
                 self._finder.unsaved = whole
         model.outcome = outcome
 
+    def _finish_cut_short(self, outcome: Outcome) -> None:
+        """Does what was left of a run that was killed after its last save."""
+        results = {}
+        if self._distribution.broadcast(bool(due := self._closing_validators(outcome))):
+            with self._session(self._built or self._make_step(self._feed)) as (session, _):
+                results = self._validate(session, due)
+        self._end(outcome, closing_validation.show(self._monitors, results, outcome.step))
+
     def _all_see_checkpoint(self, step: int, saved_step: int) -> bool:
         if self._distribution.num_replicas == 1:
             return saved_step >= step
         return broadcast.all_see_checkpoint(self._model.model_dir, step, self._distribution)
 
-    def _end(self, outcome: Outcome) -> None:
-        self._model.outcome = outcome
-        self._directory.record(ended=outcome.to_record())
+    def _take_over(self) -> None:
+        self._directory.take_over(self._resume.info.seed)
 
-    def _announce(self, message: str) -> None:
-        if self._is_chief:
-            announce(_log, message)
+    def _end(self, outcome: Outcome, closing: dict[str, Any]) -> None:
+        self._model.outcome = outcome
+        self._directory.record(ended=outcome.to_record() | closing)

@@ -39,8 +39,8 @@ class Lifecycle(RuleBasedStateMachine):
 
     def recover(self, keep):
         with RunDirectory(self.folder, RunConfig(keep_checkpoint_max=keep)) as run:
-            checkpoint, self.writer = run.recover(), run.writer
-            self.writer.tidy()
+            checkpoint, self.writer = run.read_newest(), run.writer
+            run.take_over(seed=0)
         return checkpoint
 
     def check_rotation(self, before):

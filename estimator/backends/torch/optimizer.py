@@ -89,7 +89,7 @@ class Updater:
             raise ConfigError("LBFGS needs the true gradients, so it cannot go with gradient_clip_norm or float16.")
         self._clip_norm = gradient_clip_norm
         self._scaler = torch.amp.GradScaler(self._parameters[0].device.type) if loss_scaling else None
-        self._validation_losses: list[float] = []
+        self._validation_losses: list[float | None] = []
 
     def clear(self) -> None:
         for parameter in self._parameters:
@@ -205,8 +205,10 @@ class Updater:
         for index in range(progress.steps, due):
             self._schedule(*self._validation_losses[index : index + self._on_plateau])
 
-    def _schedule(self, *metric: float) -> None:
-        if getattr(self.optimizer, "_opt_called", False):
+    def _schedule(self, *metric: float | None) -> None:
+        if metric == (None,):
+            self.scheduler.best, self.scheduler.num_bad_epochs = float("inf"), 0
+        elif getattr(self.optimizer, "_opt_called", False):
             self.scheduler.step(*metric)
         else:
             with warnings.catch_warnings():  # In a replay or after a skip, no update has come before.
@@ -235,8 +237,8 @@ class FullUpdater(Updater):
         """Moves the schedule on without an update, so that the rate depends on the step alone."""
         self._advance()
 
-    def note_validation(self, loss: float) -> None:
-        """Moves a ReduceLROnPlateau on. Other schedulers follow the updates."""
+    def note_validation(self, loss: float | None) -> None:
+        """Moves a ReduceLROnPlateau on, or with None has it forget its best loss. Others follow the updates."""
         if self._on_plateau:
             self._validation_losses.append(loss)
             self._schedule(loss)

@@ -68,6 +68,9 @@ class TorchUpdate(Update):
     def validation_end(self, loss: float) -> None:
         self.updater.note_validation(loss)
 
+    def validation_changed(self) -> None:
+        self.updater.note_validation(None)
+
     def state_dict(self) -> dict[str, Any]:
         return self.updater.state_dict()
 

@@ -1,0 +1,99 @@
+"""The data that a run is validated on: checked before the first step, and recognised by a rerun.
+
+RunInfo.validation has a record for each validator, by its name: the `checksum` of its data, how many `reads` gave that
+checksum, and whether it is `stable`, so that another checksum means other data. A function that returns different
+batches each time by design never gets a stable record, and is called only to validate.
+"""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterable, Mapping
+
+from estimator.core import evaluation
+from estimator.core.feed import Feed
+from estimator.core.model import Model, is_overridden
+from estimator.data import Cursor, Dataset, InputFn, as_input_fn, open_cursor
+from estimator.data.cursor import DatasetCursor
+from estimator.distribute import Distribution
+from estimator.errors import ConfigError, DataError
+from estimator.training.remote_validation import Arguments, validations
+from estimator.training.run_info import RunInfo
+from monitors import BaseMonitor
+
+_ENOUGH_READS = 2
+
+
+def find_changed(info: RunInfo, monitors: Iterable[BaseMonitor]) -> dict[str | None, str]:
+    """Records today's data in `info`. Returns a description of each validator's that is not the checkpoint's."""
+    changed, records = {}, {}
+    for name, arguments in validations(monitors).items():
+        record = info.validation.get(name or "")
+        is_stable = record is not None and record["stable"]
+        if input_fn := _dataset(arguments) or (arguments["input_fn"] if is_stable else None):
+            with contextlib.closing(open_cursor(input_fn, seed=0)) as cursor:
+                checksum = _checksum(cursor, arguments["steps"])
+                if record and record["stable"] and record["checksum"] != checksum:
+                    changed[name] = cursor.description
+            record = {"checksum": checksum, "reads": _ENOUGH_READS, "stable": checksum is not None}
+        if record:
+            records[name or ""] = record
+    info.validation |= records
+    return changed
+
+
+def note_read(info: RunInfo, name: str | None, cursor: Cursor, steps: int | None) -> None:
+    """Learns from a validation what an `input_fn` returns, and whether it returns the same each time."""
+    record = info.validation.get(name or "", {"reads": 0})
+    if record["reads"] < _ENOUGH_READS:
+        checksum = _checksum(cursor, steps)
+        stable = record["checksum"] == checksum if record["reads"] else isinstance(cursor, DatasetCursor)
+        info.validation[name or ""] = {
+            "checksum": checksum,
+            "reads": record["reads"] + 1,
+            "stable": stable and checksum is not None,
+        }
+
+
+def check(model: Model, monitors: Iterable[BaseMonitor], others: Mapping[str, Arguments], *, alone: bool) -> None:
+    """Raises now what evaluating on the validators' data, or on `others`, would raise after hours of training.
+
+    Every batch goes through the model's `transform`. The first also goes through its `objective`, if this process is
+    `alone`. Only arrays and Datasets are read, since reading anything else may use it up.
+    """
+    named = {f"the data of ValidationMonitor(name={name!r})": each for name, each in validations(monitors).items()}
+    seen = set()
+    for owner, arguments in {**others, **named}.items():
+        evaluation.check_name(arguments.get("name"))
+        if (dataset := _dataset(arguments)) is None or (key := (dataset, arguments["steps"])) in seen:
+            continue
+        seen.add(key)
+        try:
+            _try_out(model, dataset, arguments["steps"], alone=alone)
+        except (ConfigError, DataError) as error:
+            raise type(error)(f"In {owner.replace('(name=None)', '')}: {error}") from error
+
+
+def _try_out(model: Model, dataset: InputFn, steps: int | None, *, alone: bool) -> None:
+    feed = Feed(dataset, seed=0, transform=model.transform)
+    with contextlib.closing(feed), contextlib.closing(feed()) as everything:
+        if feed.preview().endless and not steps:
+            raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
+        first, batches = evaluation.peek(itertools.islice(everything, steps or None))
+        if is_overridden(model, "transform"):
+            collections.deque(batches, maxlen=0)
+    if alone:
+        evaluation.evaluate(model.graph, model.objective, [first], {}, model.weight_column_name, Distribution())
+
+
+def _dataset(arguments: Arguments) -> InputFn | None:
+    """Returns an evaluation's input if it is known without calling a function of the user's."""
+    input_fn = arguments["input_fn"]
+    if input_fn is not None and not isinstance(input_fn, Dataset):
+        return None
+    x, y, batch_size = (arguments.get(key) for key in ("x", "y", "batch_size"))
+    return as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
+
+
+def _checksum(cursor: Cursor, steps: int | None) -> str | None:
+    return f"{cursor.checksum}[:{steps}]" if cursor.checksum and steps else cursor.checksum
