@@ -175,10 +175,10 @@ def view(path: Path, needed: Callable[[IO[bytes]], bytes] | None = None) -> memo
         if not isinstance(path, Url):
             if os.name != "nt":
                 return _mapped(file)
-            if not needed:  # Windows cannot delete a mapped file, so rotation would fail.
+            if needed is None:  # Windows cannot delete a mapped file, so rotation would fail.
                 return memoryview(file.read())
         with tempfile.TemporaryFile() as copy:  # It has no name, so not even a kill leaves it behind.
-            if needed:
+            if needed is not None:
                 copy.write(needed(file))
                 copy.truncate(file.seek(0, os.SEEK_END))
             else:

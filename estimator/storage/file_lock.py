@@ -11,6 +11,8 @@ import filelock
 _ENOTSUPP = 524  # Linux's own, which some drivers let through.
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM, _ENOTSUPP)
 
+_descriptors: set[int] = set()  # Of the locks that this process holds.
+
 
 class Taken(Exception):
     """Another process holds the lock."""
@@ -27,6 +29,7 @@ def held(path: Path) -> Iterator[None]:
     A file that was there before, as after a kill, is deleted only if the holder has changed its folder anyway.
     """
     descriptor, created = _acquire(path)
+    _descriptors.add(descriptor)
     changed_at = path.parent.stat().st_mtime_ns
     try:
         yield
@@ -34,6 +37,7 @@ def held(path: Path) -> Iterator[None]:
         delete = False
         with contextlib.suppress(OSError):
             delete = _is_at(path, descriptor) and (created or path.parent.stat().st_mtime_ns != changed_at)
+        _descriptors.discard(descriptor)
         _release(path, descriptor, delete)
 
 
@@ -64,7 +68,7 @@ def _release(path: Path, descriptor: int, delete: bool) -> None:
         with contextlib.suppress(OSError):
             path.unlink()
     with contextlib.suppress(OSError):
-        filelock.unlock_descriptor(descriptor)  # Closing is not enough, as a forked child shares the lock.
+        filelock.unlock_descriptor(descriptor)  # Closing is not enough, if a child that was just forked shares it.
     os.close(descriptor)
     if delete and os.name == "nt":
         with contextlib.suppress(OSError):
@@ -76,3 +80,14 @@ def _is_at(path: Path, descriptor: int) -> bool:
         return os.path.samestat(path.stat(), os.fstat(descriptor))
     except FileNotFoundError:
         return False
+
+
+def _disown_locks() -> None:
+    """A forked child, such as a DataLoader's worker, must not keep a lock alive once its parent has been killed."""
+    while _descriptors:
+        with open(os.devnull, "rb") as nothing:  # Closing would free a number that `held` still refers to.
+            os.dup2(nothing.fileno(), _descriptors.pop(), inheritable=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_locks)
