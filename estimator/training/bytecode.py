@@ -68,8 +68,11 @@ def summarize(code: CodeType) -> Summary:
             statement = []
     imports = [argument for name, argument in everything if name == "IMPORT_NAME"]
     names = [argument for name, argument in everything if name in ("LOAD_ATTR", "IMPORT_FROM")]
-    reads_once, imports_once, names_once = (tuple(dict.fromkeys(each)) for each in (reads, imports, names))
-    return Summary(digest(text), reads_once, imports_once, names_once, frozenset(assigned), frozenset(mutated))
+    return Summary(digest(text), _once(reads), _once(imports), _once(names), frozenset(assigned), frozenset(mutated))
+
+
+def _once(items: list[Any]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(items))
 
 
 def _with_nested(instructions: list[_Instruction]) -> Iterator[_Instruction]:

@@ -145,7 +145,8 @@ def _describe_run(
     today.settings[_CONFIG] = {_SEED: str(info.seed)}
     today.setup[_CONFIG] = spelling.describe({name: getattr(config, name) for name in names})
     today.setup[_FIT] = spelling.describe(fit_arguments)
-    if options := getattr(cursor, "settings", dict)():  # Only a Dataset has any.
+    options: dict[str, Any] = getattr(cursor, "settings", dict)()  # Only a Dataset has any.
+    if options:
         today.setup[_INPUT] = spelling.describe(options)
     elif cursor is None and _INPUT in info.setup:
         today.setup[_INPUT] = info.setup[_INPUT]
@@ -232,7 +233,8 @@ def _compare_first_release(before: RunInfo, now: RunInfo) -> Iterator[_Change]:
     for owner, values in now.settings.items():
         old = before.settings.get(owner, {})
         for key, new in values.items():
-            is_double = key == "every_n_steps" and "save_steps" in values
+            is_double = key.startswith("network.") and key.removeprefix("network.") in values  # A canned model's.
+            is_double |= key == "every_n_steps" and "save_steps" in values
             if old.get(key, new) != new and owner not in (_CONFIG, "KeepConfig") and not is_double:
                 text = _changed(owner, key, *map(spelling.shortened, (old[key], new)))
                 yield _Change("setting", text, _MODEL if owner == model else owner, key)

@@ -37,6 +37,8 @@ def arguments_of(owner: object) -> dict[str, Any]:
                 )
     state = provenance.state_of(owner)
     kept = {name: value for name, value in kept_arguments(owner).items() if not state & {name, f"_{name}"}}
+    if given:  # What a subclass hands to its base, and the base keeps privately, only follows from the rest.
+        kept = {name: value for name, value in kept.items() if name in given or name in vars(owner)}
     return {name: value for name, value in (given | kept).items() if name not in NOT_SETTINGS}
 
 

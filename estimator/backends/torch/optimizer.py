@@ -188,7 +188,8 @@ class Updater:
         for group, before, now, saved in zip(self.optimizer.param_groups, settings, today, groups, strict=True):
             for key, value in saved.items():
                 if not np.array_equal(before.get(key), now.get(key)):
-                    edits += [f"{key}: {before[key]} -> {now[key]}"] if key in before and key in now else []
+                    is_edit = key in before and key in now and key != "initial_lr"  # A scheduler's copy of lr.
+                    edits += [f"{key}: {before[key]} -> {now[key]}"] if is_edit else []
                 elif not np.array_equal(value, before.get(key)) and not (self.scheduler and key in _SCHEDULED):
                     group[key] = map_leaves(to_tensor, value)
         for edit in dict.fromkeys(edits):
