@@ -237,7 +237,7 @@ def to_plain(value: Any) -> Any:
         fields = {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
         return {"column": value.kind, **fields}
     if is_list(value):
-        return [to_plain(item) for item in value]
+        return [item if type(item) in (str, int) else to_plain(item) for item in value]  # A vocabulary has millions.
     return value.item() if isinstance(value, np.generic) else value
 
 

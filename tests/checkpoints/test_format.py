@@ -1,15 +1,16 @@
 import json
 import shutil
+import uuid
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from estimator import latest_checkpoint, load_variable
-from estimator.checkpoints import pinned_checkpoints
+from estimator import DNNClassifier, RunConfig, latest_checkpoint, load_export, load_variable
+from estimator.checkpoints import describe, format, pinned_checkpoints
 from estimator.errors import CheckpointError
 from tests.checkpoints import make_format_1
-from tests.checkpoints.runs import DAMAGE, FILES, contents, flip_bit, names_in, rewrite_manifest, train
+from tests.checkpoints.runs import DAMAGE, FILES, X, Y, contents, flip_bit, names_in, rewrite_manifest, train
 from tests.helpers import files_in, weights_of
 from tests.monitors.scripted import charted_steps
 
@@ -67,6 +68,48 @@ def test_a_newer_format_is_refused_by_name_and_not_rolled_back(folder, checksumm
     with pytest.raises(CheckpointError, match="is in checkpoint format 3, and this release reads up to format 2"):
         train(folder, 30)
     assert files_in(folder) == before
+
+
+def test_an_unknown_feature_is_refused_by_name_and_not_rolled_back(folder):
+    manifest = format.Manifest(30, requires=("telepathy",))
+    format.write(folder / "ckpt-00000030", format.Checkpoint(manifest, {}))
+    before = files_in(folder)
+
+    with pytest.raises(CheckpointError, match="requires the feature 'telepathy'"):
+        train(folder, 40)
+    assert files_in(folder) == before
+    plain, later = (json.loads((folder / f"ckpt-000000{step}/manifest.json").read_text()) for step in (20, 30))
+    assert (plain["format"], "requires" in plain, later["format"]) == (1, False, 2)
+
+
+def test_state_beyond_the_header_limit_of_safetensors_is_stored_as_a_tensor(tmp_path):
+    state = {"ids": ['"' * 26_000_000], "skeleton": np.arange(3)}  # Quotes are escaped twice, to four bytes each.
+    part = format.CheckpointFile.of(state, "model")
+
+    manifest = format.write(tmp_path, format.Checkpoint(format.Manifest(1), {"model": part}))
+
+    assert manifest.requires == ("large_state",)
+    assert safetensors.numpy.load_file(tmp_path / "model.safetensors")["skeleton"].tolist() == [0, 1, 2]
+    assert format.read(tmp_path).parts["model"].skeleton == part.skeleton
+
+
+@pytest.mark.parametrize("in_a_store", [False, True])
+def test_a_run_with_large_state_resumes_and_exports(tmp_path, monkeypatch, in_a_store):
+    def fit(name, max_steps):
+        model = DNNClassifier([2], model_dir=f"{root}/{name}", config=RunConfig(tf_random_seed=0))
+        return model.fit(X, np.where(Y > 0, "up", "down"), batch_size=8, max_steps=max_steps)
+
+    root = f"memory://{uuid.uuid4().hex}" if in_a_store else tmp_path
+    straight = fit("straight", 4)
+    monkeypatch.setattr(format, "_ENTRY_BYTES", 10**8)  # No skeleton fits.
+    fit("resumed", 2)
+    resumed = fit("resumed", 4)
+    folder = resumed.export(f"{root}/export")
+
+    assert weights_of(resumed) == weights_of(straight)
+    assert format.read_manifest(folder).requires == ("large_state",) and resumed.export(f"{root}/export") == folder
+    assert next(load_export(folder).predict(X))["classes"] == next(straight.predict(X))["classes"]
+    assert [entry["problem"] for entry in describe(resumed.model_dir)["checkpoints"]] == [None, None]
 
 
 def test_a_flipped_bit_in_the_version_is_damage_and_not_a_newer_format(folder):
