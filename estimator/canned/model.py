@@ -219,7 +219,7 @@ class CannedModel(Estimator):
             outputs = memory.Size(1) if target.count == 2 else classes
         else:
             classes, outputs = memory.Size(0), memory.Size(target.units, "label_dimension" if target.units > 1 else "")
-        layers = network and [memory.Size(units, self._hidden_units_setting) for units in network.hidden_units]
+        layers = [memory.Size(units, self._hidden_units_setting) for units in network.hidden_units] if network else None
         return memory.Layout(features.columns("linear"), features.columns("dnn"), layers, outputs, classes)
 
     def _check_training_memory(self, *, none_allocated: bool = False) -> None:

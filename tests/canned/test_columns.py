@@ -183,7 +183,7 @@ def test_unseen_categories_and_missing_cells_predict_but_a_missing_column_is_nam
         (lambda: DNNClassifier([2], [TOWN]), "Wrap it in an indicator_column"),
         (lambda: LinearClassifier([XY, fc.numeric_column("xy")]), "Two different feature columns"),
         (lambda: DNNLinearCombinedClassifier(), "needs dnn_hidden_units"),
-        (lambda: DNNLinearCombinedClassifier(linear_feature_columns=WIDE, dnn_hidden_units=[2]), "nothing to read"),
+        (lambda: DNNLinearCombinedClassifier(linear_feature_columns=WIDE, dnn_hidden_units=[2]), "no columns"),
     ],
 )
 def test_a_bad_column_fails_at_construction(make, message):

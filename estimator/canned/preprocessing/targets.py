@@ -13,7 +13,7 @@ from estimator.canned.preprocessing.profiles import Moments
 from estimator.errors import ConfigError, DataError, check_count, check_optional_counts, listed
 from monitors.announcing import announce
 
-_MIN_PLAIN_SPREAD = 0.25  # Below it, a new network's random outputs drown the labels, and gradients fade.
+_MIN_PLAIN_SPREAD = 0.5  # Below it, a new network's random outputs drown the labels, and gradients fade.
 _MAX_PLAIN_LABEL = 2**24  # Above it, float32 skips whole numbers, and squared gradients come close to overflowing.
 _MAX_PLAIN_RATIO = 10  # Between two outputs' spreads. Above it, the larger one takes over the hidden layers.
 _MIN_SPREAD, _MAX_SPREAD = 1e-150, 1e150  # Whose squares float64 can hold.
@@ -34,7 +34,7 @@ class Scores:
 
     def __init__(self, label_dimension: int) -> None:
         self.units = check_count("label_dimension", label_dimension)
-        self._has_warned = False
+        self._has_warned = self._checks_next_batch = False
         self.load_state_dict({"offset": 0, "scale": 1})
 
     def encode(self, labels: Any) -> np.ndarray:
@@ -90,7 +90,8 @@ class Scores:
 
     def _set_scaling(self, offset: Any, scale: Any, *, standardized: bool) -> None:
         self.standardized, dtype = standardized, np.float64 if standardized else np.float32
-        self.offset, self.scale = np.asarray(offset, dtype), np.asarray(scale, dtype)
+        self.offset: np.ndarray = np.asarray(offset, dtype)
+        self.scale: np.ndarray = np.asarray(scale, dtype)
 
     def _numbers(self, labels: Any) -> np.ndarray:
         """Returns a row of finite numbers for each example, with all the digits that they came with."""
