@@ -14,7 +14,7 @@ from estimator.core.step import Step, cursor_of
 from estimator.core.update import GradientStep, update_of
 from estimator.data import Cursor, InputFn
 from estimator.data.cursor import peek_or_none
-from estimator.distribute import connect
+from estimator.distribute import connect, signals
 from estimator.errors import CheckpointError, ConfigError, DataError
 from estimator.run_config import cluster_of
 from estimator.training import broadcast, changes, closing_validation, held_out, loop, monitor_state
@@ -70,6 +70,7 @@ class Trainer:
                 self._inputs = InputChanges(self._resume, self._monitors, self._distribution)
                 resources.enter_context(self._graph.as_default())
                 resources.enter_context(self._graph.running())
+                resources.enter_context(signals.sparing_loader_workers())
                 steps = self._options.steps
                 last_step = self._options.max_steps if steps is None else self._resume.step + steps
                 ready = self._set_up(input_fn, last_step)
