@@ -14,6 +14,7 @@ class EveryN(BaseMonitor):
 
     _last_active: int | None = None
     _active = False
+    _unchecked: Sequence[str] = ()  # Names to ask for at the next step, so that a wrong one is refused at once.
 
     def __init__(self, every_n_steps: int = 100, first_n_steps: int = 1) -> None:
         super().__init__()
@@ -41,8 +42,11 @@ class EveryN(BaseMonitor):
         BaseMonitor.step_begin(self, step)
         self._active = step >= (self._last_active or 0) + self.every_n_steps or step <= self.first_n_steps
         if not self._active:
-            return []
-        self._last_active = step
+            if not self._unchecked:
+                return []
+            names, self._unchecked = self._unchecked, ()
+            return names
+        self._last_active, self._unchecked = step, ()
         return self.every_n_step_begin(step)
 
     def step_end(self, step: int, output: Mapping[str, Any]) -> bool | None:

@@ -17,6 +17,7 @@ class PrintTensor(EveryN):
         super().__init__(every_n, first_n)
         names = [tensor_names] if isinstance(tensor_names, str) else tensor_names
         self.tensor_names = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
+        self._unchecked = list(self.tensor_names.values())
 
     def every_n_step_begin(self, step: int) -> list[str]:
         return list(self.tensor_names.values())

@@ -20,6 +20,7 @@ class SummarySaver(EveryN):
         super().__init__(save_steps)
         self.save_steps, self.histograms = save_steps, histograms
         self.summary_op = [summary_op] if isinstance(summary_op, str) else list(summary_op or ())
+        self._unchecked = list(self.summary_op)
 
     def every_n_step_begin(self, step: int) -> list[str]:
         return self.summary_op + (self.session.variable_names(trainable_only=True) if self.histograms else [])

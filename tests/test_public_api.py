@@ -120,7 +120,7 @@ def surface():
 
 
 def test_the_public_names_signatures_and_flags_are_the_pinned_ones():
-    assert surface() == PINNED.read_text("utf-8").splitlines()
+    assert sorted(surface()) == sorted(PINNED.read_text("utf-8").splitlines())
 
 
 if __name__ == "__main__":

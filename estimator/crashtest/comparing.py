@@ -14,13 +14,14 @@ from estimator.loggers.tensorboard import read_curves
 def result_of(model_dir: Path, timed_tags: Collection[str]) -> dict[str, Any]:
     """Returns what to compare of a finished run, keyed by phrases that complete "... differs in"."""
     latest = directory.read_path(model_dir)
+    pins = directory.pins_of(model_dir, latest.manifest)
     facts = {
         "the last step": latest.manifest.step,
         "the ending": RunRecord(model_dir).read().get("ended"),
-        "the best step": latest.manifest.pins,
+        "the best step": pins,
         **dict(_contents("latest", latest)),
     }
-    for pin in latest.manifest.pins:
+    for pin in pins:
         facts.update(_contents(pin, directory.read_named(model_dir, pin)))
     for folder in {path.parent for path in storage.matching(model_dir / "**" / "events.out.tfevents.*")}:
         for tag, points in read_curves(folder).items():

@@ -191,7 +191,7 @@ class Experiment:
     def _export_once(self, export_dir: Path) -> Path:
         """Exports, unless this run's export is there already, even if others have come after it."""
         model_dir = self.estimator.model_dir
-        key = self._model_key() | {"to": [storage.relative(export_dir, model_dir), self.exports_to_keep]}
+        key = self._model_key() | {"to": storage.relative(export_dir, model_dir)}
         if noted := RunRecord(model_dir).done("export", key):
             with contextlib.suppress(EstimatorError):
                 if exports.read(export_dir / noted["name"]).manifest.files == noted["files"]:

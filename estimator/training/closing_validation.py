@@ -48,7 +48,7 @@ def show(monitors: Mapping[str, BaseMonitor], results: Mapping[str, Any], step: 
     return {"pins": sorted(map(pin_of, best.values())), "validations": {key: _numbers(results[key]) for key in best}}
 
 
-def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {name: v if name in BOOKKEEPING else float(v) for name, v in metrics.items() if isinstance(v, Real)}
 
 

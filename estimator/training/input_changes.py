@@ -32,7 +32,7 @@ class InputChanges:
         self._keeps_position = distribution.broadcast(resume.is_same_input(cursor, adds_steps=adds_steps))
         if resume.checkpoint and (not self._keeps_position or resume.has_other_content(cursor)):
             self._training = cursor.description
-        changed = held_out.find_changed(resume.info, self._monitors.values()) if distribution.is_chief else None
+        changed = held_out.find_changed(resume.info, self._monitors.values()) if distribution.is_chief else {}
         self._validation = distribution.broadcast(changed)
         monitor_state.restore(monitor_state.listening_to(self._validation, self._monitors), {})
         return self._keeps_position

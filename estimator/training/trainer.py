@@ -248,7 +248,7 @@ class Trainer:
                 "To start afresh, use another model_dir.",
             )
         self._directory.finish_interrupted()
-        ended = distribution.broadcast(self._directory.recorded_ending() if self._is_chief else None)
+        ended = distribution.broadcast(self._directory.recorded_ending() if self._is_chief else {})
         if outcome.step and (ended.get("step") != outcome.step or Outcome.from_record(ended).is_cut_short):
             self._finish_cut_short(outcome)
         else:

@@ -1,13 +1,14 @@
 """The resolved config: what was really run, kept beside the checkpoints and shown in TensorBoard."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import yaml
 
 from estimator import storage
 from estimator.experiment.config.annotations import NUMBER
 from monitors import BaseMonitor
-from monitors.session import Session
 
 FILE_NAME = "resolved.yaml"
 HEADER = "# Resolved by `estimator train`, which rewrites this file. Paths are relative to this folder.\n"
@@ -28,24 +29,19 @@ class KeepConfig(BaseMonitor):
     def __init__(self, text: str, /) -> None:
         super().__init__()
         self._yaml = text
-        self._first_step: int | None = None  # None once the file is written.
 
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)
         self.session.write_text("config", self._yaml)
-        self._first_step = self.session.global_step + 1
+        self._is_written = False
 
-    def post_step(self, step: int, session: Session) -> None:
-        if self._first_step:
-            self._write()
-
-    def end(self, session: Session | None = None) -> None:
-        super().end(session)
-        if self._first_step and self.session.global_step >= self._first_step:  # That step diverged.
+    def step_end(self, step: int, output: Mapping[str, Any]) -> None:
+        super().step_end(step, output)
+        if not self._is_written:
+            self._is_written = True
             self._write()
 
     def _write(self) -> None:
-        self._first_step = None
         path, content = self.session.model_dir / FILE_NAME, self._yaml.encode()
         present = path.read_bytes() if path.exists() else HEADER.encode()
         if not present.startswith(HEADER.encode()):

@@ -1,0 +1,210 @@
+"""Edits between runs: a refusal changes no file, a change is announced, and old scores are not compared with new."""
+
+import json
+import logging
+import random
+import re
+
+import numpy as np
+import pytest
+
+from estimator import Dataset, LinearClassifier, RunConfig
+from estimator.checkpoints import pinned_checkpoints
+from estimator.cli import main
+from estimator.errors import ConfigError, DataError
+from estimator.loggers.tensorboard import read_curves
+from estimator.optimizers import SGD
+from monitors import BaseMonitor, EarlyStopping, PrintTensor, ValidationMonitor
+from tests.helpers import Crash, LeastSquares, crash_at, files_in, make_rows
+
+X, Y = make_rows(4000)
+
+CONFIG = """\
+model_dir: run
+run_config: {tf_random_seed: 1, save_checkpoints_steps: 5, keep_checkpoint_max: 0}
+estimator: {type: DNNClassifier, hidden_units: [8]}
+train: {input: {type: csv, path: train.csv, label: y, batch_size: 32}, max_steps: 20}
+eval: {input: {type: csv, path: held.csv, label: y}}
+"""
+
+
+@pytest.fixture(autouse=True)
+def everything_is_logged(caplog):
+    caplog.set_level(logging.INFO)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `estimator NAME job.yaml ...` on two tables, and returns its status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.yaml").write_text(CONFIG)
+    for name in ("train.csv", "held.csv"):
+        write_table(tmp_path / name, LABELS)
+
+    def run(name, *words):
+        status = main([name, "job.yaml", *words])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+LABELS = np.where(X[:, 0] > 0, "yes", "no").tolist()
+
+
+def write_table(path, labels):
+    path.write_text("a,y\n" + "".join(f"{a:.4f},{y}\n" for a, y in zip(X[:, 0], labels, strict=True)))
+
+
+def edited(values, row=2001):
+    return np.where(np.arange(len(values)) == row, values + 1, values)
+
+
+def model_in(folder, kind=LeastSquares, rate=0.01, keep=0):
+    config = RunConfig(tf_random_seed=0, save_checkpoints_steps=5, keep_checkpoint_max=keep)
+    return kind(folder, config, optimizer=SGD(rate))
+
+
+@pytest.mark.parametrize(
+    ("edits", "expected"),
+    [
+        ([], 0),
+        (["run_config.keep_checkpoint_max=1"], 0),
+        (["run_config.keep_checkpoint_max=1", "estimator.hidden_units=[3]", "train.max_steps=30"], 2),
+        (["monitors=[{type: PrintTensor, tensor_names: [nope]}]", "train.max_steps=30"], 2),
+        (["monitors=[{type: ValidationMonitor, early_stopping_metric: nope}]", "train.max_steps=30"], 2),
+    ],
+)
+def test_command_that_is_refused_or_idle_changes_no_file(command, tmp_path, edits, expected):
+    command("train")
+    before = files_in(tmp_path)
+    status, output = command("train", *edits)
+    assert status == expected, output
+    assert files_in(tmp_path) == before
+
+
+def test_refused_first_run_leaves_no_model_dir(tmp_path):
+    with pytest.raises(ConfigError):
+        model_in(tmp_path / "run").fit(X, Y, max_steps=5, monitors=[PrintTensor(["nope"])])
+    assert not list(tmp_path.iterdir())
+
+
+def test_final_evaluation_follows_corrected_labels(command, tmp_path):
+    command("train")
+    before = json.loads(command("evaluate", "--json")[1].splitlines()[0])["accuracy"]
+    write_table(tmp_path / "held.csv", [*LABELS[:2001], *["no"] * 60, *LABELS[2061:]])
+    _, output = command("train")
+    now = json.loads(command("evaluate", "--json")[1].splitlines()[0])["accuracy"]
+    assert now != before
+    assert float(re.search(r"(?<!\S)accuracy\s+([\d.]+)", output)[1]) == pytest.approx(now, abs=5e-4)
+    [(_, point)] = read_curves(tmp_path / "run" / "eval_one_pass")["accuracy"]
+    assert point.simple_value == pytest.approx(now)
+
+
+def test_evaluation_label_that_training_lacks_is_refused_before_step_1(command, tmp_path):
+    write_table(tmp_path / "held.csv", [*LABELS[:-1], "perhaps"])
+    status, output = command("train")
+    assert status == 2
+    assert re.search(r"eval\.input.*perhaps", output)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("validator", "error", "text"),
+    [
+        (ValidationMonitor(X, np.r_[Y[:-1] > 0, 7]), DataError, "ValidationMonitor.*7"),
+        (ValidationMonitor({"other": X}, Y > 0, name="held"), DataError, "'held'"),
+        (ValidationMonitor(X, Y > 0, name="a/b"), ConfigError, "a/b"),
+    ],
+)
+def test_validation_data_that_cannot_serve_is_refused_before_step_1(tmp_path, validator, error, text):
+    with pytest.raises(error, match=text):
+        LinearClassifier(model_dir=tmp_path).fit(X, (Y > 0) * 1, max_steps=500, monitors=[validator, crash_at(1)])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda y: {"x": X, "y": y},
+        lambda y: {"input_fn": lambda: Dataset.from_arrays(X, y).batch(1000)},
+        lambda y: {"input_fn": lambda: [({"x": X}, y)]},
+    ],
+    ids=["arrays", "function", "list"],
+)
+def test_scores_on_new_validation_data_are_not_compared_with_the_old_best(tmp_path, caplog, form):
+    def train(y, max_steps):
+        monitors = [ValidationMonitor(**form(y), every_n_steps=5), EarlyStopping(patience=2)]
+        return model_in(tmp_path).fit(X, Y, batch_size=8, max_steps=max_steps, monitors=monitors)
+
+    train(Y, 10)
+    noisy = Y + np.random.default_rng(1).normal(scale=9, size=len(Y))
+    train(noisy, 10)
+    assert re.search("validation data differs.*chosen on the old data", caplog.text)
+    assert train(noisy, 30).outcome.step == 30
+    assert pinned_checkpoints(tmp_path)["best"].name == "ckpt-00000030"
+
+
+def test_finished_run_needs_no_data(tmp_path, caplog):
+    model_in(tmp_path).fit(X, Y, max_steps=5)
+    assert model_in(tmp_path).fit(input_fn=(tmp_path / "gone").read_text, max_steps=5).outcome.step == 5
+    assert "Cannot tell whether the data has changed" in caplog.text
+
+
+def test_text_lands_on_its_step_and_survives_a_crash(tmp_path):
+    class Sample(BaseMonitor):
+        def step_end(self, step, output):
+            super().step_end(step, output)
+            if step % 5 == 0:
+                self.session.write_text("sample", "text")
+
+    with pytest.raises(Crash):
+        model_in(tmp_path).fit(X, Y, max_steps=16, monitors=[Sample(), crash_at(13)])
+    model_in(tmp_path).fit(X, Y, max_steps=16, monitors=[Sample()])
+    assert [step for step, _ in read_curves(tmp_path)["sample"]] == [5, 10, 15]
+
+
+def model_class(factor):
+    scope = {"LeastSquares": LeastSquares}
+    exec(f"class Mine(LeastSquares):\n def loss(self, p, y):\n  return {factor} * (p['scores'] - y) ** 2", scope)
+    return scope["Mine"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_sequence_of_edits_refusals_and_crashes_keeps_the_promise(tmp_path, caplog, seed):
+    said = {
+        "train": "The input differs",
+        "held": "validation data differs",
+        "rate": "learning_rate",
+        "code": "Mine.loss",
+    }
+    rng, today = random.Random(seed), {"train": Y, "held": Y, "rate": 0.01, "code": 1}
+    saved, step = None, 0  # What the last checkpoint was trained with, and its step.
+
+    def fit(max_steps, *others, keep=0):
+        caplog.clear()
+        monitors = [ValidationMonitor(X, today["held"], every_n_steps=5), *others]
+        model = model_in(tmp_path, model_class(today["code"]), today["rate"], keep)
+        model.fit(X, today["train"], batch_size=8, max_steps=max_steps, monitors=monitors)
+
+    for _ in range(14):
+        before, action = files_in(tmp_path), rng.choice(["train", "rerun", "refuse", "crash", "edit", "edit"])
+        if action == "edit":
+            key = rng.choice(list(today))
+            today[key] = edited(today[key], rng.randrange(len(Y))) if key in ("train", "held") else today[key] / 2
+            continue
+        if action == "refuse":
+            with pytest.raises(ConfigError):
+                fit(step + 5, PrintTensor(["nope"]), keep=1)
+        elif action == "crash":
+            with pytest.raises(Crash):
+                fit(step + 9, crash_at(step + 7))
+        else:
+            fit(step + 5 * (action == "train"), keep=int(action == "rerun"))
+
+        for key, text in said.items():
+            has_changed = saved is not None and saved[key] is not today[key]
+            assert sum(text in message for message in caplog.messages) == has_changed, (key, caplog.text)
+        if action in ("train", "crash"):
+            saved, step = dict(today), step + 5
+            fit(step)  # After a crash, this records how the run ended.
+        else:
+            assert files_in(tmp_path) == before
