@@ -9,7 +9,7 @@ from pathlib import Path
 from estimator.storage import file_lock, lease
 from estimator.storage.url import Url
 
-_ATTEMPTS = 5
+_ATTEMPTS = 10
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def held(folder: Path | Url, lock_name: str, lease_name: str) -> Iterator[None]:
                 try:
                     stack.enter_context(_held_on_disk(folder / lock_name, folder / lease_name))
                     break
-                except FileNotFoundError:  # The last holder was just removing the lock or the folder.
+                except OSError:  # The last holder may just have been removing the lock or the folder.
                     if attempt == _ATTEMPTS:
                         raise
         yield
@@ -40,14 +40,14 @@ def _held_on_disk(lock: Path, lease_folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise PermissionError("permission denied")
+        is_locked = False
         if lock.is_dir():  # The folder was copied from a store, or is a mounted bucket.
             lease_folder = lock
         else:
-            try:
+            with contextlib.suppress(file_lock.Unsupported):
                 stack.enter_context(file_lock.held(lock))
-            except file_lock.Unsupported:
-                lease_folder.mkdir(exist_ok=True)
-        if lease_folder.is_dir():  # Also with the lock: another machine may have mounted the folder without locks.
+                is_locked = True
+        if not is_locked or lease_folder.is_dir():  # Another machine may have mounted the folder without locks.
             stack.callback(_remove_if_empty, lease_folder)
             stack.enter_context(lease.held(lease_folder))
         yield
