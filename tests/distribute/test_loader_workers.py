@@ -30,8 +30,10 @@ def regressor(folder):
 
 
 def signal_the_group(signum):
+    """Sends it from outside, since torch's workers exit quietly on a SIGTERM from their parent."""
     assert os.getpgrp() == os.getpid()
-    os.killpg(os.getpid(), signum)
+    program = f"import os; os.killpg({os.getpid()}, {int(signum)})"
+    subprocess.run([sys.executable, "-S", "-c", program], start_new_session=True, check=True)
     time.sleep(0.1)  # For a worker to die, if it is going to.
 
 
