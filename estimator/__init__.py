@@ -45,6 +45,7 @@ from estimator.data import (
 from estimator.errors import NotFittedError
 from estimator.estimator import Estimator
 from estimator.experiment import Experiment, load_experiment
+from estimator.loggers.history import read_history
 from estimator.run_config import RunConfig
 from monitors import NanLossDuringTrainingError
 
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
 # SKCompat is left out, or `from estimator import *` would need scikit-learn.
 __all__ = [  # noqa: RUF022  They are by subject.
     "Estimator", "RunConfig", "Context", "Objective", "Experiment", "load_experiment", "load_export",
+    "read_history",
     "NanLossDuringTrainingError", "NotFittedError",
     "feature_column", "metrics", "optimizers", "schedules",
     # Canned models.

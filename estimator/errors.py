@@ -29,7 +29,7 @@ class EstimatorError(Exception):
     """A failure that its message explains in full, so the command line shows no traceback for it."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return printable(Exception.__str__(self))  # Not super(): a KeyError would add quotes.
 
 
 class ConfigError(EstimatorError, ValueError):

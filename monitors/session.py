@@ -41,6 +41,9 @@ class Session(Protocol):
     def metric_names(self, metrics: Any = None) -> list[str] | None:
         """Returns the keys that `evaluate` would give with these metrics, or None if only evaluating can tell."""
 
+    def highest_loss(self, first: int, last: int) -> float | None:
+        """Returns the maximum training loss from step `first` to step `last`, or None if those steps have none."""
+
     def write_scalars(self, step: int, values: Mapping[str, float]) -> None: ...
 
     def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None: ...

@@ -10,6 +10,8 @@ from monitors.nan_loss import CULPRIT, GUARD
 class SummarySaver(EveryN):
     """Charts the loss, the learning rate and whatever the model logs, every `save_steps` steps.
 
+    `loss_max` is the highest loss since the last point, so that no spike falls between two.
+
     `summary_op` names further outputs or variables to chart: a single number as a curve, an array as a histogram.
     With `histograms`, every trainable variable gets one.
     """
@@ -39,4 +41,6 @@ class SummarySaver(EveryN):
                 scalars[name] = float(value.item())
             elif name in wanted:
                 self.session.write_histogram(step, name, value)
+        if step > 1 and (highest := self.session.highest_loss(step - self.save_steps + 1, step)) is not None:
+            scalars["loss_max"] = highest
         self.session.write_scalars(step, scalars)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from estimator.metrics.charts import CONFUSION, charts_of
-from estimator.storage import PathArg, is_url
+from estimator.storage import PathArg, is_url, resolve
 from monitors.terminal import printable
 
 if TYPE_CHECKING:
@@ -42,6 +42,15 @@ def load_config(path: str, overrides: Sequence[str] = ()) -> "Config":
     from estimator.experiment.config import Config  # It brings pydantic, which --help and inspect do not need.
 
     return Config(path, overrides)
+
+
+def model_dir_of(word: str) -> Path:
+    """Returns the run that a word on the command line means: a folder, or the model_dir of a config."""
+    return resolve(load_config(word).model_dir if is_config(word) else word)
+
+
+def is_config(word: str) -> bool:
+    return word.endswith((".yaml", ".yml")) and os.path.isfile(word)
 
 
 def shown(path: PathArg) -> str:

@@ -1,4 +1,4 @@
-"""Show a run: why it ended, its checkpoints and its variables."""
+"""Show a run: why it ended, its checkpoints, its metrics and its variables."""
 
 import argparse
 import os
@@ -7,6 +7,8 @@ from typing import Any
 from estimator.checkpoints import describe
 from estimator.cli import common
 from estimator.cli.common import print_table
+from estimator.loggers import history
+from monitors.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model_dir = arguments.model_dir
-    if model_dir.endswith((".yaml", ".yml")) and os.path.isfile(model_dir):
-        model_dir = common.load_config(model_dir).model_dir
+    model_dir = common.model_dir_of(arguments.model_dir)
     account = describe(model_dir, verify=arguments.verify)
+    account["evaluations"] = history.scores(model_dir, account["pins"]) if account["seed"] is not None else {}
     if arguments.json:
         print(common.to_json(account))
     else:
@@ -52,6 +53,13 @@ def _print(account: dict[str, Any], *, verified: bool) -> None:
         rows_of_checkpoints.append((entry["name"], at, decimal(entry["bytes"]), ", ".join(notes)))
     print("\nCheckpoints")
     print_table(rows_of_checkpoints or [("none",)], indent="  ")
+
+    for name, points in account["evaluations"].items():
+        print(f"\nMetrics ({printable(name)})")
+        columns = {f"{kind}, step {at['step']}": dict(common.metric_rows(at["metrics"])) for kind, at in points.items()}
+        metrics = dict.fromkeys(metric for column in columns.values() for metric in column)
+        table = [[metric, *(column.get(metric, "-") for column in columns.values())] for metric in metrics]
+        print_table([["", *columns], *table], indent="  ")
 
     if account["variables"]:
         print("\nVariables")

@@ -10,7 +10,7 @@ FeatureShapes = frozenset[tuple[str, tuple[int, ...]]]  # Each feature's name, a
 
 
 class MissingFeatureError(DataError, KeyError):
-    __str__ = DataError.__str__  # KeyError's would put the message in quotes.
+    """A DataError that code which looks features up can catch as a KeyError."""
 
 
 class _Features(dict[str, Any]):

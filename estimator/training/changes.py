@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -110,9 +111,25 @@ def differences(a: RunInfo, b: RunInfo) -> list[tuple[Kind, str]]:
     found: list[tuple[Kind, str]] = [(each.kind, each.text) for each in _compare(a, b) if not each.is_limit]
     if a.seed != b.seed and all(kind != "seed" for kind, _ in found):
         found.insert(0, ("seed", _changed(_CONFIG, _SEED, a.seed, b.seed)))
-    if a.input != b.input:
+    checksums = {a.input_checksum, b.input_checksum}
+    if a.input != b.input or (len(checksums) > 1 and None not in checksums):
         found.append(("data", "The training input differs"))
     return found
+
+
+def subject(text: str) -> str:
+    """Returns what a change is about, without the values, so that two changes of one thing can be matched."""
+    if text.startswith(("The training input", "The checkpoint is from")):
+        return text[:18]
+    return re.sub(r"(: [^:]* -> .*| from .* to .*| was (added|removed))$", "", text)
+
+
+def as_difference(text: str) -> str:
+    """Rewords a change over time as a difference between two runs."""
+    text = re.sub(r"The checkpoint is from (\d+) worker\(s\), and there are now (\d+)", r"\1 against \2 workers", text)
+    text = re.sub(r" was (added|removed)$", " is in only one of them", text.replace(" -> ", " against "))
+    text = re.sub(r" changed from (.*) to ", r" differs: \1 against ", text.removeprefix("Changed in "))
+    return text.replace(" changed", " differs", 1)
 
 
 def _said(model: Model) -> set[str]:

@@ -79,11 +79,12 @@ def _try_out(model: Model, dataset: InputFn, steps: int | None, *, alone: bool) 
     with contextlib.closing(feed), contextlib.closing(feed()) as everything:
         if feed.preview().endless and not steps:
             raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
-        first, batches = evaluation.peek(itertools.islice(everything, steps or None))
+        batches = itertools.islice(everything, steps or None)
+        first = list(itertools.islice(batches, 1))  # A worker's shard may be empty.
         if is_overridden(model, "transform"):
             collections.deque(batches, maxlen=0)
     if alone:
-        evaluation.evaluate(model.graph, model.objective, [first], {}, model.weight_column_name, Distribution())
+        evaluation.evaluate(model.graph, model.objective, first, {}, model.weight_column_name, Distribution())
 
 
 def _dataset(arguments: Arguments) -> InputFn | None:

@@ -61,7 +61,7 @@ class InputChanges:
             if not self._keeps_position:
                 effect = "Weights go on; input and monitors start afresh"
                 monitor_state.restore(self._monitors, {})
-            changes.note(info, step, "data", f"the training input changed to {self._training}")
+            changes.note(info, step, "data", f"The training input changed to {self._training}")
             self._say(
                 f"The input differs from that of step {step} (now {self._training}). {effect}. "
                 "To train on it from the start, use another model_dir.",

@@ -49,6 +49,7 @@ def _take_steps(
     fetch = timed("input", cursor.peek) if (cursor := cursor_of(train_step)) else None
     compute, save = timed("compute", session.graph.locked(train_step.__call__)), timed("saving", saver.save)
     agree = timed("agreeing", session.agree) if train_step.distribution.num_replicas > 1 else None
+    record_loss = session.losses.add
     global_step = get_or_create_global_step(train_step.graph)
     step = first_step = int(global_step)
 
@@ -71,6 +72,7 @@ def _take_steps(
             output = session.fulfil(requests, output)
         if is_first:
             under_way()
+        record_loss(output)
 
         for key, step_end in step_ends:
             if step_end(step, output):

@@ -14,6 +14,7 @@ from estimator.distribute import heartbeat
 from estimator.errors import failing_to
 from estimator.loggers import tensorboard
 from estimator.loggers.held_back import HeldBack
+from estimator.loggers.losses import LossRecorder
 from estimator.run_config import RunConfig
 from estimator.training.run_info import RunInfo
 
@@ -66,6 +67,7 @@ class RunDirectory:
                 for folder in self._damaged:
                     retention.set_aside(folder)
                 self.writer.tidy()
+            self.losses.open()
             if self._logger:
                 self._logger.release()
 
@@ -82,7 +84,8 @@ class RunDirectory:
         return next(seed for seed in (self._config.tf_random_seed, earlier, secrets.randbits(31)) if seed is not None)
 
     def open_logger(self, resumed_step: int) -> loggers.Logger:
-        """The logger stays open for as long as a save in flight may need it."""
+        """The logger, and `losses` with it, stay open for as long as a save in flight may need them."""
+        self.losses = self._held.enter_context(contextlib.closing(LossRecorder(self._path, resumed_step)))
         self._logger = HeldBack(lambda: loggers.open_logger(self._path, resumed_step))
         return cast(loggers.Logger, self._held.enter_context(contextlib.closing(self._logger)))
 

@@ -32,7 +32,11 @@ class RunInfo:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "RunInfo":
-        return cls(**format.known_fields(cls, checkpoint.manifest.sections["run"]))
+        return cls.from_sections(checkpoint.manifest.sections)
+
+    @classmethod
+    def from_sections(cls, sections: dict[str, Any]) -> "RunInfo":
+        return cls(**format.known_fields(cls, sections["run"]))
 
     def sections(self) -> dict[str, Any]:
         return {"run": dataclasses.asdict(self)}

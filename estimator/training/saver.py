@@ -10,6 +10,7 @@ from estimator.core.model import Model, inherits
 from estimator.core.step import Step, cursor_of
 from estimator.core.update import GradientStep
 from estimator.loggers import Logger
+from estimator.loggers.losses import LossRecorder
 from estimator.optimizers.gradients import is_finite
 from estimator.training.loader import model_part
 from estimator.training.run_info import RunInfo, rank_part
@@ -28,13 +29,14 @@ class Saver:
         pins: Mapping[str, int],
         writer: Writer,
         logger: Logger,
+        losses: LossRecorder,
     ) -> None:
         self.writer = writer
         on_schedule = any(isinstance(monitor, CheckpointSaver) for monitor in monitors.values())
         self.on_schedule = step.distribution.broadcast(on_schedule)
         self.saved_step = model.graph.steps_done
         self._model, self._step, self._monitors, self._info = model, step, monitors, info
-        self._pins, self._logger = dict(pins), logger
+        self._pins, self._logger, self._losses = dict(pins), logger, losses
         self._started = time.monotonic() - info.seconds
         self._trainable = model.graph.trainable_names()
         model_part(model)  # State that cannot be saved fails now, and not at the first save.
@@ -46,6 +48,7 @@ class Saver:
         step = self._model.graph.steps_done
         for monitor in self._monitors.values():
             monitor.before_save(step)
+        self._losses.flush()
         self._pins |= dict.fromkeys(pins, step)
         self._model.graph.locked(self._copy_to_writer)(scheduled, stopped_by)
         self.saved_step = step
@@ -90,6 +93,7 @@ class Saver:
             if name in arrays and not all(map(is_finite, mapped.blocks(arrays[name]))):
                 detail = f"variable {name!r} is not finite, so no checkpoint was written"
                 raise NanLossDuringTrainingError(checkpoint.manifest.step, detail)
+        self._losses.sync()
         self._logger.sync()  # A rerun never rewrites the curves up to a checkpoint, so they must outlive it.
 
 

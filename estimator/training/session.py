@@ -19,6 +19,7 @@ from estimator.data import Cursor
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, unknown_variable
 from estimator.loggers import Logger
+from estimator.loggers.losses import LossRecorder
 from estimator.metrics import resolve
 from estimator.training import held_out
 from estimator.training.remote_validation import RemoteValidator, validations
@@ -48,7 +49,9 @@ class RunSession:
         info: RunInfo,
         logger: Logger,
         writer: Writer,
+        losses: LossRecorder,
     ) -> None:
+        self.losses, self.highest_loss = losses, losses.maximum
         self.monitors, self.wait_for_saves, self._info = monitors, writer.wait, info
         self.step = model.graph.steps_done + 1  # The one whose hooks are being called. Before the first, that one.
         self.thread = threading.current_thread()

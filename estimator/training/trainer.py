@@ -173,9 +173,10 @@ class Trainer:
     def _session(self, step: Step) -> Iterator[tuple[RunSession, Saver]]:
         model, resume, writer = self._model, self._resume, self._directory.writer
         logger = self._directory.open_logger(resume.step)
+        losses = self._directory.losses
         pins = resume.checkpoint.manifest.pins if resume.checkpoint else {}
-        saver = Saver(model, step, self._monitors, resume.info, pins, writer, logger)
-        session = RunSession(model, step, self._monitors, resume.info, logger, writer)
+        saver = Saver(model, step, self._monitors, resume.info, pins, writer, logger, losses)
+        session = RunSession(model, step, self._monitors, resume.info, logger, writer, losses)
         if model.config.evaluation_master:
             session.remote = RemoteValidator(model, self._monitors.values(), saver.weights, self._distribution)
         self._finder.session = session

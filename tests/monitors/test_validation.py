@@ -20,7 +20,7 @@ def test_validation_sees_the_live_weights_however_rare_checkpoints_are(tmp_path)
     model = Scripted(tmp_path, save_checkpoints_secs=600)
     model.train(validator(model, every=50), max_steps=170)
 
-    assert model.evaluated == charted_steps(tmp_path / "eval") == [50, 100, 150]
+    assert model.evaluated == charted_steps(tmp_path / "eval") == [50, 100, 150, 170]
 
 
 def test_the_best_weights_are_kept_between_saves_even_if_patience_never_runs_out(tmp_path):

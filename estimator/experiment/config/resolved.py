@@ -26,6 +26,8 @@ Dumper.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("-+.0123456
 class KeepConfig(BaseMonitor):
     """Writes resolved.yaml. As a monitor it does so under the model_dir's lock, once a step has been taken."""
 
+    _unlisted = True  # The config is not one of its own settings.
+
     def __init__(self, text: str, /) -> None:
         super().__init__()
         self._yaml = text
