@@ -36,6 +36,10 @@ class RunRecord:
             fields = {"estimator_format": FORMAT} | fields | changes
             storage.write_atomically(self._path, json.dumps(fields, indent=1).encode())
 
+    def discard_draft(self) -> None:
+        """Removes what a kill left of an `update`."""
+        storage.discard_draft(self._path)
+
     def done(self, action: str, key: Any) -> Any:
         """Returns the result that `mark_done` noted for this action and key, or None."""
         entry = self.read().get("closing", {}).get(action)

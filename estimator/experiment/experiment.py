@@ -10,6 +10,7 @@ from typing import Any
 from estimator import storage
 from estimator.checkpoints import RunRecord, directory, exports, pinned_checkpoints
 from estimator.checkpoints.directory import best_pin
+from estimator.core.evaluation import log_results
 from estimator.data import Dataset, InputFn, open_cursor
 from estimator.errors import ConfigError, EstimatorError, check_optional_counts, failing_to
 from estimator.estimator import Estimator, runner_of
@@ -18,10 +19,10 @@ from estimator.metrics import charts
 from estimator.metrics import resolve as resolve_metrics
 from estimator.storage import PathArg
 from estimator.training import changes
+from estimator.training.held_out import checksum_of
 from estimator.training.outcome import Ending, recorded_outcome
 from estimator.training.settings import settings_of
 from monitors import BaseMonitor, ExportMonitor, ValidationMonitor
-from monitors.announcing import announce
 
 _FINAL = "one_pass"
 
@@ -101,15 +102,15 @@ class Experiment:
                     metrics=self.eval_metrics,
                 )
             )
-        checksum, dataset = self._open_eval_input() if self.eval_input_fn is not None else (None, None)
+        data, dataset = self._open_eval_input() if self.eval_input_fn is not None else ({}, None)
         if self.estimator.config.task_type == "evaluator":
             return self._follow(monitors), []
-        held_out = {"eval.input": {"input_fn": dataset, "steps": self.eval_steps}} if dataset else {}
-        with runner_of(self.estimator).fitting_with(held_out=held_out):
+        final = {"input_fn": dataset, "steps": self.eval_steps, "metrics": self.eval_metrics}
+        with runner_of(self.estimator).fitting_with(held_out={"eval.input": final} if dataset else {}):
             outcome = self._fit(monitors).outcome
         if not self.estimator.config.is_chief or (outcome and outcome.diverged):
             return {}, []
-        metrics = {} if self.eval_input_fn is None else self._evaluate_once(checksum, is_whole=dataset is not None)
+        metrics = {} if self.eval_input_fn is None else self._evaluate_once(data, is_whole=dataset is not None)
         return metrics, [self._export_once(self.export_dir)] if self.export_dir else []
 
     def continuous_eval(
@@ -166,33 +167,39 @@ class Experiment:
             checkpoint_path=checkpoint,
         )
 
-    def _evaluate_once(self, checksum: str | None, *, is_whole: bool) -> Metrics:
+    def _evaluate_once(self, data: Mapping[str, Any], *, is_whole: bool) -> Metrics:
         """Makes the final evaluation, unless the same weights, metrics and data, known whole, have had it already."""
         model_dir = self.estimator.model_dir
         checkpoint, record = choose_checkpoint(model_dir), RunRecord(model_dir)
-        key = self._model_key() | {
-            "checksum": [checksum, self.eval_steps],
-            "metrics": {name: [type(m).__name__, settings_of(m)] for name, m in self.eval_metrics.items()},
-        }
+        asked = {"metrics": {name: [type(m).__name__, settings_of(m)] for name, m in self.eval_metrics.items()}}
+        key = self._model_key() | asked | {"checksum": data["checksum"]}
         outcome = self.estimator.outcome
         is_rerun = is_whole and outcome is not None and not outcome.steps_run
-        if record.key_of("evaluation").get("checksum", key["checksum"]) != key["checksum"]:
-            announce(_log, "The evaluation data has changed. The last result is dropped, and the model is scored anew.")
-            tensorboard.clear(model_dir / f"eval_{_FINAL}")
         if not is_rerun or (metrics := record.done("evaluation", key)) is None:
-            metrics = self._evaluate(_FINAL, checkpoint)
-            self._mark_done(charts.CONFUSION, key, charts.charts_of(metrics).get(charts.CONFUSION))
-            self._mark_done("evaluation", key, metrics)
+            metrics, last = self._evaluate(_FINAL, checkpoint), record.key_of("evaluation")
+            if any(last.get(name, value) != value for name, value in data.items()):
+                self._replace_last_evaluation(metrics)
+            if record.done("evaluation", self._first_release_key() | asked | {"input": data.get("input")}) != metrics:
+                self._mark_done(charts.CONFUSION, key, charts.charts_of(metrics).get(charts.CONFUSION))
+                self._mark_done("evaluation", key, metrics)
             return metrics
         results = charts.Results(metrics)
         results.charts = {charts.CONFUSION: record.done(charts.CONFUSION, key)}
         return results
 
+    def _replace_last_evaluation(self, metrics: Metrics) -> None:
+        """Drops the points from other data. It takes the new result, so that data that is refused drops nothing."""
+        _log.warning("The evaluation data has changed. The last result is dropped, and the model is scored anew.")
+        tensorboard.clear(self.estimator.model_dir / f"eval_{_FINAL}")
+        with contextlib.closing(tensorboard.TensorBoard(self.estimator.model_dir, None)) as logger:
+            log_results(logger, _FINAL, metrics)
+
     def _export_once(self, export_dir: Path) -> Path:
         """Exports, unless this run's export is there already, even if others have come after it."""
         model_dir = self.estimator.model_dir
         key = self._model_key() | {"to": storage.relative(export_dir, model_dir)}
-        if noted := RunRecord(model_dir).done("export", key):
+        record, older = RunRecord(model_dir), self._first_release_key() | {"to": [key["to"], self.exports_to_keep]}
+        if noted := record.done("export", key) or record.done("export", older):
             with contextlib.suppress(EstimatorError):
                 if exports.read(export_dir / noted["name"]).manifest.files == noted["files"]:
                     return export_dir / noted["name"]
@@ -216,17 +223,27 @@ class Experiment:
         weights = newest and [newest.step, directory.pins_of(self.estimator.model_dir, newest), newest.files]
         return {"weights": weights, "model": changes.model_key(self.estimator)}
 
+    def _first_release_key(self) -> dict[str, Any]:
+        """Returns `_model_key` as the first release wrote it, so that a rerun leaves its finished runs as they are."""
+        return self._model_key() | {"model": settings_of(self.estimator)}
+
     def _mark_done(self, action: str, key: Any, result: Any) -> None:
         with failing_to(f"write to the model_dir {self.estimator.model_dir}"):
             RunRecord(self.estimator.model_dir).mark_done(action, key, result)
 
-    def _open_eval_input(self) -> tuple[str | None, Dataset | None]:
-        """Returns the evaluation input's checksum, and the input if it is a Dataset. Refuses one that cannot serve."""
+    def _open_eval_input(self) -> tuple[dict[str, Any], Dataset | None]:
+        """Returns what the evaluation input is known by, and itself if it is a Dataset. Refuses one that cannot serve.
+
+        Today's records hold its "checksum", and those of the first release held "input".
+        """
         batches = self._require_eval_input()()
         with contextlib.closing(open_cursor(lambda: batches, seed=0)) as cursor:
             if cursor.endless and not self.eval_steps:
                 raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give eval_steps.")
-            return cursor.checksum, batches if isinstance(batches, Dataset) else None
+            data: dict[str, Any] = {"checksum": checksum_of(cursor, self.eval_steps)}
+            if not isinstance(batches, Dataset):
+                return data, None
+            return data | {"input": [cursor.identity, self.eval_steps]}, batches
 
     def _require_eval_input(self) -> InputFn:
         if self.eval_input_fn is None:

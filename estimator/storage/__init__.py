@@ -121,6 +121,12 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}{TEMPORARY_SUFFIX}")
 
 
+def discard_draft(path: Path) -> None:
+    """Removes what a kill left of `write_atomically`. Call it only under the lock of the file's folder."""
+    if not isinstance(path, Url) and (draft := draft_of(path)).is_file():
+        draft.unlink(missing_ok=True)
+
+
 def publish(draft: Path, path: Path) -> None:
     """Puts a finished draft in the place of `path`, all at once."""
     if isinstance(path, Url):

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from estimator.core import evaluation
 from estimator.core.feed import Feed
@@ -17,11 +18,20 @@ from estimator.data import Cursor, Dataset, InputFn, as_input_fn, open_cursor
 from estimator.data.cursor import DatasetCursor
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, DataError
+from estimator.metrics import Metric, resolve
 from estimator.training.remote_validation import Arguments, validations
 from estimator.training.run_info import RunInfo
 from monitors import BaseMonitor
 
 _ENOUGH_READS = 2
+
+
+def checksum_of(cursor: Cursor, steps: int | None) -> str | None:
+    """Stands for the rows that an evaluation reads. If `steps` cuts it short, batch size and order decide them too."""
+    if not (cursor.checksum and steps) or (cursor.remaining is not None and cursor.remaining <= steps):
+        return cursor.checksum
+    batching = sorted(cursor.settings().items()) if isinstance(cursor, DatasetCursor) else ""
+    return f"{cursor.checksum}{batching}[:{steps}]"
 
 
 def find_changed(info: RunInfo, monitors: Iterable[BaseMonitor]) -> dict[str | None, str]:
@@ -32,7 +42,7 @@ def find_changed(info: RunInfo, monitors: Iterable[BaseMonitor]) -> dict[str | N
         is_stable = record is not None and record["stable"]
         if input_fn := _dataset(arguments) or (arguments["input_fn"] if is_stable else None):
             with contextlib.closing(open_cursor(input_fn, seed=0)) as cursor:
-                checksum = _checksum(cursor, arguments["steps"])
+                checksum = checksum_of(cursor, arguments["steps"])
                 if record and record["stable"] and record["checksum"] != checksum:
                     changed[name] = cursor.description
             record = {"checksum": checksum, "reads": _ENOUGH_READS, "stable": checksum is not None}
@@ -46,7 +56,7 @@ def note_read(info: RunInfo, name: str | None, cursor: Cursor, steps: int | None
     """Learns from a validation what an `input_fn` returns, and whether it returns the same each time."""
     record = info.validation.get(name or "", {"reads": 0})
     if record["reads"] < _ENOUGH_READS:
-        checksum = _checksum(cursor, steps)
+        checksum = checksum_of(cursor, steps)
         stable = record["checksum"] == checksum if record["reads"] else isinstance(cursor, DatasetCursor)
         info.validation[name or ""] = {
             "checksum": checksum,
@@ -58,23 +68,24 @@ def note_read(info: RunInfo, name: str | None, cursor: Cursor, steps: int | None
 def check(model: Model, monitors: Iterable[BaseMonitor], others: Mapping[str, Arguments], *, alone: bool) -> None:
     """Raises now what evaluating on the validators' data, or on `others`, would raise after hours of training.
 
-    Every batch goes through the model's `transform`. The first also goes through its `objective`, if this process is
-    `alone`. Only arrays and Datasets are read, since reading anything else may use it up.
+    Every batch goes through the model's `transform`. The first also goes through its `objective` and the metrics, if
+    this process is `alone`. Only arrays and Datasets are read, since reading anything else may use it up.
     """
     named = {f"the data of ValidationMonitor(name={name!r})": each for name, each in validations(monitors).items()}
     seen = set()
     for owner, arguments in {**others, **named}.items():
         evaluation.check_name(arguments.get("name"))
-        if (dataset := _dataset(arguments)) is None or (key := (dataset, arguments["steps"])) in seen:
+        metrics = {} if is_overridden(model, "evaluate") else resolve(arguments.get("metrics"))
+        if (dataset := _dataset(arguments)) is None or (key := (dataset, arguments["steps"], *metrics)) in seen:
             continue
         seen.add(key)
         try:
-            _try_out(model, dataset, arguments["steps"], alone=alone)
+            _try_out(model, dataset, arguments["steps"], metrics, alone=alone)
         except (ConfigError, DataError) as error:
             raise type(error)(f"In {owner.replace('(name=None)', '')}: {error}") from error
 
 
-def _try_out(model: Model, dataset: InputFn, steps: int | None, *, alone: bool) -> None:
+def _try_out(model: Model, dataset: InputFn, steps: int | None, metrics: Mapping[str, Metric], *, alone: bool) -> None:
     feed = Feed(dataset, seed=0, transform=model.transform)
     with contextlib.closing(feed), contextlib.closing(feed()) as everything:
         if feed.preview().endless and not steps:
@@ -84,7 +95,8 @@ def _try_out(model: Model, dataset: InputFn, steps: int | None, *, alone: bool) 
         if is_overridden(model, "transform"):
             collections.deque(batches, maxlen=0)
     if alone:
-        evaluation.evaluate(model.graph, model.objective, first, {}, model.weight_column_name, Distribution())
+        trials = {name: _OneBatch(metric) for name, metric in metrics.items()}
+        evaluation.evaluate(model.graph, model.objective, first, trials, model.weight_column_name, Distribution())
 
 
 def _dataset(arguments: Arguments) -> InputFn | None:
@@ -96,5 +108,15 @@ def _dataset(arguments: Arguments) -> InputFn | None:
     return as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
 
 
-def _checksum(cursor: Cursor, steps: int | None) -> str | None:
-    return f"{cursor.checksum}[:{steps}]" if cursor.checksum and steps else cursor.checksum
+class _OneBatch(Metric):
+    """Shows a metric one batch and asks for no result, which may be undefined for so few rows."""
+
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
+
+    def summarize(self, predictions: Any, labels: Any, weights: Any) -> float:
+        self._metric.summarize(predictions, labels, weights)
+        return 0.0
+
+    def result(self, total: float) -> float:
+        return total

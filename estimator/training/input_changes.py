@@ -12,7 +12,7 @@ from estimator.errors import DataError
 from estimator.training import changes, held_out, monitor_state
 from estimator.training.resume import ResumePoint
 from monitors import BaseMonitor
-from monitors.announcing import announce
+from monitors.terminal import printable
 
 _log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class InputChanges:
         if is_expected:
             _log.info("%s", message)
         elif self._distribution.is_chief:
-            announce(_log, message)
+            _log.warning("%s", printable(message))
 
 
 def _validation_differs(name: str | None, step: int, description: str) -> str:

@@ -75,6 +75,7 @@ class RunDirectory:
         """For a run with nothing to train: completes only what a kill left half done."""
         if self._config.is_chief:
             with self._reporting():
+                self._record.discard_draft()
                 self.writer.finish_interrupted()
 
     def choose_seed(self, checkpoint: Checkpoint | None) -> int:

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from estimator.cli import main
+from tests.helpers import files_in
+
 RELEASE = "db62045"
 ROOT = Path(__file__).parents[2]
 
@@ -46,3 +49,24 @@ def test_a_released_run_evaluates_finishes_and_serves_alike(tmp_path, release, k
     assert now["serve"] == then["serve"]
     assert now["finish"] == run(release, kind, copy, "finish")["finish"] and now["finish"]["steps_run"] == 30
     assert not re.search("chang|differ|WARNING", now["log"], re.IGNORECASE), now["log"]
+
+
+def test_a_finished_released_run_stays_as_it_is_until_its_data_changes(tmp_path, release, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train.csv", "held.csv"):
+        Path(name).write_text("a,y\n1,no\n2,no\n3,yes\n")
+    Path("job.yaml").write_text(
+        "model_dir: run\nestimator: LinearClassifier\nexport: {export_dir: exports}\n"
+        "train: {input: {type: csv, path: train.csv, label: y}, max_steps: 3}\n"
+        "eval: {input: {type: csv, path: held.csv, label: y}}\n"
+    )
+    command = [sys.executable, "-m", "estimator", "train", "job.yaml"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(release)}, capture_output=True, check=True)
+    before = files_in(tmp_path)
+    assert main(["train", "job.yaml"]) == 0
+    assert files_in(tmp_path) == before
+    assert not re.search("chang|differ", capsys.readouterr().err, re.IGNORECASE)
+
+    Path("held.csv").write_text("a,y\n1,yes\n2,no\n3,yes\n")
+    assert main(["train", "job.yaml"]) == 0
+    assert "evaluation data has changed" in capsys.readouterr().err

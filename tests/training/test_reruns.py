@@ -143,6 +143,50 @@ def test_scores_on_new_validation_data_are_not_compared_with_the_old_best(tmp_pa
     assert pinned_checkpoints(tmp_path)["best"].name == "ckpt-00000030"
 
 
+def test_refused_evaluation_data_leaves_the_last_result(command, tmp_path):
+    command("train")
+    write_table(tmp_path / "held.csv", [*LABELS[:-1], "perhaps"])
+    before = files_in(tmp_path)
+    assert command("train")[0] == 2
+    assert files_in(tmp_path) == before
+
+
+def test_metric_that_does_not_suit_the_model_is_refused_before_step_1(command, tmp_path):
+    for name in ("train.csv", "held.csv"):
+        write_table(tmp_path / name, Y)
+    status, output = command("train", "estimator.type=DNNRegressor", "eval.metrics=[auc]")
+    assert status == 2
+    assert re.search(r"eval\.input.*AUC", output)
+    assert not (tmp_path / "run").exists()
+
+
+def test_batch_size_is_part_of_the_data_only_if_steps_cut_an_evaluation_short(command):
+    edits = ["eval.steps=2", "monitors=[{type: ValidationMonitor, every_n_steps: 10}]"]
+    command("train", *edits, "eval.input.batch_size=8")
+    _, output = command("train", *edits, "eval.input.batch_size=50")
+    assert "validation data differs" in output and "evaluation data has changed" in output
+    assert re.search(r"examples\s+100\b", output)
+
+    command("train", *edits, "model_dir=whole", "eval.input.batch_size=2000")
+    assert " data " not in command("train", *edits, "model_dir=whole", "eval.input.batch_size=3000")[1]
+
+
+def test_rerun_with_nothing_to_train_clears_the_drafts_of_a_killed_one(command, tmp_path):
+    command("train")
+    before = files_in(tmp_path)
+    for name in (".run.json.partial", ".resolved.yaml.partial"):
+        (tmp_path / "run" / name).write_text("{")
+    command("train")
+    assert files_in(tmp_path) == before
+
+
+def test_changed_data_is_announced_to_a_program_that_logs_only_warnings(tmp_path, caplog):
+    caplog.set_level(logging.WARNING)
+    for y in (Y, edited(Y)):
+        model_in(tmp_path).fit(X, y, max_steps=5, monitors=[ValidationMonitor(X, y, every_n_steps=5)])
+    assert "The input differs" in caplog.text and "The validation data differs" in caplog.text
+
+
 def test_finished_run_needs_no_data(tmp_path, caplog):
     model_in(tmp_path).fit(X, Y, max_steps=5)
     assert model_in(tmp_path).fit(input_fn=(tmp_path / "gone").read_text, max_steps=5).outcome.step == 5

@@ -43,6 +43,10 @@ class KeepConfig(BaseMonitor):
             self._is_written = True
             self._write()
 
+    def after_training(self, estimator: Any) -> None:
+        super().after_training(estimator)
+        storage.discard_draft(estimator.model_dir / FILE_NAME)
+
     def _write(self) -> None:
         path, content = self.session.model_dir / FILE_NAME, self._yaml.encode()
         present = path.read_bytes() if path.exists() else HEADER.encode()
