@@ -84,15 +84,20 @@ class BaseMonitor:
         """
 
     def epoch_begin(self, epoch: int) -> None:
-        """For loops of your own; `fit` counts steps and never calls it."""
+        """Called before the first step of each pass over the input, counted from 0.
+
+        A monitor that its caller has put inside an epoch before `fit` gets neither epoch hook from it.
+        """
         if self._current_epoch is not None:
             raise ValueError(f"Epoch {epoch} began before epoch {self._current_epoch} ended.")
         self._current_epoch = epoch
 
-    def epoch_end(self, epoch: int) -> None:
+    def epoch_end(self, epoch: int) -> bool | None:
+        """Called after the step that completes a pass, and before that step is saved. Returns True to stop."""
         if self._current_epoch != epoch:
             raise ValueError(f"Epoch {epoch} ended, but it was epoch {self._current_epoch} that began.")
         self._current_epoch = None
+        return None
 
     def check_peers(self, monitors: Sequence["BaseMonitor"]) -> None:
         """Called with all the monitors of a run before it starts, to refuse a combination that cannot work."""
@@ -114,3 +119,12 @@ class BaseMonitor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Called before `begin`."""
+
+
+def current_epoch(monitor: BaseMonitor) -> int | None:
+    return monitor._current_epoch  # noqa: SLF001
+
+
+def set_current_epoch(monitor: BaseMonitor, epoch: int | None) -> None:
+    """Puts a monitor inside an epoch, or outside all, without calling its hooks: a run may resume in mid-epoch."""
+    monitor._current_epoch = epoch  # noqa: SLF001

@@ -22,12 +22,14 @@ class ProgressBar(BaseMonitor):
         self._bar: Progress | None = None
         self._due = self._started = 0.0
         self._first_step = 0
+        self._total: int | None = None
         self._output: Mapping[str, Any] | None = None  # Read only when shown, since that may wait for a device.
         self._validation = ""
 
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)
         self._first_step, self._started = self.session.global_step, time.monotonic()
+        self._total = getattr(self.session, "total_steps", max_steps)
         self._due, self._output, self._validation = 0.0, None, ""
         if sys.stderr.isatty():
             from rich import console, progress
@@ -40,13 +42,13 @@ class ProgressBar(BaseMonitor):
                 auto_refresh=False,
                 redirect_stdout=sys.stdout.isatty(),
             )
-            self._bar.add_task("", total=max_steps, completed=self._first_step)
+            self._bar.add_task("", total=self._total, completed=self._first_step)
             self._bar.start()
 
     def step_end(self, step: int, output: Mapping[str, Any]) -> None:
         BaseMonitor.step_end(self, step, output)
         self._output = output
-        if (now := time.monotonic()) >= self._due and step != self._max_steps:  # `end` shows the last step.
+        if (now := time.monotonic()) >= self._due and step != self._total:  # `end` shows the last step.
             self._due = now + (_REDRAW_SECS if self._bar else self.log_secs)
             self._show(step, output)
 
@@ -64,7 +66,7 @@ class ProgressBar(BaseMonitor):
         super().end(session)
 
     def _show(self, step: int, output: Mapping[str, Any]) -> None:
-        total = f"/{self._max_steps:,}" if self._max_steps else ""
+        total = f"/{self._total:,}" if self._total and step <= self._total else ""
         done = step - self._first_step
         rate = f"  {done / (time.monotonic() - self._started):,.1f} steps/s" if done > 1 else ""
         line = f"step {step:,}{total}  loss {float(output['loss']):.4g}"

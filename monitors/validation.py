@@ -6,6 +6,7 @@ from typing import Any
 from monitors.base import BaseMonitor
 from monitors.errors import SettingError, check_count
 from monitors.every_n import EveryN
+from monitors.session import LOGGED
 
 _log = logging.getLogger(__name__)
 
@@ -13,6 +14,7 @@ _log = logging.getLogger(__name__)
 class ValidationMonitor(EveryN):
     """Evaluates the live weights every `every_n_steps`, and pins the best as "best" (or "best_<name>").
 
+    With `every_n_epochs`, it evaluates at the end of every so many passes over the training input instead.
     The last weights of a run are validated too, so the best are never worse than they are.
 
     `early_stopping_rounds` counts steps, not evaluations: training stops at the first evaluation that comes at least
@@ -20,6 +22,8 @@ class ValidationMonitor(EveryN):
     """
 
     run_on_all_workers = True
+
+    _epoch_interval: int | None = None
 
     def __init__(
         self,
@@ -34,13 +38,22 @@ class ValidationMonitor(EveryN):
         early_stopping_metric: str = "loss",
         early_stopping_metric_minimize: bool = True,
         name: str | None = None,
+        *,
+        every_n_epochs: int | None = None,
     ) -> None:
         super().__init__(every_n_steps, first_n_steps=0)
+        if every_n_epochs is not None:
+            self.every_n_epochs = self._epoch_interval = check_count("every_n_epochs", every_n_epochs, of=self)
+            if every_n_steps != 100:
+                raise SettingError(
+                    f"ValidationMonitor got both every_n_steps={every_n_steps} and every_n_epochs={every_n_epochs}. "
+                    "Give only one of them."
+                )
         if (x is None) == (input_fn is None):
             raise SettingError("ValidationMonitor needs either x or input_fn.")
         if early_stopping_rounds is not None:
             check_count("early_stopping_rounds", early_stopping_rounds, least=0, of=self)
-            if early_stopping_rounds < every_n_steps:
+            if every_n_epochs is None and early_stopping_rounds < every_n_steps:
                 _log.warning(
                     "early_stopping_rounds=%d counts steps, and validation runs every %d, so one evaluation without "
                     "improvement stops training. To count evaluations, use EarlyStopping(patience=...).",
@@ -69,6 +82,27 @@ class ValidationMonitor(EveryN):
         check_metric(self, self.session.metric_names(self.metrics), self.early_stopping_metric)
         super().begin(max_steps)
         self.early_stopped = False
+
+    def step_begin(self, step: int) -> Sequence[str] | None:
+        if self._epoch_interval is None:
+            return super().step_begin(step)
+        return BaseMonitor.step_begin(self, step)
+
+    def step_end(self, step: int, output: Mapping[str, Any]) -> bool | None:
+        if self._epoch_interval is not None:
+            self._last_output = output
+        return super().step_end(step, output)
+
+    def epoch_end(self, epoch: int) -> bool | None:
+        super().epoch_end(epoch)
+        if self._epoch_interval is None or (epoch + 1) % self._epoch_interval:
+            return False
+        if has_validated(self, step := self.session.global_step):  # One step may complete several epochs.
+            return False
+        self._last_active = step
+        stops = self.every_n_step_end(step, self._last_output)
+        self.every_n_post_step(step, self.session)
+        return stops
 
     def every_n_step_end(self, step: int, output: Mapping[str, Any]) -> bool:
         metrics = self.session.evaluate(**evaluation_arguments(self))
@@ -113,6 +147,11 @@ def evaluation_arguments(monitor: ValidationMonitor) -> dict[str, Any]:
     return data | {"steps": monitor.eval_steps, "metrics": monitor.metrics, "name": monitor.name}
 
 
+def epoch_interval(monitor: ValidationMonitor) -> int | None:
+    """Returns the `every_n_epochs` that the constructor got. A subclass may have an attribute of that name."""
+    return monitor._epoch_interval  # noqa: SLF001
+
+
 def has_validated(monitor: ValidationMonitor, step: int) -> bool:
     return monitor._last_active == step  # noqa: SLF001
 
@@ -134,14 +173,20 @@ def pin_of(monitor: ValidationMonitor) -> str:
 
 
 def check_metric(owner: object, names: Collection[str] | None, name: str) -> None:
-    if names is not None and name not in names:
+    """Checks a name before any evaluation. What the model logs is known only once it has run."""
+    if names is not None and not name.startswith(LOGGED):
+        _require(owner, names, name)
+
+
+def _require(owner: object, names: Collection[str], name: str) -> None:
+    if name not in names:
         raise SettingError(
             f"{type(owner).__name__} watches the metric {name!r}, but the evaluation gives: {', '.join(names)}."
         )
 
 
 def read_metric(owner: object, metrics: Mapping[str, Any], name: str) -> float:
-    check_metric(owner, metrics, name)
+    _require(owner, metrics, name)
     return float(metrics[name])
 
 

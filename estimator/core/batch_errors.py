@@ -50,6 +50,12 @@ def explaining_batch_errors(
     except EstimatorError:
         raise
     except (ValueError, TypeError, IndexError, AttributeError, RuntimeError) as error:
+        if "more than 1 value per channel" in str(error):
+            raise DataError(
+                f"Batch norm cannot train on a batch of one row, such as the last of an epoch ({error}). Leave that "
+                "row out with a DataLoader's drop_last=True or Dataset.batch(size, drop_remainder=True), or choose "
+                "a batch_size that leaves a longer remainder."
+            ) from error
         if lacks_labels and "NoneType" in str(error):
             raise DataError(
                 f"The input has no labels, and the model fails without them ({error}). "

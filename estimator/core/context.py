@@ -11,16 +11,25 @@ class Context:
     Attributes:
         training: False while building, evaluating and predicting.
         step: The step being taken, counted from 1. Outside training, the number of steps done.
+        epoch: The passes over the input completed before this step, from 0. Outside training, that of the last step.
         variables: The trainable variables, for a `loss_fn`, which gets no others.
         state: Arrays that are saved but not trained. Create them in `build`; assign new values while training.
         logged: What `log` has been given.
     """
 
-    __slots__ = ("_make_rng", "_rng", "logged", "state", "step", "training", "variables")
+    __slots__ = ("_make_rng", "_rng", "epoch", "logged", "state", "step", "training", "variables")
 
     def __init__(
-        self, *, training: bool, step: int, variables: Any, state: dict[str, Any], make_rng: Callable[[], Any]
+        self,
+        *,
+        training: bool,
+        step: int,
+        variables: Any,
+        state: dict[str, Any],
+        make_rng: Callable[[], Any],
+        epoch: int = 0,
     ) -> None:
+        self.epoch = epoch
         self.training, self.step, self.variables, self.state = training, step, variables, state
         self.logged: dict[str, Any] = {}
         self._make_rng, self._rng = make_rng, None
@@ -33,7 +42,10 @@ class Context:
         return self._rng
 
     def log(self, name: str, value: Any) -> None:
-        """Adds a value to a training step's outputs, where monitors see it and TensorBoard charts it."""
+        """Adds a value to a training step's outputs, where monitors see it and TensorBoard charts it.
+
+        An evaluation reports a scalar's mean over the examples, as `logged/<name>`.
+        """
         if name == "loss":
             raise ValueError("The output 'loss' is the objective's own. Log this value under another name.")
         self.logged[name] = value

@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from estimator.data import Cursor, open_cursor
-from estimator.data.batches import Batch
+from estimator.data.batches import Batch, own_labels
+from estimator.data.iterables import OpenHook
 from estimator.distribute import Distribution
 from estimator.distribute.input_sharding import ShardedCursor
 from estimator.errors import EndOfInput
@@ -32,27 +33,35 @@ class Rewindable:
 
 
 class Feed:
-    """An input_fn bound to a seed, a number of epochs and this worker's shard. Calling it yields the batches."""
+    """An input_fn bound to a seed, a number of epochs and this worker's shard. Calling it yields the batches.
+
+    Args:
+        first_epoch: The number that `before_fetch` and `set_epoch` are given for the first pass.
+        set_epoch: Gets an iterable other than a Dataset, and the epoch, before each pass over it.
+    """
 
     def __init__(
         self,
         input_fn: Callable[[], Any],
         *,
         seed: int,
-        num_epochs: int = 1,
+        num_epochs: int | None = 1,
         transform: Callable[[Any, Any], Batch] = unchanged,
         before_fetch: Callable[[int, int], None] | None = None,
         distribution: Distribution | None = None,
+        first_epoch: int = 0,
+        set_epoch: OpenHook | None = None,
     ) -> None:
         self.input_fn, self.seed, self.num_epochs = input_fn, seed, num_epochs
         self.transform, self.before_fetch = transform, before_fetch
+        self.first_epoch, self._set_epoch = first_epoch, set_epoch
         self.distribution = distribution or Distribution()
         self._unread: Cursor | None = None
 
     def __call__(self) -> Generator[Batch, None, None]:
         with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
             while cursor.peek():  # The workers agree in `peek` on where the input ends.
-                yield self.transform(*cursor.take())
+                yield self.prepare(cursor.take())
 
     def own_batches(self, limit: int | None) -> Generator[Batch, None, None]:
         """Yields this worker's rows of the first `limit` batches, without the dummy batches of an idle worker."""
@@ -60,14 +69,17 @@ class Feed:
             for _ in itertools.islice(iter(cursor.peek, None), limit):
                 batch = cursor.take()
                 if not self.distribution.idle:
-                    yield self.transform(*batch)
+                    yield self.prepare(batch)
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Returns a batch as the model gets it. Labels that come among the features also stay there."""
+        features, labels = batch = self.transform(*batch)
+        return (features, own_labels(features)) if labels is None else batch
 
     def preview(self) -> Cursor:
         """Returns the cursor that the next `open` will return, so that peeking loses no batch of a one-shot input."""
         if self._unread is None:
-            self._unread = open_cursor(
-                self.input_fn, seed=self.seed, num_epochs=self.num_epochs, before_fetch=self.before_fetch
-            )
+            self._unread = self._open_cursor()
             if self.distribution.num_replicas > 1:
                 self._unread = ShardedCursor(self._unread, self.distribution)
         return self._unread
@@ -79,3 +91,13 @@ class Feed:
     def close(self) -> None:
         if self._unread:
             self.open().close()
+
+    def _open_cursor(self) -> Cursor:
+        first, before_fetch, set_epoch = self.first_epoch, self.before_fetch, self._set_epoch
+        return open_cursor(
+            self.input_fn,
+            seed=self.seed,
+            num_epochs=self.num_epochs,
+            before_fetch=(lambda epoch, i: before_fetch(first + epoch, i)) if before_fetch and first else before_fetch,
+            on_open=(lambda batches, epoch: set_epoch(batches, first + epoch)) if set_epoch else None,
+        )

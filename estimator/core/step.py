@@ -58,7 +58,7 @@ class StandardInputStep(Step):
         """Returns `(features, labels)`, or raises EndOfInput."""
         if self._cursor is None:
             raise RuntimeError(f"Call {type(self).__name__}.initialize() before the first step.")
-        return self._feed.transform(*self._cursor.take())
+        return self._feed.prepare(self._cursor.take())
 
 
 def cursor_of(step: Step) -> Cursor | None:

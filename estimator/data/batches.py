@@ -1,7 +1,9 @@
-"""What a batch is made of (arrays, SparseTensors and dicts of those) and the few operations on its rows."""
+"""What a batch is made of (arrays and SparseTensors, in dicts, tuples and dataclasses), and operations on it."""
 
+import copy
 import dataclasses
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +12,11 @@ import numpy as np
 from estimator.errors import DataError
 
 Batch = tuple[dict[str, Any], Any]
+
+_BATCH_FORMS = (
+    "a batch is (features, labels), or (features, labels, index) with a whole number or a name for each example. "
+    "Put several features, or example weights, into a dict."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,20 +64,45 @@ def ragged_indices(lengths: np.ndarray) -> np.ndarray:
     return np.stack([rows, np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]], axis=1)
 
 
-def count_rows(features: Any) -> int:
-    """Returns the number of examples in a batch's features: the length of the first one that has a length."""
-    if isinstance(features, dict) and (shape := getattr(next(iter(features.values()), None), "shape", None)):
-        return shape[0]  # The usual case, which every step meets.
-    for leaf in leaves(features):
-        if getattr(leaf, "ndim", 1) and hasattr(leaf, "__len__") and not isinstance(leaf, str | bytes):
-            return len(leaf)
-    raise DataError("A batch has no feature with one row per example, so its examples cannot be counted.")
+def is_dataclass(value: Any) -> bool:
+    """Tells whether `value` is a user's dataclass, whose fields are parts of a batch."""
+    return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, SparseTensor)
 
 
-def part_of(batch: Batch, row_slice: Callable[[int], slice]) -> tuple[int, Batch]:
-    """Returns a batch's size, and its rows `row_slice(size)`."""
-    size = count_rows(batch[0])
-    return size, select(batch, row_slice(size))
+def fields_of(value: Any) -> dict[str, Any]:
+    """Returns a dataclass's fields by name, without copying them."""
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)}
+
+
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, *, into_lists: bool = True, leaf_types: tuple[type, ...] = ()
+) -> Any:
+    """Applies `function` inside mappings, which become dicts, and lists, tuples and dataclasses, which keep their type.
+
+    A dataclass is copied and not constructed anew, so its `__post_init__` does not run twice.
+    """
+    if isinstance(tree, leaf_types):
+        return function(tree)
+
+    def inside(item: Any) -> Any:
+        return map_leaves(function, item, into_lists=into_lists, leaf_types=leaf_types)
+
+    if isinstance(tree, Mapping):
+        return {key: inside(item) for key, item in tree.items()}
+    if type(tree) is tuple or (into_lists and type(tree) is list):
+        return type(tree)(map(inside, tree))
+    if _is_namedtuple(tree):
+        return tree._make(map(inside, tree))
+    if not is_dataclass(tree):
+        return function(tree)
+    changed = copy.copy(tree)
+    for name, item in fields_of(tree).items():
+        object.__setattr__(changed, name, inside(item))  # It may be frozen.
+    return changed
+
+
+def _is_namedtuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_make")
 
 
 def select(tree: Any, rows: int | slice | np.ndarray) -> Any:
@@ -101,13 +133,18 @@ def stack(examples: Sequence[Any]) -> Any:
     return None if first is None else np.array(examples, object if isinstance(first, str | bytes) else None)
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, dict | Mapping):
+def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """Yields what is inside mappings, tuples and dataclasses. A list is a leaf, as it may hold an item per example."""
+    if is_leaf and is_leaf(tree):
+        yield tree
+    elif isinstance(tree, dict | Mapping):
         for item in tree.values():
-            yield from leaves(item)
+            yield from leaves(item, is_leaf)
     elif isinstance(tree, tuple):
         for item in tree:
-            yield from leaves(item)
+            yield from leaves(item, is_leaf)
+    elif is_dataclass(tree):
+        yield from leaves(fields_of(tree), is_leaf)
     elif tree is not None:
         yield tree
 
@@ -141,11 +178,12 @@ def normalise(batch: Any) -> Batch:
         features, labels = batch
     elif len(batch) == 1:
         features, labels = batch[0], None
+    elif has_index(batch):
+        features, labels, _ = batch
+    elif _is_namedtuple(batch):
+        features, labels = batch._asdict(), None  # type: ignore[union-attr]
     else:
-        raise DataError(
-            f"The input gave a {type(batch).__name__} of {len(batch)} items, but a batch is (features, labels). "
-            "Put several features, or example weights, into a dict."
-        )
+        raise DataError(f"The input gave a {type(batch).__name__} of {len(batch)} items, but {_BATCH_FORMS}")
     if type(features) is not dict:
         if is_data_frame(features):
             features = frame_columns(features)
@@ -154,6 +192,59 @@ def normalise(batch: Any) -> Batch:
     if labels is not None and hasattr(labels, "to_numpy"):
         labels = np.asarray(labels.to_numpy())
     return features, labels
+
+
+def has_index(batch: Any) -> bool:
+    """Tells whether a batch is `(features, labels, index)`, where the last has an integer or a name for each row."""
+    if not isinstance(batch, tuple | list) or len(batch) != 3:
+        return False
+    if getattr(batch, "_fields", "...")[2] in ("labels", "label", "y", "target", "targets"):
+        return False
+    if isinstance(index := batch[2], tuple | list | range):
+        return all(isinstance(item, int | np.integer | str | os.PathLike) for item in index)
+    if getattr(index, "ndim", None) != 1 or not hasattr(index, "dtype"):
+        return False
+    return "int" in str(index.dtype) or getattr(index.dtype, "kind", "f") in "OSUT"
+
+
+def check_index(batch: Any) -> None:
+    """Refuses a third item that is no index, such as the classes in `(tokens, mask, classes)`.
+
+    Sampling with replacement may repeat an index, but then it repeats the label too. Augmentation may change the
+    features, so those count only if the second item is the same matrix row throughout, as a mask without padding is.
+    """
+    features, labels, index = batch
+    names = index.tolist() if hasattr(index, "tolist") else list(index)
+    first_rows: dict[Any, int] = {}
+    repeats = [(first, row) for row, name in enumerate(names) if (first := first_rows.setdefault(name, row)) != row]
+    if not repeats:
+        return
+
+    def by_row(tree: Any) -> list[str]:
+        columns = [leaf for leaf in leaves(tree) if getattr(leaf, "shape", ())[:1] == (len(names),)]
+        return [fingerprint([column[row] for column in columns]) for row in range(len(names))]
+
+    rows = by_row(labels)
+    if len(set(rows)) == 1 and getattr(labels, "ndim", 0) == 2:
+        rows = by_row(features)
+    if clashes := [names[row] for first, row in repeats if rows[first] != rows[row]]:
+        raise DataError(
+            f"The input gave 3 items, of which the last is no index: it has {clashes[0]!r} for different examples. "
+            f"Here {_BATCH_FORMS}"
+        )
+
+
+def own_labels(features: Any) -> Any:
+    """Returns the numbers that a dict holds under "labels", as Hugging Face's collators make them, or None.
+
+    A dataclass that is the whole batch may hold them too.
+    """
+    if not isinstance(features, Mapping):
+        return None
+    labels: Any = features.get("labels")
+    if labels is None and is_dataclass(features.get("x")):
+        labels = getattr(features["x"], "labels", None)
+    return labels if hasattr(labels, "dtype") and getattr(labels.dtype, "kind", "f") not in "OSUT" else None
 
 
 def fingerprint(tree: Any) -> str:
@@ -178,6 +269,8 @@ def fingerprint(tree: Any) -> str:
                 add(array.tolist())
             else:
                 digest.update(array.tobytes())
+        elif is_dataclass(value):
+            add(fields_of(value))
 
     add(tree)
     return digest.hexdigest()

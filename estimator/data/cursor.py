@@ -6,9 +6,12 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from estimator.data.batches import Batch, part_of
+import numpy as np
+
+from estimator.data.batches import Batch
 from estimator.data.dataset import Dataset, InputFn, spec_of
-from estimator.data.iterables import FetchHook, IterableCursor
+from estimator.data.iterables import FetchHook, IterableCursor, OpenHook
+from estimator.data.rows import part_of
 from estimator.data.spec import DatasetSpec, PositionedBatch
 from estimator.errors import ConfigError, EndOfInput, check_count
 
@@ -43,6 +46,13 @@ class Cursor(Protocol):
     def remaining(self) -> int | None:
         """The number of batches not yet taken, or None if it is unknown or endless."""
 
+    @property
+    def epoch(self) -> int:
+        """The epoch, from 0, in which the batch that `peek` has just returned begins."""
+
+    def epochs_done(self) -> int:
+        """Counts the epochs whose every batch has been taken. It may read ahead, but keeps the saved position."""
+
     def peek(self) -> Batch:
         """Returns the batch that `take` will return, without moving the saved position. Raises EndOfInput."""
 
@@ -58,12 +68,18 @@ class Cursor(Protocol):
 
 
 def open_cursor(
-    input_fn: InputFn, *, seed: int, num_epochs: int | None = 1, before_fetch: FetchHook | None = None
+    input_fn: InputFn,
+    *,
+    seed: int,
+    num_epochs: int | None = 1,
+    before_fetch: FetchHook | None = None,
+    on_open: OpenHook | None = None,
 ) -> Cursor:
     """Returns a cursor at the start of `num_epochs` passes over `input_fn()` (None: passes without end).
 
     `before_fetch(epoch, index)` runs before each epoch is opened (index -1) and before each batch is asked of an
     iterable other than a Dataset, in a replay too. That is the moment to seed a global generator that the input uses.
+    `on_open(iterable, epoch)` runs before each pass over such an iterable.
     """
     if num_epochs is not None:
         num_epochs = check_count("num_epochs", num_epochs)
@@ -71,7 +87,7 @@ def open_cursor(
         before_fetch(0, -1)
     batches = input_fn()
     if not isinstance(batches, Dataset):
-        return IterableCursor(input_fn, batches, num_epochs, before_fetch)
+        return IterableCursor(input_fn, batches, num_epochs, before_fetch, on_open)
     if batches.batches is None and num_epochs not in (1, None):
         raise ConfigError(
             f"num_epochs is {num_epochs}, but the input repeats without end, so its first pass would never finish. "
@@ -110,6 +126,13 @@ class DatasetCursor:
     def remaining(self) -> int | None:
         return self._spec.batches_from(self._position)
 
+    @property
+    def epoch(self) -> int:
+        return (self._next.start if self._next else self._position) // (self._spec.length or 1)
+
+    def epochs_done(self) -> int:
+        return self._spec.epochs_before(self._position)
+
     def peek(self) -> Batch:
         return (self._next or self._fetch()).batch
 
@@ -128,6 +151,11 @@ class DatasetCursor:
             self._spec = dataclasses.replace(self._spec, row_slice=row_slice)
             self.close()
         return part_of(batch, row_slice)
+
+    def next_rows(self) -> tuple[DatasetSpec, np.ndarray]:
+        """Returns the spec, and the numbers in its source of all rows of the next batch. Raises EndOfInput."""
+        start, stop, _ = self._next or self._fetch()
+        return self._spec, self._spec.source_rows(self._seed, start, stop)
 
     def settings(self) -> dict[str, Any]:
         """Returns the options that decide which examples each batch holds."""

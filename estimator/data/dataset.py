@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from estimator.data.batches import Batch, select
+from estimator.data.loaders import LoaderInput, callable_input, is_loader
 from estimator.data.sources import ArraySource, RowSource
 from estimator.data.spec import DatasetSpec, Map
 from estimator.errors import ConfigError, check_count
@@ -98,14 +99,18 @@ def one_pass(dataset: Dataset) -> Dataset:
 
 
 def as_input_fn(
-    x: Any, y: Any, input_fn: InputFn | None, *, batch_size: int | None, training: bool, num_epochs: int | None = None
+    x: Any, y: Any, input_fn: Any, *, batch_size: int | None, training: bool, num_epochs: int | None = None
 ) -> InputFn:
-    """Returns `input_fn` as it is, or one over the arrays.
+    """Returns `input_fn` as it is, or one over the arrays, or over a DataLoader that stands in the place of either.
 
     Arrays for training are shuffled and repeated `num_epochs` times (None: without end); others make one ordered pass.
     Without a `batch_size`, a batch holds every row.
     """
-    if input_fn is not None:
+    if input_fn is None and is_loader(x):
+        if given := [name for name, value in (("y", y), ("batch_size", batch_size)) if value is not None]:
+            raise ConfigError(f"A DataLoader makes its own batches, so it cannot be given {' and '.join(given)}.")
+        return LoaderInput(x)
+    if (input_fn := callable_input(input_fn)) is not None:
         if given := [name for name, value in (("x", x), ("y", y), ("batch_size", batch_size)) if value is not None]:
             raise ConfigError(f"input_fn makes its own batches, so it cannot be combined with {' and '.join(given)}.")
         if not callable(input_fn):

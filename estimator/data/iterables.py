@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from estimator.data.batches import Batch, fingerprint, is_data_frame, normalise
+from estimator.data.batches import Batch, check_index, fingerprint, has_index, is_data_frame, normalise
 from estimator.data.dataset import InputFn
 from estimator.data.iterable_content import IterableContent
+from estimator.data.loaders import torch_generators
 from estimator.errors import ConfigError, EndOfInput
 
 _log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 5
+_CHECKED_BATCHES = 16  # For a third item that is no index, which a single small batch may not give away.
 _TENSOR = "$torch"
 _END: Any = object()
 _FIELDS = ("epoch", "index", "first_batch", "own", "generators")
@@ -28,6 +30,7 @@ _FIELDS = ("epoch", "index", "first_batch", "own", "generators")
 # The values of _FIELDS. One is made for every batch, and a plain tuple is cheapest.
 _Position = tuple[int, int, str | None, Any, list[bytes]]
 FetchHook = Callable[[int, int], object]  # See `open_cursor`.
+OpenHook = Callable[[Any, int], object]
 
 
 class _Epoch:
@@ -42,7 +45,7 @@ class _Epoch:
                 "For a single batch, return [(features, labels)]."
             )
         self.batches, self.number = batches, number
-        self.fetched = 0
+        self.fetched, self.is_over = 0, False
         self.first_batch: str | None = None  # Its fingerprint, which shows whether a replay repeats the original.
         self._iterator: Iterator[Any] | None = None
         self._keeps_state = True  # Until it turns out not to.
@@ -92,11 +95,17 @@ class IterableCursor:
     identity = None
 
     def __init__(
-        self, input_fn: InputFn, batches: Iterable[Any], num_epochs: int | None, before_fetch: FetchHook | None
+        self,
+        input_fn: InputFn,
+        batches: Iterable[Any],
+        num_epochs: int | None,
+        before_fetch: FetchHook | None,
+        on_open: OpenHook | None,
     ) -> None:
-        self._input_fn, self._num_epochs, self._before_fetch = input_fn, num_epochs, before_fetch
+        self._input_fn, self._num_epochs = input_fn, num_epochs
+        self._before_fetch, self._on_open = before_fetch, on_open
         self.endless = num_epochs is None
-        self._epoch = _Epoch(batches, 0)
+        self._start(batches, 0)
         self.content = IterableContent(batches)
         self.description = self.content.description
         self._length: int | None = None
@@ -129,6 +138,23 @@ class IterableCursor:
         batch = self._next or self._fetch()
         self._next = self._saved = None
         return batch
+
+    def last_fetched(self) -> tuple[Any, int]:
+        """Returns this epoch's iterable, and the number in it of the batch that was last peeked at or taken."""
+        return self._epoch.batches, self._epoch.fetched - 1
+
+    def epochs_done(self) -> int:
+        """Reads ahead, as no length can be trusted, but never into the next epoch, which may depend on this one's end.
+
+        A failure waits for the step that needs the batch, so that the step before it can still be saved.
+        """
+        if self._next is None and not self._failure and not self._must_seek:
+            self._saved = self._saved or self._epoch.position()
+            try:
+                self._next = None if (batch := self._next_in_epoch()) is _END else batch
+            except Exception as error:
+                self._failure = error
+        return self.epoch + self._epoch.is_over
 
     def state_dict(self) -> dict[str, Any]:
         return dict(zip(_FIELDS, self._saved or self._epoch.position(), strict=True))
@@ -163,15 +189,20 @@ class IterableCursor:
 
     def _next_in_epoch(self) -> Batch:
         epoch = self._epoch
+        if epoch.is_over:
+            return _END
         iterator = epoch.iterator
         if self._before_fetch:
             self._before_fetch(epoch.number, epoch.fetched)
-        batch = next(iterator, _END)
-        if batch is not _END:
-            batch = normalise(batch)
-            if not epoch.fetched:
-                epoch.first_batch = fingerprint(batch)
-            epoch.fetched += 1
+        if (item := next(iterator, _END)) is _END:
+            epoch.is_over = True
+            return _END
+        batch = normalise(item)
+        if not epoch.fetched:
+            epoch.first_batch = fingerprint(batch)
+        if not epoch.number and epoch.fetched < _CHECKED_BATCHES and has_index(item):
+            check_index(item)
+        epoch.fetched += 1
         return batch
 
     def _start_next_epoch(self) -> None:
@@ -192,7 +223,12 @@ class IterableCursor:
         self._epoch.close()
         if self._before_fetch:
             self._before_fetch(number, -1)
-        self._epoch = _Epoch(self._input_fn(), number)
+        self._start(self._input_fn(), number)
+
+    def _start(self, batches: Any, number: int) -> None:
+        self._epoch, self.epoch = _Epoch(batches, number), number
+        if self._on_open:
+            self._on_open(batches, number)
 
     def _seek(self, number: int, index: int, first_batch: str | None, own: Any, generators: list[bytes]) -> None:
         if self._is_past_end(number):
@@ -216,15 +252,6 @@ class IterableCursor:
                 "The input does not repeat the batches it gave before, so this run will differ from an uninterrupted "
                 "one. For an exact resume, seed its randomness inside input_fn, or use a Dataset."
             )
-
-
-def torch_generators(loader: Any) -> list[Any]:
-    """Returns the generators that a DataLoader was given. Their state carries over from one epoch to the next."""
-    if not (torch := sys.modules.get("torch")) or not isinstance(loader, torch.utils.data.DataLoader):
-        return []
-    owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-    found = (getattr(owner, "generator", None) for owner in owners)
-    return list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))
 
 
 class _NotPlain(Exception):

@@ -92,6 +92,25 @@ class DatasetSpec:
             return batches_in(left)
         return batches_in(left % self.length) + left // self.length * batches_in(self.length)
 
+    def source_rows(self, seed: int, start: int, stop: int) -> np.ndarray:
+        """Returns the numbers in the source of the examples from position `start` up to `stop`."""
+        seed, length, parts = seed if self.seed is None else self.seed, self.length, []
+        count, index = self.shard or (1, 0)
+        for epoch in range(start // length, -(-stop // length)):
+            first = epoch * length
+            parts.append(self._order(seed, epoch).rows(max(start - first, 0), min(stop - first, length)))
+        return np.concatenate(parts) * count + index
+
+    def epochs_before(self, position: int) -> int:
+        """Returns how many epochs are complete at `position`. A remainder that is dropped is not waited for."""
+        epoch, offset = divmod(position, self.length or 1)
+        size = self.batch_size or 1
+        if not self.drop_remainder:
+            return epoch
+        if not self.span_epochs:
+            return epoch + (self.length - offset < size)
+        return self.epochs if self.epochs is not None and self.epochs * self.length - position < size else epoch
+
     def run(self, seed: int, position: int) -> Generator[PositionedBatch, None, None]:
         batches = self._read(seed if self.seed is None else self.seed, position)
         if self.threads > 1:

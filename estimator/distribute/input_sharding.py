@@ -2,7 +2,7 @@
 
 If all of them see the same input, each takes its rows of every batch. The batches are then those of one process, the
 position is the same everywhere, and the number of workers may change between runs. If their inputs differ, as after
-`Dataset.shard`, each takes whole batches of its own input.
+`Dataset.shard`, each takes whole batches of its own input, and an epoch lasts until the slowest has finished its own.
 """
 
 import logging
@@ -10,9 +10,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from estimator.data import Cursor, count_rows
-from estimator.data.batches import Batch, fingerprint, part_of
+from estimator.data.batches import Batch, fingerprint
 from estimator.data.cursor import DatasetCursor, peek_or_none
 from estimator.data.iterables import IterableCursor
+from estimator.data.origins import origins
+from estimator.data.rows import part_of
 from estimator.distribute.base import Distribution
 from estimator.errors import EndOfInput
 
@@ -46,10 +48,26 @@ class ShardedCursor:
                 cursor.description,
             )
         self._any_has_batch: bool | None = None
+        self._agreed_epoch, self._is_used_up = 0, False
 
     @property
     def remaining(self) -> int | None:
         return self._cursor.remaining
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch if self._same_input else self._agreed_epoch
+
+    def epochs_done(self) -> int:
+        """All workers must call it."""
+        done = self._cursor.epochs_done()
+        if self._same_input:
+            return done
+        counts = not self._is_used_up
+        if self._distribution.any(counts and done <= self._agreed_epoch, "finish an epoch"):
+            return self._agreed_epoch
+        everyone = self._distribution.gather((counts, done), "finish an epoch")
+        return min((done for counts, done in everyone if counts), default=self._agreed_epoch)
 
     def peek(self) -> Batch:
         """Before the first `take`, returns a whole batch to build a model from. All workers must call it."""
@@ -57,7 +75,8 @@ class ShardedCursor:
             return self._cursor.peek()
         batch = peek_or_none(self._cursor)
         if self._any_has_batch is None:
-            self._any_has_batch = self._distribution.any(batch is not None, "read a batch")
+            self._is_used_up = batch is None
+            self._any_has_batch = self._agree_on_epoch(None if batch is None else self._cursor.epoch)
         if not self._any_has_batch:
             raise EndOfInput
         return batch or self._dummy_batch
@@ -74,6 +93,15 @@ class ShardedCursor:
         distribution.idle = distribution.rank >= self._active_workers(rows)
         return batch
 
+    def own_origins(self) -> list[str] | None:
+        """Returns `origins` for the rows that `take` will give this worker. A dummy batch has none."""
+        if peek_or_none(self._cursor) is None:
+            return []
+        if not self._same_input:
+            return origins(self._cursor)
+        rank = self._distribution.rank
+        return origins(self._cursor, lambda n: self._own_rows(n) if rank < self._active_workers(n) else slice(0))
+
     def settings(self) -> dict[str, Any]:
         return self._cursor.settings() if isinstance(self._cursor, DatasetCursor) else {}
 
@@ -81,11 +109,19 @@ class ShardedCursor:
         return self._cursor.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._any_has_batch = None
+        self._any_has_batch, self._agreed_epoch = None, 0
         self._cursor.load_state_dict(state)
 
     def close(self) -> None:
         self._cursor.close()
+
+    def _agree_on_epoch(self, own: int | None) -> bool:
+        """Moves on to the earliest epoch in which any worker has a batch. Returns False if none has one."""
+        if self._distribution.any(own is not None and own <= self._agreed_epoch, "read a batch"):
+            return True
+        epochs = [epoch for epoch in self._distribution.gather(own, "begin an epoch") if epoch is not None]
+        self._agreed_epoch = min(epochs, default=self._agreed_epoch)
+        return bool(epochs)
 
     def _own_rows(self, rows: int) -> slice:
         """Returns this worker's slice of a batch. An idle worker gets the whole batch as its dummy."""
@@ -97,7 +133,7 @@ class ShardedCursor:
         workers = self._distribution.num_replicas
         if rows >= 2 * workers:
             return workers
-        least = 2 if count_rows(self._dummy_batch[0]) >= 2 * workers else 1
+        least = 2 if count_rows(*self._dummy_batch) >= 2 * workers else 1
         return max(1, min(workers, rows // least))
 
 

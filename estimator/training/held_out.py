@@ -18,7 +18,7 @@ from estimator.data import Cursor, Dataset, InputFn, as_input_fn, open_cursor
 from estimator.data.cursor import DatasetCursor
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, DataError
-from estimator.metrics import Metric, resolve
+from estimator.metrics import Metric, TorchMetric, accumulation, resolve
 from estimator.training.remote_validation import Arguments, validations
 from estimator.training.run_info import RunInfo
 from monitors import BaseMonitor
@@ -40,7 +40,7 @@ def find_changed(info: RunInfo, monitors: Iterable[BaseMonitor]) -> dict[str | N
     for name, arguments in validations(monitors).items():
         record = info.validation.get(name or "")
         is_stable = record is not None and record["stable"]
-        if input_fn := _dataset(arguments) or (arguments["input_fn"] if is_stable else None):
+        if input_fn := _dataset(arguments) or (_input_fn(arguments) if is_stable else None):
             with contextlib.closing(open_cursor(input_fn, seed=0)) as cursor:
                 checksum = checksum_of(cursor, arguments["steps"])
                 if record and record["stable"] and record["checksum"] != checksum:
@@ -85,7 +85,7 @@ def check(model: Model, monitors: Iterable[BaseMonitor], others: Mapping[str, Ar
             raise type(error)(f"In {owner.replace('(name=None)', '')}: {error}") from error
 
 
-def _try_out(model: Model, dataset: InputFn, steps: int | None, metrics: Mapping[str, Metric], *, alone: bool) -> None:
+def _try_out(model: Model, dataset: InputFn, steps: int | None, metrics: Mapping[str, Any], *, alone: bool) -> None:
     feed = Feed(dataset, seed=0, transform=model.transform)
     with contextlib.closing(feed), contextlib.closing(feed()) as everything:
         if feed.preview().endless and not steps:
@@ -101,21 +101,22 @@ def _try_out(model: Model, dataset: InputFn, steps: int | None, metrics: Mapping
 
 def _dataset(arguments: Arguments) -> InputFn | None:
     """Returns an evaluation's input if it is known without calling a function of the user's."""
-    input_fn = arguments["input_fn"]
-    if input_fn is not None and not isinstance(input_fn, Dataset):
-        return None
+    return input_fn if isinstance(input_fn := _input_fn(arguments), Dataset) else None
+
+
+def _input_fn(arguments: Arguments) -> InputFn:
     x, y, batch_size = (arguments.get(key) for key in ("x", "y", "batch_size"))
-    return as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
+    return as_input_fn(x, y, arguments["input_fn"], batch_size=batch_size, training=False)
 
 
 class _OneBatch(Metric):
     """Shows a metric one batch and asks for no result, which may be undefined for so few rows."""
 
-    def __init__(self, metric: Metric) -> None:
+    def __init__(self, metric: Metric | TorchMetric) -> None:
         self._metric = metric
 
     def summarize(self, predictions: Any, labels: Any, weights: Any) -> float:
-        self._metric.summarize(predictions, labels, weights)
+        accumulation.start(self._metric).add(predictions, labels, weights)
         return 0.0
 
     def result(self, total: float) -> float:

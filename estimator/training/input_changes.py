@@ -61,6 +61,7 @@ class InputChanges:
             if not self._keeps_position:
                 effect = "Weights go on; input and monitors start afresh"
                 monitor_state.restore(self._monitors, {})
+                info.epoch_hooks, info.earlier_epochs = {}, info.epoch + 1 - info.first_epoch
             changes.note(info, step, "data", f"The training input changed to {self._training}")
             self._say(
                 f"The input differs from that of step {step} (now {self._training}). {effect}. "

@@ -10,6 +10,7 @@ from estimator.core.model import inherits
 from estimator.core.step import Step, cursor_of
 from estimator.distribute import signals
 from estimator.errors import ConfigError, EndOfInput
+from estimator.training.epochs import Epochs
 from estimator.training.outcome import USED_UP, Ending, Outcome
 from estimator.training.saver import Saver
 from estimator.training.session import RunSession
@@ -17,15 +18,20 @@ from monitors import BaseMonitor, EveryN
 
 
 def run(
-    train_step: Step, session: RunSession, saver: Saver, last_step: int | None, under_way: Callable[[], None]
+    train_step: Step,
+    session: RunSession,
+    saver: Saver,
+    epochs: Epochs,
+    last_step: int | None,
+    under_way: Callable[[], None],
 ) -> Outcome:
     """Trains until `last_step`, the end of input, a monitor's stop or a signal, and then saves.
 
     `under_way` is called once the first step has been computed, when the run can no longer be refused.
     """
-    outcome = _take_steps(train_step, session, saver, math.inf if last_step is None else last_step, under_way)
+    outcome = _take_steps(train_step, session, saver, epochs, math.inf if last_step is None else last_step, under_way)
     if saver.on_schedule and saver.saved_step < session.global_step and not session.withheld:
-        session.timed("saving", saver.save)(scheduled=True, pins=set(), stopped_by=session.stopped_by)
+        session.timed("saving", saver.save)(scheduled=True, pins=set(), stopped_by=session.stopped_by, is_last=True)
     session.timed("saving", saver.writer.wait)()
     return outcome
 
@@ -39,7 +45,7 @@ def interrupted(step: int, steps_run: int, signum: int) -> Outcome:
 
 
 def _take_steps(
-    train_step: Step, session: RunSession, saver: Saver, last_step: float, under_way: Callable[[], None]
+    train_step: Step, session: RunSession, saver: Saver, epochs: Epochs, last_step: float, under_way: Callable[[], None]
 ) -> Outcome:
     monitors, hook, timed, writer = session.monitors, session.hook, session.timed, saver.writer
     watchers = {key: monitor for key, monitor in monitors.items() if _watches_steps(monitor)}
@@ -58,6 +64,8 @@ def _take_steps(
             if fetch:
                 fetch()  # First, so that no monitor begins a step for which there is no batch.
             session.step = step = step + 1
+            if cursor and cursor.epoch != epochs.entered:
+                epochs.enter(cursor.epoch)
             requests: list[str] = []
             for step_begin in step_begins:
                 if names := step_begin(step):
@@ -79,6 +87,8 @@ def _take_steps(
                 session.stop(key)
         for post_step in post_steps:
             post_step(step, session)
+        if epochs.is_followed:
+            epochs.finish()
 
         if writer.failed:
             writer.wait()
@@ -87,7 +97,7 @@ def _take_steps(
             is_last = bool(session.stopped_by) or step == last_step
             scheduled = bool(save_due or signum or (is_last and saver.on_schedule))
             if (scheduled or pins) and not session.withheld:
-                save(scheduled=scheduled, pins=pins, stopped_by=session.stopped_by)
+                save(scheduled=scheduled, pins=pins, stopped_by=session.stopped_by, is_last=is_last)
             if session.stopped_by:
                 return Outcome.stopped(step, step - first_step, session.stopped_by, monitors)
             if signum and not is_last:

@@ -33,12 +33,22 @@ class ResumePoint:
         self, checkpoint: Checkpoint | None, seed: int, distribution: Distribution, previous: Outcome | None
     ) -> None:
         self.checkpoint, self._distribution, self.previous = checkpoint, distribution, previous
-        self.step, self.info = 0, RunInfo(seed)
+        self.step, self.info = 0, RunInfo(seed, sets_epoch=True)
         self.saved: dict[str, Any] = {"input": None, "monitors": {}}
         if checkpoint:
             self.step, self.info = checkpoint.manifest.step, dataclasses.replace(RunInfo.of(checkpoint), seed=seed)
             rank = distribution.rank if self.info.workers == distribution.num_replicas else 0
             self.saved = checkpoint.parts[rank_part(rank)].state()
+        # Replaying an iterable that we saw run out would only confirm that, and might use up a one-shot one.
+        ran_out = previous is not None and (previous.step, previous.ending) == (self.step, Ending.END_OF_INPUT)
+        self._starts_again = ran_out and self.info.input is None
+        if self._starts_again and self.saved["input"]:
+            self._count_epochs_on()
+
+    @property
+    def first_epoch(self) -> int:
+        """The number by which the input's first pass is shuffled. The first release began each restart at 0."""
+        return self.info.first_epoch if self.info.sets_epoch else 0
 
     def stop_still_in_force(self, monitors: Mapping[str, BaseMonitor]) -> Outcome | None:
         """Returns the early stop that ended the last run, if today's monitors would have made it too."""
@@ -60,6 +70,8 @@ class ResumePoint:
             return False
         if cursor.identity is None and adds_steps and self.previous:
             # `partial_fit` usually gets new data, and seeking to the old position would skip its start.
+            if self._starts_again and cursor.checksum and cursor.checksum == self.info.input_checksum:
+                return True  # Its first batch may differ, as this is another epoch.
             position = self.saved["input"]
             first = peek_or_none(cursor) if position and position["epoch"] == 0 else None
             return not self._distribution.any(first is not None and position["first_batch"] != fingerprint(first))
@@ -76,15 +88,20 @@ class ResumePoint:
         """
         if (cursor := cursor_of(step)) is None or self.saved["input"] is None:
             return True
-        previous = self.previous
-        # Replaying an iterable that we saw run out would only confirm that, and might use up a one-shot one.
-        if cursor.identity or not previous or (previous.step, previous.ending) != (self.step, Ending.END_OF_INPUT):
+        if not self._starts_again:
             cursor.load_state_dict(self.saved["input"])
             if self._distribution.any(peek_or_none(cursor) is not None, "find its place in the input"):
                 return True
-            if not previous:
+            if not self.previous:
                 return False
             self.info.passes += 1
-            feed.seed = self.info.input_seed
+            self._count_epochs_on()
+            feed.seed, feed.first_epoch = self.info.input_seed, self.first_epoch
             step.initialize()
         return True
+
+    def _count_epochs_on(self) -> None:
+        """Numbers the passes over an input that starts again after those that it has had."""
+        position = self.saved["input"]
+        passes = position["epoch"] + bool(position.get("index") or position.get("offset"))
+        self.info.first_epoch += max(self._distribution.gather(passes, "start"))

@@ -17,6 +17,7 @@ class RunInfo:
     input_checksum: str | None = None  # Of all its content, or of as much as can be known cheaply.
     validation: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # See held_out.py.
     features: dict[str, Sequence[int]] = dataclasses.field(default_factory=dict)  # Their shapes for one example.
+    feature_types: dict[str, str] = dataclasses.field(default_factory=dict)  # See dummy_batch.py.
     workers: int = 1
     passes: int = 0  # How often a used-up input was started again. Each pass shuffles differently.
     settings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # By owner.
@@ -29,6 +30,11 @@ class RunInfo:
     versions: dict[str, str] = dataclasses.field(default_factory=dict)  # By library.
     threads: int | None = None
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Changes, each {step, kind, text}.
+    epoch: int = 0  # That of the last step.
+    first_epoch: int = 0  # The number of the input's first pass. It grows when a used-up input is started again.
+    earlier_epochs: int = 0  # Added to the numbers of the input's passes, once it has replaced another input.
+    epoch_hooks: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # {epoch, begun}, by monitor.
+    sets_epoch: bool = False  # Whether samplers are told the epoch. In runs of the first release they are not.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "RunInfo":

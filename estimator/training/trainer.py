@@ -6,7 +6,8 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from estimator.checkpoints import format, tree
+from estimator.checkpoints import format, frozen, tree
+from estimator.core.averaging import add_average
 from estimator.core.feed import Feed
 from estimator.core.graph import get_or_create_global_step
 from estimator.core.model import Model, inherits
@@ -17,7 +18,7 @@ from estimator.data.cursor import peek_or_none
 from estimator.distribute import connect, signals
 from estimator.errors import CheckpointError, ConfigError, DataError
 from estimator.run_config import cluster_of
-from estimator.training import broadcast, changes, closing_validation, held_out, loop, monitor_state
+from estimator.training import broadcast, changes, closing_validation, dummy_batch, epochs, held_out, loop, monitor_state
 from estimator.training.input_changes import InputChanges
 from estimator.training.loader import Loader
 from estimator.training.outcome import USED_UP, Ending, Outcome
@@ -42,7 +43,8 @@ class FitOptions:
 
     steps: int | None = None
     max_steps: int | None = None
-    num_epochs: int = 1
+    num_epochs: int | None = 1
+    ema_decay: float | None = None
     validates_last_step: bool = True
     held_out: Mapping[str, Arguments] = dataclasses.field(default_factory=dict)
 
@@ -92,6 +94,7 @@ class Trainer:
         self._graph.seed = self._distribution.broadcast(seed)
         resume = ResumePoint(checkpoint, self._graph.seed, self._distribution, self._model.outcome)
         get_or_create_global_step(self._graph)[()] = resume.step
+        self._graph.epoch = resume.info.epoch
         return resume
 
     def _set_up(self, input_fn: InputFn, last_step: int | None) -> Step | Outcome:
@@ -115,6 +118,8 @@ class Trainer:
             transform=model.transform,
             before_fetch=self._graph.before_fetch,
             distribution=distribution,
+            first_epoch=resume.first_epoch,
+            set_epoch=epochs.epoch_setter(resume.info, is_chief=self._is_chief),
         )
         self._resources.callback(feed.close)
         inputs = self._inputs
@@ -150,10 +155,11 @@ class Trainer:
         batch = peek_or_none(feed.preview()) or ({}, None)
         if not batch[0] and batch[1] is None:
             raise DataError("The training input has no batches.")
-        self._loader.build(graph, feed.transform(*batch)[0], checkpoint)
-        if not checkpoint:
+        self._loader.build(graph, features := feed.transform(*batch)[0], checkpoint)
+        if not checkpoint or frozen.omitted(checkpoint.manifest):
             broadcast.copy_from_chief(self._distribution, lambda: broadcast.replicated_arrays(graph), graph.assign)
         self._resume.info.features = dict(sorted(graph.trained_shapes, key=str))
+        self._resume.info.feature_types = dummy_batch.types_of(features)
         step = self._model.make_step(feed, self._distribution)
         if not isinstance(step, Step):
             raise ConfigError(f"make_step must return a Step, not {type(step).__name__}.")
@@ -167,12 +173,14 @@ class Trainer:
             step.load_state_dict(state if inherits(step, GradientStep, "load_state_dict") else tree.copy(state))
         elif self._model.warm_start_from and (update := update_of(step)):
             update.warm_start()
+        if (decay := self._options.ema_decay) is not None:
+            add_average(step, graph.make_averages(), decay, checkpoint)
         return step
 
     @contextlib.contextmanager
     def _session(self, step: Step) -> Iterator[tuple[RunSession, Saver]]:
         model, resume, writer = self._model, self._resume, self._directory.writer
-        logger = self._directory.open_logger(resume.step)
+        logger = self._directory.open_logger(resume.step, resume.info)
         losses = self._directory.losses
         pins = resume.checkpoint.manifest.pins if resume.checkpoint else {}
         saver = Saver(model, step, self._monitors, resume.info, pins, writer, logger, losses)
@@ -190,18 +198,29 @@ class Trainer:
     def _train(self, step: Step, last_step: int | None) -> None:
         with self._session(step) as (session, saver):
             self._resume.checkpoint = None  # Lets go of its files.
+            session.total_steps = epochs.total_steps(step, last_step)
             for monitor in self._monitors.values():
                 monitor.check_peers(list(self._monitors.values()))
                 monitor.session = session
                 monitor.set_estimator(self._model)
             if self._resume.step and self._is_chief:
                 _log.info("Resuming from step %d.", self._resume.step)
+            if last_step is not None:
+                self._warn_if_short(session, last_step)
             with self._recording_failure():
                 with loop.monitored(session, last_step):
-                    outcome = loop.run(step, session, saver, last_step, self._take_over)
+                    with contextlib.closing(epochs.Epochs(step, session, self._resume.info)) as passes:
+                        outcome = loop.run(step, session, saver, passes, last_step, self._take_over)
                     self._take_over()
                     outcome, closing = self._close(outcome, session, saver)
                 self._end(outcome, closing)
+            if not (outcome.is_cut_short or outcome.diverged):
+                self._warn_if_short(session, outcome.step)
+
+    def _warn_if_short(self, session: RunSession, last_step: int) -> None:
+        """A program that calls `fit` in a loop is warned only the first time."""
+        if session.average and self._is_chief and not self._resume.previous:
+            session.average.warn_if_short(last_step - session.global_step)
 
     def _close(self, outcome: Outcome, session: RunSession, saver: Saver) -> tuple[Outcome, dict[str, Any]]:
         """Validates the last weights, and keeps them in memory if they are not on the disk."""
@@ -210,7 +229,7 @@ class Trainer:
             outcome, due = loop.interrupted(outcome.step, outcome.steps_run, session.agreed_signum), {}
         results = self._validate(session, due)
         if saver.saved_step < outcome.step and self._distribution.any(closing_validation.has_best(due, results)):
-            saver.save(scheduled=False, pins=set(), stopped_by=session.stopped_by)
+            saver.save(scheduled=False, pins=set(), stopped_by=session.stopped_by, is_last=True)
             saver.writer.wait()
         if not self._all_see_checkpoint(outcome.step, saver.saved_step) and not session.withheld:
             self._finder.unsaved = saver.keep_in_memory(session.stopped_by)

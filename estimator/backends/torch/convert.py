@@ -6,16 +6,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from estimator.core.update import LazyOutputs
+from estimator.data import batches
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_leaves(function, item) for item in value)
-    return function(value)
+    return batches.map_leaves(function, value, leaf_types=(torch.Tensor, PackedSequence))
 
 
 def to_array(value: Any) -> Any:
@@ -51,7 +49,7 @@ def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
         # A view is copied, or an in-place layer would change the caller's data.
         value = torch.from_numpy(value if value.flags.owndata and value.flags.writeable else value.copy())
     if not isinstance(value, torch.Tensor):
-        return value
+        return value.to(device) if isinstance(value, PackedSequence) else value  # It keeps its lengths on the CPU.
     return value.to(device, dtype if value.is_floating_point() else None, non_blocking=device.type == "cuda")
 
 

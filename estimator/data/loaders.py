@@ -1,0 +1,61 @@
+"""What is particular to PyTorch's DataLoader. Nothing here imports torch."""
+
+import dataclasses
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+_MAX_WRAPPERS = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LoaderInput:
+    """The input_fn of a DataLoader that was given bare. Unlike a user's function, `fit` repeats it."""
+
+    loader: Iterable[Any]
+
+    def __call__(self) -> Iterable[Any]:
+        return self.loader
+
+
+def is_loader(value: Any) -> bool:
+    return bool(data := sys.modules.get("torch.utils.data")) and isinstance(value, data.DataLoader)
+
+
+def callable_input(value: Any) -> Any:
+    """Returns a bare DataLoader as an input_fn, and anything else as it is."""
+    return LoaderInput(value) if is_loader(value) else value
+
+
+def torch_generators(loader: Any) -> list[Any]:
+    """Returns the generators that a DataLoader was given. Their state carries over from one epoch to the next."""
+    if not is_loader(loader):
+        return []
+    owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return list(dict.fromkeys(each for each in found if isinstance(each, sys.modules["torch"].Generator)))
+
+
+def with_set_epoch(batches: Any) -> list[Any]:
+    """Returns those of an iterable, its samplers and its datasets that have `set_epoch`, outermost first."""
+    found = {id(part): part for part in _parts(batches, _MAX_WRAPPERS) if callable(getattr(part, "set_epoch", None))}
+    return list(found.values())
+
+
+def unreachable_dataset(loader: Any) -> Any:
+    """Returns a dataset with `set_epoch` of which workers hold lasting copies. Hugging Face's share their epoch."""
+    if not (is_loader(loader) and loader.persistent_workers):
+        return None
+    parts = with_set_epoch(loader.dataset)
+    return next((part for part in parts if not type(part).__module__.startswith("datasets.")), None)
+
+
+def _parts(owner: Any, depth: int) -> Iterator[Any]:
+    if owner is None or not depth:
+        return
+    yield owner
+    inner = [getattr(owner, name, None) for name in ("batch_sampler", "sampler", "dataset")]
+    if isinstance(several := getattr(owner, "datasets", None), list | tuple):  # ConcatDataset and its kin.
+        inner += several
+    for part in inner:
+        yield from _parts(part, depth - 1)
