@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -37,6 +38,14 @@ def name_of(files: Sequence[Path]) -> str:
     """Names files for a message, without their folders."""
     others = f" and {counted(len(files) - 1, 'other file', 'other files')}" if len(files) > 1 else ""
     return files[0].name + others
+
+
+def short_names(files: Sequence[Path]) -> dict[Path, str]:
+    """Returns each file's name, with as many of its folders as it takes to tell it from the others."""
+    parts = {file: str(file).replace(os.sep, "/").split("/") for file in files}
+    endings = {file: ["/".join(each[-count:]) for count in range(1, len(each) + 1)] for file, each in parts.items()}
+    uses = Counter(ending for each in endings.values() for ending in each)
+    return {file: next((name for name in each if uses[name] == 1), str(file)) for file, each in endings.items()}
 
 
 def counted(count: int, singular: str, plural: str) -> str:

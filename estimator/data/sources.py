@@ -1,6 +1,6 @@
 """Where a Dataset's examples come from. A source only finds rows by number; order and position are not its concern."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,7 +32,11 @@ class Rows(Protocol):
 
 
 class RowSource(Rows, Protocol):
-    """Rows that a run can recognise, and call by `name` in its messages."""
+    """Rows that a run can recognise, and call by `name` in its messages.
+
+    A source may also have `origins(rows)`, which returns a label such as "train.csv:123" for each of these rows, or
+    None if it cannot tell. Only a replay calls it, so it may be slow.
+    """
 
     name: str
 
@@ -78,12 +82,16 @@ class ArraySource:
         """Reads the arrays anew at each call, as their owner may have changed them in place."""
         return checksum_of([(self._features, self._labels)], rows)
 
+    def origins(self, rows: np.ndarray) -> list[str]:
+        return [f"index {row}" for row in rows.tolist()]
+
 
 class TableSource:
     """The rows that were read from CSV or Parquet files. They are a private copy, so their checksums can be kept."""
 
-    def __init__(self, rows: Rows, name: str) -> None:
-        self._rows, self.name = rows, name
+    def __init__(self, rows: Rows, name: str, origins: Callable[[np.ndarray], list[str] | None]) -> None:
+        """`origins` labels rows by their numbers in the whole table, before any split."""
+        self._rows, self.name, self._origins = rows, name, origins
         self.window_rows, self.block_rows = rows.window_rows, rows.block_rows
         self._checksums: dict[range, str] = {}
 
@@ -98,6 +106,9 @@ class TableSource:
         if numbers not in self._checksums:
             self._checksums[numbers] = checksum_by_reading(self.read, numbers, self.window_rows)
         return self._checksums[numbers]
+
+    def origins(self, rows: np.ndarray) -> list[str] | None:
+        return self._origins(self._rows.source_rows(rows) if isinstance(self._rows, Split) else rows)
 
 
 class Split:
@@ -122,7 +133,10 @@ class Split:
         return len(self._rows)
 
     def read(self, rows: np.ndarray) -> Batch:
-        return self._source.read(self._rows[rows])
+        return self._source.read(self.source_rows(rows))
+
+    def source_rows(self, rows: np.ndarray) -> np.ndarray:
+        return self._rows[rows]
 
 
 def _arrays(value: Any, name: str) -> Any:

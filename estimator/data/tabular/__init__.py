@@ -1,6 +1,7 @@
 """read_csv and read_parquet. The modules that do the work import pyarrow, so they are loaded on first use."""
 
 import codecs
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from estimator.data.dataset import Dataset
 from estimator.data.files import BadRows, find_files, name_of
 from estimator.data.sources import Rows, Split, TableSource
 from estimator.data.tabular.columns import ColumnRequest, ColumnType
+from estimator.data.tabular.kept_rows import KeptRows
 from estimator.errors import ConfigError, check_count
 from estimator.storage import PathArg
 
@@ -69,14 +71,14 @@ def read_csv(
     if skip_rows < 0:
         raise ConfigError(f"skip_rows cannot be negative, but it is {skip_rows}.")
 
-    request, bad_rows = ColumnRequest.of(label, columns, types), BadRows(skip_bad_rows)
+    request, bad_rows, kept = ColumnRequest.of(label, columns, types), BadRows(skip_bad_rows), KeptRows()
     files = [csv_text.CsvFile(file, request.names, names, delimiter, encoding, skip_rows) for file in find_files(path)]
     request = request.with_features_from(files[0].header)
     cleaner = csv_reader.CellCleaner(request, na_values, label_suffix)
-    tables = csv_reader.read(files, request, bad_rows, decimal, cleaner)
+    tables = csv_reader.read(files, request, bad_rows, kept, decimal, cleaner)
     source = spool.to_source(tables, request, max_memory_mb, files[0].path)
     bad_rows.report()
-    return _dataset(source, [file.path for file in files], batch_size, shuffle, num_epochs, split)
+    return _dataset(source, [file.path for file in files], kept, batch_size, shuffle, num_epochs, split)
 
 
 def read_parquet(
@@ -96,11 +98,11 @@ def read_parquet(
     from estimator.data.tabular import parquet_reader, spool
 
     check_count("batch_size", batch_size)
-    files, bad_rows = find_files(path), BadRows(skip_bad_rows)
+    files, bad_rows, kept = find_files(path), BadRows(skip_bad_rows), KeptRows()
     request = ColumnRequest.of(label, columns, types).with_features_from(parquet_reader.header(files[0]))
-    source = spool.to_source(parquet_reader.read(files, request, bad_rows), request, max_memory_mb, files[0])
+    source = spool.to_source(parquet_reader.read(files, request, bad_rows, kept), request, max_memory_mb, files[0])
     bad_rows.report()
-    return _dataset(source, files, batch_size, shuffle, num_epochs, split)
+    return _dataset(source, files, kept, batch_size, shuffle, num_epochs, split)
 
 
 def csv_verbatim(path: Path, names: list[str], *, types: list[str], **options: Any) -> Iterator[Any]:
@@ -120,11 +122,13 @@ def parquet_verbatim(path: Path, names: list[str], **options: Any) -> Iterator[A
 def _dataset(
     rows: Rows,
     files: list[Path],
+    kept: KeptRows,
     batch_size: int,
     shuffle: bool,
     num_epochs: int | None,
     split: tuple[float, float] | None,
 ) -> Dataset:
-    source = TableSource(rows if split is None else Split(rows, split), name_of(files))
+    origins = functools.partial(kept.origins, files=files)
+    source = TableSource(rows if split is None else Split(rows, split), name_of(files), origins)
     dataset = Dataset(source).batch(batch_size).repeat(num_epochs)
     return dataset.shuffle() if shuffle else dataset

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, ColumnType, locate
 from estimator.data.tabular.csv_text import CsvFile
+from estimator.data.tabular.kept_rows import KeptRows
 from estimator.errors import DataError
 
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
@@ -140,7 +141,12 @@ class _ColumnStats:
 
 
 def read(
-    files: Sequence[CsvFile], request: ColumnRequest, bad_rows: BadRows, decimal: str | None, cleaner: CellCleaner
+    files: Sequence[CsvFile],
+    request: ColumnRequest,
+    bad_rows: BadRows,
+    kept: KeptRows,
+    decimal: str | None,
+    cleaner: CellCleaner,
 ) -> Iterator[pa.Table]:
     forced = {name: request.type_of(name) for name in request.wanted}
     stats = {name: _ColumnStats() for name, kind in forced.items() if kind not in ("string", "verbatim")}
@@ -168,6 +174,7 @@ def read(
                 if (where := where & ~bad).any():
                     bad_rows.found(int(where.sum()), functools.partial(chunk.describe, name, where, problem))
                     bad |= where
+        kept.add(chunk.file.path, chunk.row_numbers[~bad], chunk.file.origin_of)
         yield pa.table(columns).filter(~bad) if bad.any() else pa.table(columns)
 
 

@@ -1,17 +1,19 @@
 """Finds the header of a CSV file and cuts the rest into cells of text.
 
 pyarrow reads the rows. The standard library, which is slower but knows line numbers, reads the first few and finds
-the line that an error is about.
+the line that an error or a replay is about.
 """
 
 import contextlib
 import csv
+import functools
 import io
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -52,10 +54,11 @@ class CsvFile:
         skip_rows: int,
     ) -> None:
         self.path, self._encoding = path, encoding
+        self._version_read = self._version()
         with self._lines() as lines:
             head = list(itertools.islice(lines, skip_rows, skip_rows + _HEADER_LINES))
+            rows = [row for mark in delimiter or _DELIMITERS for row in _filled_rows(head, mark)]
         # Candidates for the header: the earliest row first, and for one row the delimiter that gives most cells.
-        rows = [row for mark in delimiter or _DELIMITERS for row in _filled_rows(head, mark)]
         rows.sort(key=lambda row: (row.start, -len(row.cells)))
         if not rows:
             raise DataError(f"{path} is empty.")
@@ -130,6 +133,24 @@ class CsvFile:
             return f"{self.path}, line {next(itertools.islice(lines, number, None))}"
         return f"{self.path}, row {number + 1}"
 
+    def origin_of(self, name: str, number: int) -> str | None:
+        """Returns `name:line` for a row, counted as in `location_of`. The first call reads the file again."""
+        return f"{name}:{self._start_lines[number]}" if number < len(self._start_lines) else None
+
+    @functools.cached_property
+    def _start_lines(self) -> np.ndarray:
+        """The line on which each row starts. Empty if the file is no longer the one that was read."""
+        try:
+            lines = np.fromiter((line for line, cells in self._rows() if len(cells) == len(self.header)), np.int64)
+            return lines if self._version() == self._version_read else lines[:0]
+        except (csv.Error, DataError):
+            return np.empty(0, np.int64)
+
+    def _version(self) -> tuple[int, int | None]:
+        with self._as_data_error():
+            status = self.path.stat()
+        return status.st_size, getattr(status, "st_mtime_ns", None)  # A URL has only a size.
+
     def _describe_malformed(self) -> str:
         width, place, count = len(self.header), str(self.path), "another number of"
         with contextlib.suppress(csv.Error, StopIteration):
@@ -171,6 +192,7 @@ class CsvFile:
 
         with (
             self._as_data_error(),
+            _allowing_long_cells(),
             self.path.open("rb") as file,
             io.TextIOWrapper(self._bytes(file), self._encoding, newline="") as text,
         ):
@@ -187,6 +209,16 @@ class CsvFile:
                     "cp1252 or utf-16. A compressed file needs a name that ends in .gz, .bz2 or .zst."
                 ) from error
             raise DataError(f"Cannot read {self.path}: {_TOO_LONG if 'straddl' in str(error) else error}") from error
+
+
+@contextlib.contextmanager
+def _allowing_long_cells() -> Iterator[None]:
+    """The standard library refuses a cell of over 128 KiB, which pyarrow reads. Its limit is global, so is put back."""
+    limit = csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit)
 
 
 def _joined(blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from estimator import storage
 from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, locate
+from estimator.data.tabular.kept_rows import KeptRows
 from estimator.errors import DataError
 from estimator.storage.url import BLOCK_BYTES
 
@@ -24,7 +25,7 @@ def header(path: Path) -> list[str]:
         return [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]  # From pandas.
 
 
-def read(files: Sequence[Path], request: ColumnRequest, bad_rows: BadRows) -> Iterator[pa.Table]:
+def read(files: Sequence[Path], request: ColumnRequest, bad_rows: BadRows, kept: KeptRows) -> Iterator[pa.Table]:
     types = _common_types(files, request)
     for path in files:
         start = 0
@@ -40,6 +41,7 @@ def read(files: Sequence[Path], request: ColumnRequest, bad_rows: BadRows) -> It
             for name, kind in types.items():
                 if kind == pa.int64() and table[name].null_count:
                     raise DataError(f"{path}: column {name!r} has missing values. Give it the type float64.")
+            kept.add(path, start + np.flatnonzero(~bad), "{} row {}".format)
             yield table
             start += len(chunk)
 

@@ -111,6 +111,9 @@ class _TFRecordFormat:
     def location(self, number: int, offset: int) -> str:
         return f"record {number + 1} at byte {offset}"
 
+    def origin(self, name: str, number: int) -> str:
+        return f"{name} record {number}"
+
     def keys(self, numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         return offsets
 
@@ -136,6 +139,9 @@ class _LineFormat:
 
     def location(self, number: int, offset: int) -> str:
         return f"line {number + self.skip_header_lines + 1}"
+
+    def origin(self, name: str, number: int) -> str:
+        return f"{name}:{number + self.skip_header_lines + 1}"
 
     def keys(self, numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         return numbers + self.skip_header_lines + 1

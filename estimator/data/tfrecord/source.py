@@ -19,7 +19,7 @@ import numpy as np
 from estimator import storage
 from estimator.data.batches import Batch
 from estimator.data.checksum import checksum_of
-from estimator.data.files import Patterns, name_of
+from estimator.data.files import Patterns, name_of, short_names
 from estimator.data.tfrecord.record_checksums import RecordChecksums
 from estimator.data.tfrecord.record_formats import Reader, Unreadable, format_of, read_chunks
 from estimator.data.tfrecord.records import PADDING, BadRecords, Records, map_in_threads
@@ -113,6 +113,12 @@ class RecordSource:
     def checksum(self, rows: slice) -> str:
         crcs = np.frombuffer(self._crcs, np.uint32)
         return checksum_of([crcs if self._kept is None else crcs[self._kept]], rows)
+
+    def origins(self, rows: np.ndarray) -> list[str]:
+        names, labels = short_names([file.path for file in self._files]), np.empty(len(rows), object)
+        for index, indices, numbers in self._by_file(rows if self._kept is None else self._kept[rows]):
+            labels[indices] = [self._format.origin(names[self._files[index].path], each) for each in numbers.tolist()]
+        return labels.tolist()
 
     def keys(self, rows: np.ndarray, names: Sequence[str]) -> np.ndarray:
         """Returns `name:line` or `name:offset` for rows that `decode` was given. `names` has one for each file."""
