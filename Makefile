@@ -14,7 +14,7 @@ crash-test: $(VENV)/.installed
 	$(BIN)/python -m estimator.crashtest --kills 200
 
 # One at a time, and on to the end even if one fails. `make bench BENCHMARKS=dnn` runs one.
-BENCHMARKS ?= loop_overhead import_time checkpoints checkpoint_scaling tfrecord input_scaling dnn embeddings \
+BENCHMARKS ?= loop_overhead import_time checkpoints checkpoint_scaling frozen tfrecord input_scaling dnn embeddings \
 	hashing remap torch_backend jax_backend cluster quality
 bench: $(VENV)/.installed-bench $(VENV)-tensorflow/.installed
 	@status=0; for name in $(BENCHMARKS); do \

@@ -24,13 +24,15 @@ from estimator.core.model import Schema
 from estimator.core.model_graph import ModelGraph
 from estimator.core.step import Step
 from estimator.data import Batch, InputFn, as_input_fn, count_rows
+from estimator.data.loaders import LoaderInput
 from estimator.distribute import Distribution
-from estimator.errors import ConfigError, check_count, check_number, check_optional_counts, unknown_variable
+from estimator.errors import ConfigError, check_count, check_number, check_optional_counts
 from estimator.metrics import Metric
 from estimator.optimizers import Adam, ByPrefix, Optimizer
 from estimator.optimizers.gradients import Gradients
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
+from estimator.training import epochs
 from estimator.training.outcome import Outcome
 from estimator.training.runner import Runner
 from monitors import BaseMonitor
@@ -53,9 +55,12 @@ class Estimator:
         warm_start_from: Where the variables get their first values, until `model_dir` has a checkpoint.
         gradient_clip_norm: The largest global norm that a gradient may have.
         accumulate_steps: How many batches make one step.
+        ema_decay: Keeps an exponential moving average of the weights, with this decay for each update. Validation,
+            `evaluate`, `predict`, exports and warm starts use the average, and `get_variable_value` the weights.
     """
 
     _graph_type: type[ModelGraph] = NumpyGraph
+    ema_decay: float | None = None
 
     def __init__(
         self,
@@ -68,6 +73,7 @@ class Estimator:
         warm_start_from: PathArg | WarmStartSettings | None = None,
         gradient_clip_norm: float | None = None,
         accumulate_steps: int = 1,
+        ema_decay: float | None = None,
     ) -> None:
         if isinstance(model_dir, RunConfig) or not isinstance(config, RunConfig | None):
             raise ConfigError("Give the run's settings as config=RunConfig(...). The first argument is model_dir.")
@@ -79,6 +85,9 @@ class Estimator:
         if gradient_clip_norm is not None:
             check_number("gradient_clip_norm", gradient_clip_norm, positive=True)
         check_count("accumulate_steps", accumulate_steps)
+        if ema_decay is not None:  # Otherwise an attribute of this name is the subclass's own.
+            check_number("ema_decay", ema_decay, below=1)
+            self.ema_decay = ema_decay = float(ema_decay)
         self.optimizer: Any = optimizer
         self.weight_column_name = weight_column_name
         self.warm_start_from = as_settings(warm_start_from)
@@ -86,7 +95,7 @@ class Estimator:
         self.graph: ModelGraph = self._graph_type(settings=config.tf_config)
         create_global_step(self.graph)
         self.outcome: Outcome | None = None
-        self._runner = Runner(self, self._make_schema(), is_temporary=given is None)
+        self._runner = Runner(self, self._make_schema(), is_temporary=given is None, ema_decay=ema_decay)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Keeps the arguments as given, whatever a subclass makes of them, for SKCompat to build another model."""
@@ -121,8 +130,11 @@ class Estimator:
     def objective(self, variables: Any, features: Any, labels: Any, context: Context) -> Objective:
         """Composes `forward`, `loss` and `penalty`. A model that computes its own loss overrides this instead."""
         predictions = evaluation.check_predictions(self.forward(variables, features, context))
-        losses, rows = self.loss(predictions, labels), count_rows(features)
-        if (shape := tuple(getattr(losses, "shape", ()))) not in ((rows,), (rows, 1)):
+        losses = self.loss(predictions, labels)
+        rows, shape = count_rows(features, labels, losses), tuple(getattr(losses, "shape", ()))
+        if rows == 1 and hasattr(losses, "shape") and not shape:  # `squeeze()` takes a lone row's axis too.
+            losses, predictions = losses.reshape(1), evaluation.with_row_axis(predictions)
+        elif shape not in ((rows,), (rows, 1)):
             raise ConfigError(
                 f"loss must return one value for each of {rows} examples, but returned shape {shape}. "
                 "Do not average over the batch, and mind that shapes [n] and [n, 1] broadcast to [n, n]."
@@ -130,7 +142,7 @@ class Estimator:
         if self.weight_column_name is None:
             loss, weight = losses.mean(), rows
         else:
-            weights = evaluation.example_weights(features, self.weight_column_name)
+            weights = evaluation.example_weights(features, self.weight_column_name, rows)
             weight = weights.sum()
             loss = (losses.reshape(-1) * weights).sum() / (weight + (weight == 0))
         if context.training and (penalty := self.penalty(variables)) is not None:
@@ -205,7 +217,8 @@ class Estimator:
         """Trains on from the latest checkpoint, and leaves the reason for ending in `outcome`.
 
         `max_steps` and `num_epochs` are totals, so repeating the call is safe; `steps` adds to the steps done.
-        Without `num_epochs`, arrays repeat for ever and an `input_fn` is read once.
+        Without `num_epochs`, arrays repeat for ever and an `input_fn` is read once. A DataLoader, given as `x` or as
+        `input_fn`, repeats until `max_steps` or `steps`, and without those is read once.
         """
         if steps is not None and max_steps is not None:
             raise ConfigError(f"fit got both steps={steps} and max_steps={max_steps}. Give only one of them.")
@@ -215,11 +228,18 @@ class Estimator:
         if self.config.task_type == "evaluator":
             self._runner.evaluator(monitors).run(max_steps)
             return self
-        passes = num_epochs if input_fn is not None and num_epochs else 1
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
-        if input_fn is None and not monitors and steps is max_steps is num_epochs is None:
-            _log.warning("fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted.")
+        has_limit, is_loader = steps is not None or max_steps is not None, isinstance(source, LoaderInput)
+        passes: int | None = num_epochs or (None if is_loader and has_limit else 1)
+        if input_fn is None and not is_loader:
+            passes = 1  # The Dataset over the arrays repeats them itself.
+            if not (monitors or has_limit or num_epochs):
+                _log.warning(
+                    "fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted."
+                )
         self._runner.fit(monitors, Rewindable(source), steps=steps, max_steps=max_steps, num_epochs=passes)
+        if has_limit and not (input_fn is None or is_loader or num_epochs) and self.config.is_chief:
+            epochs.warn_if_short(self.outcome, f"steps={steps}" if max_steps is None else f"max_steps={max_steps}")
         return self
 
     def partial_fit(
@@ -290,14 +310,11 @@ class Estimator:
         return exports.write(storage.resolve(export_dir), self._runner.export_content(checkpoint_path), exports_to_keep)
 
     def get_variable_names(self) -> list[str]:
-        return sorted(self._runner.inference.arrays())
+        return sorted(self._runner.inference.variable_names())
 
     def get_variable_value(self, name: str) -> np.ndarray:
         """Returns a copy of a variable's latest value."""
-        arrays = self._runner.inference.arrays()
-        if name not in arrays:
-            raise unknown_variable(name, list(arrays), self.model_dir)
-        return np.array(arrays[name])
+        return np.array(self._runner.inference.variable(name))
 
     def _make_schema(self) -> Schema:
         return Schema()

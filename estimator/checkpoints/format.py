@@ -27,13 +27,15 @@ from estimator.errors import CheckpointError
 FORMAT = 1
 FEATURE_FORMAT = 2  # Format 1 with a list of the features that a reader needs.
 LARGE_STATE = "large_state"  # A skeleton that does not fit in its file's header is stored as a tensor.
-FEATURES = frozenset({LARGE_STATE})  # The names in `Manifest.requires` that this release can read.
+AVERAGE = "average"  # A part with moving averages, which stand in for their variables outside training.
+FROZEN = "frozen"  # Variables that were never trained are left out, and a section has their fingerprints.
+FEATURES = frozenset({AVERAGE, FROZEN, LARGE_STATE})  # The names in `Manifest.requires` that this release can read.
 MANIFEST = "manifest.json"
 MARKER = ".incomplete"
 VARIABLES, OPTIMIZER, MODEL = "variables", "optimizer", "model"
 
 FOLDER = re.compile(r"ckpt-(\d{8}|[1-9]\d{8,})")
-_PART = re.compile(r"(variables|optimizer|model|rank-\d+)\.safetensors")
+_PART = re.compile(r"(variables|average|optimizer|model|rank-\d+)\.safetensors")
 _SCRATCH = re.compile(rf"\.tmp\w{{6}}|\.{MANIFEST}{storage.TEMPORARY_SUFFIX}")  # The first is safetensors' own.
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
 _ENTRY_BYTES = 256  # More than a header needs for one tensor's type, shape and offsets.
@@ -99,6 +101,17 @@ class Checkpoint:
     manifest: Manifest
     parts: Mapping[str, CheckpointFile]  # Arrays that were read from disk are read-only views of their file.
     path: Path | None = None
+
+
+def averaged(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns a checkpoint as inference sees it: with any moving averages in place of the trained weights."""
+    parts = dict(checkpoint.parts)
+    if AVERAGE not in parts:
+        return checkpoint
+    averages, trained = parts.pop(AVERAGE).arrays, parts[VARIABLES].arrays
+    arrays = {name: averages.get(name, array).astype(array.dtype, copy=False) for name, array in trained.items()}
+    parts[VARIABLES] = dataclasses.replace(parts[VARIABLES], arrays=arrays)
+    return dataclasses.replace(checkpoint, parts=parts)
 
 
 def folder_name(step: int) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from estimator import storage
-from estimator.checkpoints import directory, format
+from estimator.checkpoints import directory, format, frozen
 from estimator.checkpoints.readers import open_reader, own_folder, tensorflow, variables_of
 from estimator.checkpoints.run_record import RunRecord
 from estimator.errors import NotFittedError
@@ -61,8 +61,8 @@ def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
         "checkpoints": entries,
         "set_aside": [name for name in storage.names_in(root) if name.startswith(directory.SET_ASIDE_PREFIX)],
         "variables": [
-            {"name": name, "shape": list(array.shape), "dtype": array.dtype.name}
-            for name, array in sorted(variables_of(newest).items() if newest else [])
+            {"name": name, "shape": list(each.shape), "dtype": str(each.dtype)}
+            for name, each in sorted((variables_of(newest) | frozen.omitted(newest.manifest)).items() if newest else [])
         ],
     }
 

@@ -5,14 +5,17 @@ import copy
 import functools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from estimator.core.batch_errors import FeatureShapes, feature_shapes
+from estimator.core.averaging import Averages
+from estimator.core.batch_errors import FeatureShapes, checked_features, feature_shapes
 from estimator.core.context import Context
+from estimator.core.frozen import FrozenWeights
 from estimator.core.graph import GLOBAL_STEP, Graph
+from estimator.data import Batch
 from estimator.run_config import RuntimeSettings
 
 Build = Callable[[Any, Context], Any]  # A model's `build` method.
@@ -23,12 +26,14 @@ class ModelGraph(Graph, ABC):
 
     Attributes:
         trained_shapes: The shapes of the features with which the run began, for error messages.
+        frozen: Decides which variables a checkpoint leaves out.
     """
 
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
         super().__init__(seed=seed)
         self.settings = settings or RuntimeSettings(False, 0, 0, 1)
         self.trained_shapes: FeatureShapes = frozenset()
+        self.frozen = FrozenWeights()
         self._fitting_shapes: set[FeatureShapes] = set()
 
     @abstractmethod
@@ -54,6 +59,18 @@ class ModelGraph(Graph, ABC):
     def infer(self, method: Callable[..., Any], features: Any, *labels: Any, batch_index: int = 0) -> Any:
         """Returns `method(variables, features, *labels, context)` outside training, with its arrays on the host."""
 
+    @abstractmethod
+    def make_averages(self) -> Averages:
+        """Returns an empty set of moving averages for the variables as they are now built."""
+
+    def call(self, method: Callable[..., Any], batch: Batch, context: Context) -> Any:
+        """Returns `method(variables, features, labels, context)`, run as in training but never compiled."""
+        return method(context.variables, checked_features(batch[0]), batch[1], context)
+
+    def watching_layers(self) -> contextlib.AbstractContextManager[list[str]]:
+        """Gives a list that, after the block, names the layer that first made NaN or infinity, if that can be seen."""
+        return contextlib.nullcontext([])
+
     def build(self, build: Build, features: Any) -> None:
         """Replaces the variables with those that a model's `build` returns."""
         self.variables, self.state = {}, {}  # New dicts, so that earlier views keep the old ones.
@@ -77,9 +94,29 @@ class ModelGraph(Graph, ABC):
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: self.array(name) for name in self.saved_names()}
 
+    def arrays_except(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        """Like `arrays`. A back end that leaves variables out of checkpoints does not bring those to the host."""
+        return {name: array for name, array in self.arrays().items() if name not in names}
+
+    def borrows_variables(self) -> bool:
+        """Tells whether this is a view that swaps its weights into variables that others use too."""
+        return False
+
     def read(self, name: str) -> np.ndarray:
         """Returns a copy of a variable's present value."""
         return np.array(self.global_step if name == GLOBAL_STEP else self.array(name))
+
+    def readable(self, array: np.ndarray) -> np.ndarray:
+        """Returns the value of a variable that a checkpoint holds as `array`, which a back end may have encoded."""
+        return array
+
+    def takes_any_shape(self, name: str, array: np.ndarray) -> bool:
+        """Tells whether `assign` is the judge of a saved array that is not built, or is built in another shape."""
+        return False
+
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """Holds the weights in the form in which they are evaluated, and keeps evaluation from changing them."""
+        return contextlib.nullcontext()
 
     def is_replicated(self, name: str) -> bool:
         """Tells whether every worker holds this variable's values, as opposed to parameter servers."""
@@ -96,7 +133,9 @@ class ModelGraph(Graph, ABC):
 
     def blank(self) -> "ModelGraph":
         """Returns a graph that is set up like this one, and has no variables."""
-        return type(self)(settings=self.settings)
+        blank = type(self)(settings=self.settings)
+        blank.frozen = self.frozen.blank()
+        return blank
 
     def modules_in(self, value: Any) -> list[Any]:
         """Returns the user's modules that `value` refers to, and their parameters. A copy of it must share them."""

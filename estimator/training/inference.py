@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from estimator import loggers
-from estimator.checkpoints import directory
+from estimator.checkpoints import directory, format, frozen
 from estimator.checkpoints.format import Checkpoint
 from estimator.checkpoints.readers import variables_of
 from estimator.core import evaluation
@@ -18,10 +17,10 @@ from estimator.core.model import Model, Schema
 from estimator.core.model_graph import ModelGraph
 from estimator.data import InputFn, count_rows
 from estimator.distribute import Distribution
-from estimator.errors import CheckpointError, ConfigError, DataError, NotFittedError, listed
+from estimator.errors import CheckpointError, ConfigError, DataError, NotFittedError, listed, unknown_variable
 from estimator.metrics import charts, resolve
 from estimator.storage import PathArg
-from estimator.training import changes, remote_validation
+from estimator.training import changes, dummy_batch, remote_validation, tracking
 from estimator.training.loader import Loader
 from estimator.training.run_info import RunInfo
 from estimator.training.weights import WeightFinder
@@ -36,6 +35,7 @@ class Inference:
         self._model, self._schema, self._finder, self._loader = model, schema, finder, loader
         self._cached: tuple[Any, ModelGraph] | None = None
         self._has_mentioned_best = False
+        self._has_predicted = False  # With the cached graph, so that repeated calls do not read the pins again.
 
     def evaluate(
         self, input_fn: InputFn, which: PathArg | None, steps: int | None, metrics: Any, name: str | None
@@ -54,7 +54,7 @@ class Inference:
             if workers.num_replicas == 1:  # One of several workers has the live graph, and perhaps no rows.
                 first, batches = evaluation.peek(batches)
                 graph = graph_for(first[0])
-            with graph.running():
+            with self.running(graph):
                 results = evaluation.evaluate(
                     graph, model.objective, batches, chosen, model.weight_column_name, workers
                 )
@@ -71,7 +71,8 @@ class Inference:
     ) -> Iterator[dict[str, Any]]:
         """Finds the weights now, and reads the input only as predictions are asked for."""
         model, graph_for = self._model, self._load(which, input_fn, predicting=True)
-        if which is None and not self._cached:
+        if which is None and not self._has_predicted:
+            self._has_predicted = True
             self.mention_best("predict")
         feed = Feed(input_fn, seed=0, transform=lambda features, labels: model.transform(features, None))
 
@@ -79,16 +80,26 @@ class Inference:
             graph = None
             for index, (features, _) in enumerate(feed()):
                 graph = graph or graph_for(features)
-                with graph.running(), explaining_batch_errors(features, graph.trained_shapes):
+                with self.running(graph), explaining_batch_errors(features, graph.trained_shapes):
                     predictions = evaluation.check_predictions(graph.infer(model.forward, features, batch_index=index))
                 selected = evaluation.select(self._schema.decode(predictions), outputs)
-                yield from [selected] if iterate_batches else evaluation.split_rows(selected, count_rows(features))
+                if iterate_batches:
+                    yield selected
+                else:
+                    yield from evaluation.split_rows(selected, count_rows(features, outputs=selected))
 
         return generate()
 
-    def checkpoint(self, which: PathArg | None = None) -> Checkpoint:
+    @contextlib.contextmanager
+    def running(self, graph: ModelGraph) -> Iterator[None]:
+        """Like `graph.running`. If it is the graph in training, it has any moving average as its weights meanwhile."""
+        average = live.average if (live := self._finder.live) and graph is live.graph else None
+        with graph.running(), graph.evaluating(), average.averages.swapped_in() if average else contextlib.nullcontext():
+            yield
+
+    def checkpoint(self, which: PathArg | None = None, *, averaged: bool = True) -> Checkpoint:
         """Reads a checkpoint. Before the first checkpoint, a warm start serves."""
-        if found := self._find(which):
+        if found := self._find(which, averaged=averaged):
             return found
         if self._schema.builds_from_batch:
             raise NotFittedError(
@@ -106,12 +117,31 @@ class Inference:
             self._warn_if_changed(checkpoint, predicting=True)
         return checkpoint
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Returns the latest variables by name, with no need for a batch to build from."""
+    def whole(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns a checkpoint with the frozen weights that it leaves out. If there are any, that takes a `build`."""
+        if not frozen.omitted(checkpoint.manifest):
+            return checkpoint
+        graph_for = self._load(checkpoint.path, list, predicting=True)
+        with dummy_batch.features(RunInfo.of(checkpoint)) as features:
+            return frozen.completed(checkpoint, graph_for(features).arrays())
+
+    def variable_names(self) -> list[str]:
+        if self._finder.live:
+            return self._model.graph.names()
+        checkpoint = self.checkpoint(averaged=False)
+        return [*variables_of(checkpoint), *frozen.omitted(checkpoint.manifest)]
+
+    def variable(self, name: str) -> np.ndarray:
+        """Returns a variable's latest value, with no need for a batch to build from."""
         graph = self._model.graph
         if self._finder.live:
-            return graph.arrays() | {"global_step": graph.read("global_step")}
-        return variables_of(self.checkpoint())
+            arrays = graph.arrays() | {"global_step": graph.read("global_step")}
+        else:
+            checkpoint = self.checkpoint(averaged=False)
+            arrays = variables_of(self.whole(checkpoint) if name in frozen.omitted(checkpoint.manifest) else checkpoint)
+        if name not in arrays:
+            raise unknown_variable(name, self.variable_names(), self._model.model_dir)
+        return graph.readable(arrays[name])
 
     def mention_best(self, method: str) -> None:
         """Says, once, that `method` takes the latest weights although others are pinned as the best."""
@@ -131,12 +161,12 @@ class Inference:
 
     def release(self) -> None:
         """Frees the memory of the last graph."""
-        self._cached = None
+        self._cached, self._has_predicted = None, False
 
-    def _find(self, which: PathArg | None) -> Checkpoint | None:
+    def _find(self, which: PathArg | None, *, averaged: bool = True) -> Checkpoint | None:
         """Returns None if the weights have yet to come from a warm start."""
         if found := self._finder.find(None if which == "latest" else which):
-            return found
+            return format.averaged(found) if averaged else found
         if self._model.warm_start_from and not self._finder.session:
             return self._loader.untrained
         self._loader.refuse_tensorflow_model_dir()
@@ -165,7 +195,7 @@ class Inference:
                 if (graph := cached) is None:
                     checkpoint = found or loader.build_untrained(features)
                     graph = model.graph.view(during_fit=self._finder.session is not None)
-                    graph.seed = RunInfo.of(checkpoint).seed
+                    graph.seed, graph.epoch = RunInfo.of(checkpoint).seed, RunInfo.of(checkpoint).epoch
                     loader.build(graph, features, checkpoint)
                     self._cached = (version, state_version), graph
                 elif not graph.fits(model.build, features):
@@ -182,7 +212,7 @@ class Inference:
 
     def _log_results(self, name: str | None, results: dict[str, Any]) -> None:
         try:
-            with contextlib.closing(loggers.open_logger(self._model.model_dir, None)) as logger:
+            with contextlib.closing(tracking.open_logger(self._model.model_dir, self._model.config)) as logger:
                 evaluation.log_results(logger, name, results)
         except CheckpointError as error:  # A read-only model_dir can still be evaluated.
             _log.warning("The evaluation is not in TensorBoard. %s", error)

@@ -1,18 +1,19 @@
 """Puts a checkpoint, or a warm start, into a model: first its `state_dict`, and once it is built, its variables."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from estimator.checkpoints import RunRecord, format, tree, warm_start
+from estimator.checkpoints import RunRecord, format, frozen, tree, warm_start
 from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.checkpoints.readers import open_reader, tensorflow
 from estimator.core.batch_errors import FeatureShapes
 from estimator.core.model import Model, Schema
 from estimator.core.model_graph import ModelGraph
 from estimator.data import InputFn
-from estimator.errors import ConfigError
+from estimator.errors import ConfigError, NotFittedError
 from estimator.training.run_info import RunInfo
 from monitors.announcing import announce
 
@@ -46,7 +47,8 @@ class Loader:
         self._reset({})
         self.refuse_tensorflow_model_dir()
         # Opened first, so that a wrong path costs no pass over the data.
-        source = open_reader(model.warm_start_from.ckpt_to_initialize_from) if model.warm_start_from else None
+        settings = model.warm_start_from
+        source = open_reader(settings.ckpt_to_initialize_from, averaged=True) if settings else None
         if training:
             model.prepare(input_fn)
         if source:
@@ -55,12 +57,23 @@ class Loader:
     def build(self, graph: ModelGraph, features: Any, checkpoint: Checkpoint | None) -> None:
         graph.build(self._model.build, features)
         graph.trained_shapes = self.trained_shapes or graph.trained_shapes
-        if checkpoint:
+        is_training = graph is self._model.graph
+        is_copied = is_training and not self._model.config.is_chief  # The other workers copy what the chief finds.
+        if checkpoint and (omitted := frozen.omitted(checkpoint.manifest)):
+            values = graph.arrays() if is_copied else self._frozen_values(graph, checkpoint)
+            _restore_variables(graph, frozen.completed(checkpoint, values))
+            if is_training:
+                graph.frozen.resume(graph.variables, omitted)
+        elif checkpoint:
+            if is_training:
+                graph.frozen.start(graph.variables, resuming=True)
             _restore_variables(graph, checkpoint)
         elif self._warm_start and (settings := self._model.warm_start_from):
             translation, self._warm_start = self._warm_start, None
-            if graph is not self._model.graph or self._model.config.is_chief:  # The other workers copy the chief's.
-                graph.assign(warm_start.initial_values(settings, translation, graph.arrays()))
+            if not is_copied:
+                graph.assign(warm_start.initial_values(settings, translation, graph.arrays(), graph.takes_any_shape))
+        if is_training and not checkpoint:
+            graph.frozen.start(graph.variables, resuming=False)
         if graph.settings.log_device_placement:
             for name, array in graph.arrays().items():
                 announce(_log, f"{name}: {array.dtype} {array.shape} on {graph.device_of(name)}")
@@ -88,6 +101,27 @@ class Loader:
                 "To go on from their weights, give that folder as warm_start_from, with a new model_dir."
             )
 
+    def _frozen_values(self, graph: ModelGraph, checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+        """Returns what a checkpoint leaves out. The warm start is opened only if `build` does not give it all."""
+
+        def sources() -> Iterator[dict[str, np.ndarray]]:
+            yield (built := graph.arrays())
+            yield graph.frozen.originals(graph.variables)
+            if settings := self._model.warm_start_from:
+                try:
+                    source = open_reader(settings.ckpt_to_initialize_from, averaged=True)
+                except NotFittedError as error:
+                    raise ConfigError(
+                        f"{checkpoint.path} was saved with save_frozen=False, and needs its warm start for the frozen "
+                        f"weights. {error} Put it back, or point warm_start_from at where it is now."
+                    ) from None
+                yield warm_start.initial_values(
+                    settings, warm_start.Translation(source), built, graph.takes_any_shape, quiet=True
+                )
+
+        values = frozen.recover(checkpoint, sources())
+        return {name: array.copy() for name, array in values.items()} if graph.borrows_variables() else values
+
     def _reset(self, features: dict[str, Any]) -> None:
         self.version, self._warm_start = self.version + 1, None
         self.trained_shapes = frozenset((name, tuple(shape)) for name, shape in features.items())
@@ -102,11 +136,13 @@ def model_part(model: Model) -> dict[str, CheckpointFile]:
 def _restore_variables(graph: ModelGraph, checkpoint: Checkpoint) -> None:
     """Loads a checkpoint into a built graph, unless the model no longer fits it."""
     saved, built = checkpoint.parts[format.VARIABLES].arrays, graph.arrays()
-    problems = [f"{name!r} is no longer built" for name in saved if name not in built]
+    misfits = [name for name in saved if name not in built or saved[name].shape != np.shape(built[name])]
+    misfits = [name for name in misfits if not graph.takes_any_shape(name, saved[name])]
+    problems = [f"{name!r} is no longer built" for name in misfits if name not in built]
     for name, array in built.items():
         if name not in saved:
             problems.append(f"{name!r} is not in the checkpoint")
-        elif saved[name].shape != np.shape(array):
+        elif name in misfits:
             problems.append(f"{name!r} was saved with shape {saved[name].shape}, but is built as {np.shape(array)}")
     if problems:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""

@@ -10,11 +10,13 @@ from estimator.core.model import inherits
 from estimator.core.step import Step, cursor_of
 from estimator.distribute import signals
 from estimator.errors import ConfigError, EndOfInput
+from estimator.training import skipping
 from estimator.training.epochs import Epochs
 from estimator.training.outcome import USED_UP, Ending, Outcome
 from estimator.training.saver import Saver
 from estimator.training.session import RunSession
 from monitors import BaseMonitor, EveryN
+from monitors.nan_loss import SKIPPED
 
 
 def run(
@@ -53,7 +55,8 @@ def _take_steps(
     step_ends = [(key, hook(key, monitor.step_end)) for key, monitor in watchers.items()]
     post_steps = [hook(key, monitor.post_step) for key, monitor in monitors.items() if _has_post_step(monitor)]
     fetch = timed("input", cursor.peek) if (cursor := cursor_of(train_step)) else None
-    compute, save = timed("compute", session.graph.locked(train_step.__call__)), timed("saving", saver.save)
+    take_step = skipping.passing_over(session.skip_steps, train_step, set(session.variable_names()))
+    compute, save = timed("compute", session.graph.locked(take_step)), timed("saving", saver.save)
     agree = timed("agreeing", session.agree) if train_step.distribution.num_replicas > 1 else None
     record_loss = session.losses.add
     global_step = get_or_create_global_step(train_step.graph)
@@ -109,7 +112,7 @@ def _check_first(train_step: Step, output: object) -> None:
     name, distribution = type(train_step).__name__, train_step.distribution
     if not (isinstance(output, Mapping) and "loss" in output):
         raise ConfigError(f"{name} must return a dict with 'loss', not {output!r}.")
-    if distribution.num_replicas > 1 and not distribution.has_averaged:
+    if distribution.num_replicas > 1 and not (distribution.has_averaged or SKIPPED in output):
         raise ConfigError(
             f"{name} is written for one process: with {distribution.num_replicas} workers, each would train a model "
             "of its own. Average its gradients with self.distribution.mean(...)."

@@ -1,11 +1,19 @@
 """What a checkpoint says about its run, beside the weights."""
 
 import dataclasses
+import json
+import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from estimator.checkpoints import format
+from estimator.checkpoints import RunRecord, directory, format
 from estimator.checkpoints.format import Checkpoint
+
+_SET_UP = (  # The fields that stay the same throughout a `fit`.
+    *("seed", "input", "input_checksum", "workers", "skip_steps", "guards"),
+    *("settings", "setup", "code", "versions", "threads", "history"),
+)
 
 
 @dataclasses.dataclass
@@ -35,6 +43,8 @@ class RunInfo:
     earlier_epochs: int = 0  # Added to the numbers of the input's passes, once it has replaced another input.
     epoch_hooks: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # {epoch, begun}, by monitor.
     sets_epoch: bool = False  # Whether samplers are told the epoch. In runs of the first release they are not.
+    skip_steps: list[int] = dataclasses.field(default_factory=list)  # Those that were skipped, or are still to be.
+    guards: bool = False  # Whether a NanLoss has ever had updates withheld if they were not finite.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "RunInfo":
@@ -46,6 +56,21 @@ class RunInfo:
 
     def sections(self) -> dict[str, Any]:
         return {"run": dataclasses.asdict(self)}
+
+    def to_record(self) -> dict[str, Any]:
+        """Returns fields for run.json, so that a run that dies before its next checkpoint can still be explained."""
+        return {"run": json.loads(json.dumps({name: getattr(self, name) for name in _SET_UP}))}
+
+    @classmethod
+    def recorded(cls, model_dir: Path, step: float = math.inf) -> "RunInfo | None":
+        """Returns the first account of the run that covers `step`, or else the last. None if there is no run."""
+        record, manifests = RunRecord(model_dir).read(), [each for _, each in directory.manifests(model_dir)]
+        covering = [each for each in manifests if each.step >= step]
+        if "run" in record and not covering:
+            return cls.from_sections(record)
+        if manifests:
+            return cls.from_sections((covering or manifests[:1])[-1].sections)
+        return cls(record["seed"]) if "seed" in record else None
 
     @property
     def input_seed(self) -> int:

@@ -15,7 +15,8 @@ from estimator.training.evaluator import Evaluator
 from estimator.training.inference import Inference
 from estimator.training.loader import Loader
 from estimator.training.remote_validation import Arguments
-from estimator.training.trainer import FitOptions, Trainer
+from estimator.training.start import FitOptions
+from estimator.training.trainer import Trainer
 from estimator.training.weights import WeightFinder
 from monitors import BaseMonitor
 
@@ -34,8 +35,8 @@ class ParameterServers:
 class Runner:
     """Each model has one. `is_temporary` says that the user gave no model_dir."""
 
-    def __init__(self, model: Model, schema: Schema, *, is_temporary: bool) -> None:
-        self.schema, self.servers = schema, ParameterServers()
+    def __init__(self, model: Model, schema: Schema, *, is_temporary: bool, ema_decay: float | None) -> None:
+        self.schema, self.servers, self.ema_decay = schema, ParameterServers(), ema_decay
         self._model, self._is_temporary, self._options = model, is_temporary, FitOptions()
         self.forget_weights()
 
@@ -53,7 +54,7 @@ class Runner:
             self._options = before
 
     def fit(self, monitors: Sequence[BaseMonitor], input_fn: InputFn, **arguments: Any) -> None:
-        options = dataclasses.replace(self._options, **arguments)
+        options = dataclasses.replace(self._options, ema_decay=self.ema_decay, **arguments)
 
         def train() -> None:
             if self._is_temporary:
@@ -73,7 +74,8 @@ class Runner:
         return Evaluator(self._model, monitors, held_out)
 
     def export_content(self, checkpoint_path: PathArg | None = None) -> Checkpoint:
-        return export.from_checkpoint(self._model, self.schema, self.inference.restore(checkpoint_path))
+        checkpoint = self.inference.whole(self.inference.restore(checkpoint_path))
+        return export.from_checkpoint(self._model, self.schema, checkpoint)
 
     def _uses_servers(self) -> bool:
         """Raises if the model cannot. Each task checks before it joins the others, so that none waits in vain."""
@@ -81,5 +83,10 @@ class Runner:
             raise ConfigError(
                 f"The cluster has ps tasks, but {type(self._model).__name__} cannot use them: {reason}. "
                 "Take 'ps' out of TF_CONFIG, or list those tasks as workers."
+            )
+        if self._model.config.num_ps_replicas and self.ema_decay is not None:
+            raise ConfigError(
+                "ema_decay cannot average the tables that parameter servers hold. "
+                "Remove it, or take 'ps' out of TF_CONFIG."
             )
         return bool(self._model.config.num_ps_replicas)

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Mapping
 
-from estimator.checkpoints import format, mapped, tree
+from estimator.checkpoints import format, frozen, mapped, tree
 from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
+from estimator.checkpoints.frozen import Fingerprint
 from estimator.checkpoints.writer import Writer
+from estimator.core.averaging import with_average
 from estimator.core.model import Model, inherits
 from estimator.core.step import Step, cursor_of
 from estimator.core.update import GradientStep
@@ -43,32 +45,34 @@ class Saver:
         if not inherits(step, GradientStep, "state_dict"):
             tree.split(step.state_dict(), f"state of {type(step).__name__}")
 
-    def save(self, *, scheduled: bool, pins: set[str], stopped_by: dict[str, str]) -> None:
+    def save(self, *, scheduled: bool, pins: set[str], stopped_by: dict[str, str], is_last: bool) -> None:
         """Returns once the state is copied. The writer commits it in the background."""
         step = self._model.graph.steps_done
         for monitor in self._monitors.values():
             monitor.before_save(step)
         self._losses.flush()
         self._pins |= dict.fromkeys(pins, step)
-        self._model.graph.locked(self._copy_to_writer)(scheduled, stopped_by)
+        self._model.graph.locked(self._copy_to_writer)(scheduled, stopped_by, is_last)
         self.saved_step = step
 
     def keep_in_memory(self, stopped_by: dict[str, str]) -> Checkpoint:
-        """Returns what `save` would write, for a run whose checkpoints are turned off."""
-        return _copied(self._snapshot(False, stopped_by))
+        """Returns a whole checkpoint, for a run whose checkpoints are turned off."""
+        return _copied(self._snapshot(False, stopped_by, {}))
 
     def weights(self) -> Checkpoint:
         """Returns as much of a checkpoint as evaluation needs. The other workers take no part."""
         graph = self._model.graph
         parts = {format.VARIABLES: CheckpointFile(graph.arrays())} | model_part(self._model)
-        return _copied(Checkpoint(Manifest(graph.steps_done, sections=self._info.sections()), parts))
+        manifest = Manifest(graph.steps_done, sections=self._info.sections())
+        return _copied(with_average(Checkpoint(manifest, parts), self._step))
 
-    def _copy_to_writer(self, scheduled: bool, stopped_by: dict[str, str]) -> None:
-        snapshot = self._snapshot(scheduled, stopped_by)
+    def _copy_to_writer(self, scheduled: bool, stopped_by: dict[str, str], is_last: bool) -> None:
+        graph = self._model.graph
+        snapshot = self._snapshot(scheduled, stopped_by, graph.frozen.omit(graph.variables, thorough=is_last))
         if self._step.distribution.is_chief:
             self.writer.save(snapshot, self._before_commit)
 
-    def _snapshot(self, scheduled: bool, stopped_by: dict[str, str]) -> Checkpoint:
+    def _snapshot(self, scheduled: bool, stopped_by: dict[str, str], omitted: Mapping[str, Fingerprint]) -> Checkpoint:
         info, graph, cursor = self._info, self._model.graph, cursor_of(self._step)
         info.seconds, info.stopped_by = time.monotonic() - self._started, stopped_by
         period = self._model.config.keep_checkpoint_every_n_hours * 3600
@@ -79,13 +83,14 @@ class Saver:
             "monitors": {key: monitor.state_dict() for key, monitor in self._monitors.items()},
         }
         parts = {
-            format.VARIABLES: CheckpointFile(graph.arrays()),
+            format.VARIABLES: CheckpointFile(graph.arrays_except(omitted)),
             format.OPTIMIZER: CheckpointFile.of(self._step.state_dict(), f"state of {type(self._step).__name__}"),
         }
         for rank, state in enumerate(self._step.distribution.gather(own, "send their state for a checkpoint")):
             parts[rank_part(rank)] = CheckpointFile.of(state, "state of the input and the monitors")
         parts |= model_part(self._model)
-        return Checkpoint(Manifest(graph.steps_done, dict(self._pins), scheduled, milestone, info.sections()), parts)
+        manifest = Manifest(graph.steps_done, dict(self._pins), scheduled, milestone, info.sections())
+        return with_average(Checkpoint(frozen.marked(manifest, omitted), parts), self._step)
 
     def _before_commit(self, checkpoint: Checkpoint) -> None:
         arrays = checkpoint.parts[format.VARIABLES].arrays

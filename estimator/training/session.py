@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from estimator.checkpoints.writer import Writer
+from estimator.core.averaging import average_of
 from estimator.core.evaluation import log_results
 from estimator.core.model import Model, is_overridden
 from estimator.core.step import Step
@@ -19,8 +20,9 @@ from estimator.data import Cursor
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, unknown_variable
 from estimator.loggers import Logger
+from estimator.loggers.images import as_pixels
 from estimator.loggers.losses import LossRecorder
-from estimator.metrics import resolve
+from estimator.metrics import TorchMetric, resolve
 from estimator.training import held_out
 from estimator.training.remote_validation import RemoteValidator, validations
 from estimator.training.run_info import RunInfo
@@ -35,7 +37,10 @@ def metric_names(model: Model, metrics: Any) -> list[str] | None:
     """Returns the keys that a prepared model's `evaluate` would give, or None if only evaluating can tell."""
     if is_overridden(model, "evaluate"):
         return None
-    return ["loss", *resolve(model.default_metrics()) | resolve(metrics), *BOOKKEEPING]
+    chosen = resolve(model.default_metrics()) | resolve(metrics)
+    if any(isinstance(metric, TorchMetric) for metric in chosen.values()):  # It may give a dict or a vector.
+        return None
+    return ["loss", *chosen, *BOOKKEEPING]
 
 
 class RunSession:
@@ -52,7 +57,7 @@ class RunSession:
         losses: LossRecorder,
     ) -> None:
         self.losses, self.highest_loss = losses, losses.maximum
-        self.monitors, self.wait_for_saves, self._info = monitors, writer.wait, info
+        self.monitors, self.wait_for_saves, self.info = monitors, writer.wait, info
         self.step = model.graph.steps_done + 1  # The one whose hooks are being called. Before the first, that one.
         self.thread = threading.current_thread()
         self.pending = False  # Whether anything below has changed, so that an ordinary step tests one flag.
@@ -62,8 +67,11 @@ class RunSession:
         self.signum: int | None = None
         self.agreed_signum: int | None = None  # The one that ended the run, whichever worker received it.
         self.withheld = self.finished = False
+        self.total_steps: int | None = None
+        self.skip_steps = info.skip_steps
         self._model, self.graph, self._step, self._logger = model, model.graph, step, logger
         self._names = set(self.graph.names())
+        self.average = average_of(step)
         self._distribution = step.distribution
         self.is_chief = step.distribution.is_chief
         self.remote: RemoteValidator | None = None
@@ -112,6 +120,10 @@ class RunSession:
         if self.is_chief:
             self._logger.histogram(step, tag, values)
 
+    def write_image(self, step: int, tag: str, image: np.ndarray) -> None:
+        if self.is_chief:
+            self._logger.image(step, tag, as_pixels(tag, self.graph.to_host(image)))
+
     def write_text(self, tag: str, text: str) -> None:
         if self.is_chief:
             self._logger.text(self.step, tag, text)
@@ -135,7 +147,7 @@ class RunSession:
 
     def note_input(self, name: str | None, cursor: Cursor, steps: int | None) -> None:
         if self.is_chief and name in validations(self.monitors.values()):
-            held_out.note_read(self._info, name, cursor, steps)
+            held_out.note_read(self.info, name, cursor, steps)
 
     @contextlib.contextmanager
     def evaluating_provisionally(self, logger: Logger) -> Iterator[None]:

@@ -27,8 +27,10 @@ from estimator.training.resume import ResumePoint
 from estimator.training.run_dir import RunDirectory
 from estimator.training.saver import Saver
 from estimator.training.session import RunSession
+from estimator.training.start import FitOptions, Start
+from estimator.training import skipping
 from estimator.training.weights import WeightFinder, newer
-from monitors import BaseMonitor, NanLossDuringTrainingError, ValidationMonitor
+from monitors import BaseMonitor, NanLoss, NanLossDuringTrainingError, ValidationMonitor
 from monitors.announcing import announce
 from monitors.errors import SettingError
 
@@ -37,30 +39,19 @@ _TO_GO_ON = {Ending.LAST_STEP: "raise max_steps", Ending.END_OF_INPUT: "raise nu
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class FitOptions:
-    """What a `fit` is asked to do. `held_out` is data, by its name in messages, that will be evaluated afterwards."""
-
-    steps: int | None = None
-    max_steps: int | None = None
-    num_epochs: int | None = 1
-    ema_decay: float | None = None
-    validates_last_step: bool = True
-    held_out: Mapping[str, Arguments] = dataclasses.field(default_factory=dict)
-
-
 class Trainer:
     """Serves one `fit`. In a cluster every worker has one, and they go through the same calls in the same order."""
 
     def __init__(
         self, model: Model, finder: WeightFinder, loader: Loader, monitors: Sequence[BaseMonitor], options: FitOptions
     ) -> None:
-        self._model, self._finder, self._loader, self._graph = model, finder, loader, model.graph
+        self._model, self._finder, self._graph = model, finder, model.graph
         everyone, self._options = monitor_state.assemble(monitors, model.config), options
         self._distribution, self._is_chief = connect(cluster_of(model.config)), model.config.is_chief
         self._monitors = {key: each for key, each in everyone.items() if self._is_chief or each.run_on_all_workers}
         self._directory = RunDirectory(model.model_dir, model.config)
         self._resources = contextlib.ExitStack()
+        self._start = Start(model, loader, options, self._distribution, self._resources)
         self._built: Step | None = None
 
     def fit(self, input_fn: InputFn) -> None:
@@ -70,9 +61,6 @@ class Trainer:
                 resources.enter_context(self._directory)
                 self._resume = self._find_resume_point()
                 self._inputs = InputChanges(self._resume, self._monitors, self._distribution)
-                resources.enter_context(self._graph.as_default())
-                resources.enter_context(self._graph.running())
-                resources.enter_context(signals.sparing_loader_workers())
                 steps = self._options.steps
                 last_step = self._options.max_steps if steps is None else self._resume.step + steps
                 ready = self._set_up(input_fn, last_step)
@@ -90,12 +78,7 @@ class Trainer:
         if self._is_chief:
             checkpoint = newer(self._directory.read_newest(), self._finder.unsaved)
             seed = self._directory.choose_seed(checkpoint)
-        checkpoint = broadcast.send_checkpoint(checkpoint, self._distribution, self._graph.is_replicated)
-        self._graph.seed = self._distribution.broadcast(seed)
-        resume = ResumePoint(checkpoint, self._graph.seed, self._distribution, self._model.outcome)
-        get_or_create_global_step(self._graph)[()] = resume.step
-        self._graph.epoch = resume.info.epoch
-        return resume
+        return self._start.at(checkpoint, seed, self._model.outcome)
 
     def _set_up(self, input_fn: InputFn, last_step: int | None) -> Step | Outcome:
         """Returns the Step, ready for the next batch, or else the reason why there is nothing to train."""
@@ -104,24 +87,10 @@ class Trainer:
             raise ConfigError(f"The workers must all train to the same step, but their last steps are {limits}.")
         monitor_state.restore(self._monitors, resume.saved["monitors"])
         is_reached = last_step is not None and resume.step >= last_step
-        if resume.checkpoint:
-            self._loader.restore_state(resume.checkpoint)
-        elif is_reached:
+        skipping.adopt(resume.info, resume.step, distribution.broadcast(sorted(options.skip_steps)))
+        if is_reached and not resume.checkpoint:
             return loop.reached(0, 0)
-        else:
-            self._loader.start_afresh(input_fn, training=True)
-            broadcast.copy_from_chief(distribution, model.state_dict, model.load_state_dict)
-        self._feed = feed = Feed(
-            input_fn,
-            seed=resume.info.input_seed,
-            num_epochs=options.num_epochs,
-            transform=model.transform,
-            before_fetch=self._graph.before_fetch,
-            distribution=distribution,
-            first_epoch=resume.first_epoch,
-            set_epoch=epochs.epoch_setter(resume.info, is_chief=self._is_chief),
-        )
-        self._resources.callback(feed.close)
+        self._feed = feed = self._start.open_feed(input_fn)
         inputs = self._inputs
         if is_reached:
             outcome = resume.stop_still_in_force(self._monitors) or loop.reached(resume.step, 0)
@@ -131,7 +100,7 @@ class Trainer:
             return self._report_changes(stop, feed.preview())
 
         cursor = feed.preview()
-        self._built = step = self._make_step(feed)
+        self._built = step = self._start.make_step(feed)
         if same_input and not resume.continue_input(step, feed):
             return self._report_changes(Outcome(resume.step, 0, USED_UP, Ending.END_OF_INPUT), cursor)
         held_out.check(model, self._monitors.values(), options.held_out, alone=distribution.num_replicas == 1)
@@ -149,33 +118,7 @@ class Trainer:
         info, step, workers = self._resume.info, self._resume.step, self._distribution.num_replicas
         arguments = {"max_steps": self._options.max_steps, "num_epochs": self._options.num_epochs}
         changes.adopt(info, step, self._model, self._monitors, arguments, cursor, workers, training=training)
-
-    def _make_step(self, feed: Feed) -> Step:
-        graph, checkpoint = self._graph, self._resume.checkpoint
-        batch = peek_or_none(feed.preview()) or ({}, None)
-        if not batch[0] and batch[1] is None:
-            raise DataError("The training input has no batches.")
-        self._loader.build(graph, features := feed.transform(*batch)[0], checkpoint)
-        if not checkpoint or frozen.omitted(checkpoint.manifest):
-            broadcast.copy_from_chief(self._distribution, lambda: broadcast.replicated_arrays(graph), graph.assign)
-        self._resume.info.features = dict(sorted(graph.trained_shapes, key=str))
-        self._resume.info.feature_types = dummy_batch.types_of(features)
-        step = self._model.make_step(feed, self._distribution)
-        if not isinstance(step, Step):
-            raise ConfigError(f"make_step must return a Step, not {type(step).__name__}.")
-        if step.distribution.num_replicas != self._distribution.num_replicas:
-            raise ConfigError(f"make_step must pass its `distribution` on to {type(step).__name__}.")
-        step.initialize()
-        self._resources.callback(lambda: cursor.close() if (cursor := cursor_of(step)) else None)
-        if checkpoint:
-            state = checkpoint.parts[format.OPTIMIZER].state()
-            # GradientStep copies out of the file's read-only memory, whereas a user's Step may keep what it is given.
-            step.load_state_dict(state if inherits(step, GradientStep, "load_state_dict") else tree.copy(state))
-        elif self._model.warm_start_from and (update := update_of(step)):
-            update.warm_start()
-        if (decay := self._options.ema_decay) is not None:
-            add_average(step, graph.make_averages(), decay, checkpoint)
-        return step
+        info.guards |= any(each.max_skips or not each.fail_on_nan_loss for each in self._monitors.values() if isinstance(each, NanLoss))
 
     @contextlib.contextmanager
     def _session(self, step: Step) -> Iterator[tuple[RunSession, Saver]]:
@@ -283,7 +226,7 @@ class Trainer:
         """Does what was left of a run that was killed after its last save."""
         results = {}
         if self._distribution.broadcast(bool(due := self._closing_validators(outcome))):
-            with self._session(self._built or self._make_step(self._feed)) as (session, _):
+            with self._session(self._built or self._start.make_step(self._feed)) as (session, _):
                 results = self._validate(session, due)
         self._end(outcome, closing_validation.show(self._monitors, results, outcome.step))
 
@@ -293,7 +236,7 @@ class Trainer:
         return broadcast.all_see_checkpoint(self._model.model_dir, step, self._distribution)
 
     def _take_over(self) -> None:
-        self._directory.take_over(self._resume.info.seed)
+        self._directory.take_over(self._resume.info)
 
     def _end(self, outcome: Outcome, closing: dict[str, Any]) -> None:
         self._model.outcome = outcome

@@ -1,7 +1,7 @@
 """TorchEstimator, and the parts that a Step of your own can use."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from estimator.core.model import inherits
@@ -9,7 +9,7 @@ from estimator.core.step import Step
 from estimator.core.update import GradientStep
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, needs_extra
-from estimator.estimator import Estimator, untrained_copy
+from estimator.estimator import Estimator, runner_of, untrained_copy
 from estimator.run_config import RunConfig, cluster_of
 from estimator.storage import PathArg
 
@@ -20,7 +20,9 @@ with needs_extra("torch"):
 
     from estimator.backends.torch.convert import Outputs
     from estimator.backends.torch.devices import check_devices, choose_device
+    from estimator.backends.torch.frozen import FrozenParameters
     from estimator.backends.torch.graph import TorchGraph
+    from estimator.backends.torch.module import load_module
     from estimator.backends.torch.optimizer import FullUpdater, Updater
     from estimator.backends.torch.parallel import ParallelTorchUpdate
     from estimator.backends.torch.step import TorchUpdate
@@ -34,11 +36,16 @@ class TorchEstimator(Estimator):
     """An Estimator whose `build` returns an `nn.Module`. The other methods get it as `variables`, and tensors.
 
     Args:
-        optimizer: A torch optimizer, or a function from the module's parameters to one. Adam by default.
-        scheduler: A torch scheduler, or a function from the optimizer to one. It moves on with every step.
+        optimizer: A torch optimizer, or a function from the module's parameters to one. Adam by default. Several,
+            each with parameters of its own, go in a list.
+        scheduler: A torch scheduler, or a function from the optimizer to one. For several optimizers, a function
+            serves each, or a list has one for each.
+        scheduler_interval: Whether the scheduler moves on with every "step" or every "epoch".
         device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one: in a cluster, this worker's own.
         autocast: The type for mixed precision. "float16" comes with loss scaling.
         compile: Whether training goes through `torch.compile`, or the name of a back end for it.
+        save_frozen: With False, checkpoints hold a checksum in place of each parameter that has never been trained,
+            which must then come from `build` and any warm start again. True keeps them, and does not suggest False.
         **options: Those of Estimator.
     """
 
@@ -51,11 +58,13 @@ class TorchEstimator(Estimator):
         config: RunConfig | None = None,
         params: Mapping[str, Any] | None = None,
         *,
-        optimizer: Optimizer | functools.partial[Optimizer] | Callable[..., Optimizer] | None = None,
-        scheduler: LRScheduler | functools.partial[LRScheduler] | Callable[..., LRScheduler] | None = None,
+        optimizer: Optimizer | functools.partial[Optimizer] | Callable[..., Any] | Sequence[Any] | None = None,
+        scheduler: LRScheduler | functools.partial[LRScheduler] | Callable[..., Any] | Sequence[Any] | None = None,
         device: str | torch.device | None = None,
         autocast: Literal["bfloat16", "float16"] | None = None,
         compile: bool | str = False,
+        save_frozen: bool | None = None,
+        scheduler_interval: Literal["step", "epoch"] = "step",
         **options: Any,
     ) -> None:
         super().__init__(model_dir, config, params, **options)
@@ -63,12 +72,30 @@ class TorchEstimator(Estimator):
             raise ConfigError(f"autocast must be 'bfloat16', 'float16' or None, not {autocast!r}.")
         if type(self).gradients is not Estimator.gradients:
             raise ConfigError(f"{type(self).__name__} defines `gradients`, but torch derives them. Remove it.")
+        if scheduler_interval not in ("step", "epoch"):
+            raise ConfigError(f"scheduler_interval must be 'step' or 'epoch', not {scheduler_interval!r}.")
+        self.__by_epoch = scheduler_interval == "epoch"
+        if self.__by_epoch:  # Otherwise an attribute of this name is the subclass's own.
+            self.scheduler_interval = scheduler_interval
         self.optimizer, self.scheduler, self.autocast, self.compile = optimizer, scheduler, autocast, compile
         self.graph.device, self.graph.precision = choose_device(device, cluster_of(self.config)), _PRECISIONS[autocast]
+        if not isinstance(save_frozen, bool | None):
+            raise ConfigError(f"save_frozen must be True or False, not {save_frozen!r}.")
+        suggests = save_frozen is None and self.config.is_chief
+        self.graph.frozen = FrozenParameters(omits=save_frozen is False, suggests=suggests)
 
-    def make_optimizer(self, module: torch.nn.Module) -> Optimizer | Callable[..., Optimizer]:
-        """Returns the `optimizer` argument. Override it to give parts of the module settings of their own."""
-        return self.optimizer or torch.optim.Adam
+    def get_module(self, checkpoint_path: PathArg | None = None) -> torch.nn.Module:
+        """Returns a module from `build`, in eval mode, with the latest weights, or those of a path or of "best".
+
+        With `ema_decay` they are the average. If `build` reuses one module, it is that one which is filled.
+        """
+        if checkpoint_path is None:
+            runner_of(self).inference.mention_best("get_module")
+        return load_module(self, runner_of(self), checkpoint_path)
+
+    def make_optimizer(self, module: torch.nn.Module) -> Optimizer | Callable[..., Any] | Sequence[Any]:
+        """Returns the `optimizer` argument. Override it to give parts of the module their own settings or optimizers."""
+        return torch.optim.Adam if self.optimizer is None else self.optimizer
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         check_devices(self.graph.device, distribution)
@@ -79,6 +106,7 @@ class TorchEstimator(Estimator):
             self.scheduler,
             gradient_clip_norm=self.gradient_clip_norm,
             loss_scaling=self.autocast == "float16",
+            by_epoch=self.__by_epoch,
         )
         if self.compile:
             objective = torch.compile(objective, backend="inductor" if self.compile is True else self.compile)

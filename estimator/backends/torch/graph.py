@@ -13,15 +13,19 @@ import hashlib
 import random
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from estimator.backends.torch import sharing
+from estimator.backends.torch import module_state, sharing
+from estimator.backends.torch.averages import TorchAverages
+from estimator.backends.torch import non_finite
 from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
+from estimator.backends.torch.managed_optimizer import ManagedOptimizer
+from estimator.backends.torch.packing import is_packed, unpack
 from estimator.core.batch_errors import checked_features
 from estimator.core.context import Context, Objective
 from estimator.core.graph import GLOBAL_STEP
@@ -39,6 +43,7 @@ class TorchGraph(ModelGraph):
     Attributes:
         device: Where the module and its batches go.
         precision: The type that `autocast` computes in, if any.
+        optimizers_with_modes: Those of the `fit` under way whose `eval` moves the weights, as schedule-free ones do.
     """
 
     device = _CPU
@@ -51,6 +56,8 @@ class TorchGraph(ModelGraph):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._is_view = self._during_fit = False
+        self.optimizers_with_modes: list[ManagedOptimizer] = []
+        self._observers: list[nn.Module] = []
         self._shared = types.SimpleNamespace(module=None, is_kept=None)  # With all views: what `build` last gave.
         self._swapped_in: dict[str, np.ndarray] | None = None  # The weights of a view that has no module of its own.
 
@@ -60,7 +67,7 @@ class TorchGraph(ModelGraph):
                 self.variables = nn.Module()
                 context = self._context(_CPU, False, 0, 0, 0)  # On the CPU, any device starts from the same weights.
                 module = build(_convert(as_views(features), _CPU, torch.get_default_dtype()), context)
-            _check_module(module)
+            module_state.adopt(module)
             state.update(context.state)
             return module
 
@@ -75,6 +82,7 @@ class TorchGraph(ModelGraph):
                 shared.module, shared.state = module, state
         self._swapped_in = {} if self._is_view and module is shared.module else None
         self.variables, self._training, self._names = module, None, tuple(module.state_dict())
+        self.optimizers_with_modes, self._observers = [], module_state.observers_in(module)
         floats = (parameter.dtype for parameter in module.parameters() if parameter.is_floating_point())
         self._dtype = next(floats, torch.get_default_dtype())
         for name, value in state.items():
@@ -99,29 +107,45 @@ class TorchGraph(ModelGraph):
         return [*self._names, *self.state]
 
     def array(self, name: str) -> np.ndarray:
-        return to_array(self._tensor(name))
+        return self.arrays()[name]
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return map_leaves(to_array, self._tensors()) | (self._swapped_in or {})
+        moved = {name for optimizer in self.optimizers_with_modes for name in optimizer.moved_by_modes()}
+        with self._in_eval_mode():
+            arrays = module_state.arrays(self.variables) if self._names else {}
+            if moved:  # The arrays share the parameters' memory, which is about to go back to train mode.
+                memory = {self.variables.get_parameter(name).data_ptr() for name in moved}
+                arrays |= {name: array.copy() for name, array in arrays.items() if array.ctypes.data in memory}
+        return arrays | map_leaves(to_array, self.state) | (self._swapped_in or {})
 
     def read(self, name: str) -> np.ndarray:
         with _LOCK:
-            return super().read(name) if name == GLOBAL_STEP else to_host(self._tensor(name))
+            return super().read(name) if name == GLOBAL_STEP else to_host(module_state.readable(self._tensor(name)))
+
+    def readable(self, array: np.ndarray) -> np.ndarray:
+        return to_array(module_state.readable(unpack(array))) if is_packed(array) else array
+
+    def takes_any_shape(self, name: str, array: np.ndarray) -> bool:
+        return name not in self.state and module_state.takes_any_shape(self.variables, name, array)
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.state.update({name: to_tensor(arrays[name]).to(self.device) for name in self.state if name in arrays})
         weights = {name: array for name, array in arrays.items() if name not in self.state}
         if self._swapped_in is None:
-            _load(self.variables, weights)
+            module_state.load(self.variables, weights)
+            self._names = tuple(self.variables.state_dict())
         else:
             self._swapped_in.update(weights)
 
+    def make_averages(self) -> TorchAverages:
+        return TorchAverages(self.variables, _LOCK)
+
     def device_of(self, name: str) -> str:
-        return str(self._tensor(name).device)
+        return str(getattr(self._tensor(name), "device", _CPU))
 
     def view(self, *, during_fit: bool = False) -> ModelGraph:
         view = super().view()
-        vars(view).update(_is_view=True, _during_fit=during_fit)
+        vars(view).update(_is_view=True, _during_fit=during_fit, optimizers_with_modes=[])
         return view
 
     def modules_in(self, value: Any) -> list[Any]:
@@ -168,11 +192,34 @@ class TorchGraph(ModelGraph):
             result = method(self.variables, batch[0], *batch[1], self.context(training=False, piece=batch_index))
         return Objective(**self.to_host(vars(result))) if isinstance(result, Objective) else self.to_host(result)
 
+    def call(self, method: Callable[..., Any], batch: Batch, context: Context) -> Any:
+        with self.autocast():
+            return method(self.variables, *self.place(as_views(batch)), context)
+
+    def watching_layers(self) -> contextlib.AbstractContextManager[list[str]]:
+        return non_finite.watching(self.variables)
+
     def to_host(self, value: Any) -> Any:
         return map_leaves(to_host, value)
 
     def before_fetch(self, epoch: int, index: int) -> None:
         self.reseed("input", epoch, index)
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[Any]:
+        """A `fit` runs inside this. It leaves a module that the user keeps with the weights of eval mode."""
+        is_outermost = not self.optimizers_with_modes
+        try:
+            with super().as_default() as graph:
+                yield graph
+        finally:
+            while is_outermost and self.optimizers_with_modes:
+                self.optimizers_with_modes.pop().optimizer.eval()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with self._in_eval_mode(), module_state.not_observing(self._observers):
+            yield
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -200,18 +247,29 @@ class TorchGraph(ModelGraph):
         return Context(
             training=training,
             step=step,
+            epoch=self.epoch if step else 0,
             variables=self.variables,
             state=dict(self.state),
             make_rng=lambda: torch.Generator(device).manual_seed(_hash(seed, "rng")),
         )
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return {**(self.variables.state_dict() if self._names else {}), **self.state}
-
-    def _tensor(self, name: str) -> torch.Tensor:
+    def _tensor(self, name: str) -> Any:
+        if name in self.state:
+            return self.state[name]
         with contextlib.suppress(AttributeError):  # The short way, for monitors that read every variable in turn.
             return self.variables.get_parameter(name)
-        return self._tensors()[name]
+        return self.variables.state_dict()[name]
+
+    @contextlib.contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if optimizers := self.optimizers_with_modes:
+                stack.enter_context(_LOCK)
+                stack.callback(setattr, self, "optimizers_with_modes", optimizers)
+                self.optimizers_with_modes = []  # So that an inner block does nothing.
+                for optimizer in optimizers:
+                    stack.enter_context(optimizer.evaluating())
+            yield
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
@@ -230,21 +288,14 @@ class TorchGraph(ModelGraph):
         with _LOCK:
             module = self.variables = self._shared.module
             modes, self._training = {layer: layer.training for layer in module.modules()}, None
-            before = {name: to_array(tensor).copy() for name, tensor in module.state_dict().items()}
+            before = {name: array.copy() for name, array in module_state.arrays(module).items()}
             try:
-                _load(module, weights)
+                module_state.load(module, weights)
                 yield
             finally:
-                _load(module, before)
+                module_state.load(module, before)
                 for layer, training in modes.items():
                     layer.training = training
-
-
-def _load(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
-    tensors = module.state_dict()
-    for name, array in arrays.items():
-        tensors[name].copy_(to_tensor(array))  # One at a time, so that memory holds no second model.
-    module.load_state_dict(tensors)  # For the modules that have hooks or extra state.
 
 
 def _hash(*key: object) -> int:
@@ -258,17 +309,3 @@ def _convert(part: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if type(part) is dict:
         return checked_features({name: _convert(value, device, dtype) for name, value in part.items()})
     return checked_features(map_leaves(functools.partial(to_device, device=device, dtype=dtype), part))
-
-
-def _check_module(module: Any) -> None:
-    if not isinstance(module, nn.Module):
-        raise ConfigError(f"build must return an nn.Module, not {type(module).__name__}. Put several in a ModuleDict.")
-    for name, value in module.state_dict(keep_vars=True).items():
-        if not isinstance(value, torch.Tensor):
-            raise ConfigError(f"The module's {name!r} is a {type(value).__name__}, but only tensors can be saved.")
-        if nn.parameter.is_lazy(value):
-            raise ConfigError(f"The module's {name!r} has no shape yet. In build, call it once on the features.")
-        if value.is_complex():
-            raise ConfigError(f"The module's {name!r} is complex, which no checkpoint holds. Use torch.view_as_real.")
-        if name == GLOBAL_STEP:
-            raise ConfigError(f"The name {name!r} is taken by the run's own step counter. Rename the module's.")

@@ -8,23 +8,26 @@ import numpy as np
 from fastcrc import crc32
 
 from estimator import storage
-from estimator.checkpoints import directory, format, tree
-from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, Damaged
+from estimator.checkpoints import directory, format, frozen, tree
+from estimator.checkpoints.format import AVERAGE, MODEL, VARIABLES, Checkpoint, Damaged
 from estimator.checkpoints.readers import tensorflow
 from estimator.checkpoints.readers.base import Block, CheckpointReader, Tensor
-from estimator.errors import CheckpointError, NotFittedError
+from estimator.errors import CheckpointError, ConfigError, NotFittedError
 from estimator.storage import PathArg
 
 
-def open_reader(path: PathArg, *, verify: bool = True) -> CheckpointReader:
-    """Of a folder with several checkpoints or exports, opens the latest. Without `verify`, use only `blocks`."""
-    given = storage.resolve(path)
+def open_reader(path: PathArg, *, verify: bool = True, averaged: bool = False) -> CheckpointReader:
+    """Of a folder with several checkpoints or exports, opens the latest. Without `verify`, use only `blocks`.
+
+    With `averaged`, a variable that has a moving average is read as that.
+    """
+    given, weights = storage.resolve(path), (VARIABLES, AVERAGE) if averaged else (VARIABLES,)
     try:
         if not (folder := own_folder(given)):
             return _open_foreign(given)
         if verify:
-            return _NativeReader(directory.read_path(folder, (VARIABLES, MODEL)))
-        return _NativeReader(format.read(directory.latest_checkpoint(folder) or folder, (VARIABLES,), verify=False))
+            return _NativeReader(directory.read_path(folder, (*weights, MODEL)))
+        return _NativeReader(format.read(directory.latest_checkpoint(folder) or folder, weights, verify=False))
     except OSError as error:
         raise CheckpointError(f"Cannot read {given}: {error}.") from error
 
@@ -75,11 +78,36 @@ class _NativeReader(_SafetensorsReader):
         assert checkpoint.path
         file, manifest = checkpoint.path / f"{VARIABLES}.safetensors", checkpoint.manifest
         super().__init__(checkpoint.path, file, variables_of(checkpoint), manifest.files[file.name]["crc32c"])
+        self.omitted = frozen.omitted(manifest)
+        self.tensors = {**self.tensors, **{name: Tensor(each.shape, each.dtype) for name, each in self.omitted.items()}}
         state = tree.copy(checkpoint.parts[MODEL].state()) if MODEL in checkpoint.parts else {}
         if export := manifest.sections.get("export"):
             self.state, self.owners = state.get("state", {}), [export["model"]]
         else:
             self.state, self.owners = state, list(manifest.sections.get("run", {}).get("settings", ()))
+        self._averages: CheckpointReader | None = None
+        if part := checkpoint.parts.get(AVERAGE):
+            file = checkpoint.path / f"{AVERAGE}.safetensors"
+            self._averages = _SafetensorsReader(checkpoint.path, file, part.arrays, manifest.files[file.name]["crc32c"])
+
+    def read(self, name: str) -> np.ndarray:
+        self._refuse_omitted(name)
+        if self._averages and name in self._averages.tensors:
+            return self._averages.read(name).astype(self._arrays[name].dtype, copy=False)
+        return super().read(name)
+
+    def blocks(self, name: str, rows: int) -> Iterator[Block]:
+        self._refuse_omitted(name)
+        if self._averages and name in self._averages.tensors:
+            return self._averages.blocks(name, rows)
+        return super().blocks(name, rows)
+
+    def _refuse_omitted(self, name: str) -> None:
+        if name in self.omitted:
+            raise ConfigError(
+                f"{self.path} was saved with save_frozen=False, and has only a checksum of {name!r}. "
+                "Export the model that it belongs to, and use that export, which is whole."
+            )
 
 
 def _open_foreign(path: Path) -> CheckpointReader:

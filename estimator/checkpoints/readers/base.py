@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from estimator.checkpoints.frozen import Fingerprint
 from estimator.errors import unknown_variable
 
 Block = tuple[tuple[slice, ...], np.ndarray]  # An index into a tensor, and the values there.
@@ -23,12 +24,14 @@ class CheckpointReader(ABC):
     Attributes:
         state: The `state_dict` of the model that they belong to, if it is known.
         owners: The names of the classes whose settings were saved with the tensors, including the model's.
+        omitted: Those of `tensors` that cannot be read, because `save_frozen=False` left them out.
     """
 
     path: Path
     tensors: Mapping[str, Tensor]
     state: Mapping[str, Any] = {}
     owners: Collection[str] = ()
+    omitted: Mapping[str, Fingerprint] = {}
 
     @abstractmethod
     def read(self, name: str) -> np.ndarray:

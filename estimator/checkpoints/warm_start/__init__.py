@@ -2,10 +2,11 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
+from estimator.checkpoints.frozen import Fingerprint
 from estimator.checkpoints.readers.base import CheckpointReader
 from estimator.checkpoints.warm_start.remapping import places_in, read_vocabulary
 from estimator.checkpoints.warm_start.settings import VocabInfo, WarmStartSettings, chosen_by, named_in, patterns_of
@@ -44,17 +45,28 @@ class Translation:
 
 
 def initial_values(
-    settings: WarmStartSettings, translation: Translation, built: Mapping[str, np.ndarray]
+    settings: WarmStartSettings,
+    translation: Translation,
+    built: Mapping[str, np.ndarray],
+    takes_any_shape: Callable[[str, np.ndarray], bool] = lambda name, array: False,
+    *,
+    quiet: bool = False,
 ) -> dict[str, np.ndarray]:
-    """Returns new values for some of the `built` variables, in their shapes and types."""
+    """Returns new values for some of the `built` variables, in their shapes and types. `quiet` logs no report."""
     source, values = translation.source, {}
     loaded, remapped = [], []
     for name, old_name in _old_names(settings, translation, built).items():
-        old, places = translation.carry(name, old_name)
         fresh = built[name]
+        if old_name in source.omitted and source.omitted[old_name] == Fingerprint.of(fresh):
+            translation.used.add(old_name)
+            old, places = fresh, Places()  # The source left it out, and `build` has given the same value.
+        else:
+            old, places = translation.carry(name, old_name)
         if info := (settings.var_name_to_vocab_info or {}).get(name):
             places[info.axis] = _by_vocabulary(name, info, old.shape, fresh.shape)
             fresh = _backup_values(name, info, fresh)
+        if not places and old.shape != fresh.shape and takes_any_shape(name, old):
+            fresh = old
         _check_compatible(name, fresh, f"{old_name!r} in {source.path}", old, places)
         line = name if old_name == name else f"{name} (from {old_name})"
         if not places:
@@ -81,7 +93,8 @@ def initial_values(
     lines = [f"Warm start from {source.path}, at step 0 with fresh optimizer slots.", *translation.notes]
     for title, entries in groups.items():
         lines += [f"  {title}: {len(entries)}", *(f"    {entry}" for entry in entries)]
-    announce(_log, "\n".join(lines))
+    if not quiet:
+        announce(_log, "\n".join(lines))
     return values
 
 

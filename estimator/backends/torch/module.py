@@ -1,0 +1,54 @@
+"""`get_module`: loads weights into a module that the caller can keep."""
+
+from typing import Any
+
+from torch import nn
+
+from estimator.backends.torch import frozen, sharing
+from estimator.core.model import Model
+from estimator.core.model_graph import ModelGraph
+from estimator.errors import ConfigError
+from estimator.storage import PathArg
+from estimator.training import dummy_batch
+from estimator.training.run_info import RunInfo
+from estimator.training.runner import Runner
+
+
+def load_module(model: Model, runner: Runner, which: PathArg | None) -> nn.Module:
+    """Returns a module from `build`, in eval mode, with the weights that `evaluate` would use."""
+    session, inference = runner.finder.session, runner.inference
+    live = runner.finder.live if which in (None, "latest") else None
+    if live:
+        checkpoint, info = None, live.info
+    else:
+        info = RunInfo.of(checkpoint := inference.restore(which))
+    # Not torch's kind of view, which may only borrow its module. Outside `fit`, later views see that `build` has run.
+    graph = ModelGraph.view(model.graph.blank() if session else model.graph)
+    graph.seed = info.seed
+    with dummy_batch.features(info) as features:
+        if session:
+            model.graph.locked(_refuse_shared)(model, graph, features)
+        runner.loader.build(graph, features, checkpoint)
+    if live:
+        with inference.running(model.graph):
+            graph.assign(model.graph.arrays())
+    frozen.note_use(graph.variables)
+    return graph.variables.eval()
+
+
+def _refuse_shared(model: Model, graph: ModelGraph, features: Any) -> None:
+    """Other weights must never reach the module in training."""
+
+    def build() -> nn.Module:
+        trial = graph.blank()
+        trial.build(model.build, features)
+        return trial.variables
+
+    attributes, training = dict(vars(model)), set(model.graph.variables.parameters())
+    modules = [each for each in attributes.values() if isinstance(each, nn.Module)]
+    if any(training.intersection(each.parameters()) for each in modules) or sharing.is_kept(build):
+        vars(model).update(attributes)
+        raise ConfigError(
+            f"{type(model).__name__}.build keeps or reuses its module, so while fit is training it there is no other "
+            "for get_module to fill. Call get_module after fit, or have build return a new module and keep none."
+        )
