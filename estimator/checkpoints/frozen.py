@@ -58,8 +58,8 @@ def recover(checkpoint: Checkpoint, sources: Iterable[Mapping[str, np.ndarray]])
         )
     raise ConfigError(
         f"{checkpoint.path} was saved with save_frozen=False, so its frozen weights must come from build and any warm "
-        f"start again, but those now give other values for {listed(wanted)}{detail}. Go back to the pretrained weights, "
-        "the warm_start_from and the seed that the run began with, or train the changed model in a new model_dir."
+        f"start again, but those now give other values for {listed(wanted)}{detail}. Go back to the pretrained "
+        "weights, warm_start_from and seed that the run began with, or train the changed model in a new model_dir."
     )
 
 

@@ -95,7 +95,7 @@ class ModelGraph(Graph, ABC):
         return {name: self.array(name) for name in self.saved_names()}
 
     def arrays_except(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        """Like `arrays`. A back end that leaves variables out of checkpoints does not bring those to the host."""
+        """Like `arrays`, for the graph in training. A back end that leaves variables out does not fetch those."""
         return {name: array for name, array in self.arrays().items() if name not in names}
 
     def borrows_variables(self) -> bool:

@@ -1,4 +1,4 @@
-"""Features for `build`, for a call that has no input. A checkpoint records their shapes, and their types unless float."""
+"""Features for `build`, for a call that has no input. A checkpoint records their shapes and integer types."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

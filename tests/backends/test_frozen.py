@@ -153,7 +153,7 @@ def test_frozen_weights_come_from_the_warm_start_again(tmp_path):
 def test_a_warm_start_from_a_lean_checkpoint_needs_the_same_frozen_weights(tmp_path):
     source = fit(tuned(tmp_path / "source"), 2)
     np.testing.assert_equal(scores(tuned(tmp_path / "same", warm_start_from=source.model_dir)), scores(source))
-    with pytest.raises(ConfigError, match="only a checksum of '0.weight'"):
+    with pytest.raises(ConfigError, match=r"only a checksum of '0\.weight'"):
         fit(tuned(tmp_path / "other", seed=2, warm_start_from=source.model_dir), 1)
     with pytest.raises(ConfigError, match="Export"):
         load_variable(source.model_dir, "0.weight")
@@ -187,7 +187,7 @@ def test_a_frozen_weight_that_is_written_behind_torchs_back_is_saved(tmp_path, w
 def test_save_frozen_can_be_switched_in_mid_run(tmp_path):
     for steps, save_frozen in [(2, True), (4, False), (6, True)]:
         model = fit(tuned(tmp_path / "switched", save_frozen=save_frozen), steps)
-        assert (FROZEN <= stored(model.model_dir).keys()) == save_frozen
+        assert FROZEN.issubset(stored(model.model_dir)) == save_frozen
     np.testing.assert_equal(values(model), values(fit(tuned(tmp_path / "straight"), 6)))
 
 

@@ -110,13 +110,19 @@ class TorchGraph(ModelGraph):
         return self.arrays()[name]
 
     def arrays(self) -> dict[str, np.ndarray]:
+        return self.arrays_except(()) | (self._swapped_in or {})
+
+    def arrays_except(self, names: Collection[str]) -> dict[str, np.ndarray]:
         moved = {name for optimizer in self.optimizers_with_modes for name in optimizer.moved_by_modes()}
         with self._in_eval_mode():
-            arrays = module_state.arrays(self.variables) if self._names else {}
+            arrays = module_state.arrays(self.variables, names) if self._names else {}
             if moved:  # The arrays share the parameters' memory, which is about to go back to train mode.
                 memory = {self.variables.get_parameter(name).data_ptr() for name in moved}
                 arrays |= {name: array.copy() for name, array in arrays.items() if array.ctypes.data in memory}
-        return arrays | map_leaves(to_array, self.state) | (self._swapped_in or {})
+        return arrays | map_leaves(to_array, self.state)
+
+    def borrows_variables(self) -> bool:
+        return self._swapped_in is not None
 
     def read(self, name: str) -> np.ndarray:
         with _LOCK:
