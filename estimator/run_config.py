@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from numbers import Integral
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from estimator import storage
 from estimator.distribute.cluster import Cluster, current_task_id, read_tf_config
 from estimator.errors import ConfigError, is_count, is_number
+from estimator.loggers import Logger
 
 
 class _Unset:
@@ -50,6 +52,7 @@ class RunConfig:
         evaluation_master: The address to evaluate on.
         model_dir: Where checkpoints and summaries go. None takes it from TF_CONFIG, if it is there.
         cluster_timeout_secs: How long a task waits for another before it gives up.
+        loggers: Where curves go beside TensorBoard, such as `estimator.loggers.MLflow()`.
     """
 
     master: str | None = None
@@ -66,6 +69,7 @@ class RunConfig:
     _: KW_ONLY
     model_dir: str | Path | None = None
     cluster_timeout_secs: float = 600
+    loggers: Sequence[Logger] = ()
     _cluster: Cluster = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -140,6 +144,7 @@ class RunConfig:
         if self.master is None:
             has_peers = sum(map(len, self._cluster.jobs.values())) > 1
             vars(self).update(master=f"grpc://{self._cluster.address}" if has_peers and self._cluster.address else "")
+        vars(self).update(loggers=_checked_loggers(self.loggers))
         for name, (allowed, accepts) in _RULES.items():
             if not accepts(value := getattr(self, name)):
                 raise ConfigError(f"RunConfig's {name} must be {allowed}, not {value!r}.")
@@ -155,6 +160,17 @@ class RunConfig:
 def cluster_of(config: RunConfig) -> Cluster:
     """Returns the cluster that `config` found when it was made, with the settings for joining it."""
     return replace(config._cluster, master=config.master, timeout_secs=config.cluster_timeout_secs)  # noqa: SLF001
+
+
+def _checked_loggers(loggers: Any) -> tuple[Logger, ...]:
+    """The messages name only types, as a wrong value may be a URI with a password in it."""
+    if not isinstance(loggers, list | tuple):
+        raise ConfigError(f"RunConfig's loggers must be a list, such as [MLflow()], not {type(loggers).__name__}.")
+    for logger in loggers:
+        if not isinstance(logger, Logger):
+            given = f"the class {logger.__name__}" if isinstance(logger, type) else type(logger).__name__
+            raise ConfigError(f"RunConfig's loggers must be instances of estimator.loggers.Logger, not {given}.")
+    return tuple({id(logger): logger for logger in loggers}.values())
 
 
 def _is_positive(value: Any) -> bool:

@@ -22,6 +22,8 @@ from numpy.typing import ArrayLike
 
 from estimator import storage
 from estimator.errors import failing_to
+from estimator.loggers.base import Logger
+from estimator.loggers.images import to_png
 from estimator.storage import protos
 from estimator.storage.framing import FOOTER, HEADER, frame
 from estimator.storage.growing import GrowingFile
@@ -40,8 +42,10 @@ Event { double wall_time = 1; int64 step = 2; string file_version = 3; Summary s
 Log { int32 status = 1 }
 Summary { repeated Value value = 1 }
 Value {
-  string tag = 1; oneof float simple_value = 2; oneof Histo histo = 5; oneof Tensor tensor = 8; Meta metadata = 9
+  string tag = 1; oneof float simple_value = 2; oneof Histo histo = 5; oneof Tensor tensor = 8; Meta metadata = 9;
+  oneof Image image = 4
 }
+Image { int32 height = 1; int32 width = 2; int32 channels = 3; bytes png = 4 }
 Histo {
   double min = 1; double max = 2; double num = 3; double sum = 4; double sum_squares = 5;
   repeated double bucket_limit = 6; repeated double bucket = 7
@@ -60,7 +64,7 @@ Setting { oneof double number = 2; oneof string text = 3 }
 _message = functools.partial(protos.message_class, _SCHEMA)
 
 
-class TensorBoard:
+class TensorBoard(Logger):
     """Writes the summaries of `model_dir` and of its subfolders, which TensorBoard calls runs.
 
     `resumed_step` is the step that training continues from (0 if it is new), or None outside training. Each event goes
@@ -88,6 +92,11 @@ class TensorBoard:
         finite = finite[np.isfinite(finite)]
         if finite.size and self._is_new("", step, tag):
             self._write("", step, [{"tag": tag, "histo": _histogram(finite)}])
+
+    def image(self, step: int, tag: str, image: np.ndarray) -> None:
+        if self._is_new("", step, tag):
+            shape = dict(zip(("height", "width", "channels"), image.shape, strict=True))
+            self._write("", step, [{"tag": tag, "image": {**shape, "png": to_png(image)}}])
 
     def pr_curve(self, step: int, tag: str, curve: np.ndarray, run: str) -> None:
         if self._is_new(run, step, tag):
@@ -175,6 +184,18 @@ def clear(folder: Path, suffix: str = ".estimator") -> None:
                 (folder / name).unlink(missing_ok=True)
 
 
+def copy(source: Path, target: Path, last_step: int) -> None:
+    """Gives the run `target` the points of the run `source` up to `last_step`, less the provisional ones."""
+    curves = _read_points(source, [name for name in storage.names_in(source) if not name.endswith(_PROVISIONAL)])
+    points = sorted((each for curve in curves.values() for each in curve if each[0] <= last_step), key=lambda p: p[0])
+    clear(target)
+    if points:
+        with contextlib.closing(_open_last_file(target, ".estimator")) as file:
+            file.write(_record(file_version="brain.Event:2"))
+            for step, point, seconds in points:
+                file.write(_record(wall_time=seconds, step=step, summary={"value": [point]}))
+
+
 def _open_last_file(folder: Path, suffix: str) -> BinaryIO | GrowingFile:
     if isinstance(folder, Url):
         return GrowingFile(lambda data: _create_last_file(folder, suffix, lambda url: url.create(data)))
@@ -194,15 +215,27 @@ def _create_last_file(folder: Path, suffix: str, create: Callable[[Any], File]) 
 
 def read_curves(folder: Path) -> dict[str, list[tuple[int, Any]]]:
     """Returns each tag's steps and Summary.Value messages, leaving out the points that a restart has withdrawn."""
-    curves: dict[str, list[tuple[int, Any]]] = defaultdict(list)
-    for name in filter(_FILE_NAME.match, storage.names_in(folder)):
+    curves = _read_points(folder, storage.names_in(folder))
+    return {tag: [(step, point) for step, point, _ in points] for tag, points in curves.items()}
+
+
+def read_scalars(folder: Path) -> Iterator[tuple[str, int, float, float]]:
+    """Yields the tag, step, value and time of writing of each scalar that is neither withdrawn nor provisional."""
+    names = [name for name in storage.names_in(folder) if not name.endswith(_PROVISIONAL)]
+    for tag, points in _read_points(folder, names).items():
+        yield from ((tag, step, p.simple_value, seconds) for step, p, seconds in points if p.HasField("simple_value"))
+
+
+def _read_points(folder: Path, names: list[str]) -> dict[str, list[tuple[int, Any, float]]]:
+    curves: dict[str, list[tuple[int, Any, float]]] = defaultdict(list)
+    for name in filter(_FILE_NAME.match, names):
         for event in _events(folder / name):
             if event.session_log.status == _START:
                 for points in curves.values():
                     while points and points[-1][0] >= event.step:
                         points.pop()
             for point in event.summary.value:
-                curves[point.tag].append((event.step, point))
+                curves[point.tag].append((event.step, point, event.wall_time))
     return {tag: points for tag, points in curves.items() if points}
 
 
@@ -246,4 +279,4 @@ def _floats(array: np.ndarray) -> dict[str, Any]:
 
 
 def _record(**fields: Any) -> bytes:
-    return frame(_message("Event")(wall_time=time.time(), **fields).SerializeToString())
+    return frame(_message("Event")(**{"wall_time": time.time()} | fields).SerializeToString())

@@ -16,13 +16,16 @@ from monitors.announcing import announce
 Kind = Literal["seed", "data", "setting", "code", "versions", "threads", "workers"]
 
 HISTORY_LIMIT = 100
-TRAINING_ONLY = ("optimizer", "scheduler", "gradient_clip_norm", "accumulate_steps", "weight_column_name", "dropout")
+TRAINING_ONLY = (
+    *("optimizer", "scheduler", "scheduler_interval", "gradient_clip_norm", "accumulate_steps", "ema_decay"),
+    *("weight_column_name", "dropout"),
+)
 
 # The owners in `RunInfo.setup`. All others are monitors, by their keys.
 _MODEL, _CONFIG, _FIT, _INPUT = _OWNERS = "the model", "RunConfig", "fit", "the input"
 _TYPE, _SEED = "(type)", "tf_random_seed"
 _LIMITS = ("max_steps", "num_epochs")
-_NOT_IN_CONFIG = ("master", "evaluation_master", "model_dir", _SEED)  # Places, and a seed that may have been drawn.
+_NOT_IN_CONFIG = ("master", "evaluation_master", "model_dir", "loggers", _SEED)  # Places, and a seed that may be drawn.
 _INEXACT = "Training goes on, but will not match an unbroken run bit for bit."
 
 _log = logging.getLogger(__name__)
@@ -115,6 +118,17 @@ def differences(a: RunInfo, b: RunInfo) -> list[tuple[Kind, str]]:
     if a.input != b.input or (len(checksums) > 1 and None not in checksums):
         found.append(("data", "The training input differs"))
     return found
+
+
+def since(then: RunInfo, start: int, model: Model, cursor: Cursor) -> list[str]:
+    """Returns why this model and input may not repeat the steps after `start`, of a run that `then` describes."""
+    today = _describe_run(then, model, {}, {}, cursor, then.workers)
+    today.input, today.input_checksum = cursor.identity, cursor.checksum
+    ours = (_MODEL, _INPUT)  # Monitors and RunConfig have no part in a replay.
+    before, now = (dataclasses.replace(i, setup={k: v for k, v in i.setup.items() if k in ours}) for i in (then, today))
+    edits = [each for each in then.history if each["step"] > start and "skip_steps" not in each["text"]]
+    during = [f"In the run, after step {each['step']}: {each['text']}" for each in edits]
+    return during + [f"Since the run: {text}" for _, text in differences(before, now)]
 
 
 def subject(text: str) -> str:

@@ -16,6 +16,7 @@ from estimator.loggers import tensorboard
 from estimator.loggers.held_back import HeldBack
 from estimator.loggers.losses import LossRecorder
 from estimator.run_config import RunConfig
+from estimator.training import tracking
 from estimator.training.run_info import RunInfo
 
 
@@ -43,6 +44,8 @@ class RunDirectory:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        if kind is None and not self.is_taken_over:  # There was nothing to train.
+            self._held.callback(tracking.catch_up, self._path, self._config)
         self._held.callback(self.writer.close)
         if kind is KeyboardInterrupt and self.writer.busy:
             # A second Ctrl-C waits for nothing. If the process lives on, the save ends and then frees the lock.
@@ -55,13 +58,13 @@ class RunDirectory:
             checkpoint, self._damaged = directory.read_newest(self._path)
         return checkpoint
 
-    def take_over(self, seed: int) -> None:
+    def take_over(self, info: RunInfo) -> None:
         """Starts to write: sets damaged checkpoints aside, clears what a kill left, and withdraws the last ending."""
         if self.is_taken_over:
             return
         self.is_taken_over = True
         if self._config.is_chief:
-            self.record(seed=seed, ended=None)
+            self.record(seed=info.seed, ended=None, **info.to_record())
             with self._reporting():
                 tensorboard.withdraw_provisional(self._path)
                 for folder in self._damaged:
@@ -84,10 +87,10 @@ class RunDirectory:
             earlier = RunInfo.of(checkpoint).seed if checkpoint else self._record.read().get("seed")
         return next(seed for seed in (self._config.tf_random_seed, earlier, secrets.randbits(31)) if seed is not None)
 
-    def open_logger(self, resumed_step: int) -> loggers.Logger:
+    def open_logger(self, resumed_step: int, info: RunInfo) -> loggers.Logger:
         """The logger, and `losses` with it, stay open for as long as a save in flight may need them."""
         self.losses = self._held.enter_context(contextlib.closing(LossRecorder(self._path, resumed_step)))
-        self._logger = HeldBack(lambda: loggers.open_logger(self._path, resumed_step))
+        self._logger = HeldBack(lambda: tracking.open_logger(self._path, self._config, resumed_step, info))
         return cast(loggers.Logger, self._held.enter_context(contextlib.closing(self._logger)))
 
     def open_provisional_logger(self, step: int) -> loggers.Logger:

@@ -13,6 +13,7 @@ import yaml
 
 from estimator import storage
 from estimator.errors import ConfigError
+from estimator.loggers.uris import without_secrets
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 50
@@ -46,7 +47,7 @@ class Node:
         return Node(value, (*self.keys, key), self.where, self.folder)
 
     def error(self, problem: str) -> ConfigError:
-        return ConfigError(": ".join(filter(None, [self.where, ".".join(self.keys), problem])))
+        return ConfigError(without_secrets(": ".join(filter(None, [self.where, ".".join(self.keys), problem]))))
 
 
 def read(source: storage.PathArg) -> Node:
@@ -77,7 +78,7 @@ def override(root: Node, assignment: str) -> None:
 
 def read_override(assignment: str) -> Node:
     dotted, equals, text = assignment.partition("=")
-    keys, where = tuple(dotted.strip().split(".")), f"override {assignment!r}"
+    keys, where = tuple(dotted.strip().split(".")), f"override {without_secrets(assignment)!r}"
     if not equals or not all(keys) or len(keys) > MAX_DEPTH:
         raise ConfigError(f"{where}: An override has the form dotted.key=value, such as train.max_steps=500.")
     # The shell has already removed one layer of quotes, so a `#` or `: ` in anything else is just text.

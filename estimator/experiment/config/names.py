@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import monitors
-from estimator import canned, feature_column, metrics, optimizers, schedules
+from estimator import canned, feature_column, loggers, metrics, optimizers, schedules
 from estimator.data.formats import FORMATS
 from estimator.errors import suggest
 from estimator.experiment.config.document import Node
@@ -35,6 +35,7 @@ def _classes(*modules: ModuleType) -> dict[str, Any]:
 
 INPUTS: dict[str, Any] = {name: each.read for name, each in FORMATS.items() if each.read}
 OBJECTS: dict[str, Any] = canned.MODELS | _classes(feature_column, optimizers, schedules, metrics, monitors)
+OBJECTS["MLflow"] = loggers.MLflow
 
 
 def is_reference(text: str) -> bool:

@@ -10,9 +10,12 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from estimator import storage
+from estimator.data.loaders import callable_input
 from estimator.errors import EstimatorError
 from estimator.experiment.config import annotations, names
 from estimator.experiment.config.document import Node
+from estimator.loggers import Logger
+from estimator.loggers.uris import without_secrets
 
 
 class Input:
@@ -58,7 +61,7 @@ class Block:
                 expected = annotations.describe(self.annotation)
                 raise self.node.error(f"Expected {expected}, but this type gives {type(result).__name__}.")
             return result
-        if callable(result):
+        if callable(result := callable_input(result)):
             return result
         if not isinstance(result, Iterable):
             raise self.node.error(f"An input must give batches or an input_fn, not {type(result).__name__}.")
@@ -99,6 +102,8 @@ def to_plain(plan: Any, folder: Path) -> Any:
         case Block():
             entries = ({"type": plan.name} if plan.name else {}) | plan.arguments
             entries |= {key: value for key, value in plan.defaults.items() if key not in entries}
+            if Logger in annotations.classes(plan.annotation):
+                entries |= {key: without_secrets(value) for key, value in entries.items() if isinstance(value, str)}
             return {yaml_key(key): to_plain(value, folder) for key, value in entries.items()}
         case Named():
             file, text = names.local_source(plan.node), str(plan.node.value)
