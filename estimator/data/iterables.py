@@ -16,7 +16,7 @@ import numpy as np
 from estimator.data.batches import Batch, check_index, fingerprint, has_index, is_data_frame, normalise
 from estimator.data.dataset import InputFn
 from estimator.data.iterable_content import IterableContent
-from estimator.data.loaders import torch_generators
+from estimator.data.loaders import given_generator, set_state, state_of, torch_generators
 from estimator.errors import ConfigError, EndOfInput
 
 _log = logging.getLogger(__name__)
@@ -25,10 +25,10 @@ _PROGRESS_SECONDS = 5
 _CHECKED_BATCHES = 16  # For a third item that is no index, which a single small batch may not give away.
 _TENSOR = "$torch"
 _END: Any = object()
-_FIELDS = ("epoch", "index", "first_batch", "own", "generators")
+_FIELDS = ("epoch", "index", "first_batch", "own", "generators", "generator")
 
 # The values of _FIELDS. One is made for every batch, and a plain tuple is cheapest.
-_Position = tuple[int, int, str | None, Any, list[bytes]]
+_Position = tuple[int, int, str | None, Any, list[bytes], bytes | None]
 FetchHook = Callable[[int, int], object]  # See `open_cursor`.
 OpenHook = Callable[[Any, int], object]
 
@@ -50,11 +50,11 @@ class _Epoch:
         self._iterator: Iterator[Any] | None = None
         self._keeps_state = True  # Until it turns out not to.
         # The initial state of a DataLoader's random generators.
-        self.generators = [each.get_state().numpy().tobytes() for each in torch_generators(batches)]
+        self.generators = [state_of(each) for each in torch_generators(batches)]
 
     def set_generators(self, states: list[bytes]) -> None:
         for generator, state in zip(torch_generators(self.batches), states, strict=False):
-            generator.set_state(sys.modules["torch"].ByteTensor(list(state)))
+            set_state(generator, state)
         self.generators = states
 
     @property
@@ -65,7 +65,8 @@ class _Epoch:
 
     def position(self) -> _Position:
         own = self._own_state() if self._keeps_state and self.fetched else None
-        return self.number, self.fetched, self.first_batch, own, self.generators
+        generator = None if own is None else given_generator(self.batches)
+        return self.number, self.fetched, self.first_batch, own, self.generators, generator and state_of(generator)
 
     def _own_state(self) -> Any:
         """Returns a copy of the state that the input keeps itself, or None if it has none that can be stored."""
@@ -77,11 +78,15 @@ class _Epoch:
         except _NotPlain:
             return None
 
-    def load_own_state(self, state: Any) -> bool:
+    def load_own_state(self, state: Any, generator_state: bytes | None) -> bool:
+        """A StatefulDataLoader leaves its `generator` in another state than it had, which would show next epoch."""
         setter = getattr(self.batches, "load_state_dict", None)
         setter = setter or getattr(self.iterator, "load_state_dict", None) or getattr(self.iterator, "set_state", None)
         if setter:
             setter(_from_plain(state))
+            if generator_state and (generator := given_generator(self.batches)):
+                _ = self.iterator  # It applies the state only now.
+                set_state(generator, generator_state)
         return setter is not None
 
     def close(self) -> None:
@@ -163,7 +168,7 @@ class IterableCursor:
         """Only notes the position, so that a run with nothing left to do replays nothing."""
         at_start = all((each["epoch"], each["index"]) == (0, 0) for each in (state, self.state_dict()))
         if not at_start:
-            self._saved = operator.itemgetter(*_FIELDS)(state)
+            self._saved = operator.itemgetter(*_FIELDS)({"generator": None, **state})
             self._next, self._must_seek, self._failure = None, True, None
 
     def close(self) -> None:
@@ -230,12 +235,20 @@ class IterableCursor:
         if self._on_open:
             self._on_open(batches, number)
 
-    def _seek(self, number: int, index: int, first_batch: str | None, own: Any, generators: list[bytes]) -> None:
+    def _seek(
+        self,
+        number: int,
+        index: int,
+        first_batch: str | None,
+        own: Any,
+        generators: list[bytes],
+        generator: bytes | None,
+    ) -> None:
         if self._is_past_end(number):
             raise EndOfInput
         if own is not None:
             self._open(number)
-            if self._epoch.load_own_state(own):
+            if self._epoch.load_own_state(own, generator):
                 self._epoch.fetched, self._epoch.first_batch = index, first_batch
                 return
         # An iterator that can be read only once may have been peeked at, so it is reopened only if it has to be.

@@ -19,7 +19,7 @@ class LoaderInput:
 
 
 def is_loader(value: Any) -> bool:
-    return bool(data := sys.modules.get("torch.utils.data")) and isinstance(value, data.DataLoader)
+    return (data := sys.modules.get("torch.utils.data")) is not None and isinstance(value, data.DataLoader)
 
 
 def callable_input(value: Any) -> Any:
@@ -34,6 +34,19 @@ def torch_generators(loader: Any) -> list[Any]:
     owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     found = (getattr(owner, "generator", None) for owner in owners)
     return list(dict.fromkeys(each for each in found if isinstance(each, sys.modules["torch"].Generator)))
+
+
+def given_generator(loader: Any) -> Any:
+    """Returns a DataLoader's `generator` argument, or None."""
+    return loader.generator if is_loader(loader) else None
+
+
+def state_of(generator: Any) -> bytes:
+    return generator.get_state().numpy().tobytes()
+
+
+def set_state(generator: Any, state: bytes) -> None:
+    generator.set_state(sys.modules["torch"].ByteTensor(list(state)))
 
 
 def with_set_epoch(batches: Any) -> list[Any]:

@@ -14,9 +14,9 @@ def count_rows(features: Any, labels: Any = None, outputs: Any = None) -> int:
     something else: the tokens of all the examples, the nodes of their graphs, or time steps.
     """
     evidence = outputs if labels is None else labels
-    if isinstance(features, dict) and (shape := getattr(next(iter(features.values()), None), "shape", None)):
-        if evidence is None or getattr(evidence, "shape", ())[:1] == shape[:1]:
-            return shape[0]  # The usual case, which every step meets.
+    shape = getattr(next(iter(features.values()), None), "shape", None) if isinstance(features, dict) else None
+    if shape and (evidence is None or getattr(evidence, "shape", ())[:1] == shape[:1]):
+        return shape[0]  # The usual case, which every step meets.
     sized = list(filter(_has_rows, _measured(features)))
     known = list(filter(_has_rows, _measured(evidence)))
     if not sized:
@@ -56,7 +56,8 @@ def part_of(batch: Batch, row_slice: Callable[[int], slice]) -> tuple[int, Batch
 
 def _is_time_major(feature: Any, labels: Any) -> bool:
     """The three boxes that label a batch of RGB images must not pass for three sequences."""
-    shape, is_column = getattr(feature, "shape", ()), getattr(labels, "shape", ())[1:] in ((), (1,))
+    shape: tuple[int, ...] = getattr(feature, "shape", ())
+    is_column = getattr(labels, "shape", ())[1:] in ((), (1,))
     return shape[1:2] == (_length(labels),) and shape[0] > 1 and (is_column or len(shape) == 3)
 
 

@@ -199,6 +199,17 @@ def test_a_bare_loader_repeats_and_resumes_exactly(tmp_path, argument, stop):
     assert weights_of(resumed) == weights_of(train("straight", 11))
 
 
+@pytest.mark.parametrize("stop", [2, 4])
+def test_a_stateful_loader_with_a_generator_shuffles_later_epochs_as_an_unbroken_run(tmp_path, stop):
+    def train(folder, max_steps):
+        stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+        loader = stateful(ROWS, 5, shuffle=True, generator=torch.Generator().manual_seed(0))
+        return on_torch(tmp_path / folder).fit(loader, max_steps=max_steps, monitors=[Hooks()])
+
+    train("resumed", stop)
+    assert weights_of(train("resumed", 10)) == weights_of(train("straight", 10))
+
+
 def test_a_bare_loader_without_a_limit_is_read_once(tmp_path):
     loader = DataLoader(ROWS, 5)
     model = on_torch(tmp_path).fit(loader)
