@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 BOOKKEEPING = ("global_step", "examples")  # In every evaluation's results, but not measures of the model.
+LOGGED = "logged/"  # Begins the name of an evaluation's result that is the mean of a value given to `context.log`.
+GRAD_NORM, BATCH, MICROBATCHES = "grad_norm", "batch", "microbatches"  # Outputs that `step_begin` must ask for.
 
 
 class Session(Protocol):
@@ -16,6 +18,10 @@ class Session(Protocol):
     @property
     def global_step(self) -> int:
         """The number of steps done."""
+
+    @property
+    def total_steps(self) -> int | None:
+        """The step at which `max_steps` or the end of the input is expected to end this `fit`, if that is known."""
 
     @property
     def is_chief(self) -> bool: ...
@@ -39,7 +45,10 @@ class Session(Protocol):
         """Evaluates the live weights, charts the result, and passes it to every monitor's `evaluation_end`."""
 
     def metric_names(self, metrics: Any = None) -> list[str] | None:
-        """Returns the keys that `evaluate` would give with these metrics, or None if only evaluating can tell."""
+        """Returns the keys that `evaluate` would give with these metrics, or None if only evaluating can tell.
+
+        Those that begin with `logged/` are never among them.
+        """
 
     def highest_loss(self, first: int, last: int) -> float | None:
         """Returns the maximum training loss from step `first` to step `last`, or None if those steps have none."""
@@ -47,6 +56,9 @@ class Session(Protocol):
     def write_scalars(self, step: int, values: Mapping[str, float]) -> None: ...
 
     def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None: ...
+
+    def write_image(self, step: int, tag: str, image: np.ndarray) -> None:
+        """Shows an array of shape [height, width, channels], with 1, 3 or 4 channels: uint8, or floats from 0 to 1."""
 
     def write_text(self, tag: str, text: str) -> None:
         """Shows `text` verbatim in TensorBoard, at the step under way."""

@@ -4,7 +4,8 @@ from typing import Any
 import numpy as np
 
 from monitors.every_n import EveryN
-from monitors.nan_loss import CULPRIT, GUARD
+from monitors.nan_loss import CULPRIT, GUARD, SKIPPED
+from monitors.session import BATCH, MICROBATCHES
 
 
 class SummarySaver(EveryN):
@@ -32,7 +33,10 @@ class SummarySaver(EveryN):
         variables = self.session.variable_names()
         scalars = {}
         for name in output:
-            if name in (GUARD, CULPRIT) or (name in variables and name not in wanted):
+            is_charted = name in wanted if name in variables else name not in (GUARD, CULPRIT) and SKIPPED not in output
+            if not is_charted:
+                continue
+            if name in (BATCH, MICROBATCHES) and isinstance(output[name], tuple | list):  # Another monitor's request.
                 continue
             value = np.asarray(output[name])
             if value.dtype.kind in "OSU":

@@ -11,16 +11,15 @@ from typing import Any
 import numpy as np
 
 from estimator.core.batch_errors import explaining_batch_errors
-from estimator.core.context import as_objective
+from estimator.core.logged import LoggedMeans, WithLogged
 from estimator.core.model_graph import ModelGraph
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, DataError
 from estimator.loggers import Logger
-from estimator.metrics import Metric, charts
+from estimator.metrics import Metric, TorchMetric, accumulation, charts
 from monitors.session import BOOKKEEPING
 
-_COMBINE_EVERY = 256  # Batches. It bounds the memory of a long evaluation.
 _WARN_EVERY_SECS = 30
 
 _log = logging.getLogger(__name__)
@@ -30,48 +29,47 @@ def evaluate(
     graph: ModelGraph,
     objective_fn: Callable[..., Any],
     batches: Iterable[Batch],
-    metrics: Mapping[str, Metric],
+    metrics: Mapping[str, Metric | TorchMetric],
     weight_column_name: str | None,
     distribution: Distribution,
 ) -> dict[str, Any]:
-    """Returns the loss and the metrics that one batch of all the workers' rows would give."""
+    """Returns the loss, the metrics and the logged means that one batch of all the workers' rows would give."""
     loss_sum, weight_sum, examples = 0.0, 0.0, 0
-    parts: dict[str, list[Any]] = {name: [] for name in metrics}
+    accumulators, means = {name: accumulation.start(metric) for name, metric in metrics.items()}, LoggedMeans()
+    with_logged = WithLogged(objective_fn)
     for index, (features, labels) in enumerate(batches):
-        rows = count_rows(features)
-        weights = example_weights(features, weight_column_name) if weight_column_name else np.ones(rows)
         with explaining_batch_errors(features, graph.trained_shapes, lacks_labels=labels is None):
-            objective = as_objective(graph.infer(objective_fn, features, labels, batch_index=index))
-        weight = float(rows if objective.weight is None else objective.weight)
-        loss_sum += float(objective.loss) * weight if weight else 0.0
+            loss, weight, predictions, logged = graph.infer(with_logged, features, labels, batch_index=index)
+        rows = count_rows(features, labels, predictions)
+        weights = example_weights(features, weight_column_name, rows) if weight_column_name else np.ones(rows)
+        weight = float(rows if weight is None else weight)
+        loss_sum += float(loss) * weight if weight else 0.0
         weight_sum, examples = weight_sum + weight, examples + rows
+        means.add(logged, rows)
         if not metrics:
             continue
-        if objective.predictions is None:
+        if predictions is None:
             raise ConfigError("Metrics need predictions. Return Objective(loss, predictions=...) from `objective`.")
-        weights = np.asarray(graph.to_host(weights), np.float64).ravel()
-        for name, metric in metrics.items():
-            parts[name].append(metric.summarize(objective.predictions, graph.to_host(labels), weights))
-            if index % _COMBINE_EVERY == _COMBINE_EVERY - 1:
-                parts[name] = [metric.combine(parts[name])]
-    totals = {name: metrics[name].combine(parts[name]) for name in metrics if parts[name]}
-    losses, weights, counts, everyone = zip(
-        *distribution.gather((loss_sum, weight_sum, examples, totals), "finish evaluating"), strict=True
-    )
+        host_labels, weights = graph.to_host(labels), np.asarray(graph.to_host(weights), np.float64).ravel()
+        for accumulator in accumulators.values():
+            accumulator.add(predictions, host_labels, weights)
+    summaries = {name: each.summary(distribution.num_replicas > 1) for name, each in accumulators.items()}
+    ours = loss_sum, weight_sum, examples, summaries, means.sums
+    losses, weights, counts, everyone, sums = zip(*distribution.gather(ours, "finish evaluating"), strict=True)
     loss_sum, weight_sum, examples = sum(losses), sum(weights), sum(counts)
     if not examples:
         raise DataError("The input has no examples.")
-    results = {
-        name: m.result(m.combine([theirs[name] for theirs in everyone if theirs])) for name, m in metrics.items()
-    }
-    loss = loss_sum / weight_sum if weight_sum else math.nan
-    return charts.set_apart({"loss": loss, **results, "global_step": graph.steps_done, "examples": examples}, metrics)
+    results = {"loss": loss_sum / weight_sum if weight_sum else math.nan}
+    for name, accumulator in accumulators.items():
+        results |= accumulator.results(name, [theirs[name] for theirs in everyone])
+    results |= {name: mean for name, mean in LoggedMeans.results(sums).items() if name not in results}
+    return charts.set_apart({**results, "global_step": graph.steps_done, "examples": examples}, metrics)
 
 
-def example_weights(features: Mapping[str, Any], name: str) -> Any:
+def example_weights(features: Mapping[str, Any], name: str, rows: int) -> Any:
     if name not in features:
         raise DataError(f"weight_column_name is {name!r}, but the features are: {', '.join(features)}.")
-    weights, rows = features[name].reshape(-1), count_rows(features)
+    weights = features[name].reshape(-1)
     if len(weights) != rows:
         raise DataError(f"The weight column {name!r} has {len(weights)} values in a batch of {rows}. Give one a row.")
     if isinstance(weights, np.ndarray) and weights.min(initial=0) < 0:  # On a device, looking would stall the step.
@@ -115,7 +113,13 @@ def select(predictions: Mapping[str, Any], outputs: Sequence[str] | None) -> dic
     return {name: predictions[name] for name in outputs or predictions}
 
 
+def with_row_axis(predictions: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the scalars among the predictions for a batch of one row the axis that `squeeze()` has taken."""
+    return {name: each.reshape(1) if getattr(each, "shape", None) == () else each for name, each in predictions.items()}
+
+
 def split_rows(predictions: Mapping[str, Any], rows: int) -> Iterator[dict[str, Any]]:
+    predictions = with_row_axis(predictions) if rows == 1 else predictions
     for name, values in predictions.items():
         if np.shape(values)[:1] != (rows,):
             raise ConfigError(

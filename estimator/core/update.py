@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from estimator.core.requests import ON_REQUEST, batch_outputs, total_norm
 from estimator.core.step import StandardInputStep, Step
 from estimator.data import Batch
 from estimator.distribute import Distribution
 from estimator.errors import EndOfInput
 from estimator.optimizers.gradients import Gradients, is_finite
 from monitors.nan_loss import CULPRIT, GUARD
+from monitors.session import GRAD_NORM
 
 
 class Update(ABC):
@@ -26,6 +28,14 @@ class Update(ABC):
         """
 
     @abstractmethod
+    def gradient_norms(self) -> dict[str, float]:
+        """Returns the L2 norm of each variable's gradient, between `compute` and `apply` or `discard`.
+
+        The gradients are those of the whole step: accumulated, averaged over the workers, free of any loss scale, and
+        not yet clipped. A variable that got no gradient may be left out.
+        """
+
+    @abstractmethod
     def find_non_finite(self, microbatches: list[Batch]) -> str | None:
         """Returns what `first_non_finite` says of this worker's microbatches, variables and gradients."""
 
@@ -35,6 +45,9 @@ class Update(ABC):
 
     def discard(self) -> None:  # noqa: B027
         """Undoes whatever `compute` has changed, such as batch-norm statistics."""
+
+    def skip(self) -> None:  # noqa: B027
+        """Called in place of all the above for a step in `skip_steps`, so that a schedule keeps pace."""
 
     @abstractmethod
     def outputs(self, extras: dict[str, Any]) -> Mapping[str, Any]:
@@ -48,7 +61,14 @@ class Update(ABC):
         """Copies `state` in. Its arrays are read-only views of a file."""
 
     def before_batches(self) -> None:  # noqa: B027
-        """Called before a step's microbatches go through the model's `transform`."""
+        """Called before a step's microbatches go through the model's `transform`.
+
+        The graph's `epoch` is already that of this step, so a schedule in epochs catches up with it here.
+        """
+
+    def overflowed(self) -> bool:
+        """Tells whether the last `apply` changed no weight, because loss scaling made a gradient overflow."""
+        return False
 
     def warm_start(self) -> None:  # noqa: B027
         """Called in place of `load_state_dict` after a warm start."""
@@ -88,7 +108,12 @@ class GradientStep(StandardInputStep):
         update, guarded = self._update, GUARD in requests
         update.before_batches()
         microbatches = [self.next_batch()] if self._accumulate_steps == 1 else self._next_microbatches()
+        requested: dict[str, Any] = {}
+        if wanted := requests and ON_REQUEST.intersection(requests):
+            requested = batch_outputs(wanted, [] if self.distribution.idle else microbatches, self.graph.to_host)
         finite = update.compute(microbatches, guarded)
+        if wanted and GRAD_NORM in wanted:
+            requested[GRAD_NORM] = total_norm(update.gradient_norms())
         extras: dict[str, Any] = {GUARD: not finite} if guarded else {}
         if not finite:  # A bad input reaches one worker, and the others see only the gradient that it spoiled.
             culprits = filter(None, self.distribution.gather(update.find_non_finite(microbatches)))
@@ -97,6 +122,9 @@ class GradientStep(StandardInputStep):
             update.apply()
         else:
             update.discard()
+        if requested:  # A variable or a logged value of the model's keeps its name.
+            taken = {*update.outputs(extras), *self.graph.names()}
+            extras |= {name: value for name, value in requested.items() if name not in taken}
         return update.outputs(extras)
 
     def state_dict(self) -> dict[str, Any]:
@@ -104,6 +132,10 @@ class GradientStep(StandardInputStep):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._update.load_state_dict(state)
+
+    def wrap_update(self, wrap: Callable[[Update], Update]) -> None:
+        """Replaces the Update with one that adds something to it, such as averaging."""
+        self._update = wrap(self._update)
 
     def _next_microbatches(self) -> list[Batch]:
         """Returns fewer at the end of the input. An idle worker's dummy batches are dropped unless it has no others."""
@@ -118,6 +150,11 @@ class GradientStep(StandardInputStep):
 
 def update_of(step: Step) -> Update | None:
     return step._update if isinstance(step, GradientStep) else None  # noqa: SLF001
+
+
+def batches_per_step(step: Step) -> int:
+    """A user's own Step is taken to read one."""
+    return step._accumulate_steps if isinstance(step, GradientStep) else 1  # noqa: SLF001
 
 
 def average_step(
@@ -151,11 +188,11 @@ def chiefs_counters(distribution: Distribution, state: Mapping[str, Any]) -> dic
 
 
 def first_non_finite(batches: Iterable[Any], variables: Mapping[str, Any], gradients: Mapping[str, Any]) -> str | None:
-    """Names the first value that is NaN or infinite, looking at inputs, then variables, then gradients."""
+    """Names the first value that is NaN or infinite, among inputs, then variables, then gradients, last layer first."""
     suspects: list[tuple[str, Any]] = []
     for features, labels in batches:
         suspects += [(f"input {name!r}", value) for name, value in features.items()]
         suspects += [("the labels", value) for value in (labels.values() if isinstance(labels, Mapping) else [labels])]
     suspects += [(f"variable {name!r}", value) for name, value in variables.items()]
-    suspects += [(f"the gradient of {name!r}", value) for name, value in gradients.items()]
+    suspects += [(f"the gradient of {name!r}", value) for name, value in reversed(list(gradients.items()))]
     return next((label for label, value in suspects if not is_finite(value)), None)

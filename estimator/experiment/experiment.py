@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ from estimator.checkpoints import RunRecord, directory, exports, pinned_checkpoi
 from estimator.checkpoints.directory import best_pin
 from estimator.core.evaluation import log_results
 from estimator.data import Dataset, InputFn, open_cursor
+from estimator.data.loaders import callable_input
 from estimator.errors import ConfigError, EstimatorError, check_optional_counts, failing_to
 from estimator.estimator import Estimator, runner_of
 from estimator.loggers import tensorboard
-from estimator.metrics import charts
+from estimator.metrics import TorchMetric, charts, torch_metric
 from estimator.metrics import resolve as resolve_metrics
 from estimator.storage import PathArg
-from estimator.training import changes
+from estimator.training import changes, skipping
 from estimator.training.held_out import checksum_of
 from estimator.training.outcome import Ending, recorded_outcome
 from estimator.training.settings import settings_of
@@ -41,6 +42,7 @@ class Experiment:
         continuous_eval_throttle_secs: The least time between two rounds of `continuous_eval`.
         min_eval_frequency: Steps between validations on `eval_input_fn` in `train_and_evaluate`. None or 0: none.
         export_dir: Where `train_and_evaluate` exports the weights that it has evaluated, keeping `exports_to_keep`.
+        skip_steps: As for `fit`.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Experiment:
         min_eval_frequency: int | None = None,
         export_dir: PathArg | None = None,
         exports_to_keep: int | None = 5,
+        skip_steps: Collection[int] | None = None,
     ) -> None:
         if not isinstance(estimator, Estimator):
             raise ConfigError(f"Experiment needs an Estimator, not {estimator!r}.")
@@ -70,6 +73,7 @@ class Experiment:
         self.min_eval_frequency = min_eval_frequency
         self.export_dir = None if export_dir is None else storage.resolve(export_dir)
         self.exports_to_keep = exports_to_keep
+        self._skips = {} if skip_steps is None else {"skip_steps": skipping.checked(skip_steps)}
         self._check_exports()
 
     def train(self, delay_secs: float | None = None) -> Estimator:
@@ -151,7 +155,8 @@ class Experiment:
     def _fit(self, monitors: Sequence[BaseMonitor]) -> Estimator:
         if self.train_input_fn is None:
             raise ConfigError("This Experiment cannot train, because its train_input_fn is None.")
-        return self.estimator.fit(input_fn=self.train_input_fn, max_steps=self.train_steps, monitors=monitors)
+        with runner_of(self.estimator).fitting_with(**self._skips):
+            return self.estimator.fit(input_fn=self.train_input_fn, max_steps=self.train_steps, monitors=monitors)
 
     def _follow(self, monitors: Sequence[BaseMonitor]) -> Metrics:
         held_out = {"input_fn": self.eval_input_fn, "steps": self.eval_steps, "metrics": self.eval_metrics}
@@ -171,7 +176,7 @@ class Experiment:
         """Makes the final evaluation, unless the same weights, metrics and data, known whole, have had it already."""
         model_dir = self.estimator.model_dir
         checkpoint, record = choose_checkpoint(model_dir), RunRecord(model_dir)
-        asked = {"metrics": {name: [type(m).__name__, settings_of(m)] for name, m in self.eval_metrics.items()}}
+        asked = {"metrics": {name: _describe(metric) for name, metric in self.eval_metrics.items()}}
         key = self._model_key() | asked | {"checksum": data["checksum"]}
         outcome = self.estimator.outcome
         is_rerun = is_whole and outcome is not None and not outcome.steps_run
@@ -248,7 +253,7 @@ class Experiment:
     def _require_eval_input(self) -> InputFn:
         if self.eval_input_fn is None:
             raise ConfigError("This Experiment cannot evaluate, because its eval_input_fn is None.")
-        return self.eval_input_fn
+        return callable_input(self.eval_input_fn)
 
     def _has_ended(self) -> bool:
         """A run that was interrupted or failed will be restarted, and so will one that is short of today's total."""
@@ -264,3 +269,9 @@ def choose_checkpoint(model_dir: Path, wanted: PathArg | None = None) -> PathArg
     if found:
         _log.info("Using the %s checkpoint, %s.", wanted, found.name)
     return wanted
+
+
+def _describe(metric: object) -> list[Any]:
+    if isinstance(metric, TorchMetric):
+        return torch_metric.describe(metric)
+    return [type(metric).__name__, settings_of(metric)]

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from estimator.metrics import Metric, Predictions
+from estimator.metrics.base import Metric
+from estimator.metrics.reading import Predictions
 
 CONFUSION, PR_CURVES = "confusion matrix", "precision-recall curves"
 
@@ -80,7 +81,7 @@ def for_classes(classes: Sequence[Any]) -> dict[str, Metric]:
     return {CONFUSION: ConfusionMatrix(names), PR_CURVES: PrecisionRecallCurves(names)}
 
 
-def set_apart(values: Mapping[str, Any], metrics: Mapping[str, Metric]) -> Results:
+def set_apart(values: Mapping[str, Any], metrics: Mapping[str, object]) -> Results:
     results = Results({name: value for name, value in values.items() if not isinstance(metrics.get(name), Chart)})
     results.charts = {name: value for name, value in values.items() if name not in results and value is not None}
     return results

@@ -38,7 +38,12 @@ def coalesced(rows: SparseRows) -> SparseRows:
 
 def global_norm(gradients: Gradients) -> float:
     """Returns the Euclidean norm of all the gradients together. A NaN or infinite entry makes it non-finite."""
-    return math.hypot(*(_norm(coalesced(g).values if isinstance(g, SparseRows) else g) for g in gradients.values()))
+    return math.hypot(*norms(gradients).values())
+
+
+def norms(gradients: Gradients) -> dict[str, float]:
+    """Returns the Euclidean norm of each gradient. Sparse rows with the same index are added up first."""
+    return {name: _norm(coalesced(g).values if isinstance(g, SparseRows) else g) for name, g in gradients.items()}
 
 
 def clip_by_global_norm(gradients: Gradients, max_norm: float, norm: float | None = None) -> dict[str, Any]:

@@ -96,7 +96,8 @@ def _try_out(model: Model, dataset: InputFn, steps: int | None, metrics: Mapping
             collections.deque(batches, maxlen=0)
     if alone:
         trials = {name: _OneBatch(metric) for name, metric in metrics.items()}
-        evaluation.evaluate(model.graph, model.objective, first, trials, model.weight_column_name, Distribution())
+        with model.graph.evaluating():
+            evaluation.evaluate(model.graph, model.objective, first, trials, model.weight_column_name, Distribution())
 
 
 def _dataset(arguments: Arguments) -> InputFn | None:

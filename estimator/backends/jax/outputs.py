@@ -48,6 +48,8 @@ class Outputs(LazyOutputs):
     def is_finite(self) -> bool:
         return math.isfinite(sum(self._scalars))
 
+    def gradient_norms(self) -> dict[str, float]:
+        return dict(zip(self._variable_names, map(math.sqrt, self._scalars[1:]), strict=True))
+
     def find_non_finite(self, variables: Mapping[str, Any]) -> str | None:
-        squares = dict(zip(self._variable_names, self._scalars[1:], strict=True))
-        return first_non_finite(self._microbatches, variables, squares)
+        return first_non_finite(self._microbatches, variables, self.gradient_norms())

@@ -13,7 +13,7 @@ from estimator.core.graph import get_default_graph
 from estimator.core.update import GradientStep, Update, average_step, chiefs_counters, first_non_finite
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
-from estimator.optimizers.gradients import Gradients, SparseRows, clip_by_global_norm, global_norm
+from estimator.optimizers.gradients import Gradients, SparseRows, clip_by_global_norm, norms
 from estimator.optimizers.rules import ByPrefix, Optimizer, rates
 
 
@@ -74,12 +74,16 @@ class NumpyUpdate(Update):
         )
         loss = float(objective.loss)
         if shared:
-            weight = count_rows(microbatches[0][0]) if objective.weight is None else objective.weight
+            weight = count_rows(*microbatches[0]) if objective.weight is None else objective.weight
             loss, gradients, context.state = average_step(distribution, loss, weight, gradients, state, context.state)
             if self._accumulates:
                 context.state.update(chiefs_counters(distribution, context.state))
-        self._loss, self._gradients, self._norm, self._context = loss, gradients, global_norm(gradients), context
+        self._loss, self._gradients, self._norms, self._context = loss, gradients, norms(gradients), context
+        self._norm = math.hypot(*self._norms.values())
         return math.isfinite(loss) and math.isfinite(self._norm)
+
+    def gradient_norms(self) -> dict[str, float]:
+        return self._norms
 
     def find_non_finite(self, microbatches: list[Batch]) -> str | None:
         return first_non_finite(microbatches, self._graph.variables, self._gradients)
@@ -114,7 +118,7 @@ class NumpyUpdate(Update):
             objective, state = as_objective(result), context.state
             if len(microbatches) == 1:
                 return objective, gradients, context
-            weight = float(count_rows(batch[0]) if objective.weight is None else objective.weight)
+            weight = float(count_rows(*batch) if objective.weight is None else objective.weight)
             loss_sum, weight_sum = loss_sum + float(objective.loss) * weight, weight_sum + weight
             total = _weighted_sum([total, gradients], [1.0, weight])  # At once, as a model may reuse its buffers.
         objective = Objective(loss_sum / (weight_sum or 1), weight=weight_sum)

@@ -14,7 +14,8 @@ from estimator.estimator import Estimator, runner_of
 from estimator.experiment.config import annotations, checks, column_types, document, names, plan, read_options, resolved
 from estimator.experiment.config.plan import Block
 from estimator.experiment.experiment import Experiment
-from estimator.metrics import Metric, PerExample, resolve
+from estimator.metrics import Metric, TorchMetric, resolve
+from estimator.metrics.base import PerExample
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 from monitors import BaseMonitor, ProgressBar, ValidationMonitor
@@ -26,13 +27,14 @@ _TRAINING_INPUT_DEFAULTS = {"shuffle": True, "num_epochs": None}
 class _Train:
     input_fn: InputFn | None
     max_steps: NonNegativeInt | None = None
+    skip_steps: list[PositiveInt] | None = None
 
 
 @dataclasses.dataclass
 class _Eval:
     input_fn: InputFn | None
     steps: PositiveInt | None = None
-    metrics: Sequence[str] | Mapping[str, Metric | str | PerExample] | None = None
+    metrics: Sequence[str] | Mapping[str, Metric | TorchMetric | str | PerExample] | None = None
 
 
 @dataclasses.dataclass
@@ -108,6 +110,7 @@ class Config:
             evaluation.input_fn,
             eval_metrics=evaluation.metrics,
             train_steps=train.max_steps,
+            skip_steps=train.skip_steps,
             eval_steps=evaluation.steps,
             train_monitors=self._monitors(evaluation, trained) if training else (),
             **self.export_options(),

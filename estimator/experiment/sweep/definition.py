@@ -20,6 +20,7 @@ from estimator.experiment.sweep.trial import validator_of
 from estimator.storage import PathArg
 from estimator.training.session import metric_names
 from monitors import EarlyStopping, ValidationMonitor
+from monitors.session import LOGGED
 
 MAX_GRID = 100_000
 
@@ -131,7 +132,7 @@ class Definition:
             raise self.node.error("Trials need a score. Add a ValidationMonitor without a name, or eval.input.")
         if validator is None and self.pruner:
             raise self.pruner.error("A pruner judges a trial by its validations. Add a ValidationMonitor.")
-        if validator and steps is not None and steps < validator.every_n_steps:
+        if validator and not epoch_interval(validator) and steps is not None and steps < validator.every_n_steps:
             raise self.node.error(
                 f"A trial of {steps} steps would get no score, as the first validation is at step "
                 f"{validator.every_n_steps}. Lower the ValidationMonitor's every_n_steps."
@@ -141,7 +142,7 @@ class Definition:
 
     def _check_metrics(self, tree: Node, experiment: Experiment, model: Estimator) -> None:
         """Refuses a name that the sweep or a monitor would look for in vain in `model`'s evaluations."""
-        watched = [each for each in self._watched_metrics(tree, experiment) if each[1] != "loss"]
+        watched = [each for each in self._watched_metrics(tree, experiment) if _needs_model(each[1])]
         if watched:
             assert experiment.train_input_fn is not None
             model.prepare(experiment.train_input_fn)  # A classifier's metrics depend on the classes that it finds.
@@ -203,3 +204,8 @@ def _regroup(keys: tuple[str, ...]) -> tuple[str, ...]:
         return keys
     end = len(keys) - (keys[-1] in RANGE_KEYS)
     return (*keys[:2], ".".join(keys[2:end]), *keys[end:])
+
+
+def _needs_model(metric: str) -> bool:
+    """Tells whether a prepared model can say if it has this metric. All have a loss, and what it logs shows later."""
+    return metric != "loss" and not metric.startswith(LOGGED)
