@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,8 +32,9 @@ from estimator.optimizers import Adam, ByPrefix, Optimizer
 from estimator.optimizers.gradients import Gradients
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
-from estimator.training import epochs
+from estimator.training import epochs, skipping
 from estimator.training.outcome import Outcome
+from estimator.training.replay.result import Replay
 from estimator.training.runner import Runner
 from monitors import BaseMonitor
 
@@ -213,12 +214,14 @@ class Estimator:
         monitors: Sequence[BaseMonitor] | None = None,
         max_steps: int | None = None,
         num_epochs: int | None = None,
+        skip_steps: Collection[int] | None = None,
     ) -> Self:
         """Trains on from the latest checkpoint, and leaves the reason for ending in `outcome`.
 
         `max_steps` and `num_epochs` are totals, so repeating the call is safe; `steps` adds to the steps done.
         Without `num_epochs`, arrays repeat for ever and an `input_fn` is read once. A DataLoader, given as `x` or as
         `input_fn`, repeats until `max_steps` or `steps`, and without those is read once.
+        The steps in `skip_steps` read their batch, and make no forward pass and no update.
         """
         if steps is not None and max_steps is not None:
             raise ConfigError(f"fit got both steps={steps} and max_steps={max_steps}. Give only one of them.")
@@ -237,7 +240,8 @@ class Estimator:
                 _log.warning(
                     "fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted."
                 )
-        self._runner.fit(monitors, Rewindable(source), steps=steps, max_steps=max_steps, num_epochs=passes)
+        skips = {} if skip_steps is None else {"skip_steps": skipping.checked(skip_steps)}
+        self._runner.fit(monitors, Rewindable(source), steps=steps, max_steps=max_steps, num_epochs=passes, **skips)
         if has_limit and not (input_fn is None or is_loader or num_epochs) and self.config.is_chief:
             epochs.warn_if_short(self.outcome, f"steps={steps}" if max_steps is None else f"max_steps={max_steps}")
         return self
@@ -255,6 +259,26 @@ class Estimator:
         """Takes `steps` more steps, usually on data that has just arrived."""
         with self._runner.fitting_with(validates_last_step=False):
             return self.fit(x, y, input_fn, steps=steps, batch_size=batch_size, monitors=monitors)
+
+    def replay(
+        self,
+        step: int,
+        x: Any = None,
+        y: Any = None,
+        input_fn: InputFn | None = None,
+        *,
+        batch_size: int | None = None,
+        num_epochs: int | None = None,
+    ) -> Replay:
+        """Takes a past step again, and returns its batch, each example's loss, the gradient norms and the first NaN.
+
+        Give it the input that `fit` had. It trains up to that step from the nearest earlier checkpoint, or from the
+        start, and checks each loss against the record. It writes nothing, so it is safe beside the live run.
+        """
+        check_optional_counts(1, num_epochs=num_epochs)
+        source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
+        passes = num_epochs if isinstance(source, LoaderInput) else 1 if input_fn is None else num_epochs or 1
+        return self._runner.replay(check_count("step", step), source, passes)
 
     def evaluate(
         self,

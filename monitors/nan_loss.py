@@ -12,19 +12,27 @@ from monitors.session import Session
 # Requesting GUARD asks the Step to withhold an update that is not finite. It answers, under the same name, whether it
 # did. Asked or not, a Step may name under CULPRIT the first value that is not finite.
 GUARD, CULPRIT = "skip_non_finite", "non_finite"
+SKIPPED = "skipped_step"  # In the output of a step in `skip_steps`, whose loss is NaN for want of one.
 
 _log = logging.getLogger(__name__)
 
 
 class NanLossDuringTrainingError(RuntimeError):
-    """Training diverged: the loss, a gradient or a variable is NaN or infinite."""
+    """Training diverged: the loss, a gradient or a variable is NaN or infinite.
+
+    Attributes:
+        diagnosis: What a replay of the step found, or else how to replay it.
+    """
+
+    diagnosis = ""
 
     def __init__(self, step: int | None = None, detail: str | None = None) -> None:
         super().__init__(step, detail)
         self.step, self.detail = step, detail
 
     def __str__(self) -> str:
-        return "NaN loss during training." + (f" At step {self.step}, {self.detail}." if self.detail else "")
+        text = "NaN loss during training." + (f" At step {self.step}, {self.detail}." if self.detail else "")
+        return f"{text}\n{self.diagnosis}".rstrip()
 
 
 class NanLoss(BaseMonitor):
@@ -82,9 +90,14 @@ class NanLoss(BaseMonitor):
         loss, culprit = output[self.loss_tensor], output.get(CULPRIT)
         if not culprit and (math.isfinite(loss) if isinstance(loss, float) else np.isfinite(loss).all()):
             return False
+        if SKIPPED in output:
+            return False
+        if culprit and culprit.startswith("the gradient") and not np.isfinite(loss).all():
+            culprit = None  # Such a loss spoils every gradient, so none of them is the cause.
         withheld = self._guarded and output.get(GUARD)
         bad_variable = None if withheld else self._first_bad_variable()
-        culprit = culprit or (bad_variable and f"variable {bad_variable!r}")
+        if CULPRIT not in output:
+            culprit = bad_variable and f"variable {bad_variable!r}"
         detail = f"the {self.loss_tensor} is {loss}"
         if culprit:
             detail += f", and the first value that is not finite is in {culprit}"

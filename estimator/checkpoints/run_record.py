@@ -8,6 +8,8 @@ from estimator.checkpoints.format import FORMAT, too_new
 from estimator.errors import CheckpointError
 from estimator.storage import PathArg
 
+CONFIG_FILE = "resolved.yaml"  # Beside it, if the run came from a config.
+
 
 class RunRecord:
     """The seed, why the run ended, and which closing actions are done. Writing what is there changes no file."""

@@ -6,11 +6,14 @@ import math
 import os
 import shlex
 import shutil
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from estimator.distribute import launcher
+from estimator.distribute.cluster import Cluster, read_tf_config
 from estimator.metrics.charts import CONFUSION, charts_of
 from estimator.storage import PathArg, is_url, resolve
 from monitors.terminal import printable
@@ -51,6 +54,17 @@ def model_dir_of(word: str) -> Path:
 
 def is_config(word: str) -> bool:
     return word.endswith((".yaml", ".yml")) and os.path.isfile(word)
+
+
+def cluster() -> Cluster:
+    return Cluster.from_tf_config(read_tf_config())
+
+
+def run_workers(command: Sequence[str], count: int) -> int:
+    """Runs an `estimator` command in several processes on this machine, and returns their exit status."""
+    # With -m, a file such as monitors.py in the shell's folder would hide our package from the workers alone.
+    program = f"import sys; sys.path[0] = {sys.path[0]!r}; from estimator.cli import main; sys.exit(main())"
+    return launcher.launch(["-c", program, *command], count)
 
 
 def shown(path: PathArg) -> str:

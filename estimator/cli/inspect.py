@@ -1,13 +1,15 @@
-"""Show a run: why it ended, its checkpoints, its metrics and its variables."""
+"""Show a run: why it ended, its checkpoints, its metrics, the spikes of its loss, and its variables."""
 
 import argparse
 import os
+from pathlib import Path
 from typing import Any
 
 from estimator.checkpoints import describe
 from estimator.cli import common
 from estimator.cli.common import print_table
 from estimator.loggers import history
+from estimator.training.replay.result import command
 from monitors.terminal import printable
 
 
@@ -23,11 +25,17 @@ def run(arguments: argparse.Namespace) -> int:
     model_dir = common.model_dir_of(arguments.model_dir)
     account = describe(model_dir, verify=arguments.verify)
     account["evaluations"] = history.scores(model_dir, account["pins"]) if account["seed"] is not None else {}
+    account["spikes"] = _spikes(model_dir) if account["seed"] is not None else []
     if arguments.json:
         print(common.to_json(account))
     else:
         _print(account, verified=arguments.verify)
     return common.FAILED if any(entry["problem"] for entry in account["checkpoints"]) else common.OK
+
+
+def _spikes(model_dir: Path) -> list[dict[str, Any]]:
+    found = history.spikes(history.all_losses(model_dir, history.scalars(model_dir).get("loss", {})))
+    return [spike | {"replay": command(model_dir, spike["step"])} for spike in found]
 
 
 def _print(account: dict[str, Any], *, verified: bool) -> None:
@@ -60,6 +68,14 @@ def _print(account: dict[str, Any], *, verified: bool) -> None:
         metrics = dict.fromkeys(metric for column in columns.values() for metric in column)
         table = [[metric, *(column.get(metric, "-") for column in columns.values())] for metric in metrics]
         print_table([["", *columns], *table], indent="  ")
+
+    if account["spikes"]:
+        print("\nSpikes of the loss")
+        table = [
+            [f"step {s['step']}", f"{s['loss']:.4g}", f"(usually {s['usual']:.4g})", s["replay"]]
+            for s in account["spikes"]
+        ]
+        print_table(table, indent="  ")
 
     if account["variables"]:
         print("\nVariables")

@@ -1,14 +1,12 @@
 """Train a config's model, or continue it, and then evaluate it."""
 
 import argparse
-import sys
 
 from estimator.checkpoints import latest_checkpoint, pinned_checkpoints
 from estimator.checkpoints.directory import best_pin
 from estimator.cli import common
 from estimator.cli.common import metric_rows, print_table, shown, tensorboard_rows
 from estimator.distribute import launcher
-from estimator.distribute.cluster import Cluster, read_tf_config
 from estimator.errors import ConfigError, check_count
 
 _SCORES_ON_A_LINE = 4
@@ -53,8 +51,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run_workers(arguments: argparse.Namespace) -> int:
-    if Cluster.from_tf_config(read_tf_config()).jobs:
+    if common.cluster().jobs:
         raise ConfigError("--workers starts a cluster, but TF_CONFIG or torchrun has made one already. Leave one out.")
-    # With -m, a file such as monitors.py in the shell's folder would hide our package from the workers alone.
-    program = f"import sys; sys.path[0] = {sys.path[0]!r}; from estimator.cli import main; sys.exit(main())"
-    return launcher.launch(["-c", program, "train", "--", arguments.config, *arguments.overrides], arguments.workers)
+    return common.run_workers(["train", "--", arguments.config, *arguments.overrides], arguments.workers)

@@ -10,7 +10,7 @@ from estimator.data.batches import Batch, own_labels
 from estimator.data.iterables import OpenHook
 from estimator.distribute import Distribution
 from estimator.distribute.input_sharding import ShardedCursor
-from estimator.errors import EndOfInput
+from estimator.errors import DataError, EndOfInput
 
 
 def unchanged(features: Any, labels: Any) -> Batch:
@@ -23,10 +23,21 @@ class Rewindable:
     def __init__(self, input_fn: Callable[[], Any]) -> None:
         self._input_fn = input_fn
         self._rewound: Iterator[Any] | None = None
+        self._iterator: Iterator[Any] | None = None
 
     def __call__(self) -> Any:
         rewound, self._rewound = self._rewound, None
-        return self._input_fn() if rewound is None else rewound
+        if rewound is not None:
+            return rewound
+        batches = self._input_fn()
+        self._iterator = batches if isinstance(batches, Iterator) else None
+        return batches
+
+    def repeatable(self) -> Callable[[], Any]:
+        """Returns the input_fn, unless it has only one iterator to give, of which no more may be used up."""
+        if self._iterator is not None and self._input_fn() is self._iterator:
+            raise DataError("The input can be read only once.")
+        return self._input_fn
 
     def rewind(self, taken: list[Batch], rest: Iterator[Any]) -> None:
         self._rewound = itertools.chain((taken.pop(0) for _ in range(len(taken))), rest)

@@ -26,7 +26,7 @@ FOLDER = "losses"
 
 _FILE_NAME = re.compile(r"(\d{12})\.f64")
 _ABSENT_BITS = 0x7FF8_0000_5EED_0001  # A NaN that no arithmetic makes. It stands for a step that has no loss.
-_ABSENT: float = struct.unpack("d", struct.pack("Q", _ABSENT_BITS))[0]
+ABSENT: float = struct.unpack("d", struct.pack("Q", _ABSENT_BITS))[0]
 _FLUSH_STEPS, _FLUSH_SECS = 4096, 2.0
 _KEPT_IN_MEMORY = 1 << 16
 
@@ -67,7 +67,7 @@ def copy(source: Path, target: Path, last_step: int) -> None:
     """Gives the model_dir `target` the losses of `source` up to `last_step`."""
     steps, values = read(source).between(1, last_step)
     if len(steps):
-        content = np.full(steps[-1] - steps[0] + 1, _ABSENT, "<f8")
+        content = np.full(steps[-1] - steps[0] + 1, ABSENT, "<f8")
         content[steps - steps[0]] = values
         (target / FOLDER).mkdir(parents=True, exist_ok=True)
         storage.write_atomically(_path(target, int(steps[0])), content.tobytes())
@@ -113,10 +113,6 @@ class LossRecorder:
             self._append(output["loss"])
         if len(self._values) >= self._flush_at:
             self._flush_and_reschedule()
-
-    def skip(self) -> None:
-        self._catch_up()
-        self._values.append(_ABSENT)
 
     def maximum(self, first: int, last: int) -> float | None:
         """Returns the highest loss of these steps, which is NaN if any is, or None if they have none."""

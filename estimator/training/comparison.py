@@ -41,9 +41,8 @@ def compare(model_dirs: Sequence[Path]) -> dict[str, Any]:
 
 def _read(path: Path) -> _Run:
     record, manifest = RunRecord(path).read(), next((each for _, each in directory.manifests(path)), None)
-    if manifest is None and "seed" not in record:
+    if (info := RunInfo.recorded(path)) is None:
         raise NotFittedError(f"There is no run at {path}.")
-    info = RunInfo.from_sections(manifest.sections) if manifest else RunInfo(record["seed"])
     losses = history.all_losses(path, history.scalars(path).get("loss", {}))
     summary = {
         "model_dir": str(path),

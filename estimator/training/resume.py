@@ -43,7 +43,7 @@ class ResumePoint:
         ran_out = previous is not None and (previous.step, previous.ending) == (self.step, Ending.END_OF_INPUT)
         self._starts_again = ran_out and self.info.input is None
         if self._starts_again and self.saved["input"]:
-            self._count_epochs_on()
+            self._count_epochs_on(self.saved["input"])
 
     @property
     def first_epoch(self) -> int:
@@ -94,14 +94,17 @@ class ResumePoint:
                 return True
             if not self.previous:
                 return False
-            self.info.passes += 1
-            self._count_epochs_on()
-            feed.seed, feed.first_epoch = self.info.input_seed, self.first_epoch
-            step.initialize()
+            self.start_input_again(step, feed, self.saved["input"])
         return True
 
-    def _count_epochs_on(self) -> None:
+    def start_input_again(self, step: Step, feed: Feed, position: Mapping[str, Any]) -> None:
+        """Starts another pass, shuffled differently, over an input that is used up at `position`."""
+        self.info.passes += 1
+        self._count_epochs_on(position)
+        feed.seed, feed.first_epoch = self.info.input_seed, self.first_epoch
+        step.initialize()
+
+    def _count_epochs_on(self, position: Mapping[str, Any]) -> None:
         """Numbers the passes over an input that starts again after those that it has had."""
-        position = self.saved["input"]
         passes = position["epoch"] + bool(position.get("index") or position.get("offset"))
         self.info.first_epoch += max(self._distribution.gather(passes, "start"))

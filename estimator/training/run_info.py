@@ -11,7 +11,7 @@ from estimator.checkpoints import RunRecord, directory, format
 from estimator.checkpoints.format import Checkpoint
 
 _SET_UP = (  # The fields that stay the same throughout a `fit`.
-    *("seed", "input", "input_checksum", "workers", "skip_steps", "guards"),
+    *("seed", "input", "input_checksum", "workers", "sets_epoch", "skip_steps", "guards"),
     *("settings", "setup", "code", "versions", "threads", "history"),
 )
 

@@ -2,23 +2,33 @@
 
 import contextlib
 import dataclasses
+import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from estimator.checkpoints.format import Checkpoint
+from estimator.core.feed import Rewindable
 from estimator.core.model import Model, Schema
 from estimator.data import InputFn
 from estimator.errors import ConfigError
+from estimator.run_config import cluster_of
 from estimator.storage import PathArg
 from estimator.training import export
 from estimator.training.evaluator import Evaluator
 from estimator.training.inference import Inference
 from estimator.training.loader import Loader
 from estimator.training.remote_validation import Arguments
+from estimator.training.replay.diagnosis import diagnose
+from estimator.training.replay.replayer import Replayer
+from estimator.training.replay.result import Replay
 from estimator.training.start import FitOptions
 from estimator.training.trainer import Trainer
 from estimator.training.weights import WeightFinder
-from monitors import BaseMonitor
+from monitors import BaseMonitor, NanLossDuringTrainingError
+
+_log = logging.getLogger(__name__)
 
 
 class ParameterServers:
@@ -53,7 +63,7 @@ class Runner:
         finally:
             self._options = before
 
-    def fit(self, monitors: Sequence[BaseMonitor], input_fn: InputFn, **arguments: Any) -> None:
+    def fit(self, monitors: Sequence[BaseMonitor], input_fn: Rewindable, **arguments: Any) -> None:
         options = dataclasses.replace(self._options, ema_decay=self.ema_decay, **arguments)
 
         def train() -> None:
@@ -62,10 +72,31 @@ class Runner:
             self.inference.release()
             Trainer(self._model, self.finder, self.loader, monitors, options).fit(input_fn)
 
-        if self._uses_servers():
-            self.servers.fit(self, train)
-        else:
-            train()
+        started = time.monotonic()
+        try:
+            self.servers.fit(self, train) if self._uses_servers() else train()
+        except NanLossDuringTrainingError as error:
+            if error.step and self._model.outcome and self._model.outcome.diverged:
+                error.diagnosis = self._diagnose(error.step, time.monotonic() - started, input_fn, options)
+            raise
+        if (outcome := self._model.outcome) and outcome.diverged and outcome.steps_run and self._model.config.is_chief:
+            _log.warning("%s", self._diagnose(outcome.step, time.monotonic() - started, input_fn, options))
+
+    def replay(
+        self,
+        step: int,
+        input_fn: InputFn,
+        num_epochs: int | None,
+        *,
+        of: Path | None = None,
+        deadline: float | None = None,
+    ) -> Replay:
+        """See Replayer for `deadline`. `of` is the run whose record counts, if this model's own is a fork of it."""
+        if self.finder.session:
+            raise ConfigError("This Estimator is training. Make another with the same model_dir, and replay with that.")
+        self.inference.release()
+        options = FitOptions(num_epochs=num_epochs)  # A moving average has no part in a step.
+        return Replayer(self._model, self.loader, options, of or self._model.model_dir, deadline).replay(step, input_fn)
 
     def evaluator(self, monitors: Sequence[BaseMonitor], held_out: Arguments | None = None) -> Evaluator:
         if self._is_temporary:
@@ -76,6 +107,13 @@ class Runner:
     def export_content(self, checkpoint_path: PathArg | None = None) -> Checkpoint:
         checkpoint = self.inference.whole(self.inference.restore(checkpoint_path))
         return export.from_checkpoint(self._model, self.schema, checkpoint)
+
+    def _diagnose(self, step: int, seconds: float, input_fn: Rewindable, options: FitOptions) -> str:
+        def replay(step: int, deadline: float) -> Replay:
+            return self.replay(step, input_fn.repeatable(), options.num_epochs, deadline=deadline)
+
+        is_alone = len(cluster_of(self._model.config).members) < 2  # A cluster's tasks have parted by now.
+        return diagnose(self._model, step, seconds, replay if is_alone else None)
 
     def _uses_servers(self) -> bool:
         """Raises if the model cannot. Each task checks before it joins the others, so that none waits in vain."""

@@ -1,34 +1,35 @@
 """One call of `fit`: puts the run back where it was, and hands it to the loop if anything is left to do."""
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from estimator.checkpoints import format, frozen, tree
-from estimator.core.averaging import add_average
-from estimator.core.feed import Feed
-from estimator.core.graph import get_or_create_global_step
-from estimator.core.model import Model, inherits
-from estimator.core.step import Step, cursor_of
-from estimator.core.update import GradientStep, update_of
+from estimator.core.model import Model
+from estimator.core.step import Step
 from estimator.data import Cursor, InputFn
-from estimator.data.cursor import peek_or_none
-from estimator.distribute import connect, signals
+from estimator.distribute import connect
 from estimator.errors import CheckpointError, ConfigError, DataError
 from estimator.run_config import cluster_of
-from estimator.training import broadcast, changes, closing_validation, dummy_batch, epochs, held_out, loop, monitor_state
+from estimator.training import (
+    broadcast,
+    changes,
+    closing_validation,
+    epochs,
+    held_out,
+    loop,
+    monitor_state,
+    skipping,
+)
 from estimator.training.input_changes import InputChanges
 from estimator.training.loader import Loader
 from estimator.training.outcome import USED_UP, Ending, Outcome
-from estimator.training.remote_validation import Arguments, RemoteValidator
+from estimator.training.remote_validation import RemoteValidator
 from estimator.training.resume import ResumePoint
 from estimator.training.run_dir import RunDirectory
 from estimator.training.saver import Saver
 from estimator.training.session import RunSession
 from estimator.training.start import FitOptions, Start
-from estimator.training import skipping
 from estimator.training.weights import WeightFinder, newer
 from monitors import BaseMonitor, NanLoss, NanLossDuringTrainingError, ValidationMonitor
 from monitors.announcing import announce
@@ -118,7 +119,9 @@ class Trainer:
         info, step, workers = self._resume.info, self._resume.step, self._distribution.num_replicas
         arguments = {"max_steps": self._options.max_steps, "num_epochs": self._options.num_epochs}
         changes.adopt(info, step, self._model, self._monitors, arguments, cursor, workers, training=training)
-        info.guards |= any(each.max_skips or not each.fail_on_nan_loss for each in self._monitors.values() if isinstance(each, NanLoss))
+        info.guards |= any(
+            each.max_skips or not each.fail_on_nan_loss for each in self._monitors.values() if isinstance(each, NanLoss)
+        )
 
     @contextlib.contextmanager
     def _session(self, step: Step) -> Iterator[tuple[RunSession, Saver]]:

@@ -7,10 +7,10 @@ from typing import Any
 import yaml
 
 from estimator import storage
+from estimator.checkpoints.run_record import CONFIG_FILE
 from estimator.experiment.config.annotations import NUMBER
 from monitors import BaseMonitor
 
-FILE_NAME = "resolved.yaml"
 HEADER = "# Resolved by `estimator train`, which rewrites this file. Paths are relative to this folder.\n"
 
 _log = logging.getLogger(__name__)
@@ -45,10 +45,10 @@ class KeepConfig(BaseMonitor):
 
     def after_training(self, estimator: Any) -> None:
         super().after_training(estimator)
-        storage.discard_draft(estimator.model_dir / FILE_NAME)
+        storage.discard_draft(estimator.model_dir / CONFIG_FILE)
 
     def _write(self) -> None:
-        path, content = self.session.model_dir / FILE_NAME, self._yaml.encode()
+        path, content = self.session.model_dir / CONFIG_FILE, self._yaml.encode()
         present = path.read_bytes() if path.exists() else HEADER.encode()
         if not present.startswith(HEADER.encode()):
             _log.warning("%s is not ours, so it stays as it is. Move it away to have the config kept there.", path)

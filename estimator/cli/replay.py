@@ -1,0 +1,56 @@
+"""Take one step of a run again, and show its examples by loss, its gradient norms and its first NaN."""
+
+import argparse
+import os
+import shlex
+
+from estimator import storage
+from estimator.checkpoints.run_record import CONFIG_FILE
+from estimator.cli import common
+from estimator.distribute import launcher
+from estimator.errors import check_count
+from estimator.training.replay.replayer import recorded_run
+from monitors.terminal import printable
+
+_IN_JSON = ("step", "faithful", "loss", "examples", "gradient_norms", "first_non_finite")
+_IN_JSON += ("rebuilt_from", "first_difference", "changes", "notes")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_config_arguments(parser)
+    parser.add_argument("--step", type=int, required=True, metavar="N", help="the step to take again")
+    parser.add_argument("--json", action="store_true", help="print the findings as one JSON object")
+    parser.add_argument("--save-as", metavar="NEW_DIR", help="also make a model_dir that stands just before the step")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from estimator.experiment.replay import replay, saved_step  # See `common.load_config`.
+
+    step, path, overrides = check_count("--step", arguments.step), arguments.config, arguments.overrides
+    launcher.end_with_launcher()
+    if os.path.isfile(kept := os.path.join(path, CONFIG_FILE)):  # A model_dir stands for its own config.
+        path = kept
+    source, cluster = storage.resolve(common.load_config(path, overrides).model_dir), common.cluster()
+    if not cluster.jobs and (workers := recorded_run(source, step).workers) > 1:
+        options = [f"--step={step}", *["--json"] * arguments.json]
+        options += [f"--save-as={arguments.save_as}"] if arguments.save_as else []
+        return common.run_workers(["replay", *options, "--", path, *overrides], workers)
+
+    target = storage.resolve(arguments.save_as) if arguments.save_as else None
+    result = replay(path, overrides, step, target)
+    if not cluster.is_chief:
+        return common.OK
+    if arguments.json:
+        print(common.to_json({name: getattr(result, name) for name in _IN_JSON}))
+        return common.OK
+    print(result.report())
+    if target and saved_step(target) >= step:
+        print(f"\n{common.shown(target)} was made before, and has been trained on to step {saved_step(target)}.")
+    elif target:
+        then = recorded_run(source, step)
+        skips = ",".join(map(str, sorted({*then.skip_steps, step})))
+        words = [path, *overrides, f"model_dir={common.shown(target)}", f"train.skip_steps=[{skips}]"]
+        words += [f"--workers={then.workers}"] * (then.workers > 1)
+        print(f"\n{common.shown(target)} stands just before step {step}. To go on without that step:")
+        print(printable(f"  estimator train {shlex.join(words)}"))
+    return common.OK
