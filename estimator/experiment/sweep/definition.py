@@ -21,6 +21,7 @@ from estimator.storage import PathArg
 from estimator.training.session import metric_names
 from monitors import EarlyStopping, ValidationMonitor
 from monitors.session import LOGGED
+from monitors.validation import epoch_interval
 
 MAX_GRID = 100_000
 
