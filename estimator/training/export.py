@@ -9,7 +9,10 @@ from estimator.core.model import Model, Schema
 from estimator.training import settings
 from estimator.training.run_info import RunInfo
 
-_TRAINING_ONLY = ("optimizer", "gradient_clip_norm", "accumulate_steps", "weight_column_name", "dropout")
+_TRAINING_ONLY = (
+    *("optimizer", "scheduler_interval", "gradient_clip_norm", "accumulate_steps", "ema_decay"),
+    *("weight_column_name", "dropout"),
+)
 
 _log = logging.getLogger(__name__)
 

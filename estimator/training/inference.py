@@ -94,7 +94,11 @@ class Inference:
     def running(self, graph: ModelGraph) -> Iterator[None]:
         """Like `graph.running`. If it is the graph in training, it has any moving average as its weights meanwhile."""
         average = live.average if (live := self._finder.live) and graph is live.graph else None
-        with graph.running(), graph.evaluating(), average.averages.swapped_in() if average else contextlib.nullcontext():
+        with (
+            graph.running(),
+            graph.evaluating(),
+            average.averages.swapped_in() if average else contextlib.nullcontext(),
+        ):
             yield
 
     def checkpoint(self, which: PathArg | None = None, *, averaged: bool = True) -> Checkpoint:

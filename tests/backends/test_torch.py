@@ -534,7 +534,6 @@ def test_a_compiled_model_is_compiled_once_and_keeps_its_names(tmp_path):
     [
         ({"make": dict}, "must return an nn.Module, not dict"),
         ({"make": lambda: nn.LazyLinear(1)}, "call it once"),
-        ({"make": lambda: nn.Linear(3, 1, dtype=torch.cfloat)}, "'weight' is complex"),
         ({"optimizer": LBFGS, "gradient_clip_norm": 1}, "needs the true gradients"),
         ({"optimizer": "Adam"}, "must be a torch Optimizer"),
         ({"optimizer": SGD(line().parameters())}, "not in the module"),

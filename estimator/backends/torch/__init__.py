@@ -94,7 +94,7 @@ class TorchEstimator(Estimator):
         return load_module(self, runner_of(self), checkpoint_path)
 
     def make_optimizer(self, module: torch.nn.Module) -> Optimizer | Callable[..., Any] | Sequence[Any]:
-        """Returns the `optimizer` argument. Override it to give parts of the module their own settings or optimizers."""
+        """Returns the `optimizer` argument. Override it for parameter groups, or for a list of optimizers."""
         return torch.optim.Adam if self.optimizer is None else self.optimizer
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:

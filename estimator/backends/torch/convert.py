@@ -62,7 +62,7 @@ class Outputs(LazyOutputs):
     """A step's outputs. Each stays on its device until it is read, and is then a number or a NumPy array."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = {name: v.detach() if isinstance(v, torch.Tensor) else v for name, v in values.items()}
+        self._values = {name: v.detach() if getattr(v, "requires_grad", False) else v for name, v in values.items()}
         loss = self._values.get("loss")
         self._on_device = isinstance(loss, torch.Tensor) and loss.is_cuda
         if self._on_device:

@@ -20,9 +20,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from estimator.backends.torch import module_state, sharing
+from estimator.backends.torch import module_state, non_finite, sharing
 from estimator.backends.torch.averages import TorchAverages
-from estimator.backends.torch import non_finite
 from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
 from estimator.backends.torch.managed_optimizer import ManagedOptimizer
 from estimator.backends.torch.packing import is_packed, unpack
@@ -34,6 +33,7 @@ from estimator.data import Batch
 from estimator.errors import ConfigError
 
 _CPU = torch.device("cpu")
+_FULL_PRECISION = contextlib.nullcontext()
 _LOCK = threading.RLock()  # Held while a step, a save or a swap uses a module that another thread may share.
 
 
@@ -190,7 +190,7 @@ class TorchGraph(ModelGraph):
         return _convert(features, self.device, self._dtype), _convert(labels, self.device, label_type)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.precision) if self.precision else contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.precision) if self.precision else _FULL_PRECISION
 
     def infer(self, method: Callable[..., Any], features: Any, *labels: Any, batch_index: int = 0) -> Any:
         batch = self.place((features, labels))
@@ -305,7 +305,8 @@ class TorchGraph(ModelGraph):
 
 
 def _hash(*key: object) -> int:
-    return int.from_bytes(hashlib.blake2b(" ".join(map(str, key)).encode(), digest_size=8).digest(), "little")
+    text = ("%s " * len(key) % key)[:-1]  # Twice a step, and quicker than `join`.
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def _convert(part: Any, device: torch.device, dtype: torch.dtype) -> Any:

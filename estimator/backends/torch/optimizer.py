@@ -1,98 +1,72 @@
-"""A torch optimizer with its scheduler, loss scaling and clipping, and what of them a checkpoint holds.
-
-Torch's own `state_dict`s mix settings with state, so loading them would undo an edited learning rate. Here only what
-was learned is saved, and a scheduler is brought to its place by taking its steps again under today's settings.
-"""
+"""The update of a torch module: its optimizers and schedulers, with loss scaling and gradient clipping."""
 
 import copy
-import dataclasses
-import logging
-import warnings
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import LBFGS, Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from estimator import schedules
-from estimator.backends.torch.convert import map_leaves, to_array, to_host, to_tensor
+from estimator.backends.torch.convert import map_leaves, to_array, to_host
+from estimator.backends.torch.graph import TorchGraph
+from estimator.backends.torch.managed_optimizer import ManagedOptimizer
+from estimator.backends.torch.trainable import Trainable
+from estimator.core.graph import get_default_graph
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
-from monitors.announcing import announce
-
-_SCHEDULED = ("lr", "momentum", "betas")
-_SPARSE = "sparse_coo"
-
-_log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass
-class _Progress:
-    """A scheduler's initial state and its steps since. They must be known, as a user's scheduler outlives a `fit`."""
-
-    state: dict[str, Any]
-    groups: list[dict[str, Any]]
-    steps: int = 0
-
-
-_progress: weakref.WeakKeyDictionary[LRScheduler, _Progress] = weakref.WeakKeyDictionary()
 
 
 class Updater:
-    """Updates the parameters that one optimizer holds, all of which belong to `module`.
+    """Updates the parameters that its optimizers hold, all of which belong to `module`.
 
     Args:
-        optimizer: An optimizer, or a function from the module's parameters to one.
-        scheduler: A scheduler, or a function from the optimizer to one. It takes one step with each update.
+        optimizer: An optimizer, a function from the module's parameters to one, or a list that shares them out.
+        scheduler: A scheduler, a function from an optimizer to one, or a list with one for each optimizer. It takes
+            one step with each update.
         loss_scaling: Keeps float16 gradients in range.
+
+    Attributes:
+        optimizer: The optimizer, or the first of a list. `scheduler` is its scheduler.
     """
+
+    _by_epoch = False
 
     def __init__(
         self,
         module: nn.Module,
-        optimizer: Optimizer | Callable[..., Optimizer],
-        scheduler: LRScheduler | Callable[..., LRScheduler] | None = None,
+        optimizer: Optimizer | Callable[..., Any] | Sequence[Any],
+        scheduler: LRScheduler | Callable[..., LRScheduler] | Sequence[Any] | None = None,
         *,
         gradient_clip_norm: float | None = None,
         loss_scaling: bool = False,
     ) -> None:
-        self.optimizer: Optimizer = _made(optimizer, module.parameters(), "optimizer", Optimizer, "AdamW, lr=1e-3")
-        self._parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        names = {parameter: name for name, parameter in module.named_parameters()}
-        if strays := sum(parameter not in names for parameter in self._parameters):
-            raise ConfigError(
-                f"{strays} of the optimizer's {len(self._parameters)} parameters are not in the module that build "
-                "returned, so they would never be saved. Return the module that has them, or give a factory such as "
-                "functools.partial(torch.optim.AdamW, lr=1e-3)."
-            )
-        self._names = [names[parameter] for parameter in self._parameters]
-        self._settings = self._groups()
-        self.scheduler: Any = None
-        self._steps = 0
-        if scheduler is not None:
-            if not isinstance(scheduler, LRScheduler):  # An earlier fit's scheduler may have moved this optimizer on.
-                for group in self.optimizer.param_groups:
-                    group["lr"] = copy.copy(group.get("initial_lr", group["lr"]))
-            self.scheduler = _made(scheduler, self.optimizer, "scheduler", LRScheduler, "StepLR, step_size=1000")
-            if self.scheduler.optimizer is not self.optimizer:
-                raise ConfigError("The scheduler belongs to another optimizer. Give both as objects or as factories.")
-            _progress.setdefault(self.scheduler, _Progress(copy.deepcopy(self.scheduler.state_dict()), self._groups()))
-            self._settings, self._steps = _progress[self.scheduler].groups, _progress[self.scheduler].steps
-        self._on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
-        if self._on_plateau and self.scheduler.mode != "min":
-            raise ConfigError("ReduceLROnPlateau follows the validation loss here, so its mode must be 'min'.")
-        if isinstance(self.optimizer, LBFGS) and (gradient_clip_norm or loss_scaling):
-            raise ConfigError("LBFGS needs the true gradients, so it cannot go with gradient_clip_norm or float16.")
-        self._clip_norm = gradient_clip_norm
-        self._scaler = torch.amp.GradScaler(self._parameters[0].device.type) if loss_scaling else None
+        optimizers = _make_optimizers(optimizer, module)
+        schedulers = _make_schedulers(scheduler, optimizers)
+        self.optimizer: Optimizer = optimizers[0]
+        self.scheduler: Any = schedulers[0]
+        self._managed = [ManagedOptimizer(module, *pair) for pair in zip(optimizers, schedulers, strict=True)]
+        self._on_plateau = [each for each in self._managed if each.schedule and each.schedule.on_plateau]
+        self._on_clock = [each for each in self._managed if each.schedule and not each.schedule.on_plateau]
+        for each in self._managed:
+            if (each.needs_closure and loss_scaling) or (isinstance(each.optimizer, LBFGS) and gradient_clip_norm):
+                other = "float16" if loss_scaling else "gradient_clip_norm"
+                raise ConfigError(
+                    f"{type(each.optimizer).__name__} needs the true gradients, so it cannot go with {other}."
+                )
+        if isinstance(graph := get_default_graph(), TorchGraph):
+            graph.optimizers_with_modes += [each for each in self._managed if each.has_modes]
+        first = next(iter(self._parameters().values()))
+        self._trainable, self._clip_norm = Trainable(module), gradient_clip_norm
+        self._scaler = torch.amp.GradScaler(first.device.type) if loss_scaling else None
+        self._steps = self._epochs = 0
         self._validation_losses: list[float | None] = []
+        self._epochs_loss: float | None = None  # The latest validation loss, until its epoch ends.
 
     def clear(self) -> None:
-        for parameter in self._parameters:
+        for parameter in self._parameters().values():
             parameter.grad = None
 
     def backward(self, loss: torch.Tensor) -> None:
@@ -108,167 +82,225 @@ class Updater:
     def apply(self, recompute: Callable[[], torch.Tensor] | None = None) -> None:
         """Clips the gradients, updates the parameters and moves the schedule on.
 
-        `recompute` is for LBFGS, which tries several points: it renews the gradients and returns the loss.
+        `recompute` is the closure for an optimizer that tries several points, such as LBFGS: it renews the gradients
+        and returns the loss.
         """
-        if self._clip_norm:
-            if self._scaler:
-                self._scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self._parameters, self._clip_norm)
+
+        def closure() -> torch.Tensor:
+            assert recompute is not None
+            with torch.enable_grad():
+                loss = recompute()
+            self._clip()
+            return loss
+
         if self._scaler:
-            self._scaler.step(self.optimizer)
-            self._scaler.update()
-        elif isinstance(self.optimizer, LBFGS):
-            self.optimizer.step(recompute)
+            self._step_scaled(self._scaler)
         else:
-            self.optimizer.step()
+            self._clip()
+            for each in self._managed:
+                each.step(closure if recompute else None)
         self._advance()
 
     def state_dict(self) -> dict[str, Any]:
-        slots = self.optimizer.state_dict()["state"]
-        state = {
-            "optimizer": type(self.optimizer).__name__,
-            "slots": {self._names[index]: map_leaves(_packed, values) for index, values in slots.items()},
-            "dtypes": self._dtypes(),
-            "settings": self._settings,
-            "groups": self._groups(),
+        parts = [each.state_dict() for each in self._managed]
+        state = parts[0]
+        if len(parts) > 1:
+            named = [
+                part | {"parameters": list(each.parameters)} for each, part in zip(self._managed, parts, strict=True)
+            ]
+            state = {"optimizer": " and ".join(part["optimizer"] for part in parts), "optimizers": named}
+        state |= {
             "steps": self._steps,
             "validation_losses": self._validation_losses,
             "scaler": self._scaler.state_dict() if self._scaler else None,
         }
+        if self._by_epoch:
+            state |= {"epochs": self._epochs, "epochs_loss": self._epochs_loss}
+        if changes := self._trainable.changes():
+            state["requires_grad"] = changes
         return map_leaves(to_array, state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._steps, self._validation_losses = state["steps"], list(state["validation_losses"])
-        if state["optimizer"] == (name := type(self.optimizer).__name__):
-            self._load_slots(state["slots"], keep_dtypes=state["dtypes"] == self._dtypes())
-            self._load_groups(state["settings"], state["groups"])
-        else:
-            _log.warning("The optimizer was %s and is now %s, whose state starts afresh.", state["optimizer"], name)
+        self._epochs, self._epochs_loss = state.get("epochs", 0), state.get("epochs_loss")
+        self._trainable.restore(state.get("requires_grad", {}))
+        for each in self._managed:
+            saved = _state_for(each, state) if len(self._managed) > 1 or "optimizers" in state else state
+            each.load_state_dict(saved, self._epochs if self._by_epoch else self._steps, self._validation_losses)
         if self._scaler and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-        if self.scheduler:
-            self._replay()
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        found: dict[str, torch.Tensor] = {}
+        for each in self._managed:
+            each.notice_groups()
+            if shared := found.keys() & each.parameters.keys():
+                raise ConfigError(
+                    f"{min(shared)!r} is in two optimizers, so it would be updated twice. Give each optimizer its own "
+                    "parameters, for instance by returning the list from make_optimizer(module)."
+                )
+            found |= each.parameters
+        return found
 
     def _gradients(self) -> dict[str, torch.Tensor]:
-        return {name: p.grad for name, p in zip(self._names, self._parameters, strict=True) if p.grad is not None}
+        return {name: each.grad for name, each in self._parameters().items() if each.grad is not None}
+
+    def _clip(self) -> None:
+        if self._clip_norm:
+            _clip_by_global_norm(list(self._parameters().values()), self._clip_norm)
+
+    def _step_scaled(self, scaler: torch.amp.GradScaler) -> None:
+        """An overflow leaves out the whole update, where the scaler would step the optimizers that had none."""
+        held = [each for each in self._managed if any(p.grad is not None for p in each.parameters.values())]
+        optimizers = [each.optimizer for each in held]
+        if self._clip_norm or len(optimizers) > 1:
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
+            self._clip()
+        if len(optimizers) == 1 or all(entries_of(each).isfinite().all() for each in self._gradients().values()):
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+        scaler.update()
 
     def _advance(self) -> None:
         self._steps += 1
-        if self.scheduler and not self._on_plateau:
-            self._schedule()
-
-    def _groups(self) -> list[dict[str, Any]]:
-        """Returns the options of each parameter group, but not those that no checkpoint could hold."""
-        plain = bool | int | float | str | tuple | torch.Tensor
-        return [
-            {key: copy.deepcopy(value) for key, value in group.items() if isinstance(value, plain)}
-            for group in self.optimizer.param_groups
-        ]
-
-    def _dtypes(self) -> list[str]:
-        return sorted({str(parameter.dtype) for parameter in self._parameters})
-
-    def _load_slots(self, saved: Mapping[str, Any], *, keep_dtypes: bool) -> None:
-        slots = {}
-        for index, (name, parameter) in enumerate(zip(self._names, self._parameters, strict=True)):
-            if name in saved:
-                slots[index] = {key: _unpacked(value, parameter) for key, value in saved[name].items()}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": slots})
-        for index, values in slots.items() if keep_dtypes else ():  # Torch has cast each to its parameter's type.
-            loaded = self.optimizer.state[self._parameters[index]]
-            for key, value in values.items():
-                if isinstance(value, torch.Tensor) and loaded[key].dtype != value.dtype:
-                    loaded[key] = value.to(loaded[key].device)
-
-    def _load_groups(self, settings: list[Any], groups: list[Any]) -> None:
-        """Some optimizers keep state among their options. That comes back, unless the user has edited the option."""
-        if len(groups) != len(self._settings):
-            return
-        today, edits = map_leaves(to_array, self._settings), []
-        for group, before, now, saved in zip(self.optimizer.param_groups, settings, today, groups, strict=True):
-            for key, value in saved.items():
-                if not np.array_equal(before.get(key), now.get(key)):
-                    is_edit = key in before and key in now and key != "initial_lr"  # A scheduler's copy of lr.
-                    edits += [f"{key}: {before[key]} -> {now[key]}"] if is_edit else []
-                elif not np.array_equal(value, before.get(key)) and not (self.scheduler and key in _SCHEDULED):
-                    group[key] = map_leaves(to_tensor, value)
-        for edit in dict.fromkeys(edits):
-            announce(_log, f"Changed in the optimizer: {edit}. This holds from now on.")
-
-    def _replay(self) -> None:
-        progress = _progress[self.scheduler]
-        due = len(self._validation_losses) if self._on_plateau else self._steps
-        if progress.steps > due:  # It ran on past the checkpoint, in a `fit` that failed.
-            self.scheduler.load_state_dict(copy.deepcopy(progress.state))
-            for group, first in zip(self.optimizer.param_groups, progress.groups, strict=True):
-                group.update({key: copy.deepcopy(first[key]) for key in _SCHEDULED if key in first})
-            progress.steps = 0
-        for index in range(progress.steps, due):
-            self._schedule(*self._validation_losses[index : index + self._on_plateau])
-
-    def _schedule(self, *metric: float | None) -> None:
-        if metric == (None,):
-            self.scheduler.best, self.scheduler.num_bad_epochs = float("inf"), 0
-        elif getattr(self.optimizer, "_opt_called", False):
-            self.scheduler.step(*metric)
-        else:
-            with warnings.catch_warnings():  # In a replay or after a skip, no update has come before.
-                warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
-                self.scheduler.step(*metric)
-        _progress[self.scheduler].steps += 1
+        for each in () if self._by_epoch else self._on_clock:
+            each.advance()
 
 
 class FullUpdater(Updater):
     """Adds the methods that TorchUpdate needs. They are kept off Updater, whose members are public."""
 
+    def __init__(self, module: nn.Module, *arguments: Any, by_epoch: bool = False, **options: Any) -> None:
+        super().__init__(module, *arguments, **options)
+        self._all_parameters, self._by_epoch = list(module.parameters()), by_epoch
+        if by_epoch and not (self._on_clock or self._on_plateau):
+            raise ConfigError("scheduler_interval is 'epoch', but there is no scheduler. Give one, or remove it.")
+
+    def clear(self) -> None:
+        """Also clears parameters outside the optimizers, or one that joins later would bring all its old gradients."""
+        for parameter in self._all_parameters:
+            parameter.grad = None
+
     def gradients(self) -> dict[str, torch.Tensor]:
         return self._gradients()
+
+    @property
+    def may_recompute(self) -> bool:
+        """Whether an optimizer may call its closure, and so use the step's batches again."""
+        return {each.needs_closure for each in self._managed} != {False}
 
     @property
     def scales_loss(self) -> bool:
         """If so, a gradient that overflows is routine: the update is left out and the scale is lowered."""
         return self._scaler is not None
 
+    def loss_scale(self) -> float:
+        """Returns the factor by which the gradients are too large between `backward` and `apply`."""
+        return self._scaler.get_scale() if self._scaler else 1.0
+
     def rates(self) -> dict[str, Any]:
         """Returns the rates of the coming update, by summary tag."""
-        rates = [group["lr"] for group in self.optimizer.param_groups if "lr" in group]
+        rates = [group["lr"] for each in self._managed for group in each.optimizer.param_groups if "lr" in group]
         return {f"learning_rate/{i}" if len(rates) > 1 else "learning_rate": rate for i, rate in enumerate(rates)}
 
     def skip(self) -> None:
         """Moves the schedule on without an update, so that the rate depends on the step alone."""
         self._advance()
 
+    def reach_epoch(self, epoch: int) -> None:
+        """Has a schedule in epochs take one step for each that has ended."""
+        while self._by_epoch and self._epochs < epoch:
+            self._epochs += 1
+            for each in self._on_clock:
+                each.advance()
+            if self._epochs_loss is not None:
+                self._follow_validation(self._epochs_loss)
+
     def note_validation(self, loss: float | None) -> None:
         """Moves a ReduceLROnPlateau on, or with None has it forget its best loss. Others follow the updates."""
-        if self._on_plateau:
-            self._validation_losses.append(loss)
-            self._schedule(loss)
+        if self._on_plateau and self._by_epoch and loss is not None:
+            self._epochs_loss = loss
+        elif self._on_plateau:
+            self._follow_validation(loss)
+
+    def _follow_validation(self, loss: float | None) -> None:
+        self._epochs_loss = None
+        self._validation_losses.append(loss)
+        for each in self._on_plateau:
+            each.advance(loss)
 
 
-def _made(given: Any, argument: Any, name: str, kind: type, example: str) -> Any:
-    is_factory = callable(given) and not isinstance(given, kind) and type(given) not in vars(schedules).values()
-    made = given(argument) if is_factory else given
-    if not isinstance(made, kind):
+def entries_of(gradient: torch.Tensor) -> torch.Tensor:
+    """Returns a dense gradient, or the values of a sparse one with those of a repeated row added up."""
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def _clip_by_global_norm(parameters: list[torch.Tensor], max_norm: float) -> None:
+    """Torch's `clip_grad_norm_`, for sparse gradients too."""
+    gradients = {each: each.grad for each in parameters if each.grad is not None}
+    sparse = {each: gradient.coalesce() for each, gradient in gradients.items() if gradient.is_sparse}
+    norm = nn.utils.get_total_norm([entries_of(gradient) for gradient in (gradients | sparse).values()])
+    for parameter, gradient in sparse.items():  # Not in place: its memory may also be a dense gradient's.
+        parameter.grad = gradient * (max_norm / (norm + 1e-6)).clamp(max=1.0).to(gradient.device)
+    nn.utils.clip_grads_with_norm_([each for each in gradients if each not in sparse], max_norm, norm)
+
+
+def _make_optimizers(given: Any, module: nn.Module) -> list[Any]:
+    made = given(module.parameters()) if _is_factory(given, Optimizer) else given
+    if isinstance(made, list | tuple) and made:
+        return [optimizer for each in made for optimizer in _make_optimizers(each, module)]
+    # A wrapper, such as ScheduleFreeWrapper, need not inherit from Optimizer.
+    if not all(hasattr(made, name) for name in ("param_groups", "state", "step", "state_dict", "load_state_dict")):
+        raise _not_made(given, "optimizer", Optimizer, "AdamW, lr=1e-3")
+    return [made]
+
+
+def _make_schedulers(given: Any, optimizers: list[Any]) -> list[Any]:
+    """Returns each optimizer's scheduler, or None. Objects say whose they are, and functions go by their places."""
+    if not isinstance(given, list | tuple):
+        given = [given] if isinstance(given, LRScheduler) else [given] * len(optimizers)
+    if len(given) != len(optimizers) and not all(isinstance(each, LRScheduler) for each in given):
         raise ConfigError(
-            f"{name} must be a torch {kind.__name__} or a function that makes one, such as "
-            f"functools.partial({example}), not {given!r}."
+            f"scheduler lists {len(given)} for {len(optimizers)} optimizers. Give one for each, or None in its place."
         )
-    return made
+    found: dict[int, Any] = {}
+    for index, each in enumerate(given):
+        if each is None:
+            continue
+        made = each
+        if _is_factory(each, LRScheduler):
+            for group in optimizers[index].param_groups:  # An earlier fit's scheduler may have moved this optimizer on.
+                group["lr"] = copy.copy(group.get("initial_lr", group["lr"]))
+            made = each(optimizers[index])
+        if not isinstance(made, LRScheduler):
+            raise _not_made(each, "scheduler", LRScheduler, "StepLR, step_size=1000")
+        owners = [i for i, optimizer in enumerate(optimizers) if optimizer.param_groups is made.optimizer.param_groups]
+        if not owners:
+            raise ConfigError("The scheduler belongs to another optimizer. Give both as objects or as factories.")
+        if found.setdefault(owners[0], made) is not made:
+            raise ConfigError(
+                "Two schedulers belong to one optimizer. Join them in a ChainedScheduler or SequentialLR."
+            )
+    return [found.get(index) for index in range(len(optimizers))]
 
 
-def _packed(slot: Any) -> Any:
-    """A sparse slot keeps its very entries, since a dense one would add them up in another order."""
-    if isinstance(slot, torch.Tensor) and slot.is_sparse:
-        return {_SPARSE: (slot._indices(), slot._values(), slot.is_coalesced())}  # noqa: SLF001
-    return slot
+def _is_factory(given: Any, kind: type) -> bool:
+    return callable(given) and not isinstance(given, kind) and type(given) not in vars(schedules).values()
 
 
-def _unpacked(saved: Any, parameter: torch.Tensor) -> Any:
-    slot = map_leaves(to_tensor, saved)
-    if isinstance(slot, dict) and _SPARSE in slot:
-        indices, values, coalesced = slot[_SPARSE]
-        return torch.sparse_coo_tensor(indices, values, parameter.shape, is_coalesced=coalesced, check_invariants=True)
-    # Files are in C order, but fused kernels take a slot to have its parameter's strides, such as channels_last.
-    if isinstance(slot, torch.Tensor) and slot.shape == parameter.shape and not parameter.is_contiguous():
-        return torch.empty_like(parameter, dtype=slot.dtype).copy_(slot)
-    return slot
+def _not_made(given: Any, name: str, kind: type, example: str) -> ConfigError:
+    return ConfigError(
+        f"{name} must be a torch {kind.__name__} or a function that makes one, such as "
+        f"functools.partial({example}), not {given!r}."
+    )
+
+
+def _state_for(managed: ManagedOptimizer, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Finds an optimizer's state by its class and its parameters, so that a list may be edited between runs."""
+    parts, name = state.get("optimizers", [state]), type(managed.optimizer).__name__
+    return max(
+        (part for part in parts if part["optimizer"] == name),
+        key=lambda part: len(managed.parameters.keys() & part.get("parameters", ())),
+        default={"optimizer": state["optimizer"]},
+    )

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from estimator.backends.torch import devices
 from estimator.backends.torch.convert import to_array, to_tensor
+from estimator.backends.torch.packing import is_native
 from estimator.backends.torch.step import TorchUpdate
 from estimator.data import Batch, count_rows
 from estimator.distribute.data_parallel import DataParallel
@@ -33,7 +34,7 @@ class ParallelTorchUpdate(TorchUpdate):
         distribution, updater = self.distribution, self.updater
         reducer = self._current_reducer()
         before = {name: tensor.clone() for name, tensor in self._state().items()}
-        rows = [count_rows(features) for features, _ in batches]
+        rows = [count_rows(*batch) for batch in batches]
         losses, weights = [], []
         for index, batch in enumerate(batches):
             objective, context = self._forward(batch, index)
@@ -56,8 +57,11 @@ class ParallelTorchUpdate(TorchUpdate):
                 raise
         if self._gathered:
             self._gather_sparse_gradients()
-        for (name, tensor), change in zip(self._state().items(), changes, strict=True):  # Backward needed the old.
-            tensor.copy_(before[name] + change.view_as(tensor))
+        state = self._state()
+        for name, change in changes.items():  # Only now, as backward needed this worker's own values.
+            state[name].copy_(before[name] + change.view_as(before[name]))
+        if reshaped := sorted(state.keys() - changes.keys()):  # There is no change to average, so the chief's holds.
+            self.graph.assign(distribution.broadcast({name: self.graph.array(name) for name in reshaped}, _PURPOSE))
         if self._accumulates:
             self._take_chiefs_counters()
         distribution.has_averaged = True
@@ -65,18 +69,19 @@ class ParallelTorchUpdate(TorchUpdate):
 
     def _exchange(
         self, weights: torch.Tensor, losses: torch.Tensor, before: dict[str, torch.Tensor]
-    ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+    ) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
         """Returns all the workers' weight, their mean loss, and the mean change of each tensor of the state."""
         weight = weights.sum(0, keepdim=True)
         parts = [weight, torch.where(weights == 0, 0, losses * weights).sum(0, keepdim=True)]
-        for name, tensor in self._state().items():
+        state = {name: t for name, t in self._state().items() if name in before and t.shape == before[name].shape}
+        for name, tensor in state.items():
             unchanged = (tensor == before[name]) | (weight[0] == 0)  # A mask may hold infinities.
             parts.append(torch.where(unchanged, 0, tensor - before[name]).flatten() * weight)
         sums = torch.cat(parts)
         self.distribution.group.sum(sums, _PURPOSE)
         total = sums[0] + (sums[0] == 0)
         _, loss, *changes = (sums / total).split([len(part) for part in parts])
-        return total, loss[0], changes
+        return total, loss[0], dict(zip(state, changes, strict=True))
 
     def _gather_sparse_gradients(self) -> None:
         """Averages them as DDP would. Every worker adds up the same rows on its CPU, so all get the same bits."""
@@ -101,7 +106,8 @@ class ParallelTorchUpdate(TorchUpdate):
         """Returns either the floating-point state that checkpoints hold, or the rest of it."""
         saved = set(self.graph.names())
         tensors = dict(self._module.named_buffers()) | self.graph.state
-        return {name: t.detach() for name, t in tensors.items() if name in saved and t.is_floating_point() == floats}
+        tensors = {name: each for name, each in tensors.items() if name in saved and is_native(each)}
+        return {name: each.detach() for name, each in tensors.items() if each.is_floating_point() == floats}
 
     def _current_reducer(self) -> DistributedDataParallel:
         """DDP watches the parameters that were trainable when it was made, so unfreezing a layer needs a new one."""

@@ -1,4 +1,4 @@
-"""The gradient step of a TorchEstimator: forward, backward and update, for one loss and one optimizer."""
+"""The gradient step of a TorchEstimator: forward, backward and update, for one loss."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from estimator.backends.torch import module_state
 from estimator.backends.torch.convert import Outputs, as_views
 from estimator.backends.torch.graph import TorchGraph
-from estimator.backends.torch.optimizer import FullUpdater
+from estimator.backends.torch.optimizer import FullUpdater, entries_of
 from estimator.core import batch_errors
 from estimator.core.context import Context, Objective, as_objective
 from estimator.core.update import Update, first_non_finite
@@ -35,19 +36,26 @@ class TorchUpdate(Update):
         self._accumulates, self._seeds_transform = accumulate_steps > 1, reseed
 
     def before_batches(self) -> None:
+        self.updater.reach_epoch(self.graph.epoch)
         if self._seeds_transform:
             self.graph.reseed("transform", self.graph.steps_done, self.distribution.rank)
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
-        reuses_batches = isinstance(self.updater.optimizer, torch.optim.LBFGS)
-        self._batches = as_views(microbatches) if reuses_batches else microbatches
+        self._batches = as_views(microbatches) if self.updater.may_recompute else microbatches
         if guarded:
-            self._old_buffers = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
+            self._undo_forward = module_state.undo_for(self._module)
             self._old_state = {name: value.clone() for name, value in self.graph.state.items()}
         loss, logged = self._backward()
         self._outputs = {"loss": loss, **self.updater.rates(), **logged}
         # Looking makes the host wait for a GPU, so there it is done only on request.
         return (loss.is_cuda and not guarded) or self._is_finite(loss, gradients_too=guarded)
+
+    def gradient_norms(self) -> dict[str, float]:
+        gradients, scale = self.updater.gradients(), self.updater.loss_scale()
+        dtype = torch.float32 if self.graph.device.type == "mps" else torch.float64  # Where no square overflows.
+        entries = map(entries_of, gradients.values())
+        norms = [torch.linalg.vector_norm(each.abs() if each.is_complex() else each, dtype=dtype) for each in entries]
+        return {name: norm.item() / scale for name, norm in zip(gradients, norms, strict=True)}
 
     def find_non_finite(self, microbatches: list[Batch]) -> str | None:
         suspects = microbatches, dict(self._module.named_parameters()), self.updater.gradients()
@@ -56,10 +64,18 @@ class TorchUpdate(Update):
     def apply(self) -> None:
         self.updater.apply(lambda: self._backward()[0])
 
+    def overflowed(self) -> bool:
+        if not self.updater.scales_loss:
+            return False
+        gradients = map(entries_of, self.updater.gradients().values())
+        return not torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
+
     def discard(self) -> None:
         self.graph.state.update(self._old_state)
-        for name, value in self._old_buffers.items():
-            self._module.get_buffer(name).data = value
+        self._undo_forward()
+        self.updater.skip()
+
+    def skip(self) -> None:
         self.updater.skip()
 
     def outputs(self, extras: dict[str, Any]) -> Mapping[str, Any]:
@@ -87,7 +103,7 @@ class TorchUpdate(Update):
             objective, context = self._forward(batches[0], 0)
             self.updater.backward(objective.loss)
             return objective.loss.detach(), context.logged
-        rows = [count_rows(features) for features, _ in batches]
+        rows = [count_rows(*batch) for batch in batches]
         loss: Any = 0.0
         total: Any = 0.0
         for index, batch in enumerate(batches):
@@ -122,5 +138,5 @@ class TorchUpdate(Update):
     def _is_finite(self, loss: torch.Tensor, *, gradients_too: bool) -> bool:
         if not gradients_too or self.updater.scales_loss:
             return math.isfinite(loss.item())
-        tensors = [loss, *(g.coalesce().values() if g.is_sparse else g for g in self.updater.gradients().values())]
+        tensors = [loss, *map(entries_of, self.updater.gradients().values())]
         return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())

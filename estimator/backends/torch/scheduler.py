@@ -1,0 +1,88 @@
+"""A torch scheduler's place. It is not loaded but replayed under today's settings, so that an edit takes effect."""
+
+import copy
+import dataclasses
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from estimator.errors import ConfigError
+
+SCHEDULED = ("lr", "momentum", "betas")
+
+
+@dataclasses.dataclass
+class _Progress:
+    """A scheduler's initial state and its steps since. They must be known, as a user's scheduler outlives a `fit`."""
+
+    state: dict[str, Any]
+    groups: list[dict[str, Any]]
+    steps: int = 0
+
+
+_progress: weakref.WeakKeyDictionary[LRScheduler, _Progress] = weakref.WeakKeyDictionary()
+
+
+class Schedule:
+    """Counts a scheduler's steps, and can take it back to its start."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler, self.on_plateau = scheduler, isinstance(scheduler, ReduceLROnPlateau)
+        if self.on_plateau and scheduler.mode != "min":
+            raise ConfigError("ReduceLROnPlateau follows the validation loss here, so its mode must be 'min'.")
+        if scheduler not in _progress:
+            _progress[scheduler] = _Progress(copy.deepcopy(scheduler.state_dict()), options_of(scheduler.optimizer))
+        self.progress = _progress[scheduler]
+
+    def step(self, *metric: float | None) -> None:
+        """A plateau scheduler takes a validation loss, or None to forget its best one."""
+        scheduler = self.scheduler
+        if metric == (None,):
+            scheduler.best, scheduler.num_bad_epochs = float("inf"), 0
+        elif getattr(scheduler.optimizer, "_opt_called", False):
+            scheduler.step(*metric)
+        else:
+            with warnings.catch_warnings():  # In a replay or after a skip, no update has come before.
+                warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+                scheduler.step(*metric)
+        self.progress.steps += 1
+
+    def replay(self, steps: int, validation_losses: list[float | None]) -> None:
+        """Goes on until it has taken `steps` in all."""
+        for index in range(self.progress.steps, steps):
+            self.step(*validation_losses[index : index + self.on_plateau])
+
+    def rewind(self) -> None:
+        self.scheduler.load_state_dict(copy.deepcopy(self.progress.state))
+        for group, first in zip(self.scheduler.optimizer.param_groups, self.progress.groups, strict=False):
+            group.update({key: copy.deepcopy(first[key]) for key in SCHEDULED if key in first})
+        self.progress.steps = 0
+        self.cover_groups()
+
+    def cover_groups(self) -> None:
+        """Extends the schedule to groups that were added after it was made, which torch's schedulers fail on."""
+        groups, pending = self.scheduler.optimizer.param_groups, [self.scheduler]
+        for group in groups[1:]:
+            if "initial_lr" in groups[0]:
+                group.setdefault("initial_lr", copy.copy(group["lr"]))
+            for key in ("max_lr", "min_lr", "base_momentum", "max_momentum") & groups[0].keys():  # OneCycleLR's.
+                group.setdefault(key, groups[0][key])
+        for scheduler in pending:
+            pending += getattr(scheduler, "_schedulers", [])
+            for name in ("base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"):
+                if isinstance(values := getattr(scheduler, name, None), list):
+                    new = groups[len(values) :]
+                    more = [group["initial_lr"] if name == "base_lrs" else values[-1] for group in new]
+                    setattr(scheduler, name, values[: len(groups)] + more)
+
+
+def options_of(optimizer: Any) -> list[dict[str, Any]]:
+    """Returns the options of each parameter group, but not those that no checkpoint could hold."""
+    plain = bool | int | float | str | tuple | torch.Tensor
+    return [
+        {key: copy.deepcopy(value) for key, value in group.items() if isinstance(value, plain)}
+        for group in optimizer.param_groups
+    ]

@@ -1,0 +1,89 @@
+"""What an optimizer has learned, such as Adam's moments, between its `state_dict` and a checkpoint."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from estimator.backends.torch.convert import map_leaves, to_array
+from estimator.backends.torch.packing import is_native, pack, unpack
+
+_SPARSE = "sparse_coo"
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def inner_optimizers(optimizer: Any) -> dict[str, Optimizer]:
+    """Returns the optimizers that a wrapper such as SAM holds, by attribute."""
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+
+
+def save(optimizer: Any, names: list[Any]) -> dict[str, Any]:
+    """Returns the slots by the `names` of their parameters, and any other state that the optimizer has."""
+    state = dict(optimizer.state_dict())
+    slots, _ = state.pop("state"), state.pop("param_groups")
+    others = {
+        "shared": {key: value for key, value in slots.items() if not isinstance(key, int)},
+        "extra": state,
+        "inner": {  # A wrapper's own `state_dict` tends to leave these out.
+            name: save(inner, list(range(len(parameters_of(inner)))))
+            for name, inner in inner_optimizers(optimizer).items()
+            if inner.state is not optimizer.state
+        },
+    }
+    saved = {"slots": {names[key]: values for key, values in slots.items() if isinstance(key, int) and values}}
+    return map_leaves(_stored, saved | {key: value for key, value in others.items() if value})
+
+
+def load(optimizer: Any, names: list[Any], saved: Mapping[str, Any], *, keep_dtypes: bool) -> None:
+    parameters, slots = parameters_of(optimizer), {}
+    for index, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
+        if name in saved["slots"]:
+            slots[index] = {key: _restored(value, parameter) for key, value in saved["slots"][name].items()}
+    shared, extra = map_leaves(unpack, (saved.get("shared", {}), saved.get("extra", {})))
+    with _in_place(optimizer):
+        optimizer.load_state_dict(optimizer.state_dict() | extra | {"state": slots | shared})
+    for index, values in slots.items() if keep_dtypes else ():  # Torch has cast each to its parameter's type.
+        loaded = optimizer.state[parameters[index]]
+        for key, value in values.items():
+            if isinstance(value, torch.Tensor) and loaded[key].dtype != value.dtype:
+                loaded[key] = value.to(loaded[key].device)
+    for name, inner in inner_optimizers(optimizer).items():
+        if name in saved.get("inner", {}):
+            load(inner, list(range(len(parameters_of(inner)))), saved["inner"][name], keep_dtypes=keep_dtypes)
+
+
+@contextlib.contextmanager
+def _in_place(optimizer: Any) -> Iterator[None]:
+    """Torch loads into new containers, which would part a wrapper from the optimizer that shares its old ones."""
+    members = [each for each in (optimizer, *inner_optimizers(optimizer).values()) if "param_groups" in vars(each)]
+    before = [(each, each.param_groups, each.state) for each in members]
+    yield
+    for member, groups, state in before:
+        if member.state is not state:
+            state.clear()
+            state.update(member.state)
+        member.param_groups, member.state = groups, state
+
+
+def _stored(slot: Any) -> Any:
+    if isinstance(slot, torch.Tensor) and slot.is_sparse:  # A dense copy would add its entries up in another order.
+        return {_SPARSE: (to_array(slot._indices()), to_array(slot._values()), slot.is_coalesced())}  # noqa: SLF001
+    if isinstance(slot, torch.Tensor) and not is_native(slot):
+        return pack(slot)
+    return to_array(slot)
+
+
+def _restored(saved: Any, parameter: torch.Tensor) -> Any:
+    slot = map_leaves(unpack, saved)
+    if isinstance(slot, dict) and _SPARSE in slot:
+        indices, values, coalesced = slot[_SPARSE]
+        return torch.sparse_coo_tensor(indices, values, parameter.shape, is_coalesced=coalesced, check_invariants=True)
+    # Files are in C order, but fused kernels take a slot to have its parameter's strides, such as channels_last.
+    if isinstance(slot, torch.Tensor) and slot.shape == parameter.shape and not parameter.is_contiguous():
+        return torch.empty_like(parameter, dtype=slot.dtype).copy_(slot)
+    return slot
