@@ -162,14 +162,16 @@ def test_a_run_killed_before_and_after_its_first_checkpoint_is_one_run(store, fo
 
 def test_the_status_follows_the_ending_and_withdrawn_points_are_never_sent(store, folder):
     with pytest.raises(Crash):
-        train(folder, store, crash_at(19), every=4, rate=0.1, save_checkpoints_steps=None, save_checkpoints_secs=None)
-    assert runs_in(store, folder.name)[0].info.status == "FAILED"
+        train(folder, store, crash_at(23), every=8, rate=0.1, save_checkpoints_steps=None, save_checkpoints_secs=None)
+    (run,) = runs_in(store, folder.name)
+    assert run.info.status == "FAILED" and max(curves_of(store, run)["loss"])[0] == 15  # Step 16 was saved as the best.
 
     with pytest.raises(Interrupted):
-        train(folder, store, At(17, lambda: signal.raise_signal(signal.SIGTERM)), every=30)
+        train(folder, store, At(19, lambda: signal.raise_signal(signal.SIGTERM)), every=30)
     (run,) = runs_in(store, folder.name)
-    assert run.info.status == "KILLED" and max(curves_of(store, run)["loss"])[0] == 17
-    train(folder, store, every=30)
+    assert run.info.status == "KILLED" and max(curves_of(store, run)["loss"])[0] == 19
+
+    train(folder, store, every=2)
     the_run(store, folder)
 
 
