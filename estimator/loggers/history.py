@@ -79,7 +79,7 @@ def spikes(record: losses.Losses, most: int = 5) -> list[dict[str, Any]]:
     """Returns the worst spikes first, each as its `step`, its `loss`, and the `usual` loss just before it.
 
     A spike is a loss that is not finite, or that stands far above the median of the steps before it, measured in their
-    own spread. Of several in a row only the first counts, as the others are likely its aftermath.
+    own spread. A lower one that follows closely is left out, as it is likely the aftermath.
     """
     steps, values = record
     if not len(steps):
@@ -92,11 +92,11 @@ def spikes(record: losses.Losses, most: int = 5) -> list[dict[str, Any]]:
     with np.errstate(all="ignore"):
         usual, spread = middle[block], np.maximum(high - low, np.abs(middle) / 10)[block]
         height = np.where(np.isfinite(values), (values - usual) / spread, np.inf)
-    is_spike = height > _SPIKE_SPREADS
-    is_spike[:_WINDOW] &= ~(values[:_WINDOW] <= 2 * abs(values[0])) | ~np.isfinite(
-        values[:_WINDOW]
-    )  # Early losses are high.
-    starts = np.flatnonzero(is_spike & ~np.append(False, is_spike[:-1] & (height[1:] < 10 * height[:-1])))
-    starts = starts[np.isfinite(values[starts]) | np.append(True, np.isfinite(values))[starts]]
-    worst = starts[np.argsort(-height[starts], kind="stable")[:most]]
+    early = slice(_WINDOW)  # The loss starts high, so there a spike must also dwarf the very first ones.
+    height[early][np.abs(values[early]) <= 10 * np.abs(np.median(values[:5]))] = 0
+    found: list[int] = []
+    for at in np.flatnonzero(height > _SPIKE_SPREADS).tolist():
+        if not found or at - found[-1] > _WINDOW or height[at] > height[found[-1]]:
+            found.append(at)
+    worst = sorted(found, key=lambda at: -height[at])[:most]
     return [{"step": int(steps[at]), "loss": float(values[at]), "usual": float(usual[at])} for at in worst]

@@ -37,6 +37,7 @@ class _Confusion(Keyed):
     """Sums for each class the weights of its true positives, predicted positives and actual positives.
 
     A summary holds the number of classes that the model scores (0 if unknown), the ids that occurred, and their sums.
+    A subclass with a `result` of its own gets just the three sums of class 1, and is for two classes only.
     """
 
     _: KW_ONLY
@@ -59,9 +60,16 @@ class _Confusion(Keyed):
         ids, places = np.unique([predicted, actual], return_inverse=True)
         predicted, actual = places.reshape(2, len(weights))
         columns = (actual, weights * (predicted == actual)), (predicted, weights), (actual, weights)
-        return count, ids, np.stack([np.bincount(place, weight, len(ids)) for place, weight in columns])
+        sums = np.stack([np.bincount(place, weight, len(ids)) for place, weight in columns])
+        if type(self).result is _Confusion.result:
+            return count, ids, sums
+        if count > 2 or ids.max(initial=0) > 1:
+            raise ConfigError(f"{type(self).__name__} has a `result` of its own, which is for two classes only.")
+        return sums[:, ids == 1].sum(axis=1)
 
     def combine(self, parts: list[Any]) -> Any:
+        if type(self).result is not _Confusion.result:
+            return super().combine(parts)
         counts, ids, sums = zip(*parts, strict=True)
         distinct, places = np.unique(np.concatenate(ids), return_inverse=True)
         return max(counts), distinct, np.stack([np.bincount(places, row, len(distinct)) for row in np.hstack(sums)])

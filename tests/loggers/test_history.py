@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from estimator import NotFittedError, RunConfig, read_history
+from estimator import NotFittedError, RunConfig, Step, read_history
 from estimator.cli import main
 from estimator.optimizers import SGD
-from monitors import ValidationMonitor
+from monitors import NanLoss, ValidationMonitor
 from tests.helpers import Crash, LeastSquares, Losses, crash_at, make_rows
 
 X, Y = make_rows(400)
@@ -91,3 +91,20 @@ def test_compare_blames_an_edit_in_mid_run_and_not_a_later_one(tmp_path, capsys)
 def test_runs_that_agree_on_the_steps_they_share_have_no_first_difference(tmp_path, capsys):
     runs = train(tmp_path / "a"), train(tmp_path / "b", 15)
     assert json.loads(printed(capsys, "compare", *runs, "--json"))["first_difference"] is None
+
+
+@pytest.mark.parametrize("planted", [{}, {2: 1e7}, {151: 1e7, 155: 1e3, 400: 1e4}, {90: np.nan, 91: np.nan}])
+def test_inspect_lists_spikes_but_neither_early_losses_nor_an_aftermath(tmp_path, capsys, planted):
+    class Scripted(Step):
+        def __call__(self, requests=()):
+            step = self.graph.steps_done + 1
+            return {"loss": planted.get(step, 100 / step + np.random.default_rng(step).exponential())}
+
+    class Model(LeastSquares):
+        def make_step(self, dataset_fn, distribution):
+            return Scripted()
+
+    Model(tmp_path).fit(*make_rows(), max_steps=500, monitors=[NanLoss(every_n_steps=1000)])
+    assert main(["inspect", str(tmp_path), "--json"]) == 0
+    listed = [spike["step"] for spike in json.loads(capsys.readouterr().out)["spikes"]]
+    assert listed == [step for step in planted if step not in (155, 91)]

@@ -51,7 +51,7 @@ class Replay:
     def __repr__(self) -> str:
         return self.report()
 
-    def report(self, most: int = 8) -> str:
+    def report(self, most: int = 10) -> str:
         """Returns the findings as text, with the `most` highest losses and gradient norms."""
         start = f"the checkpoint of step {self.rebuilt_from}" if self.rebuilt_from else "the start"
         lines = [f"Step {self.step}, replayed from {start}: the loss is {self.loss:.6g}.", *self._verdict()]
