@@ -81,4 +81,4 @@ def with_estimator():
 if __name__ == "__main__":
     results = in_turns({"hand-written JAX": by_hand, "JaxEstimator": with_estimator})
     report(f"Training on the {jax.default_backend()}, {BATCH} examples a batch", "examples/s", results)
-    ratio("JaxEstimator / hand-written", results["JaxEstimator"] / results["hand-written JAX"], at_least=0.9)
+    ratio("JaxEstimator / hand-written", results["JaxEstimator"] / results["hand-written JAX"], at_least=0.95)

@@ -68,6 +68,7 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
         label_keys: Sequence[str | int] | None = None,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
+        ema_decay: float | None = None,
     ) -> None:
         super().__init__(Classes(n_classes, label_keys), locals())
 
@@ -93,6 +94,7 @@ class DNNLinearCombinedRegressor(_Combined, Regressor):
         label_dimension: int = 1,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
+        ema_decay: float | None = None,
     ) -> None:
         super().__init__(Scores(label_dimension), locals())
         self.label_dimension = label_dimension

@@ -43,6 +43,7 @@ class DNNClassifier(Classifier):
         label_keys: Sequence[str | int] | None = None,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
+        ema_decay: float | None = None,
     ) -> None:
         network = Network(hidden_units, activation_fn, dropout)
         super().__init__({"dnn": feature_columns}, network, Classes(n_classes, label_keys), locals())
@@ -69,6 +70,7 @@ class DNNRegressor(Regressor):
         label_dimension: int = 1,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
+        ema_decay: float | None = None,
     ) -> None:
         network = Network(hidden_units, activation_fn, dropout)
         super().__init__({"dnn": feature_columns}, network, Scores(label_dimension), locals())

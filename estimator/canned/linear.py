@@ -32,6 +32,7 @@ class LinearClassifier(Classifier):
         label_keys: Sequence[str | int] | None = None,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
+        ema_decay: float | None = None,
     ) -> None:
         super().__init__({"linear": feature_columns}, None, Classes(n_classes, label_keys), locals())
         self.feature_columns = feature_columns
@@ -53,6 +54,7 @@ class LinearRegressor(Regressor):
         label_dimension: int = 1,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
+        ema_decay: float | None = None,
     ) -> None:
         super().__init__({"linear": feature_columns}, None, Scores(label_dimension), locals())
         self.feature_columns, self.label_dimension = feature_columns, label_dimension

@@ -66,16 +66,17 @@ class Layout(NamedTuple):
             yield from (Allocation(f"dnn/{scope}/weights", shape) for scope, shape in zip(scopes, shapes, strict=True))
 
     def for_training(
-        self, optimizer: object, batch_size: int, *, saves: bool, table_share: float
+        self, optimizer: object, batch_size: int, *, saves: bool, averages: bool, table_share: float
     ) -> Iterator[Allocation]:
         """Yields what a process holds while it trains.
 
         Args:
             saves: Whether it copies the weights and the optimizer's slots for a checkpoint.
+            averages: Whether it keeps a moving average of the weights.
             table_share: How much of each table it holds, as opposed to parameter servers.
         """
         for weights in self.weights():
-            copies = (1 + _count_slots(optimizer, weights.name)) * (2 if saves else 1)
+            copies = (1 + averages + _count_slots(optimizer, weights.name)) * (2 if saves else 1)
             with_gradient = copies * table_share if weights.is_table else copies + 1  # A table's gradient is sparse.
             yield weights._replace(item_bytes=_FLOAT_BYTES * with_gradient)
         yield Allocation("the list of classes", (self.classes,), _CLASS_BYTES)

@@ -227,8 +227,9 @@ class CannedModel(Estimator):
         optimizer = self._default_optimizer() if self._uses_default_optimizer() else self.optimizer
         is_server = config.task_type == "ps"
         share = is_server / servers if servers else 1
+        averages = self._runner.ema_decay is not None
         needs = self._layout().for_training(
-            optimizer, self._preprocessor.batch_size, saves=config.is_chief, table_share=share
+            optimizer, self._preprocessor.batch_size, saves=config.is_chief, averages=averages, table_share=share
         )
         memory.require(
             [each for each in needs if each.is_table or not is_server],

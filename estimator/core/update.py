@@ -66,6 +66,9 @@ class Update(ABC):
         The graph's `epoch` is already that of this step, so a schedule in epochs catches up with it here.
         """
 
+    def expect_gradient_norms(self) -> None:  # noqa: B027
+        """Called before a `compute` that `gradient_norms` will follow."""
+
     def overflowed(self) -> bool:
         """Tells whether the last `apply` changed no weight, because loss scaling made a gradient overflow."""
         return False
@@ -111,6 +114,8 @@ class GradientStep(StandardInputStep):
         requested: dict[str, Any] = {}
         if wanted := requests and ON_REQUEST.intersection(requests):
             requested = batch_outputs(wanted, [] if self.distribution.idle else microbatches, self.graph.to_host)
+            if GRAD_NORM in wanted:
+                update.expect_gradient_norms()
         finite = update.compute(microbatches, guarded)
         if wanted and GRAD_NORM in wanted:
             requested[GRAD_NORM] = total_norm(update.gradient_norms())

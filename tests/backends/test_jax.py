@@ -392,3 +392,49 @@ print(jax.devices()[0].memory_stats()["bytes_limit"])
         return int(run(code).split()[0])
 
     assert limit(0.1) / limit(0.05) == pytest.approx(2, rel=0.05)
+
+
+def test_nnx_modules_are_in_train_mode_only_while_training(tmp_path):
+    class Normalized(JaxEstimator):
+        def build(self, features, context):
+            rngs = nnx.Rngs(context.rng)
+            body = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+            body.eval()  # As a pretrained one may come.
+            return {"body": body, "head": nnx.Linear(3, 1, rngs=rngs)}
+
+        def forward(self, modules, features, context):
+            return {"scores": modules["head"](modules["body"](features["x"]))[:, 0]}
+
+        def loss(self, predictions, labels):
+            return (predictions["scores"] - labels) ** 2
+
+    x = np.random.default_rng(0).normal(5, size=(16, 3)).astype(np.float32)
+    model = Normalized(tmp_path).fit(x, x[:, 0], max_steps=3)
+    assert model.get_variable_value("body/layers/0/mean").min() > 0.1
+    whole, in_pairs = (model.evaluate(x, x[:, 0], batch_size=size)["loss"] for size in (16, 2))
+    assert in_pairs == pytest.approx(whole, rel=1e-5)
+
+
+def test_asking_for_the_gradient_norm_changes_no_weight(tmp_path):
+    class Asking(BaseMonitor):
+        def step_begin(self, step):
+            super().step_begin(step)
+            return ["grad_norm"] * (step == 2)
+
+        def step_end(self, step, output):
+            super().step_end(step, output)
+            if step == 2:
+                self.norm = output["grad_norm"]
+
+    class Opposed(JaxEstimator):
+        def build(self, features, context):
+            return {"w": jnp.ones(2)}
+
+        def objective(self, variables, features, labels, context):
+            return variables["w"] @ jnp.array([3.0, -4.0])
+
+    monitor, x = Asking(), np.zeros((2, 1))
+    asked = Opposed(tmp_path / "asked").fit(x, x, max_steps=3, monitors=[monitor])
+    plain = Opposed(tmp_path / "plain").fit(x, x, max_steps=3)
+    assert monitor.norm == 5
+    np.testing.assert_array_equal(asked.get_variable_value("w"), plain.get_variable_value("w"))

@@ -9,6 +9,7 @@ import numpy as np
 
 from estimator.core.batch_errors import MissingFeatureError
 from estimator.data import SparseTensor
+from estimator.data.batches import is_dataclass
 from estimator.errors import DataError
 
 
@@ -38,10 +39,12 @@ jax.tree_util.register_pytree_node(Columns, lambda part: (part.values(), (tuple(
 
 def for_jit(part: Any, *, copy: bool = False) -> Any:
     """Returns features or labels without the named entries that jit cannot take, such as text."""
+    if type(part) is np.ndarray and part.dtype.kind in "biufc":  # The usual case, ahead of the slower tests.
+        return part.copy() if copy else part
     if part is None or isinstance(part, jax.Array):
         return part
     if isinstance(part, tuple):
-        return tuple(for_jit(item, copy=copy) for item in part)
+        return getattr(part, "_make", tuple)(for_jit(item, copy=copy) for item in part)
     if isinstance(part, dict | Mapping):
         columns = Columns()
         for name, value in part.items():
@@ -50,6 +53,10 @@ def for_jit(part: Any, *, copy: bool = False) -> Any:
             except DataError:
                 columns.outside += (name,)
         return columns
+    if is_dataclass(part):
+        if jax.tree_util.all_leaves([part]):  # jit takes only a class that is registered as a pytree.
+            jax.tree_util.register_dataclass(type(part))
+        return jax.tree.map(lambda leaf: for_jit(leaf, copy=copy), part)
     try:
         array = None if isinstance(part, SparseTensor) else np.array(part) if copy else np.asarray(part)
     except ValueError:  # Rows of unequal length.

@@ -13,11 +13,14 @@ import jax
 import numpy as np
 from jax._src.xla_bridge import backends_are_initialized  # Every public way to ask would start them.
 
+from estimator.backends.jax import sharding as sharding
 from estimator.backends.jax import trees as trees
+from estimator.backends.jax.averages import JaxAverages
 from estimator.backends.jax.convert import for_jit
 from estimator.backends.jax.trees import Arrays, Structure
 from estimator.core.context import Context, Objective
 from estimator.core.model_graph import Build, ModelGraph
+from estimator.data import Batch
 from estimator.distribute.cluster import Cluster
 from estimator.distribute.gpus import local_rank
 from estimator.errors import ConfigError
@@ -41,8 +44,8 @@ class JaxGraph(ModelGraph):
 
     @property
     def variables(self) -> Any:
-        """The model's pytree. A Step of your own assigns the updated one."""
-        return self.structure.join(self.trained | self.untrained)
+        """The model's pytree, in train mode. A Step of your own assigns the updated one."""
+        return self.structure.join(self.trained | self.untrained, training=True)
 
     @variables.setter
     def variables(self, tree: Any) -> None:
@@ -58,6 +61,8 @@ class JaxGraph(ModelGraph):
         if not self.trained:
             raise ConfigError("build must return a pytree with at least one array of floating-point numbers.")
         self.state = jax.tree.map_with_path(_state_array, context.state)
+        for part in (parts := (self.trained, self.untrained, self.state)):
+            part.update(sharding.replicated_beside(part, parts))
         if repeated := [name for name, count in collections.Counter(self.names()).items() if count > 1]:
             raise ConfigError(f"The name {repeated[0]!r} is taken twice among the variables and the state. Rename one.")
 
@@ -86,19 +91,24 @@ class JaxGraph(ModelGraph):
         for part in (self.trained, self.untrained, self.state):
             part.update(jax.tree.map_with_path(choose, part))
 
+    def make_averages(self) -> JaxAverages:
+        return JaxAverages(self.trained)
+
     def device_of(self, name: str) -> str:
         return ", ".join(sorted(map(str, self._on_device(name).devices())))
 
     def rng_and_step(self, *, training: bool, step: int | None = None, rank: int = 0, index: int = 0) -> np.ndarray:
-        """Returns a call's PRNG key and its step as one small array, so that neither is compiled in."""
+        """Returns a call's PRNG key, step and epoch as one small array, so that none is compiled in."""
         step = self.steps_done + training if step is None else step
         key = hashlib.blake2b(b"%d %d %d %d %d" % (self.seed, training, step, rank, index), digest_size=8).digest()
-        return np.frombuffer(key + step.to_bytes(4, "little"), "<u4")
+        epoch = self.epoch if step else 0
+        return np.frombuffer(key + step.to_bytes(4, "little") + epoch.to_bytes(4, "little"), "<u4")
 
     def context(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> Context:
         rng_and_step = self.rng_and_step(training=training, step=step, rank=rank, index=piece)
-        context = context_for(rng_and_step, self.variables, self.state, training=training)
-        context.step = int(context.step)
+        variables = self.structure.join(self.trained | self.untrained, training=training)
+        context = context_for(rng_and_step, variables, self.state, training=training)
+        context.step, context.epoch = int(context.step), int(context.epoch)
         return context
 
     def infer(self, method: Callable[..., Any], features: Any, *labels: Any, batch_index: int = 0) -> Any:
@@ -109,6 +119,9 @@ class JaxGraph(ModelGraph):
         objective, result = jax.tree.map(trees.readable, results)
         result = dict(result) if isinstance(result, Mapping) else result
         return Objective(objective[0], weight=objective[1], predictions=result) if objective else result
+
+    def call(self, method: Callable[..., Any], batch: Batch, context: Context) -> Any:
+        return method(context.variables, *jax.device_put(for_jit(tuple(batch))), context)
 
     def to_host(self, value: Any) -> Any:
         return jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "__array__") else leaf, value)
@@ -126,6 +139,7 @@ def context_for(rng_and_step: Any, variables: Any, state: dict[str, Any], *, tra
     return Context(
         training=training,
         step=rng_and_step[2].astype(np.int32),
+        epoch=rng_and_step[3].astype(np.int32),
         variables=variables,
         state=jax.tree.map(lambda leaf: leaf, state),  # New containers, which the model may change.
         make_rng=lambda: jax.random.wrap_key_data(rng_and_step[:2], impl="threefry2x32"),
@@ -135,7 +149,7 @@ def context_for(rng_and_step: Any, variables: Any, state: dict[str, Any], *, tra
 def _infer(
     method: Callable[..., Any], structure: Structure, arrays: Arrays, state: Any, batch: Any, rng_and_step: Any
 ) -> tuple[Any, Any]:
-    context = context_for(rng_and_step, structure.join(arrays), state, training=False)
+    context = context_for(rng_and_step, structure.join(arrays, training=False), state, training=False)
     result, objective = method(context.variables, *batch, context), None
     if isinstance(result, Objective):
         objective, result = (result.loss, result.weight), result.predictions

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 
+from estimator.backends.jax import sharding as sharding
 from estimator.backends.jax import trees as trees
 from estimator.backends.jax.trees import Arrays, Structure
 from estimator.errors import CheckpointError, ConfigError
@@ -26,7 +27,8 @@ class Updater:
         self._optimizer, self._structure = optax.with_extra_args_support(optimizer), structure
         state = optimizer.init(structure.only(trained))
         leaves, self._treedef = jax.tree.flatten(state)
-        self.slots = [trees.owned(leaf) for leaf in leaves]  # A state may hold the weights, or one array twice.
+        copies = [trees.owned(leaf) for leaf in leaves]  # A state may hold the weights, or one array twice.
+        self.slots = sharding.replicated_beside(copies, trained)
         self._names = list(_numbered(_slot_names(state)))
         self._scalings = list(_scalings(optimizer.update, set()))
 
@@ -67,7 +69,7 @@ class Updater:
         saved = state["slots"]
         for index, (name, slot) in enumerate(zip(self._names, self.slots, strict=True)):
             if name == _SCHEDULE_COUNT and name not in saved:  # A new schedule joins the run where it is.
-                self.slots[index] = jnp.asarray(steps_done, slot.dtype)
+                self.slots[index] = trees.restored(np.asarray(steps_done), slot)
             elif name in saved and "/hyperparams/" not in name:  # Those are settings, and today's are in force.
                 if not trees.is_key(slot) and saved[name].shape != slot.shape:
                     raise CheckpointError(

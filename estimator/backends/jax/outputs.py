@@ -16,7 +16,7 @@ from monitors.nan_loss import CULPRIT
 class Report(NamedTuple):
     """What a jitted step returns for the host. Each transfer costs time, so the values read on every step share one."""
 
-    scalars: Any  # The loss, and then each gradient's sum of squares.
+    scalars: Any  # The loss, and then `JaxUpdate._squares` of the gradients.
     logged: dict[str, Any]
 
 

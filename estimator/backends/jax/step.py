@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from estimator.backends.jax import sharding as sharding
 from estimator.backends.jax import trees as trees
 from estimator.backends.jax.convert import for_jit
 from estimator.backends.jax.graph import JaxGraph, context_for
@@ -66,16 +67,21 @@ class JaxUpdate(Update):
         self._structure, self._names = graph.structure, list(graph.trained)
         self._updater = Updater(optimizer, self._structure, graph.trained)
         self._jit_add = jax.jit(self._add, donate_argnums=0)
+        kept = sharding.of((graph.trained, self._updater.slots, Carried(graph.untrained, graph.state)))
+        self._is_sharded = bool(jax.tree.leaves(kept))
+        self._flags = {False: jnp.asarray(False), True: jnp.asarray(True)}  # On the device, to save a transfer.
+        self._wants_norms = False
+        jit: Any = functools.partial(jax.jit, out_shardings=(*kept, None)) if self._is_sharded else jax.jit
         # By `guarded`: a step that may be discarded must not donate the old arrays.
-        self._jit_whole = {True: jax.jit(self._whole), False: jax.jit(self._whole, donate_argnums=(0, 1, 2))}
-        self._jit_finish = {True: jax.jit(self._finish), False: jax.jit(self._finish, donate_argnums=(0, 1))}
+        self._jit_whole = {True: jit(self._whole), False: jit(self._whole, donate_argnums=(0, 1, 2))}
+        self._jit_finish = {True: jit(self._finish), False: jit(self._finish, donate_argnums=(0, 1))}
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
         graph, slots, distribution = self._graph, self._updater.slots, self._distribution
         batches = [self._prepare(batch) for batch in microbatches]
         rng_and_step = functools.partial(graph.rng_and_step, training=True, rank=distribution.rank)
         carried = changed = Carried(graph.untrained, graph.state)
-        finite = True
+        finite, exact, self._wants_norms = True, self._flags[self._wants_norms], False
         if self._accumulates or distribution.num_replicas > 1:
             sums: Any = None
             for index, batch in enumerate(batches):
@@ -83,12 +89,18 @@ class JaxUpdate(Update):
             if distribution.num_replicas > 1:
                 sums, changed = self._average(sums, carried, changed)
                 finite = math.isfinite(sums.loss)
-            result = self._jit_finish[guarded](graph.trained, slots, changed, sums, logged)
+            result = self._jit_finish[guarded](graph.trained, slots, changed, sums, logged, exact)
         else:
-            result = self._jit_whole[guarded](graph.trained, slots, carried, batches[0], rng_and_step())
+            result = self._jit_whole[guarded](graph.trained, slots, carried, batches[0], rng_and_step(), exact)
         *self._new, report = result
         self._outputs, self._guarded = functools.partial(Outputs, report, self._names, batches), guarded
         return self._outputs({}).is_finite() if guarded else finite
+
+    def expect_gradient_norms(self) -> None:
+        self._wants_norms = True
+
+    def gradient_norms(self) -> dict[str, float]:
+        return self._outputs({}).gradient_norms()
 
     def find_non_finite(self, microbatches: list[Batch]) -> str | None:
         return self._outputs({}).find_non_finite(self._graph.to_host(self._graph.trained) if self._guarded else {})
@@ -113,7 +125,9 @@ class JaxUpdate(Update):
     def _prepare(self, batch: Batch) -> Batch:
         batch = for_jit(tuple(batch), copy=self._copy_batches)
         if self._weight_column_name:
-            example_weights(batch[0], self._weight_column_name)  # Inside jit, their values cannot be checked.
+            example_weights(
+                batch[0], self._weight_column_name, count_rows(*batch)
+            )  # Inside jit, their values cannot be checked.
         return batch
 
     def _average(self, sums: Sums, carried: Carried, changed: Carried) -> tuple[Sums, Carried]:
@@ -133,13 +147,13 @@ class JaxUpdate(Update):
 
     # Inside jit.
 
-    def _whole(self, trained: Arrays, slots: Any, carried: Carried, batch: Batch, rng_and_step: Any) -> Any:
+    def _whole(self, trained: Arrays, slots: Any, carried: Carried, batch: Batch, rng_and_step: Any, exact: Any) -> Any:
         def loss_at(tree: Any) -> Any:  # For a line search.
             return self._loss(self._updater.named(tree, trained), carried, batch, rng_and_step)[0]
 
         differentiated = jax.value_and_grad(self._loss, has_aux=True)
         (loss, (_, changed, logged)), gradients = differentiated(trained, carried, batch, rng_and_step)
-        return self._update(trained, slots, changed, loss, gradients, logged, loss_at)
+        return self._update(trained, slots, changed, loss, gradients, logged, loss_at, exact)
 
     def _add(self, sums: Sums | None, trained: Arrays, carried: Carried, batch: Batch, rng_and_step: Any) -> Any:
         differentiated = jax.value_and_grad(self._loss, has_aux=True)
@@ -147,17 +161,17 @@ class JaxUpdate(Update):
         ours = Sums(weight, *jax.tree.map(lambda value: _widened(value) * weight, (loss, gradients)))
         return ours if sums is None else jax.tree.map(jnp.add, sums, ours), changed, logged
 
-    def _finish(self, trained: Arrays, slots: Any, changed: Carried, sums: Sums, logged: Any) -> Any:
+    def _finish(self, trained: Arrays, slots: Any, changed: Carried, sums: Sums, logged: Any, exact: Any) -> Any:
         weight = sums.weight + (sums.weight == 0)
         gradients = {name: (sums.gradients[name] / weight).astype(array.dtype) for name, array in trained.items()}
-        return self._update(trained, slots, changed, sums.loss / weight, gradients, logged, _no_loss)
+        return self._update(trained, slots, changed, sums.loss / weight, gradients, logged, _no_loss, exact)
 
     def _loss(self, trained: Arrays, carried: Carried, batch: Batch, rng_and_step: Any) -> tuple[Any, Any]:
         # All workers hold the same streams, and would draw the same dropout masks from them.
         rank = self._distribution.rank
         streams = {name: carried.untrained[name] for name in self._structure.streams if rank}
         own = carried.untrained | {name: jax.random.fold_in(key, ~np.uint32(rank)) for name, key in streams.items()}
-        variables = self._structure.join(trained | own)
+        variables = self._structure.join(trained | own, training=True)
         context = context_for(rng_and_step, variables, carried.state, training=True)
         objective = as_objective(self._loss_fn(context, batch))
         if shape := jnp.shape(objective.loss):
@@ -170,7 +184,7 @@ class JaxUpdate(Update):
         for name, value in context.logged.items():
             if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
                 raise ConfigError(f"context.log takes numbers or arrays, but {name!r} is a {type(value).__name__}.")
-        weight = count_rows(batch[0]) if objective.weight is None else objective.weight
+        weight = count_rows(*batch) if objective.weight is None else objective.weight
         return _widened(objective.loss), (_widened(weight), changed, context.logged)
 
     def _update(
@@ -182,15 +196,34 @@ class JaxUpdate(Update):
         gradients: Arrays,
         logged: dict[str, Any],
         loss_at: Callable[[Any], Any],
+        exact: Any,
     ) -> tuple[Arrays, Any, Carried, Report]:
-        squares = [jnp.vdot(*[_widened(gradients[name])] * 2) for name in self._names]
+        squares = self._squares([gradients[name] for name in self._names], exact)
         if self._clip_norm:
             factor = jnp.minimum(1, self._clip_norm / jnp.sqrt(sum(squares)))
             gradients = {name: (gradient * factor).astype(gradient.dtype) for name, gradient in gradients.items()}
         new_trained, new_slots = self._updater.apply(trained, slots, gradients, value=loss, value_fn=loss_at)
         if (rate := self._updater.rate(slots, new_slots)) is not None:
             logged = {"learning_rate": rate} | logged
-        return new_trained, new_slots, changed, Report(jnp.stack([loss, *squares]), logged)
+        return new_trained, new_slots, changed, Report(jnp.concatenate([loss[None], squares]), logged)
+
+    def _squares(self, gradients: list[jax.Array], exact: Any) -> jax.Array:
+        """Returns each gradient's sum of squares, or, unless `exact`, perhaps only a number that is as finite as that.
+
+        On a CPU, squaring takes a pass over memory of its own, 5% of a small step. `exact` is an array, so that asking
+        for norms runs the same compiled program, and cannot change how the weights round.
+        """
+
+        def sums_of_squares() -> jax.Array:  # `vdot` flattens its arguments, which would gather the shards.
+            wide = map(_widened, gradients)
+            return jnp.stack([jnp.square(each).sum() if self._is_sharded else jnp.vdot(each, each) for each in wide])
+
+        def squares_of_sums() -> jax.Array:
+            return jnp.square(jnp.stack([_widened(each).sum() for each in gradients]))
+
+        if self._clip_norm or self._is_sharded or jax.default_backend() != "cpu":
+            return sums_of_squares()
+        return jax.lax.cond(exact, sums_of_squares, squares_of_sums)
 
 
 def _widened(value: Any) -> jax.Array:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from estimator.backends.jax import sharding as sharding
 from estimator.errors import ConfigError
 
 Arrays = dict[str, jax.Array]
@@ -41,10 +42,10 @@ def stored(array: jax.Array) -> np.ndarray:
 
 
 def restored(value: np.ndarray, like: jax.Array) -> jax.Array:
-    """Undoes `stored`."""
+    """Undoes `stored`. The result has the type and the sharding of `like`."""
     if is_key(like):
-        return jax.random.wrap_key_data(owned(value), impl=jax.random.key_impl(like))
-    return jnp.asarray(np.array(value, like.dtype))
+        return sharding.placed_like(jax.random.wrap_key_data(owned(value), impl=jax.random.key_impl(like)), like)
+    return sharding.placed_like(np.array(value, like.dtype), like)
 
 
 def readable(array: jax.Array) -> np.ndarray:
@@ -99,9 +100,15 @@ class Structure:
                 streams.append(name)
         return cls(jax.tree.structure(tree), names, constants, streams), trained, untrained
 
-    def join(self, arrays: Mapping[str, Any]) -> Any:
+    def join(self, arrays: Mapping[str, Any], *, training: bool) -> Any:
+        """Returns a new tree of these arrays, with its Flax NNX modules in train or eval mode."""
         pairs = zip(self.names, self.constants, strict=True)
-        return self.treedef.unflatten([arrays[name] if name else constant for name, constant in pairs])
+        tree = self.treedef.unflatten([arrays[name] if name else constant for name, constant in pairs])
+        if modules := getattr(sys.modules.get("flax.nnx"), "Module", None):
+            for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, modules)):
+                if isinstance(node, modules):  # Through the class, as a module may keep a flag under either name.
+                    (type(node).train if training else type(node).eval)(node)
+        return tree
 
     def only(self, arrays: Mapping[str, Any]) -> Any:
         """Returns the tree with each of these arrays once, and None for every other leaf: what an optimizer sees."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from estimator.backends.numpy.averages import NumpyAverages
 from estimator.core.batch_errors import checked_features
 from estimator.core.model_graph import Build, ModelGraph
 from estimator.errors import ConfigError
@@ -40,6 +41,9 @@ class NumpyGraph(ModelGraph):
     def infer(self, method: Callable[..., Any], features: Any, *labels: Any, batch_index: int = 0) -> Any:
         context = self.context(training=False, piece=batch_index)
         return method(self.variables, checked_features(features), *labels, context)
+
+    def make_averages(self) -> NumpyAverages:
+        return NumpyAverages(self.variables)
 
     def bind(self, optimizer: Any) -> Any:
         """Returns the Updater with which `optimizer` changes the variables."""

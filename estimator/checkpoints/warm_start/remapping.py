@@ -56,7 +56,7 @@ def load_and_remap_matrix(
     check_count(f"{label}: num_rows", num_rows, least=0)
     check_count(f"{label}: num_cols", num_cols)
     check_count(f"{label}: max_rows_in_memory", max_rows_in_memory, least=-1)
-    source = open_reader(ckpt_path, verify=False)
+    source = open_reader(ckpt_path, verify=False, averaged=True)
     shape, dtype = source.tensors[old_name := source.require(old_tensor_name)]
     if len(shape) != 2 or dtype != "float32":
         raise ConfigError(
