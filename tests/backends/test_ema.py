@@ -166,7 +166,7 @@ def test_a_canned_model_averages_from_yaml_and_passes_the_average_to_a_warm_star
     (tmp_path / "run.yaml").write_text(
         "model_dir: run\n"
         "estimator: {type: DNNRegressor, hidden_units: [4], ema_decay: 0.6}\n"
-        "train: {input: {csv: rows.csv, label: y}, max_steps: 8}\n"
+        "train: {input: {type: csv, path: rows.csv, label: y}, max_steps: 8}\n"
     )
     load_experiment(tmp_path / "run.yaml").run()
     model = estimator.DNNRegressor([4], model_dir=tmp_path / "run", ema_decay=0.6)
