@@ -168,7 +168,7 @@ def test_a_canned_model_averages_from_yaml_and_passes_the_average_to_a_warm_star
         "estimator: {type: DNNRegressor, hidden_units: [4], ema_decay: 0.6}\n"
         "train: {input: {type: csv, path: rows.csv, label: y}, max_steps: 8}\n"
     )
-    load_experiment(tmp_path / "run.yaml").run()
+    load_experiment(tmp_path / "run.yaml").train()
     model = estimator.DNNRegressor([4], model_dir=tmp_path / "run", ema_decay=0.6)
     name, rows = "dnn/logits/weights", {"kind": np.array(["k0", "k1"]), "size": np.array([1, 2])}
     exported = load_variable(model.export(tmp_path / "exports"), name)
