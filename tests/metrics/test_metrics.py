@@ -179,7 +179,7 @@ def test_a_metric_cannot_take_the_name_of_another_result(name):
 
 
 def test_a_subclass_of_precision_with_its_own_result_gets_the_three_sums_of_class_one():
-    class Jaccard(metrics.Precision):
+    class Jaccard(Precision):
         def result(self, total):
             true, predicted, actual = total
             return true / (predicted + actual - true)
