@@ -29,6 +29,9 @@ with needs_extra("torch"):
 
 __all__ = ["Outputs", "TorchEstimator", "Updater"]
 
+_Optimizer = Optimizer | functools.partial[Optimizer] | Callable[..., Any]
+_Scheduler = LRScheduler | functools.partial[LRScheduler] | Callable[..., LRScheduler] | None
+
 _PRECISIONS = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -58,8 +61,8 @@ class TorchEstimator(Estimator):
         config: RunConfig | None = None,
         params: Mapping[str, Any] | None = None,
         *,
-        optimizer: Optimizer | functools.partial[Optimizer] | Callable[..., Any] | Sequence[Any] | None = None,
-        scheduler: LRScheduler | functools.partial[LRScheduler] | Callable[..., Any] | Sequence[Any] | None = None,
+        optimizer: _Optimizer | Sequence[_Optimizer] | None = None,
+        scheduler: _Scheduler | Sequence[_Scheduler] = None,
         device: str | torch.device | None = None,
         autocast: Literal["bfloat16", "float16"] | None = None,
         compile: bool | str = False,
@@ -93,7 +96,7 @@ class TorchEstimator(Estimator):
             runner_of(self).inference.mention_best("get_module")
         return load_module(self, runner_of(self), checkpoint_path)
 
-    def make_optimizer(self, module: torch.nn.Module) -> Optimizer | Callable[..., Any] | Sequence[Any]:
+    def make_optimizer(self, module: torch.nn.Module) -> _Optimizer | Sequence[_Optimizer]:
         """Returns the `optimizer` argument. Override it for parameter groups, or for a list of optimizers."""
         return torch.optim.Adam if self.optimizer is None else self.optimizer
 

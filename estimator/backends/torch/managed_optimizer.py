@@ -177,7 +177,7 @@ class ManagedOptimizer:
 
     def _list_parameters(self) -> None:
         held = slots.parameters_of(self.optimizer)
-        names = {parameter: name for name, parameter in self._module.named_parameters()}
+        names: dict[torch.Tensor, str] = {parameter: name for name, parameter in self._module.named_parameters()}
         if strays := sum(parameter not in names for parameter in held):
             raise ConfigError(
                 f"{strays} of the optimizer's {len(held)} parameters are not in the module that build "
@@ -214,7 +214,7 @@ class ManagedOptimizer:
         type(self.optimizer).add_param_group(
             self.optimizer, options | {"params": [self._module.get_parameter(name) for name in names]}
         )
-        optimizer = weakref.proxy(self.optimizer)
+        optimizer: Any = weakref.proxy(self.optimizer)
 
         def add_param_group(group: dict[str, Any]) -> None:
             given = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])

@@ -101,7 +101,7 @@ def load(module: nn.Module, saved: Mapping[str, np.ndarray]) -> None:
 def undo_for(module: nn.Module) -> Callable[[], None]:
     """Returns a function that puts the buffers and extra state, which a forward pass may change, back as they are."""
     layers = list(module.modules())
-    buffers = [
+    buffers: list[tuple[nn.Module, str, Any, Any]] = [
         (layer, name, each, None if each is None else each.clone())
         for layer in layers
         for name, each in layer._buffers.items()  # noqa: SLF001

@@ -4,7 +4,7 @@ The bytes are a safetensors file of their own behind a marker, so nothing is pic
 """
 
 import collections
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, tor
 _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 
 
-def is_native(value: Any) -> bool:
+def is_native(value: Any) -> TypeGuard[torch.Tensor]:
     """Tells whether a value is a tensor that a checkpoint can hold as it is."""
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dtype in _NATIVE
 
