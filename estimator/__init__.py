@@ -38,6 +38,8 @@ from estimator.data import (
     read_batch_features,
     read_batch_record_features,
     read_csv,
+    read_excel,
+    read_jsonl,
     read_keyed_batch_examples,
     read_keyed_batch_features,
     read_parquet,
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
         DNNLinearCombinedClassifier,
         DNNLinearCombinedRegressor,
         DNNRegressor,
+        Ensemble,
         LinearClassifier,
         LinearRegressor,
     )
@@ -71,11 +74,12 @@ __all__ = [  # noqa: RUF022  They are by subject.
     # Canned models.
     "LinearClassifier", "DNNClassifier", "DNNLinearCombinedClassifier",
     "LinearRegressor", "DNNRegressor", "DNNLinearCombinedRegressor",
+    "Ensemble",
     # Steps of your own.
     "Step", "StandardInputStep", "StandardSingleLossStep",
     "Graph", "create_global_step", "get_global_step", "get_or_create_global_step",
     # Inputs.
-    "Dataset", "SparseTensor", "read_csv", "read_parquet",
+    "Dataset", "SparseTensor", "read_csv", "read_parquet", "read_jsonl", "read_excel",
     "TFRecordReader", "TFRecordWriter", "TextLineReader", "FixedLenFeature", "VarLenFeature",
     "encode_example", "parse_example", "read_batch_examples", "read_batch_features", "read_batch_record_features",
     "read_keyed_batch_examples", "read_keyed_batch_features",

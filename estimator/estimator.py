@@ -23,7 +23,7 @@ from estimator.core.graph import create_global_step
 from estimator.core.model import Schema
 from estimator.core.model_graph import ModelGraph
 from estimator.core.step import Step
-from estimator.data import Batch, InputFn, as_input_fn, count_rows
+from estimator.data import Batch, InputFn, as_input_fn, count_rows, records
 from estimator.data.loaders import LoaderInput
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, check_count, check_number, check_optional_counts
@@ -61,6 +61,7 @@ class Estimator:
     """
 
     _graph_type: type[ModelGraph] = NumpyGraph
+    _runner_type: type[Runner] = Runner
     ema_decay: float | None = None
 
     def __init__(
@@ -96,7 +97,7 @@ class Estimator:
         self.graph: ModelGraph = self._graph_type(settings=config.tf_config)
         create_global_step(self.graph)
         self.outcome: Outcome | None = None
-        self._runner = Runner(self, self._make_schema(), is_temporary=given is None, ema_decay=ema_decay)
+        self._runner = self._runner_type(self, self._make_schema(), is_temporary=given is None, ema_decay=ema_decay)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Keeps the arguments as given, whatever a subclass makes of them, for SKCompat to build another model."""
@@ -236,7 +237,7 @@ class Estimator:
         passes: int | None = num_epochs or (None if is_loader and has_limit else 1)
         if input_fn is None and not is_loader:
             passes = 1  # The Dataset over the arrays repeats them itself.
-            if not (monitors or has_limit or num_epochs):
+            if not (monitors or has_limit or num_epochs or self._runner.stops_by_itself):
                 _log.warning(
                     "fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted."
                 )
@@ -311,8 +312,13 @@ class Estimator:
         checkpoint_path: PathArg | None = None,
         iterate_batches: bool = False,
     ) -> Iterator[dict[str, Any]]:
-        """Yields a dict of predictions for each example, or for each batch, with the weights as they are now."""
-        source = as_input_fn(x, None, input_fn, batch_size=batch_size, training=False)
+        """Yields a dict of predictions for each example, or for each batch, with the weights as they are now.
+
+        `x` may also be one record (a dict of single values, or a DataFrame's row) or a list of them.
+        """
+        if records.is_labelled_series(x):  # Only the model's features tell a row from a column.
+            x = records.series_as_input(x, self._runner.inference.features(checkpoint_path))
+        source = as_input_fn([x] if records.is_record(x) else x, None, input_fn, batch_size=batch_size, training=False)
         names = [outputs] if isinstance(outputs, str) else outputs
         return self._runner.inference.predict(source, checkpoint_path, names, iterate_batches)
 

@@ -2,5 +2,6 @@
 
 from estimator.canned.combined import DNNLinearCombinedClassifier, DNNLinearCombinedRegressor
 from estimator.canned.dnn import DNNClassifier, DNNRegressor
+from estimator.canned.ensemble import Ensemble
 from estimator.canned.linear import LinearClassifier, LinearRegressor
 from estimator.canned.model import MODELS

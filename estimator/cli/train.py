@@ -1,6 +1,7 @@
 """Train a config's model, or continue it, and then evaluate it."""
 
 import argparse
+from typing import Any
 
 from estimator.checkpoints import latest_checkpoint, pinned_checkpoints
 from estimator.checkpoints.directory import best_pin
@@ -45,9 +46,24 @@ def run(arguments: argparse.Namespace) -> int:
             rows += [("Evaluation", weights), *(("", score) for score in scores)]
     rows += [("Export", shown(path)) for path in exports]
     rows += tensorboard_rows("Curves", model_dir)
+    _print_cross_validation(model)
     common.print_confusion(metrics)
     print_table(rows)
     return status
+
+
+def _print_cross_validation(model: Any) -> None:
+    from estimator.canned import Ensemble  # See `common.load_config`.
+
+    if not isinstance(model, Ensemble):
+        return
+    report = model.cross_validation
+    rows = [["Out of fold", *report], ["weight", *(f"{each['weight']:.2f}" for each in report.values())]]
+    for name in dict.fromkeys(name for each in report.values() for name in each["metrics"]):
+        found = (each["metrics"].get(name) for each in report.values())
+        rows.append([name, *(f"{each['mean']:.4g} ± {each['std']:.2g}" if each else "-" for each in found)])
+    print_table(rows)
+    print()
 
 
 def _run_workers(arguments: argparse.Namespace) -> int:

@@ -42,15 +42,21 @@ class Schema:
 
     Attributes:
         builds_from_batch: Whether the model's `build` needs features to look at.
+        steps_per_validation: How often an Ensemble validates the model. None is once an epoch.
         read_options: How the YAML config read its input files, so that `estimator predict` reads new ones alike.
     """
 
     builds_from_batch = True
+    steps_per_validation: int | None = None
     read_options: Mapping[str, Any] = {}
 
     def input_types(self) -> dict[str, Any]:
         """Returns the features that prediction reads, each with the type to ask a table reader for."""
         return {}
+
+    def requires(self) -> tuple[str, ...]:
+        """Returns the features of the stored format without which a reader would misread the model's state."""
+        return ()
 
     def classes(self) -> list[Any]:
         """Returns a classifier's class for each column of `probabilities`."""

@@ -81,13 +81,17 @@ class Dataset:
             yield each.batch if self._spec.batch_size else select(each.batch, 0)
 
     def _with(self, **changes: Any) -> "Dataset":
-        dataset = Dataset(self._spec.source)
-        dataset._spec = dataclasses.replace(self._spec, **changes)
-        return dataset
+        return from_spec(dataclasses.replace(self._spec, **changes))
 
 
 def spec_of(dataset: Dataset) -> DatasetSpec:
     return dataset._spec  # noqa: SLF001
+
+
+def from_spec(spec: DatasetSpec) -> Dataset:
+    dataset = Dataset(spec.source)
+    dataset._spec = spec  # noqa: SLF001
+    return dataset
 
 
 def one_pass(dataset: Dataset) -> Dataset:

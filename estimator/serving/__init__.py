@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from estimator import canned
+from estimator.canned.rebuilding import rebuild
 from estimator.checkpoints import exports, tree
 from estimator.checkpoints.format import MODEL, Checkpoint
 from estimator.data import InputFn
@@ -25,10 +25,8 @@ class Export:
     def __init__(self, content: Checkpoint, model: Estimator) -> None:
         """Loads `content` into `model`, which the caller must not use afterwards."""
         self.path, self.global_step = content.path, content.manifest.step
-        self._model, runner = model, runner_of(model)
-        runner.schema.read_options = content.manifest.sections[exports.SECTION]["reading"]
-        runner.finder.unsaved, runner.finder.reads_disk = export.to_checkpoint(content), False
-        runner.inference.restore()
+        self._model = model
+        runner_of(model).load_export(content)
 
     def predict(
         self,
@@ -57,10 +55,7 @@ def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
                 f"{content.path} holds the weights of {name}, whose code is not part of an export. Pass the model as "
                 f"it was set up in training: load_export(path, model={name}(...)), or --model CONFIG to the command."
             )
-        if name not in canned.MODELS:
-            raise ConfigError(f"{content.path} holds a {name}, which this release lacks. Upgrade estimator-kit.")
-        arguments = {key: from_plain(value) for key, value in tree.copy(spec).items()}
-        return Export(content, canned.MODELS[name](model_dir=content.path, **arguments))
+        return Export(content, rebuild(name, tree.copy(spec), model_dir=content.path))
     if not isinstance(model, Estimator):
         raise ConfigError(f"model must be an Estimator object, such as {name}(...), not {model!r}.")
     if name not in (cls.__name__ for cls in type(model).__mro__):

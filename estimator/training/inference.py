@@ -15,7 +15,8 @@ from estimator.core.batch_errors import describe_shape_changes, explaining_batch
 from estimator.core.feed import Feed
 from estimator.core.model import Model, Schema
 from estimator.core.model_graph import ModelGraph
-from estimator.data import InputFn, count_rows
+from estimator.data import Batch, InputFn, count_rows
+from estimator.data.records import unpack_records
 from estimator.distribute import Distribution
 from estimator.errors import CheckpointError, ConfigError, DataError, NotFittedError, listed, unknown_variable
 from estimator.metrics import charts, resolve
@@ -74,7 +75,12 @@ class Inference:
         if which is None and not self._has_predicted:
             self._has_predicted = True
             self.mention_best("predict")
-        feed = Feed(input_fn, seed=0, transform=lambda features, labels: model.transform(features, None))
+        knows_columns = bool(self._schema.input_types())  # Then it unpacks records by itself.
+
+        def transform(features: Any, labels: Any) -> Batch:
+            return model.transform(features if knows_columns else unpack_records(features, stack=True), None)
+
+        feed = Feed(input_fn, seed=0, transform=transform)
 
         def generate() -> Iterator[dict[str, Any]]:
             graph = None
@@ -89,6 +95,19 @@ class Inference:
                     yield from evaluation.split_rows(selected, count_rows(features, outputs=selected))
 
         return generate()
+
+    def features(self, which: PathArg | None) -> list[str]:
+        """Returns the features that the model reads, if it is one that knows them."""
+        if not self._schema.builds_from_batch:
+            self._load(which, list, predicting=True)
+        return list(self._schema.input_types())
+
+    def forward(self, features: Any) -> dict[str, Any]:
+        """Returns what the model computes for one batch with its latest weights, before the schema decodes it."""
+        graph_for = self._load(None, list, predicting=True)
+        features = self._model.transform(features, None)[0]
+        with self.running(graph := graph_for(features)), explaining_batch_errors(features, graph.trained_shapes):
+            return dict(evaluation.check_predictions(graph.infer(self._model.forward, features)))
 
     @contextlib.contextmanager
     def running(self, graph: ModelGraph) -> Iterator[None]:

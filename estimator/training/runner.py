@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from estimator import storage
+from estimator.checkpoints import exports
 from estimator.checkpoints.format import Checkpoint
 from estimator.core.feed import Rewindable
 from estimator.core.model import Model, Schema
 from estimator.data import InputFn
 from estimator.errors import ConfigError
-from estimator.run_config import cluster_of
+from estimator.run_config import RunConfig, cluster_of
 from estimator.storage import PathArg
 from estimator.training import export
 from estimator.training.evaluator import Evaluator
@@ -45,9 +47,11 @@ class ParameterServers:
 class Runner:
     """Each model has one. `is_temporary` says that the user gave no model_dir."""
 
+    stops_by_itself = False
+
     def __init__(self, model: Model, schema: Schema, *, is_temporary: bool, ema_decay: float | None) -> None:
         self.schema, self.servers, self.ema_decay = schema, ParameterServers(), ema_decay
-        self._model, self._is_temporary, self._options = model, is_temporary, FitOptions()
+        self._model, self.is_temporary, self._options = model, is_temporary, FitOptions()
         self.forget_weights()
 
     def forget_weights(self) -> None:
@@ -67,8 +71,7 @@ class Runner:
         options = dataclasses.replace(self._options, ema_decay=self.ema_decay, **arguments)
 
         def train() -> None:
-            if self._is_temporary:
-                self._model.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
+            self._make_temporary_folder()
             self.inference.release()
             Trainer(self._model, self.finder, self.loader, monitors, options).fit(input_fn)
 
@@ -99,7 +102,7 @@ class Runner:
         return Replayer(self._model, self.loader, options, of or self._model.model_dir, deadline).replay(step, input_fn)
 
     def evaluator(self, monitors: Sequence[BaseMonitor], held_out: Arguments | None = None) -> Evaluator:
-        if self._is_temporary:
+        if self.is_temporary:
             raise ConfigError("An evaluator needs a model_dir, the same as the chief's.")
         self._uses_servers()
         return Evaluator(self._model, monitors, held_out)
@@ -107,6 +110,25 @@ class Runner:
     def export_content(self, checkpoint_path: PathArg | None = None) -> Checkpoint:
         checkpoint = self.inference.whole(self.inference.restore(checkpoint_path))
         return export.from_checkpoint(self._model, self.schema, checkpoint)
+
+    def load_export(self, content: Checkpoint) -> None:
+        """Makes an export's weights the model's only ones."""
+        self.schema.read_options = content.manifest.sections[exports.SECTION]["reading"]
+        self.finder.unsaved, self.finder.reads_disk = export.to_checkpoint(content), False
+        self.inference.restore()
+
+    def move_to(self, config: RunConfig) -> None:
+        """Gives a model that has not run another config, and that config's model_dir."""
+        self._model.config, self._model.model_dir, self.is_temporary = (
+            config,
+            storage.resolve(config.model_dir or ""),
+            False,
+        )
+        self._model.graph.settings = config.tf_config
+
+    def _make_temporary_folder(self) -> None:
+        if self.is_temporary:
+            self._model.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
 
     def _diagnose(self, step: int, seconds: float, input_fn: Rewindable, options: FitOptions) -> str:
         def replay(step: int, deadline: float) -> Replay:

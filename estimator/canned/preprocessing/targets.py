@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from estimator.canned.preprocessing.profiles import Moments
+from estimator.data.containers import is_missing
 from estimator.errors import ConfigError, DataError, check_count, check_optional_counts, listed
+from estimator.feature_column.values import truth_value
 from monitors.announcing import announce
 
 _MIN_PLAIN_SPREAD = 0.5  # Below it, a new network's random outputs drown the labels, and gradients fade.
@@ -143,6 +145,7 @@ class Classes:
                 raise ConfigError(f"n_classes is {n_classes}, but label_keys lists {len(keys)}. Leave n_classes out.")
         self._n_classes, self._label_keys = n_classes, keys
         self.keys: list[Any] = []
+        self.also_expected: Any = None  # Labels whose classes count even if the training rows lack them.
 
     @property
     def count(self) -> int:
@@ -153,15 +156,14 @@ class Classes:
         values = _one_per_example(labels)
         try:
             return np.fromiter(map(self._ids.__getitem__, values), np.int64, len(values))
-        except KeyError as error:
-            raise DataError(
-                f"The label {_as_key(error.args[0])!r} is not one of the model's classes, which are "
-                f"{listed(self.keys)}. Correct it, or train in a new model_dir with every class listed in label_keys."
-            ) from None
+        except KeyError:
+            return np.fromiter(map(self._id_of, values), np.int64, len(values))
 
     def reset(self) -> None:
         self._seen: set[Any] = set()
         self._rows = 0
+        if self.also_expected is not None:
+            self.observe(self.also_expected)
 
     def observe(self, labels: Any) -> None:
         values = _one_per_example(labels)
@@ -190,6 +192,17 @@ class Classes:
                 f"{setting}, but the saved model has the classes {listed(keys)}. To change them, use a new model_dir."
             )
         self._set_keys(keys)
+
+    def _id_of(self, label: Any) -> int:
+        """Finds a class that another container spells differently: TRUE for True, or "12" for 12."""
+        if (key := _as_key(label)) in self._ids:
+            return self._ids[key]
+        if len(alike := [index for each, index in self._ids.items() if _spelling(each) == _spelling(key)]) != 1:
+            raise DataError(
+                f"The label {key!r} is not one of the model's classes, which are {listed(self.keys)}. "
+                "Correct it, or train in a new model_dir with every class listed in label_keys."
+            )
+        return alike[0]
 
     def _infer_keys(self) -> list[Any]:
         if len({type(key) for key in self._seen} - {bool}) > 1:
@@ -245,9 +258,14 @@ def _one_per_example(labels: Any) -> list[Any]:
     return array.ravel().tolist()
 
 
+def _spelling(key: int | str | bytes) -> str:
+    truth = float(key) if isinstance(key, bool) else truth_value(key)
+    return str(key if truth is None else int(truth))
+
+
 def _as_key(label: Any) -> int | str | bytes:
     label = label.item() if isinstance(label, np.generic) else label
-    if label is None or label != label or label in ("", b""):
+    if is_missing(label):
         raise DataError("A label is missing. Fill it in, or drop its row.")
     if isinstance(label, float) and label.is_integer():
         return int(label)

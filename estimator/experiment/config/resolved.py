@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -30,7 +31,7 @@ class KeepConfig(BaseMonitor):
 
     def __init__(self, text: str, /) -> None:
         super().__init__()
-        self._yaml = text
+        self._yaml, self._is_written = text, False
 
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)
@@ -40,15 +41,17 @@ class KeepConfig(BaseMonitor):
     def step_end(self, step: int, output: Mapping[str, Any]) -> None:
         super().step_end(step, output)
         if not self._is_written:
-            self._is_written = True
-            self._write()
+            self._write(self.session.model_dir)
 
     def after_training(self, estimator: Any) -> None:
         super().after_training(estimator)
         storage.discard_draft(estimator.model_dir / CONFIG_FILE)
+        is_due = estimator.outcome.steps_run or not (estimator.model_dir / CONFIG_FILE).exists()
+        if is_due and not self._is_written:  # An Ensemble shows this monitor no step.
+            self._write(estimator.model_dir)
 
-    def _write(self) -> None:
-        path, content = self.session.model_dir / CONFIG_FILE, self._yaml.encode()
+    def _write(self, model_dir: Path) -> None:
+        path, content, self._is_written = model_dir / CONFIG_FILE, self._yaml.encode(), True
         present = path.read_bytes() if path.exists() else HEADER.encode()
         if not present.startswith(HEADER.encode()):
             _log.warning("%s is not ours, so it stays as it is. Move it away to have the config kept there.", path)

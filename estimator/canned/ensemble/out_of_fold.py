@@ -1,0 +1,66 @@
+"""Chooses a blend's weights, and scores it, by what each run predicts for the rows that it was not trained on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from estimator.canned.ensemble.blend import Blend, Predictions, Trained, mix
+from estimator.data import Dataset, count_rows
+from estimator.metrics import accumulation, resolve
+from monitors.session import BOOKKEEPING
+
+_ROUNDS = 20
+
+
+class HeldOut(NamedTuple):
+    """One batch of a fold: each member's predictions, and the encoded labels and weights of its rows."""
+
+    predictions: list[Predictions]
+    labels: Any
+    weights: np.ndarray
+
+
+def predict(blend: Blend, runs: Sequence[Trained], rows: Dataset, weight_column_name: str | None) -> list[HeldOut]:
+    return [
+        HeldOut(
+            [run.predict(features) for run in runs],
+            blend.encode_labels(features, labels),
+            np.ravel(features[weight_column_name] if weight_column_name else [1] * count_rows(features)).astype(float),
+        )
+        for features, labels in rows
+    ]
+
+
+def choose_weights(blend: Blend, batches: Sequence[HeldOut]) -> np.ndarray:
+    """Adds, again and again, the member that lowers the loss most (Caruana et al., 2004), and keeps the best mix."""
+    counts, tried = np.zeros(len(blend.weights)), []
+    for _ in range(_ROUNDS):
+        candidates = counts + np.eye(len(counts))
+        losses = np.nan_to_num([_loss(blend, batches, each) for each in candidates], nan=np.inf)
+        counts = candidates[losses.argmin()]
+        tried.append((losses.min(), counts / counts.sum()))
+    return min(tried, key=lambda each: each[0])[1]
+
+
+def score(blend: Blend, batches: Sequence[HeldOut]) -> dict[str, float]:
+    results = {"loss": _loss(blend, batches, blend.weights)}
+    for name, metric in resolve(blend.default_metrics()).items():
+        accumulator = accumulation.start(metric)
+        for batch in batches:
+            accumulator.add(mix(batch.predictions, blend.weights.tolist()), batch.labels, batch.weights)
+        results |= accumulator.results(name, [accumulator.summary(False)])
+    return results
+
+
+def spread(folds: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    columns = {name: [float(fold[name]) for fold in folds] for name in folds[0] if name not in BOOKKEEPING}
+    return {
+        name: {"mean": float(np.mean(values)), "std": float(np.std(values, ddof=1)), "folds": values}
+        for name, values in columns.items()
+    }
+
+
+def _loss(blend: Blend, batches: Sequence[HeldOut], weights: np.ndarray) -> float:
+    sums = [blend.loss(mix(each.predictions, weights.tolist()), each.labels).ravel() @ each.weights for each in batches]
+    return float(sum(sums) / sum(each.weights.sum() for each in batches))
