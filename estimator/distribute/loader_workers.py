@@ -21,7 +21,7 @@ from multiprocessing import connection, parent_process
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from estimator.data.iterables import torch_generators
+from estimator.data.loaders import torch_generators
 
 _WORKER_TARGET = "_worker_loop"  # In torch's DataLoader and in torchdata's StatefulDataLoader.
 _EXIT_SECS = 1

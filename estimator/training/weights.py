@@ -11,7 +11,7 @@ from estimator.core.model import Model
 from estimator.storage import PathArg
 from estimator.training.session import RunSession
 
-_FOR_INFERENCE = (format.VARIABLES, format.MODEL)
+_FOR_INFERENCE = (format.VARIABLES, format.AVERAGE, format.MODEL)
 
 
 class WeightFinder:

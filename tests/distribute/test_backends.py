@@ -73,8 +73,8 @@ def test_workers_match_one_process(tmp_path, back_end):
     assert all(other == first for other in others)
     for name in ["plain", "weighted", "accumulated"]:
         assert_close(first[name], alone[name], rtol=1e-5)
-    assert first["poisoned"] == alone["poisoned"]
-    assert first["poisoned"][0] == [2]
+    assert first["poisoned"][0] == alone["poisoned"][0] == [2]
+    assert first["poisoned"][1].splitlines()[0] == alone["poisoned"][1].splitlines()[0]  # The diagnosis follows.
     assert "At step 4, the loss is nan, and the first value that is not finite is in input 'x'" in first["poisoned"][1]
 
 

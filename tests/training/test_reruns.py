@@ -187,6 +187,14 @@ def test_changed_data_is_announced_to_a_program_that_logs_only_warnings(tmp_path
     assert "The input differs" in caplog.text and "The validation data differs" in caplog.text
 
 
+def test_predict_mentions_better_weights_after_evaluate_has_loaded_the_latest(tmp_path, caplog):
+    model = model_in(tmp_path).fit(X, Y, max_steps=20, monitors=[ValidationMonitor(X, -Y, every_n_steps=5)])
+    model.evaluate(X, Y)
+    for _ in range(2):
+        next(model.predict(X))
+    assert caplog.text.count("validation found better ones") == 1
+
+
 def test_finished_run_needs_no_data(tmp_path, caplog):
     model_in(tmp_path).fit(X, Y, max_steps=5)
     assert model_in(tmp_path).fit(input_fn=(tmp_path / "gone").read_text, max_steps=5).outcome.step == 5
