@@ -79,12 +79,12 @@ def all_reduce(size):
     return milliseconds
 
 
-def launch(function, argument, workers):
+def launch(function, argument, workers, script=__file__):
     """Returns the chief's figure."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(workers)}
     one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    command = [sys.executable, __file__, function.__name__, str(argument)]
+    command = [sys.executable, script, function.__name__, str(argument)]
     tasks = [
         subprocess.Popen(command, env=os.environ | place | one_thread | {"RANK": str(rank)}, stdout=subprocess.PIPE)
         for rank in range(workers)

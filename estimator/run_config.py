@@ -53,6 +53,8 @@ class RunConfig:
         model_dir: Where checkpoints and summaries go. None takes it from TF_CONFIG, if it is there.
         cluster_timeout_secs: How long a task waits for another before it gives up.
         loggers: Where curves go beside TensorBoard, such as `estimator.loggers.MLflow()`.
+        virtual_workers: The run computes as if on this many workers, with the same bits on any number of processes
+            that divides it. Each process then uses one thread, unless `num_cores` says otherwise.
     """
 
     master: str | None = None
@@ -70,6 +72,7 @@ class RunConfig:
     model_dir: str | Path | None = None
     cluster_timeout_secs: float = 600
     loggers: Sequence[Logger] = ()
+    virtual_workers: int | None = None
     _cluster: Cluster = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -102,7 +105,8 @@ class RunConfig:
     @property
     def tf_config(self) -> RuntimeSettings:
         """The resolved run-time settings. Despite the name, this is not the TF_CONFIG variable."""
-        return RuntimeSettings(self.log_device_placement, self.num_cores, self.num_cores, self.gpu_memory_fraction)
+        threads = self.num_cores or (1 if self.virtual_workers else 0)  # Their number decides how sums round.
+        return RuntimeSettings(self.log_device_placement, threads, threads, self.gpu_memory_fraction)
 
     @property
     def cluster_spec(self) -> dict[str, list[str]]:
@@ -155,11 +159,25 @@ class RunConfig:
                 f"RunConfig got both save_checkpoints_secs={self.save_checkpoints_secs} and "
                 f"save_checkpoints_steps={self.save_checkpoints_steps}. Give only one of them."
             )
+        if self.virtual_workers:
+            _check_cluster_fits(self.virtual_workers, self.num_worker_replicas or 1, self.num_ps_replicas)
 
 
 def cluster_of(config: RunConfig) -> Cluster:
     """Returns the cluster that `config` found when it was made, with the settings for joining it."""
-    return replace(config._cluster, master=config.master, timeout_secs=config.cluster_timeout_secs)  # noqa: SLF001
+    cluster = replace(config._cluster, master=config.master, timeout_secs=config.cluster_timeout_secs)  # noqa: SLF001
+    return replace(cluster, virtual_workers=config.virtual_workers)
+
+
+def _check_cluster_fits(virtual_workers: int, processes: int, servers: int) -> None:
+    if servers:
+        raise ConfigError("virtual_workers cannot go with parameter servers. Remove it, or take 'ps' out of TF_CONFIG.")
+    if virtual_workers % processes:
+        divisors = ", ".join(str(count) for count in range(1, virtual_workers + 1) if not virtual_workers % count)
+        raise ConfigError(
+            f"virtual_workers={virtual_workers} cannot be shared equally among {processes} processes. "
+            f"Start a number of workers that divides it: {divisors}."
+        )
 
 
 def _checked_loggers(loggers: Any) -> tuple[Logger, ...]:
@@ -188,6 +206,7 @@ _RULES = {
     "save_checkpoints_steps": ("None or a whole number above 0", lambda v: v is None or is_count(v)),
     "keep_checkpoint_max": ("None or a whole number, 0 or more", lambda v: v is None or is_count(v, 0)),
     "keep_checkpoint_every_n_hours": ("a number above 0", _is_positive),
+    "virtual_workers": ("None or a whole number above 0", lambda v: v is None or is_count(v)),
     "cluster_timeout_secs": ("a number above 0", _is_positive),
     "evaluation_master": ("a string", lambda v: isinstance(v, str)),
     "model_dir": ("None or a path", lambda v: v is None or (isinstance(v, str | os.PathLike) and v != "")),

@@ -31,10 +31,10 @@ def run(arguments: argparse.Namespace) -> int:
     if os.path.isfile(kept := os.path.join(path, CONFIG_FILE)):  # A model_dir stands for its own config.
         path = kept
     source, cluster = storage.resolve(common.load_config(path, overrides).model_dir), common.cluster()
-    if not cluster.jobs and (workers := recorded_run(source, step).workers) > 1:
+    if not cluster.jobs and (then := recorded_run(source, step)).workers > 1 and not then.virtual_workers:
         options = [f"--step={step}", *["--json"] * arguments.json]
         options += [f"--save-as={arguments.save_as}"] if arguments.save_as else []
-        return common.run_workers(["replay", *options, "--", path, *overrides], workers)
+        return common.run_workers(["replay", *options, "--", path, *overrides], then.workers)
 
     target = storage.resolve(arguments.save_as) if arguments.save_as else None
     result = replay(path, overrides, step, target)

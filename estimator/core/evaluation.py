@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from estimator.core.batch_errors import explaining_batch_errors
+from estimator.core.feed import worker_of
 from estimator.core.logged import LoggedMeans, WithLogged
 from estimator.core.model_graph import ModelGraph
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
+from estimator.distribute.virtual import count_workers, own_workers
 from estimator.errors import ConfigError, DataError
 from estimator.loggers import Logger
 from estimator.metrics import Metric, TorchMetric, accumulation, charts
@@ -34,36 +36,54 @@ def evaluate(
     distribution: Distribution,
 ) -> dict[str, Any]:
     """Returns the loss, the metrics and the logged means that one batch of all the workers' rows would give."""
-    loss_sum, weight_sum, examples = 0.0, 0.0, 0
-    accumulators, means = {name: accumulation.start(metric) for name, metric in metrics.items()}, LoggedMeans()
+    tallies = {worker: _Tally(metrics) for worker in own_workers(distribution)}
     with_logged = WithLogged(objective_fn)
-    for index, (features, labels) in enumerate(batches):
-        with explaining_batch_errors(features, graph.trained_shapes, lacks_labels=labels is None):
-            loss, weight, predictions, logged = graph.infer(with_logged, features, labels, batch_index=index)
-        rows = count_rows(features, labels, predictions)
-        weights = example_weights(features, weight_column_name, rows) if weight_column_name else np.ones(rows)
-        weight = float(rows if weight is None else weight)
-        loss_sum += float(loss) * weight if weight else 0.0
-        weight_sum, examples = weight_sum + weight, examples + rows
-        means.add(logged, rows)
-        if not metrics:
+    for batch in batches:
+        if graph.is_sharded and distribution.idle:  # It has no rows, but the others need its slices.
+            graph.infer(with_logged, *batch)
             continue
-        if predictions is None:
-            raise ConfigError("Metrics need predictions. Return Objective(loss, predictions=...) from `objective`.")
-        host_labels, weights = graph.to_host(labels), np.asarray(graph.to_host(weights), np.float64).ravel()
-        for accumulator in accumulators.values():
-            accumulator.add(predictions, host_labels, weights)
-    summaries = {name: each.summary(distribution.num_replicas > 1) for name, each in accumulators.items()}
-    ours = loss_sum, weight_sum, examples, summaries, means.sums
-    losses, weights, counts, everyone, sums = zip(*distribution.gather(ours, "finish evaluating"), strict=True)
+        tallies[worker_of(batch, distribution.rank)].add(graph, with_logged, batch, weight_column_name)
+    ours = [tally.summary(shared=count_workers(distribution) > 1) for tally in tallies.values()]
+    by_worker = itertools.chain(*distribution.gather(ours, "finish evaluating"))
+    losses, weights, counts, everyone, sums = zip(*by_worker, strict=True)
     loss_sum, weight_sum, examples = sum(losses), sum(weights), sum(counts)
     if not examples:
         raise DataError("The input has no examples.")
     results = {"loss": loss_sum / weight_sum if weight_sum else math.nan}
-    for name, accumulator in accumulators.items():
+    for name, accumulator in next(iter(tallies.values())).accumulators.items():
         results |= accumulator.results(name, [theirs[name] for theirs in everyone])
     results |= {name: mean for name, mean in LoggedMeans.results(sums).items() if name not in results}
     return charts.set_apart({**results, "global_step": graph.steps_done, "examples": examples}, metrics)
+
+
+class _Tally:
+    """What one worker, real or virtual, has added up over its batches."""
+
+    def __init__(self, metrics: Mapping[str, Metric | TorchMetric]) -> None:
+        self.accumulators = {name: accumulation.start(metric) for name, metric in metrics.items()}
+        self._loss, self._weight, self._examples, self._batches, self._means = 0.0, 0.0, 0, 0, LoggedMeans()
+
+    def add(self, graph: ModelGraph, objective: WithLogged, batch: Batch, weight_column_name: str | None) -> None:
+        features, labels = batch
+        with explaining_batch_errors(features, graph.trained_shapes, lacks_labels=labels is None):
+            loss, weight, predictions, logged = graph.infer(objective, features, labels, batch_index=self._batches)
+        rows = count_rows(features, labels, predictions)
+        weights = example_weights(features, weight_column_name, rows) if weight_column_name else np.ones(rows)
+        weight = float(rows if weight is None else weight)
+        self._loss += float(loss) * weight if weight else 0.0
+        self._weight, self._examples, self._batches = self._weight + weight, self._examples + rows, self._batches + 1
+        self._means.add(logged, rows)
+        if not self.accumulators:
+            return
+        if predictions is None:
+            raise ConfigError("Metrics need predictions. Return Objective(loss, predictions=...) from `objective`.")
+        host_labels, weights = graph.to_host(labels), np.asarray(graph.to_host(weights), np.float64).ravel()
+        for accumulator in self.accumulators.values():
+            accumulator.add(predictions, host_labels, weights)
+
+    def summary(self, *, shared: bool) -> tuple[Any, ...]:
+        summaries = {name: each.summary(shared) for name, each in self.accumulators.items()}
+        return self._loss, self._weight, self._examples, summaries, self._means.sums
 
 
 def example_weights(features: Mapping[str, Any], name: str, rows: int) -> Any:

@@ -3,18 +3,30 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, cast
 
+from estimator.core.row_wise import WindowTransform, is_row_wise
 from estimator.data import Cursor, open_cursor
 from estimator.data.batches import Batch, own_labels
+from estimator.data.cursor import DatasetCursor
 from estimator.data.iterables import OpenHook
-from estimator.distribute import Distribution
-from estimator.distribute.input_sharding import ShardedCursor
+from estimator.distribute import Distribution, VirtualWorkers
+from estimator.distribute.input_sharding import ShardedCursor, VirtualCursor
 from estimator.errors import DataError, EndOfInput
 
 
 def unchanged(features: Any, labels: Any) -> Batch:
     return features, labels
+
+
+class VirtualBatch(tuple[Any, Any]):
+    """The features and labels of one virtual worker."""
+
+    worker: int
+
+
+def worker_of(batch: Batch, default: int = 0) -> int:
+    return batch.worker if isinstance(batch, VirtualBatch) else default
 
 
 class Rewindable:
@@ -68,30 +80,52 @@ class Feed:
         self.first_epoch, self._set_epoch = first_epoch, set_epoch
         self.distribution = distribution or Distribution()
         self._unread: Cursor | None = None
+        self._windows: tuple[DatasetCursor, WindowTransform] | None = None
 
     def __call__(self) -> Generator[Batch, None, None]:
         with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
             while cursor.peek():  # The workers agree in `peek` on where the input ends.
                 yield self.prepare(cursor.take())
 
-    def own_batches(self, limit: int | None) -> Generator[Batch, None, None]:
-        """Yields this worker's rows of the first `limit` batches, without the dummy batches of an idle worker."""
+    def own_batches(self, limit: int | None, *, dummies: bool = False) -> Generator[Batch, None, None]:
+        """Yields this worker's rows of the first `limit` batches, and with `dummies` an idle worker's dummy batches."""
         with contextlib.closing(self.open()) as cursor, contextlib.suppress(EndOfInput):
-            for _ in itertools.islice(iter(cursor.peek, None), limit):
+            for index, _ in enumerate(itertools.islice(iter(cursor.peek, None), limit)):
+                if isinstance(self.distribution, VirtualWorkers):
+                    yield from self.virtual_batches(cursor, index)
+                    continue
                 batch = cursor.take()
-                if not self.distribution.idle:
+                if dummies or not self.distribution.idle:
                     yield self.prepare(batch)
+
+    def virtual_batches(self, cursor: Cursor, number: int) -> list[Batch]:
+        """Takes a batch, and returns a VirtualBatch for each of this process's virtual workers that has rows in it.
+
+        `number` counts the batches, and seeds the model's `transform`.
+        """
+        batches: list[Batch] = []
+        for worker, part in cast(VirtualCursor, cursor).take_parts().items():
+            if self.before_fetch:
+                self.before_fetch(-1 - worker, number)  # No epoch is negative, so these seeds are not the input's.
+            batch = VirtualBatch(self.prepare(part))
+            batch.worker = worker
+            batches.append(batch)
+        return batches
 
     def prepare(self, batch: Batch) -> Batch:
         """Returns a batch as the model gets it. Labels that come among the features also stay there."""
-        features, labels = batch = self.transform(*batch)
+        features, labels = batch = self._transformed(batch)
         return (features, own_labels(features)) if labels is None else batch
 
     def preview(self) -> Cursor:
         """Returns the cursor that the next `open` will return, so that peeking loses no batch of a one-shot input."""
         if self._unread is None:
             self._unread = self._open_cursor()
-            if self.distribution.num_replicas > 1:
+            if isinstance(self._unread, DatasetCursor) and is_row_wise(self.transform):
+                self._windows = self._unread, WindowTransform(self.transform)
+            if isinstance(self.distribution, VirtualWorkers):
+                self._unread = VirtualCursor(self._unread, self.distribution)
+            elif self.distribution.num_replicas > 1:
                 self._unread = ShardedCursor(self._unread, self.distribution)
         return self._unread
 
@@ -102,6 +136,13 @@ class Feed:
     def close(self) -> None:
         if self._unread:
             self.open().close()
+
+    def _transformed(self, batch: Batch) -> Batch:
+        if self._windows:
+            cursor, transform = self._windows
+            if (taken := cursor.last_taken) and taken.batch is batch and taken.place:
+                return transform(batch, *taken.place)
+        return self.transform(*batch)
 
     def _open_cursor(self) -> Cursor:
         first, before_fetch, set_epoch = self.first_epoch, self.before_fetch, self._set_epoch

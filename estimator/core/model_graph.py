@@ -67,6 +67,10 @@ class ModelGraph(Graph, ABC):
         """Returns `method(variables, features, labels, context)`, run as in training but never compiled."""
         return method(context.variables, checked_features(batch[0]), batch[1], context)
 
+    def as_worker(self, rank: int) -> contextlib.AbstractContextManager[None]:
+        """Gives the model that worker's random streams for a block, and then undoes what its forward passes changed."""
+        return contextlib.nullcontext()
+
     def watching_layers(self) -> contextlib.AbstractContextManager[list[str]]:
         """Gives a list that, after the block, names the layer that first made NaN or infinity, if that can be seen."""
         return contextlib.nullcontext([])
@@ -117,6 +121,11 @@ class ModelGraph(Graph, ABC):
     def evaluating(self) -> contextlib.AbstractContextManager[None]:
         """Holds the weights in the form in which they are evaluated, and keeps evaluation from changing them."""
         return contextlib.nullcontext()
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each worker in training holds a Slice of the variables, so that all must run the model together."""
+        return False
 
     def is_replicated(self, name: str) -> bool:
         """Tells whether every worker holds this variable's values, as opposed to parameter servers."""

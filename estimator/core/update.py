@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from estimator.core.feed import worker_of
 from estimator.core.requests import ON_REQUEST, batch_outputs, total_norm
 from estimator.core.step import StandardInputStep, Step
 from estimator.data import Batch
-from estimator.distribute import Distribution
-from estimator.errors import EndOfInput
+from estimator.distribute import Distribution, VirtualWorkers
+from estimator.errors import ConfigError, EndOfInput
 from estimator.optimizers.gradients import Gradients, is_finite
 from monitors.nan_loss import CULPRIT, GUARD
 from monitors.session import GRAD_NORM
@@ -106,14 +107,17 @@ class GradientStep(StandardInputStep):
     ) -> None:
         super().__init__(dataset_fn, distribution)
         self._update, self._accumulate_steps = update, accumulate_steps
+        self._is_virtual = isinstance(distribution, VirtualWorkers)
 
     def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
         update, guarded = self._update, GUARD in requests
         update.before_batches()
-        microbatches = [self.next_batch()] if self._accumulate_steps == 1 else self._next_microbatches()
+        is_single = self._accumulate_steps == 1 and not self._is_virtual
+        microbatches = [self.next_batch()] if is_single else self._next_microbatches()
         requested: dict[str, Any] = {}
         if wanted := requests and ON_REQUEST.intersection(requests):
-            requested = batch_outputs(wanted, [] if self.distribution.idle else microbatches, self.graph.to_host)
+            shown = [each for each in microbatches if worker_of(each) == worker_of(microbatches[0])]  # One worker's.
+            requested = batch_outputs(wanted, [] if self.distribution.idle else shown, self.graph.to_host)
             if GRAD_NORM in wanted:
                 update.expect_gradient_norms()
         finite = update.compute(microbatches, guarded)
@@ -144,6 +148,8 @@ class GradientStep(StandardInputStep):
 
     def _next_microbatches(self) -> list[Batch]:
         """Returns fewer at the end of the input. An idle worker's dummy batches are dropped unless it has no others."""
+        if self._is_virtual:
+            return self._next_virtual_microbatches()
         batches = [(self.next_batch(), self.distribution.idle)]
         with contextlib.suppress(EndOfInput):
             while len(batches) < self._accumulate_steps:
@@ -151,6 +157,30 @@ class GradientStep(StandardInputStep):
         real = [batch for batch, is_dummy in batches if not is_dummy]
         self.distribution.idle = not real
         return real or [batches[0][0]]
+
+    def _next_virtual_microbatches(self) -> list[Batch]:
+        """Returns those of all this process's virtual workers, one worker after another. There may be none."""
+        assert self._cursor is not None
+        first = self.graph.steps_done * self._accumulate_steps
+        batches = self._feed.virtual_batches(self._cursor, first)
+        with contextlib.suppress(EndOfInput):
+            for number in range(first + 1, first + self._accumulate_steps):
+                batches += self._feed.virtual_batches(self._cursor, number)
+        return sorted(batches, key=worker_of)
+
+
+def check_virtual(step: Step, dataset_fn: Callable[[], Any]) -> None:
+    """Refuses a Step that cannot act for several virtual workers in turn. `dataset_fn` is what `make_step` got."""
+    if not (isinstance(step, GradientStep) and type(step).next_batch is GradientStep.next_batch):
+        raise ConfigError(
+            f"virtual_workers cannot divide the work of {type(step).__name__}, a Step that reads its own batches. "
+            "Remove virtual_workers, or return the default Step from make_step and change batches in `transform`."
+        )
+    if step._feed is not dataset_fn or not step._is_virtual:  # noqa: SLF001
+        raise ConfigError(
+            "With virtual_workers, make_step must pass its `dataset_fn` and `distribution` on to "
+            f"{type(step).__name__} as they are. To change the batches, define `transform`."
+        )
 
 
 def update_of(step: Step) -> Update | None:

@@ -105,6 +105,7 @@ class DatasetCursor:
         self._position = 0
         self._batches = spec.run(seed, 0)
         self._next: PositionedBatch | None = None
+        self.last_taken: PositionedBatch | None = None
 
     @functools.cached_property
     def identity(self) -> str:
@@ -137,13 +138,13 @@ class DatasetCursor:
         return (self._next or self._fetch()).batch
 
     def take(self) -> Batch:
-        _, self._position, batch = self._next or self._fetch()
-        self._next = None
-        return batch
+        self.last_taken = taken = self._next or self._fetch()
+        self._position, self._next = taken.stop, None
+        return taken.batch
 
     def take_part(self, row_slice: Callable[[int], slice]) -> tuple[int, Batch]:
         """Takes a batch. Returns its size, and its rows `row_slice(size)`. Later calls read only those rows."""
-        start, stop, batch = self._next or self._fetch()
+        start, stop, batch, _ = self._next or self._fetch()
         self.take()
         if self._spec.row_slice:
             return stop - start, batch
@@ -152,9 +153,13 @@ class DatasetCursor:
             self.close()
         return part_of(batch, row_slice)
 
+    @property
+    def has_maps(self) -> bool:
+        return bool(self._spec.maps)
+
     def next_rows(self) -> tuple[DatasetSpec, np.ndarray]:
         """Returns the spec, and the numbers in its source of all rows of the next batch. Raises EndOfInput."""
-        start, stop, _ = self._next or self._fetch()
+        start, stop, *_ = self._next or self._fetch()
         return self._spec, self._spec.source_rows(self._seed, start, stop)
 
     def settings(self) -> dict[str, Any]:
@@ -180,6 +185,7 @@ class DatasetCursor:
 
     def close(self) -> None:
         self._batches.close()
+        self.last_taken = None
         self._batches, self._next = self._spec.run(self._seed, self._position), None  # Lazy: reads nothing yet.
 
     def _fetch(self) -> PositionedBatch:

@@ -37,8 +37,9 @@ class Cluster:
     task_type: str | None = None
     task_id: int = 0
     environment: str = "local"
-    master: str | None = None  # `master` and `timeout_secs` come from RunConfig, not from TF_CONFIG.
+    master: str | None = None  # This and those below come from RunConfig, not from TF_CONFIG.
     timeout_secs: float = 600
+    virtual_workers: int | None = None
 
     def __post_init__(self) -> None:
         for role in [*self.jobs, self.task_type]:

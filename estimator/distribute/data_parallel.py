@@ -1,7 +1,7 @@
 """Synchronous data parallelism: each worker has all the variables, and applies the same averaged update."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from estimator.distribute.base import Distribution, Value
-from estimator.distribute.group import Group, decode, encode
+from estimator.distribute.group import Group, decode, encode, gather_values
 from estimator.optimizers.gradients import SparseRows, coalesced
 
 
@@ -42,21 +42,30 @@ class DataParallel(Distribution):
         buffer /= total
         return means | (self._mean_rows(sparse, weight / total) if sparse else {})
 
+    def reduce(self, rows: np.ndarray, counts: list[int], add: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """An all-reduce in the caller's order: `add` gets all the workers' rows, by rank, and returns their sum.
+
+        Each worker adds up one range of the columns, so their number must be a multiple of the workers'. `counts` is
+        how many rows each worker has.
+        """
+        size = self.num_replicas
+        outgoing = np.ascontiguousarray(rows.reshape(len(rows), size, -1).swapaxes(0, 1)).reshape(len(rows) * size, -1)
+        incoming, sums = (np.empty((count, outgoing.shape[1]), rows.dtype) for count in (sum(counts), size))
+        with self.group.waiting("finish the step"):
+            dist.all_to_all_single(_bytes(incoming), _bytes(outgoing), counts, [len(rows)] * size, self.group.workers)
+        ours = add(incoming)
+        with self.group.waiting("finish the step"):
+            dist.all_gather(list(_bytes(sums)), _bytes(ours), group=self.group.workers)
+        return sums.reshape(-1)
+
     def any(self, flag: bool, purpose: str = "agree") -> bool:
         count = np.array([flag], np.int32)
         self.group.sum(count, purpose)
         return bool(count[0])
 
     def gather(self, value: Value, purpose: str = "share their results") -> list[Value]:
-        message = encode(value)
-        sizes = np.zeros(self.num_replicas, np.int64)
-        sizes[self.rank] = len(message)
-        self.group.sum(sizes, purpose)
-        slots = torch.zeros(self.num_replicas, -(-int(sizes.max()) // 8) * 8, dtype=torch.uint8)  # 8-byte aligned.
-        slots[self.rank, : len(message)] = message
         with self.group.waiting(purpose):
-            dist.all_gather(list(slots), slots[self.rank].clone(), group=self.group.workers)
-        return [decode(slot[:size]) for slot, size in zip(slots, sizes.tolist(), strict=True)]
+            return gather_values(value, self.group.workers)
 
     def broadcast(self, value: Value, purpose: str = "send its state") -> Value:
         message = encode(value) if self.is_chief else torch.empty(0)
@@ -79,3 +88,7 @@ class DataParallel(Distribution):
             name: coalesced(SparseRows(*map(np.concatenate, zip(*(part[name] for part in everyone), strict=True))))
             for name in gradients
         }
+
+
+def _bytes(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array.view(np.uint8))

@@ -5,6 +5,7 @@ position is the same everywhere, and the number of workers may change between ru
 `Dataset.shard`, each takes whole batches of its own input, and an epoch lasts until the slowest has finished its own.
 """
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +17,8 @@ from estimator.data.iterables import IterableCursor
 from estimator.data.origins import origins
 from estimator.data.rows import part_of
 from estimator.distribute.base import Distribution
-from estimator.errors import EndOfInput
+from estimator.distribute.virtual import VirtualWorkers, count_workers
+from estimator.errors import ConfigError, EndOfInput
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +43,12 @@ class ShardedCursor:
         self.checksum = cursor.checksum if len(set(checksums)) == 1 else _combined(checksums)
         self.description = cursor.description if same_content else f"{cursor.description} on worker {distribution.rank}"
         self.endless = any(endless)
+        if isinstance(distribution, VirtualWorkers) and not self._same_input:
+            raise ConfigError(
+                f"virtual_workers needs the same input in every process, but theirs differ ({self.description}). It "
+                "divides each batch by itself, so remove Dataset.shard or the DistributedSampler, seed any shuffling "
+                "of your own, and give every machine the same copy of the data."
+            )
         if look_alike and not same_content and distribution.rank == 0:
             _log.warning(
                 "The workers' inputs (%s) are alike but not equal, so each worker reads all of its own. "
@@ -99,8 +107,7 @@ class ShardedCursor:
             return []
         if not self._same_input:
             return origins(self._cursor)
-        rank = self._distribution.rank
-        return origins(self._cursor, lambda n: self._own_rows(n) if rank < self._active_workers(n) else slice(0))
+        return origins(self._cursor, functools.partial(self._rows_of, self._distribution.rank))
 
     def settings(self) -> dict[str, Any]:
         return self._cursor.settings() if isinstance(self._cursor, DatasetCursor) else {}
@@ -125,16 +132,53 @@ class ShardedCursor:
 
     def _own_rows(self, rows: int) -> slice:
         """Returns this worker's slice of a batch. An idle worker gets the whole batch as its dummy."""
-        rank, active = self._distribution.rank, self._active_workers(rows)
-        return slice(-(-rows * rank // active), -(-rows * (rank + 1) // active)) if rank < active else slice(None)
+        rank = self._distribution.rank
+        return self._rows_of(rank, rows) if rank < self._active_workers(rows) else slice(None)
+
+    def _rows_of(self, worker: int, rows: int) -> slice:
+        """Returns a worker's slice of a batch, which is empty if it is idle."""
+        active = self._active_workers(rows)
+        return slice(*(min(rows, -(-rows * each // active)) for each in (worker, worker + 1)))
 
     def _active_workers(self, rows: int) -> int:
         """Counts the workers that get rows. A short last batch goes to fewer, as batch norm fails on a single row."""
-        workers = self._distribution.num_replicas
+        workers = count_workers(self._distribution)
         if rows >= 2 * workers:
             return workers
         least = 2 if count_rows(*self._dummy_batch) >= 2 * workers else 1
         return max(1, min(workers, rows // least))
+
+
+class VirtualCursor(ShardedCursor):
+    """A ShardedCursor that divides each batch among virtual workers. A step reads it with `take_parts`."""
+
+    _distribution: VirtualWorkers
+
+    def take_parts(self) -> dict[int, Batch]:
+        """Takes a batch, and returns the rows of each of this process's virtual workers that has any."""
+        cursor = self._cursor
+        if isinstance(cursor, DatasetCursor) and not cursor.has_maps:
+            rows, batch = cursor.take_part(self._own_rows)
+            skipped = self._own_rows(rows).start or 0
+        else:  # Cut only once, since in a part a list of arrays may happen to look like a list of rows.
+            batch = cursor.take()
+            rows, skipped = count_rows(*batch), 0
+
+        def part(worker: int) -> Batch:
+            place = self._rows_of(worker, rows)
+            return part_of(batch, lambda _: slice(place.start - skipped, place.stop - skipped))[1]
+
+        return {worker: part(worker) for worker in self._distribution.own if worker < self._active_workers(rows)}
+
+    def origins_of_parts(self) -> dict[int, list[str] | None]:
+        """Returns `origins` for what `take_parts` will return."""
+        return {each: origins(self._cursor, functools.partial(self._rows_of, each)) for each in self._distribution.own}
+
+    def _own_rows(self, rows: int) -> slice:
+        """Returns the rows of all this process's virtual workers, or the whole batch if they have none."""
+        own = self._distribution.own
+        start, stop = self._rows_of(own[0], rows).start, self._rows_of(own[-1], rows).stop
+        return slice(start, stop) if start < stop else slice(None)
 
 
 def _combined(hashes: Sequence[str | None]) -> str | None:

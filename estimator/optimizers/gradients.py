@@ -16,11 +16,20 @@ class SparseRows(NamedTuple):
     values: np.ndarray
 
 
+class Coalesced(SparseRows):
+    """SparseRows whose maker vouches for sorted, distinct indices of type `intp`, so that nothing checks them again."""
+
+    __slots__ = ()
+    _make = SparseRows._make  # type: ignore[assignment]  # What `_replace` returns is checked.
+
+
 Gradients = Mapping[str, np.ndarray | SparseRows]
 
 
 def coalesced(rows: SparseRows) -> SparseRows:
     """Returns the same gradient with sorted, distinct indices. It shares memory if they already are so."""
+    if type(rows) is Coalesced:
+        return rows
     indices, values = np.asarray(rows.indices), np.asarray(rows.values)
     if indices.ndim != 1 or indices.shape != values.shape[:1] or (indices.size and indices.dtype.kind not in "iu"):
         raise ValueError(
@@ -34,6 +43,17 @@ def coalesced(rows: SparseRows) -> SparseRows:
     indices = indices[order]
     starts = np.flatnonzero(np.concatenate([[True], indices[1:] != indices[:-1]]))
     return SparseRows(indices[starts], np.add.reduceat(values[order], starts, axis=0))
+
+
+def add_gradients(one: Any, other: Any) -> np.ndarray | SparseRows:
+    """Returns a sum that is sparse if both are. Sparse rows are added to a dense gradient in place."""
+    if isinstance(one, SparseRows) and isinstance(other, SparseRows):
+        return SparseRows(*map(np.concatenate, zip(one, other, strict=True)))
+    dense, rest = (other, one) if isinstance(one, SparseRows) else (one, other)
+    if isinstance(rest, SparseRows):
+        np.add.at(dense, rest.indices, rest.values)
+        return dense
+    return dense + rest
 
 
 def global_norm(gradients: Gradients) -> float:

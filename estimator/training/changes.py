@@ -78,7 +78,7 @@ def adopt(
         _tell(change, training)
     if not training and not all(change.is_limit for change in news):
         _log.warning("To train with these changes, use another model_dir, or let this run go on for more steps.")
-    for name in ("settings", "setup", "code", "versions", "threads", "workers"):
+    for name in ("settings", "setup", "code", "versions", "threads", "workers", "virtual_workers"):
         setattr(info, name, getattr(today, name))
 
 
@@ -171,7 +171,7 @@ def _describe_run(
     workers: int,
 ) -> RunInfo:
     today, config = _describe_model(info.seed, model), model.config
-    today.threads, today.workers = provenance.threads(model), workers
+    today.threads, today.workers, today.virtual_workers = provenance.threads(model), workers, config.virtual_workers
     names = [field.name for field in dataclasses.fields(config) if field.init and field.name not in _NOT_IN_CONFIG]
     today.settings[_CONFIG] = {_SEED: str(info.seed)}
     today.setup[_CONFIG] = spelling.describe({name: getattr(config, name) for name in names})
@@ -209,7 +209,7 @@ def _compare(before: RunInfo, now: RunInfo) -> Iterator[_Change]:
         if before.versions.get(name, version) != version:
             yield _Change("versions", f"The version of {name} changed: {before.versions[name]} -> {version}")
     # A launcher shares out the cores, so another number of workers explains another number of threads.
-    if before.workers != now.workers:
+    if before.workers != now.workers and not (before.virtual_workers or now.virtual_workers):
         text = f"The checkpoint is from {before.workers} worker(s), and there are now {now.workers}"
         yield _Change("workers", text)
     elif before.threads and now.threads and before.threads != now.threads:
@@ -219,6 +219,8 @@ def _compare(before: RunInfo, now: RunInfo) -> Iterator[_Change]:
 def _compare_settings(before: RunInfo, now: RunInfo) -> Iterator[_Change]:
     if not before.setup or not now.setup:
         yield from _compare_first_release(before, now)
+        if before.virtual_workers != now.virtual_workers:
+            yield _Change("workers", _changed(_CONFIG, "virtual_workers", before.virtual_workers, now.virtual_workers))
         return
     before = dataclasses.replace(before, setup=_under_new_keys(before.setup, now.setup))
     for owner in now.setup | before.setup:
@@ -228,7 +230,8 @@ def _compare_settings(before: RunInfo, now: RunInfo) -> Iterator[_Change]:
                     yield _Change("setting", f"The input's {key} changed from {old} to {new}", owner, key)
                 else:
                     name = now.setup[_MODEL][_TYPE] if owner == _MODEL and key != _TYPE else owner
-                    yield _Change("setting", _changed(name, key.strip("()"), old, new), owner, key)
+                    kind: Kind = "workers" if (owner, key) == (_CONFIG, "virtual_workers") else "setting"
+                    yield _Change(kind, _changed(name, key.strip("()"), old, new), owner, key)
         elif owner not in _OWNERS:
             yield _Change("setting", f"The monitor {owner} was {'added' if owner in now.setup else 'removed'}", owner)
 

@@ -38,8 +38,8 @@ def back_end(model: Model) -> list[str]:
 
 def threads(model: Model) -> int:
     """Returns how many threads the model's library computes with, without the slow search for loaded thread pools."""
-    if model.config.num_cores:
-        return model.config.num_cores
+    if limit := model.config.tf_config.intra_op_parallelism_threads:
+        return limit
     if "torch" in (libraries := back_end(model)):
         return int(sys.modules["torch"].get_num_threads())
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

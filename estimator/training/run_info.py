@@ -11,7 +11,7 @@ from estimator.checkpoints import RunRecord, directory, format
 from estimator.checkpoints.format import Checkpoint
 
 _SET_UP = (  # The fields that stay the same throughout a `fit`.
-    *("seed", "input", "input_checksum", "workers", "sets_epoch", "skip_steps", "guards"),
+    *("seed", "input", "input_checksum", "workers", "virtual_workers", "sets_epoch", "skip_steps", "guards"),
     *("settings", "setup", "code", "versions", "threads", "history"),
 )
 
@@ -26,7 +26,8 @@ class RunInfo:
     validation: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # See held_out.py.
     features: dict[str, Sequence[int]] = dataclasses.field(default_factory=dict)  # Their shapes for one example.
     feature_types: dict[str, str] = dataclasses.field(default_factory=dict)  # See dummy_batch.py.
-    workers: int = 1
+    workers: int = 1  # Processes.
+    virtual_workers: int | None = None
     passes: int = 0  # How often a used-up input was started again. Each pass shuffles differently.
     settings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # By owner.
     stopped_by: dict[str, str] = dataclasses.field(default_factory=dict)  # The reason, by the monitor's key.

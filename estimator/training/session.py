@@ -18,6 +18,7 @@ from estimator.core.step import Step
 from estimator.core.update import update_of
 from estimator.data import Cursor
 from estimator.distribute import Distribution
+from estimator.distribute.virtual import count_workers
 from estimator.errors import ConfigError, unknown_variable
 from estimator.loggers import Logger
 from estimator.loggers.images import as_pixels
@@ -76,8 +77,8 @@ class RunSession:
         self.is_chief = step.distribution.is_chief
         self.remote: RemoteValidator | None = None
         self.evaluators = Distribution()  # Who takes part in an evaluation that starts now.
-        everyone = step.distribution.gather(list(monitors), "start")
-        self._everywhere = set.intersection(*map(set, everyone)) if len(everyone) > 1 else set()
+        everyone = step.distribution.gather([key for key, each in monitors.items() if each.run_on_all_workers], "start")
+        self._everywhere = set.intersection(*map(set, everyone)) if count_workers(step.distribution) > 1 else set()
         self._seconds: dict[str, float] | None = None
         self._provisional: Logger | None = None
 
@@ -90,8 +91,8 @@ class RunSession:
         return self.graph.steps_done
 
     @property
-    def _all_take_part(self) -> bool:
-        return self.evaluators.num_replicas == self._distribution.num_replicas
+    def all_take_part(self) -> bool:
+        return count_workers(self.evaluators) == count_workers(self._distribution)
 
     def variable_names(self, *, trainable_only: bool = False) -> list[str]:
         return self.graph.trainable_names() if trainable_only else self.graph.names()
@@ -103,7 +104,7 @@ class RunSession:
 
     def evaluate(self, x: Any = None, y: Any = None, input_fn: Any = None, **options: Any) -> dict[str, Any]:
         arguments = {"x": x, "y": y, "input_fn": input_fn, **options}
-        if self.remote and self._all_take_part and self.remote.takes(arguments):
+        if self.remote and self.all_take_part and self.remote.takes(arguments):
             results = self.remote.evaluate(options.get("name"))
             self.report(options.get("name"), results)
             return results
@@ -164,7 +165,7 @@ class RunSession:
             log_results(self._provisional or self._logger, name, metrics)
         if self._provisional:
             return
-        if name is None and self._all_take_part and (update := update_of(self._step)):  # On all workers, or on none.
+        if name is None and self.all_take_part and (update := update_of(self._step)):  # On all workers, or on none.
             update.validation_end(metrics["loss"])
         for key, monitor in self.monitors.items():
             if monitor.evaluation_end(self.global_step, name, metrics):

@@ -11,7 +11,7 @@ from estimator.core.feed import Feed
 from estimator.core.graph import get_or_create_global_step
 from estimator.core.model import Model, inherits
 from estimator.core.step import Step, cursor_of
-from estimator.core.update import GradientStep, update_of
+from estimator.core.update import GradientStep, check_virtual, update_of
 from estimator.data import InputFn
 from estimator.data.cursor import peek_or_none
 from estimator.distribute import Distribution, signals
@@ -53,7 +53,10 @@ class Start:
     def at(self, checkpoint: Checkpoint | None, seed: int, previous: Outcome | None) -> ResumePoint:
         """Only the chief's `checkpoint` and `seed` count. See ResumePoint for `previous`."""
         graph, distribution = self._model.graph, self._distribution
-        checkpoint = broadcast.send_checkpoint(checkpoint, distribution, graph.is_replicated)
+        if graph.is_sharded:
+            checkpoint = broadcast.share_checkpoint(checkpoint, distribution, self._model.model_dir)
+        else:
+            checkpoint = broadcast.send_checkpoint(checkpoint, distribution, graph.is_replicated)
         graph.seed = distribution.broadcast(seed)
         self.resume = resume = ResumePoint(checkpoint, graph.seed, distribution, previous)
         get_or_create_global_step(graph)[()] = resume.step
@@ -100,6 +103,8 @@ class Start:
             raise ConfigError(f"make_step must return a Step, not {type(step).__name__}.")
         if step.distribution.num_replicas != self._distribution.num_replicas:
             raise ConfigError(f"make_step must pass its `distribution` on to {type(step).__name__}.")
+        if self._model.config.virtual_workers:
+            check_virtual(step, feed)
         step.initialize()
         self._resources.callback(lambda: cursor.close() if (cursor := cursor_of(step)) else None)
         if checkpoint:

@@ -50,8 +50,9 @@ class Trainer:
         everyone, self._options = monitor_state.assemble(monitors, model.config), options
         self._distribution, self._is_chief = connect(cluster_of(model.config)), model.config.is_chief
         self._monitors = {key: each for key, each in everyone.items() if self._is_chief or each.run_on_all_workers}
-        self._directory = RunDirectory(model.model_dir, model.config)
+        self._directory = RunDirectory(model.model_dir, model.config, is_sharded=model.graph.is_sharded)
         self._resources = contextlib.ExitStack()
+        self._loader = loader
         self._start = Start(model, loader, options, self._distribution, self._resources)
         self._built: Step | None = None
 
@@ -86,6 +87,8 @@ class Trainer:
         model, resume, distribution, options = self._model, self._resume, self._distribution, self._options
         if len(set(limits := distribution.gather(last_step, "start"))) > 1:
             raise ConfigError(f"The workers must all train to the same step, but their last steps are {limits}.")
+        if len(set(counts := distribution.gather(model.config.virtual_workers, "start"))) > 1:
+            raise ConfigError(f"The workers must all have the same virtual_workers, but theirs are {counts}.")
         monitor_state.restore(self._monitors, resume.saved["monitors"])
         is_reached = last_step is not None and resume.step >= last_step
         skipping.adopt(resume.info, resume.step, distribution.broadcast(sorted(options.skip_steps)))
@@ -129,7 +132,7 @@ class Trainer:
         logger = self._directory.open_logger(resume.step, resume.info)
         losses = self._directory.losses
         pins = resume.checkpoint.manifest.pins if resume.checkpoint else {}
-        saver = Saver(model, step, self._monitors, resume.info, pins, writer, logger, losses)
+        saver = Saver(model, step, self._monitors, resume.info, pins, writer, logger, losses, self._loader.requires())
         session = RunSession(model, step, self._monitors, resume.info, logger, writer, losses)
         if model.config.evaluation_master:
             session.remote = RemoteValidator(model, self._monitors.values(), saver.weights, self._distribution)
@@ -137,6 +140,9 @@ class Trainer:
         try:
             with loop.interruptible(session, saver):
                 yield session, saver
+        except Exception:
+            writer.settle()
+            raise
         finally:
             self._finder.session = None
             session.monitors = {}  # They refer to it, and that cycle would keep the optimizer and the input alive.

@@ -9,7 +9,7 @@ from estimator.core.feed import Feed
 from estimator.core.step import Step
 from estimator.core.update import GradientStep
 from estimator.data import Batch
-from estimator.distribute import Distribution
+from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
 from estimator.run_config import RunConfig, cluster_of
@@ -20,6 +20,7 @@ with needs_extra("jax"):
 
     from estimator.backends.jax.graph import JaxGraph, claim_gpu
     from estimator.backends.jax.step import JaxUpdate
+    from estimator.backends.jax.virtual import VirtualJaxUpdate
 
 __all__ = ["JaxEstimator"]
 
@@ -61,7 +62,8 @@ class JaxEstimator(Estimator):
             with batch_errors.explaining_batch_errors(features, self.graph.trained_shapes, lacks_labels=labels is None):
                 return self.objective(context.variables, features, labels, context)
 
-        update = JaxUpdate(
+        update_type: Any = VirtualJaxUpdate if isinstance(distribution, VirtualWorkers) else JaxUpdate
+        update = update_type(
             self.graph,
             loss_fn,
             self.optimizer or optax.adam(1e-3),

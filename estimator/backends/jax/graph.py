@@ -1,12 +1,13 @@
 """The Graph of a JAX model: its pytree as named arrays on the device, and jitted inference."""
 
 import collections
+import contextlib
 import functools
 import glob
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -121,7 +122,18 @@ class JaxGraph(ModelGraph):
         return Objective(objective[0], weight=objective[1], predictions=result) if objective else result
 
     def call(self, method: Callable[..., Any], batch: Batch, context: Context) -> Any:
-        return method(context.variables, *jax.device_put(for_jit(tuple(batch))), context)
+        result = method(context.variables, *jax.device_put(for_jit(tuple(batch))), context)
+        self.untrained.update(self.structure.changes(context.variables, self.untrained))  # As a torch module would.
+        return result
+
+    @contextlib.contextmanager
+    def as_worker(self, rank: int) -> Iterator[None]:
+        before = dict(self.untrained)
+        self.untrained.update(streams_of(rank, self.structure, before))
+        try:
+            yield
+        finally:
+            self.untrained.update(before)
 
     def to_host(self, value: Any) -> Any:
         return jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "__array__") else leaf, value)
@@ -132,6 +144,11 @@ class JaxGraph(ModelGraph):
     def _all(self) -> Arrays:
         state = {trees.path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(self.state)}
         return self.trained | self.untrained | state
+
+
+def streams_of(rank: int, structure: Structure, untrained: Arrays) -> Arrays:
+    """Returns a worker's own keys for Flax NNX's streams. With the chief's, all would draw the same dropout masks."""
+    return {name: jax.random.fold_in(untrained[name], ~np.uint32(rank)) for name in structure.streams if rank}
 
 
 def context_for(rng_and_step: Any, variables: Any, state: dict[str, Any], *, training: bool) -> Context:
@@ -177,7 +194,7 @@ def claim_gpu(cluster: Cluster) -> None:
 def _configure(settings: RuntimeSettings) -> None:
     """Passes on the settings that JAX reads from the environment, once in a process, when it first computes."""
     if threads := settings.intra_op_parallelism_threads:
-        _request("num_cores", "PJRT_NPROC", threads)
+        _request("num_cores", "PJRT_NPROC", threads)  # `virtual_workers` implies num_cores=1.
     fraction = settings.per_process_gpu_memory_fraction
     if fraction < 1 and not (backends_are_initialized() and jax.default_backend() == "cpu"):
         older = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to have both names set.

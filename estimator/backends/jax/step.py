@@ -12,7 +12,7 @@ import numpy as np
 from estimator.backends.jax import sharding as sharding
 from estimator.backends.jax import trees as trees
 from estimator.backends.jax.convert import for_jit
-from estimator.backends.jax.graph import JaxGraph, context_for
+from estimator.backends.jax.graph import JaxGraph, context_for, streams_of
 from estimator.backends.jax.optimizer import Updater
 from estimator.backends.jax.outputs import Outputs, Report
 from estimator.backends.jax.trees import Arrays
@@ -71,27 +71,24 @@ class JaxUpdate(Update):
         self._is_sharded = bool(jax.tree.leaves(kept))
         self._flags = {False: jnp.asarray(False), True: jnp.asarray(True)}  # On the device, to save a transfer.
         self._wants_norms = False
+        self._takes_one_call = not self._accumulates and distribution.num_replicas == 1
         jit: Any = functools.partial(jax.jit, out_shardings=(*kept, None)) if self._is_sharded else jax.jit
         # By `guarded`: a step that may be discarded must not donate the old arrays.
         self._jit_whole = {True: jit(self._whole), False: jit(self._whole, donate_argnums=(0, 1, 2))}
         self._jit_finish = {True: jit(self._finish), False: jit(self._finish, donate_argnums=(0, 1))}
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
-        graph, slots, distribution = self._graph, self._updater.slots, self._distribution
+        graph, slots = self._graph, self._updater.slots
         batches = [self._prepare(batch) for batch in microbatches]
-        rng_and_step = functools.partial(graph.rng_and_step, training=True, rank=distribution.rank)
-        carried = changed = Carried(graph.untrained, graph.state)
+        carried = Carried(graph.untrained, graph.state)
         finite, exact, self._wants_norms = True, self._flags[self._wants_norms], False
-        if self._accumulates or distribution.num_replicas > 1:
-            sums: Any = None
-            for index, batch in enumerate(batches):
-                sums, changed, logged = self._jit_add(sums, graph.trained, changed, batch, rng_and_step(index=index))
-            if distribution.num_replicas > 1:
-                sums, changed = self._average(sums, carried, changed)
-                finite = math.isfinite(sums.loss)
-            result = self._jit_finish[guarded](graph.trained, slots, changed, sums, logged, exact)
+        if self._takes_one_call:
+            rng_and_step = graph.rng_and_step(training=True)
+            result = self._jit_whole[guarded](graph.trained, slots, carried, batches[0], rng_and_step, exact)
         else:
-            result = self._jit_whole[guarded](graph.trained, slots, carried, batches[0], rng_and_step(), exact)
+            sums, changed, logged = self._sums(batches, carried)
+            finite = isinstance(sums.loss, jax.Array) or math.isfinite(sums.loss)  # Only if it is on the host already.
+            result = self._jit_finish[guarded](graph.trained, slots, changed, sums, logged, exact)
         *self._new, report = result
         self._outputs, self._guarded = functools.partial(Outputs, report, self._names, batches), guarded
         return self._outputs({}).is_finite() if guarded else finite
@@ -130,6 +127,20 @@ class JaxUpdate(Update):
             )  # Inside jit, their values cannot be checked.
         return batch
 
+    def _sums(self, batches: list[Batch], carried: Carried) -> tuple[Sums, Carried, dict[str, Any]]:
+        """Returns the sums of the whole step, what its forward passes changed, and what was logged."""
+        sums, changed, logged = self._accumulate(batches, carried, self._distribution.rank)
+        if self._distribution.num_replicas > 1:
+            sums, changed = self._average(sums, carried, changed)
+        return sums, changed, logged
+
+    def _accumulate(self, batches: list[Batch], carried: Carried, rank: int) -> tuple[Sums, Carried, dict[str, Any]]:
+        sums: Any = None
+        for index, batch in enumerate(batches):
+            rng_and_step = self._graph.rng_and_step(training=True, rank=rank, index=index)
+            sums, carried, logged = self._jit_add(sums, self._graph.trained, carried, batch, rng_and_step)
+        return sums, carried, logged
+
     def _average(self, sums: Sums, carried: Carried, changed: Carried) -> tuple[Sums, Carried]:
         """Returns what one worker would have made of all the workers' rows."""
         weight = float(sums.weight)
@@ -167,16 +178,14 @@ class JaxUpdate(Update):
         return self._update(trained, slots, changed, sums.loss / weight, gradients, logged, _no_loss, exact)
 
     def _loss(self, trained: Arrays, carried: Carried, batch: Batch, rng_and_step: Any) -> tuple[Any, Any]:
-        # All workers hold the same streams, and would draw the same dropout masks from them.
-        rank = self._distribution.rank
-        streams = {name: carried.untrained[name] for name in self._structure.streams if rank}
-        own = carried.untrained | {name: jax.random.fold_in(key, ~np.uint32(rank)) for name, key in streams.items()}
+        streams = streams_of(self._distribution.rank, self._structure, carried.untrained)
+        own = carried.untrained | streams
         variables = self._structure.join(trained | own, training=True)
         context = context_for(rng_and_step, variables, carried.state, training=True)
         objective = as_objective(self._loss_fn(context, batch))
         if shape := jnp.shape(objective.loss):
             raise ConfigError(f"An objective's loss is one number, the batch's mean, but this one has shape {shape}.")
-        untrained = self._structure.changes(variables, own) | streams
+        untrained = self._structure.changes(variables, own) | {name: carried.untrained[name] for name in streams}
         changed = Carried(
             trees.conform(untrained, carried.untrained, "The variables"),
             trees.conform(context.state, carried.state, "context.state"),

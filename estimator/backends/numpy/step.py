@@ -9,11 +9,13 @@ import numpy as np
 
 from estimator.backends.numpy.graph import NumpyGraph
 from estimator.core.context import Context, Objective, as_objective
+from estimator.core.feed import worker_of
 from estimator.core.graph import get_default_graph
 from estimator.core.update import GradientStep, Update, average_step, chiefs_counters, first_non_finite
+from estimator.core.virtual import Result, mean_result
 from estimator.data import Batch, count_rows
-from estimator.distribute import Distribution
-from estimator.optimizers.gradients import Gradients, SparseRows, clip_by_global_norm, norms
+from estimator.distribute import Distribution, VirtualWorkers
+from estimator.optimizers.gradients import Gradients, SparseRows, add_gradients, clip_by_global_norm, norms
 from estimator.optimizers.rules import ByPrefix, Optimizer, rates
 
 
@@ -67,17 +69,10 @@ class NumpyUpdate(Update):
         self._clip_norm, self._accumulates = clip_norm, accumulate_steps > 1
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
-        distribution, state = self._distribution, self._graph.state
-        shared = distribution.num_replicas > 1
-        objective, gradients, context = self._accumulate(
-            microbatches, copy.deepcopy(state) if guarded or shared else state
-        )
-        loss = float(objective.loss)
-        if shared:
-            weight = count_rows(*microbatches[0]) if objective.weight is None else objective.weight
-            loss, gradients, context.state = average_step(distribution, loss, weight, gradients, state, context.state)
-            if self._accumulates:
-                context.state.update(chiefs_counters(distribution, context.state))
+        if isinstance(workers := self._distribution, VirtualWorkers):
+            loss, gradients, context = self._mean_of_virtual_workers(workers, microbatches)
+        else:
+            loss, gradients, context = self._mean(microbatches, guarded)
         self._loss, self._gradients, self._norms, self._context = loss, gradients, norms(gradients), context
         self._norm = math.hypot(*self._norms.values())
         return math.isfinite(loss) and math.isfinite(self._norm)
@@ -107,12 +102,43 @@ class NumpyUpdate(Update):
     def warm_start(self) -> None:
         self._updater.warm_start()
 
-    def _accumulate(self, microbatches: list[Batch], state: dict[str, Any]) -> tuple[Objective, Gradients, Context]:
+    def _mean(self, microbatches: list[Batch], guarded: bool) -> tuple[float, Gradients, Context]:
+        distribution, state = self._distribution, self._graph.state
+        shared = distribution.num_replicas > 1
+        objective, gradients, context = self._accumulate(
+            microbatches, copy.deepcopy(state) if guarded or shared else state, distribution.rank
+        )
+        loss = float(objective.loss)
+        if shared:
+            weight = count_rows(*microbatches[0]) if objective.weight is None else objective.weight
+            loss, gradients, context.state = average_step(distribution, loss, weight, gradients, state, context.state)
+            if self._accumulates:
+                context.state.update(chiefs_counters(distribution, context.state))
+        return loss, gradients, context
+
+    def _mean_of_virtual_workers(
+        self, workers: VirtualWorkers, microbatches: list[Batch]
+    ) -> tuple[float, Gradients, Context]:
+        state = self._graph.state
+
+        def compute_as(worker: int, own: list[Batch]) -> Result:
+            objective, gradients, context = self._accumulate(own, copy.deepcopy(state), worker)
+            weight = count_rows(*own[0]) if objective.weight is None else objective.weight
+            return Result(float(weight), float(objective.loss), gradients, context.state, context.logged)
+
+        mean = mean_result(workers, list(map(worker_of, microbatches)), microbatches, state, compute_as)
+        context = self._graph.context(training=True)
+        context.state, context.logged = {name: np.array(value) for name, value in mean.state.items()}, mean.logged
+        return mean.loss, mean.gradients, context
+
+    def _accumulate(
+        self, microbatches: list[Batch], state: dict[str, Any], rank: int
+    ) -> tuple[Objective, Gradients, Context]:
         """Returns the objective and gradients that one batch of all the rows would give, and the last context."""
         loss_sum = weight_sum = 0.0
         total: Gradients = {}
         for index, batch in enumerate(microbatches):
-            context = self._graph.context(training=True, rank=self._distribution.rank, piece=index)
+            context = self._graph.context(training=True, rank=rank, piece=index)
             context.state.update(state)
             result, gradients = self._gradients_fn(context, batch)
             objective, state = as_objective(result), context.state
@@ -134,15 +160,5 @@ def _weighted_sum(terms: Sequence[Gradients], factors: Sequence[float]) -> dict[
                 scaled: Any = SparseRows(gradient.indices, gradient.values * factor)
             else:
                 scaled = gradient * factor
-            total[name] = _add(total[name], scaled) if name in total else scaled
+            total[name] = add_gradients(total[name], scaled) if name in total else scaled
     return total
-
-
-def _add(one: Any, other: Any) -> np.ndarray | SparseRows:
-    if isinstance(one, SparseRows) and isinstance(other, SparseRows):
-        return SparseRows(*map(np.concatenate, zip(one, other, strict=True)))
-    dense, rest = (other, one) if isinstance(one, SparseRows) else (one, other)
-    if isinstance(rest, SparseRows):
-        np.add.at(dense, rest.indices, rest.values)
-        return dense
-    return dense + rest

@@ -1,13 +1,14 @@
 """TorchEstimator, and the parts that a Step of your own can use."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from estimator.core.model import inherits
 from estimator.core.step import Step
 from estimator.core.update import GradientStep
-from estimator.distribute import Distribution
+from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator, runner_of, untrained_copy
 from estimator.run_config import RunConfig, cluster_of
@@ -21,11 +22,13 @@ with needs_extra("torch"):
     from estimator.backends.torch.convert import Outputs
     from estimator.backends.torch.devices import check_devices, choose_device
     from estimator.backends.torch.frozen import FrozenParameters
+    from estimator.backends.torch.fsdp.blocks import repeated_blocks
     from estimator.backends.torch.graph import TorchGraph
     from estimator.backends.torch.module import load_module
     from estimator.backends.torch.optimizer import FullUpdater, Updater
     from estimator.backends.torch.parallel import ParallelTorchUpdate
     from estimator.backends.torch.step import TorchUpdate
+    from estimator.backends.torch.virtual import VirtualTorchUpdate
 
 __all__ = ["Outputs", "TorchEstimator", "Updater"]
 
@@ -33,6 +36,8 @@ _Optimizer = Optimizer | functools.partial[Optimizer] | Callable[..., Any]
 _Scheduler = LRScheduler | functools.partial[LRScheduler] | Callable[..., LRScheduler] | None
 
 _PRECISIONS = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+_log = logging.getLogger(__name__)
 
 
 class TorchEstimator(Estimator):
@@ -49,6 +54,7 @@ class TorchEstimator(Estimator):
         compile: Whether training goes through `torch.compile`, or the name of a back end for it.
         save_frozen: With False, checkpoints hold a checksum in place of each parameter that has never been trained,
             which must then come from `build` and any warm start again. True keeps them, and does not suggest False.
+        fsdp: Shards parameters, gradients and optimizer state over the workers, with torch's FSDP2. See `fsdp_blocks`.
         **options: Those of Estimator.
     """
 
@@ -68,8 +74,15 @@ class TorchEstimator(Estimator):
         compile: bool | str = False,
         save_frozen: bool | None = None,
         scheduler_interval: Literal["step", "epoch"] = "step",
+        fsdp: bool = False,
         **options: Any,
     ) -> None:
+        if not isinstance(fsdp, bool):
+            raise ConfigError(f"fsdp must be True or False, not {fsdp!r}.")
+        if fsdp:  # Otherwise an attribute of this name is the subclass's own.
+            from estimator.backends.torch.fsdp.graph import ShardedGraph  # FSDP is slow to import.
+
+            self.fsdp, self._graph_type = fsdp, ShardedGraph
         super().__init__(model_dir, config, params, **options)
         if autocast not in _PRECISIONS:
             raise ConfigError(f"autocast must be 'bfloat16', 'float16' or None, not {autocast!r}.")
@@ -84,7 +97,10 @@ class TorchEstimator(Estimator):
         self.graph.device, self.graph.precision = choose_device(device, cluster_of(self.config)), _PRECISIONS[autocast]
         if not isinstance(save_frozen, bool | None):
             raise ConfigError(f"save_frozen must be True or False, not {save_frozen!r}.")
-        suggests = save_frozen is None and self.config.is_chief
+        if fsdp:
+            _check_fsdp(self.config, save_frozen)
+            vars(self.graph).update(cluster=cluster_of(self.config), choose_blocks=self.fsdp_blocks)
+        suggests = save_frozen is None and self.config.is_chief and not fsdp
         self.graph.frozen = FrozenParameters(omits=save_frozen is False, suggests=suggests)
 
     def get_module(self, checkpoint_path: PathArg | None = None) -> torch.nn.Module:
@@ -100,10 +116,33 @@ class TorchEstimator(Estimator):
         """Returns the `optimizer` argument. Override it for parameter groups, or for a list of optimizers."""
         return torch.optim.Adam if self.optimizer is None else self.optimizer
 
+    def fsdp_blocks(self, module: torch.nn.Module) -> Sequence[torch.nn.Module]:
+        """Returns the parts of the module that `fsdp` gathers one at a time. The rest is gathered for a whole step.
+
+        By default they are the layers that a Sequential, ModuleList or ModuleDict has several of. Every worker must
+        call the same blocks in the same order, and no code outside a block may read its parameters.
+        """
+        if inherits(self, Estimator, "penalty"):
+            return repeated_blocks(module)
+        _log.warning(
+            "%s has a penalty, which may read any parameter, so fsdp gathers the whole module for each step. "
+            "To save that memory, have fsdp_blocks return the blocks that the penalty does not read.",
+            type(self).__name__,
+        )
+        return []
+
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         check_devices(self.graph.device, distribution)
         module, objective = self.graph.variables, self.objective
-        updater = FullUpdater(
+        updater_type: Any = FullUpdater
+        update_type: Any = ParallelTorchUpdate if distribution.num_replicas > 1 else TorchUpdate
+        if isinstance(distribution, VirtualWorkers):
+            update_type = VirtualTorchUpdate
+        elif self.graph.is_sharded:
+            from estimator.backends.torch.fsdp.step import ShardedUpdate, ShardedUpdater
+
+            update_type, updater_type = ShardedUpdate, ShardedUpdater
+        updater = updater_type(
             module,
             self.make_optimizer(module),
             self.scheduler,
@@ -113,10 +152,19 @@ class TorchEstimator(Estimator):
         )
         if self.compile:
             objective = torch.compile(objective, backend="inductor" if self.compile is True else self.compile)
-        update_type = ParallelTorchUpdate if distribution.num_replicas > 1 else TorchUpdate
         options: Any = {"accumulate_steps": self.accumulate_steps, "reseed": not inherits(self, Estimator, "transform")}
         update = update_type(self.graph, objective, updater, distribution, **options)
         return GradientStep(dataset_fn, distribution, update, self.accumulate_steps)
 
     def __sklearn_clone__(self) -> Estimator:
         return untrained_copy(self)  # scikit-learn's own way would deep-copy the user's module.
+
+
+def _check_fsdp(config: RunConfig, save_frozen: bool | None) -> None:
+    for is_given, name, reason in [
+        (config.virtual_workers, "virtual_workers", "FSDP adds gradients up in an order that depends on the workers"),
+        (config.evaluation_master, "evaluation_master", "no worker has the whole model to hand to the evaluator"),
+        (save_frozen is False, "save_frozen=False", "no worker has a whole parameter to take the checksum of"),
+    ]:
+        if is_given:
+            raise ConfigError(f"fsdp cannot go with {name}, as {reason}. Remove one of them.")

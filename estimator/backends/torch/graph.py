@@ -13,14 +13,14 @@ import hashlib
 import random
 import threading
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from estimator.backends.torch import module_state, non_finite, sharing
+from estimator.backends.torch import dtensors, meta, module_state, non_finite, sharing
 from estimator.backends.torch.averages import TorchAverages
 from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
 from estimator.backends.torch.managed_optimizer import ManagedOptimizer
@@ -30,7 +30,7 @@ from estimator.core.context import Context, Objective
 from estimator.core.graph import GLOBAL_STEP
 from estimator.core.model_graph import Build, ModelGraph
 from estimator.data import Batch
-from estimator.errors import ConfigError
+from estimator.errors import ConfigError, listed
 
 _CPU = torch.device("cpu")
 _FULL_PRECISION = contextlib.nullcontext()
@@ -52,6 +52,7 @@ class TorchGraph(ModelGraph):
     _dtype = torch.float32
     _training: bool | None = None
     _names: tuple[str, ...] = ()
+    _unfilled: Set[str] = frozenset()  # Built on the meta device, and still without values.
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -77,7 +78,7 @@ class TorchGraph(ModelGraph):
         else:
             if self._is_view and shared.is_kept is None:
                 shared.is_kept = sharing.is_kept(make)
-            module = make().to(self.device)
+            module = self._on_device(make())
             if not self._is_view or shared.is_kept:
                 shared.module, shared.state = module, state
         self._swapped_in = {} if self._is_view and module is shared.module else None
@@ -135,6 +136,7 @@ class TorchGraph(ModelGraph):
         return name not in self.state and module_state.takes_any_shape(self.variables, name, array)
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._unfilled -= arrays.keys()
         self.state.update({name: to_tensor(arrays[name]).to(self.device) for name in self.state if name in arrays})
         weights = {name: array for name, array in arrays.items() if name not in self.state}
         if self._swapped_in is None:
@@ -171,6 +173,11 @@ class TorchGraph(ModelGraph):
 
     def context(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> Context:
         """Also puts the module in the right mode and seeds the global generators. `rng` is a `torch.Generator`."""
+        if self._unfilled:
+            raise ConfigError(
+                f"build left {listed(sorted(self._unfilled))} on the meta device, and neither a warm start nor a "
+                "layer's reset_parameters has given values. Provide one of those, or make the tensor on the CPU."
+            )
         return self._context(self.device, training, self.steps_done + training if step is None else step, rank, piece)
 
     def reseed(self, *key: object) -> int:
@@ -201,6 +208,17 @@ class TorchGraph(ModelGraph):
     def call(self, method: Callable[..., Any], batch: Batch, context: Context) -> Any:
         with self.autocast():
             return method(self.variables, *self.place(as_views(batch)), context)
+
+    @contextlib.contextmanager
+    def as_worker(self, rank: int) -> Iterator[None]:
+        undo = module_state.undo_for(self.variables, saved_only=True)
+        state = {name: value.clone() for name, value in self.state.items()}
+        try:
+            yield
+        finally:
+            undo()
+            self.state.clear()
+            self.state.update(state)
 
     def watching_layers(self) -> contextlib.AbstractContextManager[list[str]]:
         return non_finite.watching(self.variables)
@@ -244,6 +262,16 @@ class TorchGraph(ModelGraph):
                 stack.callback(torch.cuda.set_per_process_memory_fraction, before, self.device)
                 torch.cuda.set_per_process_memory_fraction(float(fraction), self.device)
             yield
+
+    def _on_device(self, module: nn.Module) -> nn.Module:
+        if any(map(dtensors.is_dtensor, module.parameters())):
+            raise ConfigError("build returned a module that is sharded. Give the Estimator fsdp=True to train it so.")
+        self._materialize(module)
+        return module.to(self.device)
+
+    def _materialize(self, module: nn.Module) -> None:
+        with self._own_generators():
+            self._unfilled = meta.materialize(module, self.device, functools.partial(self.reseed, "layer"))
 
     def _context(self, device: torch.device, training: bool, step: int, rank: int, piece: int) -> Context:
         if self._training is not training or self.variables.training is not training:

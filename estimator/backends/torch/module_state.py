@@ -14,7 +14,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from estimator.backends.torch.convert import to_array
+from estimator.backends.torch.convert import copy_into, to_array
+from estimator.backends.torch.dtensors import is_dtensor
 from estimator.backends.torch.packing import is_native, is_packed, pack, unpack
 from estimator.core.graph import GLOBAL_STEP
 from estimator.errors import ConfigError
@@ -80,7 +81,10 @@ def load(module: nn.Module, saved: Mapping[str, np.ndarray]) -> None:
     """Loads some or all of the entries."""
     entries, parameters = module.state_dict(), dict(module.named_parameters(remove_duplicate=False))
     for name, array in saved.items():
-        value, present = unpack(array), entries.get(name)
+        if is_dtensor(present := entries.get(name)) and present.shape == array.shape:
+            copy_into(present, array)
+            continue
+        value = unpack(array)
         if is_native(value) and is_native(present) and value.shape == present.shape and _EXTRA_STATE not in name:
             present.copy_(value)  # One at a time, so that memory holds no second model.
             continue
@@ -98,14 +102,19 @@ def load(module: nn.Module, saved: Mapping[str, np.ndarray]) -> None:
         ) from error
 
 
-def undo_for(module: nn.Module) -> Callable[[], None]:
-    """Returns a function that puts the buffers and extra state, which a forward pass may change, back as they are."""
+def undo_for(module: nn.Module, *, saved_only: bool = False) -> Callable[[], None]:
+    """Returns a function that puts the buffers and extra state, which a forward pass may change, back as they are.
+
+    With `saved_only` it restores just what the `state_dict` holds: caches stay as they are, and added buffers go.
+    """
     layers = list(module.modules())
     buffers: list[tuple[nn.Module, str, Any, Any]] = [
         (layer, name, each, None if each is None else each.clone())
         for layer in layers
         for name, each in layer._buffers.items()  # noqa: SLF001
+        if not saved_only or name in _saved_buffers(layer)
     ]
+    known = [(layer, _saved_buffers(layer)) for layer in layers if saved_only]
     has_extra_state = (layer for layer in layers if type(layer).set_extra_state is not nn.Module.set_extra_state)
     extras = [(layer, pack(layer.get_extra_state())) for layer in has_extra_state]
 
@@ -114,6 +123,9 @@ def undo_for(module: nn.Module) -> Callable[[], None]:
             if buffer is not None and buffer.layout is torch.strided:
                 buffer.data, value = value, buffer
             layer._buffers[name] = value  # noqa: SLF001
+        for layer, names in known:
+            for name in _saved_buffers(layer) - names:
+                delattr(layer, name)
         for layer, packed in extras:
             layer.set_extra_state(unpack(packed))
 
@@ -137,6 +149,10 @@ def not_observing(observers: list[nn.Module]) -> Iterator[None]:
         yield
     finally:
         undo()
+
+
+def _saved_buffers(layer: nn.Module) -> set[str]:
+    return layer._buffers.keys() - layer._non_persistent_buffers_set  # noqa: SLF001
 
 
 def _for_numpy(value: Any) -> Any:

@@ -43,11 +43,13 @@ def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
     losses = None
     if is_ours and parts:
         with graph.watching_layers() as layers:
-            losses, mean = _in_training(model, parts, distribution.rank)
+            losses, mean = _in_training(model, parts)
         if distribution.num_replicas == 1 and not _agree(mean, loss):
             losses, notes = None, [_OTHER_LOSS]
-        elif losses is None and (losses := _one_at_a_time(model, parts)) is not None:
+        elif losses is None and not graph.is_sharded and (losses := _one_at_a_time(model, parts)) is not None:
             notes = [_ALONE]
+    if graph.is_sharded and (dummies := [each for each in feed.taken if each.is_dummy]):
+        _in_training(model, dummies)  # The other workers need this one's slices for their own rows.
     sources = _sources(parts, f" of worker {distribution.rank}" if distribution.num_replicas > 1 else "")
 
     suspects: list[str | None] = [None] * 5
@@ -91,30 +93,36 @@ class _Withheld:
         return is_finite
 
 
-def _in_training(model: Model, parts: list[Microbatch], rank: int) -> tuple[np.ndarray | None, float]:
+def _in_training(model: Model, parts: list[Microbatch]) -> tuple[np.ndarray | None, float]:
     """Repeats the forward pass with the step's own randomness. Returns what `loss` gave, if called, and the mean."""
-    graph, state = model.graph, copy.deepcopy(model.graph.state)
-    losses, weights, means, shares = [], [], [], []
+    graph, means, shares = model.graph, [], []
+    losses, weights = [np.empty(0)] * len(parts), [np.empty(0)] * len(parts)
 
-    def objective(variables: Any, features: Any, labels: Any, context: Context) -> None:
+    def objective(place: int, variables: Any, features: Any, labels: Any, context: Context) -> None:
         with _noting(model, "loss") as results:
             result = as_objective(model.objective(variables, features, labels, context))
         rows = count_rows(features, labels)
         means.append(float(graph.to_host(result.loss)))
         shares.append(rows if result.weight is None else float(graph.to_host(result.weight)))
         if len(results) == 1 and np.size(values := graph.to_host(results[0])) == rows:
-            losses.append(np.ravel(values))
+            losses[place] = np.ravel(values)
             name = model.weight_column_name
-            weights.append(np.ravel(graph.to_host(features[name])) if name else np.ones(rows))
+            weights[place] = np.ravel(graph.to_host(features[name])) if name else np.ones(rows)
 
-    for index, part in enumerate(parts):
-        context = graph.context(training=True, rank=rank, piece=index)
-        context.state.update(state)
-        try:
-            graph.call(objective, copy.deepcopy(part.prepared), context)
-        except NotImplementedError:  # The model has only a Step, with a loss_fn of its own.
-            return None, -math.inf
-        state = context.state
+    def repeat(worker: int) -> None:
+        state = copy.deepcopy(graph.state)
+        for index, place in enumerate(place for place, part in enumerate(parts) if part.worker == worker):
+            context = graph.context(training=True, rank=worker, piece=index)
+            context.state.update(state)
+            graph.call(functools.partial(objective, place), copy.deepcopy(parts[place].prepared), context)
+            state = context.state
+
+    try:
+        for worker in sorted({part.worker for part in parts}):
+            with graph.as_worker(worker):
+                repeat(worker)
+    except NotImplementedError:  # The model has only a Step, with a loss_fn of its own.
+        return None, -math.inf
     mean = float(np.dot(means, shares) / (sum(shares) or 1))
     if [len(each) for each in losses] != [part.size for part in parts]:
         return None, mean

@@ -82,6 +82,7 @@ class Replayer:
             raise ConfigError("A replay runs on workers alone. Take the ps and evaluator tasks out of TF_CONFIG.")
         self._model, self._run_dir, self._deadline = model, run_dir, deadline
         self._distribution, self._resources = connect(cluster_of(model.config)), contextlib.ExitStack()
+        self._loader = loader
         self._start = Start(model, loader, options, self._distribution, self._resources)
 
     def replay(self, step: int, input_fn: InputFn) -> Replay:
@@ -129,7 +130,12 @@ class Replayer:
             record = then.sections(), tuple(recorded.between(start, step)), validations, parted
         sections, recorded, validations, parted = self._distribution.broadcast(record, "read the run's record")
         then, workers = RunInfo.from_sections(sections), self._distribution.num_replicas
-        if then.workers != workers:
+        if then.virtual_workers != (today := self._model.config.virtual_workers):
+            raise ConfigError(
+                f"Step {step} was taken with virtual_workers={then.virtual_workers}, so it cannot be replayed with "
+                f"{today}. Give the old value to RunConfig, or override run_config.virtual_workers."
+            )
+        if then.workers != workers and not then.virtual_workers:
             raise ConfigError(
                 f"Step {step} was taken by {then.workers} worker(s), so it takes as many to replay it, not {workers}. "
                 "Start this program as the run was started. `estimator replay` does so by itself."
@@ -141,7 +147,7 @@ class Replayer:
     def _keep_weights(self) -> bool:
         """A torch module that `build` keeps is the user's own object, so it gets these weights back at the end."""
         graph = self._model.graph
-        if is_module := bool(graph.modules_in(graph.variables)):
+        if is_module := not graph.is_sharded and bool(graph.modules_in(graph.variables)):
             self._resources.callback(graph.assign, {name: array.copy() for name, array in graph.arrays().items()})
         return is_module
 
@@ -153,7 +159,7 @@ class Replayer:
             monitors["progress"] = ProgressBar()
         writer, logger = Writer(model.model_dir, None), Logger()
         unopened = losses.LossRecorder(model.model_dir, resume.step)
-        saver = Saver(model, train_step, monitors, resume.info, {}, writer, logger, unopened)
+        saver = Saver(model, train_step, monitors, resume.info, {}, writer, logger, unopened, self._loader.requires())
         session = RunSession(model, train_step, monitors, resume.info, logger, writer, unopened)
         session.total_steps = step - 1
         for monitor in monitors.values():

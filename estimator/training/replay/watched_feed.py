@@ -10,6 +10,7 @@ from estimator.core.feed import Feed
 from estimator.data import Batch, Cursor, SparseTensor, count_rows
 from estimator.data.batches import map_leaves, select, stack
 from estimator.data.origins import origins
+from estimator.distribute.input_sharding import VirtualCursor
 
 
 @dataclasses.dataclass
@@ -20,6 +21,7 @@ class Microbatch:
     prepared: Batch
     origins: list[str] | None
     is_dummy: bool
+    worker: int
 
     @property
     def size(self) -> int:
@@ -30,6 +32,7 @@ class WatchedFeed(Feed):
     """Notes each batch in `taken`, once that has been set to a list."""
 
     taken: list[Microbatch] | None = None
+    _prepared = 0  # How many of them have been through `prepare`.
 
     def open(self) -> Cursor:
         return cast(Cursor, _WatchedCursor(super().open(), self))
@@ -37,7 +40,8 @@ class WatchedFeed(Feed):
     def prepare(self, batch: Batch) -> Batch:
         prepared = super().prepare(batch)
         if self.taken:
-            self.taken[-1].prepared = copy.deepcopy(prepared)
+            self.taken[min(self._prepared, len(self.taken) - 1)].prepared = copy.deepcopy(prepared)
+            self._prepared += 1
         return prepared
 
 
@@ -53,8 +57,18 @@ class _WatchedCursor:
             return self._cursor.take()
         sources = origins(self._cursor)
         kept = copy.deepcopy(batch := self._cursor.take())
-        self._feed.taken.append(Microbatch(kept, kept, sources, self._feed.distribution.idle))
+        distribution = self._feed.distribution
+        self._feed.taken.append(Microbatch(kept, kept, sources, distribution.idle, distribution.rank))
         return batch
+
+    def take_parts(self) -> dict[int, Batch]:
+        cursor = cast(VirtualCursor, self._cursor)
+        if self._feed.taken is None:
+            return cursor.take_parts()
+        sources, parts = cursor.origins_of_parts(), cursor.take_parts()
+        for worker, kept in copy.deepcopy(parts).items():
+            self._feed.taken.append(Microbatch(kept, kept, sources[worker], False, worker))
+        return parts
 
 
 def joined(batches: list[Batch]) -> Batch:
