@@ -11,6 +11,7 @@ from estimator.errors import DataError
 from estimator.storage import PathArg
 
 Patterns = PathArg | Sequence[PathArg]
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".lz4": "lz4", ".zst": "zstd"}  # pyarrow's name for each suffix.
 
 _log = logging.getLogger(__name__)
 
@@ -52,14 +53,19 @@ def counted(count: int, singular: str, plural: str) -> str:
     return f"{count:,} {singular if count == 1 else plural}"
 
 
+def are_common(words: int, values: int) -> bool:
+    """Tells whether the words among a column's numbers are too many to be mistakes: over one, and over 1%."""
+    return words > max(1, 0.01 * values)
+
+
 class BadRows:
     """Raises at the first bad row or, if skipping was asked for, counts them all."""
 
     def __init__(self, skip: bool) -> None:
-        self._skip, self._count, self._first = skip, 0, ""
+        self.skip, self._count, self._first = skip, 0, ""
 
     def found(self, count: int, describe_first: Callable[[], str]) -> None:
-        if not self._skip:
+        if not self.skip:
             raise DataError(f"{describe_first()} To leave out such rows, set skip_bad_rows.")
         self._first = self._first or describe_first()
         self._count += count

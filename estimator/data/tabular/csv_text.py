@@ -9,6 +9,7 @@ import csv
 import functools
 import io
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,17 +20,19 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from estimator import storage
-from estimator.data.files import BadRows
-from estimator.data.tabular.columns import key, no_such_column
-from estimator.errors import DataError
+from estimator.data.files import COMPRESSIONS, BadRows
+from estimator.data.tabular.columns import ColumnRequest, key, locate, no_such_column, numbered
+from estimator.errors import DataError, listed
 
 MAX_ROW_BYTES = 4 << 20
 _BLOCK_BYTES = 256 << 10  # pyarrow reads 32 blocks ahead, so this decides the memory that it takes.
-_CHUNK_BYTES = 4 << 20  # Enough cells in each column, even of a wide table, to make a call of pyarrow worth while.
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".lz4": "lz4", ".zst": "zstd"}
+_COLUMN_BYTES = 1 << 10  # A block costs time for each column, so a wide table gets larger ones.
+_CHUNK_BYTES = 4 << 20  # The shuffle of a table on disk depends on this, so changing it would break resuming.
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
 _TOO_LONG = f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Is a quote left open?"
+
+_log = logging.getLogger(__name__)
 
 
 class _Row(NamedTuple):
@@ -64,12 +67,13 @@ class CsvFile:
             raise DataError(f"{path} is empty.")
 
         if names is None:
-            _, end, self.header, self.delimiter = self._find_header(rows, wanted)
+            _, end, self._headings, self.delimiter = self._find_header(rows, wanted)
+            self.header = numbered(self._headings)
         else:
             first = _without_titles(rows)[0]
             fitting = (row for row in rows if row.start <= first.start and len(row.cells) == len(names))
             start, end, cells, self.delimiter = next(fitting, first)
-            self.header = list(names)
+            self.header = self._headings = list(names)
             if list(map(key, cells)) != list(map(key, names)):
                 end = start
         self.lines_before = skip_rows + end
@@ -77,22 +81,38 @@ class CsvFile:
     def _find_header(self, rows: list[_Row], wanted: Sequence[str]) -> _Row:
         keys = {key(name) for name in wanted}
         rows = _without_titles(rows)
-        best = max(rows, key=lambda row: len(keys.intersection(map(key, row.cells))))
-        present = set(map(key, best.cells))
+        best, present = rows[0], set[str]()
+        for row in rows:
+            if len(found := keys.intersection(map(key, numbered(row.cells)))) > len(present):
+                best, present = row, found
+            if present == keys:
+                break
         if missing := [name for name in wanted if key(name) not in present]:
             advice = " For a file with no header, set names; for another separator, delimiter."
-            raise DataError(no_such_column(missing[0], best.cells, self.path) + ("" if keys & present else advice))
+            raise DataError(no_such_column(missing[0], best.cells, self.path) + ("" if present else advice))
         return best
+
+    def report_repeated_headings(self, request: ColumnRequest) -> None:
+        """Says which new names repeated headings got. A repeated label is an error: its twin would be a feature."""
+        renamed = {name: heading for name, heading in zip(self.header, self._headings, strict=True) if name != heading}
+        for label in request.labels:
+            if (heading := self._headings[locate([label], self.header, self.path)[label]]) in renamed.values():
+                count = self._headings.count(heading)
+                raise DataError(f"{self.path} has {count} columns named {label!r}. Rename all but the label.")
+        if renamed:
+            _log.warning("%s repeats headings, so the later columns are named %s.", self.path, listed(renamed))
 
     def cells(self, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
         """Yields the rows that have as many cells as the header. Others go to `bad_rows`, unless they are blank."""
         with self._lines() as lines:
             if not any(line.strip() for line in itertools.islice(lines, self.lines_before, None)):
                 return
-        done = 0
+        done, size = 0, _BLOCK_BYTES
+        while size < min(len(self.header) * _COLUMN_BYTES, _CHUNK_BYTES // 2):
+            size *= 2
         with self._as_data_error():
             try:
-                for batch in _joined(self._blocks(_BLOCK_BYTES, bad_rows)):
+                for batch in _joined(self._blocks(size, bad_rows), _CHUNK_BYTES // size):
                     yield batch
                     done += len(batch)
             except pa.ArrowInvalid:  # A row must fit a block. Any other fault will come up again.
@@ -119,7 +139,7 @@ class CsvFile:
         # Not a Python file: pyarrow reads ahead in a thread, which must not need Python while the process exits.
         with storage.local_name(self.path) as name, self._bytes(name) as stream:
             for batch in pyarrow.csv.open_csv(stream, read, parse, convert):
-                open_quote |= bool(pc.any(pc.match_substring(batch.columns[-1][-1:], "\n")).as_py())
+                open_quote |= bool(pc.any(pc.match_substring(batch.column(len(names) - 1)[-1:], "\n")).as_py())
                 yield batch
         if open_quote and bad_rows:  # pyarrow lets a quote that is never closed swallow the rest of the file.
             self._check_quotes()
@@ -180,7 +200,7 @@ class CsvFile:
                 start = reader.line_num
 
     def _bytes(self, source: Any) -> Any:
-        return pa.input_stream(source, _COMPRESSIONS.get(self.path.suffix))
+        return pa.input_stream(source, COMPRESSIONS.get(self.path.suffix))
 
     @contextlib.contextmanager
     def _lines(self) -> Iterator[Iterator[str]]:
@@ -221,8 +241,8 @@ def _allowing_long_cells() -> Iterator[None]:
         csv.field_size_limit(limit)
 
 
-def _joined(blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    while some := list(itertools.islice(blocks, _CHUNK_BYTES // _BLOCK_BYTES)):
+def _joined(blocks: Iterator[pa.RecordBatch], count: int) -> Iterator[pa.RecordBatch]:
+    while some := list(itertools.islice(blocks, count)):
         yield from pa.Table.from_batches(some).combine_chunks().to_batches()
 
 

@@ -73,16 +73,18 @@ class SpooledSource:
     def _write(self, file: Any, tables: Iterator[pa.Table]) -> None:
         first = next(tables)
         rest = first[:0]
-        with pa.ipc.new_file(file, first.schema) as writer:
+        stream = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 1 << 20)  # Or each column of a block is a call.
+        with pa.ipc.new_file(stream, first.schema) as writer:
             for table in itertools.chain([first], tables):
                 self._length += len(table)
                 self._widths = {name: max(size, self._widths.get(name, 0)) for name, size in _widths(table).items()}
                 table = pa.concat_tables([rest, table]).combine_chunks()
                 whole = len(table) - len(table) % self._block_rows
-                for start in range(0, whole, self._block_rows):
-                    writer.write_table(table.slice(start, self._block_rows))
+                if whole:
+                    writer.write_table(table[:whole], max_chunksize=self._block_rows)
                 rest = table[whole:]
             writer.write_table(rest)
+        stream.detach()
         file.flush()
 
 
@@ -113,4 +115,7 @@ def _to_numpy(column: pa.ChunkedArray, width: int | None = None) -> Any:
         return SparseTensor(ragged_indices(lengths), _to_numpy(pc.list_flatten(column)), [len(column), width])
     if column.null_count and column.type in (pa.string(), pa.binary()):
         column = column.fill_null(pa.scalar("", column.type))
+    if column.type == pa.string() and len(column):  # Equal cells share one str, which saves time and memory.
+        encoded = column.dictionary_encode().combine_chunks()
+        return encoded.dictionary.to_numpy(zero_copy_only=False).take(encoded.indices.to_numpy())
     return np.require(column.to_numpy(), requirements="W")

@@ -10,7 +10,7 @@ from typing import Any
 from estimator.data import InputFn, SparseTensor, formats
 from estimator.data.dataset import one_pass
 from estimator.data.tabular.columns import key
-from estimator.errors import NotFittedError
+from estimator.errors import ConfigError, DataError, NotFittedError
 from estimator.estimator import Estimator, runner_of
 from estimator.experiment.config import plan
 from estimator.experiment.config.plan import Block
@@ -20,7 +20,7 @@ Types = Mapping[str, Any]
 
 def types_in_input(block: Block, built: Any) -> dict[str, str]:
     """Returns the type of each column, as `read_csv` and `read_parquet` name them. Only a table has any."""
-    if not (formats.format_read_by(block.factory) or formats.Format()).suffixes:
+    if not _is_table(block):
         return {}
     label, (features, labels) = block.arguments.get("label"), next(iter(one_pass(built).batch(1)))
     columns: dict[str, Any] = features | ({label: labels} if isinstance(label, str) else {})
@@ -50,12 +50,11 @@ def with_types(given: str | Types | None, trained: Types) -> dict[str, Any]:
 
 def build_with_types(block: Block, trained: Types) -> InputFn:
     """Builds an input. If it is a table whose column names or types differ from `trained`, rebuilds it to match."""
-    table = block.build()
+    table, changes = _first_build(block, trained)
     if not trained or not (found := types_in_input(block, table)):
         return table
-    options = plan.build(block.arguments)
+    options, settled = plan.build(block.arguments), dict(changes)
     spelling = {key(name): name for name in found}
-    changes = {}
     for name, kind in trained.items():
         if (spelled := name if name in found else spelling.get(key(name))) is None:
             continue
@@ -64,6 +63,23 @@ def build_with_types(block: Block, trained: Types) -> InputFn:
                 changes[name] = "string" if kind == "string" else "float64"
         elif spelled != name:
             changes[name] = found[spelled]
-    if not changes or isinstance(options.get("types"), str):
+    if changes == settled or isinstance(options.get("types"), str):
         return table
     return block.build(types=with_types(options.get("types"), changes))
+
+
+def _first_build(block: Block, trained: Types) -> tuple[InputFn, dict[str, str]]:
+    """Returns the input, and the types that it took to read it: text can look like numbers with a stray word."""
+    try:
+        return block.build(), {}
+    except ConfigError as error:
+        text = {name: kind for name, kind in trained.items() if kind == "string"}
+        if text and isinstance(error.__cause__, DataError) and _is_table(block):
+            given = plan.build(block.arguments.get("types"))
+            if not isinstance(given, str):
+                return block.build(types=with_types(given, text)), text
+        raise
+
+
+def _is_table(block: Block) -> bool:
+    return bool((formats.format_read_by(block.factory) or formats.Format()).suffixes)

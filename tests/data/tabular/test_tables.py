@@ -92,7 +92,8 @@ def test_files_share_one_type_per_column_whatever_their_layout(write):
     ("content", "message"),
     [
         ('t,n,y\n"two\nlines",1,0\n\nb,2,0\nc,many,0\n', "line 6: column 'n' holds 'many'"),
-        ("n,y\n$5,0\n$6,0\n", r"line 2: column 'n' holds '\$5'"),
+        ("n,y\n$5,0\n6,0\n7,0\n", r"line 2: column 'n' holds '\$5'"),
+        ("n,y\n5%,0\n6%,0\n7,0\n", "line 4: column 'n' holds '7'.*'%'"),
         ("n,y\n1,0\n2,0,7\n", "line 3: a row has 3 cells"),
         ("n,y\n1,0\n2,\n", "line 3: .* no label"),
         ('n,y\n1,"a\n2,b\n3,c\n', "line 2: a quote is not closed"),
@@ -100,7 +101,7 @@ def test_files_share_one_type_per_column_whatever_their_layout(write):
         ("n;y\n1.234;0\n", "line 2: .* Set decimal"),
         ("n,yy\n1,0\n", "no column 'y'. Did you mean 'yy'"),
         ("1,0\n2,0\n", "set names"),
-        ("n,n,y\n1,2,0\n", "2 columns named 'n'"),
+        ("n,y,y\n1,2,0\n", "2 columns named 'y'"),
         ("n,y\né,0\n".encode("cp1252"), "Set encoding"),
         ("n,y\n1,0\n".encode("utf-16"), "Set encoding"),
         ("n,y\n", "no usable rows"),

@@ -1,0 +1,196 @@
+"""Says what a cell of a CSV file holds, and reads the number in it. Every function takes a whole array of cells.
+
+Regular expressions define a number, but they are slow, so cells in plain notation take a shorter way.
+"""
+
+import contextlib
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estimator.data.tabular.columns import ColumnRequest, ColumnType
+
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
+# These may be real values of a text column.
+_MISSING_NUMBER = ("na", "n/a", "n.a.", "nan", "-nan", "null", "none", "-", "--", "\u2013", "\u2014", ".")
+
+_SIGN = "[-+\u2212]?"
+_SPACERS = " '\u00a0\u202f\u2019"
+_PLAIN = b"0123456789+-eE"
+_OTHER_MARK = {".": ",", ",": "."}
+
+
+def _digits(decimal: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{_OTHER_MARK[decimal]}{_SPACERS}]\d{{3}})+"
+    return rf"(?:(?:\d+|{grouped})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
+
+
+_NUMBER = {decimal: rf"^{_SIGN}(?:{_digits(decimal)}|(?i:inf|infinity))$" for decimal in ".,"}
+_DECORATED = rf"^[-+(]?[$€£¥]?\s?-?(?:{_digits('.')}|{_digits(',')})[\s\x{{a0}}]?[$€£¥%)-]?$"
+_UNIT = r"[\s\x{a0}]?[$€£¥%]\s?"
+
+
+class Form(enum.IntFlag):
+    """How a cell is written. A word has none of these flags."""
+
+    MISSING = enum.auto()
+    NUMERIC = enum.auto()  # It looks like a number, though it may be none that we read, such as "5-".
+    VALID_WITH_POINT = enum.auto()  # Without its unit, it is a number if the decimal mark is a point.
+    VALID_WITH_COMMA = enum.auto()
+    HAS_POINT = enum.auto()
+    HAS_COMMA = enum.auto()
+    SCIENTIFIC = enum.auto()  # It has an exponent, or is infinite.
+    PADDED = enum.auto()  # A whole number with leading zeros, like 007.
+    EXCEEDS_FLOAT64 = enum.auto()  # A whole number that this type cannot be trusted to hold.
+    EXCEEDS_INT64 = enum.auto()
+    PERCENT = enum.auto()
+    DOLLAR = enum.auto()
+    EURO = enum.auto()
+    POUND = enum.auto()
+    YEN = enum.auto()
+
+
+VALID_WITH = {".": Form.VALID_WITH_POINT, ",": Form.VALID_WITH_COMMA}
+HAS = {".": Form.HAS_POINT, ",": Form.HAS_COMMA}
+UNITS = {"%": Form.PERCENT, "$": Form.DOLLAR, "€": Form.EURO, "£": Form.POUND, "¥": Form.YEN}
+ANY_UNIT = sum(UNITS.values())
+
+
+class CellCleaner:
+    """Trims cells, and turns those that mean "missing" into nulls."""
+
+    def __init__(self, request: ColumnRequest, na_values: Sequence[str] | None, label_suffix: str) -> None:
+        self.suffixed, self._suffix = request.labels if label_suffix else [], label_suffix
+        self._missing = pa.array(["", *(_MISSING if na_values is None else map(str, na_values))])
+        self._missing_number = pa.array(_MISSING_NUMBER if na_values is None else [], pa.string())
+
+    def text(self, cells: pa.Array, *, suffixed: bool = False) -> pa.Array:
+        """Returns the cells without the spaces round them, and null for missing ones."""
+        if not _is_plain(cells, ".,"):
+            if pc.starts_with(cells, ' "').true_count:  # To pyarrow, a quote after a space is part of the cell.
+                cells = pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
+            cells = pc.utf8_trim_whitespace(cells)
+        if suffixed:
+            shortened = pc.utf8_slice_codeunits(cells, 0, -len(self._suffix))
+            cells = pc.if_else(pc.ends_with(cells, self._suffix), shortened, cells)
+        return _null_where(cells, pc.is_in(cells, self._missing))
+
+    def forms(self, text: pa.Array) -> np.ndarray:
+        """Returns the Form of each cell that `text` has cleaned, as it counts in a column of numbers."""
+        forms = _plain_forms(text)
+        if (others := forms == 0).any():
+            rest = text.filter(others)
+            missing = mask(rest.is_null()) | mask(pc.is_in(pc.ascii_lower(rest), self._missing_number))
+            forms[others] = np.where(missing, int(Form.MISSING), _other_forms(rest))
+        return forms
+
+
+def _plain_forms(cells: pa.Array) -> np.ndarray:
+    """Returns the Form of the cells that are digits with at most a sign and one mark, and 0 for the others."""
+    if "\u2212".encode() in _bytes_of(cells):
+        cells = pc.replace_substring(cells, "\u2212", "-")
+    data = np.frombuffer(_bytes_of(cells) + b"  ", np.uint8)  # The padding gives empty cells a byte to look at.
+    offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1, 4 * cells.offset)
+    first, ends = data.take(offsets[:-1]), offsets[1:]
+    signed = (first == ord("-")) | (first == ord("+"))
+    starts = offsets[:-1] + signed
+    lengths = np.where(mask(cells.is_valid()), ends - starts, 0)
+    leading_zero = data.take(starts) == ord("0")
+
+    is_symbol = (data < ord("0")) | (data > ord("9"))
+    symbols_before = np.concatenate([[0], np.cumsum(is_symbol, dtype=np.int32)], dtype=np.int32).take(offsets)
+    symbols = np.diff(symbols_before) - signed
+    last_symbol = np.flatnonzero(is_symbol).take(symbols_before[1:] - 1)
+
+    whole = (symbols == 0) & (lengths > 0)
+    forms = _flag(whole, Form.NUMERIC | Form.VALID_WITH_POINT | Form.VALID_WITH_COMMA)
+    forms |= _flag(whole & leading_zero & (lengths > 1), Form.PADDED)
+    if (long := whole & (lengths > 15)).any():
+        digits = pc.utf8_lpad(pc.ascii_ltrim(cells.filter(long), "+-"), 20, "0")  # They now compare as numbers do.
+        for limit, flag in ((2**53, Form.EXCEEDS_FLOAT64), (2**63, Form.EXCEEDS_INT64)):
+            forms[long] |= _flag(mask(pc.greater_equal(digits, f"{limit:020}")), flag)
+
+    marks = data.take(last_symbol) * ((symbols == 1) & (lengths > 1))
+    may_be_thousands = (last_symbol == ends - 4) & (lengths >= 5) & (lengths <= 7) & ~leading_zero  # Like 1.234.
+    for mark, other in _OTHER_MARK.items():
+        forms |= _flag(marked := marks == ord(mark), Form.NUMERIC | VALID_WITH[mark] | HAS[mark])
+        forms |= _flag(marked & may_be_thousands, VALID_WITH[other])
+    return forms
+
+
+def _other_forms(cells: pa.Array) -> np.ndarray:
+    forms = _number_forms(cells)
+    if (decorated := (forms == 0) & _matches(cells, _DECORATED)).any():
+        amounts = cells.filter(decorated)
+        units = sum(_flag(mask(pc.match_substring(amounts, sign)), flag) for sign, flag in UNITS.items())
+        bare = _number_forms(_without_unit(amounts))
+        forms[decorated] = np.where((units != 0) & (bare != 0), bare | units, int(Form.NUMERIC))
+    return forms
+
+
+def _number_forms(cells: pa.Array) -> np.ndarray:
+    forms = _flag(_matches(cells, _NUMBER["."]), Form.NUMERIC | Form.VALID_WITH_POINT)
+    forms |= _flag(_matches(cells, _NUMBER[","]), Form.NUMERIC | Form.VALID_WITH_COMMA)
+    if (valid := forms != 0).any():
+        numbers = cells.filter(valid)
+        for pattern, flag in (("[.]", Form.HAS_POINT), (",", Form.HAS_COMMA), ("[eEiI]", Form.SCIENTIFIC)):
+            forms[valid] |= _flag(_matches(numbers, pattern), flag)
+    return forms
+
+
+def _without_unit(amounts: pa.Array) -> pa.Array:
+    """Turns "$5" into "5", and an accountant's "($5)" into "-5"."""
+    bare = pc.replace_substring_regex(amounts, _UNIT, "", max_replacements=1)
+    return pc.replace_substring_regex(bare, r"^\((.*)\)$", r"-\1")
+
+
+def parse(cells: pa.Array, kind: ColumnType, decimal: str, unit: str) -> pa.Array:
+    """Converts cells whose Form is valid with this mark and unit. One that does not fit `kind` becomes null."""
+    if unit:
+        cells = _without_unit(cells)
+    if unit == "%":  # Moving the decimal mark gives the nearest float, which dividing by 100 does not.
+        parts = pc.extract_regex(cells, r"(?P<digits>[^eE]*)(?:[eE]\+?(?P<exponent>.*))?")
+        exponents = pc.replace_substring_regex(parts.field("exponent"), "^$", "0").cast("float64")
+        exponents = pc.subtract(exponents, 2).cast("int32", safe=False).cast("string")
+        cells = pc.binary_join_element_wise(parts.field("digits"), exponents, "e")
+    with contextlib.suppress(pa.ArrowInvalid):
+        if _is_plain(cells, decimal):
+            return (cells if decimal == "." else pc.replace_substring(cells, decimal, ".")).cast(kind)
+    cells = pc.replace_substring_regex(cells, f"^[+]|[{_OTHER_MARK[decimal]}{_SPACERS}]", "")
+    cells = pc.replace_substring(pc.replace_substring(cells, decimal, "."), "\u2212", "-")
+    if kind != "int64":
+        return cells.cast(kind)
+    cells = pc.replace_substring_regex(cells, r"\.0*$", "")
+    wide = _null_where(cells, pc.invert(pc.match_substring_regex(cells, r"^-?\d{1,19}$"))).cast(pa.decimal128(19))
+    too_large = pc.greater(pc.abs(wide), pa.scalar(2**63 - 1).cast(wide.type))
+    return _null_where(wide, too_large).cast(kind)
+
+
+def _is_plain(cells: pa.Array, marks: str) -> bool:
+    """Whether the cells hold only digits, signs, exponents and `marks`. A shared buffer may give a false no."""
+    return not _bytes_of(cells).translate(None, _PLAIN + marks.encode())
+
+
+def _bytes_of(cells: pa.Array) -> bytes:
+    text = cells.buffers()[2]
+    return b"" if text is None else text.to_pybytes()
+
+
+def _flag(where: np.ndarray, form: Form) -> np.ndarray:
+    return where * np.uint16(form)
+
+
+def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return mask(pc.match_substring_regex(cells, pattern))
+
+
+def _null_where(cells: pa.Array, where: pa.Array) -> pa.Array:
+    return pc.if_else(where, pa.scalar(None, cells.type), cells) if where.true_count else cells
+
+
+def mask(flags: pa.Array) -> np.ndarray:
+    """Returns the flags as a NumPy array, with False for null."""
+    return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)

@@ -1,0 +1,104 @@
+"""Holds a few megabytes of a CSV file dictionary-encoded, so that each distinct cell is checked and converted once.
+
+All columns share one dictionary. The number of calls to pyarrow thus does not grow with the width of the table.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estimator.data.files import BadRows
+from estimator.data.tabular.columns import ColumnRequest, locate
+from estimator.data.tabular.csv_cells import CellCleaner, mask
+from estimator.data.tabular.csv_text import CsvFile
+
+_RETRY_CHUNKS = 16  # Where most cells differ, encoding costs more than it saves, and is tried only this often.
+
+
+class Cell(NamedTuple):
+    """One cell, for a message. `row` counts as `CsvFile.location_of` does."""
+
+    file: CsvFile
+    row: int
+    column: str
+    text: str
+
+    def describe(self, problem: str) -> str:
+        return f"{self.file.location_of(self.row)}: column {self.column!r} holds {self.text!r}, {problem}"
+
+
+class Chunk:
+    """Some rows of a file.
+
+    Attributes:
+        row_numbers: Each row's number in the file.
+        raw: The cells as they stand in the file: each distinct one, or all of them if `encode` is false.
+        text: The same, trimmed and with null for missing ones.
+        codes: For each column and row, the index of its cell in `raw`, `text` and `forms`.
+    """
+
+    def __init__(
+        self, file: CsvFile, row_numbers: np.ndarray, columns: dict[str, pa.Array], cleaner: CellCleaner, encode: bool
+    ) -> None:
+        self.file, self.row_numbers, self.names, self._cleaner = file, row_numbers, list(columns), cleaner
+        self.raw, codes = _entries(list(columns.values()), encode)
+        self.text = cleaner.text(self.raw)
+        for name in cleaner.suffixed:  # A label is cleaned in its own way, so it cannot share its entries.
+            labels, label_codes = _entries([columns[name]], encode)
+            codes = codes.copy()
+            codes[self.names.index(name)] = label_codes[0] + len(self.raw)
+            self.raw = pa.concat_arrays([self.raw, labels])
+            self.text = pa.concat_arrays([self.text, cleaner.text(labels, suffixed=True)])
+        self.codes = codes.astype(np.min_scalar_type(len(self.raw)), copy=False)
+
+    @functools.cached_property
+    def forms(self) -> np.ndarray:
+        return self._cleaner.forms(self.text)
+
+    @property
+    def nbytes(self) -> int:
+        cleaned = 0 if self.text is self.raw else self.text.nbytes
+        return self.codes.nbytes + self.row_numbers.nbytes + self.forms.nbytes + self.raw.nbytes + cleaned
+
+    def cell(self, column: int, row: int) -> Cell:
+        text = self.raw[int(self.codes[column, row])].as_py().strip()[:60]
+        return Cell(self.file, int(self.row_numbers[row]), self.names[column], text)
+
+
+def read_chunks(
+    files: Sequence[CsvFile], request: ColumnRequest, bad_rows: BadRows | None, cleaner: CellCleaner
+) -> Iterator[Chunk]:
+    """Yields the wanted columns of the rows that are not blank. Malformed rows go to `bad_rows`."""
+    wanted, encode = request.wanted, True
+    for file in files:
+        places, start = locate(request.names, file.header, file.path), 0
+        for number, batch in enumerate(file.cells(bad_rows)):
+            filled = np.flatnonzero(~_blank_rows(batch))
+            if len(filled):
+                cells = (batch if len(filled) == len(batch) else batch.take(filled)).columns
+                encode |= number % _RETRY_CHUNKS == 0
+                chunk = Chunk(file, start + filled, {name: cells[places[name]] for name in wanted}, cleaner, encode)
+                encode = 2 * len(chunk.raw) < chunk.codes.size
+                yield chunk
+            start += len(batch)
+
+
+def _blank_rows(batch: pa.RecordBatch) -> np.ndarray:
+    blank = np.ones(len(batch), bool)
+    for index in range(batch.num_columns):
+        blank &= mask(pc.equal(pc.utf8_trim_whitespace(batch.column(index)), ""))
+        if not blank.any():
+            break
+    return blank
+
+
+def _entries(columns: list[pa.Array], encode: bool) -> tuple[pa.Array, np.ndarray]:
+    cells = pa.concat_arrays(columns)
+    if not encode:
+        return cells, np.arange(len(cells), dtype=np.uint32).reshape(len(columns), -1)
+    encoded = cells.dictionary_encode()
+    return encoded.dictionary, encoded.indices.to_numpy().reshape(len(columns), -1)

@@ -1,0 +1,182 @@
+"""Infers the type of each CSV column, and the decimal mark, from a count of the ways in which its cells are written."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estimator.data.files import are_common
+from estimator.data.tabular.columns import ColumnRequest, ColumnType, key
+from estimator.data.tabular.csv_cells import ANY_UNIT, HAS, UNITS, VALID_WITH, Form
+from estimator.data.tabular.csv_chunks import Cell, Chunk
+from estimator.errors import DataError, listed
+
+TEXT_TYPES = ("string", "verbatim")
+_EITHER_MARK = Form.VALID_WITH_POINT | Form.VALID_WITH_COMMA
+
+_log = logging.getLogger(__name__)
+
+
+class Conversion(NamedTuple):
+    """How a column is read: as which type, and with which of `UNITS` in every cell."""
+
+    kind: ColumnType
+    unit: str = ""
+    takes_truth_values: bool = False  # Whether TRUE and FALSE are 1 and 0, as in a column that is to be numbers.
+
+    def accepts(self, forms: np.ndarray, decimal: str) -> np.ndarray:
+        return forms & int(ANY_UNIT | VALID_WITH[decimal]) == int(UNITS.get(self.unit, 0) | VALID_WITH[decimal])
+
+
+class _Column:
+    """The Forms that the cells of one column have shown so far."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[int] = Counter()
+        self.examples: dict[int, Cell] = {}
+        self.headings = 0  # How often its own heading recurs, as it does in files that were joined end to end.
+
+    def count(self, flags: int) -> int:
+        """Returns the number of cells that have any of these flags."""
+        return sum(count for form, count in self.counts.items() if form & int(flags))
+
+    def first(self, test: Callable[[int], object]) -> Cell | None:
+        return min((cell for form, cell in self.examples.items() if test(form)), key=lambda c: c.row, default=None)
+
+    @property
+    def filled(self) -> int:
+        return self.counts.total() - self.counts[Form.MISSING]
+
+    @property
+    def is_mostly_words(self) -> bool:
+        return self.counts[0] > self.count(Form.NUMERIC)
+
+    @property
+    def unit(self) -> str:
+        """The unit that most of its numbers carry, if any."""
+        if not self.count(ANY_UNIT):
+            return ""
+        return next((sign for sign, flag in UNITS.items() if 2 * self.count(flag) > self.count(Form.NUMERIC)), "")
+
+    def is_unreadable(self, marks: int) -> Callable[[int], bool]:
+        """Returns a test for the Forms that are no number in the column's unit with any of these decimal marks."""
+        unit, marks = UNITS.get(self.unit, 0), int(marks)
+        return lambda form: form != Form.MISSING and not (form & marks and form & ANY_UNIT == unit)
+
+    def common_words(self, marks: int) -> int:
+        """Returns the number of unreadable cells if they are too many to be mistakes, and else 0."""
+        words = sum(map(self.counts.__getitem__, filter(self.is_unreadable(marks), self.counts))) - self.headings
+        return words if are_common(words, self.filled) else 0
+
+    def inferred_type(self, decimal: str, *, has_gaps: bool) -> ColumnType:
+        """Returns the type that its numbers need."""
+        valid, fraction = int(VALID_WITH[decimal]), int(HAS[decimal] | Form.SCIENTIFIC)
+        if self.unit or not self.filled or any(form & valid and form & fraction for form in self._plain_forms()):
+            return "float64"
+        # Identifiers stay text where a number would lose digits.
+        if self.count(Form.PADDED | (Form.EXCEEDS_FLOAT64 if has_gaps else Form.EXCEEDS_INT64)):
+            return "string"
+        return "float64" if has_gaps else "int64"
+
+    def decimal_evidence(self) -> dict[str, Cell]:
+        """Returns a cell that is valid only with ".", one only with ",", and one whose value depends on "either"."""
+        found: dict[str, Cell] = {}
+        unreadable = self.is_unreadable(_EITHER_MARK)
+        for form, cell in self.examples.items():
+            if unreadable(form):
+                continue
+            if len(marks := [mark for mark, flag in VALID_WITH.items() if form & int(flag)]) == 1:
+                found.setdefault(marks[0], cell)
+            elif cell.file.delimiter == ";":
+                if form & (Form.HAS_COMMA | Form.HAS_POINT):
+                    found.setdefault("either", cell)
+            elif marks and form & int(Form.HAS_COMMA) and self.unit not in ("$", "£", "¥"):  # $1,234 is plain enough.
+                found.setdefault("either", cell)
+        return found
+
+    def _plain_forms(self) -> Iterable[int]:
+        return (form for form in self.counts if not form & ANY_UNIT)
+
+
+class Survey:
+    """Sees every chunk of a table, and then settles how to read each column."""
+
+    def __init__(self, request: ColumnRequest) -> None:
+        self._labels = request.labels
+        self.forced = {name: request.type_of(name) for name in request.wanted}
+        self._columns = {name: _Column() for name, kind in self.forced.items() if kind not in TEXT_TYPES}
+        self._places = [place for place, name in enumerate(self.forced) if name in self._columns]
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._columns)
+
+    def add(self, chunk: Chunk) -> None:
+        words = chunk.text.filter(chunk.forms == 0)
+        headings = words.filter(pc.is_in(words, pa.array(chunk.file.header))).unique().to_pylist()
+        recurring = {key(heading): heading for heading in headings}
+        for place, (name, column) in zip(self._places, self._columns.items(), strict=True):
+            forms = chunk.forms.take(chunk.codes[place])
+            counts = np.bincount(forms)
+            for form in np.flatnonzero(counts).tolist():
+                column.counts[form] += int(counts[form])
+                if form not in column.examples:
+                    column.examples[form] = chunk.cell(place, int((forms == form).argmax()))
+            if recurring and (heading := recurring.get(key(name))):
+                column.headings += pc.equal(chunk.text.take(chunk.codes[place]), heading).true_count
+
+    def settle(self, decimal: str | None, *, skipping: bool) -> tuple[dict[str, Conversion], str]:
+        """Returns how to read each column, and the decimal mark.
+
+        Whoever is `skipping` bad rows has asked for numbers without the words, so then a column is text only if most
+        of it is words.
+        """
+        conversions = {name: Conversion(kind or "string") for name, kind in self.forced.items()}
+        numeric = {name: each for name, each in self._columns.items() if not each.is_mostly_words}
+        mark = decimal or _decimal_mark(
+            each for name, each in numeric.items() if skipping or self._may_be_numbers(name, each)
+        )
+        marks = _EITHER_MARK if decimal else VALID_WITH[mark]  # To disagree with the user's own mark is a mistake.
+        for name, column in numeric.items():
+            has_gaps = column.counts[Form.MISSING] > 0 and name not in self._labels  # Such rows are not kept.
+            kind = self.forced[name] or column.inferred_type(mark, has_gaps=has_gaps)
+            if kind != "string" and not self.forced[name] and (words := column.common_words(marks)):
+                _report_words(name, column, words, marks, skipping=skipping)
+                kind = kind if skipping else "string"
+            conversions[name] = Conversion(kind, "" if kind == "string" else column.unit)
+        _report_units(conversions)
+        return conversions, mark
+
+    def _may_be_numbers(self, name: str, column: _Column) -> bool:
+        return bool(self.forced[name] or column.count(Form.PADDED)) or not column.common_words(_EITHER_MARK)
+
+
+def _decimal_mark(columns: Iterable[_Column]) -> str:
+    seen: dict[str, Cell] = {}
+    for column in columns:
+        seen = column.decimal_evidence() | seen
+    if seen.keys() == {"either"}:
+        problem = 'where the mark may set off decimals or thousands. Set decimal: "." or ",".'
+        raise DataError(seen["either"].describe(problem))
+    # With both marks in use, the cells that have a comma count as words.
+    return "," if "," in seen and "." not in seen else "."
+
+
+def _report_words(name: str, column: _Column, words: int, marks: int, *, skipping: bool) -> None:
+    example = column.first(column.is_unreadable(marks))
+    assert example is not None
+    if skipping:
+        outcome = "Those rows are skipped. To keep them, read the column as text with types: {%r: string}."
+    else:
+        outcome = "It is read as text. For numbers, list such cells in na_values, or set types: {%r: float64}."
+    message = "%s: %s of the %s values in column %r are not numbers, such as %r. " + outcome
+    _log.warning(message, example.file.path, f"{words:,}", f"{column.filled:,}", name, example.text, name)
+
+
+def _report_units(conversions: Mapping[str, Conversion]) -> None:
+    if names := [name for name, conversion in conversions.items() if conversion.unit == "%"]:
+        _log.warning("The percentages in %s are read as fractions: 40%% is 0.4.", listed(names))
