@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from estimator import __version__
-from estimator.cli import compare, evaluate, export, init, inspect, predict, replay, sweep, train
+from estimator.cli import compare, evaluate, export, init, inspect, predict, replay, serve, sweep, train
 from estimator.cli.common import BAD_INPUT, DIVERGED, FAILED
 from estimator.errors import (
     ClusterError,
@@ -32,7 +32,7 @@ from monitors.terminal import printable
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (init, train, sweep, evaluate, predict, export, inspect, replay, compare)
+    for module in (init, train, sweep, evaluate, predict, export, serve, inspect, replay, compare)
 }
 
 

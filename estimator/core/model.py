@@ -58,6 +58,10 @@ class Schema:
         """Returns the features of the stored format without which a reader would misread the model's state."""
         return ()
 
+    def input_widths(self) -> dict[str, int]:
+        """Returns how many numbers an example has of each feature that is a vector."""
+        return {}
+
     def classes(self) -> list[Any]:
         """Returns a classifier's class for each column of `probabilities`."""
         return []

@@ -11,10 +11,11 @@ from estimator.training.run_info import RunInfo
 
 _ROWS = 2  # Batch norm refuses one.
 _TYPES = {"bool": "bool", "uint8": "uint8", "int": "int64", "uint": "int64"}  # By how the name of a type begins.
+_TYPES |= dict.fromkeys(["object", "<U", "|S", "String"], "object")
 
 
 def types_of(features: Any) -> dict[str, str]:
-    """Returns NumPy's name for the type of each feature that holds integers or booleans."""
+    """Returns NumPy's name for the type of each feature that holds integers, booleans or text."""
     types = {}
     for name, value in features.items() if isinstance(features, Mapping) else ():
         dtype = str(getattr(value, "dtype", "")).rpartition(".")[2]

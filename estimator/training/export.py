@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from estimator.checkpoints import exports, tree
 from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
-from estimator.core.model import Model, Schema
+from estimator.core.model import Model, Schema, is_overridden
 from estimator.training import settings
 from estimator.training.run_info import RunInfo
 
 _TRAINING_ONLY = (
     *("optimizer", "scheduler_interval", "gradient_clip_norm", "accumulate_steps", "ema_decay"),
-    *("weight_column_name", "dropout"),
+    *("weight_column_name", "fsdp", "dropout"),
 )
 
 _log = logging.getLogger(__name__)
@@ -29,10 +29,14 @@ def from_checkpoint(model: Model, schema: Schema, checkpoint: Checkpoint) -> Che
         "settings": _prediction_settings(model),
         "reading": dict(schema.read_options),
     }
+    if info.setup and not is_overridden(model, "transform"):  # For a server. The first release recorded no types.
+        inputs = {key: shape for key, shape in info.features.items() if key not in ("labels", model.weight_column_name)}
+        section["features"] = {key: [info.feature_types.get(key, "float64"), list(inputs[key])] for key in inputs}
     state = checkpoint.parts[MODEL].state() if MODEL in checkpoint.parts else {}
     described = tree.copy({"spec": schema.constructor_arguments(model), "state": state}, f"description of {name}")
     parts = {VARIABLES: checkpoint.parts[VARIABLES], MODEL: CheckpointFile.of(described, "model")}
-    return Checkpoint(Manifest(checkpoint.manifest.step, sections={exports.SECTION: section}), parts)
+    manifest = Manifest(checkpoint.manifest.step, sections={exports.SECTION: section}, requires=schema.requires())
+    return Checkpoint(manifest, parts)
 
 
 def to_checkpoint(content: Checkpoint) -> Checkpoint:

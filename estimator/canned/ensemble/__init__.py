@@ -32,6 +32,12 @@ class _Schema(Schema):
     def input_types(self) -> dict[str, Any]:
         return {name: kind for schema in self.blend.schemas() for name, kind in schema.input_types().items()}
 
+    def input_widths(self) -> dict[str, int]:
+        return {name: width for schema in self.blend.schemas() for name, width in schema.input_widths().items()}
+
+    def requires(self) -> tuple[str, ...]:
+        return tuple(sorted({feature for schema in self.blend.schemas() for feature in schema.requires()}))
+
     def classes(self) -> list[Any]:
         return self.blend.schemas()[0].classes()
 

@@ -207,7 +207,8 @@ class _Training:
         }
         for folder in directory.folders(self._root):
             format.delete(folder)
-        manifest = Manifest(step, sections=RunInfo(self._seed).sections())
+        requires = tuple(sorted({feature for schema in blend.schemas() for feature in schema.requires()}))
+        manifest = Manifest(step, sections=RunInfo(self._seed).sections(), requires=requires)
         format.write(self._root / format.folder_name(step), Checkpoint(manifest, parts))
         tensorboard.clear(self._root / _CURVES)
         with contextlib.closing(tracking.open_logger(self._root, self._ensemble.config)) as logger:

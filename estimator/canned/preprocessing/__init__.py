@@ -7,14 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from estimator.canned.preprocessing import robust_scaling
 from estimator.canned.preprocessing.features import FeatureSelection
+from estimator.canned.preprocessing.numeric import Scaling
 from estimator.canned.preprocessing.targets import Classes, Target
+from estimator.checkpoints.format import READINGS
 from estimator.core.feed import Feed, Rewindable
 from estimator.core.model import Schema
 from estimator.data import Dataset, InputFn, count_rows
 from estimator.data.batches import Batch, leaves
 from estimator.data.dataset import one_pass
-from estimator.errors import DataError, listed
+from estimator.errors import ConfigError, DataError, listed
+from estimator.feature_column.columns import NumericColumn
+from estimator.feature_column.columns import NumericColumn
 
 _MAX_SCAN_EXAMPLES, _MAX_SCAN_BYTES = 50_000, 256 << 20  # How much `fit` reads of an input that may never end.
 
@@ -24,8 +29,9 @@ _log = logging.getLogger(__name__)
 class Preprocessor(Schema):
     """Gets its columns, scaling and classes from the training data in `fit`, or from `load_state_dict`."""
 
-    def __init__(self, features: FeatureSelection, target: Target) -> None:
+    def __init__(self, features: FeatureSelection, target: Target, *, numeric_embeddings: bool = False) -> None:
         self.features, self.target = features, target
+        self.robust: Scaling | None = {} if numeric_embeddings else None  # The centre and spread of a network's numbers.
         self.batch_size = 0  # That of the largest batch that `fit` has seen.
 
     def fit(self, input_fn: InputFn) -> None:
@@ -40,6 +46,9 @@ class Preprocessor(Schema):
             raise DataError("The training input has no examples.")
         self.features.finish()
         self.target.finish(rescale=self.features.is_inferred)
+        if self.robust is not None:  # In a second pass, as only now is it known which features are numbers.
+            numeric = [column for column in self.features.columns("dnn") if isinstance(column, NumericColumn)]
+            self.robust = robust_scaling.fit(numeric, (self.features.values(batch[0]) for batch in _scan(input_fn)))
 
     def encode_labels(self, labels: Any, rows: int) -> np.ndarray:
         if len(encoded := self.target.encode(labels)) != rows:
@@ -48,6 +57,13 @@ class Preprocessor(Schema):
 
     def input_types(self) -> dict[str, Any]:
         return self.features.types()
+
+    def requires(self) -> tuple[str, ...]:
+        return (READINGS,) if any(each.is_essential for each in self.features.readings.values()) else ()
+
+    def input_widths(self) -> dict[str, int]:
+        columns = [*self.features.columns("linear"), *self.features.columns("dnn")]
+        return {each.key: each.width for each in columns if isinstance(each, NumericColumn) and each.width > 1}
 
     def classes(self) -> list[Any]:
         return self.target.keys if isinstance(self.target, Classes) else []
@@ -58,9 +74,17 @@ class Preprocessor(Schema):
         return predictions
 
     def state_dict(self) -> dict[str, Any]:
-        return {"columns": self.features.state_dict(), "target": self.target.state_dict()}
+        state = {"columns": self.features.state_dict(), "target": self.target.state_dict()}
+        return state | robust_scaling.to_state(self.robust)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        robust = robust_scaling.from_state(state)
+        if (robust is None) != (self.robust is None):
+            raise ConfigError(
+                f"numeric_embeddings is {self.robust is not None}, but the saved model was trained with "
+                f"{robust is not None}. To train the changed model, use a new model_dir."
+            )
+        self.robust = robust
         self.features.load_state_dict(state["columns"])
         self.target.load_state_dict(state["target"])
 

@@ -1,0 +1,185 @@
+"""One export as a server holds it: it answers the bodies of predict, classify and regress requests."""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from estimator.data import SparseTensor, parse_example
+from estimator.data.batches import select
+from estimator.errors import DataError, listed
+from estimator.estimator import runner_of
+from estimator.metrics.charts import class_names
+from estimator.serving import json_tensors
+from estimator.serving.export import Export, model_of, section_of
+from estimator.serving.json_tensors import checked_rows, to_array, to_feature, to_lists
+from estimator.serving.signatures import DEFAULT, Signature, Tensor, signatures_of
+
+_BATCH_SIZE = 1024  # It bounds the memory that one large request takes.
+_MAX_CONTEXT_VALUES = 10_000_000  # Once the context has been copied into every example.
+
+
+class Servable:
+    """Only one thread at a time may ask it for an answer."""
+
+    def __init__(self, export: Export) -> None:
+        runner = runner_of(model_of(export))
+        self._forward, self._schema = runner.inference.forward, runner.schema
+        self._signatures = signatures_of(section_of(export), runner.schema)
+        self._is_canned = bool(runner.schema.input_types())  # If so, it checks the shapes itself.
+        self.metadata = {name: self._with_outputs(each).metadata() for name, each in self._signatures.items()}
+
+    def answer(self, method: str, body: bytes) -> dict[str, Any]:
+        request = json_tensors.parse(body)
+        name = request.get("signature_name") or DEFAULT
+        if not isinstance(name, str) or name not in self._signatures:
+            raise DataError(f"Serving signature name: {name!r:.80} not found. There are: {listed(self._signatures)}.")
+        signature = self._signatures[name]
+        if method == "predict":
+            return self._predict(request, signature)
+        if signature.method not in (None, method):
+            raise DataError(f"The signature {name!r} is for {signature.method}, and cannot {method}.")
+        outputs = self._run(self._examples(request, signature), signature)
+        return {"results": self._classified(outputs, signature) if method == "classify" else _regressed(outputs)}
+
+    def _predict(self, request: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
+        if ("instances" in request) == ("inputs" in request):
+            raise DataError("A predict request has either 'instances' (rows) or 'inputs' (columns), and not both.")
+        if by_row := "instances" in request:
+            given = checked_rows(request["instances"], "'instances'")
+            if isinstance(given[0], dict):
+                given = _columns(given, self._inputs(signature, given[0]), "instance")
+        else:
+            given = request["inputs"]
+        if not isinstance(given, dict):
+            if len(signature.inputs) > 1:
+                raise DataError(f"The model has the inputs {listed(signature.inputs)}, so give each by its name.")
+            given = {next(iter(signature.inputs), "x"): given}
+        lists = {
+            key: to_lists(key, array) for key, array in self._run(self._features(given, signature), signature).items()
+        }
+        if len(lists) == 1:
+            return {"predictions" if by_row else "outputs": lists.popitem()[1]}
+        rows = zip(*lists.values(), strict=True)
+        return {"predictions": [dict(zip(lists, row, strict=True)) for row in rows]} if by_row else {"outputs": lists}
+
+    def _inputs(self, signature: Signature, given: Mapping[str, Any]) -> Mapping[str, Tensor]:
+        """A model of the user's need not read all that it was trained with, and says itself what it lacks."""
+        if self._is_canned or signature.method:
+            return signature.inputs
+        return {key: signature.inputs.get(key) or Tensor(key) for key in given}
+
+    def _features(self, columns: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
+        features: dict[str, Any] = {}
+        for key, tensor in self._inputs(signature, columns).items():
+            if key not in columns:
+                raise DataError(f"Missing named input: {key!r}. The model takes {listed(signature.inputs)}.")
+            rows = checked_rows(columns[key], f"The input {key!r}")
+            if tensor.examples is None:
+                features[tensor.name] = self._shaped(key, to_array(key, rows, tensor.dtype), tensor)
+            elif set(map(type, rows)) <= {bytes, str}:
+                features |= parse_example(
+                    [r if type(r) is bytes else r.encode(errors="replace") for r in rows], tensor.examples
+                )
+            else:
+                raise DataError(f'The input {key!r} takes serialized Examples, each as {{"b64": "..."}}.')
+        if len(sizes := {name: len(column) for name, column in features.items()}) < 1 or len(set(sizes.values())) > 1:
+            raise DataError(f"Every input needs a value for each example, but their sizes are {sizes}.")
+        return features
+
+    def _shaped(self, key: str, array: Any, tensor: Tensor) -> Any:
+        """A size may differ from that of training, as a sequence's does, but the number of axes may not."""
+        if self._is_canned or tensor.shape is None:
+            return array
+        if isinstance(array, SparseTensor) or array.ndim != len(tensor.shape):
+            found = "lists of unequal length" if isinstance(array, SparseTensor) else f"the shape {list(array.shape)}"
+            raise DataError(f"The input {key!r} has {found}, but the model takes {list(tensor.shape)}.")
+        return array
+
+    def _examples(self, request: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
+        examples, context = checked_rows(request.get("examples"), "'examples'"), request.get("context", {})
+        if not all(isinstance(each, dict) for each in (context, *examples)):
+            raise DataError("'context', and each of 'examples', must be an object of features by name.")
+        if len(str(context)) * len(examples) > _MAX_CONTEXT_VALUES:
+            raise DataError("'context' is too large to copy into so many examples. Send fewer in each request.")
+        examples = [context | each for each in examples]
+        if specs := next((each.examples for each in signature.inputs.values() if each.examples), None):
+            return {name: to_feature(name, [each.get(name) for each in examples], spec) for name, spec in specs.items()}
+        columns = _columns(examples, self._inputs(signature, examples[0]), "example")
+        for key, rows in columns.items():  # An Example does not tell a value from a list of one.
+            if key in signature.inputs and signature.inputs[key].shape == (-1,):
+                columns[key] = [row[0] if type(row) is list and len(row) == 1 else row for row in rows]
+        return self._features(columns, signature)
+
+    def _run(self, features: dict[str, Any], signature: Signature) -> dict[str, np.ndarray]:
+        size = len(next(iter(features.values())))
+        starts = range(0, size, _BATCH_SIZE)
+        parts = [
+            self._forward(select(features, slice(s, s + _BATCH_SIZE)) if size > _BATCH_SIZE else features)
+            for s in starts
+        ]
+        raw = {name: np.concatenate([part[name] for part in parts]) for name in parts[0] if np.ndim(parts[0][name])}
+        found = dict(self._schema.decode(raw))
+        if not signature.outputs:
+            return found
+        if classes := self._schema.classes():
+            found["class_ids"] = raw["classes"]
+            found["all_class_ids"] = np.tile(np.arange(len(classes)), (size, 1))
+            found["all_classes"] = np.tile(np.array(classes), (size, 1))
+        return {key: _cast(found[tensor.name], tensor) for key, tensor in signature.outputs.items()}
+
+    def _classified(self, outputs: Mapping[str, np.ndarray], signature: Signature) -> list[Any]:
+        scores = outputs.get("scores" if signature.method else "probabilities")
+        if scores is None or scores.ndim != 2:
+            raise DataError(f"To classify, the model must predict 'probabilities', but it has {listed(outputs)}.")
+        if signature.method and "classes" in outputs:
+            names = to_lists("classes", outputs["classes"])
+        else:
+            names = [class_names(self._schema.classes() or range(scores.shape[1]))] * len(scores)
+        return [list(zip(*row, strict=True)) for row in zip(names, scores.tolist(), strict=True)]
+
+    def _with_outputs(self, signature: Signature) -> Signature:
+        """Learns the outputs from one blank row. That also builds the model before the first request."""
+        with contextlib.suppress(Exception):  # A model need not accept such a row.
+            blank = {each.name: _blank(each) for each in signature.inputs.values() if each.examples is None}
+            outputs = {
+                name: Tensor(name, "string" if array.dtype.kind in "OSUT" else array.dtype.name, (-1, *array.shape[1:]))
+                for name, array in self._run(blank, signature).items()
+            }
+            return dataclasses.replace(signature, outputs=signature.outputs or outputs)
+        return signature
+
+
+def _columns(rows: list[Any], inputs: Mapping[str, Tensor], noun: str) -> dict[str, list[Any]]:
+    columns = collections.defaultdict(list)
+    for number, row in enumerate(rows):
+        if not isinstance(row, dict):
+            raise DataError(f"The first {noun} is an object of inputs by name, but {noun} {number} is not.")
+        for key in inputs:
+            if key not in row:
+                raise DataError(f"Missing named input: {key!r} in {noun} {number}. For a missing value, give null.")
+            columns[key].append(row[key])
+    return dict(columns)
+
+
+def _regressed(outputs: Mapping[str, np.ndarray]) -> list[float]:
+    values = next(iter(outputs.values())) if len(outputs) == 1 else outputs.get("scores")
+    if values is None or values.size != len(values) or values.dtype.kind != "f":
+        raise DataError(f"To regress, the model must predict one number as 'scores', but it has {listed(outputs)}.")
+    return values.ravel().tolist()
+
+
+def _cast(array: np.ndarray, tensor: Tensor) -> np.ndarray:
+    if tensor.dtype == "string":
+        array = np.array(class_names(array.ravel().tolist()), object).reshape(array.shape)
+    elif tensor.dtype:
+        array = array.astype(tensor.dtype)
+    return array if tensor.shape is None else array.reshape(tensor.shape)
+
+
+def _blank(tensor: Tensor) -> np.ndarray:
+    shape = [1 if size < 0 else size for size in tensor.shape or (1,)]
+    return np.full(shape, "", object) if tensor.dtype == "string" else np.zeros(shape, tensor.dtype)

@@ -1,0 +1,149 @@
+"""TensorFlow Serving's REST API, on Starlette and uvicorn."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import re
+import socket
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from estimator.errors import ConfigError, DataError, needs_extra
+from estimator.serving.json_tensors import MAX_BYTES
+from estimator.serving.servable import Servable
+from estimator.serving.versions import Versions
+
+with needs_extra("serve"):
+    import uvicorn
+    from starlette.applications import Starlette
+    from starlette.exceptions import HTTPException
+    from starlette.requests import ClientDisconnect, Request
+    from starlette.responses import Response
+    from starlette.routing import Route
+
+_POLL_SECS = 1.0
+_PATH = re.compile(
+    r"/v1/models/(?P<name>[^/:]+)(/versions/(?P<version>[0-9]{1,18})|/labels/(?P<label>[^/:]+))?"
+    r"(?P<action>/metadata|:predict|:classify|:regress)?",
+    re.IGNORECASE,
+)
+
+_log = logging.getLogger(__name__)
+
+
+def serve(versions: Versions, name: str, host: str, port: int) -> None:
+    """Answers until a signal comes, and then finishes the requests under way."""
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    address = f"[{host}]" if ":" in host else host
+    _log.info("Listening on http://%s:%d/v1/models/%s", address, listener.getsockname()[1], name)
+    config = uvicorn.Config(
+        _Api(versions, name).app, log_level="warning", access_log=False, timeout_graceful_shutdown=30
+    )
+    uvicorn.Server(config).run([listener])
+
+
+class _Api:
+    """Predictions take turns in one thread, which leaves the event loop free to answer health checks."""
+
+    def __init__(self, versions: Versions, name: str) -> None:
+        self._versions, self._name = versions, name
+        self._predicting = ThreadPoolExecutor(1, thread_name_prefix="predict")
+        self.app = Starlette(
+            routes=[Route("/{path:path}", self._handle, methods=["GET", "POST"])],
+            exception_handlers={HTTPException: _error_response},
+            lifespan=self._watching,
+        )
+
+    async def _handle(self, request: Request) -> Response:
+        path = _PATH.fullmatch(request.scope["path"])
+        action = ((path and path["action"]) or "").lower()
+        if not path or action.startswith(":") != (request.method == "POST"):
+            raise HTTPException(400, f"Malformed request: {request.method} {request.scope['path']:.200}")
+        if path["label"]:
+            raise HTTPException(400, f"Unrecognized servable version label: {path['label']}. Use /versions/N.")
+        wanted = None if path["version"] is None else int(path["version"])
+        if not action:
+            return _json_response({"model_version_status": self._statuses(path["name"], wanted)})
+        version, servable = self._versions.current
+        if path["name"] != self._name or wanted not in (None, version):
+            asked = f"Latest({path['name']})" if wanted is None else f"Specific({path['name']}, {wanted})"
+            raise HTTPException(
+                404, f"Servable not found for request: {asked}. This serves {self._name}, version {version}."
+            )
+        if action == "/metadata":
+            spec = {"name": self._name, "signature_name": "", "version": str(version)}
+            return _json_response(
+                {"model_spec": spec, "metadata": {"signature_def": {"signature_def": servable.metadata}}}
+            )
+        body = await _read(request)
+        return await asyncio.get_running_loop().run_in_executor(self._predicting, _answer, servable, action[1:], body)
+
+    def _statuses(self, name: str, wanted: int | None) -> list[dict[str, Any]]:
+        if name != self._name:
+            raise HTTPException(404, f"Could not find any versions of model {name}. This serves {self._name}.")
+        current, ended = self._versions.current[0], self._versions.ended
+        states = [(current, "AVAILABLE", ""), *((v, "END", ended[v]) for v in reversed(ended) if v != current)]
+        found = [
+            {"version": str(version), "state": state}
+            | {"status": {"error_code": "DATA_LOSS" if problem else "OK", "error_message": problem}}
+            for version, state, problem in states
+            if wanted in (None, version)
+        ]
+        if not found:
+            raise HTTPException(404, f"Could not find version {wanted} of model {name}")
+        return found
+
+    @contextlib.asynccontextmanager
+    async def _watching(self, app: Starlette) -> AsyncIterator[None]:
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(_POLL_SECS)
+                try:
+                    await asyncio.to_thread(self._versions.refresh)
+                except Exception as error:  # Such as an outage of the store.
+                    _log.warning("Cannot look for a newer export: %s", error)
+
+        task = asyncio.create_task(watch())
+        yield
+        task.cancel()
+
+
+async def _read(request: Request) -> bytes:
+    too_large = HTTPException(413, f"The request is larger than the limit of {MAX_BYTES >> 20} MiB. Send several.")
+    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise HTTPException(400, "The request ended early.") from None
+    return bytes(body)
+
+
+def _answer(servable: Servable, method: str, body: bytes) -> Response:
+    try:
+        return _json_response(servable.answer(method, body))
+    except (DataError, ConfigError) as error:
+        return _json_response({"error": str(error)}, 400)
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:  # How a user's layers refuse a shape or an id.
+        return _json_response({"error": f"The model refused this input. {type(error).__name__}: {error}"}, 400)
+    except Exception as error:
+        _log.exception("A %s request failed.", method)
+        return _json_response({"error": f"The model failed. {type(error).__name__}: {error}"}, 500)
+
+
+async def _error_response(request: Request, error: Any) -> Response:
+    return _json_response({"error": error.detail}, error.status_code)
+
+
+def _json_response(content: Any, status: int = 200) -> Response:
+    return Response(json.dumps(content), status, media_type="application/json")  # Starlette's own refuses NaN.

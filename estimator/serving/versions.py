@@ -1,0 +1,74 @@
+"""Keeps the newest sound export of a folder loaded, and remembers what became of the others."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from estimator import storage
+from estimator.checkpoints import directory
+from estimator.errors import EstimatorError
+from estimator.estimator import Estimator
+from estimator.serving.export import load_export
+from estimator.serving.servable import Servable
+
+_REMEMBERED = 10
+
+_log = logging.getLogger(__name__)
+
+
+class Versions:
+    """An export's number is its version. `refresh` may run in one thread while others read the attributes.
+
+    Attributes:
+        current: The version that is served, and its Servable. A request reads this once, and so never sees a swap.
+        ended: For the latest of the other versions, the reason why it could not be loaded, or "".
+    """
+
+    def __init__(self, export_dir: Path, model: Estimator | None) -> None:
+        self._export_dir, self._model = export_dir, model
+        self.ended: dict[int, str] = {}
+        self._refused: dict[Path, Any] = {}  # How each looked then. One that is still being copied gets another try.
+        self._served: tuple[Path, Any] | None = None
+        errors = self.refresh()
+        if self._served is None:
+            if errors:
+                raise errors[0]
+            load_export(export_dir)  # It says why there is none.
+
+    def refresh(self) -> list[Exception]:
+        """Loads the newest export that it can, if that is not the present one. Returns why newer ones failed."""
+        errors, folders = [], directory.exports(self._export_dir)[::-1] or [self._export_dir]
+        self._refused = {folder: look for folder, look in self._refused.items() if folder in folders}
+        for folder in folders:
+            look = _look(folder)
+            if (folder, look) == self._served:
+                break
+            if self._refused.get(folder) == look or not directory.is_committed(folder):
+                continue
+            version = int(number) if (number := folder.name.removeprefix("v")).isdecimal() else 1
+            try:
+                servable = Servable(load_export(folder, model=self._model))
+            except Exception as error:  # Whatever it is, the last good export must stay in service.
+                errors.append(error)
+                self._refused[folder] = look
+                self._end(version, str(error))
+                if self._served or folder != folders[-1]:
+                    _log.warning("Passing over %s: %s", folder.name, error)
+                continue
+            before, self.current, self._served = self._served and self.current[0], (version, servable), (folder, look)
+            if before:
+                self._end(before, "")
+            _log.info("Serving version %d, from %s.", version, folder)
+            break
+        return errors
+
+    def _end(self, version: int, problem: str) -> None:
+        self.ended = dict(sorted((self.ended | {version: problem}).items())[-_REMEMBERED:])
+
+
+def _look(folder: Path) -> list[Any]:
+    with contextlib.suppress(OSError, EstimatorError):  # It may be rotated away at any moment.
+        found = {name: (folder / name).stat() for name in storage.names_in(folder) if not name.startswith(".")}
+        return [(name, each.st_size, getattr(each, "st_mtime", 0)) for name, each in found.items()]
+    return []
