@@ -31,10 +31,18 @@ class Map(NamedTuple):
     per_example: bool
 
 
+class Window(NamedTuple):
+    """Rows that were read in one go. Its batch number `i` is the rows from `bounds[i]` up to `bounds[i + 1]`."""
+
+    rows: Batch
+    bounds: list[int]
+
+
 class PositionedBatch(NamedTuple):
     start: int
     stop: int
     batch: Batch
+    place: tuple[Window, int] | None = None  # Its window and its number there, unless it is alone or was mapped.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +71,8 @@ class DatasetSpec:
         # Each sampled row of a file costs a block, so there are fewer of them.
         samples = _IDENTITY_ROWS if self.source.block_rows is None else _IDENTITY_ROWS // 8
         rows = np.unique(np.linspace(0, size - 1, min(samples, size)).astype(np.int64))
-        return f"{self.length}-{fingerprint((self.source.read(rows), self.shard))}"
+        sample = getattr(self.source, "sample", self.source.read)(rows)
+        return f"{self.length}-{fingerprint((sample, self.shard))}"
 
     def checksum(self) -> str:
         count, index = self.shard or (1, 0)
@@ -150,11 +159,14 @@ class DatasetSpec:
         if self.row_slice:
             parts = [numbers[start:stop][self.row_slice(stop - start)] for start, stop in pairwise(bounds)]
             numbers, kept = np.concatenate(parts), [0, *accumulate(map(len, parts))]
-        features, labels = window = self.source.read(numbers)
-        for (start, stop), rows in zip(pairwise(bounds), starmap(slice, pairwise(kept)), strict=True):
-            # A lone batch keeps arrays of its own, which a back end need not copy.
-            batch = window if len(bounds) == 2 else (select(features, rows), select(labels, rows))
-            yield PositionedBatch(position + start, position + stop, batch)
+        window = Window(self.source.read(numbers), kept)
+        if len(bounds) == 2:  # A lone batch keeps arrays of its own, which a back end need not copy.
+            yield PositionedBatch(position, position + bounds[1], window.rows)
+            return
+        features, labels = window.rows
+        for index, rows in enumerate(starmap(slice, pairwise(kept))):
+            batch = select(features, rows), select(labels, rows)
+            yield PositionedBatch(position + bounds[index], position + bounds[index + 1], batch, (window, index))
 
     def _order(self, seed: int, epoch: int) -> order.Order:
         window_rows, block_rows = self.source.window_rows, self.source.block_rows
@@ -172,7 +184,7 @@ class DatasetSpec:
                 return normalise(fn(*batch))
             return normalise(fn(*batch, order.generator(seed, order.MAP, number, *(self.shard or ()), position)))
 
-        start, stop, batch = item
+        start, stop, batch, _ = item
         for number, step in enumerate(self.maps):
             if step.per_example:
                 batch = stack([apply(number, start + row, select(batch, row)) for row in range(stop - start)])

@@ -5,12 +5,13 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from estimator import storage
 from estimator.data.batches import ragged_indices
+from estimator.data.containers import is_missing
 from estimator.errors import ConfigError, DataError, is_count
 from estimator.feature_column.columns import CategoricalColumn, FeatureColumn, is_list
 from estimator.feature_column.hashing import fingerprints
@@ -40,9 +41,9 @@ class VocabularyColumn(FeatureColumn, CategoricalColumn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(is_list(self.vocabulary_list), "vocabulary_list", "a list")
-        tokens = [token.item() if isinstance(token, np.generic) else token for token in self.vocabulary_list]
-        tokens = [token.decode(errors="surrogateescape") if isinstance(token, bytes) else token for token in tokens]
+        tokens = self.vocabulary_list
+        self._require(is_list(tokens) or hasattr(tokens, "to_numpy"), "vocabulary_list", "a list")
+        tokens = _entries(tokens.to_pylist() if hasattr(tokens, "to_pylist") else list(tokens))
         self._require(tokens and set(map(type, tokens)) <= {str, int}, "vocabulary_list", "words or whole numbers")
         # Beside words, as in YAML's [1, 2, many], a number is a word too.
         self._set(vocabulary_list=tuple(map(str, tokens) if str in map(type, tokens) else tokens))
@@ -63,6 +64,21 @@ class VocabularyColumn(FeatureColumn, CategoricalColumn):
         return len(self.vocabulary_list) + self.num_oov_buckets
 
     def ids(self, values: Values) -> Ragged:
+        cells = values[self.key]
+        is_words = isinstance(self.vocabulary_list[0], str) and "" not in self._ids
+        if not (is_words and isinstance(cells, np.ndarray) and cells.ndim == 1 and cells.dtype.kind in "OU"):
+            return self._look_up(values)
+        try:  # Most cells of a table are entries just as they stand, and need no cleaning.
+            ids = np.fromiter(map(self._ids.get, cells.tolist(), itertools.repeat(-1)), np.int64, len(cells))
+        except TypeError:  # A list among the words, which that way reports.
+            return self._look_up(values)
+        is_present = ids >= 0
+        if len(others := np.flatnonzero(~is_present)):
+            rows, found = self._look_up(Values({self.key: cells[others, None]}, len(others)))
+            ids[others[rows]], is_present[others[rows]] = found, True
+        return Ragged(np.arange(len(cells)), ids).where(is_present)
+
+    def _look_up(self, values: Values) -> Ragged:
         rows, tokens = values.tokens(self.key, text=isinstance(self.vocabulary_list[0], str))
         found = map(self._ids.get, tokens.tolist(), itertools.repeat(self.default_value))
         ids = np.fromiter(found, np.int64, len(tokens))
@@ -222,6 +238,18 @@ class CrossedColumn(CategoricalColumn):
     def leaves(self) -> Iterator[str | CategoricalColumn]:
         for key in self.keys:
             yield from key.leaves() if isinstance(key, CrossedColumn) else [key]
+
+
+def _entries(items: list[Any]) -> list[Any]:
+    """Returns a vocabulary without the NaN or None of a column's `unique()`, beside which whole numbers are floats."""
+
+    def entry(item: Any) -> Any:
+        item = item.item() if isinstance(item, np.generic) else item
+        if isinstance(item, float) and item.is_integer():
+            return int(item)
+        return item.decode(errors="surrogateescape") if isinstance(item, bytes) else item
+
+    return [entry(item) for item in items if isinstance(item, str | bytes) or not is_missing(item)]
 
 
 def _bucket(hashes: np.ndarray, size: int) -> np.ndarray:

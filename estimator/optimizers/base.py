@@ -1,5 +1,6 @@
 """Optimizer, the base of all update rules, and the Updater that applies one in place and owns its state."""
 
+import functools
 import logging
 import math
 from abc import ABC, abstractmethod
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from estimator.errors import CheckpointError, ConfigError, check_number
+from estimator.optimizers import packing
 from estimator.optimizers.gradients import Gradients, SparseRows, coalesced
+from estimator.optimizers.packing import Pack, Slots
 from estimator.schedules import Schedule
 
 _log = logging.getLogger(__name__)
@@ -24,8 +27,6 @@ _CACHE_LINE = 64
 # times slower. So every _FLUSH_EVERY updates, those below _FLUSH_MARGIN times the smallest normal are zeroed.
 _FLUSH_EVERY = 64
 _FLUSH_MARGIN = 2.0**20
-
-Slots = dict[str, np.ndarray]
 
 
 class Chunk(NamedTuple):
@@ -85,13 +86,25 @@ class Updater:
         self._variables = dict(variables)
         self._optimizers = dict(optimizers)
         self._updates = 0
+        self._packs: list[tuple[Optimizer, Pack]] = []
+        packed: dict[str, Slots] = {}
+        for names in packing.groups(variables, optimizers):
+            pack = Pack({name: variables[name] for name in names}, optimizers[names[0]].slots())
+            self._packs.append((optimizers[names[0]], pack))
+            packed |= pack.slots()
         self._slots = {
-            name: {slot: aligned(variable, initial) for slot, initial in optimizers[name].slots().items()}
+            name: packed.get(name) or {slot: aligned(variable, fill) for slot, fill in optimizers[name].slots().items()}
             for name, variable in variables.items()
         }
         # Two rows for the rule, and one for a gradient that needs casting.
         dtypes = {variable.dtype for variable in variables.values()}
         self._scratch = {dtype: aligned(np.empty((3, _CHUNK_BYTES // dtype.itemsize), dtype)) for dtype in dtypes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a deep copy, views have become arrays of their own."""
+        vars(self).update(state)
+        for _, pack in self._packs:
+            self._slots |= pack.slots()
 
     def apply(self, gradients: Gradients, step: int) -> None:
         """Updates the variables that have a gradient, at the rate for `step`. If one does not fit, none is changed.
@@ -102,7 +115,10 @@ class Updater:
         optimizers = {id(self._optimizers[name]): self._optimizers[name] for name in checked}
         rates = {key: optimizer.rate(step) for key, optimizer in optimizers.items()}
         self._updates += 1
-        for name, gradient in checked.items():
+        for optimizer, pack in self._packs:
+            if id(optimizer) in rates:
+                pack.update(checked, functools.partial(self._update, optimizer, rates[id(optimizer)]))
+        for name, gradient in checked.items():  # Those that no pack has taken.
             optimizer = self._optimizers[name]
             update = self._update_rows if isinstance(gradient, SparseRows) else self._update
             update(optimizer, rates[id(optimizer)], self._variables[name], self._slots[name], gradient)

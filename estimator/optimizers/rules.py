@@ -8,6 +8,7 @@ import numpy as np
 
 from estimator.errors import ConfigError
 from estimator.optimizers.base import Chunk, Optimizer, Updater
+from estimator.optimizers.packing import packable
 from estimator.schedules import Schedule
 
 
@@ -28,6 +29,7 @@ class SGD(Optimizer):
     def slots(self) -> dict[str, float]:
         return {"velocity": 0.0} if self.momentum else {}
 
+    @packable
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
         weights, direction, work = chunk.weights, chunk.gradient, chunk.scratch[0]
         if self.momentum:
@@ -57,6 +59,7 @@ class Adam(Optimizer):
     def slots(self) -> dict[str, float]:
         return {"first_moment": 0.0, "second_moment": 0.0}
 
+    @packable
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
         weights, work = chunk.weights, chunk.scratch[0]
         first, second = chunk.slots["first_moment"], chunk.slots["second_moment"]
@@ -79,6 +82,7 @@ class AdamW(Adam):
         super().__post_init__()
         self._check("weight_decay")
 
+    @packable
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
         np.multiply(chunk.weights, 1 - rate * self.weight_decay, out=chunk.weights)
         super().update(chunk, rate, count)
@@ -98,6 +102,7 @@ class Adagrad(Optimizer):
     def slots(self) -> dict[str, float]:
         return {"accumulator": self.initial_accumulator_value}
 
+    @packable
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
         weights, accumulator, work = chunk.weights, chunk.slots["accumulator"], chunk.scratch[0]
         accumulator += np.square(chunk.gradient, out=work)
@@ -123,6 +128,7 @@ class RMSProp(Optimizer):
     def slots(self) -> dict[str, float]:
         return {"mean_square": 0.0} | ({"scaled_velocity": 0.0} if self.momentum else {})
 
+    @packable
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
         weights, mean_square, work = chunk.weights, chunk.slots["mean_square"], chunk.scratch[0]
         _move_average(mean_square, np.square(chunk.gradient, out=work), self.decay, work)
@@ -155,6 +161,7 @@ class Ftrl(Optimizer):
     def slots(self) -> dict[str, float]:
         return {"accumulator": self.initial_accumulator_value, "linear": 0.0}
 
+    @packable
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
         if rate == 0:  # A schedule has run out. The rule divides by the rate, and its limit would erase the weights.
             return

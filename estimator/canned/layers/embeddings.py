@@ -1,15 +1,16 @@
 """Embedding tables. The cost of a lookup and of its sparse gradient grows with the batch, not with the table."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from estimator.feature_column.columns import CategoricalColumn
 from estimator.feature_column.values import Ragged, Values
-from estimator.optimizers.gradients import SparseRows, coalesced
+from estimator.optimizers.gradients import Coalesced, SparseRows, coalesced
 
 _BLOCK_VALUES = 1 << 20  # Random values per block. Changing it changes the weights that a seed gives.
 
@@ -34,25 +35,86 @@ class LazyTable(NamedTuple):
         return table
 
 
+class Ids(Ragged):
+    """The rows of a table that each example reads."""
+
+    __slots__ = ()
+    _make = Ragged._make  # type: ignore[assignment]  # What `_replace` returns promises nothing.
+
+    def between(self, start: int, stop: int) -> "Ids":
+        """Returns the ids of the examples from `start` up to `stop`, which are numbered from 0 again."""
+        first, last = self.rows.searchsorted((start, stop))
+        return Ids(self.rows[first:last] - start, self.values[first:last])
+
+
+class OneEach(Ids):
+    """Exactly one id for each example, so that there is nothing to pool."""
+
+    __slots__ = ()
+
+    def between(self, start: int, stop: int) -> Ids:
+        return OneEach(self.rows[: stop - start], self.values[start:stop])
+
+
 def is_table(name: str) -> bool:
     return name.startswith(("linear/", "dnn/input_from_feature_columns/")) and name.endswith("/weights")
 
 
-def known_ids(column: CategoricalColumn, values: Values) -> Ragged:
+def known_ids(column: CategoricalColumn, values: Values) -> Ids:
     ids = column.ids(values)
-    return ids.where(ids.values >= 0)
+    rows, known = ids.where(ids.values >= 0)
+    return (OneEach if len(rows) == values.size and (rows[1:] > rows[:-1]).all() else Ids)(rows, known)
 
 
 def combine(variables: Any, name: str, ids: Ragged, examples: int, combiner: str = "sum") -> Any:
     """Looks up each example's ids in the table `name` and pools the rows. An example with no id gets zeros."""
-    found = _scaled(variables[name][ids.values], ids, combiner)
+    table = variables[name]
+    found = table.take(ids.values, axis=0) if type(table) is np.ndarray else table[ids.values]
+    if type(ids) is OneEach:
+        return found
+    found = _scaled(found, ids, combiner)
     return (_sum_by_row if isinstance(found, np.ndarray) else _traceable_sum())(found, ids.rows, examples)
 
 
-def gradient(delta: np.ndarray, ids: Ragged, combiner: str = "sum") -> SparseRows:
-    """Returns the table's gradient, given `delta`, the gradient of `combine`'s output."""
-    # Coalesced here, since the norm and the update would otherwise each do it.
-    return coalesced(SparseRows(ids.values, _scaled(delta[ids.rows], ids, combiner)))
+def spread(delta: np.ndarray, ids: Ragged, combiner: str = "sum") -> np.ndarray:
+    """Returns the gradient of each row that `combine` looked up, given `delta`, the gradient of its output."""
+    return delta if type(ids) is OneEach else _scaled(delta.take(ids.rows, axis=0), ids, combiner)
+
+
+class TableGroup:
+    """Tables of similar width. Their rows are numbered through, so one sort and one sum give all the gradients."""
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.names = list(sizes)
+        self._bounds = np.cumsum([0, *sizes.values()])
+        self._id_type = np.min_scalar_type(self._bounds[-1])  # NumPy has a radix sort for up to 16 bits.
+
+    def gradients(self, ids: Sequence[Ragged], deltas: Sequence[np.ndarray]) -> dict[str, SparseRows]:
+        """Takes each table's ids and what `spread` gave for them, in the order of `names`."""
+        starts, values = self._bounds[:-1], [each.values for each in ids]
+        numbers = np.concatenate(values) + starts.repeat(list(map(len, values)))
+        order = numbers.astype(self._id_type).argsort(kind="stable")
+        numbers = numbers[order]
+        is_first = np.ones(len(numbers), bool)
+        np.not_equal(numbers[1:], numbers[:-1], out=is_first[1:])
+        firsts = is_first.nonzero()[0]
+        numbers, sums = numbers[firsts], np.add.reduceat(_stacked(deltas).take(order, axis=0), firsts, axis=0)
+        cuts = numbers.searchsorted(self._bounds)
+        rows = numbers - starts.repeat(cuts[1:] - cuts[:-1])
+        return {
+            name: Coalesced(rows[start:stop], np.ascontiguousarray(sums[start:stop, : delta.shape[1]]))
+            for name, delta, (start, stop) in zip(self.names, deltas, itertools.pairwise(cuts.tolist()), strict=True)
+        }
+
+
+def _stacked(blocks: Sequence[np.ndarray]) -> np.ndarray:
+    """Concatenates matrices, and pads the narrower ones with zeros."""
+    if len(widths := {block.shape[1] for block in blocks}) == 1:
+        return np.concatenate(blocks)
+    stack, start = np.zeros((sum(map(len, blocks)), max(widths)), blocks[0].dtype), 0
+    for block in blocks:
+        stack[start : (start := start + len(block)), : block.shape[1]] = block
+    return stack
 
 
 def _truncated_normal(rng: np.random.Generator, shape: tuple[int, int], deviation: float) -> np.ndarray:

@@ -23,6 +23,8 @@ InitialValues = dict[str, np.ndarray | embeddings.LazyTable]
 INPUT_LAYER, LINEAR_INPUT = "input_layer", "linear_input"
 LINEAR_BIAS = "linear/bias_weight"
 
+_SIMILAR_WIDTHS = 16  # Embeddings in one such range of widths share a TableGroup, which pads them to the widest.
+
 
 class Tower(ABC):
     """The `features` of its methods are `encode`'s result: a dense matrix, and each table's ids under its name."""
@@ -58,6 +60,7 @@ class LinearTower(Tower):
         self._numbers = NumericBlock(numeric, scaling)
         self._spans = {f"linear/{name}/weight": span for name, span in _spans(numeric).items()}
         self._tables = {f"linear/{column.name}/weights": ids for column in columns if (ids := categorical_of(column))}
+        self._group = embeddings.TableGroup({name: column.size for name, column in self._tables.items()})
 
     def encode(self, values: Values) -> dict[str, Any]:
         ids = {name: embeddings.known_ids(column, values) for name, column in self._tables.items()}
@@ -77,7 +80,8 @@ class LinearTower(Tower):
     def backward(self, variables: Variables, features: Features, delta: np.ndarray) -> dict[str, Any]:
         dense = features[LINEAR_INPUT].T @ delta
         gradients: dict[str, np.ndarray | SparseRows] = {name: dense[span] for name, span in self._spans.items()}
-        gradients |= {name: embeddings.gradient(delta, features[name]) for name in self._tables}
+        if ids := [features[name] for name in self._tables]:
+            gradients |= self._group.gradients(ids, [embeddings.spread(delta, each) for each in ids])
         return gradients | {LINEAR_BIAS: delta.sum(axis=0)}
 
     def axes(self, outputs: Labels) -> Axes:
@@ -91,11 +95,16 @@ class DeepTower(Tower):
     def __init__(self, columns: Sequence[DenseColumn], scaling: Scaling, network: Network) -> None:
         self._network, spans = network, _spans(columns)
         self._column_spans = [(column, spans[column.name]) for column in columns]  # Slices of the input layer.
+        self._input_width = sum(column.width for column in columns)
         self._embeddings = {
             f"dnn/input_from_feature_columns/{column.name}/weights": (column, span)
             for column, span in self._column_spans
             if isinstance(column, EmbeddingColumn)
         }
+        sizes: dict[int, dict[str, int]] = {}
+        for name, (table, _) in self._embeddings.items():
+            sizes.setdefault(table.dimension // _SIMILAR_WIDTHS, {})[name] = table.categorical_column.size
+        self._groups = [embeddings.TableGroup(each) for each in sizes.values()]
         fixed = [column for column in columns if not isinstance(column, EmbeddingColumn)]
         numeric = [column for column in fixed if isinstance(column, NumericColumn)]
         slices, self._width = _spans(fixed), sum(column.width for column in fixed)
@@ -117,7 +126,7 @@ class DeepTower(Tower):
         return encoded
 
     def build(self, units: int, rng: np.random.Generator) -> InitialValues:
-        variables: InitialValues = {**self._network.build(self._column_spans[-1][1].stop, units, rng)}
+        variables: InitialValues = {**self._network.build(self._input_width, units, rng)}
         for name, (column, _) in self._embeddings.items():
             variables[name] = embeddings.LazyTable((column.categorical_column.size, column.dimension), rng)
         return variables
@@ -131,32 +140,43 @@ class DeepTower(Tower):
 
     def backward(self, variables: Variables, features: Features, delta: np.ndarray) -> dict[str, Any]:
         gradients, first_delta = self._network.backward(variables, self._last_inputs, delta)
-        for name, (column, span) in self._embeddings.items():
-            of_inputs = first_delta @ variables[self._network.layers[0][0]][span].T
-            gradients[name] = embeddings.gradient(of_inputs, features[name], column.combiner)
-        return gradients
+        return gradients | self._input_gradients(variables, features, first_delta)
 
     def axes(self, outputs: Labels) -> Axes:
-        inputs: list[Hashable] = []
-        for column, _ in self._column_spans:
-            ids = None if isinstance(column, EmbeddingColumn) else categorical_of(column)
-            inputs += [(column.name, label) for label in (ids and ids.labels()) or range(column.width)]
         axes: Axes = {name: (each.categorical_column.labels(), None) for name, (each, _) in self._embeddings.items()}
-        units = itertools.pairwise([inputs, *[None] * (len(self._network.layers) - 1), outputs])
+        units = itertools.pairwise([self._input_labels(), *[None] * (len(self._network.layers) - 1), outputs])
         for (weights, biases), (below, above) in zip(self._network.layers, units, strict=True):
             axes |= {weights: (below, above), biases: (above,)}
         return axes
 
+    def _input_labels(self) -> list[Hashable]:
+        inputs: list[Hashable] = []
+        for column, _ in self._column_spans:
+            ids = None if isinstance(column, EmbeddingColumn) else categorical_of(column)
+            inputs += [(column.name, label) for label in (ids and ids.labels()) or range(column.width)]
+        return inputs
+
     def _inputs(self, variables: Variables, features: Features) -> Any:
-        fixed = features[INPUT_LAYER]
-        if not self._embeddings:
-            return fixed
-        blocks, filled = [], 0
+        blocks = self._blocks(variables, features)
+        return blocks[0] if len(blocks) == 1 else numpy_for(blocks[1]).concatenate(blocks, axis=1)
+
+    def _blocks(self, variables: Variables, features: Features) -> list[Any]:
+        """Returns the input layer in pieces: fixed inputs and embeddings by turns."""
+        fixed, blocks, filled = features[INPUT_LAYER], [], 0
         for name, (column, span) in self._embeddings.items():
             before, fixed = fixed[:, : span.start - filled], fixed[:, span.start - filled :]
             blocks += [before, embeddings.combine(variables, name, features[name], len(fixed), column.combiner)]
             filled = span.stop
-        return numpy_for(blocks[-1]).concatenate([*blocks, fixed], axis=1)
+        return [*blocks, fixed]
+
+    def _input_gradients(self, variables: Variables, features: Features, delta: np.ndarray) -> dict[str, Any]:
+        """Returns the gradients of the variables before the network, given that of its first pre-activation."""
+        weights, gradients = variables[self._network.layers[0][0]], dict[str, Any]()
+        for name, (column, span) in self._embeddings.items():
+            gradients[name] = embeddings.spread(delta @ weights[span].T, features[name], column.combiner)
+        for group in self._groups:
+            gradients |= group.gradients([features[name] for name in group.names], [gradients[n] for n in group.names])
+        return gradients
 
 
 def _spans(columns: Sequence[DenseColumn]) -> dict[str, slice]:

@@ -1,0 +1,107 @@
+"""Updates many small variables in one call of the rule. For each by itself, NumPy's cost per call would dominate."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from estimator.optimizers.gradients import SparseRows
+
+Slots = dict[str, np.ndarray]
+Method = TypeVar("Method", bound=Callable[..., None])
+
+_MAX_SIZE = 8192  # Values in a variable. Beyond this, copying it in and out costs more than the calls saved.
+_MAX_DENSE = 512  # Values in a dense gradient. Beyond this, so does gathering them.
+_MIN_VARIABLES = 4
+_PACKABLE: set[Callable[..., None]] = set()
+
+
+def packable(update: Method) -> Method:
+    """Marks an `update` that looks at no other value of a chunk, such as for its norm. An override is not marked."""
+    _PACKABLE.add(update)
+    return update
+
+
+class Pack:
+    """Small variables of one dtype and one optimizer, with their slots end to end in one vector each.
+
+    The variables stay the caller's arrays, so an update copies them into such a vector and back.
+    """
+
+    def __init__(self, variables: Mapping[str, np.ndarray], slots: Mapping[str, float]) -> None:
+        self._variables = variables
+        bounds = [0, *itertools.accumulate(variable.size for variable in variables.values())]
+        self._starts = dict(zip(variables, bounds, strict=False))
+        self._weights = np.zeros(bounds[-1], next(iter(variables.values())).dtype)
+        self._slots = {slot: np.full_like(self._weights, initial) for slot, initial in slots.items()}
+        self._copies = {name: self._view(self._weights, name) for name in variables}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a deep copy, views have become arrays of their own."""
+        vars(self).update(state)
+        self._copies = {name: self._view(self._weights, name) for name in self._variables}
+
+    def slots(self) -> dict[str, Slots]:
+        """Returns each variable's slots, as views."""
+        return {name: {slot: self._view(each, name) for slot, each in self._slots.items()} for name in self._variables}
+
+    def update(self, gradients: dict[str, Any], rule: Callable[[np.ndarray, Slots, np.ndarray], None]) -> None:
+        """Takes from `gradients` those that it applies. Sparse ones must be coalesced. `rule` works in place."""
+        names, rows, values, layout = [], [], [], []
+        for name, variable in self._variables.items():
+            gradient = gradients.get(name)
+            if isinstance(gradient, SparseRows):
+                indices, gradient = gradient
+                width = variable.size // len(variable)
+            elif gradient is not None and gradient.size <= _MAX_DENSE:
+                indices, width = _ONE_ROW, variable.size
+            else:
+                continue
+            del gradients[name]
+            self._copies[name][...] = variable
+            names.append(name)
+            rows.append(indices)
+            values.append(gradient)
+            layout += self._starts[name], width, len(indices)
+        if not names:
+            return
+        places = _places(np.concatenate(rows), *np.array(layout).reshape(-1, 3).T)
+        weights, slots = self._weights[places], {slot: vector[places] for slot, vector in self._slots.items()}
+        rule(weights, slots, np.concatenate(values, axis=None, dtype=weights.dtype))
+        self._weights[places] = weights
+        for slot, vector in self._slots.items():
+            vector[places] = slots[slot]
+        for name in names:
+            self._variables[name][...] = self._copies[name]
+
+    def _view(self, vector: np.ndarray, name: str) -> np.ndarray:
+        start, variable = self._starts[name], self._variables[name]
+        return vector[start : start + variable.size].reshape(variable.shape)
+
+
+_ONE_ROW = np.zeros(1, np.intp)
+
+
+def groups(variables: Mapping[str, np.ndarray], optimizers: Mapping[str, Any]) -> list[list[str]]:
+    """Returns the names of the variables that can share each Pack."""
+    if _overlap(variables.values()):  # Tied weights get each of their updates in turn.
+        return []
+    found: dict[tuple[int, np.dtype], list[str]] = {}
+    for name, variable in variables.items():
+        if 0 < variable.size <= _MAX_SIZE and type(optimizers[name]).update in _PACKABLE:
+            found.setdefault((id(optimizers[name]), variable.dtype), []).append(name)
+    return [names for names in found.values() if len(names) >= _MIN_VARIABLES]
+
+
+def _overlap(arrays: Iterable[np.ndarray]) -> bool:
+    spans = sorted((array.ctypes.data, array.nbytes) for array in arrays if array.size)
+    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
+
+
+def _places(rows: np.ndarray, starts: np.ndarray, widths: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Returns where in a Pack's vectors each value of these rows lies. The other arguments are by variable."""
+    widths = widths.repeat(counts)
+    ends = widths.cumsum()
+    shifts = (starts.repeat(counts) + (rows + 1) * widths - ends).repeat(widths)
+    return shifts + np.arange(len(shifts))
