@@ -49,6 +49,7 @@ class Layout(NamedTuple):
     layers: Sequence[Size] | None
     outputs: Size
     classes: Size
+    inputs_per_number: int = 1
 
     def weights(self) -> Iterator[Allocation]:
         """Yields the matrices among the variables. Biases are too small to matter."""
@@ -90,8 +91,9 @@ class Layout(NamedTuple):
 
     def _inputs(self) -> Size:
         sizes = [_size_of(column) for column in self.dnn]
+        added = (self.inputs_per_number - 1) * sum(c.width for c in self.dnn if isinstance(c, NumericColumn))
         total, widest = sum(size.length for size in sizes), max(sizes, default=Size(0))
-        return Size(total, widest.setting if 2 * widest.length > total else "")
+        return Size(total + added, widest.setting if 2 * widest.length > total else "")
 
 
 def require(allocations: Sequence[Allocation], purpose: str, *, none_allocated: bool = False) -> None:

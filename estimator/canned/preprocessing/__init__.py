@@ -19,7 +19,6 @@ from estimator.data.batches import Batch, leaves
 from estimator.data.dataset import one_pass
 from estimator.errors import ConfigError, DataError, listed
 from estimator.feature_column.columns import NumericColumn
-from estimator.feature_column.columns import NumericColumn
 
 _MAX_SCAN_EXAMPLES, _MAX_SCAN_BYTES = 50_000, 256 << 20  # How much `fit` reads of an input that may never end.
 
@@ -31,7 +30,7 @@ class Preprocessor(Schema):
 
     def __init__(self, features: FeatureSelection, target: Target, *, numeric_embeddings: bool = False) -> None:
         self.features, self.target = features, target
-        self.robust: Scaling | None = {} if numeric_embeddings else None  # The centre and spread of a network's numbers.
+        self.robust: Scaling | None = {} if numeric_embeddings else None  # Each number's centre and spread.
         self.batch_size = 0  # That of the largest batch that `fit` has seen.
 
     def fit(self, input_fn: InputFn) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from estimator.canned.layers.network import Network
-from estimator.canned.layers.towers import LINEAR_BIAS, Axes, DeepTower, LinearTower
+from estimator.canned.layers.numeric_embeddings import deep_tower
+from estimator.canned.layers.towers import LINEAR_BIAS, Axes, LinearTower
 from estimator.canned.preprocessing.numeric import scaling_terms
 from estimator.canned.warm_start.state import CannedState
 from estimator.checkpoints.readers.base import CheckpointReader
@@ -93,6 +94,9 @@ class FromCanned(Translation):
             offsets.append(offset)
         gain, offset = np.concatenate(gains), np.concatenate(offsets)
         if (gain != 1).any() or offset.any():
+            if inputs := self._old_axes[weights][0]:  # Numeric embeddings add inputs after those of the columns.
+                added = (0, len(inputs) - len(gain))
+                gain, offset = np.pad(gain, added, constant_values=1), np.pad(offset, added)
             self._rescaled[weights] = bias, gain, offset
             self.notes.append(f"  {weights} and {bias} are converted to this model's scaling of numbers.")
 
@@ -114,7 +118,7 @@ def axes_of(state: CannedState, network: Network | None) -> Axes:
     """
     outputs, axes = state.classes[1:] if len(state.classes) == 2 else state.classes or None, Axes()
     if network and (columns := state.columns.get("dnn")):
-        axes |= DeepTower(columns, state.scaling, network).axes(outputs)
+        axes |= deep_tower(columns, state.scaling, network, state.robust).axes(outputs)
     if columns := state.columns.get("linear"):
         axes |= LinearTower(columns, state.scaling).axes(outputs)
     return axes

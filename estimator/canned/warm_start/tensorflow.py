@@ -39,7 +39,7 @@ class FromTensorFlow(FromCanned):
         if self._is_contrib["dnn"]:
             from_files = {c.name for c in declared if isinstance(fc.categorical_of(c), VocabularyFileColumn)}
             columns["dnn"].sort(key=lambda column: _contrib_order(column, column.name in from_files))
-        old = dataclasses.replace(new, given=columns, inferred={})
+        old = dataclasses.replace(new, given=columns, inferred={}, robust=None)
         super().__init__(new, network, source, old)
         self._last_bias = "dnn/logits/biases" if columns["dnn"] else LINEAR_BIAS
         if network:
