@@ -92,32 +92,26 @@ def _plain_forms(cells: pa.Array) -> np.ndarray:
     """Returns the Form of the cells that are digits with at most a sign and one mark, and 0 for the others."""
     if "\u2212".encode() in _bytes_of(cells):
         cells = pc.replace_substring(cells, "\u2212", "-")
-    data = np.frombuffer(_bytes_of(cells) + b"  ", np.uint8)  # The padding gives empty cells a byte to look at.
-    offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1, 4 * cells.offset)
-    first, ends = data.take(offsets[:-1]), offsets[1:]
-    signed = (first == ord("-")) | (first == ord("+"))
-    starts = offsets[:-1] + signed
-    lengths = np.where(mask(cells.is_valid()), ends - starts, 0)
-    leading_zero = data.take(starts) == ord("0")
+    unsigned = pc.ascii_ltrim(cells, "+-")
+    lengths = pc.binary_length(unsigned).fill_null(0).to_numpy()
+    one_sign = pc.binary_length(cells).fill_null(0).to_numpy() <= lengths + 1
+    leading_zero = mask(pc.starts_with(unsigned, "0"))
+    core = pc.ascii_trim(unsigned, "0123456789")
 
-    is_symbol = (data < ord("0")) | (data > ord("9"))
-    symbols_before = np.concatenate([[0], np.cumsum(is_symbol, dtype=np.int32)], dtype=np.int32).take(offsets)
-    symbols = np.diff(symbols_before) - signed
-    last_symbol = np.flatnonzero(is_symbol).take(symbols_before[1:] - 1)
-
-    whole = (symbols == 0) & (lengths > 0)
+    whole = one_sign & (lengths > 0) & mask(pc.equal(core, ""))
     forms = _flag(whole, Form.NUMERIC | Form.VALID_WITH_POINT | Form.VALID_WITH_COMMA)
     forms |= _flag(whole & leading_zero & (lengths > 1), Form.PADDED)
     if (long := whole & (lengths > 15)).any():
-        digits = pc.utf8_lpad(pc.ascii_ltrim(cells.filter(long), "+-"), 20, "0")  # They now compare as numbers do.
+        digits = pc.utf8_lpad(unsigned.filter(long), 20, "0")  # Of equal length, they compare as numbers do.
         for limit, flag in ((2**53, Form.EXCEEDS_FLOAT64), (2**63, Form.EXCEEDS_INT64)):
             forms[long] |= _flag(mask(pc.greater_equal(digits, f"{limit:020}")), flag)
 
-    marks = data.take(last_symbol) * ((symbols == 1) & (lengths > 1))
-    may_be_thousands = (last_symbol == ends - 4) & (lengths >= 5) & (lengths <= 7) & ~leading_zero  # Like 1.234.
     for mark, other in _OTHER_MARK.items():
-        forms |= _flag(marked := marks == ord(mark), Form.NUMERIC | VALID_WITH[mark] | HAS[mark])
-        forms |= _flag(marked & may_be_thousands, VALID_WITH[other])
+        marked = one_sign & (lengths > 1) & mask(pc.equal(core, mark))
+        forms |= _flag(marked, Form.NUMERIC | VALID_WITH[mark] | HAS[mark])
+        if (short := marked & ~leading_zero & (lengths >= 5) & (lengths <= 7)).any():  # Like 1.234, it may be either.
+            places = pc.find_substring(unsigned.filter(short), mark).to_numpy()
+            forms[short] |= _flag(places == lengths[short] - 4, VALID_WITH[other])
     return forms
 
 
@@ -156,9 +150,8 @@ def parse(cells: pa.Array, kind: ColumnType, decimal: str, unit: str) -> pa.Arra
         exponents = pc.replace_substring_regex(parts.field("exponent"), "^$", "0").cast("float64")
         exponents = pc.subtract(exponents, 2).cast("int32", safe=False).cast("string")
         cells = pc.binary_join_element_wise(parts.field("digits"), exponents, "e")
-    with contextlib.suppress(pa.ArrowInvalid):
-        if _is_plain(cells, decimal):
-            return (cells if decimal == "." else pc.replace_substring(cells, decimal, ".")).cast(kind)
+    if (numbers := parse_plain(cells, kind, decimal)) is not None:
+        return numbers
     cells = pc.replace_substring_regex(cells, f"^[+]|[{_OTHER_MARK[decimal]}{_SPACERS}]", "")
     cells = pc.replace_substring(pc.replace_substring(cells, decimal, "."), "\u2212", "-")
     if kind != "int64":
@@ -167,6 +160,14 @@ def parse(cells: pa.Array, kind: ColumnType, decimal: str, unit: str) -> pa.Arra
     wide = _null_where(cells, pc.invert(pc.match_substring_regex(cells, r"^-?\d{1,19}$"))).cast(pa.decimal128(19))
     too_large = pc.greater(pc.abs(wide), pa.scalar(2**63 - 1).cast(wide.type))
     return _null_where(wide, too_large).cast(kind)
+
+
+def parse_plain(cells: pa.Array, kind: ColumnType, decimal: str) -> pa.Array | None:
+    """Returns the cells as numbers if all are null or in plain notation, such as -1.5e3."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        if _is_plain(cells, decimal):
+            return (cells if decimal == "." else pc.replace_substring(cells, decimal, ".")).cast(kind)
+    return None
 
 
 def _is_plain(cells: pa.Array, marks: str) -> bool:

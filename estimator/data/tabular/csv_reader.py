@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, ColumnType
-from estimator.data.tabular.csv_cells import CellCleaner, Form, mask, parse
+from estimator.data.tabular.csv_cells import CellCleaner, Form, mask, parse, parse_plain
 from estimator.data.tabular.csv_chunks import Chunk, read_chunks
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.data.tabular.csv_types import TEXT_TYPES, Conversion, Survey
@@ -94,19 +94,22 @@ class _Numbers:
     """
 
     def __init__(self, chunk: Chunk, codes: np.ndarray, conversion: Conversion, decimal: str) -> None:
-        used = np.zeros(len(chunk.forms), bool)
+        kind, unit = conversion.kind, conversion.unit
+        used = np.zeros(len(chunk.text), bool)
         used[codes] = True
-        valid = used & conversion.accepts(chunk.forms, decimal)
-        numbers = parse(chunk.text.filter(valid), conversion.kind, decimal, conversion.unit)
-        self._values = np.zeros(len(used), conversion.kind)
+        if not unit and (numbers := parse_plain(chunk.text.filter(used), kind, decimal)) is not None:
+            valid, self.missing = used.copy(), mask(chunk.text.is_null())
+        else:
+            valid, self.missing = used & conversion.accepts(chunk.forms, decimal), chunk.forms == int(Form.MISSING)
+            numbers = parse(chunk.text.filter(valid), kind, decimal, unit)
+        self._values = np.zeros(len(used), kind)
         self._values[valid] = numbers.fill_null(0).to_numpy()
         valid[valid] = mask(numbers.is_valid())
         if conversion.takes_truth_values and (words := used & (chunk.forms == 0)).any():
             truths = pc.index_in(pc.ascii_lower(chunk.text.filter(words)), pa.array(["false", "true"]))
             self._values[words], valid[words] = truths.fill_null(0).to_numpy(), mask(truths.is_valid())
 
-        self.missing = chunk.forms == int(Form.MISSING)
-        unreadable = used & ~valid & (~self.missing | (conversion.kind == "int64"))
+        unreadable = used & ~valid & (~self.missing | (kind == "int64"))
         self.unreadable = unreadable if unreadable.any() else None
         self._has_gaps = (used & self.missing).any()
 
