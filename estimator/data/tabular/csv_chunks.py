@@ -49,8 +49,8 @@ class Chunk:
         self.text = cleaner.text(self.raw)
         for name in cleaner.suffixed:  # A label is cleaned in its own way, so it cannot share its entries.
             labels, label_codes = _entries([columns[name]], encode)
-            codes = codes.copy()
-            codes[self.names.index(name)] = label_codes[0] + len(self.raw)
+            codes = codes.astype(np.uint32)
+            codes[self.names.index(name)] = label_codes[0].astype(np.uint32) + len(self.raw)
             self.raw = pa.concat_arrays([self.raw, labels])
             self.text = pa.concat_arrays([self.text, cleaner.text(labels, suffixed=True)])
         self.codes = codes.astype(np.min_scalar_type(len(self.raw)), copy=False)
@@ -76,7 +76,7 @@ def read_chunks(
     wanted, encode = request.wanted, True
     for file in files:
         places, start = locate(request.names, file.header, file.path), 0
-        for number, batch in enumerate(file.cells(bad_rows)):
+        for number, batch in enumerate(file.cells(bad_rows, len(wanted))):
             filled = np.flatnonzero(~_blank_rows(batch))
             if len(filled):
                 cells = (batch if len(filled) == len(batch) else batch.take(filled)).columns
@@ -97,8 +97,12 @@ def _blank_rows(batch: pa.RecordBatch) -> np.ndarray:
 
 
 def _entries(columns: list[pa.Array], encode: bool) -> tuple[pa.Array, np.ndarray]:
-    cells = pa.concat_arrays(columns)
     if not encode:
+        cells = pa.concat_arrays(columns)
         return cells, np.arange(len(cells), dtype=np.uint32).reshape(len(columns), -1)
-    encoded = cells.dictionary_encode()
-    return encoded.dictionary, encoded.indices.to_numpy().reshape(len(columns), -1)
+    encoded = pa.chunked_array(columns).dictionary_encode().chunks  # Each holds the whole dictionary.
+    dictionary = encoded[0].dictionary
+    codes = np.empty((len(columns), len(columns[0])), np.min_scalar_type(len(dictionary)))
+    for place, column in enumerate(encoded):
+        codes[place] = column.indices.to_numpy()
+    return dictionary, codes

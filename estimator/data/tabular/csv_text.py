@@ -28,6 +28,7 @@ MAX_ROW_BYTES = 4 << 20
 _BLOCK_BYTES = 256 << 10  # pyarrow reads 32 blocks ahead, so this decides the memory that it takes.
 _COLUMN_BYTES = 1 << 10  # A block costs time for each column, so a wide table gets larger ones.
 _CHUNK_BYTES = 4 << 20  # The shuffle of a table on disk depends on this, so changing it would break resuming.
+_WIDE_COLUMNS = 1024  # From here on the shuffle's blocks are at their smallest anyway, so chunks may grow too.
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
 _TOO_LONG = f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Is a quote left open?"
@@ -102,17 +103,19 @@ class CsvFile:
         if renamed:
             _log.warning("%s repeats headings, so the later columns are named %s.", self.path, listed(renamed))
 
-    def cells(self, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
+    def cells(self, bad_rows: BadRows | None, columns_used: int = 0) -> Iterator[pa.RecordBatch]:
         """Yields the rows that have as many cells as the header. Others go to `bad_rows`, unless they are blank."""
         with self._lines() as lines:
             if not any(line.strip() for line in itertools.islice(lines, self.lines_before, None)):
                 return
-        done, size = 0, _BLOCK_BYTES
+        done, size, chunk_bytes = 0, _BLOCK_BYTES, _CHUNK_BYTES
+        if columns_used >= _WIDE_COLUMNS:
+            chunk_bytes = min(columns_used * 16 * _COLUMN_BYTES, 16 * _CHUNK_BYTES)
         while size < min(len(self.header) * _COLUMN_BYTES, _CHUNK_BYTES // 2):
             size *= 2
         with self._as_data_error():
             try:
-                for batch in _joined(self._blocks(size, bad_rows), _CHUNK_BYTES // size):
+                for batch in _joined(self._blocks(size, bad_rows), chunk_bytes // size):
                     yield batch
                     done += len(batch)
             except pa.ArrowInvalid:  # A row must fit a block. Any other fault will come up again.

@@ -122,7 +122,7 @@ class Survey:
         for place, (name, column) in zip(self._places, self._columns.items(), strict=True):
             forms = chunk.forms.take(chunk.codes[place])
             counts = np.bincount(forms)
-            for form in np.flatnonzero(counts).tolist():
+            for form in counts.nonzero()[0].tolist():
                 column.counts[form] += int(counts[form])
                 if form not in column.examples:
                     column.examples[form] = chunk.cell(place, int((forms == form).argmax()))
