@@ -2,22 +2,27 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from estimator import storage
 from estimator.canned.model import Classifier, Regressor
-from estimator.errors import ConfigError, DataError
+from estimator.data import Batch, Dataset, InputFn, count_rows
+from estimator.data.batches import normalise
+from estimator.data.containers import frame_columns, is_data_frame, to_array
+from estimator.data.loaders import callable_input, is_loader
+from estimator.errors import ConfigError, DataError, listed
 from estimator.estimator import Estimator, copy_sharing_modules, runner_of
 from estimator.run_config import RunConfig
 from estimator.serving import Export
 from estimator.storage import scratch
-from monitors import BaseMonitor
+from monitors import BaseMonitor, ValidationMonitor
 
 try:
     from sklearn.base import BaseEstimator
@@ -31,7 +36,7 @@ except ImportError as error:
 
 _NESTED = "estimator__"
 _WEIGHTS = "sample_weight"
-_PREDICT_BATCH = 4096
+_PREDICT_BATCH, _PREDICT_VALUES = 4096, 1 << 24
 _NO_FILES: dict[str, Any] = {"save_checkpoints_secs": None, "save_checkpoints_steps": None, "save_summary_steps": 0}
 
 
@@ -91,6 +96,9 @@ class SKCompat(BaseEstimator):
             for module in (each for each in modules if hasattr(each, "state_dict")):  # Restored for the next fit.
                 cleanup.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
             model, monitors = _clone(self.estimator, changes), copy.deepcopy(self.monitors)
+            for monitor in monitors or ():
+                if isinstance(monitor, ValidationMonitor):
+                    self._adapt(monitor, weighted=sample_weight is not None)
             options = {name: getattr(self, name) for name in ("batch_size", "max_steps", "num_epochs")}
             model.fit(features, labels, monitors=monitors, **options)
             self._export = Export(copy.deepcopy(runner_of(model).export_content()), _clone(self.estimator, changes))
@@ -134,7 +142,7 @@ class SKCompat(BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.required = True
+        tags.target_tags.required = tags.input_tags.sparse = True
         if self._classifies():
             tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
         else:
@@ -161,12 +169,50 @@ class SKCompat(BaseEstimator):
 
     def _features(self, X: Any, *, reset: bool) -> dict[str, Any]:
         """A table keeps its named columns, which may hold text and missing cells. Anything else is the matrix `x`."""
-        is_table = hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns)
-        checked = validate_data(self, X, reset=reset, skip_check_array=is_table)
+        is_table = is_data_frame(X) and all(isinstance(name, str) for name in getattr(X, "column_names", X.columns))
+        checked = validate_data(self, X, reset=reset, skip_check_array=is_table, accept_sparse="csr")
         names = getattr(self, "feature_names_in_", None)
         if names is None:
-            return {"x": np.asarray(checked)}
-        return {name: np.asarray(X[name] if is_table else checked[:, place]) for place, name in enumerate(names)}
+            return {"x": checked}
+        if is_table:
+            return frame_columns(X)
+        matrix = checked.toarray() if hasattr(checked, "toarray") else checked
+        return {name: matrix[:, place] for place, name in enumerate(names)}
+
+    def _adapt(self, monitor: ValidationMonitor, *, weighted: bool) -> None:
+        """Gives a monitor's data the form of the training data: ids for classes, and weights if the model reads any."""
+
+        def adapt(features: Any, labels: Any) -> Batch:
+            if weighted and _WEIGHTS not in features:
+                features = {**features, _WEIGHTS: np.ones(count_rows(features), np.float32)}
+            return features, self._class_ids(labels) if self._classifies() and labels is not None else labels
+
+        def adapted_batches(input_fn: InputFn) -> Any:
+            batches = input_fn()
+            return batches.map(adapt) if isinstance(batches, Dataset) else (adapt(*normalise(each)) for each in batches)
+
+        if monitor.input_fn is not None:
+            monitor.input_fn = functools.partial(adapted_batches, callable_input(monitor.input_fn))
+        elif not is_loader(monitor.x):
+            features = monitor.x if isinstance(monitor.x, Mapping) else self._features(monitor.x, reset=False)
+            monitor.x, monitor.y = adapt(features, monitor.y)
+            if hasattr(features.get("x"), "tocsr") and monitor.batch_size is None and monitor.eval_steps is None:
+                monitor.batch_size = self._batch_rows()
+
+    def _class_ids(self, y: Any) -> np.ndarray:
+        ids = {label: index for index, label in enumerate(self.classes_.tolist())}
+        labels = to_array(y).ravel().tolist()
+        if not (unknown := set(labels) - ids.keys()):
+            return np.array([ids[label] for label in labels])
+        if set(labels) <= set(ids.values()):  # Validation data may hold the ids already.
+            return np.array(labels)
+        raise DataError(
+            f"The validation labels hold {listed(sorted(unknown, key=str))}, but the classes in y are {listed(ids)}."
+        )
+
+    def _batch_rows(self) -> int:
+        """Returns how many rows to predict at once. A wide sparse matrix gets fewer, as each batch is made dense."""
+        return max(1, min(_PREDICT_BATCH, _PREDICT_VALUES // self.n_features_in_))
 
     def _classes(self, y: Any) -> tuple[np.ndarray, dict[str, Any]]:
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
@@ -187,7 +233,7 @@ class SKCompat(BaseEstimator):
     def _output(self, X: Any, name: str) -> np.ndarray:
         check_is_fitted(self)
         features = self._features(X, reset=False)
-        batches = self._export.predict(features, batch_size=_PREDICT_BATCH, outputs=[name], iterate_batches=True)
+        batches = self._export.predict(features, batch_size=self._batch_rows(), outputs=[name], iterate_batches=True)
         return np.concatenate([batch[name] for batch in batches], dtype=np.float64)
 
 

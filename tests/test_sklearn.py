@@ -7,17 +7,20 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from estimator import DNNClassifier, DNNRegressor, SKCompat, list_checkpoints
+from estimator import Dataset, DNNClassifier, DNNRegressor, SKCompat, list_checkpoints
 from estimator.optimizers import Adam
+from monitors import ValidationMonitor
 from tests.helpers import LeastSquares, files_in, make_rows
 
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": "Unlike a weight, a repeated row changes batches and scaling.",
+    "check_sample_weight_equivalence_on_sparse_data": "Likewise.",
 }
 X, SCORES = make_rows(90)
 LABELS = np.where(SCORES > 0, "up", "down")
@@ -67,6 +70,33 @@ def test_a_pickle_of_a_model_on_a_table_predicts_the_same_in_another_process():
     done = subprocess.run([sys.executable, "-c", code], input=pickle.dumps((wrapped, table)), capture_output=True)
 
     assert done.stdout.decode().strip() == str(expected), done.stderr.decode()
+
+
+def test_a_sparse_matrix_gives_what_its_dense_form_does():
+    matrix, y = TfidfVectorizer().fit_transform(["warm bright room", "cold dark room"] * 10), [1, 0] * 10
+    wrapped = SKCompat(DNNClassifier([8]), max_steps=20, random_state=0)
+
+    expected = wrapped.fit(matrix.toarray(), y).predict_proba(matrix.toarray())
+
+    np.testing.assert_array_equal(wrapped.fit(matrix, y).predict_proba(matrix.tocsc()), expected)
+    assert wrapped.score(matrix, y) == 1
+
+
+@pytest.mark.parametrize("labels", [LABELS, np.where(SCORES > 0, 1, 2)], ids=["text", "from 1"])
+@pytest.mark.parametrize("form", ["arrays", "Dataset"])
+def test_validation_data_has_the_labels_of_y(labels, form):
+    class Recording(ValidationMonitor):
+        def end(self, session=None):
+            super().end(session)
+            accuracies.append(self.best_metrics["accuracy"])
+
+    accuracies, table = [], pd.DataFrame(X, columns=["a", "b", "c"])
+    data = {"x": table, "y": labels} if form == "arrays" else {"input_fn": Dataset.from_arrays(table, labels).batch(32)}
+    wrapped = SKCompat(DNNClassifier([8]), max_steps=60, monitors=[Recording(**data, every_n_steps=60)], random_state=0)
+
+    wrapped.fit(table, labels, sample_weight=np.ones(len(table)))
+
+    assert accuracies == [pytest.approx(wrapped.score(table, labels))] and accuracies[0] > 0.9
 
 
 def test_a_model_of_ones_own_has_to_name_its_task():

@@ -26,7 +26,8 @@ class _Combined(CannedModel):
         columns = {tower: chosen for tower, chosen in columns.items() if chosen} or columns
         if "linear" not in columns and self.linear_optimizer:
             raise ConfigError("linear_optimizer has nothing to train. Give linear_feature_columns too.")
-        if "dnn" not in columns and (self.dnn_optimizer or units or dropout or activation != "relu"):
+        is_set = self.dnn_optimizer or units or dropout or activation != "relu" or given["numeric_embeddings"]
+        if "dnn" not in columns and is_set:
             raise ConfigError("The network has settings but no columns. Give dnn_feature_columns too.")
         for name in ("linear_optimizer", "dnn_optimizer"):
             if not isinstance(given[name], Optimizer | None):
@@ -69,6 +70,9 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
+        infer_dates: bool = False,
+        infer_text: bool = False,
+        numeric_embeddings: bool = False,
     ) -> None:
         super().__init__(Classes(n_classes, label_keys), locals())
 
@@ -95,6 +99,9 @@ class DNNLinearCombinedRegressor(_Combined, Regressor):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
+        infer_dates: bool = False,
+        infer_text: bool = False,
+        numeric_embeddings: bool = False,
     ) -> None:
         super().__init__(Scores(label_dimension), locals())
         self.label_dimension = label_dimension

@@ -25,6 +25,10 @@ class DNNClassifier(Classifier):
         dropout: The probability of dropping a hidden unit during training.
         label_keys: Every class, in the order of `probabilities`; by default the training labels, sorted.
             Of two classes, the second is the positive one.
+        infer_dates: Whether inferred columns read dates as calendar parts, and not as categories.
+        infer_text: Whether inferred columns read free text as hashed words.
+        numeric_embeddings: Whether each number is also read robustly scaled, smoothly clipped and through a periodic
+            embedding, and each input has a trained scale. On tables this is usually more accurate.
     """
 
     def __init__(
@@ -44,6 +48,9 @@ class DNNClassifier(Classifier):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
+        infer_dates: bool = False,
+        infer_text: bool = False,
+        numeric_embeddings: bool = False,
     ) -> None:
         network = Network(hidden_units, activation_fn, dropout)
         super().__init__({"dnn": feature_columns}, network, Classes(n_classes, label_keys), locals())
@@ -71,6 +78,9 @@ class DNNRegressor(Regressor):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
+        infer_dates: bool = False,
+        infer_text: bool = False,
+        numeric_embeddings: bool = False,
     ) -> None:
         network = Network(hidden_units, activation_fn, dropout)
         super().__init__({"dnn": feature_columns}, network, Scores(label_dimension), locals())

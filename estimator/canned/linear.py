@@ -33,6 +33,8 @@ class LinearClassifier(Classifier):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
+        infer_dates: bool = False,
+        infer_text: bool = False,
     ) -> None:
         super().__init__({"linear": feature_columns}, None, Classes(n_classes, label_keys), locals())
         self.feature_columns = feature_columns
@@ -55,6 +57,8 @@ class LinearRegressor(Regressor):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
+        infer_dates: bool = False,
+        infer_text: bool = False,
     ) -> None:
         super().__init__({"linear": feature_columns}, None, Scores(label_dimension), locals())
         self.feature_columns, self.label_dimension = feature_columns, label_dimension

@@ -13,7 +13,8 @@ from estimator.canned import memory, parameter_servers
 from estimator.canned.layers import embeddings
 from estimator.canned.layers.heads import StandardizedHead, head_for
 from estimator.canned.layers.network import Network
-from estimator.canned.layers.towers import LINEAR_BIAS, DeepTower, InitialValues, LinearTower, Tower
+from estimator.canned.layers.numeric_embeddings import ADDED_INPUTS, deep_tower, standardized
+from estimator.canned.layers.towers import LINEAR_BIAS, InitialValues, LinearTower, Tower
 from estimator.canned.preprocessing import Preprocessor, checked_weights
 from estimator.canned.preprocessing.features import FeatureSelection, TowerColumns
 from estimator.canned.preprocessing.targets import Classes, Target
@@ -25,10 +26,11 @@ from estimator.checkpoints.readers.tensorflow import TensorFlowCheckpoint
 from estimator.checkpoints.warm_start import Translation
 from estimator.core.context import Context, Objective
 from estimator.core.model import Model, Schema, inherits
+from estimator.core.row_wise import row_wise
 from estimator.core.step import Step
 from estimator.data import Batch, InputFn, count_rows
 from estimator.distribute import Distribution
-from estimator.errors import DataError
+from estimator.errors import ConfigError, DataError
 from estimator.estimator import Estimator
 from estimator.feature_column.columns import DenseColumn, to_plain
 from estimator.optimizers import Adagrad, ByPrefix, Ftrl, Optimizer
@@ -59,7 +61,8 @@ class _Schema(Preprocessor):
         if type(model) not in MODELS.values():  # An export cannot rebuild a user's subclass.
             return None
         names = inspect.signature(type(model)).parameters.keys() & _PREDICTION_SETTINGS
-        return {name: to_plain(getattr(model, name)) for name in sorted(names)}
+        arguments = {name: to_plain(getattr(model, name)) for name in sorted(names)}
+        return arguments if self.robust is None else arguments | {"numeric_embeddings": True}
 
     def warm_start(self, model: Model, source: CheckpointReader, input_fn: InputFn | None) -> Translation:
         """Gives the model the source's scaling and columns, and returns how to carry the weights over."""
@@ -87,7 +90,8 @@ class CannedModel(Estimator):
 
     `forward`, `loss` and `gradients` get batches as `transform` encodes them: the network's dense input in
     `features["input_layer"]`, the linear tower's in `features["linear_input"]`, each table's ids under its name, the
-    weight column, and labels as class ids. A subclass that overrides the model's computation is trained with autograd.
+    weight column, and labels as class ids. `numeric_embeddings` adds `features["clipped_numbers"]`. A subclass that
+    overrides the model's computation is trained with autograd.
     """
 
     _graph_type = _QuietGraph
@@ -97,7 +101,13 @@ class CannedModel(Estimator):
         self, columns: TowerColumns, network: Network | None, target: Target, given: Mapping[str, Any]
     ) -> None:
         """`given` holds the arguments of a subclass's constructor. Those that Estimator takes are passed on to it."""
-        self._preprocessor = _Schema(FeatureSelection(columns, excluded=given["weight_column_name"]), target)
+        options = {name: given.get(name, False) for name in ("infer_dates", "infer_text")}
+        if not isinstance(embeds := given.get("numeric_embeddings", False), bool | np.bool_):
+            raise ConfigError(f"numeric_embeddings must be True or False, not {embeds!r}.")
+        if embeds:
+            columns, self._numeric_embeddings = {**columns, "dnn": standardized(columns["dnn"])}, True
+        selection = FeatureSelection(columns, given["weight_column_name"], **options)
+        self._preprocessor = _Schema(selection, target, numeric_embeddings=bool(embeds))
         self._network = self._preprocessor.network = network
         super().__init__(**{name: given[name] for name in inspect.signature(Estimator).parameters if name in given})
         self._runner.servers = parameter_servers.TableServers(
@@ -169,6 +179,7 @@ class CannedModel(Estimator):
         self._check_training_memory(none_allocated=True)
         self._assemble()
 
+    @row_wise
     def transform(self, features: Any, labels: Any) -> Batch:
         values = self._preprocessor.features.values(features)
         encoded: dict[str, Any] = {}
@@ -203,10 +214,11 @@ class CannedModel(Estimator):
     def _assemble(self) -> None:
         """Makes the towers and the head, once the columns are known."""
         features, self._towers = self._preprocessor.features, []
+        vars(self).update({f"_{name}": True for name in features.options})  # Saved columns keep their settings.
         self._head = head_for(self._preprocessor.target)
         if self._network:
             dense = cast(list[DenseColumn], features.columns("dnn"))
-            self._towers.append(DeepTower(dense, features.scaling, self._network))
+            self._towers.append(deep_tower(dense, features.scaling, self._network, self._preprocessor.robust))
         if linear := features.columns("linear"):
             self._towers.append(LinearTower(linear, features.scaling))
         if self._uses_default_optimizer():  # It depends on the columns.
@@ -220,7 +232,8 @@ class CannedModel(Estimator):
         else:
             classes, outputs = memory.Size(0), memory.Size(target.units, "label_dimension" if target.units > 1 else "")
         layers = [memory.Size(units, self._hidden_units_setting) for units in network.hidden_units] if network else None
-        return memory.Layout(features.columns("linear"), features.columns("dnn"), layers, outputs, classes)
+        per_number = 1 if self._preprocessor.robust is None else 1 + ADDED_INPUTS
+        return memory.Layout(features.columns("linear"), features.columns("dnn"), layers, outputs, classes, per_number)
 
     def _check_training_memory(self, *, none_allocated: bool = False) -> None:
         config, servers = self.config, self.config.num_ps_replicas

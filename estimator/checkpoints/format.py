@@ -12,7 +12,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +22,7 @@ import safetensors.numpy
 
 from estimator import storage
 from estimator.checkpoints import mapped, tree
+from estimator.checkpoints.slices import Joined
 from estimator.errors import CheckpointError
 
 FORMAT = 1
@@ -29,13 +30,17 @@ FEATURE_FORMAT = 2  # Format 1 with a list of the features that a reader needs.
 LARGE_STATE = "large_state"  # A skeleton that does not fit in its file's header is stored as a tensor.
 AVERAGE = "average"  # A part with moving averages, which stand in for their variables outside training.
 FROZEN = "frozen"  # Variables that were never trained are left out, and a section has their fingerprints.
-FEATURES = frozenset({AVERAGE, FROZEN, LARGE_STATE})  # The names in `Manifest.requires` that this release can read.
+READINGS = "readings"  # A canned model derives features from its input, such as the calendar parts of a date.
+SHARDED = "sharded"  # Some arrays are in slices, with a file for each part and worker.
+# The names in `Manifest.requires` that this release can read.
+FEATURES = frozenset({AVERAGE, FROZEN, LARGE_STATE, READINGS, SHARDED})
 MANIFEST = "manifest.json"
 MARKER = ".incomplete"
 VARIABLES, OPTIMIZER, MODEL = "variables", "optimizer", "model"
 
 FOLDER = re.compile(r"ckpt-(\d{8}|[1-9]\d{8,})")
-_PART = re.compile(r"(variables|average|optimizer|model|rank-\d+)\.safetensors")
+_PART = re.compile(r"((variables|average|optimizer)(-shard-\d+)?|model|rank-\d+)\.safetensors")
+_SHARD = "-shard-"
 _SCRATCH = re.compile(rf"\.tmp\w{{6}}|\.{MANIFEST}{storage.TEMPORARY_SUFFIX}")  # The first is safetensors' own.
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
 _ENTRY_BYTES = 256  # More than a header needs for one tensor's type, shape and offsets.
@@ -45,6 +50,8 @@ _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
     for letter, kind in [("F", "float"), ("I", "int"), ("U", "uint")]
     for bits in (8, 16, 32, 64)
 }
+
+Written = tuple[dict[str, dict[str, int]], list[str]]  # Entries for `Manifest.files`, and the features that they need.
 
 
 class Damaged(CheckpointError):
@@ -124,6 +131,11 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def shard_name(part: str, rank: int) -> str:
+    """Names the part with one worker's slices of `part`. Its skeleton has the axis of each."""
+    return f"{part}{_SHARD}{rank}"
+
+
 def is_ours(file_name: str) -> bool:
     return file_name in (MANIFEST, MARKER) or bool(_PART.fullmatch(file_name) or _SCRATCH.fullmatch(file_name))
 
@@ -133,34 +145,63 @@ def write(folder: Path, checkpoint: Checkpoint, *, marker: bytes = b"") -> Manif
 
     With `marker`, the marker file has that content and stays, until the caller removes it.
     """
+    begin(folder, marker)
+    with _deleting_on_failure(folder):
+        written = write_parts(folder, checkpoint.parts)
+    manifest = commit(folder, checkpoint.manifest, [written])
+    if not marker:
+        (folder / MARKER).unlink()
+    return manifest
+
+
+def begin(folder: Path, marker: bytes) -> None:
+    """The first stage of `write`: makes the folder and its marker."""
     if taken := [name for name in storage.names_in(folder) if is_ours(name)]:
         raise FileExistsError(f"{folder} already holds {taken[0]}, which this run did not write")
-    try:
+    with _deleting_on_failure(folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / MARKER).write_bytes(marker)
         storage.sync(folder)  # Or a power cut could leave files without their marker, which would pass for damage.
-        files, requires = {}, set(checkpoint.manifest.requires)
-        for name, part in checkpoint.parts.items():
-            path = folder / f"{name}.safetensors"
-            arrays, metadata = part.stored()
-            if _SKELETON_TENSOR in (metadata or {}):
-                requires.add(LARGE_STATE)
-            size, crc = storage.write_with(functools.partial(_write_file, arrays, metadata), path, mapped.checksum)
-            files[path.name] = {"bytes": size, "crc32c": crc}
-        manifest = dataclasses.replace(checkpoint.manifest, files=files, requires=tuple(sorted(requires)))
-        # The checksum is of what a reader will see: JSON turns keys into text, which sorts differently.
-        fields = json.loads(json.dumps({"format": _format_for(manifest.requires), **dataclasses.asdict(manifest)}))
-        if not manifest.requires:
-            del fields["requires"]
+
+
+def write_parts(folder: Path, parts: Mapping[str, CheckpointFile]) -> Written:
+    """The second stage, which several workers may share."""
+    files, requires = {}, set()
+    for name, part in parts.items():
+        path = folder / f"{name}.safetensors"
+        arrays, metadata = part.stored()
+        if _SKELETON_TENSOR in (metadata or {}):
+            requires.add(LARGE_STATE)
+        if _SHARD in name:
+            requires.add(SHARDED)
+        size, crc = storage.write_with(functools.partial(_write_file, arrays, metadata), path, mapped.checksum)
+        files[path.name] = {"bytes": size, "crc32c": crc}
+    return files, sorted(requires)
+
+
+def commit(folder: Path, manifest: Manifest, written: Sequence[Written]) -> Manifest:
+    """The last stage: writes the manifest. A copy of a sharded checkpoint has been written whole."""
+    files = {name: file for own, _ in written for name, file in own.items()}
+    requires = (set(manifest.requires) - {SHARDED}).union(*(features for _, features in written))
+    manifest = dataclasses.replace(manifest, files=files, requires=tuple(sorted(requires)))
+    # The checksum is of what a reader will see: JSON turns keys into text, which sorts differently.
+    fields = json.loads(json.dumps({"format": _format_for(manifest.requires), **dataclasses.asdict(manifest)}))
+    if not manifest.requires:
+        del fields["requires"]
+    with _deleting_on_failure(folder):
         storage.write_atomically(folder / MANIFEST, json.dumps(fields | {"crc32c": _crc(fields)}, indent=1).encode())
-        if not marker:
-            (folder / MARKER).unlink()
         storage.sync(folder.parent)
+    return manifest
+
+
+@contextlib.contextmanager
+def _deleting_on_failure(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError:
         with contextlib.suppress(OSError):
             delete(folder)
         raise
-    return manifest
 
 
 def delete(folder: Path) -> None:
@@ -221,12 +262,15 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = True) -> Checkpoint:
-    """Opens all parts of a checkpoint, or `only` some. Without `verify`, only shapes and types can be relied on."""
+    """Opens all parts of a checkpoint, or `only` some. Without `verify`, only shapes and types can be relied on.
+
+    An array that was saved in slices comes back in its own part, as Joined.
+    """
     manifest = read_manifest(folder)
     parts = {}
     for file_name, expected in manifest.files.items():
         name, path = file_name.removesuffix(".safetensors"), folder / file_name
-        if only is not None and name not in only:
+        if only is not None and name.partition(_SHARD)[0] not in only:
             continue
         try:
             is_whole = verify or (LARGE_STATE in manifest.requires and name != VARIABLES)
@@ -241,7 +285,16 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
             parts[name] = view_part(content)
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{path} is not a safetensors file") from None
-    return Checkpoint(manifest, parts, folder)
+    return Checkpoint(manifest, _joined(parts), folder)
+
+
+def _joined(parts: dict[str, CheckpointFile]) -> dict[str, CheckpointFile]:
+    whole = {name: part for name, part in parts.items() if _SHARD not in name}
+    for name, part in whole.items():
+        shards = [parts[key] for rank in range(len(parts)) if (key := shard_name(name, rank)) in parts]
+        for key, axis in shards[0].skeleton.items() if shards else ():
+            part.arrays[key] = Joined([each.arrays[key] for each in shards], axis)  # type: ignore[assignment]
+    return whole
 
 
 def _format_for(features: Collection[str]) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from estimator.data.containers import frame_columns, is_data_frame, to_array
 from estimator.errors import DataError
 
 Batch = tuple[dict[str, Any], Any]
@@ -48,6 +49,8 @@ class SparseTensor:
         return int(self.dense_shape[0])
 
     def __getitem__(self, rows: slice | np.ndarray) -> "SparseTensor":
+        if isinstance(rows, slice) and rows.step in (None, 1):
+            return self._run(range(len(self))[rows])
         numbers = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows)
         starts = np.searchsorted(self.indices[:, 0], numbers, "left")
         lengths = np.searchsorted(self.indices[:, 0], numbers, "right") - starts
@@ -57,11 +60,30 @@ class SparseTensor:
         indices[:, 0] = new_rows
         return SparseTensor(indices, self.values[entries], [len(numbers), *self.dense_shape[1:]])
 
+    def _run(self, rows: range) -> "SparseTensor":
+        """Selects neighbouring rows, whose entries are neighbours too."""
+        entries = slice(*self.indices[:, 0].searchsorted((rows.start, rows.stop)))
+        indices = self.indices[entries].copy()
+        indices[:, 0] -= rows.start
+        return ordered_sparse(indices, self.values[entries], [len(rows), *self.dense_shape[1:]])
+
+
+def ordered_sparse(indices: np.ndarray, values: np.ndarray, dense_shape: Sequence[Any]) -> SparseTensor:
+    """Skips the constructor's checks, for int64 indices that are known to be in the order of their rows."""
+    tensor = object.__new__(SparseTensor)
+    vars(tensor).update(indices=indices, values=values, dense_shape=np.array(dense_shape, np.int64))
+    return tensor
+
+
+def row_lengths(tensor: SparseTensor) -> np.ndarray:
+    return np.bincount(tensor.indices[:, 0], minlength=len(tensor))
+
 
 def ragged_indices(lengths: np.ndarray) -> np.ndarray:
     """Returns the (row, column) of every entry of rows that have these lengths."""
-    rows = np.repeat(np.arange(len(lengths)), lengths)
-    return np.stack([rows, np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]], axis=1)
+    indices = np.repeat(np.stack([np.arange(len(lengths)), lengths - np.cumsum(lengths)], axis=1), lengths, axis=0)
+    indices[:, 1] += np.arange(len(indices))
+    return indices
 
 
 def is_dataclass(value: Any) -> bool:
@@ -149,27 +171,6 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[
         yield tree
 
 
-def is_data_frame(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "to_numpy")
-
-
-def frame_columns(frame: Any) -> dict[str, np.ndarray]:
-    names = [str(name) for name in frame.columns]
-    if repeated := sorted({name for name in names if names.count(name) > 1}):
-        raise DataError(f"The DataFrame has more than one column named {repeated[0]!r}. Rename or drop one.")
-    return {str(name): series_values(frame[name]) for name in frame.columns}
-
-
-def series_values(series: Any) -> np.ndarray:
-    """Returns a pandas column as the table readers would: missing numbers are NaN and missing text is empty."""
-    values = np.asarray(series.to_numpy())
-    if values.dtype == object and hasattr(series, "isna") and (missing := np.asarray(series.isna())).any():
-        if all(isinstance(value, int | float | np.number | np.bool_) for value in values[~missing]):
-            return np.where(missing, np.nan, values).astype(np.float64)
-        return np.where(missing, "", values)
-    return values
-
-
 def normalise(batch: Any) -> Batch:
     """Returns whatever an input yielded as (dict of features, labels)."""
     if not isinstance(batch, (tuple, list)):
@@ -189,8 +190,10 @@ def normalise(batch: Any) -> Batch:
             features = frame_columns(features)
         else:
             features = dict(features) if isinstance(features, Mapping) else {"x": features}
-    if labels is not None and hasattr(labels, "to_numpy"):
+    if labels is not None and hasattr(labels, "iloc"):
         labels = np.asarray(labels.to_numpy())
+    elif hasattr(labels, "to_numpy") or isinstance(labels, np.ma.MaskedArray):
+        labels = to_array(labels)
     return features, labels
 
 

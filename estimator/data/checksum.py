@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 from fastcrc import crc32
 
-from estimator.data.batches import Batch, SparseTensor, frame_columns, is_data_frame
+from estimator.data.batches import Batch, SparseTensor
+from estimator.data.containers import frame_columns, is_data_frame
 
 _WINDOW_BYTES = 1 << 20
 _WINDOW_OBJECTS = 4096

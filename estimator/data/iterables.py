@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from estimator.data.batches import Batch, check_index, fingerprint, has_index, is_data_frame, normalise
+from estimator.data.batches import Batch, check_index, fingerprint, has_index, normalise
+from estimator.data.containers import is_data_frame
 from estimator.data.dataset import InputFn
 from estimator.data.iterable_content import IterableContent
 from estimator.data.loaders import given_generator, set_state, state_of, torch_generators

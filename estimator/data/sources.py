@@ -5,12 +5,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from estimator.data.batches import Batch, SparseTensor, frame_columns, is_data_frame, leaves, select, series_values
+from estimator.data.batches import Batch, SparseTensor, leaves, select
 from estimator.data.checksum import checksum_by_reading, checksum_of
-from estimator.errors import ConfigError, DataError
+from estimator.data.containers import DenseRows, frame_columns, is_data_frame, to_array
+from estimator.errors import DataError
 
 _WINDOW_BYTES = 1 << 20
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Rows(Protocol):
@@ -86,12 +86,20 @@ class ArraySource:
         return [f"index {row}" for row in rows.tolist()]
 
 
-class TableSource:
-    """The rows that were read from CSV or Parquet files. They are a private copy, so their checksums can be kept."""
+class TableSchema(Protocol):
+    def with_hints(self, batch: Batch) -> Batch: ...
 
-    def __init__(self, rows: Rows, name: str, origins: Callable[[np.ndarray], list[str] | None]) -> None:
-        """`origins` labels rows by their numbers in the whole table, before any split."""
-        self._rows, self.name, self._origins = rows, name, origins
+    def as_first_released(self, batch: Batch) -> Batch: ...
+
+
+class TableSource:
+    """The rows that were read from table files. They are a private copy, so their checksums can be kept."""
+
+    def __init__(
+        self, rows: Rows, name: str, origins: Callable[[np.ndarray], list[str] | None], schema: TableSchema
+    ) -> None:
+        """`origins` labels rows by their numbers before any split."""
+        self._rows, self.name, self._origins, self._schema = rows, name, origins, schema
         self.window_rows, self.block_rows = rows.window_rows, rows.block_rows
         self._checksums: dict[range, str] = {}
 
@@ -99,7 +107,11 @@ class TableSource:
         return len(self._rows)
 
     def read(self, rows: np.ndarray) -> Batch:
-        return self._rows.read(rows)
+        return self._schema.with_hints(self._rows.read(rows))
+
+    def sample(self, rows: np.ndarray) -> Batch:
+        """Returns these rows for the input's identity, which must be the same in every release."""
+        return self._schema.as_first_released(self._rows.read(rows))
 
     def checksum(self, rows: slice) -> str:
         numbers = range(len(self))[rows]
@@ -112,20 +124,10 @@ class TableSource:
 
 
 class Split:
-    """A train/validation split: the rows `i` for which `i * golden ratio % 1` lies within `split`.
+    """Some rows of a source, which are about `fraction` of them."""
 
-    This spreads any fraction evenly, even over a sorted file. It depends on no seed, and a row stays in its split
-    when the file grows.
-    """
-
-    def __init__(self, source: Rows, split: tuple[float, float]) -> None:
-        if np.shape(split) != (2,) or not 0 <= split[0] < split[1] <= 1:
-            raise ConfigError(f"split must be a start and a stop between 0 and 1, such as (0, 0.8), not {split!r}.")
-        points = np.arange(len(source)) * _GOLDEN_RATIO % 1
-        self._source, self._rows = source, np.flatnonzero((split[0] <= points) & (points < split[1]))
-        if not len(self._rows):
-            raise DataError(f"split {split} holds none of the table's {len(source)} rows. Widen it.")
-        fraction = split[1] - split[0]
+    def __init__(self, source: Rows, rows: np.ndarray, fraction: float) -> None:
+        self._source, self._rows = source, rows
         self.window_rows = max(1, int(source.window_rows * fraction))
         self.block_rows = source.block_rows and max(1, int(source.block_rows * fraction))
 
@@ -144,8 +146,10 @@ def _arrays(value: Any, name: str) -> Any:
         return value
     if isinstance(value, Mapping):
         return {key: _arrays(item, f"{name}[{key!r}]") for key, item in value.items()}
+    if hasattr(value, "tocsr"):
+        return DenseRows(value)
     try:
-        array = series_values(value) if hasattr(value, "to_numpy") else np.asarray(value)
+        array = to_array(value)
     except ValueError as error:
         raise DataError(f"{name} is not an array: {error} For rows of unequal length, use a SparseTensor.") from error
     if array.ndim == 0:

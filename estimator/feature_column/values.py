@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimator.data import SparseTensor
+from estimator.data.batches import SparseTensor, ragged_indices, row_lengths
+from estimator.data.containers import as_objects, has_hint, is_missing, is_sequence, to_array, with_hint
 from estimator.errors import DataError, listed
 
 NUMERIC = "biuf"
+
+_TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 
 
 class Ragged(NamedTuple):
@@ -43,7 +46,7 @@ class Values:
         """Returns a matrix, which may share memory with the input, with NaN for missing values."""
         array = self[key]
         if isinstance(array, SparseTensor):
-            raise DataError(f"Feature {key!r} has rows of unequal length, so it needs a categorical column.")
+            return _as_vectors(key, array, width)
         if (found := math.prod(array.shape[1:])) != width:
             raise DataError(
                 f"Feature {key!r} has {found} values an example, but the model reads {width}. "
@@ -66,7 +69,19 @@ def feature(features: Mapping[str, Any], key: str) -> np.ndarray | SparseTensor:
     if key not in features:
         raise DataError(f"The model reads the feature {key!r}, but the input has only {listed(features)}.")
     value = features[key]
-    return value if isinstance(value, SparseTensor) else np.atleast_1d(value)
+    if isinstance(value, SparseTensor):
+        return value
+    array = value if type(value) is np.ndarray and value.ndim else np.atleast_1d(to_array(value))
+    return _from_lists(key, array) if holds_lists(array) else array
+
+
+def holds_lists(value: Any) -> bool:
+    """Tells whether the first cell that is not missing is a list, as in a DataFrame's column of tags or vectors."""
+    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
+        for cell in value:
+            if not is_missing(cell):
+                return is_sequence(cell)
+    return False
 
 
 def flat_values(value: np.ndarray | SparseTensor) -> np.ndarray:
@@ -78,17 +93,59 @@ def is_text(value: np.ndarray | SparseTensor) -> bool:
     return flat.dtype.kind in "SUT" or (flat.dtype == object and any(isinstance(item, str | bytes) for item in flat))
 
 
-def _is_missing(value: Any) -> bool:
-    return value is None or value != value or value in ("", b"")
+def truth_value(cell: Any) -> float | None:
+    """Returns 1 or 0 for the text TRUE or FALSE in any case, and None for anything else."""
+    return _TRUTH_VALUES.get(cell.lower()) if isinstance(cell, str) else None
+
+
+def _from_lists(key: str, cells: np.ndarray) -> SparseTensor:
+    """Returns lists as `read_parquet` does. A missing list is empty, and a missing item is NaN or ""."""
+    rows = [cell if is_sequence(cell) else () if is_missing(cell) else [cell] for cell in cells]
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    parts = [np.asarray(row) if isinstance(row, np.ndarray) else _as_row(row) for row in rows if len(row)]
+    if any(part.ndim > 1 or holds_lists(part) for part in parts):
+        raise DataError(f"Feature {key!r} holds lists of lists. Flatten them, or give the feature as one array.")
+    if any(part.dtype.kind not in NUMERIC for part in parts):
+        parts = [part.astype(object) for part in parts]
+    flat = np.concatenate(parts) if parts else as_objects([])
+    flat = with_hint(flat, "vector") if has_hint(cells, "vector") else flat
+    return SparseTensor(ragged_indices(lengths), flat, [len(rows), lengths.max()])
+
+
+def _as_row(items: Any) -> np.ndarray:
+    if all(item is None or isinstance(item, int | float | np.number) for item in items):
+        return np.array(items, float if None in items else None)
+    return as_objects(items)
+
+
+def _as_vectors(key: str, lists: SparseTensor, width: int) -> np.ndarray:
+    lengths = row_lengths(lists)
+    if len(other := lengths[(lengths != 0) & (lengths != width)]):
+        raise DataError(
+            f"Feature {key!r} has a row of {other[0]} values, but the model reads {width}. Correct the input, or the "
+            "shape of its numeric_column. A feature with rows of unequal length needs a categorical column."
+        )
+    numbers = _as_numbers(key, lists.values)
+    matrix = np.full((len(lists), width), np.nan, np.result_type(numbers.dtype, np.float32))
+    matrix[lengths > 0] = numbers[np.lexsort(lists.indices.T[::-1])].reshape(-1, width)
+    return matrix
 
 
 def _as_numbers(key: str, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind in NUMERIC:
         return array
     try:
-        return np.array([math.nan if _is_missing(item) else float(item) for item in array.ravel().tolist()])
+        cells = array.ravel().tolist()
+        numbers = {cell: _to_float(cell) for cell in dict.fromkeys(cells)}
+        return np.fromiter(map(numbers.__getitem__, cells), np.float64, len(cells))
     except (TypeError, ValueError) as error:
         raise DataError(f"Feature {key!r} must be an array of numbers ({error}).") from None
+
+
+def _to_float(value: Any) -> float:
+    if is_missing(value):
+        return math.nan
+    return float(value) if (truth := truth_value(value)) is None else truth
 
 
 def _as_text(key: str, flat: np.ndarray) -> np.ndarray:
@@ -99,9 +156,9 @@ def _to_str(key: str, value: Any) -> str:
     """A reader turns a column of codes into numbers when no word is among them, so 12 and 12.0 are "12"."""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
-    if isinstance(value, list | tuple | np.ndarray):
-        raise DataError(f"Feature {key!r} holds lists. Give rows of unequal length as a SparseTensor.")
-    if _is_missing(value):
+    if is_sequence(value):
+        raise DataError(f"Feature {key!r} holds both lists and single values. Make every cell a list.")
+    if is_missing(value):
         return ""
     return str(int(value) if isinstance(value, float | np.floating) and value.is_integer() else value)
 

@@ -46,7 +46,8 @@ class Inference:
         chosen = resolve(model.default_metrics()) | resolve(metrics) | charts.for_classes(self._schema.classes())
         graph, workers = model.graph, session.evaluators if session and which is None else Distribution()
         feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=graph.before_fetch, distribution=workers)
-        with graph.running(), contextlib.closing(feed), contextlib.closing(feed.own_batches(steps or None)) as own:
+        own = feed.own_batches(steps or None, dummies=graph.is_sharded)
+        with graph.running(), contextlib.closing(feed), contextlib.closing(own):
             if feed.preview().endless and not steps:
                 raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
             if session and which is None:
@@ -113,6 +114,11 @@ class Inference:
     def running(self, graph: ModelGraph) -> Iterator[None]:
         """Like `graph.running`. If it is the graph in training, it has any moving average as its weights meanwhile."""
         average = live.average if (live := self._finder.live) and graph is live.graph else None
+        if live and graph.is_sharded and not live.all_take_part:
+            raise ConfigError(
+                "With fsdp, no worker can run the model in training by itself. Do so in the step or epoch hooks of a "
+                "monitor with `run_on_all_workers = True`, where every worker makes the same call."
+            )
         with (
             graph.running(),
             graph.evaluating(),

@@ -36,6 +36,10 @@ class Loader:
         self.untrained: Checkpoint | None = None
         self._warm_start: warm_start.Translation | None = None  # Waits for its graph to be built.
 
+    def requires(self) -> tuple[str, ...]:
+        """Returns the features of the stored format that the model's present state needs."""
+        return self._schema.requires()
+
     def restore_state(self, checkpoint: Checkpoint) -> None:
         self._reset(RunInfo.of(checkpoint).features)
         if format.MODEL in checkpoint.parts:
@@ -58,7 +62,8 @@ class Loader:
         graph.build(self._model.build, features)
         graph.trained_shapes = self.trained_shapes or graph.trained_shapes
         is_training = graph is self._model.graph
-        is_copied = is_training and not self._model.config.is_chief  # The other workers copy what the chief finds.
+        # The other workers copy what the chief finds, unless each needs slices of its own.
+        is_copied = is_training and not (self._model.config.is_chief or graph.is_sharded)
         if checkpoint and (omitted := frozen.omitted(checkpoint.manifest)):
             values = graph.arrays() if is_copied else self._frozen_values(graph, checkpoint)
             _restore_variables(graph, frozen.completed(checkpoint, values))

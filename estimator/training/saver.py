@@ -3,9 +3,12 @@
 import time
 from collections.abc import Mapping
 
+import numpy as np
+
 from estimator.checkpoints import format, frozen, mapped, tree
 from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.checkpoints.frozen import Fingerprint
+from estimator.checkpoints.slices import Slice
 from estimator.checkpoints.writer import Writer
 from estimator.core.averaging import with_average
 from estimator.core.model import Model, inherits
@@ -32,8 +35,10 @@ class Saver:
         writer: Writer,
         logger: Logger,
         losses: LossRecorder,
+        requires: tuple[str, ...],
     ) -> None:
-        self.writer = writer
+        """`requires` is the `Manifest.requires` of the model's own state."""
+        self.writer, self._requires = writer, requires
         on_schedule = any(isinstance(monitor, CheckpointSaver) for monitor in monitors.values())
         self.on_schedule = step.distribution.broadcast(on_schedule)
         self.saved_step = model.graph.steps_done
@@ -57,19 +62,19 @@ class Saver:
 
     def keep_in_memory(self, stopped_by: dict[str, str]) -> Checkpoint:
         """Returns a whole checkpoint, for a run whose checkpoints are turned off."""
-        return _copied(self._snapshot(False, stopped_by, {}))
+        return self._copied(self._snapshot(False, stopped_by, {}))
 
     def weights(self) -> Checkpoint:
         """Returns as much of a checkpoint as evaluation needs. The other workers take no part."""
         graph = self._model.graph
         parts = {format.VARIABLES: CheckpointFile(graph.arrays())} | model_part(self._model)
-        manifest = Manifest(graph.steps_done, sections=self._info.sections())
-        return _copied(with_average(Checkpoint(manifest, parts), self._step))
+        manifest = Manifest(graph.steps_done, sections=self._info.sections(), requires=self._requires)
+        return self._copied(with_average(Checkpoint(manifest, parts), self._step))
 
     def _copy_to_writer(self, scheduled: bool, stopped_by: dict[str, str], is_last: bool) -> None:
         graph = self._model.graph
         snapshot = self._snapshot(scheduled, stopped_by, graph.frozen.omit(graph.variables, thorough=is_last))
-        if self._step.distribution.is_chief:
+        if self._step.distribution.is_chief or graph.is_sharded:
             self.writer.save(snapshot, self._before_commit)
 
     def _snapshot(self, scheduled: bool, stopped_by: dict[str, str], omitted: Mapping[str, Fingerprint]) -> Checkpoint:
@@ -89,22 +94,29 @@ class Saver:
         for rank, state in enumerate(self._step.distribution.gather(own, "send their state for a checkpoint")):
             parts[rank_part(rank)] = CheckpointFile.of(state, "state of the input and the monitors")
         parts |= model_part(self._model)
-        manifest = Manifest(graph.steps_done, dict(self._pins), scheduled, milestone, info.sections())
+        pins, sections = dict(self._pins), info.sections()
+        manifest = Manifest(graph.steps_done, pins, scheduled, milestone, sections, requires=self._requires)
         return with_average(Checkpoint(frozen.marked(manifest, omitted), parts), self._step)
 
     def _before_commit(self, checkpoint: Checkpoint) -> None:
-        arrays = checkpoint.parts[format.VARIABLES].arrays
+        own = format.VARIABLES, format.shard_name(format.VARIABLES, self._step.distribution.rank)
+        arrays = {key: each for name in own if name in checkpoint.parts for key, each in checkpoint.parts[name].arrays.items()}
         for name in self._trainable:
             if name in arrays and not all(map(is_finite, mapped.blocks(arrays[name]))):
                 detail = f"variable {name!r} is not finite, so no checkpoint was written"
                 raise NanLossDuringTrainingError(checkpoint.manifest.step, detail)
-        self._losses.sync()
-        self._logger.sync()  # A rerun never rewrites the curves up to a checkpoint, so they must outlive it.
+        if self._step.distribution.is_chief:
+            self._losses.sync()
+            self._logger.sync()  # A rerun never rewrites the curves up to a checkpoint, so they must outlive it.
 
+    def _copied(self, checkpoint: Checkpoint) -> Checkpoint:
+        def copy(array: np.ndarray) -> np.ndarray:
+            if isinstance(array, Slice):
+                return np.concatenate(self._step.distribution.gather(array.local, "send a slice"), array.axis)
+            return array.copy()
 
-def _copied(checkpoint: Checkpoint) -> Checkpoint:
-    parts = {
-        name: CheckpointFile({key: array.copy() for key, array in part.arrays.items()}, part.skeleton)
-        for name, part in checkpoint.parts.items()
-    }
-    return Checkpoint(checkpoint.manifest, parts)
+        parts = {
+            name: CheckpointFile({key: copy(array) for key, array in part.arrays.items()}, part.skeleton)
+            for name, part in checkpoint.parts.items()
+        }
+        return Checkpoint(checkpoint.manifest, parts)

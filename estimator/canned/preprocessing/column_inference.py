@@ -1,51 +1,53 @@
 """Chooses columns for features that the user has not described, from statistics of the training data."""
 
+import itertools
 import logging
 import math
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from estimator.canned.preprocessing import readings
 from estimator.canned.preprocessing.profiles import NumberProfile, TokenProfile
-from estimator.data import SparseTensor
+from estimator.canned.preprocessing.readings import CalendarParts, DateCategories, Reading, TruthValues, Words
+from estimator.canned.preprocessing.surveys import DateProfile, Profile, Survey
+from estimator.data import dates
 from estimator.errors import listed
-from estimator.feature_column.categorical import VocabularyColumn
+from estimator.feature_column.categorical import HashedColumn, VocabularyColumn
 from estimator.feature_column.columns import BucketizedColumn, Column, EmbeddingColumn, IndicatorColumn, NumericColumn
-from estimator.feature_column.values import NUMERIC, flat_values, is_text
 from monitors.announcing import announce
-
-Profile = NumberProfile | TokenProfile
 
 _MAX_BUCKETS, _ROWS_PER_BUCKET = 32, 50
 _LONG_TAIL = 6  # Standard deviations from the mean.
 _MAX_VOCABULARY, _MAX_ONE_HOT = 50_000, 64
 _ID_MIN_ROWS, _ID_DISTINCT_FRACTION = 30, 0.95
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|index|key)$|[a-z](Id|ID)$")
+_WORD_BUCKETS, _WORD_DIMENSION = 1 << 16, 16
+_PROSE_SAMPLE, _SENTENCE_WORDS, _PHRASE_WORDS = 1000, 3, 1.5
+_ROWS_PER_CATEGORY = 5  # Text that recurs so often is worth a vocabulary.
 
 _log = logging.getLogger(__name__)
 
 
 class InferredColumns(NamedTuple):
-    """The columns for one feature, for each tower."""
+    """The columns for one feature, for each tower, and the reading that prepares it for them, if it needs one."""
 
     linear: list[Column]
     dnn: list[Column]
+    reading: Reading | None = None
 
 
-def profile_for(key: str, value: Any) -> Profile | None:
-    """Returns an empty profile that suits a feature's first batch, or None if no column could read it."""
-    kind = flat_values(value).dtype.kind
-    if is_text(value):
-        return TokenProfile(key, text=True)
-    if isinstance(value, SparseTensor):
-        return None if kind == "f" else TokenProfile(key, text=kind == "O")
-    return NumberProfile(key, value.shape[1:]) if kind in NUMERIC + "O" else None
+def choose(survey: Survey, options: Collection[str], *, named: bool) -> InferredColumns | None:
+    """Returns None, with a warning, for an unusable feature. One that the user `named` is never taken for an id.
 
-
-def choose(profile: Profile | None, key: str, *, named: bool) -> InferredColumns | None:
-    """Returns None, with a warning, for an unusable feature. One that the user `named` is never taken for an id."""
+    `options` holds "infer_dates" and "infer_text", if they are on.
+    """
+    key, profile = survey.key, survey.profile
+    calendar = survey.dates if survey.dates and survey.dates.holds_dates else None
+    if calendar and "infer_dates" in options and (columns := _for_dates(key, calendar)):
+        return columns
     if isinstance(profile, NumberProfile) and profile.moments.count.any():
         if not named and _looks_like_id(profile):
             _log.warning(
@@ -58,29 +60,105 @@ def choose(profile: Profile | None, key: str, *, named: bool) -> InferredColumns
         problem = "has no values" if profile else "holds neither text nor a fixed count of numbers"
         _log.warning("Feature %r %s, so the model leaves it out.", key, problem)
         return None
-    if not named and profile.distinct >= _ID_DISTINCT_FRACTION * max(profile.total, _ID_MIN_ROWS):
+    if survey.truths:
+        return _for_numbers(survey.truths)._replace(reading=TruthValues(key))
+
+    is_prose, recurs = not calendar and _is_prose(profile), profile.distinct * _ROWS_PER_CATEGORY <= profile.total
+    if is_prose and "infer_text" in options:
+        return _for_prose(profile, with_categories=recurs)
+    is_id = not named and profile.distinct >= _ID_DISTINCT_FRACTION * max(profile.total, _ID_MIN_ROWS)
+    counts = f"with {profile.distinct} different values among {profile.total}"
+    outcome = "leaves it out" if is_id else "takes each for a category"
+    if calendar and "infer_dates" not in options:
         _log.warning(
-            "Feature %r looks like an id, with %d different values among %d, so the model leaves it out. "
-            "To use it, name it in feature_columns.",
-            *(key, profile.distinct, profile.total),
+            "Feature %r holds dates, %s, and the model %s. "
+            "To read them as calendar parts, which carry over to later dates, set infer_dates.",
+            *(key, counts, outcome),
         )
+    elif is_prose and not recurs:
+        _log.warning(
+            "Feature %r holds free text, %s, and the model %s. To read its words, set infer_text.", key, counts, outcome
+        )
+    elif is_id:
+        _log.warning(
+            "Feature %r looks like an id, %s, so the model leaves it out. To use it, name it in feature_columns.",
+            *(key, counts),
+        )
+    if is_id:
         return None
-    words = VocabularyColumn(key, sorted(token for token, _ in profile.counts.most_common(_MAX_VOCABULARY)))
-    dimension = math.ceil(2 * words.size**0.25)
-    dense = IndicatorColumn(words) if words.size <= _MAX_ONE_HOT else EmbeddingColumn(words, dimension)
-    return InferredColumns([words], [dense])
+    reading = DateCategories(key, _certain_order(calendar), not survey.has_date_type) if calendar else None
+    return _for_categories(profile)._replace(reading=reading)
 
 
-def report(columns: list[Column], profiles: Mapping[str, Profile | None]) -> None:
+def report(columns: list[Column], surveys: Mapping[str, Survey], chosen: readings.Readings) -> None:
     """Announces the inferred columns, with one line for the features that share an encoding."""
     encodings: dict[str, list[str]] = {}
     for column in columns:
-        encodings.setdefault(column.features[0], []).append(_describe(column, profiles[column.features[0]]))
+        key = readings.source_of(name := column.features[0], chosen)
+        if name == key:
+            phrase = _describe(column, surveys[key].truths or surveys[key].profile)
+            phrase = f"truth values as {phrase}" if isinstance(chosen.get(key), TruthValues) else phrase
+        else:
+            phrase = "hashed words" if isinstance(chosen[key], Words) else f"the date's {name.rpartition(':')[2]}"
+        encodings.setdefault(key, []).append(phrase)
     groups: dict[str, list[str]] = {}
     for key, phrases in sorted(encodings.items()):
         groups.setdefault("; ".join(dict.fromkeys(phrases)), []).append(key)
     lines = [f"  {listed(keys)}: {encoding}" for encoding, keys in groups.items()]
     announce(_log, "\n".join(["Columns inferred from the training data:", *lines]))
+
+
+def _for_categories(profile: TokenProfile) -> InferredColumns:
+    words = VocabularyColumn(profile.key, sorted(token for token, _ in profile.counts.most_common(_MAX_VOCABULARY)))
+    dimension = math.ceil(2 * words.size**0.25)
+    dense = IndicatorColumn(words) if words.size <= _MAX_ONE_HOT else EmbeddingColumn(words, dimension)
+    return InferredColumns([words], [dense])
+
+
+def _for_prose(profile: TokenProfile, *, with_categories: bool) -> InferredColumns:
+    reading = Words(profile.key)
+    words = HashedColumn(reading.name("words"), _WORD_BUCKETS)
+    whole = _for_categories(profile) if with_categories else InferredColumns([], [])
+    embedded = EmbeddingColumn(words, _WORD_DIMENSION, "sqrtn")
+    return InferredColumns([*whole.linear, words], [*whole.dnn, embedded], reading)
+
+
+def _is_prose(profile: TokenProfile) -> bool:
+    """Sentences are free text. Shorter phrases are too, if there are many and most are rare, as titles are."""
+    texts = [str(token) for token in itertools.islice(profile.counts, _PROSE_SAMPLE)]
+    length = sum(map(readings.count_words, texts)) / len(texts)
+    are_rare = profile.distinct > max(_ID_MIN_ROWS, profile.total / _ROWS_PER_CATEGORY)
+    return length >= (_PHRASE_WORDS if are_rare else _SENTENCE_WORDS)
+
+
+def _for_dates(key: str, calendar: DateProfile) -> InferredColumns | None:
+    if len(calendar.misfits) == len(dates.ORDERS):
+        _log.warning(
+            "Feature %r has dates with the day first and with the month first, such as %s, so the rest are ambiguous "
+            "and the model cannot read it as dates. Write dates as 2020-12-31.",
+            *(key, listed(calendar.misfits.values())),
+        )
+        return None
+    if (order := _certain_order(calendar)) is None and (example := calendar.ambiguous):
+        # Monthly data has one day throughout, and those who write full stops put the day first.
+        is_monthly = {each: len(parts["day"]) == 1 < len(parts["month"]) for each, parts in calendar.parts.items()}
+        has_stops = "." in example[:3] and not is_monthly["month first"]
+        order = "day first" if is_monthly["day first"] or has_stops else "month first"
+        _log.warning(
+            "In feature %r, day and month are ambiguous, as in %r. The model reads the %s. "
+            "To be sure, write dates as 2020-12-31, or convert the column to dates.",
+            *(key, example, order),
+        )
+    reading = CalendarParts(key, order, *calendar.spans[order or "day first"], order != _certain_order(calendar))
+    time = NumericColumn(reading.name("time"), default_value="mean", standardize=True)
+    seen = calendar.parts[order or "day first"].items()
+    parts = [VocabularyColumn(reading.name(part), sorted(values)) for part, values in seen if len(values) > 1]
+    return InferredColumns([time, *parts], [time, *map(IndicatorColumn, parts)], reading)
+
+
+def _certain_order(calendar: DateProfile) -> dates.Order | None:
+    possible = [order for order in dates.ORDERS if order not in calendar.misfits]
+    return possible[0] if len(possible) == 1 else None
 
 
 def _for_numbers(profile: NumberProfile) -> InferredColumns:

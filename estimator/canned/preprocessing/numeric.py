@@ -42,7 +42,9 @@ class NumericBlock:
         if len(self._keys) == len(self._widths) > 1:
             try:  # A table's many plain columns are joined in one call, and checked afterwards as a whole.
                 table = np.array([values.features[key] for key in self._keys])
-                if table.shape[1:] == (values.size,) and table.dtype.kind in NUMERIC:
+                if table.shape[1:] == (values.size,):
+                    if table.dtype.kind not in NUMERIC:  # The same layout makes BLAS round alike for any container.
+                        table = np.array([values.numbers(key, 1)[:, 0] for key in self._keys])
                     return table.T
             except (KeyError, ValueError):
                 pass  # The slower way below takes any shapes, or names the fault.

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from estimator.canned.preprocessing import Preprocessor
+from estimator.canned.preprocessing import Preprocessor, readings, robust_scaling
 from estimator.canned.preprocessing.features import UNSEEN
 from estimator.canned.preprocessing.numeric import Scaling
+from estimator.canned.preprocessing.readings import CalendarParts, Reading, TruthValues
 from estimator.canned.preprocessing.targets import Classes, Scores
 from estimator.checkpoints.readers.base import CheckpointReader
 from estimator.checkpoints.readers.tensorflow import TensorFlowCheckpoint
@@ -22,6 +24,8 @@ from estimator.feature_column.columns import Column, EmbeddingColumn, IndicatorC
 
 _OUTPUT_BIASES = ("dnn/logits/biases", "dnn/logits/bias", "linear/bias_weight", "linear/linear_model/bias_weights")
 
+_log = logging.getLogger(__name__)
+
 
 @dataclasses.dataclass
 class CannedState:
@@ -32,18 +36,26 @@ class CannedState:
     kinds: Mapping[str, str]
     scaling: Scaling
     target: Mapping[str, Any]
+    readings: dict[str, Reading]
+    options: list[str]
+    scalars: list[str]
+    robust: Scaling | None = None
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "CannedState":
         saved = state["columns"]
         given, inferred = ({t: fc.from_plain(c) for t, c in saved[key].items()} for key in ("given", "inferred"))
         scaling = {key: (np.array(mean), np.array(deviation)) for key, (mean, deviation) in saved["scaling"].items()}
-        return cls(given, inferred, saved["kinds"], scaling, state["target"])
+        options, scalars = saved.get("options", []), saved.get("scalars", [])
+        chosen = readings.from_plain(saved.get("readings", ()))
+        robust = robust_scaling.from_state(state)
+        return cls(given, inferred, saved["kinds"], scaling, state["target"], chosen, options, scalars, robust)
 
     def state(self) -> dict[str, Any]:
         given, inferred = ({t: fc.to_plain(c) for t, c in towers.items()} for towers in (self.given, self.inferred))
         columns = {"given": given, "inferred": inferred, "kinds": dict(self.kinds), "scaling": self.scaling}
-        return {"columns": columns, "target": self.target}
+        extras = {"readings": readings.to_plain(self.readings), "options": self.options, "scalars": self.scalars}
+        return {"columns": columns | extras, "target": self.target} | robust_scaling.to_state(self.robust)
 
     @functools.cached_property
     def columns(self) -> dict[str, list[Any]]:
@@ -56,6 +68,10 @@ class CannedState:
     @property
     def classes(self) -> list[Any]:
         return self.target.get("keys", [])
+
+    def source(self, column: Column) -> str:
+        """Returns the input's feature behind an inferred column."""
+        return readings.source_of(column.features[0], self.readings)
 
     def column(self, tower: str, name: str) -> Column | None:
         return next((column for column in self.columns.get(tower, ()) if column.name == name), None)
@@ -71,8 +87,10 @@ def for_training(model: Model, preprocessor: Preprocessor, source: CheckpointRea
     """Returns the state to train with: the new data's vocabularies and classes, the source's scaling and buckets."""
     new, old = CannedState.of(model.state_dict()), state_of(source)
     if old:
+        _keep_old_readings(new, old)
         new.inferred = {t: _with_old_encoding(now, old.inferred.get(t, [])) for t, now in new.inferred.items()}
-        new.scaling = _with_old_scaling(new.scaling, old)
+        new.scaling = _with_old_scaling(new.scaling, old.scaling)
+        new.robust = new.robust and _with_old_scaling(new.robust, old.robust or {})
     new.target = _output_scaling(model, preprocessor, source, old) or new.target
     return model.state_dict() | new.state()
 
@@ -82,11 +100,13 @@ def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointR
     selection, old = preprocessor.features, state_of(source)
     given: dict[str, list[Column]] = {}
     inferred: dict[str, list[Column]] = {}
+    origin = functools.partial(readings.source_of, readings=old.readings if old else {})
     for tower, names in selection.names.items():
         given[tower], offered = selection.declared(tower), old.columns.get(tower, []) if old else []
         taken = {column.name for column in given[tower]}
-        inferred[tower] = [c for c in offered if (names is None or c.features[0] in names) and c.name not in taken]
-        missing = set(names or ()) - {column.features[0] for column in inferred[tower]}
+        offered = [column for column in offered if column.name not in taken]
+        inferred[tower] = [column for column in offered if names is None or origin(column.features[0]) in names]
+        missing = set(names or ()) - {origin(column.features[0]) for column in inferred[tower]}
         if missing or not (given[tower] or inferred[tower]):
             raise NotFittedError(
                 f"{source.path} does not say how to read {listed(sorted(missing)) or 'the features'}, and columns are "
@@ -94,6 +114,7 @@ def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointR
             )
     columns = [column for tower in given for column in (*given[tower], *inferred[tower])]
     kinds = {key: UNSEEN for column in columns for key in column.features} | _kinds(columns)
+    kinds = {origin(name): kind for name, kind in kinds.items()}
     kinds |= {key: kind for key, kind in (old.kinds if old else {}).items() if key in kinds}
     scaling = {c.key: (np.zeros(c.width), np.ones(c.width)) for c in columns if isinstance(c, NumericColumn)}
     target: Mapping[str, Any]
@@ -104,8 +125,65 @@ def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointR
         target = {"keys": preprocessor.target.assumed_keys(likely)}
     else:
         target = _output_scaling(model, preprocessor, source, old) or {"offset": 0, "scale": 1}
-    new = CannedState(given, inferred, kinds, _with_old_scaling(scaling, old) if old else scaling, target)
-    return {**source.state, **new.state()}
+    new = CannedState(given, inferred, kinds, scaling, target, {}, selection.options, [])
+    if old:
+        keys = {old.source(column) for tower in inferred.values() for column in tower}
+        new.readings = {key: reading for key, reading in old.readings.items() if key in keys}
+        new.scaling, new.scalars = _with_old_scaling(scaling, old.scaling), [k for k in old.scalars if k in keys]
+        new.options = sorted({*new.options, *old.options})
+    if preprocessor.robust is not None:
+        new.robust = _robust_scaling_of(old, new.columns["dnn"], source)
+    dropped = robust_scaling.to_state(old and old.robust)
+    return {key: value for key, value in source.state.items() if key not in dropped} | new.state()
+
+
+def _robust_scaling_of(old: CannedState | None, columns: Sequence[Column], source: CheckpointReader) -> Scaling:
+    saved, keys = (old and old.robust) or {}, [column.key for column in columns if isinstance(column, NumericColumn)]
+    if missing := [key for key in keys if key not in saved]:
+        raise NotFittedError(
+            f"{source.path} has no numeric embeddings of {listed(missing)}, and their scaling comes only from training "
+            "data. Train first, or leave out numeric_embeddings."
+        )
+    return {key: saved[key] for key in keys}
+
+
+def _keep_old_readings(new: CannedState, old: CannedState) -> None:
+    """Where the new data alone would be read in a way that loses the source's weights, reads it as the source did."""
+    for key in new.kinds.keys() & old.kinds.keys():
+        now, before = new.readings.get(key), old.readings.get(key)
+        columns, old_columns = (
+            {tower: [c for c in each if state.source(c) == key] for tower, each in state.inferred.items()}
+            for state in (new, old)
+        )
+        was_number = key in old.scaling and not before
+        if isinstance(now, CalendarParts) and isinstance(before, CalendarParts):
+            if now.is_guess and before.order not in (None, now.order):
+                _log.warning("Feature %r is read with the %s after all, as in the warm start.", key, before.order)
+                now = before
+            span = min(now.first, before.first), max(now.last, before.last)
+            new.readings[key] = CalendarParts(key, now.order or before.order, *span, now.is_guess)
+            columns = {tower: _with_all_parts(each, old_columns.get(tower, [])) for tower, each in columns.items()}
+        elif not all(old_columns.get(tower) for tower, each in columns.items() if each):
+            continue
+        elif isinstance(now, TruthValues) and key not in old.scaling:  # The source has a vocabulary of TRUE and FALSE.
+            del new.readings[key]
+            columns = {tower: each and old_columns[tower] for tower, each in columns.items()}
+        elif was_number and not now and key not in new.scaling and new.kinds[key] in "iuf":  # Now they are categories.
+            new.scaling = {**new.scaling, key: old.scaling[key]}
+            columns = {tower: each and old_columns[tower] for tower, each in columns.items()}
+        new.inferred = {t: [c for c in each if new.source(c) != key] + columns[t] for t, each in new.inferred.items()}
+
+
+def _with_all_parts(columns: list[Column], old: list[Column]) -> list[Column]:
+    """Joins two models' calendar parts, so that training on one more month forgets none of the others."""
+    joined = {column.name: column for column in old} if columns else {}
+    for column in columns:
+        words, old_words = (fc.categorical_of(each) for each in (column, joined.get(column.name, column)))
+        if isinstance(words, VocabularyColumn) and isinstance(old_words, VocabularyColumn):
+            words = VocabularyColumn(words.key, sorted({*words.vocabulary_list, *old_words.vocabulary_list}))
+            column = IndicatorColumn(words) if isinstance(column, IndicatorColumn) else words
+        joined[column.name] = column
+    return list(joined.values())
 
 
 def _with_old_encoding(columns: list[Column], old: list[Column]) -> list[Column]:
@@ -123,9 +201,9 @@ def _with_old_encoding(columns: list[Column], old: list[Column]) -> list[Column]
     return kept
 
 
-def _with_old_scaling(scaling: Scaling, old: CannedState) -> Scaling:
-    shared = [key for key in scaling if key in old.scaling and old.scaling[key][0].size == scaling[key][0].size]
-    return {**scaling, **{key: old.scaling[key] for key in shared}}
+def _with_old_scaling(scaling: Scaling, old: Scaling) -> Scaling:
+    shared = [key for key in scaling if key in old and old[key][0].size == scaling[key][0].size]
+    return {**scaling, **{key: old[key] for key in shared}}
 
 
 def _output_scaling(

@@ -1,61 +1,71 @@
-"""Reads Parquet files and converts their columns to the few types that a batch can hold."""
+"""Converts the columns of Parquet and JSON Lines files to the few types that a batch can hold."""
 
-import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from estimator import storage
 from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, locate
 from estimator.data.tabular.kept_rows import KeptRows
 from estimator.errors import DataError
-from estimator.storage.url import BLOCK_BYTES
-
-_CHUNK_ROWS = 8192
 
 
-def header(path: Path) -> list[str]:
-    with _opened(path) as file:
-        return [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]  # From pandas.
+class TypedFile(Protocol):
+    """A file whose columns have types of their own. Its rows have ascending numbers, which may leave gaps."""
+
+    path: Path
+
+    @property
+    def schema(self) -> pa.Schema: ...
+
+    def chunks(self, names: list[str], bad_rows: BadRows) -> Iterator[tuple[np.ndarray, pa.Table]]:
+        """Yields the numbers of some rows, and these columns of them."""
+
+    def location_of(self, number: int) -> str:
+        """Names a row for a message."""
+
+    def origin_of(self, name: str, number: int) -> str:
+        """Names a row for a replay, given the file's name as it is to be shown."""
 
 
-def read(files: Sequence[Path], request: ColumnRequest, bad_rows: BadRows, kept: KeptRows) -> Iterator[pa.Table]:
+def header(file: TypedFile) -> list[str]:
+    return [name for name in file.schema.names if not name.startswith("__index_level_")]  # From pandas.
+
+
+def read(files: Sequence[TypedFile], request: ColumnRequest, bad_rows: BadRows, kept: KeptRows) -> Iterator[pa.Table]:
     types = _common_types(files, request)
-    for path in files:
-        start = 0
-        for chunk in chunks(path, request.wanted):
+    for file in files:
+        path = file.path
+        for numbers, chunk in file.chunks(request.wanted, bad_rows):
             columns = {name: _convert(chunk[name], types[name], name, path) for name in request.wanted}
             bad = np.zeros(len(chunk), bool)
             for name in request.labels:
                 where = pc.is_null(chunk[name], nan_is_null=True).to_numpy() & ~bad
                 if where.any():
-                    bad_rows.found(int(where.sum()), functools.partial(_no_label, path, start + where.argmax(), name))
+                    bad_rows.found(int(where.sum()), functools.partial(_no_label, file, numbers[where][0], name))
                     bad |= where
             table = pa.table(columns).filter(~bad)
             for name, kind in types.items():
                 if kind == pa.int64() and table[name].null_count:
                     raise DataError(f"{path}: column {name!r} has missing values. Give it the type float64.")
-            kept.add(path, start + np.flatnonzero(~bad), "{} row {}".format)
+            kept.add(path, numbers[~bad], file.origin_of)
             yield table
-            start += len(chunk)
 
 
-def _no_label(path: Path, row: int, name: str) -> str:
-    return f"{path}, row {row + 1}: the label {name!r} is missing."
+def _no_label(file: TypedFile, row: int, name: str) -> str:
+    return f"{file.location_of(row)}: the label {name!r} is missing."
 
 
-def _common_types(files: Sequence[Path], request: ColumnRequest) -> dict[str, pa.DataType]:
+def _common_types(files: Sequence[TypedFile], request: ColumnRequest) -> dict[str, pa.DataType]:
     """Returns one type for each column, good for every row of every file."""
     types: dict[str, pa.DataType] = {}
-    for path in files:
-        with _opened(path) as file:
-            schema = file.schema_arrow
+    for file in files:
+        path, schema = file.path, file.schema
         places = locate(request.names, schema.names, path)
         for name in request.wanted:
             kind = _batch_type(schema.types[places[name]], request.type_of(name), name, path)
@@ -67,7 +77,7 @@ def _common_types(files: Sequence[Path], request: ColumnRequest) -> dict[str, pa
 
     integers = [name for name, kind in types.items() if kind == pa.int64() and not request.type_of(name)]
     missing, largest = set(), dict.fromkeys(integers, 0)
-    for chunk in (chunk for path in files if integers for chunk in chunks(path, integers)):
+    for chunk in (chunk for file in files if integers for _, chunk in file.chunks(integers, BadRows(skip=True))):
         for name in integers:
             if chunk[name].null_count and name not in request.labels:
                 missing.add(name)
@@ -90,7 +100,7 @@ def _batch_type(kind: pa.DataType, forced: str | None, name: str, path: Path) ->
     if is_list and not is_a.is_nested(kind.value_type):
         return pa.list_(_batch_type(kind.value_type, forced, name, path))
     if is_a.is_nested(kind):
-        raise DataError(f"{path}: column {name!r} is a {kind}, which cannot be a feature. Choose others with columns.")
+        raise DataError(f"{path}: column {name!r} is a {kind}, which cannot be a feature. List it in exclude.")
     if forced:
         return pa.type_for_alias("string" if forced == "verbatim" else forced)
     if is_a.is_integer(kind) or is_a.is_boolean(kind) or (is_a.is_decimal(kind) and kind.scale == 0):
@@ -110,28 +120,10 @@ def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _convert(column: pa.ChunkedArray, kind: pa.DataType, name: str, path: Path) -> pa.ChunkedArray:
     try:
-        return _decoded(column).cast(kind, safe=not pa.types.is_floating(kind))
+        column, is_list = _decoded(column), pa.types.is_list(kind)
+        source, target = (getattr(each, "value_type", each) for each in (column.type, kind))
+        if pa.types.is_decimal(source) and pa.types.is_floating(target):  # A direct cast may miss the nearest float.
+            column = column.cast(pa.list_(pa.string()) if is_list else pa.string())
+        return column.cast(kind, safe=not pa.types.is_floating(kind))
     except pa.ArrowException as error:
         raise DataError(f"{path}: column {name!r} cannot be read as {kind}: {error}") from error
-
-
-def chunks(path: Path, names: list[str]) -> Iterator[pa.Table]:
-    with _opened(path) as file:
-        stored = file.schema_arrow.names
-        spelling = {name: stored[place] for name, place in locate(names, stored, path).items()}
-        for batch in file.iter_batches(_CHUNK_ROWS, columns=list(dict.fromkeys(spelling.values()))):
-            yield pa.table({name: batch[spelling[name]] for name in names})
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    remote = storage.is_url(path)
-    buffer_size = BLOCK_BYTES if remote else 1 << 16  # Per column. In an object store, each refill is a request.
-    try:
-        with (
-            path.open("rb") if remote else contextlib.nullcontext(path) as source,
-            pq.ParquetFile(source, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True) as file,
-        ):
-            yield file
-    except (OSError, pa.ArrowException) as error:
-        raise DataError(f"Cannot read {path} as Parquet: {error}") from error
