@@ -1,0 +1,114 @@
+"""Parses dates in their usual spellings. A time with a zone is converted to UTC, which is what Arrow stores."""
+
+import datetime
+import functools
+import re
+from typing import Any, Literal
+
+import numpy as np
+
+from estimator.data.containers import is_missing
+
+Order = Literal["day first", "month first"]
+ORDERS: tuple[Order, Order] = ("day first", "month first")
+
+_MONTH_NAMES = "january february march april may june july august september october november december"
+_MONTHS = {name[:size]: number for number, name in enumerate(_MONTH_NAMES.split(), 1) for size in (3, 4, 9)}
+_ZONE_HOURS = {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}  # RFC 2822's.
+_ZONE_HOURS |= {"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2}
+_MAX_CHARACTERS = 80
+_CENTURY_PIVOT = 69  # As in POSIX, 68 is 2068 and 69 is 1969.
+
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
+_DAY, _NAME, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th)?", r"(?P<month>[a-z]{3,9})\.?", r"(?P<year>\d{4}|\d\d)"
+_TIME = (
+    r"(?:(?:t|,? | at )(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
+    rf" ?(?P<half>[ap]m)? ?(?P<zone>{'|'.join(_ZONE_HOURS)})?(?P<offset>[-+]\d\d(?::?\d\d)?)?)?"
+)
+_SPELLINGS = [
+    re.compile(_WEEKDAY + date + _TIME)
+    for date in (
+        rf"(?P<year>\d{{4}})(?P<mark>[-/. ])(?P<month>\d\d?|[a-z]{{3,9}})(?P=mark){_DAY}",
+        rf"(?P<either>\d\d?)(?P<mark>[-/]|\.(?=\d\d|\d\.\d{{4}}))(?P<other>\d\d?)(?P=mark){_YEAR}",  # Not 1.2.10.
+        rf"{_DAY}\.?[-/ ]?{_NAME},?[-/ ]?{_YEAR}",
+        rf"{_NAME}[-/ ]{_DAY}(?:, ?|[-/ ]){_YEAR}",
+        r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)",
+        r"(?P<year>(?:19|20)\d\d)[-/](?P<month>\d\d)",
+        r"(?P<month>\d\d?|[a-z]{3,9})[-/ ](?P<year>(?:19|20)\d\d)",
+    )
+]
+
+
+def is_date(cell: Any) -> bool:
+    """Tells whether a cell is a date by its type, as opposed to text that spells one."""
+    return isinstance(cell, datetime.date | np.datetime64)
+
+
+def as_text(column: np.ndarray) -> list[str]:
+    """Returns text as it is, dates in ISO 8601, and "" for a missing value."""
+    cells = (column.astype("M8[us]") if column.dtype.kind == "M" else column).tolist()
+    return [cell if type(cell) is str else _spell(cell) for cell in cells]
+
+
+def parse(text: str) -> tuple[datetime.datetime | None, datetime.datetime | None]:
+    """Returns what `text` means in each of `ORDERS`, or None where it is no date. Most spellings give two alike."""
+    return _parse(text) if len(text) <= _MAX_CHARACTERS else (None, None)
+
+
+def calendar_parts(moments: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the month, day of the month, ISO weekday and hour of each datetime64, and -1 for those of NaT."""
+    days, months = moments.astype("M8[D]"), moments.astype("M8[M]")
+    parts = {
+        "month": months.astype(np.int64) % 12 + 1,
+        "day": (days - months).astype(np.int64) + 1,
+        "weekday": (days.astype(np.int64) + 3) % 7 + 1,  # 1970 began on a Thursday.
+        "hour": moments.astype("M8[h]").astype(np.int64) % 24,
+    }
+    return {name: np.where(np.isnat(moments), -1, values) for name, values in parts.items()}
+
+
+def days_since_1970(moments: np.ndarray) -> np.ndarray:
+    return (moments - np.datetime64(0, "D")) / np.timedelta64(1, "D")
+
+
+def _spell(cell: Any) -> str:
+    if is_missing(cell):
+        return ""
+    if isinstance(cell, np.datetime64):
+        cell = cell.astype("M8[us]").item()
+    if isinstance(cell, datetime.datetime):
+        moment = cell.replace(tzinfo=None) - (cell.utcoffset() or datetime.timedelta())
+        return moment.isoformat(" ").removesuffix(" 00:00:00")
+    if isinstance(cell, bytes):
+        return cell.decode(errors="surrogateescape")
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _parse(text: str) -> tuple[datetime.datetime | None, datetime.datetime | None]:
+    text = " ".join(text.lower().split())
+    if not (match := next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)), None)):
+        return None, None
+    fields = match.groupdict()
+    if "either" in fields:
+        return _moment(fields, fields["either"], fields["other"]), _moment(fields, fields["other"], fields["either"])
+    moment = _moment(fields, fields.get("day", "1"), fields["month"])
+    return moment, moment
+
+
+def _moment(fields: dict[str, Any], day: str, month: str) -> datetime.datetime | None:
+    year = int(fields["year"])
+    if len(fields["year"]) == 2:
+        year += 1900 if year >= _CENTURY_PIVOT else 2000
+    hour, minute, second = (int(fields[name] or 0) for name in ("hour", "minute", "second"))
+    if fields["half"]:
+        hour = hour % 12 + 12 * (fields["half"] == "pm")
+    ahead = 60 * _ZONE_HOURS.get(fields["zone"], 0)
+    if offset := fields["offset"]:
+        ahead += int(offset[:3]) * 60 + int(offset[0] + (offset[3:].lstrip(":") or "0"))
+    microsecond = int((fields["fraction"] or "").ljust(6, "0")[:6])
+    try:
+        local = datetime.datetime(year, _MONTHS.get(month) or int(month), int(day), hour, minute, second, microsecond)
+        return local - datetime.timedelta(minutes=ahead)
+    except (ValueError, OverflowError):
+        return None
