@@ -50,7 +50,7 @@ def missing(rng):
 CASES = {
     "14 scalars": (scalars, 200_000, 1.5, {name: (dtype, [], None) for name, dtype in SCALARS.items()}),
     "784 floats": (image, 50_000, 1.2, {"pixels": ("float32", [784], None), "label": ("int64", [], None)}),
-    "3 ragged lists": (ragged, 100_000, None, {d: (d, None, None) for d in DEFAULTS} | {"label": ("int64", [], None)}),
+    "3 ragged lists": (ragged, 100_000, 1.2, {d: (d, None, None) for d in DEFAULTS} | {"label": ("int64", [], None)}),
     "14 scalars, a fifth missing": (missing, 200_000, None, {n: (d, [], DEFAULTS[d]) for n, d in SCALARS.items()}),
 }
 

@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 if (_monitors := find_spec("monitors")) and _monitors.submodule_search_locations is None:
     raise ImportError(f"{_monitors.origin} hides the package `monitors`, which is part of estimator. Rename that file.")
 
-from estimator import metrics, optimizers, schedules
+from estimator import habits, metrics, optimizers, schedules
 from estimator.backends.numpy.step import StandardSingleLossStep
 from estimator.checkpoints import (
     VocabInfo,
@@ -94,7 +94,7 @@ def __getattr__(name: str) -> Any:
     if name == "feature_column":
         return import_module(f"estimator.{name}")
     if name not in __all__ and name != "SKCompat":
-        raise AttributeError(f"module 'estimator' has no attribute {name!r}")
+        habits.no_attribute("module 'estimator'", name)
     home = {"SKCompat": "sklearn", "load_export": "serving"}.get(name, "canned")
     return getattr(import_module(f"estimator.{home}"), name)
 

@@ -1,12 +1,14 @@
 """The file formats that configs and `estimator predict` know. A new one is a reader and a line in `FORMATS`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from estimator.data import tabular
 from estimator.data.dataset import Dataset
-from estimator.data.tabular import csv_verbatim, parquet_verbatim, read_csv, read_parquet, writers
+from estimator.data.tabular import read_csv, read_excel, read_jsonl, read_parquet, writers
 from estimator.data.tfrecord import inputs
 
 
@@ -31,13 +33,34 @@ class Format:
 
 
 # skip_bad_rows is never kept, as it would put the predictions out of line with the rows.
-_TABLE_OPTIONS = ("label", "types", "batch_size", "columns")
-_CSV_OPTIONS = (*_TABLE_OPTIONS, "names", "delimiter", "decimal", "encoding", "skip_rows", "na_values")
+_TABLE_OPTIONS = ("label", "types", "batch_size", "columns", "exclude")
+_TEXT_OPTIONS = (*_TABLE_OPTIONS, "names", "decimal", "skip_rows", "na_values")
 
 FORMATS = {
-    "csv": Format((".csv", ".tsv"), read_csv, csv_verbatim, writers.write_csv, _CSV_OPTIONS),
-    "parquet": Format((".parquet", ".pq"), read_parquet, parquet_verbatim, writers.write_parquet, _TABLE_OPTIONS),
-    "jsonl": Format((".jsonl",), write=writers.write_json_lines, is_nested=True),
+    "csv": Format(
+        (".csv", ".tsv"),
+        read_csv,
+        functools.partial(tabular.text_verbatim, read_csv),
+        writers.write_csv,
+        (*_TEXT_OPTIONS, "delimiter", "encoding"),
+    ),
+    "parquet": Format(
+        (".parquet", ".pq"), read_parquet, tabular.parquet_verbatim, writers.write_parquet, _TABLE_OPTIONS
+    ),
+    "jsonl": Format(
+        (".jsonl", ".ndjson"),
+        read_jsonl,
+        tabular.jsonl_verbatim,
+        writers.write_json_lines,
+        _TABLE_OPTIONS,
+        is_nested=True,
+    ),
+    "excel": Format(
+        (".xlsx", ".xlsm", ".xls"),
+        read_excel,
+        functools.partial(tabular.text_verbatim, read_excel),
+        kept_options=(*_TEXT_OPTIONS, "sheet"),
+    ),
     "tfrecord": Format(read=inputs.tfrecord),
     "text": Format(read=inputs.text),
 }
@@ -48,7 +71,9 @@ def format_read_by(reader: Callable[..., Any]) -> Format | None:
 
 
 def table_format(path: Path) -> Format | None:
-    """Returns the readable format that a file's name gives, even before a suffix such as .gz."""
+    """Returns the readable format that a file's name gives, even before a suffix such as .gz. A folder is Parquet."""
+    if path.is_dir():
+        return FORMATS["parquet"]
     by_suffix = {suffix: each for each in FORMATS.values() if each.read for suffix in each.suffixes}
     return next(filter(None, (by_suffix.get(suffix.lower()) for suffix in reversed(path.suffixes))), None)
 

@@ -1,7 +1,7 @@
 """Says where each example of a batch came from: "train.csv:123", "data.parquet row 122" or "index 122".
 
-A source takes part by having the method `origins(rows)`, which is `read` for these labels. Lines count from 1, as in
-an editor, and all else from 0, as in Python.
+A source takes part by having the method `origins(rows)`, which is `read` for these labels. Lines and the rows of a
+sheet count from 1, as in an editor, and all else from 0, as in Python.
 """
 
 import copy

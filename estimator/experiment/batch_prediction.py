@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from estimator.core.model import Schema
 from estimator.data import Dataset, formats
-from estimator.data.tabular.columns import key
+from estimator.data.tabular.columns import IfPresent, key
 from estimator.data.tfrecord import inputs
 from estimator.errors import ConfigError, DataError
 from estimator.experiment.config.column_types import with_types
@@ -34,6 +34,8 @@ def read_features(path: Path, schema: Schema) -> Dataset:
         return inputs.read_described(path, records, names, _BATCH_ROWS)
     if isinstance(options.get("types"), dict):
         options["types"] = {name: kind for name, kind in options["types"].items() if key(name) not in labels}
+    if excluded := options.pop("exclude", None):
+        options["exclude"] = [] if schema.input_types() else list(map(IfPresent, excluded))
     if known := schema.input_types():
         options |= {"columns": list(known), "types": with_types(options.get("types"), known), "batch_size": _BATCH_ROWS}
         options["types"] = {name: kind for name, kind in options["types"].items() if key(name) in set(map(key, known))}
@@ -67,7 +69,7 @@ def _records(path: Path, schema: Schema) -> Mapping[str, Any] | None:
         raise ConfigError(
             f"Reading {path} as records takes a `tfrecord` input with `features` and no `parse_fn`, which this model "
             "did not have. Name a config whose eval.input reads the file (for an export, --model CONFIG), without "
-            "--keep if it has a parse_fn. A table's name must end in .csv, .tsv or .parquet."
+            "--keep if it has a parse_fn. A table's name must end in .csv, .tsv, .parquet, .jsonl or .xlsx."
         )
     return records
 

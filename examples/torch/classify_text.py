@@ -6,7 +6,6 @@ Each line is {"text": ..., "label": ...}, and every tenth is held out. It needs 
 """
 
 import argparse
-import json
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
-from estimator import RunConfig
+from estimator import RunConfig, read_jsonl
 from estimator.backends.torch import TorchEstimator
 from monitors import ValidationMonitor
 
@@ -48,15 +47,8 @@ class TextClassifier(TorchEstimator):
 def read_examples(path):
     """Returns the names of the classes, and (features, class number) for each line."""
     records = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
-        try:
-            if line.strip():
-                record = json.loads(line)
-                if not isinstance(record["text"], str) or record["label"] is None:
-                    raise ValueError("the text is no string, or the label is null")
-                records.append((record["text"], str(record["label"])))
-        except (ValueError, KeyError, TypeError) as error:
-            raise SystemExit(f'{path}:{number} must be UTF-8 JSON with "text" and "label": {error}') from None
+    for features, labels in read_jsonl(path, label="label", columns=["text"], types="string"):
+        records += zip(features["text"], labels, strict=True)
     classes = sorted({label for _, label in records})
     if len(classes) < 2:
         raise SystemExit(f"{path} needs at least two different labels, but has {classes}.")

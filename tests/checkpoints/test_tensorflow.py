@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from estimator import list_variables, load_variable
@@ -34,12 +35,13 @@ def write_index(path, table, *, compression=b"\0", spoil=bytes):
         return b"".join(b"\0" + varint(len(k)) + varint(len(v)) + k + v for k, v in entries) + b"\0\0\0\0\1\0\0\0"
 
     def sealed(content):
+        content = pa.compress(content, "snappy", asbytes=True) if compression == b"\1" else content
         return content + compression + framing.FOOTER.pack(framing.masked_crc(content + compression))
 
-    data = spoil(block(table.items()))
-    index = block([(b"~", b"\0" + varint(len(data)))])
-    footer = (b"\0\0" + varint(len(data) + 5) + varint(len(index))).ljust(40, b"\0") + tf_index.MAGIC
-    path.write_bytes(sealed(data) + sealed(index) + footer)
+    data = sealed(spoil(block(table.items())))
+    index = sealed(block([(b"~", b"\0" + varint(len(data) - 5))]))
+    footer = (b"\0\0" + varint(len(data)) + varint(len(index) - 5)).ljust(40, b"\0") + tf_index.MAGIC
+    path.write_bytes(data + index + footer)
 
 
 def table_of(index):
@@ -115,13 +117,21 @@ def test_inspect_lists_variables_and_finds_damage(tmp_path, capsys):
         load_variable(folder, "dnn/logits/kernel")
 
 
+def test_an_index_compressed_with_snappy_gives_the_same_tensors(tmp_path):
+    index = copy_of("learn_dnn", tmp_path) / "model.ckpt-40.index"
+    write_index(index, table_of(index), compression=b"\1")
+    assert list_variables(index) == list_variables(RECORDED / "learn_dnn")
+    for name, _ in list_variables(index):
+        np.testing.assert_array_equal(load_variable(index, name), load_variable(RECORDED / "learn_dnn", name))
+
+
 def test_what_is_not_supported_is_refused_by_name(tmp_path):
     index = copy_of("learn_dnn", tmp_path) / "model.ckpt-40.index"
     table = table_of(index)
     for cause, changes, options in [
         ("variant", {b"global_step": b"\x08\x15"}, {}),
         ("big-endian", {b"": b"\x08\x01\x10\x01"}, {}),
-        ("Snappy", {}, {"compression": b"\1"}),
+        ("unknown compression", {}, {"compression": b"\2"}),
     ]:
         write_index(index, table | changes, **options)
         with pytest.raises(CheckpointError, match=cause):

@@ -86,13 +86,7 @@ def _column(spec: DatasetSpec, rows: np.ndarray, name: str) -> np.ndarray:
 
 
 def _times(column: np.ndarray, name: str) -> np.ndarray:
-    if column.dtype.kind in "iufmM":
-        return column
-    import pyarrow as pa
-
-    from estimator.data.tabular.row_selection import RowSelection
-
-    return RowSelection((0, 1), None, name).keys_of(pa.chunked_array([column.tolist()]))
+    return splits.settle_times(splits.parse_times(column, name), name)
 
 
 def _by_group(groups: np.ndarray, count: int) -> np.ndarray:

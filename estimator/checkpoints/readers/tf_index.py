@@ -3,6 +3,7 @@
 Whatever is malformed raises ValueError, for the caller to say which file it was.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from estimator.storage import framing, protos
 MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 
 _FOOTER_BYTES = 48
+_SNAPPY = 1
+_SNAPPY_RATIO = 22  # At best three bytes stand for 64, so a block that claims more is not given the memory.
 _LONGEST_KEY = 1 << 16  # Keys share prefixes, so a small table of longer ones could unfold without bound.
 
 # The fields that we read of TensorFlow's tensor_bundle.proto and checkpoint_state.proto.
@@ -88,11 +91,10 @@ def varints(content: bytes, position: int, count: int) -> tuple[list[int], int]:
 
 def _block(content: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
     block, crc = content[offset : offset + size + 1], content[offset + size + 1 : offset + size + 5]
-    if framing.FOOTER.pack(framing.masked_crc(block)) != crc:
+    if not block or framing.FOOTER.pack(framing.masked_crc(block)) != crc:
         raise ValueError("a block does not match its checksum")
-    if block[-1]:
-        raise ValueError("it is compressed (Snappy), which is not supported")
-    end = size - 4 - 4 * int.from_bytes(block[-5:-1], "little")  # Restart points follow, which only seeking needs.
+    block = _decompressed(block[:-1], block[-1])
+    end = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")  # Restart points follow, which only seeking needs.
     key, position = b"", 0
     while position < end:
         (shared, added, value_bytes), position = varints(block, position, 3)
@@ -101,6 +103,20 @@ def _block(content: bytes, offset: int, size: int) -> Iterator[tuple[bytes, byte
             raise ValueError("an entry does not fit its block")
         key, position = key[:shared] + block[position:middle], middle + value_bytes
         yield key, block[middle:position]
+
+
+def _decompressed(block: bytes, compression: int) -> bytes:
+    if not compression:
+        return block
+    if compression != _SNAPPY:
+        raise ValueError(f"a block has the unknown compression {compression}")
+    import pyarrow as pa
+
+    (size,), _ = varints(block, 0, 1)
+    if size <= _SNAPPY_RATIO * len(block):
+        with contextlib.suppress(OSError, pa.ArrowException):
+            return pa.decompress(block, size, "snappy", asbytes=True)
+    raise ValueError("a block is not valid Snappy")
 
 
 def _ordered(number: int) -> bytes:

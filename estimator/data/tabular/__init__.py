@@ -1,17 +1,14 @@
-"""read_csv and read_parquet. The modules that do the work import pyarrow, so they are loaded on first use."""
+"""The table readers. The modules that do the work import pyarrow, so they are loaded on first use."""
 
 import codecs
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from estimator.data.dataset import Dataset
-from estimator.data.files import BadRows, find_files, name_of
-from estimator.data.sources import Rows, Split, TableSource
+from estimator.data.files import BadRows, find_files
 from estimator.data.tabular.columns import ColumnRequest, ColumnType
-from estimator.data.tabular.kept_rows import KeptRows
-from estimator.errors import ConfigError, check_count
+from estimator.errors import ConfigError
 from estimator.storage import PathArg
 
 
@@ -23,6 +20,7 @@ def read_csv(
     shuffle: bool = False,
     num_epochs: int | None = 1,
     columns: list[str] | None = None,
+    exclude: list[str] | None = None,
     types: ColumnType | dict[str, ColumnType] | None = None,
     names: list[str] | None = None,
     delimiter: str | None = None,
@@ -33,6 +31,8 @@ def read_csv(
     label_suffix: str = "",
     skip_bad_rows: bool = False,
     split: tuple[float, float] | None = None,
+    split_group: str | None = None,
+    split_time: str | None = None,
     max_memory_mb: float = 128,
 ) -> Dataset:
     """Reads CSV or TSV files, also compressed, into batches of (dict of columns, labels).
@@ -46,6 +46,7 @@ def read_csv(
         label: The column to learn. A list of columns gives labels of shape (rows, columns).
         num_epochs: None repeats without end.
         columns: The features. By default, every column that has a name and is not a label.
+        exclude: Columns that are not to be features, such as an id or one that gives the label away.
         types: The type of some columns, or one type for all. "verbatim" is text with its spaces and NAs left in.
         names: The names of all columns, for files that have no header.
         delimiter: By default, whichever of comma, semicolon, tab and bar reveals the header.
@@ -55,30 +56,24 @@ def read_csv(
         label_suffix: Text to remove from the end of each label, such as a full stop.
         skip_bad_rows: Leave out, and count, rows with the wrong number of cells, a word for a number, or no label.
         split: A fraction of the rows, spread evenly: (0, 0.8) and (0.8, 1) divide a table 80/20.
+        split_group: A column, such as a customer's id. Rows with the same value stay on one side of `split`.
+        split_time: A column of dates or numbers that orders `split`, so that (0.8, 1) is the latest fifth of the rows.
         max_memory_mb: A table larger than this goes to a temporary file and is shuffled by blocks.
     """
-    from estimator.data.tabular import csv_reader, csv_text, spool
+    from estimator.data.tabular.csv_text import CsvFile
+    from estimator.data.tabular.table_reader import TableReader
 
-    check_count("batch_size", batch_size)
     try:
         codecs.lookup(encoding)
     except LookupError:
         raise ConfigError(f"There is no encoding {encoding!r}. Common ones are utf-8, utf-16 and cp1252.") from None
     if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
         raise ConfigError(f'delimiter must be one ASCII character, such as ";" or "\\t", not {delimiter!r}.')
-    if decimal not in (None, ".", ","):
-        raise ConfigError(f'decimal must be "." or ",", not {decimal!r}.')
-    if skip_rows < 0:
-        raise ConfigError(f"skip_rows cannot be negative, but it is {skip_rows}.")
+    _check_layout(decimal, skip_rows)
 
-    request, bad_rows, kept = ColumnRequest.of(label, columns, types), BadRows(skip_bad_rows), KeptRows()
-    files = [csv_text.CsvFile(file, request.names, names, delimiter, encoding, skip_rows) for file in find_files(path)]
-    request = request.with_features_from(files[0].header)
-    cleaner = csv_reader.CellCleaner(request, na_values, label_suffix)
-    tables = csv_reader.read(files, request, bad_rows, kept, decimal, cleaner)
-    source = spool.to_source(tables, request, max_memory_mb, files[0].path)
-    bad_rows.report()
-    return _dataset(source, [file.path for file in files], kept, batch_size, shuffle, num_epochs, split)
+    reader = TableReader(label, columns, exclude, types, skip_bad_rows, split, split_group, split_time, max_memory_mb)
+    files = [CsvFile(file, reader.request.names, names, delimiter, encoding, skip_rows) for file in find_files(path)]
+    return reader.dataset(reader.text(files, decimal, na_values, label_suffix), batch_size, shuffle, num_epochs)
 
 
 def read_parquet(
@@ -89,46 +84,125 @@ def read_parquet(
     shuffle: bool = False,
     num_epochs: int | None = 1,
     columns: list[str] | None = None,
+    exclude: list[str] | None = None,
     types: ColumnType | dict[str, ColumnType] | None = None,
     skip_bad_rows: bool = False,
     split: tuple[float, float] | None = None,
+    split_group: str | None = None,
+    split_time: str | None = None,
     max_memory_mb: float = 128,
 ) -> Dataset:
-    """Reads Parquet files as `read_csv` reads text. List columns come as SparseTensors, dates and times as text."""
-    from estimator.data.tabular import parquet_reader, spool
+    """Reads Parquet files or folders as `read_csv` reads text.
 
-    check_count("batch_size", batch_size)
-    files, bad_rows, kept = find_files(path), BadRows(skip_bad_rows), KeptRows()
-    request = ColumnRequest.of(label, columns, types).with_features_from(parquet_reader.header(files[0]))
-    source = spool.to_source(parquet_reader.read(files, request, bad_rows, kept), request, max_memory_mb, files[0])
-    bad_rows.report()
-    return _dataset(source, files, kept, batch_size, shuffle, num_epochs, split)
+    Folders such as `town=Oslo/` below `path` give partition columns. List columns come as SparseTensors, dates and
+    times as text.
+    """
+    from estimator.data.tabular import parquet_files
+    from estimator.data.tabular.table_reader import TableReader
+
+    reader = TableReader(label, columns, exclude, types, skip_bad_rows, split, split_group, split_time, max_memory_mb)
+    files = parquet_files.find(path, [*reader.request.names, *reader.request.exclude])
+    return reader.dataset(reader.typed(files), batch_size, shuffle, num_epochs, partitions=files[0].partitions)
 
 
-def csv_verbatim(path: Path, names: list[str], *, types: list[str], **options: Any) -> Iterator[Any]:
+def read_jsonl(
+    path: PathArg | list[PathArg],
+    *,
+    label: str | list[str] | None = None,
+    batch_size: int = 128,
+    shuffle: bool = False,
+    num_epochs: int | None = 1,
+    columns: list[str] | None = None,
+    exclude: list[str] | None = None,
+    types: ColumnType | dict[str, ColumnType] | None = None,
+    skip_bad_rows: bool = False,
+    split: tuple[float, float] | None = None,
+    split_group: str | None = None,
+    split_time: str | None = None,
+    max_memory_mb: float = 128,
+) -> Dataset:
+    """Reads JSON Lines files, also compressed, as `read_parquet` reads its own. Each line is an object in UTF-8.
+
+    A key that a line lacks is a missing value. A line is bad if it is no object, has no label, or gives a column
+    another kind of value than the other lines do.
+    """
+    from estimator.data.tabular import json_lines
+    from estimator.data.tabular.table_reader import TableReader
+
+    reader = TableReader(label, columns, exclude, types, skip_bad_rows, split, split_group, split_time, max_memory_mb)
+    files = json_lines.open_all(find_files(path), reader.request)
+    return reader.dataset(reader.typed(files), batch_size, shuffle, num_epochs)
+
+
+def read_excel(
+    path: PathArg | list[PathArg],
+    *,
+    label: str | list[str] | None = None,
+    batch_size: int = 128,
+    shuffle: bool = False,
+    num_epochs: int | None = 1,
+    columns: list[str] | None = None,
+    exclude: list[str] | None = None,
+    types: ColumnType | dict[str, ColumnType] | None = None,
+    sheet: str | None = None,
+    names: list[str] | None = None,
+    decimal: Literal[".", ","] | None = None,
+    skip_rows: int = 0,
+    na_values: list[str] | None = None,
+    label_suffix: str = "",
+    skip_bad_rows: bool = False,
+    split: tuple[float, float] | None = None,
+    split_group: str | None = None,
+    split_time: str | None = None,
+    max_memory_mb: float = 128,
+) -> Dataset:
+    """Reads a sheet of each Excel workbook as `read_csv` reads text. It needs the extra `excel`.
+
+    A formula gives the value that was saved with it, and an error such as #DIV/0! is missing. Dates come as ISO 8601
+    text, and durations as seconds. A sheet must fit in memory.
+
+    Args:
+        sheet: Its name. It may be left out if just one visible sheet has anything in it.
+        decimal: The decimal mark of numbers that are stored as text.
+    """
+    from estimator.data.tabular.excel_sheet import ExcelSheet
+    from estimator.data.tabular.table_reader import TableReader
+
+    _check_layout(decimal, skip_rows)
+    reader = TableReader(label, columns, exclude, types, skip_bad_rows, split, split_group, split_time, max_memory_mb)
+    files = [
+        ExcelSheet(file, reader.request.names, names, sheet, skip_rows, decimal or ".") for file in find_files(path)
+    ]
+    if decimal is None and any(file.has_fractions for file in files):
+        decimal = "."
+    return reader.dataset(reader.text(files, decimal, na_values, label_suffix), batch_size, shuffle, num_epochs)
+
+
+def text_verbatim(
+    read: Callable[..., Dataset], path: Path, kept: list[str], *, types: list[str], **options: Any
+) -> Iterator[Any]:
     """Yields columns as text with nothing trimmed. Naming the features in `types` finds the same header as for them."""
     import pyarrow as pa
 
-    options |= {"label": None, "columns": names, "types": dict.fromkeys([*types, *names], "verbatim")}
-    return (pa.table(columns) for columns, _ in read_csv(path, **options))
+    options |= {"label": None, "columns": kept, "exclude": None, "types": dict.fromkeys([*types, *kept], "verbatim")}
+    return (pa.table(columns) for columns, _ in read(path, **options))
 
 
-def parquet_verbatim(path: Path, names: list[str], **options: Any) -> Iterator[Any]:
-    from estimator.data.tabular import parquet_reader
+def parquet_verbatim(path: Path, kept: list[str], **options: Any) -> Iterator[Any]:
+    from estimator.data.tabular import parquet_files
 
-    return (table for file in find_files(path) for table in parquet_reader.chunks(file, names))
+    return (table for file in parquet_files.find(path, kept) for _, table in file.chunks(kept, BadRows(skip=False)))
 
 
-def _dataset(
-    rows: Rows,
-    files: list[Path],
-    kept: KeptRows,
-    batch_size: int,
-    shuffle: bool,
-    num_epochs: int | None,
-    split: tuple[float, float] | None,
-) -> Dataset:
-    origins = functools.partial(kept.origins, files=files)
-    source = TableSource(rows if split is None else Split(rows, split), name_of(files), origins)
-    dataset = Dataset(source).batch(batch_size).repeat(num_epochs)
-    return dataset.shuffle() if shuffle else dataset
+def jsonl_verbatim(path: Path, kept: list[str], **options: Any) -> Iterator[Any]:
+    from estimator.data.tabular import json_lines
+
+    files = json_lines.open_all(find_files(path), ColumnRequest.of(None, kept, None))
+    return (table for file in files for _, table in file.chunks(kept, BadRows(skip=False)))
+
+
+def _check_layout(decimal: str | None, skip_rows: int) -> None:
+    if decimal not in (None, ".", ","):
+        raise ConfigError(f'decimal must be "." or ",", not {decimal!r}.')
+    if skip_rows < 0:
+        raise ConfigError(f"skip_rows cannot be negative, but it is {skip_rows}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from estimator.data.batches import SparseTensor, ragged_indices
+from estimator.data.batches import ordered_sparse, ragged_indices
 from estimator.data.tfrecord import example_proto, example_wire
 from estimator.data.tfrecord.example_wire import MIN_RECORDS, FeatureValues
 from estimator.data.tfrecord.features import FeatureSpec, VarLenFeature, checked, default_values
@@ -39,7 +39,7 @@ class Parser:
         return {name: _shaped(columns[name], name, feature) for name, feature in self._features.items()}
 
     def _one_by_one(self, records: Records) -> dict[str, FeatureValues]:
-        examples = example_proto.parse(records, np.arange(len(records)))
+        examples = example_proto.parse(records, np.arange(len(records)), self._features)
         rows = list(examples)
         return {name: example_proto.decode(examples, rows, name, each.dtype) for name, each in self._features.items()}
 
@@ -52,7 +52,7 @@ class Parser:
         if not (anywhere := np.logical_or.reduce([unusual, *unusual_features])).any():
             return columns
 
-        examples = example_proto.parse(records, np.flatnonzero(anywhere))
+        examples = example_proto.parse(records, np.flatnonzero(anywhere), self._features)
         for name, dtype, here in zip(self._features, dtypes, unusual_features, strict=True):
             if (redo := unusual | here).any():
                 patch = example_proto.decode(examples, np.flatnonzero(redo).tolist(), name, dtype)
@@ -72,7 +72,7 @@ def _patched(column: FeatureValues, where: np.ndarray, patch: FeatureValues) -> 
 def _shaped(column: FeatureValues, name: str, feature: FeatureSpec) -> Any:
     values, counts, present = column
     if isinstance(feature, VarLenFeature):
-        return SparseTensor(ragged_indices(counts), values, [len(counts), counts.max(initial=0)])
+        return ordered_sparse(ragged_indices(counts), values, [len(counts), counts.max(initial=0)])
 
     size = math.prod(feature.shape)
     if len(wrong := np.flatnonzero(present & (counts != size))):

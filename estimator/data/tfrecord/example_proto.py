@@ -1,7 +1,7 @@
 """Examples one at a time, by the protobuf library, which is loaded on first use."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,11 @@ from estimator.errors import ConfigError
 from estimator.storage import protos
 
 # TensorFlow's example.proto. Its map is spelled out as the list of entries that it is on the wire, which keeps the
-# order of what we write fixed. Each list is named for its dtype.
+# order of what we write fixed. Each list is named for its dtype. A SequenceExample is an Example with feature lists.
 _SCHEMA = """
-Example { Features features = 1 }
+Example { Features features = 1; repeated bytes feature_lists = 2 }
+FeatureLists { repeated ListEntry entries = 1 }
+ListEntry { bytes key = 1 }
 Features { repeated Entry entries = 1 }
 Entry { bytes key = 1; Feature feature = 2 }
 Feature { oneof BytesList string = 1; oneof FloatList float32 = 2; oneof Int64List int64 = 3 }
@@ -45,20 +47,39 @@ def encode_example(features: Mapping[str, Any]) -> bytes:
     return example.SerializeToString()
 
 
-def parse(records: Records, rows: np.ndarray) -> dict[int, dict[bytes, Any]]:
-    """Returns the Feature messages of these rows, by row and key."""
+def parse(records: Records, rows: np.ndarray, names: Iterable[str]) -> dict[int, dict[bytes, Any]]:
+    """Returns the Feature messages of these rows, by row and key. `names` are those that will be asked for."""
     from google.protobuf.message import DecodeError
 
-    examples, bad = {}, []
+    examples, bad, sequences, wanted = {}, [], {}, {name.encode() for name in names}
     for row, record in zip(rows.tolist(), records[rows].views(), strict=True):
         try:
-            entries = _example_class().FromString(bytes(record)).features.entries
-            examples[row] = {entry.key: entry.feature for entry in entries}
+            example = _example_class().FromString(bytes(record))
         except DecodeError:
             bad.append(row)
+            continue
+        examples[row] = {entry.key: entry.feature for entry in example.features.entries}
+        if example.feature_lists and (listed := _list_names(example) & (wanted - examples[row].keys())):
+            sequences[row] = min(listed).decode()
     if bad:
         raise BadRecords(bad, "this is not a valid Example.")
+    if sequences:
+        raise BadRecords(
+            list(sequences),
+            f"{next(iter(sequences.values()))!r} is a feature list of a SequenceExample, of which only the context is "
+            "read. Store its values as one feature of an Example, or decode the records with a parse_fn.",
+        )
     return examples
+
+
+def _list_names(example: Any) -> set[bytes]:
+    from google.protobuf.message import DecodeError
+
+    try:
+        lists = protos.message_class(_SCHEMA, "FeatureLists").FromString(b"".join(example.feature_lists))
+    except DecodeError:  # To an Example this field is unknown, so it may hold anything.
+        return set()
+    return {entry.key for entry in lists.entries}
 
 
 def decode(examples: dict[int, dict[bytes, Any]], rows: list[int], name: str, dtype: str) -> FeatureValues:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from estimator.data.batches import Batch, SparseTensor, normalise, stack
+from estimator.data.batches import Batch, SparseTensor, normalise, ordered_sparse, stack
 from estimator.data.dataset import Dataset
 from estimator.data.files import Patterns, find_files, pattern_list
 from estimator.data.tfrecord.example import Parser
@@ -126,4 +126,4 @@ def _trimmed(value: Any) -> Any:
     """Makes a SparseTensor as wide as its own longest row, not as the longest of the window it was cut from."""
     if not isinstance(value, SparseTensor):
         return value
-    return SparseTensor(value.indices, value.values, [len(value), value.indices[:, 1].max(initial=-1) + 1])
+    return ordered_sparse(value.indices, value.values, [len(value), value.indices[:, 1].max(initial=-1) + 1])

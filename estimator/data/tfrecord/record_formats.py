@@ -219,14 +219,26 @@ def _valid_lengths(chunk: bytes, headers: np.ndarray) -> tuple[np.ndarray, str |
         return headers, None
     data = np.frombuffer(chunk, np.uint8)
     lengths = at_any_byte(data, "<u8")[headers]
-    distinct = np.unique(lengths)
-    checksums = np.array([framing.masked_crc(length.tobytes()) for length in distinct], np.uint32)
-    damaged = checksums[np.searchsorted(distinct, lengths)] != at_any_byte(data, "<u4")[headers + 8]
+    damaged = _crcs_of(lengths) != framing.unmask(at_any_byte(data, "<u4")[headers + 8])
     if not (bad := damaged | (lengths > MAX_RECORD_BYTES)).any():
         return lengths.astype(np.int64), None
     first = bad.argmax()
     problem = "the length does not match its checksum, so the file is damaged or is no TFRecord."
     return lengths[:first].astype(np.int64), problem if damaged[first] else _TOO_LONG
+
+
+def _crcs_of(lengths: np.ndarray) -> np.ndarray:
+    """Returns the CRC-32C of each number's eight bytes. Each byte flips bits of it, whatever the others are."""
+    crcs = np.full(len(lengths), crc32.iscsi(bytes(8)), np.uint32)
+    for place in range((int(lengths.max()).bit_length() + 7) // 8):
+        crcs ^= _crc_flips(place).take(lengths.view(np.uint8)[place::8])
+    return crcs
+
+
+@functools.cache
+def _crc_flips(place: int) -> np.ndarray:
+    crcs = np.array([crc32.iscsi((byte << 8 * place).to_bytes(8, "little")) for byte in range(256)], np.uint32)
+    return crcs ^ crcs[0]
 
 
 def _line_bounds(chunks: Iterator[bytes], path: Path) -> Iterator[np.ndarray]:

@@ -38,13 +38,13 @@ def own_reader(inputs: Sequence[Block], path: Path) -> Callable[[], InputFn] | N
 
 
 def override(schema: Schema, assignments: Sequence[str]) -> None:
-    """Checks and applies `key=value` options of `read_csv`, and a TFRecord file's `compression`."""
+    """Checks and applies `key=value` options of the table readers, and a TFRecord file's `compression`."""
     root = document.Node({}, (), "the command line", Path.cwd())
     for assignment in assignments:
         document.override(root, assignment)
     readers = [(each, annotations.parameters(each.read)[0]) for each in formats.FORMATS.values() if each.read]
     parameters = {name: parameter for _, found in reversed(readers) for name, parameter in found.items()}
-    unneeded = ("batch_size", "columns") if schema.input_types() else ()  # The model knows its columns.
+    unneeded = ("batch_size", "columns", "exclude") if schema.input_types() else ()  # The model knows its columns.
     known = dict.fromkeys(
         [*(name for each, _ in readers for name in each.kept_options if name not in unneeded), "compression"]
     )

@@ -159,3 +159,14 @@ def test_a_damaged_file_gives_our_error_or_only_sound_records(tmp_path, compress
                 assert str(path) in str(error) or "No usable record" in str(error)
             else:
                 assert found <= set(records) or isinstance(reader, TextLineReader)
+
+
+@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("feature", [VarLenFeature("int64"), FixedLenFeature([], "int64", default_value=0)])
+def test_a_sequence_example_gives_its_context_and_refuses_its_feature_lists(count, feature):
+    records = [
+        encode_example({"user": 7}) + b"\x12\x14\x0a\x12\x0a\x06tokens\x12\x08\x0a\x06\x1a\x04\x0a\x02\x01\x02"
+    ] * count
+    assert parse_example(records, {"user": FixedLenFeature([], "int64")})["user"].tolist() == [7] * count
+    with pytest.raises(DataError, match="'tokens' is a feature list of a SequenceExample"):
+        parse_example(records, {"tokens": feature})

@@ -1,0 +1,64 @@
+"""The `split`, `split_group` and `split_time` arguments of a table reader."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from estimator.data import splits
+from estimator.data.sources import Rows, Split
+from estimator.data.tabular.columns import ColumnRequest
+from estimator.errors import ConfigError, DataError
+
+
+class RowSelection:
+    """Pass a table's chunks through `watch`, and then its rows to `apply`."""
+
+    def __init__(self, split: tuple[float, float] | None, group: str | None, time: str | None) -> None:
+        self._split, self._by_group = split, group is not None
+        self.column = group if self._by_group else time
+        self._option = f"{'split_group' if self._by_group else 'split_time'} {self.column!r}"
+        self._keys: list[np.ndarray] = []
+        if group is not None and time is not None:
+            raise ConfigError("A group's rows may be both early and late, so give split_group or split_time, not both.")
+        if split is not None:
+            splits.check_split(split)
+        elif self.column is not None:
+            raise ConfigError(f"{self._option} has no effect without split. Add one, such as split: [0, 0.8].")
+
+    def watch(self, tables: Iterator[pa.Table], request: ColumnRequest) -> Iterator[pa.Table]:
+        """Notes the column to split by, and drops it unless it is also a feature or a label."""
+        for table in tables:
+            if self.column is not None:
+                self._keys.append(self._keys_of(table[self.column]))
+                if self.column not in (*(request.features or ()), *request.labels):
+                    table = table.drop_columns(self.column)
+            yield table
+
+    def apply(self, rows: Rows) -> Rows:
+        if self._split is None:
+            return rows
+        chosen = splits.rows_within(positions := self._positions(len(rows)), self._split)
+        if not len(chosen):
+            cause = f", as {self._option} has only {len(np.unique(positions)):,} different values" if self._keys else ""
+            raise DataError(f"split {self._split} holds none of the table's {len(rows)} rows{cause}. Widen it.")
+        return Split(rows, chosen, self._split[1] - self._split[0])
+
+    def _keys_of(self, column: pa.ChunkedArray) -> np.ndarray:
+        """Returns a few bytes for each row: its position if the split is by group, or else its time."""
+        if pa.types.is_nested(column.type):
+            raise DataError(f"{self._option} holds lists, but a split needs one value in each row.")
+        values = column.to_numpy()
+        return splits.group_positions(values) if self._by_group else splits.parse_times(values, str(self.column))
+
+    def _positions(self, count: int) -> np.ndarray:
+        if self.column is None:
+            return splits.even_positions(count)
+        keys = np.concatenate(self._keys)
+        if self._by_group:
+            return keys
+        times = splits.settle_times(keys, self.column)
+        try:
+            return splits.time_positions(times)
+        except DataError as error:
+            raise DataError(f"Cannot order the rows by {self._option}: {error}") from None

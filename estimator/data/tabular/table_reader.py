@@ -1,0 +1,74 @@
+"""What every table reader does, from its arguments to a Dataset. A format only has to open its files."""
+
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from estimator.data.dataset import Dataset
+from estimator.data.files import BadRows, name_of
+from estimator.data.sources import TableSource
+from estimator.data.tabular import csv_reader, parquet_reader, spool
+from estimator.data.tabular.columns import ColumnRequest, ColumnType
+from estimator.data.tabular.csv_text import CsvFile
+from estimator.data.tabular.declared import Declared
+from estimator.data.tabular.kept_rows import KeptRows
+from estimator.data.tabular.row_selection import RowSelection
+from estimator.errors import check_count
+
+
+class TableReader:
+    """One call of a `read_` function. Give the files to `text` or `typed`, and what that returns to `dataset`."""
+
+    def __init__(
+        self,
+        label: str | list[str] | None,
+        columns: list[str] | None,
+        exclude: list[str] | None,
+        types: ColumnType | Mapping[str, ColumnType] | None,
+        skip_bad_rows: bool,
+        split: tuple[float, float] | None,
+        split_group: str | None,
+        split_time: str | None,
+        max_memory_mb: float,
+    ) -> None:
+        self._max_memory_mb = max_memory_mb
+        self._selection = RowSelection(split, split_group, split_time)
+        self.request = ColumnRequest.of(label, columns, types, exclude, self._selection.column)
+        self._bad_rows, self._kept = BadRows(skip_bad_rows), KeptRows()
+        self._paths: list[Path] = []
+        self._schema = pa.schema([])  # Text files declare nothing.
+
+    def text(
+        self, files: Sequence[CsvFile], decimal: str | None, na_values: Sequence[str] | None, label_suffix: str
+    ) -> Iterator[pa.Table]:
+        """Reads files whose columns' types have to be inferred."""
+        files[0].report_repeated_headings(self.request)
+        self._paths, self.request = [file.path for file in files], self.request.with_features_from(files[0].header)
+        cleaner = csv_reader.CellCleaner(self.request, na_values, label_suffix)
+        return csv_reader.read(files, self.request, self._bad_rows, self._kept, decimal, cleaner, self._max_memory_mb)
+
+    def typed(self, files: Sequence[parquet_reader.TypedFile]) -> Iterator[pa.Table]:
+        """Reads files whose columns have types of their own."""
+        self._paths, self._schema = [file.path for file in files], files[0].schema
+        self.request = self.request.with_features_from(parquet_reader.header(files[0]))
+        return parquet_reader.read(files, self.request, self._bad_rows, self._kept)
+
+    def dataset(
+        self,
+        tables: Iterator[pa.Table],
+        batch_size: int,
+        shuffle: bool,
+        num_epochs: int | None,
+        partitions: Collection[str] = (),
+    ) -> Dataset:
+        check_count("batch_size", batch_size)
+        tables = self._selection.watch(tables, self.request)
+        rows = spool.to_source(tables, self.request, self._max_memory_mb, self._paths[0])
+        self._bad_rows.report()
+        origins = functools.partial(self._kept.origins, files=self._paths)
+        declared = Declared(self._schema, self.request, partitions)
+        source = TableSource(self._selection.apply(rows), name_of(self._paths), origins, declared)
+        dataset = Dataset(source).batch(batch_size).repeat(num_epochs)
+        return dataset.shuffle() if shuffle else dataset
