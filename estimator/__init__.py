@@ -54,6 +54,8 @@ from monitors import NanLossDuringTrainingError
 if TYPE_CHECKING:
     from estimator import feature_column
     from estimator.canned import (
+        BoostedTreesClassifier,
+        BoostedTreesRegressor,
         DNNClassifier,
         DNNLinearCombinedClassifier,
         DNNLinearCombinedRegressor,
@@ -73,6 +75,7 @@ __all__ = [  # noqa: RUF022  They are by subject.
     "feature_column", "metrics", "optimizers", "schedules",
     # Canned models.
     "LinearClassifier", "DNNClassifier", "DNNLinearCombinedClassifier",
+    "BoostedTreesClassifier", "BoostedTreesRegressor",
     "LinearRegressor", "DNNRegressor", "DNNLinearCombinedRegressor",
     "Ensemble",
     # Steps of your own.

@@ -5,3 +5,4 @@ from estimator.canned.dnn import DNNClassifier, DNNRegressor
 from estimator.canned.ensemble import Ensemble
 from estimator.canned.linear import LinearClassifier, LinearRegressor
 from estimator.canned.model import MODELS
+from estimator.canned.trees import BoostedTreesClassifier, BoostedTreesRegressor

@@ -43,11 +43,13 @@ class Schema:
     Attributes:
         builds_from_batch: Whether the model's `build` needs features to look at.
         steps_per_validation: How often an Ensemble validates the model. None is once an epoch.
+        replay_obstacle: Why the model's steps cannot be replayed, if they cannot.
         read_options: How the YAML config read its input files, so that `estimator predict` reads new ones alike.
     """
 
     builds_from_batch = True
     steps_per_validation: int | None = None
+    replay_obstacle: str | None = None
     read_options: Mapping[str, Any] = {}
 
     def input_types(self) -> dict[str, Any]:

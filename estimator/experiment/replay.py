@@ -22,6 +22,7 @@ def replay(path: str, overrides: Sequence[str], step: int, save_as: Path | None)
     """With `save_as`, the steps before this one are really trained there, and the replay begins where they end."""
     config = Config(path, overrides)
     source, experiment = storage.resolve(config.model_dir), config.experiment()
+    runner_of(experiment.estimator).check_replayable()
     if save_as:
         workers = connect(cluster_of(experiment.estimator.config))
         with workers.together():

@@ -21,7 +21,7 @@ from estimator.training.bytecode import Summary, digest, summarize
 INTERPRETER = "<python>"  # The key in a fingerprint that says which compiler's bytecode it is of.
 
 _OURS = [Path(__file__).parents[1], Path(__file__).parents[2] / "monitors"]
-_BACK_ENDS = {"TorchGraph": ["torch"], "JaxGraph": ["jax", "optax"]}
+_BACK_ENDS = {"TorchGraph": ["torch"], "JaxGraph": ["jax", "optax"], "ForestGraph": ["lightgbm"]}
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
 _MOST_ITEMS = 256
 
@@ -38,6 +38,8 @@ def back_end(model: Model) -> list[str]:
 
 def threads(model: Model) -> int:
     """Returns how many threads the model's library computes with, without the slow search for loaded thread pools."""
+    if "lightgbm" in back_end(model):
+        return 0  # Not recorded, as it changes no tree.
     if limit := model.config.tf_config.intra_op_parallelism_threads:
         return limit
     if "torch" in (libraries := back_end(model)):

@@ -95,11 +95,16 @@ class Runner:
         deadline: float | None = None,
     ) -> Replay:
         """See Replayer for `deadline`. `of` is the run whose record counts, if this model's own is a fork of it."""
+        self.check_replayable()
         if self.finder.session:
             raise ConfigError("This Estimator is training. Make another with the same model_dir, and replay with that.")
         self.inference.release()
         options = FitOptions(num_epochs=num_epochs)  # A moving average has no part in a step.
         return Replayer(self._model, self.loader, options, of or self._model.model_dir, deadline).replay(step, input_fn)
+
+    def check_replayable(self) -> None:
+        if obstacle := self.schema.replay_obstacle:
+            raise ConfigError(f"{type(self._model).__name__} cannot be replayed: {obstacle}.")
 
     def evaluator(self, monitors: Sequence[BaseMonitor], held_out: Arguments | None = None) -> Evaluator:
         if self.is_temporary:

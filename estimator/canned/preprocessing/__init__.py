@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 class Preprocessor(Schema):
     """Gets its columns, scaling and classes from the training data in `fit`, or from `load_state_dict`."""
 
+    always_scales_labels = False  # Otherwise a model with declared columns leaves them as they are, as TensorFlow did.
+
     def __init__(self, features: FeatureSelection, target: Target, *, numeric_embeddings: bool = False) -> None:
         self.features, self.target = features, target
         self.robust: Scaling | None = {} if numeric_embeddings else None  # Each number's centre and spread.
@@ -44,7 +46,7 @@ class Preprocessor(Schema):
         if not self.batch_size:
             raise DataError("The training input has no examples.")
         self.features.finish()
-        self.target.finish(rescale=self.features.is_inferred)
+        self.target.finish(rescale=self.features.is_inferred or self.always_scales_labels)
         if self.robust is not None:  # In a second pass, as only now is it known which features are numbers.
             numeric = [column for column in self.features.columns("dnn") if isinstance(column, NumericColumn)]
             self.robust = robust_scaling.fit(numeric, (self.features.values(batch[0]) for batch in _scan(input_fn)))

@@ -25,6 +25,7 @@ _MAX_VOCABULARY, _MAX_ONE_HOT = 50_000, 64
 _ID_MIN_ROWS, _ID_DISTINCT_FRACTION = 30, 0.95
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|index|key)$|[a-z](Id|ID)$")
 _WORD_BUCKETS, _WORD_DIMENSION = 1 << 16, 16
+_MAX_COUNTED = 1024  # Trees read a dense matrix, with a column for each word or value of a list.
 _PROSE_SAMPLE, _SENTENCE_WORDS, _PHRASE_WORDS = 1000, 3, 1.5
 _ROWS_PER_CATEGORY = 5  # Text that recurs so often is worth a vocabulary.
 
@@ -88,6 +89,25 @@ def choose(survey: Survey, options: Collection[str], *, named: bool) -> Inferred
         return None
     reading = DateCategories(key, _certain_order(calendar), not survey.has_date_type) if calendar else None
     return _for_categories(profile)._replace(reading=reading)
+
+
+def for_trees(choice: InferredColumns, survey: Survey) -> list[Column]:
+    """Trees need neither scaling nor buckets. They read one category as an id, and a list or words as counts."""
+    profile, columns = survey.truths or survey.profile, list[Column]()
+    for column in choice.linear:
+        key = column.features[0]
+        if isinstance(choice.reading, CalendarParts):
+            columns.append(NumericColumn(key))
+        elif isinstance(column, NumericColumn):
+            # Trees learn where a missing value goes. If training shows them none, LightGBM would take it for zero.
+            has_gaps = isinstance(profile, NumberProfile) and profile.missing
+            columns.append(NumericColumn(key, column.shape, None if has_gaps else "mean"))
+        elif isinstance(column, HashedColumn):
+            columns.append(IndicatorColumn(HashedColumn(key, _MAX_COUNTED)))
+        elif isinstance(column, VocabularyColumn) and isinstance(profile, TokenProfile):
+            commonest = sorted(token for token, _ in profile.counts.most_common(_MAX_COUNTED))
+            columns.append(column if survey.is_scalar else IndicatorColumn(VocabularyColumn(key, commonest)))
+    return columns
 
 
 def report(columns: list[Column], surveys: Mapping[str, Survey], chosen: readings.Readings) -> None:
@@ -194,4 +214,6 @@ def _describe(column: Column, profile: Profile | None) -> str:
         case BucketizedColumn():
             return f"{column.size} buckets"
     missing = profile.missing if isinstance(profile, NumberProfile) else 0
+    if isinstance(column, NumericColumn) and not column.standardize:
+        return "numbers" + (f", {missing} missing" if missing else "")
     return "numbers, standardised" + (f", with the mean for {missing} missing" if missing else "")

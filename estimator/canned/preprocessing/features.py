@@ -19,7 +19,7 @@ from estimator.feature_column.columns import Column, NumericColumn, from_plain, 
 from estimator.feature_column.values import Values, feature, flat_values, holds_lists, is_text, truth_value
 
 Columns = Sequence[str | Column]
-TowerName = Literal["linear", "dnn"]
+TowerName = Literal["linear", "dnn", "trees"]
 TowerColumns = Mapping[TowerName, Columns | None]
 
 UNSEEN = "?"  # In place of a dtype kind, for a feature of a warm-started model that has seen no training data.
@@ -181,7 +181,9 @@ class FeatureSelection:
             for key in self._candidates if names is None else names:
                 if key not in choices:
                     choices[key] = column_inference.choose(self._surveys[key], self.options, named=names is not None)
-                if choice := choices[key]:
+                if (choice := choices[key]) and tower == "trees":
+                    self._inferred[tower] += column_inference.for_trees(choice, self._surveys[key])
+                elif choice:
                     self._inferred[tower] += getattr(choice, tower)
                 elif names:
                     raise DataError(f"No column can be inferred for {key!r}. Take it out of the feature columns.")
