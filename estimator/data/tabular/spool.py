@@ -78,11 +78,13 @@ class SpooledSource:
             for table in itertools.chain([first], tables):
                 self._length += len(table)
                 self._widths = {name: max(size, self._widths.get(name, 0)) for name, size in _widths(table).items()}
-                table = pa.concat_tables([rest, table]).combine_chunks()
+                table = pa.concat_tables([rest, table])
                 whole = len(table) - len(table) % self._block_rows
-                if whole:
-                    writer.write_table(table[:whole], max_chunksize=self._block_rows)
-                rest = table[whole:]
+                if whole:  # Only the first block has rows of two tables, so the others need no copying.
+                    for part in (table[: self._block_rows], table[self._block_rows : whole]):
+                        if len(part):
+                            writer.write_table(part.combine_chunks(), max_chunksize=self._block_rows)
+                rest = table[whole:].combine_chunks()
             writer.write_table(rest)
         stream.detach()
         file.flush()
