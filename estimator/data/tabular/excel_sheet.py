@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import itertools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,10 @@ import pyarrow as pa
 
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.errors import DataError, did_you_mean, listed
+
+_TOTALS = ("total", "totals", "grand total", "sum")
+
+_log = logging.getLogger(__name__)
 
 
 class ExcelSheet(CsvFile):
@@ -31,6 +36,10 @@ class ExcelSheet(CsvFile):
         decimal: str,
     ) -> None:
         self._sheet, rows = _load(path, sheet)
+        if len(rows) > 2 and str(next(filter(None, rows[-1]), "")).strip(": ").lower() in _TOTALS:
+            _log.warning(
+                "%s: row %d looks like a total, but is read as data. If it is one, delete it.", path, len(rows)
+            )
         rows = rows[skip_rows:]
         margin = min((next((i for i, cell in enumerate(row) if cell != ""), len(row)) for row in rows), default=0)
         self.has_fractions = any(type(cell) is float and not cell.is_integer() for row in rows for cell in row)

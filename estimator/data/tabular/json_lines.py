@@ -7,6 +7,7 @@ time. A block that it refuses goes to the standard library, which is slower but 
 import collections
 import contextlib
 import io
+import itertools
 import json
 import logging
 from collections.abc import Iterator, Sequence
@@ -20,11 +21,12 @@ import pyarrow.json
 
 from estimator.data.files import COMPRESSIONS, BadRows, are_common
 from estimator.data.tabular.columns import ColumnRequest, key, locate
-from estimator.errors import DataError
+from estimator.errors import DataError, listed
 
 _BLOCK_CHARACTERS = 4 << 20
 _SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _LONG_INTEGER = pa.uint64()  # Marks whole numbers that int64 cannot hold. They are identifiers, and are read as text.
+_NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$"
 _NESTED = pa.struct([])
 
 _log = logging.getLogger(__name__)
@@ -46,15 +48,15 @@ class JsonLinesFile:
             for numbers, lines in self._blocks():
                 self._one_by_one(numbers, lines, pa.schema([]), BadRows(skip=False))
         forced = {key(name): request.type_of(name) for name in request.names}
-        unused, types = set(map(key, request.exclude)), {}
+        unused, types, text = set(map(key, request.exclude)), {}, []
         for name, each in counts.items():
             given = forced.get(key(name), request.default_type)
             types[name] = _settled(each, given)
             is_used = key(name) in forced if request.features else key(name) not in unused
-            if is_used and not given and types[name] == pa.string() and (each[pa.int64()] or each[pa.float64()]):
-                message = "%s: column %r holds both numbers and text, so it is read as text. For numbers, set its type."
-                _log.warning(message, path, name)
+            if is_used and not given and types[name] == pa.string() and _LONG_INTEGER not in each:
+                text.append(name)
         self.schema = pa.schema(types.items())
+        self._report_numbers_among(text)
 
     def chunks(self, names: list[str], bad_rows: BadRows) -> Iterator[tuple[np.ndarray, pa.Table]]:
         places = locate(names, self.schema.names, self.path)
@@ -72,6 +74,17 @@ class JsonLinesFile:
 
     def origin_of(self, name: str, number: int) -> str:
         return f"{name}:{number + 1}"
+
+    def _report_numbers_among(self, text: list[str]) -> None:
+        """Names the text columns that hold mostly numbers, going by the first block."""
+        for _, table in itertools.islice(self.chunks(text, BadRows(skip=True)), 1) if text else ():
+            if names := [
+                name for name in text if (pc.mean(pc.match_substring_regex(table[name], _NUMBER)).as_py() or 0) > 0.5
+            ]:
+                message = (
+                    "%s: the numbers in %s are in quotes or among words, so they are text. For numbers, set types."
+                )
+                _log.warning(message, self.path, listed(names))
 
     def _one_by_one(
         self, numbers: list[int], lines: list[str], schema: pa.Schema, bad_rows: BadRows
