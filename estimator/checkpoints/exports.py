@@ -11,6 +11,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from estimator import storage
 from estimator.checkpoints import directory, format, retention
 from estimator.checkpoints.format import Checkpoint, Manifest
@@ -113,7 +115,7 @@ def _holds(folder: Path | None, content: Checkpoint) -> bool:
     with contextlib.suppress(CheckpointError, ConfigError):
         if folder and described(found := read(folder)) == described(content):
             return all(
-                array.tobytes() == found.parts[name].arrays[key].tobytes()
+                np.asarray(array).tobytes() == found.parts[name].arrays[key].tobytes()
                 for name, part in content.parts.items()
                 for key, array in part.arrays.items()
             )

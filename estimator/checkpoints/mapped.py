@@ -67,18 +67,26 @@ def rows_in_block(shape: tuple[int, ...], dtype: np.dtype) -> int:
 
 
 def is_large(array: np.ndarray) -> bool:
-    """Tells whether an array is a view of a file, and more than one block."""
-    return array.nbytes > CHUNK_BYTES and _mapping_of(array) is not None
+    """Tells whether an array lies elsewhere, or is a view of a file and more than one block."""
+    return isinstance(array, Remote) or (array.nbytes > CHUNK_BYTES and _mapping_of(array) is not None)
 
 
 def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
     """Yields an array's rows in order. If it is a view of a file, each block's memory is given back after it."""
-    array, mapping = np.atleast_1d(array), _mapping_of(array)
+    if isinstance(array, Remote):
+        yield from array.blocks()
+        return
+    array = np.atleast_1d(array)
     rows = rows_in_block(array.shape, array.dtype)
     for start in range(0, len(array), rows):
         yield array[start : start + rows]
-        if mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
-            mapping.madvise(mmap.MADV_DONTNEED)
+        release(array)
+
+
+def release(array: np.ndarray) -> None:
+    """Gives back the memory that reading has taken, if the array is a view of a file."""
+    if (mapping := _mapping_of(array)) is not None and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def checksum(content: memoryview) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from estimator.checkpoints import format, retention
-from estimator.checkpoints.format import Checkpoint, CheckpointFile
+from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.checkpoints.mapped import Remote
 from estimator.errors import CheckpointError
 
@@ -58,6 +58,9 @@ class Writer:
         if error:
             raise error
 
+    def settle(self) -> None:
+        """Called when the run has failed, before this worker leaves the cluster."""
+
     def close(self) -> None:
         try:
             self.wait()
@@ -87,20 +90,30 @@ class Writer:
         try:
             self._write(checkpoint, before_commit)
         except BaseException as error:
-            self._error, self.failed = error, True
+            self._fail(error)
         finally:
             done.set()
+
+    def _fail(self, error: BaseException) -> None:
+        self._error, self.failed = error, True
 
     def _write(self, checkpoint: Checkpoint, before_commit: Callable[[Checkpoint], None]) -> None:
         step = checkpoint.manifest.step
         try:
-            before_commit(checkpoint)
-            rotation, folder = self._prepared_rotation(), self._model_dir / format.folder_name(step)
-            rotation.add(format.write(folder, checkpoint, marker=retention.marker_for(self._keep_max)))
-            rotation.delete_expired()
-            (folder / format.MARKER).unlink()
+            self._commit(self._model_dir / format.folder_name(step), checkpoint, before_commit)
         except OSError as error:
             raise CheckpointError(
                 f"Saving step {step} in {self._model_dir} failed: {error}. "
                 "Earlier checkpoints are intact; remove the cause and run the same command again."
             ) from error
+
+    def _commit(self, folder: Path, checkpoint: Checkpoint, before_commit: Callable[[Checkpoint], None]) -> None:
+        before_commit(checkpoint)
+        self._prepared_rotation()
+        self._rotate(folder, format.write(folder, checkpoint, marker=retention.marker_for(self._keep_max)))
+
+    def _rotate(self, folder: Path, manifest: Manifest) -> None:
+        rotation = self._prepared_rotation()
+        rotation.add(manifest)
+        rotation.delete_expired()
+        (folder / format.MARKER).unlink()

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from estimator import storage
 from estimator.checkpoints import RunRecord, directory
 from estimator.checkpoints.format import Checkpoint
@@ -43,5 +45,5 @@ def _contents(label: str, checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
             continue
         yield f"{name} in the {label} checkpoint", repr(part.skeleton)
         for key, array in part.arrays.items():
-            digest = hashlib.sha256(array.tobytes()).digest()
+            digest = hashlib.sha256(np.asarray(array).tobytes()).digest()
             yield f"{name}/{key} in the {label} checkpoint", (array.dtype.name, array.shape, digest)

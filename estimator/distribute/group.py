@@ -45,6 +45,7 @@ class Group:
         self._timeout = cluster.timeout_secs
         self._has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
         self._was_interrupted = False
+        self._background: Any = None
         if dist.is_initialized():
             raise ConfigError("torch.distributed is already set up. Leave init_process_group to the Estimator.")
         host, port = split_address(cluster.rendezvous_address)
@@ -69,6 +70,20 @@ class Group:
         """Adds up the workers' arrays in place. All get the same bits, in every run."""
         with self.waiting(purpose):
             dist.all_reduce(torch.as_tensor(array), group=self.workers)
+
+    def background_gather(self) -> Callable[[Any, str], list[Any]]:
+        """Returns a `gather` with its own connections, for one thread beside training. All tasks must ask together."""
+        if self._background is None:
+            with self.waiting("connect"):
+                self._background = dist.new_group(timeout=datetime.timedelta(seconds=self._timeout), backend="gloo")
+
+        def gather(value: Any, purpose: str) -> list[Any]:
+            try:
+                return gather_values(value, self._background)
+            except (RuntimeError, ValueError) as error:
+                raise ClusterError(self._liveness.explain(purpose)) from error
+
+        return gather
 
     def send(self, value: Any, peer: int) -> None:
         """Like `recv`, this belongs inside `waiting`. Threads may use both at once, for different peers."""
@@ -132,7 +147,7 @@ class Group:
                 dist.distributed_c10d._abort_process_group()  # noqa: SLF001
             else:
                 dist.destroy_process_group()
-        Group._current = self.workers = self._store = None
+        Group._current = self.workers = self._background = self._store = None
 
     def _wait_for_all(self, deadline: float, admit: Callable[[], None]) -> None:
         with self._liveness.waiting("join"):
@@ -149,6 +164,18 @@ def _recv_into(into: torch.Tensor, peer: int, timeout: datetime.timedelta, tag: 
     work = dist.irecv(into, peer, tag=tag)
     assert work is not None
     work.wait(timeout)
+
+
+def gather_values(value: Any, group: Any) -> list[Any]:
+    """Returns the value of every member of one of torch's process groups, by rank."""
+    message, rank, members = encode(value), dist.get_rank(group), dist.get_world_size(group)
+    sizes = torch.zeros(members, dtype=torch.int64)
+    sizes[rank] = len(message)
+    dist.all_reduce(sizes, group=group)
+    slots = torch.zeros(members, -(-int(sizes.max()) // 8) * 8, dtype=torch.uint8)  # 8-byte aligned.
+    slots[rank, : len(message)] = message
+    dist.all_gather(list(slots), slots[rank].clone(), group=group)
+    return [decode(slot[:size]) for slot, size in zip(slots, sizes.tolist(), strict=True)]
 
 
 def encode(value: Any) -> torch.Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 
 from estimator.checkpoints import directory, format, mapped
 from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
+from estimator.checkpoints.slices import Slice
 from estimator.core.model_graph import ModelGraph
 from estimator.distribute import Distribution
 
@@ -33,6 +34,13 @@ def send_checkpoint(
         for name, (arrays, shapes, skeleton) in message[1].items()
     }
     return Checkpoint(Manifest(**message[0]), parts)
+
+
+def share_checkpoint(checkpoint: Checkpoint | None, distribution: Distribution, model_dir: Path) -> Checkpoint | None:
+    """Has the other workers open the chief's checkpoint on shared storage, so that none need hold all of it."""
+    if not (name := distribution.broadcast(checkpoint and checkpoint.path and checkpoint.path.name)):
+        return send_checkpoint(checkpoint, distribution, lambda name: True)  # There is none, or it is in memory.
+    return checkpoint if distribution.is_chief else format.read(model_dir / name)
 
 
 def send_tables(checkpoint: Checkpoint, distribution: Distribution, is_replicated: Callable[[str], bool]) -> Checkpoint:
@@ -66,7 +74,8 @@ def copy_from_chief(distribution: Distribution, read: Callable[[], Any], write: 
 
 
 def replicated_arrays(graph: ModelGraph) -> dict[str, np.ndarray]:
-    return {name: array for name, array in graph.arrays().items() if graph.is_replicated(name)}
+    arrays = graph.arrays().items()
+    return {name: array for name, array in arrays if graph.is_replicated(name) and not isinstance(array, Slice)}
 
 
 def all_see_checkpoint(model_dir: Path, step: int, distribution: Distribution) -> bool:

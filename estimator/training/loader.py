@@ -25,13 +25,14 @@ class Loader:
 
     Attributes:
         version: Counts the changes of the model's state. A graph that was built before the last one is out of date.
+        first_step: The global step of a run that has no checkpoint yet. It is above 0 to go on from TensorFlow's.
         trained_shapes: The shapes of the features with which the restored run began.
         untrained: What `build_untrained` returned, until the next fresh start.
     """
 
     def __init__(self, model: Model, schema: Schema) -> None:
         self._model, self._schema = model, schema
-        self.version = 0
+        self.version = self.first_step = 0
         self.trained_shapes: FeatureShapes = frozenset()
         self.untrained: Checkpoint | None = None
         self._warm_start: warm_start.Translation | None = None  # Waits for its graph to be built.
@@ -76,7 +77,8 @@ class Loader:
         elif self._warm_start and (settings := self._model.warm_start_from):
             translation, self._warm_start = self._warm_start, None
             if not is_copied:
-                graph.assign(warm_start.initial_values(settings, translation, graph.arrays(), graph.takes_any_shape))
+                built, any_shape = graph.arrays(), graph.takes_any_shape
+                graph.assign(warm_start.initial_values(settings, translation, built, any_shape, step=self.first_step))
         if is_training and not checkpoint:
             graph.frozen.start(graph.variables, resuming=False)
         if graph.settings.log_device_placement:
@@ -84,7 +86,7 @@ class Loader:
                 announce(_log, f"{name}: {array.dtype} {array.shape} on {graph.device_of(name)}")
 
     def build_untrained(self, features: Any) -> Checkpoint:
-        """Returns a warm start's weights as a checkpoint of step 0. It is not saved, so a later `fit` starts afresh."""
+        """Returns a warm start's weights as a checkpoint. It is not saved, so a later `fit` starts afresh."""
         if self.untrained is None:
             model, graph = self._model, self._model.graph.view()
             if self._warm_start is None:  # An earlier try failed.
@@ -94,7 +96,7 @@ class Loader:
             self.build(graph, features, None)
             parts = {format.VARIABLES: CheckpointFile(graph.arrays())} | model_part(model)
             info = RunInfo(graph.seed, features=dict(graph.trained_shapes))
-            self.untrained = Checkpoint(Manifest(0, sections=info.sections()), parts)
+            self.untrained = Checkpoint(Manifest(self.first_step, sections=info.sections()), parts)
         return self.untrained
 
     def refuse_tensorflow_model_dir(self) -> None:

@@ -9,13 +9,14 @@ from typing import Any, cast
 from estimator import loggers, storage
 from estimator.checkpoints import RunRecord, directory, retention
 from estimator.checkpoints.format import Checkpoint
+from estimator.checkpoints.shard_writer import ShardWriter
 from estimator.checkpoints.writer import Writer
 from estimator.distribute import heartbeat
 from estimator.errors import failing_to
 from estimator.loggers import tensorboard
 from estimator.loggers.held_back import HeldBack
 from estimator.loggers.losses import LossRecorder
-from estimator.run_config import RunConfig
+from estimator.run_config import RunConfig, cluster_of
 from estimator.training import tracking
 from estimator.training.run_info import RunInfo
 
@@ -23,14 +24,16 @@ from estimator.training.run_info import RunInfo
 class RunDirectory:
     """A context manager. Every worker has one, but only the chief's takes the lock and writes.
 
+    If the model `is_sharded`, the others write their slices of each checkpoint.
+
     Until `take_over`, it changes no file, so a run that is refused leaves the folder as it found it.
     """
 
-    def __init__(self, path: Path, config: RunConfig) -> None:
+    def __init__(self, path: Path, config: RunConfig, *, is_sharded: bool = False) -> None:
         self._path, self._config, self._record = path, config, RunRecord(path)
         self._damaged: list[Path] = []
         self._logger: HeldBack | None = None
-        self.is_taken_over = False
+        self._is_sharded, self.is_taken_over = is_sharded, False
 
     def __enter__(self) -> "RunDirectory":
         config = self._config
@@ -39,7 +42,7 @@ class RunDirectory:
                 held.enter_context(storage.exclusive(self._path))
                 if config.cluster_spec or config.evaluation_master:
                     held.enter_context(heartbeat.beating(self._path, config.cluster_timeout_secs))
-            self.writer = Writer(self._path, config.keep_checkpoint_max)
+            self.writer = self._shard_writer() if self._is_sharded else Writer(self._path, config.keep_checkpoint_max)
             self._held = held.pop_all()
         return self
 
@@ -105,6 +108,14 @@ class RunDirectory:
         if self._config.is_chief:
             with self._reporting():
                 self._record.update(**fields)
+
+    def _shard_writer(self) -> Writer:
+        from estimator.distribute.group import Group  # It brings torch.
+
+        group = Group.of(cluster_of(self._config))
+        writer = ShardWriter(self._path, self._config.keep_checkpoint_max, group.rank, group.background_gather())
+        writer.check_storage()
+        return writer
 
     def _reporting(self) -> contextlib.AbstractContextManager[None]:
         return failing_to(f"use the model_dir {self._path}")

@@ -100,7 +100,9 @@ class Saver:
 
     def _before_commit(self, checkpoint: Checkpoint) -> None:
         own = format.VARIABLES, format.shard_name(format.VARIABLES, self._step.distribution.rank)
-        arrays = {key: each for name in own if name in checkpoint.parts for key, each in checkpoint.parts[name].arrays.items()}
+        arrays = {
+            key: each for name in own if name in checkpoint.parts for key, each in checkpoint.parts[name].arrays.items()
+        }
         for name in self._trainable:
             if name in arrays and not all(map(is_finite, mapped.blocks(arrays[name]))):
                 detail = f"variable {name!r} is not finite, so no checkpoint was written"

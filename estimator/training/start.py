@@ -59,6 +59,7 @@ class Start:
             checkpoint = broadcast.send_checkpoint(checkpoint, distribution, graph.is_replicated)
         graph.seed = distribution.broadcast(seed)
         self.resume = resume = ResumePoint(checkpoint, graph.seed, distribution, previous)
+        resume.step = resume.step or self._loader.first_step
         get_or_create_global_step(graph)[()] = resume.step
         graph.epoch = resume.info.epoch
         self._resources.enter_context(graph.as_default())

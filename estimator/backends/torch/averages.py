@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from estimator.backends.torch.convert import to_array, to_tensor
+from estimator.backends.torch.convert import copy_into, to_array
 from estimator.core.averaging import Averages
 from estimator.errors import ConfigError
 
@@ -38,7 +38,7 @@ class TorchAverages(Averages):
         if (weight := self._parameters.get(name)) is not None:
             self.values[name] = weight.detach().to(torch.promote_types(weight.dtype, torch.float32), copy=True)
             if saved is not None:
-                self.values[name].copy_(to_tensor(saved))
+                copy_into(self.values[name], saved)
 
     @torch.no_grad()
     def move(self, fraction: float) -> None:

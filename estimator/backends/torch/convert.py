@@ -8,6 +8,10 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from estimator.backends.torch import dtensors
+from estimator.checkpoints import mapped
+from estimator.checkpoints.mapped import Remote
+from estimator.checkpoints.slices import Slice
 from estimator.core.update import LazyOutputs
 from estimator.data import batches
 
@@ -17,9 +21,16 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def to_array(value: Any) -> Any:
-    """Returns a tensor's very bits as an array, which shares its memory on a CPU. Anything else passes through."""
+    """Returns a tensor's very bits as an array, which shares its memory on a CPU. Anything else passes through.
+
+    Of a sharded tensor it returns this worker's Slice.
+    """
     if not isinstance(value, torch.Tensor):
         return value
+    if dtensors.is_dtensor(value):
+        if (axis := dtensors.axis_of(value)) is None:
+            return to_array(value.full_tensor())  # type: ignore[attr-defined]
+        return Slice(to_array(dtensors.local(value)), tuple(value.shape), axis)
     tensor = value.detach().cpu().to_dense()
     is_bfloat = tensor.dtype is torch.bfloat16
     return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat else tensor.numpy()
@@ -27,11 +38,20 @@ def to_array(value: Any) -> Any:
 
 def to_tensor(value: Any) -> Any:
     """Undoes `to_array`, with a copy: a checkpoint's arrays are read-only views of its file."""
+    if isinstance(value, Remote):
+        value = value.copy()
     if not isinstance(value, np.ndarray):
         return value
     if value.dtype == ml_dtypes.bfloat16:
         return to_tensor(value.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(value.copy())
+
+
+def copy_into(tensor: torch.Tensor, array: np.ndarray) -> None:
+    """Fills a tensor from an array of its shape. Of a sharded one, only this worker's slice is read."""
+    region = dtensors.own_region(tensor)
+    dtensors.local(tensor).detach().copy_(to_tensor(array[region] if region else array))
+    mapped.release(array)
 
 
 def to_host(value: Any) -> Any:

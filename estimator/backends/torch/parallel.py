@@ -57,15 +57,19 @@ class ParallelTorchUpdate(TorchUpdate):
                 raise
         if self._gathered:
             self._gather_sparse_gradients()
-        state = self._state()
-        for name, change in changes.items():  # Only now, as backward needed this worker's own values.
+        self._share_state(before, changes)
+        return loss, context.logged
+
+    def _share_state(self, before: dict[str, torch.Tensor], changes: dict[str, torch.Tensor]) -> None:
+        """Gives all workers the same buffers. Call it only after backward, which needs this worker's own values."""
+        distribution, state = self.distribution, self._state()
+        for name, change in changes.items():
             state[name].copy_(before[name] + change.view_as(before[name]))
         if reshaped := sorted(state.keys() - changes.keys()):  # There is no change to average, so the chief's holds.
             self.graph.assign(distribution.broadcast({name: self.graph.array(name) for name in reshaped}, _PURPOSE))
         if self._accumulates:
             self._take_chiefs_counters()
         distribution.has_averaged = True
-        return loss, context.logged
 
     def _exchange(
         self, weights: torch.Tensor, losses: torch.Tensor, before: dict[str, torch.Tensor]

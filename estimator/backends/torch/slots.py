@@ -1,14 +1,17 @@
 """What an optimizer has learned, such as Adam's moments, between its `state_dict` and a checkpoint."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from estimator.backends.torch.convert import map_leaves, to_array
-from estimator.backends.torch.packing import is_native, pack, unpack
+from estimator.backends.torch import dtensors
+from estimator.backends.torch.convert import copy_into, map_leaves, to_array, to_tensor
+from estimator.backends.torch.packing import is_native, is_packed, pack, unpack
 
 _SPARSE = "sparse_coo"
 
@@ -78,7 +81,19 @@ def _stored(slot: Any) -> Any:
     return to_array(slot)
 
 
+def _sharded(saved: Any, parameter: Any) -> Any:
+    """A slot of its parameter's shape is sharded like that, and any other as it was saved. A step count is not."""
+    if not getattr(saved, "shape", None) or is_packed(saved):
+        return unpack(saved)
+    axis = dtensors.axis_of(parameter) if saved.shape == parameter.shape else getattr(saved, "axis", None)
+    slot = dtensors.empty(parameter.device_mesh, saved.shape, axis, to_tensor(np.empty(0, saved.dtype)).dtype)
+    copy_into(slot, saved)
+    return slot
+
+
 def _restored(saved: Any, parameter: torch.Tensor) -> Any:
+    if dtensors.is_dtensor(parameter):
+        return map_leaves(functools.partial(_sharded, parameter=parameter), saved)
     slot = map_leaves(unpack, saved)
     if isinstance(slot, dict) and _SPARSE in slot:
         indices, values, coalesced = slot[_SPARSE]

@@ -12,6 +12,7 @@ from estimator.checkpoints import directory, format, frozen, tree
 from estimator.checkpoints.format import AVERAGE, MODEL, VARIABLES, Checkpoint, Damaged
 from estimator.checkpoints.readers import tensorflow
 from estimator.checkpoints.readers.base import Block, CheckpointReader, Tensor
+from estimator.checkpoints.slices import Joined
 from estimator.errors import CheckpointError, ConfigError, NotFittedError
 from estimator.storage import PathArg
 
@@ -98,9 +99,17 @@ class _NativeReader(_SafetensorsReader):
 
     def blocks(self, name: str, rows: int) -> Iterator[Block]:
         self._refuse_omitted(name)
+        if isinstance(self._arrays[name], Joined):
+            return self._joined_blocks(name, rows)
         if self._averages and name in self._averages.tensors:
             return self._averages.blocks(name, rows)
         return super().blocks(name, rows)
+
+    def _joined_blocks(self, name: str, rows: int) -> Iterator[Block]:
+        array = open_reader(self.path, averaged=self._averages is not None).read(name)  # This one may be unverified.
+        for start in range(0, array.shape[0], rows):
+            index = slice(start, min(start + rows, array.shape[0])), *(slice(0, size) for size in array.shape[1:])
+            yield index, array[index]
 
     def _refuse_omitted(self, name: str) -> None:
         if name in self.omitted:

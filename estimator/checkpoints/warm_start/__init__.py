@@ -8,6 +8,7 @@ import numpy as np
 
 from estimator.checkpoints.frozen import Fingerprint
 from estimator.checkpoints.readers.base import CheckpointReader
+from estimator.checkpoints.slices import Slice
 from estimator.checkpoints.warm_start.remapping import places_in, read_vocabulary
 from estimator.checkpoints.warm_start.settings import VocabInfo, WarmStartSettings, chosen_by, named_in, patterns_of
 from estimator.errors import ConfigError, listed, unknown_variable
@@ -51,6 +52,7 @@ def initial_values(
     takes_any_shape: Callable[[str, np.ndarray], bool] = lambda name, array: False,
     *,
     quiet: bool = False,
+    step: int = 0,
 ) -> dict[str, np.ndarray]:
     """Returns new values for some of the `built` variables, in their shapes and types. `quiet` logs no report."""
     source, values = translation.source, {}
@@ -70,7 +72,8 @@ def initial_values(
         _check_compatible(name, fresh, f"{old_name!r} in {source.path}", old, places)
         line = name if old_name == name else f"{name} (from {old_name})"
         if not places:
-            values[name] = old.astype(fresh.dtype, copy=False)
+            # A worker converts only the slice that it takes.
+            values[name] = old if isinstance(fresh, Slice) else old.astype(fresh.dtype, copy=False)
             loaded.append(line)
         elif all((indices >= 0).any() for indices in places.values()) or info:
             values[name] = _remapped(old, fresh, places)
@@ -90,7 +93,7 @@ def initial_values(
         "Freshly initialised": [name for name in built if name not in values],
         "Unused": [name for name in source.variables() if name not in translation.used],
     }
-    lines = [f"Warm start from {source.path}, at step 0 with fresh optimizer slots.", *translation.notes]
+    lines = [f"Warm start from {source.path}, at step {step} with fresh optimizer slots.", *translation.notes]
     for title, entries in groups.items():
         lines += [f"  {title}: {len(entries)}", *(f"    {entry}" for entry in entries)]
     if not quiet:

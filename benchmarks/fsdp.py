@@ -1,0 +1,137 @@
+"""`fsdp=True` beside hand-written FSDP2, on 48 layers of 1024 x 1024 with AdamW, and one-thread workers on loopback.
+
+Speed is that of steps without a save. Memory is the highest peak of any worker's resident set above its size before
+the model is built, in a run that also saves: ours in the background, and the other with torch.distributed.checkpoint.
+A shard is a worker's part of the weights and of Adam's two moments, which a background save must copy.
+"""
+
+import functools
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from common import ratio, report
+from stopwatch import Stopwatch
+
+LAYERS, WIDTH, BATCH, WARM_UP, STEPS = 48, 1024, 64, 2, 8
+SAVES = (WARM_UP + STEPS + 1, WARM_UP + STEPS + 3)
+LAST_STEP = SAVES[-1] + 2  # So that training goes on beside a save.
+ROUNDS = 3
+
+
+def network():
+    from torch import nn
+
+    return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(LAYERS)))
+
+
+def mebibytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def with_estimator(folder, x, stopwatch, begin, fsdp=True):
+    import torch
+
+    from estimator import RunConfig
+    from estimator.backends.torch import TorchEstimator
+    from monitors import BaseMonitor
+
+    class Model(TorchEstimator):
+        def build(self, features, context):
+            begin()
+            return network()
+
+        def forward(self, module, features, context):
+            return {"scores": module(features["x"])}
+
+        def loss(self, predictions, labels):
+            return (predictions["scores"] - labels).square().mean(1)
+
+    class Saves(BaseMonitor):
+        def post_step(self, step, session):
+            if step in SAVES:
+                session.request_checkpoint()
+
+    model = Model(folder, RunConfig(tf_random_seed=0), optimizer=torch.optim.AdamW, device="cpu", fsdp=fsdp)
+    model.fit(x.numpy(), x.numpy(), batch_size=BATCH, max_steps=LAST_STEP, monitors=[stopwatch, Saves()])
+
+
+def with_ddp(*arguments):
+    with_estimator(*arguments, fsdp=False)
+
+
+def by_hand(folder, x, stopwatch, begin):
+    import torch
+    from torch.distributed import checkpoint
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    begin()
+    mesh, model = init_device_mesh("cpu", (size,)), network()
+    for each in (*model, model):
+        fully_shard(each, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(1, LAST_STEP + 1):
+        batch = x[torch.randint(len(x), (BATCH,))][rank::size]
+        optimizer.zero_grad()
+        (model(batch) - batch).square().mean().backward()
+        optimizer.step()
+        stopwatch.note(step)
+        if step in (*SAVES, LAST_STEP):
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            checkpoint.save(state, checkpoint_id=f"{folder}/{step}")
+    torch.distributed.destroy_process_group()
+
+
+def worker(function, folder):
+    import torch
+    import torch._dynamo  # Every optimizer imports it, which is no part of a model's memory.
+    import torch.distributed.fsdp
+
+    stopwatch, base = Stopwatch(WARM_UP, STEPS), []
+    function(
+        folder,
+        torch.randn(1024, WIDTH, generator=torch.Generator().manual_seed(0)),
+        stopwatch,
+        lambda: base.append(mebibytes("VmRSS")),
+    )
+    return stopwatch.steps_per_second() if stopwatch.times else None, mebibytes("VmHWM") - base[0]
+
+
+def launch(function, workers):
+    """Returns the chief's steps a second, and the highest peak."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(workers)}
+    env = os.environ | place | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    with tempfile.TemporaryDirectory() as folder:
+        start = functools.partial(subprocess.Popen, [sys.executable, __file__, function.__name__, folder])
+        tasks = [start(env=env | {"RANK": str(rank)}, stdout=subprocess.PIPE) for rank in range(workers)]
+        speeds, peaks = zip(*(json.loads(task.communicate()[0]) for task in tasks), strict=True)
+    return speeds[0], max(peaks)
+
+
+def main():
+    ours, theirs = "TorchEstimator(fsdp=True)", "hand-written FSDP2"
+    contestants = {ours: with_estimator, theirs: by_hand, "TorchEstimator, not sharded": with_ddp}
+    for workers in (2, 4):
+        rounds = [{name: launch(each, workers) for name, each in contestants.items()} for _ in range(ROUNDS)]
+        speed, peak = (
+            {name: statistics.median(each[name][i] for each in rounds) for name in contestants} for i in (0, 1)
+        )
+        shard = 3 * LAYERS * (WIDTH + 1) * WIDTH * 4 / workers / 2**20
+        report(f"Speed on {workers} workers", "steps/s", speed)
+        ratio("ours / hand-written", speed[ours] / speed[theirs], at_least=0.9)
+        report(f"A worker's peak memory on {workers} workers", "MiB", peak | {"one shard": shard})
+        ratio("ours / (hand-written + one shard)", peak[ours] / (peak[theirs] + shard), at_most=1)
+
+
+if __name__ == "__main__":
+    print(json.dumps(worker(globals()[sys.argv[1]], sys.argv[2]))) if sys.argv[1:] else main()
