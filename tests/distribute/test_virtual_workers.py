@@ -118,7 +118,7 @@ def test_a_config_trains_in_two_processes_and_the_command_replays_it_in_its_own(
         f"model_dir: {tmp_path / 'run'}\n"
         "model: {type: DNNRegressor, hidden_units: [4], dropout: 0.5}\n"
         "run_config: {virtual_workers: 4}\n"
-        "train: {max_steps: 5, input: {type: csv, paths: rows.csv, label: y, batch_size: 10}}\n"
+        "train: {max_steps: 5, input: {type: csv, path: rows.csv, label: y, batch_size: 10}}\n"
     )
     assert results_of(run_cluster(tmp_path, main, ["train", str(config)], worker=2)) == [0, 0]
 

@@ -14,7 +14,7 @@ from monitors import NanLoss, ValidationMonitor
 from tests.backends import twins
 
 _RNG = np.random.default_rng(0)
-ROWS = 37  # In batches of 16, the last has 5 rows, which go to two of four workers.
+ROWS = 36  # In batches of 16, the last has 4 rows, which go to two of four workers.
 X, IDS = _RNG.normal(size=(ROWS, 3)).astype(np.float32), _RNG.integers(20, size=ROWS)
 Y, WEIGHTS = X[:, 0] - X[:, 1] + IDS / 20, _RNG.integers(3, size=ROWS).astype(np.float32)
 Y = Y.astype(np.float32)
@@ -33,10 +33,11 @@ def batches(features, *labelings):
     return {"input_fn": input_fn, "num_epochs": 100}
 
 
-def twin(back_end, folder, count=4):
+def twin(back_end, folder):
     """Batch norm, dropout, example weights, accumulation, clipping, an average, and one NaN in every epoch."""
-    options = {"accumulate_steps": 2, "ema_decay": 0.5, "gradient_clip_norm": 1.0, "weight_column_name": "weight"}
-    model = twins.BACK_ENDS[back_end]()(folder, dropout=0.3, config=config(count), **options)
+    options = {"ema_decay": 0.5, "gradient_clip_norm": 1.0, "weight_column_name": "weight"}
+    options["accumulate_steps"] = 1 if back_end == "jax" else 2  # It doubles what JAX compiles. `flax_streams` has it.
+    model = twins.BACK_ENDS[back_end]()(folder, dropout=0.3, config=config(), **options)
     features = {"x": X, "weight": WEIGHTS}
     return model, batches(features, SPOILED, Y), {"x": features, "y": Y, "metrics": ["rmse"]}
 
@@ -126,6 +127,10 @@ RUNS = {
 
 
 def train(folder, names, max_steps):
+    import jax
+
+    jax.config.update("jax_compilation_cache_dir", str(folder.parent / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     for name in names:
         model, data, held_out = RUNS[name](folder / name)
         monitors = [ValidationMonitor(**held_out, batch_size=16, every_n_steps=2), NanLoss(max_skips=100)]

@@ -194,7 +194,7 @@ def claim_gpu(cluster: Cluster) -> None:
 def _configure(settings: RuntimeSettings) -> None:
     """Passes on the settings that JAX reads from the environment, once in a process, when it first computes."""
     if threads := settings.intra_op_parallelism_threads:
-        _request("num_cores", "PJRT_NPROC", threads)  # `virtual_workers` implies num_cores=1.
+        _request("num_cores", "PJRT_NPROC", threads)
     fraction = settings.per_process_gpu_memory_fraction
     if fraction < 1 and not (backends_are_initialized() and jax.default_backend() == "cpu"):
         older = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to have both names set.
@@ -207,6 +207,7 @@ def _request(setting: str, variable: str, value: float) -> None:
     elif os.environ.get(variable) != str(value):
         _log.warning(
             "%s=%s comes too late for JAX, which has already started in this process. "
-            "Create the estimator before any JAX array, or start Python with %s=%s.",
+            "Create the estimator before any JAX array, or start Python with %s=%s.%s",
             *(setting, value, variable, value),
+            " (virtual_workers implies num_cores=1.)" if (setting, value) == ("num_cores", 1) else "",
         )
