@@ -6,11 +6,11 @@ import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from estimator import storage
+from estimator import habits, storage
 from estimator.backends.numpy.graph import NumpyGraph
 from estimator.backends.numpy.step import StandardSingleLossStep
 from estimator.checkpoints import exports
@@ -101,6 +101,7 @@ class Estimator:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Keeps the arguments as given, whatever a subclass makes of them, for SKCompat to build another model."""
+        habits.check_arguments(cls.__init__, cls.__name__, kwargs)
         model = super().__new__(cls)
         vars(model)["_arguments"] = args, kwargs
         return model
@@ -110,6 +111,15 @@ class Estimator:
     def __repr__(self) -> str:
         where = f" in {self.model_dir}" if "model_dir" in vars(self) else ""  # A debugger may ask before __init__.
         return f"<{type(self).__name__}{where}>"
+
+    if not TYPE_CHECKING:  # With it, mypy would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if inherited := getattr(super(), "__getattr__", None):
+                return inherited(name)
+            if habits.is_habit(name) and not hasattr(type(self), name):
+                habits.no_attribute(f"{type(self).__name__!r} object", name)
+            return object.__getattribute__(self, name)  # Raises Python's error, or a property's own.
 
     # The mathematics.
 
@@ -169,7 +179,10 @@ class Estimator:
         """Returns the Step that `fit` repeats. Override it for an algorithm that is not one loss and one optimizer."""
         optimizer = self.optimizer or Adam()
         if not isinstance(optimizer, Optimizer | ByPrefix):
-            raise ConfigError(f"optimizer must be an object such as estimator.optimizers.Adam(), not {optimizer!r}.")
+            raise ConfigError(
+                f"optimizer must be an object such as estimator.optimizers.Adam(), not {optimizer!r}. "
+                f"For TensorFlow's optimizers and their names, see {habits.PAGE}."
+            )
         gradients = type(self).gradients if self._gradients_are_current() else Estimator.gradients
 
         def gradients_fn(context: Context, batch: Batch) -> tuple[Objective, Gradients]:
@@ -204,6 +217,7 @@ class Estimator:
 
     # Running the model.
 
+    @habits.explained
     def fit(
         self: Self,
         x: Any = None,
@@ -281,6 +295,7 @@ class Estimator:
         passes = num_epochs if isinstance(source, LoaderInput) else 1 if input_fn is None else num_epochs or 1
         return self._runner.replay(check_count("step", step), source, passes)
 
+    @habits.explained
     def evaluate(
         self,
         x: Any = None,
@@ -302,6 +317,7 @@ class Estimator:
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
         return self._runner.inference.evaluate(source, checkpoint_path, steps, metrics, name)
 
+    @habits.explained
     def predict(
         self,
         x: Any = None,

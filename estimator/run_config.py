@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from estimator import storage
+from estimator import habits, storage
 from estimator.distribute.cluster import Cluster, current_task_id, read_tf_config
 from estimator.errors import ConfigError, is_count, is_number
 from estimator.loggers import Logger
@@ -34,6 +34,7 @@ class RuntimeSettings:
     per_process_gpu_memory_fraction: float
 
 
+@habits.explained_init
 @dataclass(frozen=True)
 class RunConfig:
     """The settings of a run, and its cluster as TF_CONFIG gave it at construction. Immutable: see `replace`.

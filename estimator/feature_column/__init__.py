@@ -1,5 +1,8 @@
 """Feature columns, named as in `tf.feature_column`. They say how a canned model reads each feature."""
 
+import functools
+
+from estimator import habits
 from estimator.feature_column.categorical import CrossedColumn as crossed_column
 from estimator.feature_column.categorical import HashedColumn as categorical_column_with_hash_bucket
 from estimator.feature_column.categorical import IdentityColumn as categorical_column_with_identity
@@ -21,3 +24,5 @@ __all__ = [
     "indicator_column",
     "numeric_column",
 ]
+
+__getattr__ = functools.partial(habits.no_attribute, f"module {__name__!r}")

@@ -16,6 +16,7 @@ from estimator.errors import ConfigError, DataError, is_count
 from estimator.feature_column.columns import CategoricalColumn, FeatureColumn, is_list
 from estimator.feature_column.hashing import fingerprints
 from estimator.feature_column.values import Ragged, Values
+from estimator.habits import explained_init
 from estimator.storage import PathArg
 
 TokenType = Literal["string", "int64"]
@@ -25,6 +26,7 @@ _MULTIPLIER, _SHIFT = np.uint64(0xC6A4A7935BD1E995), np.uint64(47)
 _LEGACY_TERM = np.uint64(0x9E3779B97F4A7800)
 
 
+@explained_init
 @dataclass(frozen=True)
 class VocabularyColumn(FeatureColumn, CategoricalColumn):
     """A value's index in a list of words or of whole numbers.

@@ -14,6 +14,7 @@ import numpy as np
 
 from estimator.errors import ConfigError, is_count
 from estimator.feature_column.values import Ragged, Values
+from estimator.habits import explained_init
 
 
 class Column(ABC):
@@ -86,6 +87,7 @@ class CategoricalColumn(Column):
         return None
 
 
+@explained_init
 @dataclass(frozen=True)
 class NumericColumn(FeatureColumn, DenseColumn):
     """Numbers, taken as they are.
@@ -205,6 +207,7 @@ class IndicatorColumn(_Wrapper):
         return self.categorical_column.size
 
 
+@explained_init
 @dataclass(frozen=True)
 class EmbeddingColumn(_Wrapper):
     """A trained vector of `dimension` for each id. `combiner` pools an example's vectors; no id gives zeros."""

@@ -46,6 +46,8 @@ def resolve(path: PathArg) -> Path:
     """
     if isinstance(path, Url):
         return cast(Path, path)
+    if isinstance(path, bytes):  # As TensorFlow's `export_saved_model` returns it.
+        path = os.fsdecode(path)
     if not is_url(path):
         return Path(path).expanduser().absolute()
     refuse_credentials(str(path))
