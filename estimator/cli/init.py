@@ -1,4 +1,4 @@
-"""Write a starter experiment, with its data, into a folder."""
+"""Write an experiment for your table, or a starter with its own data, into a folder."""
 
 import argparse
 import shlex
@@ -9,6 +9,7 @@ import numpy as np
 from estimator import storage
 from estimator.cli import common
 from estimator.errors import ConfigError
+from monitors.terminal import printable
 
 _CONFIG = "experiment.yaml"
 _ROWS = {"train.csv": 900, "validation.csv": 300, "test.csv": 300}
@@ -16,12 +17,23 @@ _ROWS = {"train.csv": 900, "validation.csv": 300, "test.csv": 300}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="made if it does not exist; nothing in it is overwritten")
+    parser.add_argument("--data", metavar="FILE", help="a CSV, Parquet, JSON Lines or Excel table to learn from")
+    parser.add_argument("--label", metavar="COLUMN", help="the column to predict")
+    parser.add_argument("--task", choices=["classification", "regression"], help="by default, told from the labels")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder = storage.resolve(arguments.folder)
-    files = {_CONFIG: (resources.files("estimator.cli") / "starter.yaml").read_bytes()}
-    files |= {name: _spirals(rows, seed) for seed, (name, rows) in enumerate(_ROWS.items())}
+    folder, notes = storage.resolve(arguments.folder), list[str]()
+    if (arguments.data is None) != (arguments.label is None) or (arguments.task and arguments.data is None):
+        raise ConfigError("To start from a table of your own, give both --data FILE and --label COLUMN.")
+    if arguments.data is None:
+        files = {_CONFIG: (resources.files("estimator.cli") / "starter.yaml").read_bytes()}
+        files |= {name: _spirals(rows, seed) for seed, (name, rows) in enumerate(_ROWS.items())}
+    else:
+        from estimator.experiment.recipe import for_table  # See `common.load_config`.
+
+        recipe = for_table(storage.resolve(arguments.data), arguments.label, arguments.task, folder.resolve())
+        files, notes = {_CONFIG: recipe.text.encode()}, recipe.notes
     try:
         missing = {name: content for name, content in files.items() if not (folder / name).exists()}
         if taken := [name for name in files if name not in missing and (folder / name).read_bytes() != files[name]]:
@@ -30,8 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         for name, content in missing.items():
             storage.write_atomically(folder / name, content)
     except OSError as error:
-        raise ConfigError(f"Cannot write the starter into {folder}: {error}") from error
-    print(f"{common.shown(folder)} holds {', '.join(files)}. Train it with:")
+        raise ConfigError(f"Cannot write into {folder}: {error}") from error
+    print(f"{common.shown(folder)} holds {', '.join(files)}.", *map(printable, notes), "Train it with:", sep="\n")
     print(f"  estimator train {shlex.quote(common.shown(folder / _CONFIG))}")
     return common.OK
 

@@ -1,0 +1,76 @@
+"""`estimator init --data`: from a file and a label to an export, with nothing to edit."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from estimator import load_export
+from estimator.cli import main
+from estimator.experiment.config import Config
+from tests.helpers import make_rows
+
+QUICK = ["estimator.folds=2", "train.max_steps=60"]
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, y = make_rows(200)
+    return pd.DataFrame(x, columns=["a", "b", "c"]).assign(row_id=range(200), y=y)
+
+
+def members():
+    return [type(member).__name__ for member in Config("out/experiment.yaml").estimator().members]
+
+
+@pytest.mark.parametrize("label", ["Paid: #1, 'yes'?", "12e3", "null", "größe\\"])
+def test_a_table_with_any_names_and_a_missing_label_ends_in_an_export(table, label):
+    table[label] = np.where(table.pop("y") > 0, "yes", "no")
+    table.loc[5, label] = ""
+    table.to_csv("my: {data} #1.csv", index=False)
+    assert main(["init", "out", "--data", "my: {data} #1.csv", "--label", label]) == 0
+    assert main(["train", "out/experiment.yaml", *QUICK]) == 0
+    rows = load_export("out/run/export").predict(table[["a", "b", "c"]])
+    assert np.mean([row["classes"] for row in rows] == table[label]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "kind"),
+    [
+        (lambda y: y, [], "Regressor"),
+        (lambda y: (y * 1000).round(), [], "Regressor"),
+        (lambda y: y.round(), [], "Classifier"),
+        (lambda y: y.round(), ["--task=regression"], "Regressor"),
+        (lambda y: y > 0, [], "Classifier"),
+    ],
+)
+def test_the_task_follows_the_labels(table, labels, options, kind):
+    table.assign(y=labels(table["y"])).to_parquet("t.parquet")
+    assert main(["init", "out", "--data=t.parquet", "--label=y", *options]) == 0
+    assert members()[0] == f"BoostedTrees{kind}"
+
+
+def test_without_lightgbm_the_config_needs_none(table, monkeypatch, capsys):
+    table.to_csv("t.csv", index=False)
+    monkeypatch.setattr("estimator.experiment.recipe.find_spec", lambda name: None)
+    assert main(["init", "out", "--data=t.csv", "--label=y"]) == 0
+    assert "extra `trees`" in capsys.readouterr().out
+    assert members() and not any("Trees" in name for name in members())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--data=t.csv", "both --data"),
+        ("--data=gone.csv --label=y", "gone.csv"),
+        ("--data=t.doc --label=y", "must be a table"),
+        ("--data=t.csv --label=yy", "'yy'"),
+        ("--data=t.csv --label=y --task=classification", "fractions"),
+        ("--data=t.csv --label=same", "nothing to learn"),
+    ],
+)
+def test_what_is_wrong_is_said_and_nothing_is_written(table, tmp_path, capsys, arguments, message):
+    table.assign(same=1).to_csv("t.csv", index=False)
+    assert main(["init", "out", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
