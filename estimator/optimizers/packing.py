@@ -48,7 +48,7 @@ class Pack:
 
     def update(self, gradients: dict[str, Any], rule: Callable[[np.ndarray, Slots, np.ndarray], None]) -> None:
         """Takes from `gradients` those that it applies. Sparse ones must be coalesced. `rule` works in place."""
-        names, rows, values, layout = [], [], [], []
+        names, rows, values, layout = [], [], [], list[int]()
         for name, variable in self._variables.items():
             gradient = gradients.get(name)
             if isinstance(gradient, SparseRows):
