@@ -116,7 +116,7 @@ def test_a_config_trains_in_two_processes_and_the_command_replays_it_in_its_own(
     (tmp_path / "rows.csv").write_text("x,y\n" + "".join(f"{i / 50},{i % 7}\n" for i in range(50)))
     (config := tmp_path / "run.yaml").write_text(
         f"model_dir: {tmp_path / 'run'}\n"
-        "model: {type: DNNRegressor, hidden_units: [4], dropout: 0.5}\n"
+        "estimator: {type: DNNRegressor, hidden_units: [4], dropout: 0.5}\n"
         "run_config: {virtual_workers: 4}\n"
         "train: {max_steps: 5, input: {type: csv, path: rows.csv, label: y, batch_size: 10}}\n"
     )
