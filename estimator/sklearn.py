@@ -12,7 +12,9 @@ from typing import Any, Literal
 import numpy as np
 
 from estimator import storage
+from estimator.canned import Ensemble
 from estimator.canned.model import Classifier, Regressor
+from estimator.checkpoints.directory import best_pin
 from estimator.data import Batch, Dataset, InputFn, count_rows
 from estimator.data.batches import normalise
 from estimator.data.containers import frame_columns, is_data_frame, to_array
@@ -43,8 +45,9 @@ _NO_FILES: dict[str, Any] = {"save_checkpoints_secs": None, "save_checkpoints_st
 class SKCompat(BaseEstimator):
     """An Estimator as scikit-learn expects one. The model's own arguments are the parameters `estimator__<name>`.
 
-    `estimator` is only a template: each `fit` trains a new model like it, and keeps the result in memory. If it was
-    given a `model_dir`, each run is also kept there in a new subfolder.
+    `estimator` is only a template: each `fit` trains a new model like it, and keeps the result in memory: the best
+    weights if a ValidationMonitor pinned any, and otherwise the last. If it was given a `model_dir`, each run is also
+    kept there in a new subfolder.
 
     Args:
         max_steps: Training ends here or after `num_epochs`, whichever comes first. One of them may be None.
@@ -101,13 +104,16 @@ class SKCompat(BaseEstimator):
                     self._adapt(monitor, weighted=sample_weight is not None)
             options = {name: getattr(self, name) for name in ("batch_size", "max_steps", "num_epochs")}
             model.fit(features, labels, monitors=monitors, **options)
-            self._export = Export(copy.deepcopy(runner_of(model).export_content()), _clone(self.estimator, changes))
+            content = runner_of(model).export_content(best_pin(model.model_dir))
+            self._export = Export(copy.deepcopy(content), _clone(self.estimator, changes))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         if self._classifies():
-            likeliest = self.predict_proba(X).argmax(axis=1)
-            return self.classes_[likeliest]
+            probabilities = self.predict_proba(X)
+            if (threshold := self._export.threshold) is not None:
+                return self.classes_[(probabilities[:, 1] > threshold).astype(int)]
+            return self.classes_[probabilities.argmax(axis=1)]
         return self._output(X, "scores").reshape(-1, *self._score_shape)
 
     @available_if(lambda self: self._classifies())
@@ -220,7 +226,24 @@ class SKCompat(BaseEstimator):
         self.classes_, ids = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise DataError(f"y has only one class, {self.classes_[0]!r}, and a classifier needs two.")
-        return ids, {name: None for name in ("n_classes", "label_keys") if name in self._canned_arguments()}
+        changes: dict[str, Any] = {
+            name: None for name in ("n_classes", "label_keys") if name in self._canned_arguments()
+        }
+        return ids, changes | self._weights_by_id(self.estimator)
+
+    def _weights_by_id(self, model: Estimator) -> dict[str, Any]:
+        """Returns the arguments to change so that a `class_weight`, which names classes as y does, names their ids."""
+        if isinstance(model, Ensemble):
+            changed = [(member, self._weights_by_id(member)) for member in model.members]
+            members = [type(each)(**_arguments(each) | changes) if changes else each for each, changes in changed]
+            return {"members": members} if any(changes for _, changes in changed) else {}
+        given = _arguments(model).get("class_weight")
+        if not isinstance(given, Mapping) or given != getattr(runner_of(model).schema, "class_weight", None):
+            return {}  # A subclass may have an argument of its own by that name.
+        ids = {label: index for index, label in enumerate(self.classes_.tolist())}
+        if unknown := [label for label in given if label not in ids]:
+            raise ConfigError(f"class_weight names {unknown[0]!r}, but the classes in y are {listed(ids)}.")
+        return {"class_weight": {ids[label]: weight for label, weight in given.items()}}
 
     def _scores(self, y: Any) -> tuple[np.ndarray, dict[str, Any]]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")

@@ -5,6 +5,7 @@ from typing import Any
 
 from estimator.canned.layers.network import ActivationName, Network
 from estimator.canned.model import CannedModel, Classifier, Regressor, ready_made
+from estimator.canned.preprocessing.class_weights import ClassWeight
 from estimator.canned.preprocessing.features import Columns, TowerColumns
 from estimator.canned.preprocessing.targets import Classes, Scores, Target
 from estimator.checkpoints import WarmStartSettings
@@ -67,6 +68,8 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
         gradient_clip_norm: float | None = None,
         config: RunConfig | None = None,
         label_keys: Sequence[str | int] | None = None,
+        class_weight: ClassWeight | None = None,
+        threshold: float | str | None = None,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,

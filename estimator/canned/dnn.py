@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from estimator.canned.layers.network import ActivationName, Network
 from estimator.canned.model import Classifier, Regressor, ready_made
+from estimator.canned.preprocessing.class_weights import ClassWeight
 from estimator.canned.preprocessing.features import Columns
 from estimator.canned.preprocessing.targets import Classes, Scores
 from estimator.checkpoints import WarmStartSettings
@@ -25,6 +26,10 @@ class DNNClassifier(Classifier):
         dropout: The probability of dropping a hidden unit during training.
         label_keys: Every class, in the order of `probabilities`; by default the training labels, sorted.
             Of two classes, the second is the positive one.
+        class_weight: What each class's examples count for in training: a dict, in which the default is 1, or
+            "balanced", with which all classes count alike. Evaluation does not use it.
+        threshold: The positive class is predicted if its probability is above this. It may also name a metric to
+            maximise on the ValidationMonitor's rows: f1, macro_f1, accuracy, balanced_accuracy, precision or recall.
         infer_dates: Whether inferred columns read dates as calendar parts, and not as categories.
         infer_text: Whether inferred columns read free text as hashed words.
         numeric_embeddings: Whether each number is also read robustly scaled, smoothly clipped and through a periodic
@@ -45,6 +50,8 @@ class DNNClassifier(Classifier):
         *,
         config: RunConfig | None = None,
         label_keys: Sequence[str | int] | None = None,
+        class_weight: ClassWeight | None = None,
+        threshold: float | str | None = None,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from estimator.canned.model import Classifier, Regressor, ready_made
+from estimator.canned.preprocessing.class_weights import ClassWeight
 from estimator.canned.preprocessing.features import Columns
 from estimator.canned.preprocessing.targets import Classes, Scores
 from estimator.checkpoints import WarmStartSettings
@@ -30,6 +31,8 @@ class LinearClassifier(Classifier):
         *,
         config: RunConfig | None = None,
         label_keys: Sequence[str | int] | None = None,
+        class_weight: ClassWeight | None = None,
+        threshold: float | str | None = None,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,

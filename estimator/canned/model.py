@@ -15,9 +15,10 @@ from estimator.canned.layers.heads import StandardizedHead, head_for
 from estimator.canned.layers.network import Network
 from estimator.canned.layers.numeric_embeddings import ADDED_INPUTS, deep_tower, standardized
 from estimator.canned.layers.towers import LINEAR_BIAS, InitialValues, LinearTower, Tower
-from estimator.canned.preprocessing import Preprocessor, checked_weights
+from estimator.canned.preprocessing import Preprocessor, checked_weights, class_weights
 from estimator.canned.preprocessing.features import FeatureSelection, TowerColumns
 from estimator.canned.preprocessing.targets import Classes, Target
+from estimator.canned.threshold import Threshold, ThresholdRunner, ThresholdSchema
 from estimator.canned.warm_start.from_canned import FromCanned
 from estimator.canned.warm_start.state import CannedState, for_prediction, for_training, state_of
 from estimator.canned.warm_start.tensorflow import FromTensorFlow
@@ -53,9 +54,17 @@ def ready_made(cls: Class) -> Class:
     return cls
 
 
-class _Schema(Preprocessor):
+class _Schema(ThresholdSchema, Preprocessor):
     builds_from_batch = False
     network: Network | None = None
+
+    def fit(self, input_fn: InputFn) -> None:
+        super().fit(input_fn)
+        self.decision.check(self.classes())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.decision.check(self.classes())
 
     def constructor_arguments(self, model: Model) -> dict[str, Any] | None:
         if type(model) not in MODELS.values():  # An export cannot rebuild a user's subclass.
@@ -109,6 +118,8 @@ class CannedModel(Estimator):
         selection = FeatureSelection(columns, given["weight_column_name"], **options)
         self._preprocessor = _Schema(selection, target, numeric_embeddings=bool(embeds))
         self._network = self._preprocessor.network = network
+        self._preprocessor.decision = Threshold(given.get("threshold"))
+        self._preprocessor.class_weight = class_weights.checked(given.get("class_weight"))
         super().__init__(**{name: given[name] for name in inspect.signature(Estimator).parameters if name in given})
         self._runner.servers = parameter_servers.TableServers(
             self, self._initial_values, self._overridden_method, self._check_training_memory
@@ -133,6 +144,10 @@ class CannedModel(Estimator):
         """With example weights, training divides the weighted sum by the rows, and evaluation by the total weight."""
         if labels is None:
             raise DataError("The input has no labels. Give y, or name the label column.")
+        if context.training and self._preprocessor.class_weight is not None:
+            predictions, penalty = self.forward(variables, features, context), self.penalty(variables)
+            loss = (self.loss(predictions, labels).reshape(-1) * self._training_weights(features, labels)).mean()
+            return Objective(loss if penalty is None else loss + penalty, weight=len(labels), predictions=predictions)
         objective = super().objective(variables, features, labels, context)
         if self.weight_column_name is None or not context.training:
             return objective
@@ -149,8 +164,7 @@ class CannedModel(Estimator):
             logits += other
         rows = len(logits)
         losses = self._head.differentiate(logits, labels)
-        if self.weight_column_name is not None:
-            weights = features[self.weight_column_name]
+        if (weights := self._training_weights(features, labels)) is not None:
             losses *= weights
             logits *= weights[:, None]
         logits /= rows
@@ -163,7 +177,7 @@ class CannedModel(Estimator):
         return Objective(losses.sum() / rows, weight=rows), gradients
 
     def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
-        return self._head.metrics()
+        return self._preprocessor.decision.metrics(self._head.metrics())
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         if self._network:
@@ -193,7 +207,8 @@ class CannedModel(Estimator):
         return encoded, labels
 
     def state_dict(self) -> dict[str, Any]:
-        return self._preprocessor.state_dict()
+        decision = self._preprocessor.decision
+        return self._preprocessor.state_dict() | decision.state(decision.of(None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._preprocessor.load_state_dict(state)
@@ -201,6 +216,10 @@ class CannedModel(Estimator):
 
     def _make_schema(self) -> Schema:
         return self._preprocessor
+
+    def _training_weights(self, features: Any, labels: Any) -> np.ndarray | None:
+        own = None if self.weight_column_name is None else features[self.weight_column_name]
+        return self._preprocessor.training_weights(own, labels)
 
     def _initial_values(self, context: Context) -> InitialValues:
         """Returns the initial variables, with the tables not yet allocated."""
@@ -266,8 +285,11 @@ class CannedModel(Estimator):
 class Classifier(CannedModel):
     """Predicts `classes`, `probabilities` and `logits`, and for two classes `logistic`."""
 
+    _runner_type = ThresholdRunner
+    _applied_after_training = ("threshold",)
+
     def predict_classes(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
-        """Yields each example's likeliest class, spelled as in the labels. The options are those of `predict`."""
+        """Yields each example's predicted class, spelled as in the labels. The options are those of `predict`."""
         return self._predict_one("classes", x, input_fn, **options)
 
     def predict_proba(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[np.ndarray]:

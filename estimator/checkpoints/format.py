@@ -32,8 +32,9 @@ AVERAGE = "average"  # A part with moving averages, which stand in for their var
 FROZEN = "frozen"  # Variables that were never trained are left out, and a section has their fingerprints.
 READINGS = "readings"  # A canned model derives features from its input, such as the calendar parts of a date.
 SHARDED = "sharded"  # Some arrays are in slices, with a file for each part and worker.
+THRESHOLD = "threshold"  # A classifier predicts its second class above a probability other than 0.5.
 # The names in `Manifest.requires` that this release can read.
-FEATURES = frozenset({AVERAGE, FROZEN, LARGE_STATE, READINGS, SHARDED})
+FEATURES = frozenset({AVERAGE, FROZEN, LARGE_STATE, READINGS, SHARDED, THRESHOLD})
 MANIFEST = "manifest.json"
 MARKER = ".incomplete"
 VARIABLES, OPTIMIZER, MODEL = "variables", "optimizer", "model"

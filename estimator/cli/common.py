@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from estimator.distribute import launcher
 from estimator.distribute.cluster import Cluster, read_tf_config
-from estimator.metrics.charts import CONFUSION, charts_of
 from estimator.storage import PathArg, is_url, resolve
 from monitors.terminal import printable
 
@@ -96,23 +95,6 @@ def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def print_confusion(results: Mapping[str, Any]) -> None:
-    """Prints a classifier's confusion matrix and an empty line, and nothing for other models."""
-    if not (matrix := charts_of(results).get(CONFUSION)):
-        return
-    names = [printable(name, one_line=True) for name in matrix["classes"]]
-    names = [name if len(name) <= 20 else f"{name[:17]}..." for name in names]
-    heads = names
-    if sum(map(len, names)) > 70:  # Columns then go by number, to keep a row on one line.
-        heads, names = list(map(str, range(len(names)))), [f"{place} {name}" for place, name in enumerate(names)]
-    digits = 0 if all(count.is_integer() for row in matrix["counts"] for count in row) else 2  # Weights.
-    cells = [heads, *([f"{count:.{digits}f}" for count in row] for row in matrix["counts"])]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    titles = ["actual \\ predicted", *names]
-    print_table([title, *map(str.rjust, row, widths)] for title, row in zip(titles, cells, strict=True))
-    print()
 
 
 def to_json(value: Any) -> str:

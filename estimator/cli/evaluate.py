@@ -2,7 +2,8 @@
 
 import argparse
 
-from estimator.cli import common
+from estimator.cli import common, results
+from estimator.experiment.importance import importance_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +18,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(common.to_json(metrics))
     else:
-        common.print_confusion(metrics)
-        common.print_table([*common.metric_rows(metrics), ("global_step", str(metrics["global_step"]))])
+        results.print_classes(metrics)
+        results.print_importance(importance_of(experiment, metrics, arguments.checkpoint))
+        common.print_table([*results.scores(metrics), ("global_step", str(metrics["global_step"]))])
+        if notes := results.notes(metrics):
+            print()
+            common.print_table(notes)
     return common.OK

@@ -1,13 +1,14 @@
-"""Show a run: why it ended, its checkpoints, its metrics, the spikes of its loss, and its variables."""
+"""Show a run (its ending, checkpoints, metrics, loss spikes and variables) or an export (its columns and classes)."""
 
 import argparse
 import os
 from pathlib import Path
 from typing import Any
 
-from estimator.checkpoints import describe
+from estimator.checkpoints import describe, exports
 from estimator.cli import common
 from estimator.cli.common import print_table
+from estimator.errors import EstimatorError, listed
 from estimator.loggers import history
 from estimator.training.replay.result import command
 from monitors.terminal import printable
@@ -15,7 +16,9 @@ from monitors.terminal import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model_dir", metavar="MODEL_DIR|CONFIG", help="a run or a checkpoint, ours or TensorFlow's, or a run's config"
+        "model_dir",
+        metavar="MODEL_DIR|CONFIG",
+        help="a run or a checkpoint, ours or TensorFlow's, a run's config, or an export",
     )
     parser.add_argument("--verify", action="store_true", help="check every byte against its checksum")
     parser.add_argument("--json", action="store_true", help="print the run as one JSON object")
@@ -26,11 +29,45 @@ def run(arguments: argparse.Namespace) -> int:
     account = describe(model_dir, verify=arguments.verify)
     account["evaluations"] = history.scores(model_dir, account["pins"]) if account["seed"] is not None else {}
     account["spikes"] = _spikes(model_dir) if account["seed"] is not None else []
+    if account["seed"] is None and (export := _export(model_dir)):
+        account["export"] = export
     if arguments.json:
         print(common.to_json(account))
     else:
         _print(account, verified=arguments.verify)
     return common.FAILED if any(entry["problem"] for entry in account["checkpoints"]) else common.OK
+
+
+def _export(path: Path) -> dict[str, Any] | None:
+    """Returns None for anything but a sound export. Damage is reported with the checkpoints."""
+    try:
+        exports.read(path)
+    except (EstimatorError, OSError):
+        return None
+    from estimator.serving.export import describe  # It brings the canned models, which a run does not need.
+
+    return describe(path)
+
+
+def _print_export(export: dict[str, Any]) -> None:
+    if export["columns"]:
+        print("\nColumns" + (f" (from {export['rows']:,} training rows)" if export["rows"] else ""))
+    rows = []
+    for name, each in export["columns"].items():
+        values = "{low:.6g} to {high:.6g}, median {median:.6g}".format(**each) if "low" in each else ""
+        if "categories" in each:
+            values = f"{each['categories']:,} values, such as {listed(each['commonest'][:3])}"
+        rows.append(
+            (name, each.get("type", ""), values, f"{each['missing']:.1%} missing" if each.get("missing") else "")
+        )
+    print_table(rows, indent="  ")
+    if classes := export["classes"]:
+        print("\nClasses")
+        above = 0.5 if export["threshold"] is None else export["threshold"]
+        notes = (
+            ["", f"positive, predicted above the threshold {above:.4g}"] if len(classes) == 2 else [""] * len(classes)
+        )
+        print_table(zip(classes, notes, strict=True), indent="  ")
 
 
 def _spikes(model_dir: Path) -> list[dict[str, Any]]:
@@ -43,12 +80,16 @@ def _print(account: dict[str, Any], *, verified: bool) -> None:
 
     ended = account["ended"]
     rows = [("Run", common.shown(account["model_dir"]))]
+    if "export" in account:
+        rows = [("Export", rows[0][1]), ("Model", account["export"]["model"])]
     if account["seed"] is not None:
         rows.append(("Seed", str(account["seed"])))
         rows.append(("Ended", f"at step {ended['step']} ({ended['reason']})" if ended else "not yet, or it was killed"))
     if account["set_aside"]:
         rows.append(("Set aside", ", ".join(account["set_aside"])))
     print_table(rows)
+    if "export" in account:
+        _print_export(account["export"])
 
     sound = [entry for entry in account["checkpoints"] if not entry["problem"]]
     given_alone = os.path.basename(account["model_dir"]) in (entry["name"] for entry in sound)

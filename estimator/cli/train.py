@@ -5,10 +5,13 @@ from typing import Any
 
 from estimator.checkpoints import latest_checkpoint, pinned_checkpoints
 from estimator.checkpoints.directory import best_pin
-from estimator.cli import common
-from estimator.cli.common import metric_rows, print_table, shown, tensorboard_rows
+from estimator.cli import common, results
+from estimator.cli.common import print_table, shown, tensorboard_rows
 from estimator.distribute import launcher
 from estimator.errors import ConfigError, check_count
+from estimator.estimator import runner_of
+from estimator.experiment.importance import final_importance
+from estimator.metrics.charts import class_names
 
 _SCORES_ON_A_LINE = 4
 
@@ -39,15 +42,18 @@ def run(arguments: argparse.Namespace) -> int:
         rows.append(("Latest", shown(latest)))
     if metrics:
         weights = f"{best if best and model.config.is_chief else 'latest'} weights, step {metrics['global_step']}"
-        scores = list(map(" ".join, metric_rows(metrics)))
+        scores = list(map(" ".join, results.scores(metrics)))
         if len(scores) <= _SCORES_ON_A_LINE:
             rows.append(("Evaluation", f"{', '.join(scores)} ({weights})"))
         else:
             rows += [("Evaluation", weights), *(("", score) for score in scores)]
+        rows += results.notes(metrics)
     rows += [("Export", shown(path)) for path in exports]
     rows += tensorboard_rows("Curves", model_dir)
     _print_cross_validation(model)
-    common.print_confusion(metrics)
+    results.print_classes(metrics)
+    if metrics and model.config.is_chief:
+        results.print_importance(final_importance(experiment, metrics))
     print_table(rows)
     return status
 
@@ -55,15 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _print_cross_validation(model: Any) -> None:
     from estimator.canned import Ensemble  # See `common.load_config`.
 
-    if not isinstance(model, Ensemble):
-        return
-    report = model.cross_validation
-    rows = [["Out of fold", *report], ["weight", *(f"{each['weight']:.2f}" for each in report.values())]]
-    for name in dict.fromkeys(name for each in report.values() for name in each["metrics"]):
-        found = (each["metrics"].get(name) for each in report.values())
-        rows.append([name, *(f"{each['mean']:.4g} ± {each['std']:.2g}" if each else "-" for each in found)])
-    print_table(rows)
-    print()
+    if isinstance(model, Ensemble):
+        results.print_cross_validation(model.cross_validation, class_names(runner_of(model).schema.classes()))
 
 
 def _run_workers(arguments: argparse.Namespace) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from estimator.checkpoints.format import MODEL, Checkpoint
 from estimator.checkpoints.readers.base import CheckpointReader
 from estimator.checkpoints.warm_start import Translation
 from estimator.checkpoints.warm_start.settings import WarmStartSettings
@@ -12,6 +13,7 @@ from estimator.core.model_graph import ModelGraph
 from estimator.core.step import Step
 from estimator.data import Batch, InputFn
 from estimator.distribute import Distribution
+from estimator.metrics import Metric, charts
 from estimator.run_config import RunConfig
 
 
@@ -35,6 +37,16 @@ class Model(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
     def evaluate(self, *args: Any, **options: Any) -> dict[str, Any]: ...
+
+
+class Watch:
+    """Sees the features of one input that is being predicted. This one ignores them."""
+
+    def add(self, features: Any) -> None:
+        """Gets each batch as it came, once the model has accepted it."""
+
+    def close(self) -> None:
+        """Called when no more batches will come, whether or not the input has ended."""
 
 
 class Schema:
@@ -67,6 +79,26 @@ class Schema:
     def classes(self) -> list[Any]:
         """Returns a classifier's class for each column of `probabilities`."""
         return []
+
+    def charts(self) -> dict[str, Metric]:
+        """Returns what each evaluation works out beside its metrics, such as a confusion matrix."""
+        return charts.for_classes(self.classes())
+
+    def threshold(self, checkpoint: Checkpoint | None) -> float | None:
+        """Returns the decision threshold for a checkpoint's weights, or with None for those in training, if any."""
+        return None
+
+    def describe_data(self) -> dict[str, Any]:
+        """Returns what the training data looked like, as `Export.training_data`."""
+        return {}
+
+    def watch(self, batches: int | None) -> Watch:
+        """Returns what looks for drift in an input of so many batches. None is an unknown number."""
+        return Watch()
+
+    def export_state(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Returns the model's state as an export of `checkpoint` keeps it."""
+        return checkpoint.parts[MODEL].state() if MODEL in checkpoint.parts else {}
 
     def decode(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:
         """Turns what `forward` computed into what `predict` yields."""

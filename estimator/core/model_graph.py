@@ -27,6 +27,7 @@ class ModelGraph(Graph, ABC):
     Attributes:
         trained_shapes: The shapes of the features with which the run began, for error messages.
         frozen: Decides which variables a checkpoint leaves out.
+        threshold: The decision threshold that goes with weights that were loaded for inference.
     """
 
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
@@ -34,6 +35,7 @@ class ModelGraph(Graph, ABC):
         self.settings = settings or RuntimeSettings(False, 0, 0, 1)
         self.trained_shapes: FeatureShapes = frozenset()
         self.frozen = FrozenWeights()
+        self.threshold: float | None = None
         self._fitting_shapes: set[FeatureShapes] = set()
 
     @abstractmethod

@@ -18,6 +18,7 @@ from estimator.estimator import Estimator, runner_of
 from estimator.loggers import tensorboard
 from estimator.metrics import TorchMetric, charts, torch_metric
 from estimator.metrics import resolve as resolve_metrics
+from estimator.metrics.baselines import BASELINE
 from estimator.storage import PathArg
 from estimator.training import changes, skipping
 from estimator.training.held_out import checksum_of
@@ -26,6 +27,7 @@ from estimator.training.settings import settings_of
 from monitors import BaseMonitor, ExportMonitor, ValidationMonitor
 
 _FINAL = "one_pass"
+_KEPT_CHARTS = (charts.CONFUSION, BASELINE)  # Those that the command prints.
 
 _log = logging.getLogger(__name__)
 
@@ -185,11 +187,12 @@ class Experiment:
             if any(last.get(name, value) != value for name, value in data.items()):
                 self._replace_last_evaluation(metrics)
             if record.done("evaluation", self._first_release_key() | asked | {"input": data.get("input")}) != metrics:
-                self._mark_done(charts.CONFUSION, key, charts.charts_of(metrics).get(charts.CONFUSION))
+                for name in _KEPT_CHARTS:
+                    self._mark_done(name, key, charts.charts_of(metrics).get(name))
                 self._mark_done("evaluation", key, metrics)
             return metrics
         results = charts.Results(metrics)
-        results.charts = {charts.CONFUSION: record.done(charts.CONFUSION, key)}
+        results.charts = {name: kept for name in _KEPT_CHARTS if (kept := record.done(name, key))}
         return results
 
     def _replace_last_evaluation(self, metrics: Metrics) -> None:

@@ -1,5 +1,6 @@
 """Predicting from an export. A folder can name one of the canned models, but never code to import."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,8 +10,11 @@ from estimator.checkpoints.format import MODEL, Checkpoint
 from estimator.data import InputFn
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator, runner_of, untrained_copy
+from estimator.metrics.charts import class_names
 from estimator.storage import PathArg
 from estimator.training import export
+
+_FOR_DRIFT = ("magnitudes", "hashes", "unseen")
 
 
 class Export:
@@ -19,13 +23,22 @@ class Export:
     Attributes:
         path: The folder that it was loaded from.
         global_step: The step at which its weights were saved.
+        columns: The names of the features that it reads, as far as it knows them.
+        classes: A classifier's classes, in the order of `probabilities`. Of two, the second is the positive one.
+        threshold: The probability above which it predicts the positive class, or None if it takes the likeliest.
+        training_data: The number of training `rows`, and figures for each of the `columns`, by which `predict` notices
+            drift. It is empty for a model of your own, and for a run that the first release began.
     """
 
     def __init__(self, content: Checkpoint, model: Estimator) -> None:
         """Loads `content` into `model`, which the caller must not use afterwards."""
         self.path, self.global_step = content.path, content.manifest.step
         self._model, self._section = model, content.manifest.sections[exports.SECTION]
-        runner_of(model).load_export(content)
+        (runner := runner_of(model)).load_export(content)
+        self.columns: list[str] = list(runner.schema.input_types() or self._section.get("features", ()))
+        self.classes: list[Any] = list(runner.schema.classes())
+        self.threshold = runner.schema.threshold(runner.finder.unsaved)
+        self.training_data: dict[str, Any] = copy.deepcopy(runner.schema.describe_data())
 
     def predict(
         self,
@@ -61,6 +74,26 @@ def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
         raise ConfigError(f"{content.path} holds the weights of {name}, but the model is a {type(model).__name__}.")
     export.warn_of_changes(section["settings"], model)
     return Export(content, untrained_copy(model))
+
+
+def describe(path: PathArg) -> dict[str, Any]:
+    """Returns JSON data about an export's model, columns and classes. It needs none of the user's code."""
+    content = exports.read(path)
+    section, stored = content.manifest.sections[exports.SECTION], content.parts[MODEL].state()
+    found = {"model": section["model"], "classes": [], "threshold": None, "rows": None}
+    if stored["spec"] is None:  # A subclass of a canned model has the same state as its base.
+        state = stored["state"]
+        data = state.get("training_data", {}) if isinstance(state.get("training_data"), dict) else {}
+        names = list(data.get("columns") or section.get("features", ()))
+        if data:
+            found |= {"classes": state["target"].get("keys", []), "threshold": state.get("threshold", {}).get("value")}
+    else:
+        loaded = Export(content, rebuild(section["model"], tree.copy(stored["spec"]), model_dir=content.path))
+        names, data = loaded.columns, loaded.training_data
+        found |= {"classes": loaded.classes, "threshold": loaded.threshold}
+    figures = {name: data.get("columns", {}).get(name, {}) for name in names}
+    columns = {name: {k: v for k, v in each.items() if k not in _FOR_DRIFT} for name, each in figures.items()}
+    return found | {"classes": class_names(found["classes"]), "rows": data.get("rows"), "columns": columns}
 
 
 def model_of(loaded: Export) -> Estimator:

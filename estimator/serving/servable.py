@@ -121,6 +121,7 @@ class Servable:
             self._forward(select(features, slice(s, s + _BATCH_SIZE)) if size > _BATCH_SIZE else features)
             for s in starts
         ]
+        self._schema.watch(1).add(features)
         raw = {name: np.concatenate([part[name] for part in parts]) for name in parts[0] if np.ndim(parts[0][name])}
         found = dict(self._schema.decode(raw))
         if not signature.outputs:

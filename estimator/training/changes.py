@@ -18,7 +18,7 @@ Kind = Literal["seed", "data", "setting", "code", "versions", "threads", "worker
 HISTORY_LIMIT = 100
 TRAINING_ONLY = (
     *("optimizer", "scheduler", "scheduler_interval", "gradient_clip_norm", "accumulate_steps", "ema_decay"),
-    *("weight_column_name", "dropout"),
+    *("weight_column_name", "dropout", "class_weight"),
 )
 
 # The owners in `RunInfo.setup`. All others are monitors, by their keys.
@@ -36,11 +36,12 @@ class _Change(NamedTuple):
     text: str
     owner: str = ""
     key: str = ""
+    is_after_training: bool = False  # Such as a decision threshold, which applies to weights as they are.
 
     @property
     def is_limit(self) -> bool:
-        """Whether it only moves the end of the run, and so changes no step."""
-        return self.owner in (_FIT, _INPUT) and self.key in _LIMITS
+        """Whether it changes no step, as when it only moves the end of the run."""
+        return self.is_after_training or (self.owner in (_FIT, _INPUT) and self.key in _LIMITS)
 
 
 def adopt(
@@ -62,7 +63,7 @@ def adopt(
         info.workers = workers
         return
     today = _describe_run(info, model, monitors, fit_arguments, cursor, workers)
-    found = list(_compare(info, today)) if step else []
+    found = _marked(_compare(info, today), model) if step else []
     is_looping, said = "_has_adopted" in vars(model), _said(model)
     vars(model)["_has_adopted"] = True
     news = []
@@ -90,7 +91,7 @@ def warn_if_changed(info: RunInfo, model: Model, *, predicting: bool = False) ->
     if not info.settings or not (model.config.is_chief or model.config.task_type == "evaluator"):
         return
     today, said = _describe_model(info.seed, model), _said(model)
-    found = [change for change in _compare_settings(info, today) if change.owner == _MODEL]
+    found = [change for change in _marked(_compare_settings(info, today), model) if change.owner == _MODEL]
     for change in [*found, *_compare_code(info, today)]:
         if change.text not in said and not (predicting and change.key.partition(".")[0].endswith(TRAINING_ONLY)):
             said.add(change.text)
@@ -144,6 +145,11 @@ def as_difference(text: str) -> str:
     text = re.sub(r" was (added|removed)$", " is in only one of them", text.replace(" -> ", " against "))
     text = re.sub(r" changed from (.*) to ", r" differs: \1 against ", text.removeprefix("Changed in "))
     return text.replace(" changed", " differs", 1)
+
+
+def _marked(found: Iterator[_Change], model: Model) -> list[_Change]:
+    names = getattr(model, "_applied_after_training", ())
+    return [each._replace(is_after_training=each.owner == _MODEL and each.key in names) for each in found]
 
 
 def _said(model: Model) -> set[str]:

@@ -32,7 +32,7 @@ def from_checkpoint(model: Model, schema: Schema, checkpoint: Checkpoint) -> Che
     if info.setup and not is_overridden(model, "transform"):  # For a server. The first release recorded no types.
         inputs = {key: shape for key, shape in info.features.items() if key not in ("labels", model.weight_column_name)}
         section["features"] = {key: [info.feature_types.get(key, "float64"), list(inputs[key])] for key in inputs}
-    state = checkpoint.parts[MODEL].state() if MODEL in checkpoint.parts else {}
+    state = schema.export_state(checkpoint)
     described = tree.copy({"spec": schema.constructor_arguments(model), "state": state}, f"description of {name}")
     parts = {VARIABLES: checkpoint.parts[VARIABLES], MODEL: CheckpointFile.of(described, "model")}
     manifest = Manifest(checkpoint.manifest.step, sections={exports.SECTION: section}, requires=schema.requires())

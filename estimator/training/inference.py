@@ -1,8 +1,10 @@
 """`evaluate` and `predict`: loads the weights into a graph, opens the input, and passes the results on."""
 
 import contextlib
+import copy
+import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +14,16 @@ from estimator.checkpoints.format import Checkpoint
 from estimator.checkpoints.readers import variables_of
 from estimator.core import evaluation
 from estimator.core.batch_errors import describe_shape_changes, explaining_batch_errors
+from estimator.core.context import Objective
 from estimator.core.feed import Feed
 from estimator.core.model import Model, Schema
 from estimator.core.model_graph import ModelGraph
-from estimator.data import Batch, InputFn, count_rows
+from estimator.data import InputFn, count_rows
 from estimator.data.records import unpack_records
 from estimator.distribute import Distribution
 from estimator.errors import CheckpointError, ConfigError, DataError, NotFittedError, listed, unknown_variable
-from estimator.metrics import charts, resolve
+from estimator.metrics import resolve
+from estimator.metrics.thresholds import with_threshold
 from estimator.storage import PathArg
 from estimator.training import changes, dummy_batch, remote_validation, tracking
 from estimator.training.loader import Loader
@@ -43,7 +47,7 @@ class Inference:
     ) -> dict[str, Any]:
         model, session = self._model, self._finder.live
         graph_for = self._load(which, input_fn, predicting=False)  # First, as the model's state decides its metrics.
-        chosen = resolve(model.default_metrics()) | resolve(metrics) | charts.for_classes(self._schema.classes())
+        chosen = resolve(model.default_metrics()) | resolve(metrics) | self._schema.charts()
         graph, workers = model.graph, session.evaluators if session and which is None else Distribution()
         feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=graph.before_fetch, distribution=workers)
         own = feed.own_batches(steps or None, dummies=graph.is_sharded)
@@ -56,10 +60,12 @@ class Inference:
             if workers.num_replicas == 1:  # One of several workers has the live graph, and perhaps no rows.
                 first, batches = evaluation.peek(batches)
                 graph = graph_for(first[0])
+            threshold = self._threshold(graph)
+            objective = model.objective if threshold is None else _deciding(model.objective, threshold)
             with self.running(graph):
-                results = evaluation.evaluate(
-                    graph, model.objective, batches, chosen, model.weight_column_name, workers
-                )
+                results = evaluation.evaluate(graph, objective, batches, chosen, model.weight_column_name, workers)
+            if threshold is not None:
+                results.setdefault("threshold", threshold)
 
         if session and which is None:
             session.report(name, results)
@@ -67,6 +73,18 @@ class Inference:
         if is_writer and not session and not remote_validation.is_published(which):  # The chief logs those itself.
             self._log_results(name, results)
         return results
+
+    def measure(self, input_fn: InputFn, which: PathArg | None, steps: int | None, metrics: Any) -> dict[str, Any]:
+        """Returns the loss and just these metrics, without a threshold. This process works alone, and logs nothing."""
+        model, graph_for = self._model, self._load(which, input_fn, predicting=False)
+        feed = Feed(input_fn, seed=0, transform=model.transform)
+        with contextlib.closing(feed), contextlib.closing(feed.own_batches(steps or None)) as own:
+            if feed.preview().endless and not steps:
+                raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
+            first, batches = evaluation.peek(own)
+            with self.running(graph := graph_for(first[0])):
+                weights = model.weight_column_name
+                return evaluation.evaluate(graph, model.objective, batches, metrics, weights, Distribution())
 
     def predict(
         self, input_fn: InputFn, which: PathArg | None, outputs: Sequence[str] | None, iterate_batches: bool
@@ -78,22 +96,19 @@ class Inference:
             self.mention_best("predict")
         knows_columns = bool(self._schema.input_types())  # Then it unpacks records by itself.
 
-        def transform(features: Any, labels: Any) -> Batch:
-            return model.transform(features if knows_columns else unpack_records(features, stack=True), None)
-
-        feed = Feed(input_fn, seed=0, transform=transform)
-
         def generate() -> Iterator[dict[str, Any]]:
-            graph = None
-            for index, (features, _) in enumerate(feed()):
-                graph = graph or graph_for(features)
-                with self.running(graph), explaining_batch_errors(features, graph.trained_shapes):
-                    predictions = evaluation.check_predictions(graph.infer(model.forward, features, batch_index=index))
-                selected = evaluation.select(self._schema.decode(predictions), outputs)
-                if iterate_batches:
-                    yield selected
-                else:
-                    yield from evaluation.split_rows(selected, count_rows(features, outputs=selected))
+            graph, feed = None, Feed(input_fn, seed=0)
+            with contextlib.closing(self._schema.watch(feed.preview().remaining)) as watch:
+                for index, (given, _) in enumerate(feed()):
+                    features = copy.copy(given) if knows_columns else unpack_records(given, stack=True)
+                    features = model.transform(features, None)[0]  # It may replace some, so it has a copy.
+                    graph = graph or graph_for(features)
+                    selected = evaluation.select(self._schema.decode(self._infer(graph, features, index)), outputs)
+                    watch.add(given)
+                    if iterate_batches:
+                        yield selected
+                    else:
+                        yield from evaluation.split_rows(selected, count_rows(features, outputs=selected))
 
         return generate()
 
@@ -107,8 +122,7 @@ class Inference:
         """Returns what the model computes for one batch with its latest weights, before the schema decodes it."""
         graph_for = self._load(None, list, predicting=True)
         features = self._model.transform(features, None)[0]
-        with self.running(graph := graph_for(features)), explaining_batch_errors(features, graph.trained_shapes):
-            return dict(evaluation.check_predictions(graph.infer(self._model.forward, features)))
+        return dict(self._infer(graph_for(features), features, 0))
 
     @contextlib.contextmanager
     def running(self, graph: ModelGraph) -> Iterator[None]:
@@ -192,6 +206,14 @@ class Inference:
         """Frees the memory of the last graph."""
         self._cached, self._has_predicted = None, False
 
+    def _infer(self, graph: ModelGraph, features: Any, batch_index: int) -> Mapping[str, Any]:
+        with self.running(graph), explaining_batch_errors(features, graph.trained_shapes):
+            predictions = graph.infer(self._model.forward, features, batch_index=batch_index)
+        return with_threshold(evaluation.check_predictions(predictions), self._threshold(graph))
+
+    def _threshold(self, graph: ModelGraph) -> float | None:
+        return self._schema.threshold(None) if graph is self._model.graph else graph.threshold
+
     def _find(self, which: PathArg | None, *, averaged: bool = True) -> Checkpoint | None:
         """Returns None if the weights have yet to come from a warm start."""
         if found := self._finder.find(None if which == "latest" else which):
@@ -225,6 +247,7 @@ class Inference:
                     checkpoint = found or loader.build_untrained(features)
                     graph = model.graph.view(during_fit=self._finder.session is not None)
                     graph.seed, graph.epoch = RunInfo.of(checkpoint).seed, RunInfo.of(checkpoint).epoch
+                    graph.threshold = self._schema.threshold(checkpoint)
                     loader.build(graph, features, checkpoint)
                     self._cached = (version, state_version), graph
                 elif not graph.fits(model.build, features):
@@ -245,3 +268,11 @@ class Inference:
                 evaluation.log_results(logger, name, results)
         except CheckpointError as error:  # A read-only model_dir can still be evaluated.
             _log.warning("The evaluation is not in TensorBoard. %s", error)
+
+
+def _deciding(objective_fn: Callable[..., Objective], threshold: float) -> Callable[..., Objective]:
+    def objective(*arguments: Any) -> Objective:
+        found = objective_fn(*arguments)
+        return dataclasses.replace(found, predictions=with_threshold(found.predictions or {}, threshold))
+
+    return objective

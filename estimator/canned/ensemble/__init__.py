@@ -13,21 +13,26 @@ import numpy as np
 from estimator.canned.ensemble.blend import Blend
 from estimator.canned.ensemble.training import BLEND, EnsembleRunner
 from estimator.canned.model import ready_made
+from estimator.canned.preprocessing import Preprocessor
+from estimator.canned.preprocessing.drift import Drift
 from estimator.canned.rebuilding import described
+from estimator.canned.threshold import Threshold, ThresholdSchema
 from estimator.core.context import Context
-from estimator.core.model import Model, Schema, inherits
+from estimator.core.model import Model, Schema, Watch, inherits
 from estimator.data import Batch
-from estimator.errors import ConfigError, check_count
+from estimator.errors import ConfigError, check_count, listed
 from estimator.estimator import Estimator, runner_of
+from estimator.metrics import Metric
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 
 _log = logging.getLogger(__name__)
 
 
-class _Schema(Schema):
+class _Schema(ThresholdSchema):
     builds_from_batch = False
     blend: Blend
+    _drift = Drift({})
 
     def input_types(self) -> dict[str, Any]:
         return {name: kind for schema in self.blend.schemas() for name, kind in schema.input_types().items()}
@@ -36,7 +41,24 @@ class _Schema(Schema):
         return {name: width for schema in self.blend.schemas() for name, width in schema.input_widths().items()}
 
     def requires(self) -> tuple[str, ...]:
-        return tuple(sorted({feature for schema in self.blend.schemas() for feature in schema.requires()}))
+        return tuple(sorted({*self.blend.requires(), *super().requires()}))
+
+    def charts(self) -> dict[str, Metric]:
+        return self.blend.schemas()[0].charts()
+
+    def describe_data(self) -> dict[str, Any]:
+        columns = {key: column.trained for key, column in self._drift.columns.items()}
+        return {"rows": self._drift.training_rows, "columns": columns} if columns else {}
+
+    def watch(self, batches: int | None) -> Watch:
+        return self._drift.watch(batches)
+
+    def load(self, blend: Blend) -> None:
+        """A feature that has drifted is not reported again, unless the training data was another."""
+        before, self.blend = (self.describe_data(), self._drift), blend
+        self._drift = Drift.merged([each.drift() for each in blend.schemas() if isinstance(each, Preprocessor)])
+        if self.describe_data() == before[0]:
+            self._drift = before[1]
 
     def classes(self) -> list[Any]:
         return self.blend.schemas()[0].classes()
@@ -58,6 +80,7 @@ class Ensemble(Estimator):
 
     Args:
         members: Estimators that predict the same thing. They serve as patterns, and are not trained themselves.
+            Their `threshold` is applied to the blend, and a metric's is chosen on its out-of-fold predictions.
         folds: How many parts the rows are divided into. A canned classifier's parts have alike shares of each class.
         split_group: A feature whose rows stay together in one fold.
         split_time: A feature that orders the rows. Each run is then validated on the period after its training rows.
@@ -83,6 +106,7 @@ class Ensemble(Estimator):
             raise ConfigError("A group's rows may be both early and late, so give split_group or split_time, not both.")
         self.split_group, self.split_time = split_group, split_time
         self._schema = _Schema()
+        self._schema.decision = _shared_threshold(self.members)
         super().__init__(model_dir, config, weight_column_name=self.members[0].weight_column_name)
 
     @property
@@ -104,7 +128,7 @@ class Ensemble(Estimator):
         return self._schema.blend.loss(predictions, labels)
 
     def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
-        return self._schema.blend.default_metrics()
+        return self._schema.decision.metrics(self._schema.blend.default_metrics())
 
     def transform(self, features: Any, labels: Any) -> Batch:
         return features, None if labels is None else self._schema.blend.encode_labels(features, labels)
@@ -113,7 +137,7 @@ class Ensemble(Estimator):
         return self._schema.blend.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._schema.blend = Blend.from_state(state, self.members)
+        self._schema.load(Blend.from_state(state, self.members))
 
     def _make_schema(self) -> Schema:
         return self._schema
@@ -131,3 +155,14 @@ def _checked(members: Any) -> list[Estimator]:
         if len(members) > 1 and inherits(member, Estimator, "loss"):
             raise ConfigError(f"A blend is chosen by its loss, so {type(member).__name__} must define `loss`.")
     return members
+
+
+def _shared_threshold(members: Sequence[Estimator]) -> Threshold:
+    schemas = [runner_of(member).schema for member in members]
+    settings = {each.decision.setting for each in schemas if isinstance(each, ThresholdSchema)} - {None}
+    if len(settings) > 1:
+        raise ConfigError(
+            f"A blend has one threshold, but the members have {listed(sorted(settings, key=str))}. "
+            "Give them the same, or give it to only one."
+        )
+    return Threshold(*settings)

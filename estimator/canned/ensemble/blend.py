@@ -8,6 +8,7 @@ import numpy as np
 
 from estimator.canned.preprocessing import Preprocessor
 from estimator.canned.rebuilding import rebuild
+from estimator.canned.threshold import Threshold, ThresholdSchema
 from estimator.checkpoints import exports
 from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
 from estimator.core.graph import Graph
@@ -38,6 +39,7 @@ class Trained:
             export.warn_of_changes(section["settings"], model := untrained_copy(patterns[member]))
         else:
             raise ConfigError(f"The Ensemble was trained with a {section['model']} as member {member}. Give it one.")
+        set_threshold(model, None)
         runner_of(model).load_export(content)
         return cls(member, share, content, model)
 
@@ -59,6 +61,9 @@ class Blend:
 
     def schemas(self) -> list[Schema]:
         return [runner_of(run.model).schema for run in self.runs]
+
+    def requires(self) -> set[str]:
+        return {feature for schema in self.schemas() for feature in schema.requires()}
 
     def one_of_each(self) -> list[Estimator]:
         return list({run.member: run.model for run in self.runs}.values())
@@ -99,6 +104,13 @@ class Blend:
             return Trained.load(run["member"], run["share"], content, patterns)
 
         return cls(list(map(load, state["runs"])), state["weights"], state["report"])
+
+
+def set_threshold(run: Estimator, value: float | None) -> None:
+    """A run has no threshold of its own. It is only scored with the blend's."""
+    if isinstance(schema := runner_of(run).schema, ThresholdSchema):
+        schema.decision = Threshold(value)
+        runner_of(run).inference.release()
 
 
 def mix(predictions: Sequence[Predictions], weights: Sequence[float]) -> Predictions:

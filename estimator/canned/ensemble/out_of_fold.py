@@ -8,6 +8,7 @@ import numpy as np
 from estimator.canned.ensemble.blend import Blend, Predictions, Trained, mix
 from estimator.data import Dataset, count_rows
 from estimator.metrics import accumulation, resolve
+from estimator.metrics.thresholds import BestThreshold, with_threshold
 from monitors.session import BOOKKEEPING
 
 _ROUNDS = 20
@@ -43,22 +44,32 @@ def choose_weights(blend: Blend, batches: Sequence[HeldOut]) -> np.ndarray:
     return min(tried, key=lambda each: each[0])[1]
 
 
-def score(blend: Blend, batches: Sequence[HeldOut]) -> dict[str, float]:
-    results = {"loss": _loss(blend, batches, blend.weights)}
-    for name, metric in resolve(blend.default_metrics()).items():
-        accumulator = accumulation.start(metric)
-        for batch in batches:
-            accumulator.add(mix(batch.predictions, blend.weights.tolist()), batch.labels, batch.weights)
-        results |= accumulator.results(name, [accumulator.summary(False)])
-    return results
+def choose_threshold(blend: Blend, batches: Sequence[HeldOut], metric: str) -> float:
+    return _measure(blend, batches, {"threshold": BestThreshold(metric)}, None)["threshold"]
+
+
+def score(blend: Blend, batches: Sequence[HeldOut], metrics: Any, threshold: float | None) -> dict[str, float]:
+    return {"loss": _loss(blend, batches, blend.weights)} | _measure(blend, batches, metrics, threshold)
 
 
 def spread(folds: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    columns = {name: [float(fold[name]) for fold in folds] for name in folds[0] if name not in BOOKKEEPING}
+    names = [name for name in folds[0] if name not in (*BOOKKEEPING, "threshold")]
+    columns = {name: [float(fold[name]) for fold in folds] for name in names}
     return {
         name: {"mean": float(np.mean(values)), "std": float(np.std(values, ddof=1)), "folds": values}
         for name, values in columns.items()
     }
+
+
+def _measure(blend: Blend, batches: Sequence[HeldOut], metrics: Any, threshold: float | None) -> dict[str, float]:
+    results: dict[str, float] = {}
+    mixed = [with_threshold(mix(batch.predictions, blend.weights.tolist()), threshold) for batch in batches]
+    for name, metric in resolve(metrics).items():
+        accumulator = accumulation.start(metric)
+        for predictions, batch in zip(mixed, batches, strict=True):
+            accumulator.add(predictions, batch.labels, batch.weights)
+        results |= accumulator.results(name, [accumulator.summary(False)])
+    return results
 
 
 def _loss(blend: Blend, batches: Sequence[HeldOut], weights: np.ndarray) -> float:

@@ -13,10 +13,11 @@ import numpy as np
 
 from estimator import storage
 from estimator.canned.ensemble import out_of_fold
-from estimator.canned.ensemble.blend import Blend, Trained
+from estimator.canned.ensemble.blend import Blend, Trained, set_threshold
 from estimator.canned.ensemble.folds import Fold, make_folds
 from estimator.canned.preprocessing import Preprocessor
-from estimator.canned.preprocessing.targets import Classes
+from estimator.canned.preprocessing.targets import Classes, Scores
+from estimator.canned.threshold import Threshold
 from estimator.checkpoints import RunRecord, directory, format
 from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.core.feed import Rewindable
@@ -25,6 +26,7 @@ from estimator.data.dataset import one_pass, spec_of
 from estimator.errors import ConfigError, failing_to
 from estimator.estimator import Estimator, runner_of, untrained_copy
 from estimator.loggers import tensorboard
+from estimator.metrics import resolve
 from estimator.run_config import RunConfig, cluster_of
 from estimator.training import changes, tracking
 from estimator.training.outcome import Ending, Outcome
@@ -83,6 +85,9 @@ class _Training:
         self._ensemble, self._root, self._record = ensemble, ensemble.model_dir, RunRecord(ensemble.model_dir)
         self._members: list[Estimator] = ensemble.members
         self._classes = _labels_if_classes(self._members, dataset)
+        self._decision: Threshold = runner_of(ensemble).schema.decision  # type: ignore[attr-defined]
+        if self._classes is not None and len(found := set(self._classes.tolist())) > 2:
+            self._decision.check(sorted(found, key=str))
         strata = None if self._classes is None else np.unique(self._classes.astype(str), return_inverse=True)[1]
         self._folds = make_folds(dataset, ensemble.folds, ensemble.split_group, ensemble.split_time, strata)
         self._division = [spec_of(fold.held_out).checksum() for fold in self._folds]
@@ -111,7 +116,7 @@ class _Training:
             key = [[_weights_key(model) for model in member] for member in models]
             key = json.loads(json.dumps(key))
             if self._record.done(BLEND, key) != step or directory.latest_checkpoint(self._root) is None:
-                self._save(self._blend(models), step)
+                self._save(*self._blend(models), step)
                 self._record.mark_done(BLEND, key, step)
             elif not steps_run:
                 announce(_log, "Nothing to train: every run has ended. To start afresh, use another model_dir.")
@@ -149,6 +154,7 @@ class _Training:
         config = pattern.config if has_own else self._ensemble.config.replace(loggers=())
         seed = self._seed + member if pattern.config.tf_random_seed is None else pattern.config.tf_random_seed
         runner_of(model).move_to(config.replace(model_dir=folder, tf_random_seed=seed + 1000 * fold))
+        set_threshold(model, None)
         if self._classes is not None and isinstance(target := _target_of(model), Classes):
             target.also_expected = self._classes  # A rare class may be missing from a fold's training rows.
         return model
@@ -170,7 +176,8 @@ class _Training:
         self._modules = trainable
         self._record.update(seed=self._seed, folds=self._division, ended=None)
 
-    def _blend(self, models: list[list[Estimator]]) -> Blend:
+    def _blend(self, models: list[list[Estimator]]) -> tuple[Blend, float | None]:
+        """Returns the blend and its threshold."""
         sizes = np.array([spec_of(fold.train).length for fold in self._folds])
         with _quietly(is_first=False):
             runs = [
@@ -180,34 +187,44 @@ class _Training:
                 ]
                 for member, folds in enumerate(models)
             ]
-            scores = {
-                _name(self._members, member): [
-                    model.evaluate(input_fn=self._held_out(fold), checkpoint_path="best")
-                    for model, fold in zip(folds, self._folds, strict=True)
-                ]
-                for member, folds in enumerate(models)
-            }
-        blend = Blend([run for folds in runs for run in folds], np.ones(len(runs)), {})
+        blend, decision = Blend([run for folds in runs for run in folds], np.ones(len(runs)), {}), self._decision
+        decision.check(blend.schemas()[0].classes() or range(2))
+        predicted = [
+            out_of_fold.predict(blend, of_fold, self._held_out(fold), self._ensemble.weight_column_name)
+            for fold, *of_fold in zip(self._folds, *runs, strict=True)
+            if len(runs) > 1 or decision.metric
+        ]
+        pooled = [batch for fold in predicted for batch in fold]
         if len(runs) > 1:
-            predicted = [
-                out_of_fold.predict(blend, of_fold, self._held_out(fold), self._ensemble.weight_column_name)
-                for fold, *of_fold in zip(self._folds, *runs, strict=True)
-            ]
-            blend.weights = out_of_fold.choose_weights(blend, [batch for fold in predicted for batch in fold])
-            scores[BLEND] = [out_of_fold.score(blend, fold) for fold in predicted]
+            blend.weights = out_of_fold.choose_weights(blend, pooled)
+        threshold = out_of_fold.choose_threshold(blend, pooled, m) if (m := decision.metric) else decision.of(None)
+
+        are_regressors = all(isinstance(_target_of(member), Scores) for member in self._members)
+        extra = resolve(["rmse", "r2"] if are_regressors else None)
+        scores: dict[str, list[Any]] = {_name(self._members, member): [] for member in range(len(models))}
+        with _quietly(is_first=False):
+            for found, folds in zip(scores.values(), models, strict=True):
+                for model, fold in zip(folds, self._folds, strict=True):
+                    set_threshold(model, threshold)
+                    found.append(model.evaluate(input_fn=self._held_out(fold), metrics=extra, checkpoint_path="best"))
+        if len(runs) > 1:
+            metrics = resolve(decision.metrics(blend.default_metrics())) | extra
+            scores[BLEND] = [out_of_fold.score(blend, fold, metrics, threshold) for fold in predicted]
         for (name, folds), weight in zip(scores.items(), [*blend.weights.tolist(), 1.0], strict=False):
             blend.report[name] = {"weight": weight, "metrics": out_of_fold.spread(folds)}
-        return blend
+        return blend, threshold
 
-    def _save(self, blend: Blend, step: int) -> None:
+    def _save(self, blend: Blend, threshold: float | None, step: int) -> None:
         """Replaces the last checkpoint. Nothing is lost if a kill comes between, as the runs are all still there."""
         parts = {
             format.VARIABLES: CheckpointFile({BLEND: blend.weights}),
-            format.MODEL: CheckpointFile.of(blend.state_dict(), "state of the members"),
+            format.MODEL: CheckpointFile.of(
+                blend.state_dict() | self._decision.state(threshold), "state of the members"
+            ),
         }
         for folder in directory.folders(self._root):
             format.delete(folder)
-        requires = tuple(sorted({feature for schema in blend.schemas() for feature in schema.requires()}))
+        requires = tuple(sorted(blend.requires() | (set() if threshold is None else {format.THRESHOLD})))
         manifest = Manifest(step, sections=RunInfo(self._seed).sections(), requires=requires)
         format.write(self._root / format.folder_name(step), Checkpoint(manifest, parts))
         tensorboard.clear(self._root / _CURVES)

@@ -7,20 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from estimator.canned.preprocessing import robust_scaling
-from estimator.canned.preprocessing.features import FeatureSelection
+from estimator.canned.preprocessing import class_weights, robust_scaling, training_data
+from estimator.canned.preprocessing.drift import Drift
+from estimator.canned.preprocessing.features import FeatureSelection, by_column
 from estimator.canned.preprocessing.numeric import Scaling
 from estimator.canned.preprocessing.targets import Classes, Target
 from estimator.checkpoints.format import READINGS
 from estimator.core.feed import Feed, Rewindable
-from estimator.core.model import Schema
+from estimator.core.model import Schema, Watch
 from estimator.data import Dataset, InputFn, count_rows
 from estimator.data.batches import Batch, leaves
 from estimator.data.dataset import one_pass
 from estimator.errors import ConfigError, DataError, listed
 from estimator.feature_column.columns import NumericColumn
+from estimator.metrics import Metric
+from estimator.metrics.baselines import BASELINE, MajorityBaseline, MeanBaseline
+from estimator.metrics.charts import class_names
 
 _MAX_SCAN_EXAMPLES, _MAX_SCAN_BYTES = 50_000, 256 << 20  # How much `fit` reads of an input that may never end.
+_FINDINGS = ("class_totals", "training_data")  # The first release has neither, and passes over both.
 
 _log = logging.getLogger(__name__)
 
@@ -34,14 +39,17 @@ class Preprocessor(Schema):
         self.features, self.target = features, target
         self.robust: Scaling | None = {} if numeric_embeddings else None  # Each number's centre and spread.
         self.batch_size = 0  # That of the largest batch that `fit` has seen.
+        self.class_weight: class_weights.ClassWeight | None = None
+        self._keep_findings({})
 
     def fit(self, input_fn: InputFn) -> None:
         self.features.reset()
         self.target.reset()
         self.batch_size = 0
+        sample = training_data.RowSample()
         for features, labels in _scan(input_fn):
-            self.features.observe(features)
-            self.target.observe(labels)
+            sample.add(self.features.observe(features))
+            self.target.observe(labels, self._observed_weights(features))
             self.batch_size = max(self.batch_size, count_rows(features))
         if not self.batch_size:
             raise DataError("The training input has no examples.")
@@ -50,6 +58,32 @@ class Preprocessor(Schema):
         if self.robust is not None:  # In a second pass, as only now is it known which features are numbers.
             numeric = [column for column in self.features.columns("dnn") if isinstance(column, NumericColumn)]
             self.robust = robust_scaling.fit(numeric, (self.features.values(batch[0]) for batch in _scan(input_fn)))
+        findings: dict[str, Any] = {"class_totals": self.target.totals()} if isinstance(self.target, Classes) else {}
+        if isinstance(input_fn, Rewindable):  # A subclass that passes other rows may not predict on the like of them.
+            findings["training_data"] = training_data.describe(self.features, sample)
+        self._keep_findings(findings)
+
+    def training_weights(self, weights: np.ndarray | None, labels: np.ndarray) -> np.ndarray | None:
+        """Multiplies the examples' own weights, if they have any, by those of their classes."""
+        if self.class_weight is None or not isinstance(self.target, Classes):
+            return weights
+        if self._by_class is None:
+            self._by_class = class_weights.by_id(self.class_weight, self.target, self._findings.get("class_totals"))
+        return self._by_class[labels] if weights is None else self._by_class[labels] * weights
+
+    def drift(self) -> Drift:
+        self._drift = self._drift or Drift.of(self.features, self.describe_data() or {"columns": {}})
+        return self._drift
+
+    def describe_data(self) -> dict[str, Any]:
+        return self._findings.get("training_data", {})
+
+    def watch(self, batches: int | None) -> Watch:
+        return self.drift().watch(batches)
+
+    def charts(self) -> dict[str, Metric]:
+        names = class_names(self.classes())
+        return super().charts() | {BASELINE: MajorityBaseline(names) if names else MeanBaseline(names)}
 
     def encode_labels(self, labels: Any, rows: int) -> np.ndarray:
         if len(encoded := self.target.encode(labels)) != rows:
@@ -76,7 +110,7 @@ class Preprocessor(Schema):
 
     def state_dict(self) -> dict[str, Any]:
         state = {"columns": self.features.state_dict(), "target": self.target.state_dict()}
-        return state | robust_scaling.to_state(self.robust)
+        return state | robust_scaling.to_state(self.robust) | self._findings
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         robust = robust_scaling.from_state(state)
@@ -88,6 +122,20 @@ class Preprocessor(Schema):
         self.robust = robust
         self.features.load_state_dict(state["columns"])
         self.target.load_state_dict(state["target"])
+        if (findings := {name: state[name] for name in _FINDINGS if name in state}) != self._findings:
+            self._keep_findings(findings)  # Otherwise a feature that has drifted would be reported again.
+
+    def _keep_findings(self, findings: dict[str, Any]) -> None:
+        self._findings = findings
+        self._by_class: np.ndarray | None = None
+        self._drift: Drift | None = None
+
+    def _observed_weights(self, features: Any) -> np.ndarray | None:
+        """Only classes are counted by weight. A subclass's `transform` may be what adds the column."""
+        features, name = by_column(features), self.features.weight_column
+        if name is None or name not in features or not isinstance(self.target, Classes):
+            return None
+        return checked_weights(features, name, count_rows(features))
 
 
 def checked_weights(features: Mapping[str, Any], name: str, rows: int) -> np.ndarray:

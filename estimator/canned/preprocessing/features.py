@@ -50,13 +50,16 @@ class FeatureSelection:
             tower: request if request is None else sorted({name for name in request if isinstance(name, str)})
             for tower, request in requests.items()
         }
-        self._excluded = excluded
+        self.weight_column = excluded
         self._requested = _checked_options({"infer_dates": infer_dates, "infer_text": infer_text}, self.names.values())
         self.reset()
 
     def columns(self, tower: TowerName) -> list[Column]:
         """Returns a tower's columns, sorted by name."""
         return _sorted_by_name([*self._given_in_use.get(tower, ()), *self._inferred.get(tower, ())])
+
+    def all_columns(self) -> list[Column]:
+        return [column for tower in self._given for column in self.columns(tower)]
 
     def declared(self, tower: TowerName) -> list[Column]:
         return self._given.get(tower, [])
@@ -67,7 +70,7 @@ class FeatureSelection:
 
     def values(self, features: Mapping[str, Any]) -> Values:
         """Returns a batch as the columns read it, with the features that the readings derive."""
-        features, text_keys = _by_column(features), self._text_keys
+        features, text_keys = by_column(features), self.text_keys
         self._check(features)
         if foreign := [key for key in self._kinds if type(features.get(key)) is not np.ndarray]:
             features = {**features, **{key: feature(features, key) for key in foreign}}
@@ -81,7 +84,7 @@ class FeatureSelection:
 
     def types(self) -> dict[str, ColumnType]:
         """Returns the type in which a table reader should give each feature that the model reads."""
-        unwrapped = [fc.categorical_of(column) or column for column in self._all_columns()]
+        unwrapped = [fc.categorical_of(column) or column for column in self.all_columns()]
         numeric = {each.features[0] for each in unwrapped if isinstance(each, NumericColumn | fc.BucketizedColumn)}
         # As text, whole-number codes can be missing and still keep all their digits.
         return {
@@ -98,8 +101,9 @@ class FeatureSelection:
         self.options, self._scalars = self._requested, list[str]()
         self._set_state({}, {})
 
-    def observe(self, features: Mapping[str, Any]) -> None:
-        features = _by_column(features)
+    def observe(self, features: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the features that it has studied, as arrays."""
+        features = by_column(features)
         if not self._kinds:
             self._start(features)
         values = self.values(features)
@@ -107,6 +111,7 @@ class FeatureSelection:
             survey.observe(values)
         for profile in self._profiles.values():
             profile.observe(values)
+        return {key: values[key] for key in self._kinds}
 
     def finish(self) -> None:
         profiles = [*(each.truths or each.profile for each in self._surveys.values()), *self._profiles.values()]
@@ -116,7 +121,7 @@ class FeatureSelection:
             column_inference.report(inferred, self._surveys, self.readings)
         for reading in self.readings.values():
             scaling |= reading.scaling()
-        read = {readings.source_of(name, self.readings) for column in self._all_columns() for name in column.features}
+        read = {readings.source_of(name, self.readings) for column in self.all_columns() for name in column.features}
         kinds = {key: kind for key, kind in self._kinds.items() if key in read}
         for key, survey in self._surveys.items():
             if kinds.get(key) in ("i", "u") and survey.has_short_codes:  # A file may spell the category 10 as 10.0.
@@ -156,12 +161,9 @@ class FeatureSelection:
         self.readings, self.options, self._scalars = saved_readings, options, state.get("scalars", [])
         self._set_state(state["kinds"], {key: tuple(np.array(pair)) for key, pair in state["scaling"].items()})
 
-    def _all_columns(self) -> list[Column]:
-        return [column for tower in self._given for column in self.columns(tower)]
-
     def _start(self, features: Mapping[str, Any]) -> None:
         """Chooses, from the first batch, the features to collect statistics for."""
-        self._candidates = sorted(features.keys() - {self._excluded})
+        self._candidates = sorted(features.keys() - {self.weight_column})
         to_infer = [key for names in self.names.values() for key in (self._candidates if names is None else names)]
         self._surveys = {key: Survey(key, infer_dates="infer_dates" in self.options) for key in to_infer}
         given = [column for columns in self._given.values() for column in columns]
@@ -169,7 +171,7 @@ class FeatureSelection:
             if isinstance(column, NumericColumn) and column.needs_statistics:
                 self._profiles[column.key] = NumberProfile(column.key, (column.width,))
         if not (keys := sorted({*to_infer, *(key for column in given for key in column.features)})):
-            raise DataError(f"The model needs a feature beside the weight column, {self._excluded!r}.")
+            raise DataError(f"The model needs a feature beside the weight column, {self.weight_column!r}.")
         found = {key: feature(features, key) for key in keys}
         kinds = {key: "U" if is_text(value) else str(flat_values(value).dtype.kind) for key, value in found.items()}
         self._set_state(kinds, {})
@@ -216,7 +218,7 @@ class FeatureSelection:
 
     def _set_state(self, kinds: dict[str, str], scaling: dict[str, Any]) -> None:
         self._kinds, self.scaling = kinds, scaling  # Each feature's `dtype.kind`, with U for any text.
-        self._text_keys = {key for key, kind in kinds.items() if kind == "U"}
+        self.text_keys = {key for key, kind in kinds.items() if kind == "U"}
         self._unseen = [key for key, kind in kinds.items() if kind == UNSEEN]
         self._state = {  # Made once, as every save asks for it.
             "given": {tower: to_plain(columns) for tower, columns in self._given_in_use.items()},
@@ -227,7 +229,7 @@ class FeatureSelection:
         extras = {"readings": readings.to_plain(self.readings), "options": self.options, "scalars": self._scalars}
         self._state |= {name: value for name, value in extras.items() if value}
 
-        categorical = (fc.categorical_of(column) for column in self._all_columns())
+        categorical = (fc.categorical_of(column) for column in self.all_columns())
         vocabularies = {each.key: each.vocabulary_list for each in categorical if isinstance(each, VocabularyColumn)}
         self._single_categories = [key for key in self._scalars if key in vocabularies or key in self.readings]
         self._truth_words = {
@@ -240,7 +242,7 @@ class FeatureSelection:
                 reading.use(vocabularies.get(key, ()))
 
 
-def _by_column(features: Mapping[str, Any]) -> Mapping[str, Any]:
+def by_column(features: Mapping[str, Any]) -> Mapping[str, Any]:
     """Gives a feature to each field of a list of records, or of a structured array."""
     if "x" not in features:
         return features

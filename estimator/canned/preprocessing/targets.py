@@ -3,6 +3,7 @@
 A target is fitted to the training labels by `reset`, then `observe` for each batch, then `finish`.
 """
 
+import collections
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -53,7 +54,7 @@ class Scores:
     def reset(self) -> None:
         self._exact, self._rounded = Moments(), Moments()
 
-    def observe(self, labels: Any) -> None:
+    def observe(self, labels: Any, weights: np.ndarray | None = None) -> None:
         self._exact.add(numbers := self._numbers(labels))
         self._rounded.add(np.nan_to_num(_to_float32(numbers)))
 
@@ -161,14 +162,22 @@ class Classes:
 
     def reset(self) -> None:
         self._seen: set[Any] = set()
-        self._rows = 0
+        self._rows, self._totals = 0, collections.defaultdict[Any, float](float)
         if self.also_expected is not None:
-            self.observe(self.also_expected)
+            self.observe(self.also_expected, np.zeros(len(self.also_expected)))
 
-    def observe(self, labels: Any) -> None:
+    def observe(self, labels: Any, weights: np.ndarray | None = None) -> None:
         values = _one_per_example(labels)
         self._seen.update(map(_as_key, set(values)))
         self._rows += len(values)
+        pairs = collections.Counter(values).items() if weights is None else zip(values, weights.tolist(), strict=False)
+        for label, weight in pairs:
+            self._totals[label] += weight
+
+    def totals(self) -> list[float]:
+        """Returns the summed weight of each class's observed examples. Call it after `finish`."""
+        ids = list(map(self._id_of, self._totals))
+        return np.bincount(ids, list(self._totals.values()), len(self.keys)).tolist()
 
     def finish(self, *, rescale: bool) -> None:
         self._set_keys(self._label_keys or self._infer_keys())

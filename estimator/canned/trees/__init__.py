@@ -9,6 +9,7 @@ import numpy as np
 from estimator.canned.layers.heads import head_for
 from estimator.canned.model import CannedModel, Classifier, Regressor, ready_made
 from estimator.canned.preprocessing import checked_weights
+from estimator.canned.preprocessing.class_weights import ClassWeight
 from estimator.canned.preprocessing.features import Columns
 from estimator.canned.preprocessing.targets import Classes, Scores, Target
 from estimator.canned.trees import reading
@@ -95,11 +96,13 @@ class BoostedTrees(CannedModel):
                 f"Nothing would end the training of {type(self).__name__}. Give max_steps, the number of boosting "
                 "rounds, or a ValidationMonitor with early_stopping_rounds."
             )
-        features, labels = zip(*reading.read_once(feed), strict=True)
+        features, by_batch = zip(*reading.read_once(feed), strict=True)
+        labels = np.concatenate(by_batch)
+        weights = None if weight is None else np.concatenate([each[weight] for each in features])
         table = Table(
             np.concatenate([each[MATRIX] for each in features]),
-            np.concatenate(labels),
-            None if weight is None else np.concatenate([each[weight] for each in features]),
+            labels,
+            self._preprocessor.training_weights(weights, labels),
             self._encoder.categorical,
         )
         del features
@@ -177,6 +180,8 @@ class BoostedTreesClassifier(BoostedTrees, Classifier):
         *,
         config: RunConfig | None = None,
         label_keys: Sequence[str | int] | None = None,
+        class_weight: ClassWeight | None = None,
+        threshold: float | str | None = None,
         learning_rate: float = 0.04,
         num_leaves: int = 31,
         max_depth: int | None = None,
