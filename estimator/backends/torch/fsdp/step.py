@@ -5,6 +5,7 @@ norm or an overflow, is agreed on first, as each worker sees only its slices.
 """
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -97,8 +98,16 @@ class ShardedUpdate(ParallelTorchUpdate):
         return first_non_finite(*self.graph.to_host((microbatches, slices, self.updater.gradients())))
 
     def apply(self) -> None:
-        with self.distribution.group.waiting(_PURPOSE):
-            super().apply()
+        try:
+            with self.distribution.group.waiting(_PURPOSE):
+                super().apply()
+        except RuntimeError as error:
+            if not re.search("DTensor|[Ss]harding", str(error)):
+                raise
+            raise ConfigError(
+                f"fsdp cannot go with this optimizer, as torch cannot run it on sharded tensors: {error}\n"
+                "Use one that works element by element, such as AdamW."
+            ) from error
         self.graph.barrier(_PURPOSE)
 
     def overflowed(self) -> bool:
