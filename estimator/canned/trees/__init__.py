@@ -52,7 +52,7 @@ class BoostedTrees(CannedModel):
         self._held_out: HeldOutBatches | None = None
         self._counts_epochs = self._can_end = False
 
-    def fit(  # type: ignore[override]
+    def fit(
         self: Self,
         x: Any = None,
         y: Any = None,
