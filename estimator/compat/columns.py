@@ -1,6 +1,7 @@
 """TensorFlow's feature columns hold more than ours do: types for parsing, and functions. This takes them apart."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -30,7 +31,8 @@ class Read(NamedTuple):
         return FixedLenFeature(self.shape, self.dtype, default)
 
 
-class Modulo(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Modulo:
     """Brings ids into range. An export does without it, and refuses an id that would need it."""
 
     size: int

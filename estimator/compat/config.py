@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import estimator
+from estimator.compat.feature_column import whole
 from estimator.compat.unsupported import refuse_given
 
 _UNSET: Any = object()
@@ -50,18 +51,15 @@ class RunConfig:
                 name: getattr(self, name) for name in ("train_distribute", "eval_distribute", "experimental_distribute")
             },
         )
-        intervals = {name: getattr(self, name) for name in _INTERVALS if getattr(self, name) is not _UNSET}
+        given = {name: whole(getattr(self, name)) for name in _INTERVALS if getattr(self, name) is not _UNSET}
+        intervals: dict[str, Any] = given and dict.fromkeys(_INTERVALS) | given
         self._ours = estimator.RunConfig(
             model_dir=self.model_dir,
             tf_random_seed=self.tf_random_seed,
             save_summary_steps=self.save_summary_steps,
             keep_checkpoint_max=self.keep_checkpoint_max,
             keep_checkpoint_every_n_hours=self.keep_checkpoint_every_n_hours,
-            **{
-                name: None if each is None else _whole(each)
-                for name, each in (dict.fromkeys(_INTERVALS) | intervals).items()
-                if intervals
-            },
+            **intervals,
         )
         self.model_dir = self._ours.model_dir and str(self._ours.model_dir)
         vars(self).update({name: getattr(self._ours, name) for name in _INTERVALS})
@@ -78,7 +76,3 @@ class RunConfig:
 
 def ours(config: RunConfig) -> estimator.RunConfig:
     return config._ours  # noqa: SLF001
-
-
-def _whole(number: Any) -> Any:
-    return int(number) if isinstance(number, float) and number.is_integer() else number

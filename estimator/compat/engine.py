@@ -49,14 +49,15 @@ class Conventions:
 
     Attributes:
         reduction: That of each batch's loss in an evaluation, which reports their mean.
-        metrics: The default metrics, or None for ours, which are tf.contrib.learn's.
+        metrics: tf.estimator's. With `is_contrib`, only those of the same names as ours are reported.
         optimizers: By tower.
         wide_tables: The embeddings that start with a deviation of 1 / sqrt(dimension), and not 1 / sqrt(ids).
     """
 
     reduction: str
     outputs: int
-    metrics: Mapping[str, Any] | None
+    metrics: Mapping[str, Any]
+    is_contrib: bool
     optimizers: Mapping[str, Clipped]
     wide_tables: list[str]
 
@@ -100,9 +101,10 @@ def adapted(base: Any) -> Any:
             return objective, gradients
 
         def default_metrics(self) -> Any:
-            if self.conventions.metrics is None:
-                return super().default_metrics()
-            return {AVERAGE_LOSS: Mean(self.loss), **self.conventions.metrics}
+            theirs = self.conventions.metrics
+            if self.conventions.is_contrib:
+                return {name: theirs.get(name, ours) for name, ours in super().default_metrics().items()}
+            return {AVERAGE_LOSS: Mean(self.loss), **theirs}
 
         def state_dict(self) -> dict[str, Any]:
             return super().state_dict() | {"reading": self.reading}

@@ -59,7 +59,7 @@ def inputs_of(receiver: Any, needed: Collection[str]) -> dict[str, dict[str, Any
     if not all(isinstance(each, Source) for each in receiver.receiver_tensors.values()):
         raise ConfigError("Each of a receiver's receiver_tensors must be a tf.placeholder.")
     keys = {id(tensor): key for key, tensor in receiver.receiver_tensors.items()}
-    inputs = {
+    inputs: dict[str, dict[str, Any]] = {
         key: {"dtype": str(tensor.dtype), "shape": _shape(tensor.shape)}
         for key, tensor in receiver.receiver_tensors.items()
     }

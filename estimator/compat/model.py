@@ -18,7 +18,7 @@ from estimator.checkpoints.readers import tensorflow
 from estimator.compat import config as configs
 from estimator.compat import export, hooks, ops, optimizers, variables
 from estimator.compat import logging as tf_logging
-from estimator.compat.columns import BARE, Column, Towers
+from estimator.compat.columns import BARE, Towers
 from estimator.compat.engine import WEIGHT, Conventions, Reduction, adapted, loss_scale
 from estimator.compat.heads import Classes, Scores
 from estimator.compat.inputs import Input, TrainingInput, UsedUp
@@ -56,7 +56,8 @@ class Model:
             raise ConfigError(f"config must be a tf.estimator.RunConfig, not {config!r:.80}.")
         self._head, self._engineer = head, given.get("feature_engineering_fn")
         self._towers = towers = Towers(
-            *(given.get(f"{name}_feature_columns") for name in ("linear", "dnn")),
+            given.get("linear_feature_columns"),
+            given.get("dnn_feature_columns"),
             given.get("linear_sparse_combiner", "sum"),
         )
         self._weight = given.get("weight_column", given.get("weight_column_name"))
@@ -66,7 +67,8 @@ class Model:
         self._conventions = Conventions(
             Reduction.MEAN if self._is_contrib else self._reduction,
             head.units,
-            None if self._is_contrib else head.metrics(),
+            head.metrics(),
+            self._is_contrib,
             {name: self._optimizer(name, given, is_alone=bool(tower)) for name, each in towers.ours.items() if each},
             [
                 variables.table_of(ours)
@@ -85,7 +87,8 @@ class Model:
         self._warm_start = variables.warm_start(given.get("warm_start_from"), self._names)
         self._engine = self._new_engine(model_dir=as_text(given["model_dir"]), config=configs.ours(config))
         self.model_dir = str(as_text(given["model_dir"]) or config.model_dir or self._engine.model_dir)
-        self.config, self.params = config.replace(model_dir=self.model_dir), {}
+        self.config = config.replace(model_dir=self.model_dir)
+        self.params: dict[str, Any] = {}
 
     def eval_dir(self, name: str | None = None) -> str:
         """Returns the folder of an evaluation's curves."""
@@ -180,9 +183,7 @@ class Model:
     def _weights(self, features: Mapping[str, Any], rows: int) -> np.ndarray:
         if self._weight is None:
             return np.ones(rows, np.float32)
-        key, normalize = (
-            (self._weight.key, self._weight.normalizer_fn) if isinstance(self._weight, Column) else (self._weight, None)
-        )
+        key, normalize = getattr(self._weight, "key", self._weight), getattr(self._weight, "normalizer_fn", None)
         if key not in features:
             raise DataError(f"The weight column is {key!r}, but the input has only {listed(features)}.")
         weights = np.array(features[key], np.float32)

@@ -65,7 +65,8 @@ class Source(Deferred):
 
     def __init__(self, name: str | None = None, **details: Any) -> None:
         super().__init__(None)
-        vars(self).update(details, name=name)
+        self.name = name
+        self.__dict__.update(details)
 
 
 def deferring(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,7 +105,7 @@ def compute(tree: Any, feed: Callable[[Source], Any]) -> Any:
             return node
         if id(node) not in values:
             arguments, options = map_leaves(value_of, (node.arguments, node.options))
-            values[id(node)] = node.function(*arguments, **options) if node.function else feed(node)  # type: ignore[arg-type]
+            values[id(node)] = node.function(*arguments, **options) if node.function else feed(node)
         return values[id(node)]
 
     return map_leaves(value_of, tree)

@@ -123,7 +123,7 @@ class EvalSpec:
 
     def __post_init__(self) -> None:
         exporters = (self.exporters,) if isinstance(self.exporters, Exporter) else tuple(self.exporters or ())
-        if len(set(names := [each.name for each in exporters])) < len(names):  # type: ignore[attr-defined]
+        if len(set(names := [each.name for each in exporters])) < len(names):
             raise ConfigError(f"Each exporter needs a name of its own for its folder, but they are {names}.")
         vars(self).update(exporters=exporters)
 

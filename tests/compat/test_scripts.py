@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from pathlib import Path
 
@@ -19,6 +20,7 @@ def flattened(lines):
             return {path: value}
         return {key: leaf for name, each in value.items() for key, leaf in leaves((*path, name), each).items()}
 
+    lines = re.sub(r"bool_?(?= )", "bool", lines)  # NumPy has renamed its type since.
     return {key: leaf for line in lines.splitlines() for key, leaf in leaves((), json.loads(line)).items()}
 
 

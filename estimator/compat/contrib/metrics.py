@@ -60,7 +60,7 @@ def resolve(given: Mapping[Any, Any], keys: Sequence[str], weight_column: str | 
             refuse(f"the weight_key {spec.weight_key!r}", "Give it as the model's weight_column_name too")
         if spec.label_key:
             refuse("a MetricSpec's label_key", "Leave it out, as a canned model has one tensor of labels")
-        resolved[name] = metrics.Collected(spec, key)
+        resolved[name] = metrics.Collected(spec, str(key))
     return resolved
 
 
