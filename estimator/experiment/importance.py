@@ -1,6 +1,5 @@
 """Which columns matter: how much worse a model does on held-out rows when one column's values are shuffled."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -81,10 +80,11 @@ def _sample(input_fn: InputFn, wanted: np.ndarray) -> Batch | None:
     """Returns these rows as one batch, or None if they do not make one, or the input cannot be read again."""
     found: list[Batch] = []
     start = 0
-    for batch in itertools.takewhile(lambda _: len(found) < len(wanted), Feed(input_fn, seed=0)()):
+    for batch in Feed(input_fn, seed=0)():
         stop = start + count_rows(*batch)
         found += [select(batch, row - start) for row in wanted[len(found) : wanted.searchsorted(stop)].tolist()]
-        start = stop
+        if (start := stop) > wanted[-1]:
+            break
     try:
         return stack(found) if len(found) == len(wanted) else None
     except ValueError:  # Each batch is padded to a length of its own.

@@ -25,15 +25,15 @@ class MajorityBaseline(Chart):
             return None
         shares = total[total > 0] / total.sum()
         scores = {"loss": abs(float(shares @ np.log(shares))), "accuracy": float(shares.max())}
-        return {"predicts": self.classes[total.argmax()], "scores": scores}
+        return {"predicts": self.classes[int(total.argmax())], "scores": scores}
 
 
 class MeanBaseline(Chart):
     """The mean with its RMSE, and under "model" the model's own RMSE and R²."""
 
     def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> Any:
-        has_scores = np.shape(predictions.get("scores")) == np.shape(labels)  # A subclass may predict otherwise.
-        return R2().summarize(predictions, labels, weights) if has_scores else None
+        has_scores = "scores" in predictions and np.shape(predictions["scores"]) == np.shape(labels)
+        return R2().summarize(predictions, labels, weights) if has_scores else None  # A subclass may have none.
 
     def combine(self, parts: list[Any]) -> Any:
         return R2().combine(parts)

@@ -19,8 +19,10 @@ def checked(setting: Any) -> ClassWeight | None:
 
     if isinstance(setting, Mapping) and all(map(is_weight, setting.values())):
         return dict(setting)
-    if setting is None or (isinstance(setting, str) and setting == "balanced"):
-        return setting
+    if setting is None:
+        return None
+    if isinstance(setting, str) and setting == "balanced":
+        return "balanced"
     raise ConfigError(
         f"class_weight must be 'balanced', or a dict that gives classes finite weights of 0 or more, not {setting!r}."
     )

@@ -21,6 +21,7 @@ from estimator.feature_column.values import feature
 
 _BLOCK_ROWS = 30  # Fewer are never judged.
 _FAIR_ROWS = 200  # So many, or a tenth as many as in training, make a whole input a fair sample.
+_SHAPE_ROWS = 100  # So many show the shape of a distribution.
 _STREAK_PARTS = 16
 _MAX_TRAINING_ROWS = 100_000  # A larger training set does not make a streak wait longer.
 _MARGIN = 2  # On the training data's count of odd values.
@@ -81,7 +82,8 @@ class Column:
         pairs = (share, usual), (1 - share, 1 - usual)
         surprise = rows * sum(p * math.log(p / q) for p, q in pairs if p > 0 and q > 0)  # Chernoff's bound.
         is_enough = rows >= _BLOCK_ROWS and surprise > _SURPRISE
-        return _Finding(text, is_enough and (is_fair or self._outnumbers_training(rows * share, usual)))
+        is_news = (is_fair and usual < 0.5) or self._outnumbers_training(rows * share, usual)
+        return _Finding(text, is_enough and is_news)
 
     def _other_scale(self, numbers: np.ndarray, usual: Mapping[str, Any], rows: int, where: str) -> _Finding | None:
         sizes, before = magnitudes_of(numbers), usual["quantiles"]
@@ -101,7 +103,8 @@ class Column:
         tail = max(tail * usual["nonzero"], 1 / min(self.training_rows, training_data.SAMPLE_ROWS))
         # A change of unit moves all values alike, whereas a stretch of a sorted file is narrow, or rises steadily.
         shifts = low / usual_low, median / usual_median, high / usual_high
-        is_rescaled = factor > _FACTOR**2 and max(shifts) < 2 * min(shifts) and not _has_trend(sizes)
+        moves_alike = count >= _SHAPE_ROWS and max(shifts) < 2 * min(shifts)
+        is_rescaled = factor > _FACTOR**2 and moves_alike and not _has_trend(sizes)
         is_certain = count >= _BLOCK_ROWS and (is_rescaled or self._outnumbers_training(count / 2, tail))
         text = (
             f"it is on another scale{where}, with a typical size of {median:.4g} against {usual_median:.4g} in training"

@@ -147,7 +147,8 @@ def joined(parts: Iterable[Part]) -> list[Part]:
     """Concatenates neighbours that are alike, as reading a part costs much the same however few rows it has."""
     result: list[Part] = []
     for form, alike in itertools.groupby(parts, lambda p: isinstance(p, np.ndarray) and (p.dtype.kind, p.shape[1:])):
-        result += [np.concatenate(list(alike))] if form else alike  # type: ignore[arg-type]
+        group: list[Any] = list(alike)
+        result += [np.concatenate(group)] if form else group
     return result
 
 
