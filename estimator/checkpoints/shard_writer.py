@@ -5,6 +5,7 @@ the one before. So the marker is there before any slice, and the manifest appear
 """
 
 import contextlib
+import itertools
 import secrets
 import time
 from collections.abc import Callable
@@ -62,6 +63,7 @@ class ShardWriter(Writer):
                 arrays, axes = {k: v.local for k, v in slices.items()}, {k: v.axis for k, v in slices.items()}
                 parts[format.shard_name(name, self._rank)] = CheckpointFile(arrays, axes)
         super().save(Checkpoint(checkpoint.manifest, parts), before_commit)
+        self._buffers = {}  # A model that needs sharding has better uses for this memory between saves.
 
     def settle(self) -> None:
         """Lets the save in flight finish, for which the others need this worker."""
@@ -78,13 +80,20 @@ class ShardWriter(Writer):
             self._prepared_rotation()
             format.begin(folder, marker)
 
+        def write() -> list[format.Written]:
+            own = []
+            for name, part in checkpoint.parts.items():
+                own.append(format.write_parts(folder, {name: part}))
+                part.arrays.clear()
+            return own
+
         def commit() -> None:
-            self._rotate(folder, format.commit(folder, checkpoint.manifest, written))
+            self._rotate(folder, format.commit(folder, checkpoint.manifest, list(itertools.chain(*written))))
 
         self._stage(lambda: before_commit(checkpoint))
         self._stage(begin if is_chief else None)
         try:
-            written = self._stage(lambda: format.write_parts(folder, checkpoint.parts))
+            written = self._stage(write)
         except OSError:
             if is_chief:
                 with contextlib.suppress(OSError):
