@@ -22,7 +22,8 @@ Task = Literal["classification", "regression"]
 _MOST_CLASSES = 20  # Whole numbers with more values than this are taken for a quantity.
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|index|key|row|rownames)$|[a-z](Id|ID)$|^Unnamed: 0$")
 _FEWEST_ID_ROWS = 30
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 40, 400, 20_000
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 20, 400, 20_000  # Of the network.
+_SMALL_TABLE = 10_000  # Rows. Up to here, shallow trees often do better, and cost little.
 
 _HEAD = """\
 # Paths are relative to this file. Any key can be changed for one run, as in:
@@ -36,15 +37,12 @@ estimator:
   # split_group: customer  # Name a column whose rows belong together, or one that orders them as split_time.
   members:
 """
-_TREES = """\
-    - type: BoostedTrees{kind}
-      infer_dates: true
-      infer_text: true
-"""
-_NO_TREES = """\
-    # Boosted trees lower the error on most tables. With the extra `trees` installed, add:
-    # - {{type: BoostedTrees{kind}, infer_dates: true, infer_text: true}}
-"""
+_TREES = "    - {{type: BoostedTrees{kind}, infer_dates: true, infer_text: true}}\n"
+_SMALL_TREES = _TREES.replace("{kind},", "{kind}, num_leaves: 8, colsample_bynode: 0.3,")
+_NO_TREES = (
+    "    # Boosted trees lower the error on most tables. With the extra `trees` installed, add:\n    # "
+    + _TREES.lstrip()
+)
 _REST = """\
     - type: DNN{kind}
       hidden_units: [128, 128]
@@ -52,7 +50,11 @@ _REST = """\
       dropout: {dropout}
       infer_dates: true
       infer_text: true
-      optimizer: {{type: AdamW, beta2: 0.99, learning_rate: {{type: Cosine, initial: 0.005, steps: {steps}}}}}
+      optimizer:
+        type: AdamW
+        learning_rate: {{type: Warmup, steps: {warmup}, then: {{type: Cosine, initial: 0.005, steps: {decay}}}}}
+        beta2: 0.99
+        weight_decay: {weight_decay}
 
 train:
   input:
@@ -93,12 +95,15 @@ def for_table(path: Path, label: str, task: Task | None, folder: Path) -> Recipe
     rows = len(labels) * (folds - 1) // folds
     options["batch_size"] = batch_size = 2 ** int(np.clip(round(math.log2(max(rows, 1) / 40)), 4, 8))
     steps = int(np.clip(round(_EPOCHS * rows / batch_size, -2), _FEWEST_STEPS, _MOST_STEPS))
-    text = (_HEAD + (_TREES if has_trees else _NO_TREES) + _REST).format(
+    trees = _TREES + _SMALL_TREES * (len(labels) <= _SMALL_TABLE) if has_trees else _NO_TREES
+    text = (_HEAD + trees + _REST).format(
         kind="Classifier" if task == "classification" else "Regressor",
         folds=folds,
-        dropout=0.15 if task == "classification" else 0.05,
-        steps=steps,
-        max_steps=max(steps, 3000),
+        dropout=0.15 if task == "classification" else "null",  # It blurs the trend that a regressor must follow.
+        weight_decay=1.0 if task == "classification" else 0.3,
+        warmup=steps // 10,
+        decay=steps - steps // 10,
+        max_steps=max(steps, 2000),
         input="\n".join(f"    {key}: {_one_line(value)}" for key, value in options.items()),
         type=name,
         suffix=table_format.suffixes[0],
