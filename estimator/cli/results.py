@@ -12,7 +12,6 @@ from monitors.terminal import printable
 
 # The names of tf.contrib.learn. None marks a metric that repeats another, or that the confusion matrix shows.
 _SHORT_NAMES = {
-    "auc_precision_recall": "average precision",
     "accuracy/baseline_label_mean": None,
     "accuracy/threshold_0.500000_mean": None,
     "labels/actual_label_mean": None,

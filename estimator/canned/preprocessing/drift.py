@@ -73,6 +73,7 @@ class Column:
                 text = f"{share:.0%} of its values are unseen categories, such as {examples}"
                 found.append(self._mostly(share, trained["unseen"], rows * (1 - missing), is_fair, text))
         text = f"it is missing in {missing:.0%} of the rows, against {trained['missing']:.0%} in training"
+        is_fair &= trained["missing"] < 0.5  # Otherwise a stretch without any value is no surprise.
         return list(filter(None, [self._mostly(missing, trained["missing"], rows, is_fair, text), *found]))
 
     def _mostly(self, share: float, usual: float, rows: float, is_fair: bool, text: str) -> _Finding | None:
@@ -82,8 +83,7 @@ class Column:
         pairs = (share, usual), (1 - share, 1 - usual)
         surprise = rows * sum(p * math.log(p / q) for p, q in pairs if p > 0 and q > 0)  # Chernoff's bound.
         is_enough = rows >= _BLOCK_ROWS and surprise > _SURPRISE
-        is_news = (is_fair and usual < 0.5) or self._outnumbers_training(rows * share, usual)
-        return _Finding(text, is_enough and is_news)
+        return _Finding(text, is_enough and (is_fair or self._outnumbers_training(rows * share, usual)))
 
     def _other_scale(self, numbers: np.ndarray, usual: Mapping[str, Any], rows: int, where: str) -> _Finding | None:
         sizes, before = magnitudes_of(numbers), usual["quantiles"]
