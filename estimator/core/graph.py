@@ -20,13 +20,14 @@ class Graph:
         variables: The trainable variables, as the model's methods get them.
         state: The variables that are saved but not trained.
         seed: The root of all randomness in `context`.
+        epoch: The epoch of the step under way, or else of the last one.
     """
 
     def __init__(self, *, seed: int = 0) -> None:
         self.variables: Any = {}
         self.state: dict[str, Any] = {}
         self.global_step: np.ndarray | None = None
-        self.seed = seed
+        self.seed, self.epoch = seed, 0
 
     @contextlib.contextmanager
     def as_default(self) -> Iterator["Graph"]:
@@ -59,6 +60,7 @@ class Graph:
         return Context(
             training=training,
             step=step,
+            epoch=self.epoch if step else 0,
             variables=self.variables,
             state=dict(self.state),
             make_rng=lambda: np.random.default_rng(key),
