@@ -80,13 +80,18 @@ def failing_to(action: str) -> Iterator[None]:
         raise CheckpointError(f"Cannot {action}: {error}. Remove the cause and run the same command again.") from error
 
 
+def install_command(extra: str) -> str:
+    """Says how to install an extra. The package is on no index, where its bare name could be a stranger's."""
+    return f"pip install '.[{extra}]' in estimator's checkout, or pip install 'estimator-kit[{extra}] @ git+URL'"
+
+
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Wraps the imports of an optional library, so that a missing one comes with its install command."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ImportError(f"This back end needs {error.name}: pip install 'estimator-kit[{extra}]'") from error
+        raise ImportError(f"This needs {error.name}: {install_command(extra)}") from error
 
 
 check_count = functools.partial(monitors.errors.check_count, error=ConfigError)

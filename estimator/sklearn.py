@@ -19,7 +19,7 @@ from estimator.data import Batch, Dataset, InputFn, count_rows
 from estimator.data.batches import normalise
 from estimator.data.containers import frame_columns, is_data_frame, to_array
 from estimator.data.loaders import callable_input, is_loader
-from estimator.errors import ConfigError, DataError, listed
+from estimator.errors import ConfigError, DataError, install_command, listed
 from estimator.estimator import Estimator, copy_sharing_modules, runner_of
 from estimator.run_config import RunConfig
 from estimator.serving import Export
@@ -34,7 +34,7 @@ try:
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 except ImportError as error:
-    raise ImportError("SKCompat needs scikit-learn 1.6 or later: pip install 'estimator-kit[sklearn]'") from error
+    raise ImportError(f"SKCompat needs scikit-learn 1.6 or later: {install_command('sklearn')}") from error
 
 _NESTED = "estimator__"
 _WEIGHTS = "sample_weight"

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from estimator.distribute import launcher
 from estimator.distribute.cluster import Cluster, read_tf_config
+from estimator.errors import install_command
 from estimator.storage import PathArg, is_url, resolve
 from monitors.terminal import printable
 
@@ -78,7 +79,7 @@ def shown(path: PathArg) -> str:
 def tensorboard_rows(title: str, folder: PathArg) -> list[tuple[str, str]]:
     rows = [(title, f"tensorboard --logdir {shlex.quote(shown(folder))}")]
     if not (find_spec("tensorboard") or shutil.which("tensorboard")):
-        rows.append(("", "(after pip install 'estimator-kit[tensorboard]')"))
+        rows.append(("", f"(after {install_command('tensorboard')})"))
     return rows
 
 

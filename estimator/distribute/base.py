@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from estimator.errors import ConfigError
+from estimator.errors import ConfigError, install_command
 
 Value = TypeVar("Value")
 _REMINDER_SECS = 10.0
@@ -72,4 +72,4 @@ def require_torch() -> None:
             "or use WSL."
         )
     if not importlib.util.find_spec("torch"):
-        raise ConfigError("A cluster needs torch.distributed. Run: pip install 'estimator-kit[distributed]'")
+        raise ConfigError(f"A cluster needs torch.distributed: {install_command('distributed')}")

@@ -15,7 +15,7 @@ import numpy as np
 
 from estimator import storage
 from estimator.checkpoints import directory
-from estimator.errors import ConfigError
+from estimator.errors import ConfigError, install_command
 from estimator.loggers import tensorboard
 from estimator.loggers.base import Logger, Run, Status
 from estimator.loggers.mlflow_run import Curves, MLflowRun
@@ -55,7 +55,7 @@ class MLflow(Logger):
         try:
             import mlflow.tracking  # noqa: F401  Not on the logger's thread, where it would race with others' imports.
         except ModuleNotFoundError as error:
-            raise ConfigError(f"The MLflow logger needs {error.name}: pip install 'estimator-kit[mlflow]'") from error
+            raise ConfigError(f"The MLflow logger needs {error.name}: {install_command('mlflow')}") from error
         self.tracking_uri, self.experiment = tracking_uri, experiment
 
     def __repr__(self) -> str:

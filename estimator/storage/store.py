@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from estimator.errors import ConfigError, EstimatorError
+from estimator.errors import ConfigError, EstimatorError, install_command
 
 Result = TypeVar("Result")
 
@@ -50,7 +50,7 @@ def refuse_credentials(url: str) -> None:
 
 def check_driver(url: str) -> None:
     scheme = url.partition("://")[0]
-    install = "Install it with: pip install 'estimator-kit[remote]'"
+    install = f"Install it with: {install_command('remote')}"
     try:
         import fsspec
     except ImportError:

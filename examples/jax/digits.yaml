@@ -1,4 +1,4 @@
-# Handwritten digits with Flax and optax. It needs: pip install 'estimator-kit[jax]' flax
+# Handwritten digits with Flax and optax. It needs: pip install '.[jax]' flax
 model_dir: ../../runs/jax_digits
 
 run_config:

@@ -279,4 +279,6 @@ def test_what_trees_cannot_do_is_refused(tmp_path, monkeypatch):
 
 def test_without_lightgbm_the_error_names_the_extra():
     code = "import sys; sys.modules['lightgbm'] = None; import estimator; estimator.BoostedTreesClassifier()"
-    assert "estimator-kit[trees]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert (
+        "pip install '.[trees]'" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )

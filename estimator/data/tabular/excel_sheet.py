@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from estimator.data.tabular.csv_text import CsvFile
-from estimator.errors import DataError, did_you_mean, listed
+from estimator.errors import DataError, did_you_mean, install_command, listed
 
 _TOTALS = ("total", "totals", "grand total", "sum")
 
@@ -72,7 +72,7 @@ def _load(path: Path, sheet: str | None) -> tuple[str, list[list[Any]]]:
     try:
         import python_calamine as calamine
     except ModuleNotFoundError as error:
-        raise DataError(f"Reading {path} needs python-calamine: pip install 'estimator-kit[excel]'") from error
+        raise DataError(f"Reading {path} needs python-calamine: {install_command('excel')}") from error
 
     try:
         with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:

@@ -15,16 +15,16 @@ from typing import Any
 import monitors
 from estimator import canned, feature_column, loggers, metrics, optimizers, schedules
 from estimator.data.formats import FORMATS
-from estimator.errors import suggest
+from estimator.errors import install_command, suggest
 from estimator.experiment.config.document import Node
 
 _REFERENCE = re.compile(r"(?P<source>.+\.py|(.*/)?[\w.]+):(?P<name>[^\W\d]\w*)")
-_PACKAGES = {
-    "torch": "'estimator-kit[torch]'",
-    "jax": "'estimator-kit[jax]'",
-    "optax": "'estimator-kit[jax]'",
-    "flax": "'estimator-kit[jax]' flax",
-    "transformers": "'estimator-kit[torch]' transformers",
+_INSTALL_COMMANDS = {
+    "torch": install_command("torch"),
+    "jax": install_command("jax"),
+    "optax": install_command("jax"),
+    "flax": "pip install flax",
+    "transformers": "pip install transformers",
 }
 
 
@@ -94,8 +94,8 @@ def describe_failure(error: Exception) -> str:
 
 def _install_hint(error: Exception) -> str:
     """A user's file imports its framework before our back end does, so the back end's own hint comes too late."""
-    needed = _PACKAGES.get(str(error.name)) if isinstance(error, ModuleNotFoundError) else None
-    return f". Install it with: pip install {needed}" if needed else ""
+    command = _INSTALL_COMMANDS.get(str(error.name)) if isinstance(error, ModuleNotFoundError) else None
+    return f". Install it with: {command}" if command else ""
 
 
 def _import_file(file: Path) -> ModuleType:

@@ -12,7 +12,7 @@ from typing import Any
 
 from estimator import storage
 from estimator.distribute import signals
-from estimator.errors import ConfigError, failing_to
+from estimator.errors import ConfigError, failing_to, install_command
 from estimator.experiment.sweep import results
 from estimator.experiment.sweep.definition import Definition, Search
 from estimator.experiment.sweep.record import FILE_NAME, Record, Trial
@@ -54,7 +54,7 @@ def _search_for(definition: Definition) -> Search:
     try:
         from estimator.experiment.sweep.study import Study
     except ModuleNotFoundError as error:
-        raise node.error(f"This needs {error.name}: pip install 'estimator-kit[sweep]'") from error
+        raise node.error(f"This needs {error.name}: {install_command('sweep')}") from error
     return Study(definition)
 
 
