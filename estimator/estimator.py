@@ -27,7 +27,7 @@ from estimator.data import Batch, InputFn, as_input_fn, count_rows, records
 from estimator.data.loaders import LoaderInput
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, check_count, check_number, check_optional_counts
-from estimator.metrics import Metric
+from estimator.metrics import Metric, TorchMetric
 from estimator.optimizers import Adam, ByPrefix, Optimizer
 from estimator.optimizers.gradients import Gradients
 from estimator.run_config import RunConfig
@@ -210,6 +210,7 @@ class Estimator:
         return features, labels
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns what the model has learned beside its variables, as in `prepare`. Checkpoints and exports keep it."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -304,7 +305,7 @@ class Estimator:
         *,
         batch_size: int | None = None,
         steps: int | None = None,
-        metrics: Sequence[str] | Mapping[str, Metric | str | Callable[..., Any]] | None = None,
+        metrics: Sequence[str] | Mapping[str, Metric | TorchMetric | str | Callable[..., Any]] | None = None,
         name: str | None = None,
         checkpoint_path: PathArg | None = None,
     ) -> dict[str, Any]:
@@ -356,6 +357,7 @@ class Estimator:
         return exports.write(storage.resolve(export_dir), self._runner.export_content(checkpoint_path), exports_to_keep)
 
     def get_variable_names(self) -> list[str]:
+        """Returns the names that `get_variable_value` accepts, sorted."""
         return sorted(self._runner.inference.variable_names())
 
     def get_variable_value(self, name: str) -> np.ndarray:

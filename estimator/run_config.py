@@ -111,18 +111,22 @@ class RunConfig:
 
     @property
     def cluster_spec(self) -> dict[str, list[str]]:
+        """The addresses of each job's tasks. It is empty without a cluster."""
         return {job: list(addresses) for job, addresses in self._cluster.jobs.items()}
 
     @property
     def environment(self) -> str:
+        """The `environment` of TF_CONFIG, or "local". It decides nothing."""
         return self._cluster.environment
 
     @property
     def is_chief(self) -> bool:
+        """True for exactly one task: the `chief` or `master`, or else worker 0."""
         return self._cluster.is_chief
 
     @property
     def num_ps_replicas(self) -> int:
+        """The number of parameter servers."""
         return len(self._cluster.jobs.get("ps", ()))
 
     @property
@@ -132,10 +136,12 @@ class RunConfig:
 
     @property
     def task_id(self) -> int:
+        """This process's index within its job, from 0."""
         return self._cluster.task_id
 
     @property
     def task_type(self) -> str | None:
+        """This process's job, such as "worker", or None without a cluster."""
         return self._cluster.task_type
 
     @staticmethod

@@ -26,6 +26,7 @@ class Warmup:
             check_number("Warmup's then", self.then)
 
     def __call__(self, step: int) -> float:
+        """Returns the rate at `step`, which counts from 1."""
         rate = self.then(max(step - self.steps, 1)) if callable(self.then) else self.then
         return rate * step / self.steps if step < self.steps else rate
 
@@ -44,6 +45,7 @@ class Cosine:
         check_count("Cosine's steps", self.steps)
 
     def __call__(self, step: int) -> float:
+        """Returns the rate at `step`, which counts from 1."""
         progress = min((step - 1) / self.steps, 1.0)
         return self.final + (self.initial - self.final) * (1 + math.cos(math.pi * progress)) / 2
 
@@ -63,6 +65,7 @@ class Exponential:
         check_count("Exponential's steps", self.steps)
 
     def __call__(self, step: int) -> float:
+        """Returns the rate at `step`, which counts from 1."""
         periods = (step - 1) // self.steps if self.staircase else (step - 1) / self.steps
         return self.initial * self.factor**periods
 
@@ -90,4 +93,5 @@ class Piecewise:
             )
 
     def __call__(self, step: int) -> float:
+        """Returns the rate at `step`, which counts from 1."""
         return self.values[bisect.bisect_left(self.boundaries, step)]

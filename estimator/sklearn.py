@@ -71,6 +71,7 @@ class SKCompat(BaseEstimator):
         self.monitors, self.random_state, self.task = monitors, random_state, task
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "SKCompat":
+        """Trains a fresh copy of `estimator`, and keeps its weights in memory."""
         self._check_settings()
         if y is None:
             raise DataError("SKCompat requires y to be passed, but the target y is None.")
@@ -109,6 +110,7 @@ class SKCompat(BaseEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """Returns a class for each row, by the model's `threshold` if it has one, or a regressor's scores."""
         if self._classifies():
             probabilities = self.predict_proba(X)
             if (threshold := self._export.threshold) is not None:

@@ -26,6 +26,7 @@ class BaseMonitor:
     _current_epoch: int | None = None
 
     def set_estimator(self, estimator: Any) -> None:
+        """Called before `begin` with the model that is being trained, which is kept as `self.estimator`."""
         if estimator is None:
             raise ValueError(f"{type(self).__name__}.set_estimator needs an estimator, but got None.")
         self.estimator = estimator
@@ -115,6 +116,7 @@ class BaseMonitor:
         return type(self).__name__
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns what the monitor has learned, for a checkpoint: numbers, text, arrays, and lists and dicts of them."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

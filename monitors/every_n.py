@@ -23,13 +23,15 @@ class EveryN(BaseMonitor):
         self.every_n_steps, self.first_n_steps = every_n_steps, first_n_steps
 
     def every_n_step_begin(self, step: int) -> Sequence[str] | None:
+        """Takes the place of `step_begin`, on the steps at which the monitor acts."""
         return []
 
     def every_n_step_end(self, step: int, output: Mapping[str, Any]) -> bool | None:
+        """Takes the place of `step_end`, on the steps at which the monitor acts."""
         return False
 
     def every_n_post_step(self, step: int, session: Session) -> None:
-        pass
+        """Takes the place of `post_step`, on the steps at which the monitor acts."""
 
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)

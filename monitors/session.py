@@ -12,8 +12,11 @@ GRAD_NORM, BATCH, MICROBATCHES = "grad_norm", "batch", "microbatches"  # Outputs
 
 
 class Session(Protocol):
+    """The run as a monitor sees it. `fit` sets it as the monitor's `session` before `begin`."""
+
     @property
-    def model_dir(self) -> Path: ...
+    def model_dir(self) -> Path:
+        """The run's folder."""
 
     @property
     def global_step(self) -> int:
@@ -24,9 +27,11 @@ class Session(Protocol):
         """The step at which `max_steps` or the end of the input is expected to end this `fit`, if that is known."""
 
     @property
-    def is_chief(self) -> bool: ...
+    def is_chief(self) -> bool:
+        """Whether this process is the one that writes checkpoints and curves."""
 
-    def variable_names(self, *, trainable_only: bool = False) -> list[str]: ...
+    def variable_names(self, *, trainable_only: bool = False) -> list[str]:
+        """Returns the names that `variable` accepts."""
 
     def variable(self, name: str) -> np.ndarray:
         """Returns a copy of a variable's present value."""
@@ -53,9 +58,11 @@ class Session(Protocol):
     def highest_loss(self, first: int, last: int) -> float | None:
         """Returns the maximum training loss from step `first` to step `last`, or None if those steps have none."""
 
-    def write_scalars(self, step: int, values: Mapping[str, float]) -> None: ...
+    def write_scalars(self, step: int, values: Mapping[str, float]) -> None:
+        """Adds a point at `step` to the curve of each name in `values`."""
 
-    def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None: ...
+    def write_histogram(self, step: int, tag: str, values: np.ndarray) -> None:
+        """Charts the distribution of `values` at `step`."""
 
     def write_image(self, step: int, tag: str, image: np.ndarray) -> None:
         """Shows an array of shape [height, width, channels], with 1, 3 or 4 channels: uint8, or floats from 0 to 1."""

@@ -56,7 +56,7 @@ class ShardWriter(Writer):
         """Takes this worker's slices out of the checkpoint's parts. Only the chief keeps the rest."""
         parts = {}
         for name, part in checkpoint.parts.items():
-            slices = {key: array for key, array in part.arrays.items() if isinstance(array, Slice)}
+            slices: dict[str, Any] = {key: array for key, array in part.arrays.items() if isinstance(array, Slice)}
             if self._rank == 0:
                 parts[name] = CheckpointFile({k: v for k, v in part.arrays.items() if k not in slices}, part.skeleton)
             if slices:

@@ -12,8 +12,8 @@ from estimator.errors import check_count
 from estimator.training.replay.replayer import recorded_run
 from monitors.terminal import printable
 
-_IN_JSON = ("step", "faithful", "loss", "examples", "gradient_norms", "first_non_finite")
-_IN_JSON += ("rebuilt_from", "first_difference", "changes", "notes")
+_IN_JSON = ["step", "faithful", "loss", "examples", "gradient_norms", "first_non_finite"]
+_IN_JSON += ["rebuilt_from", "first_difference", "changes", "notes"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -160,5 +160,5 @@ def stack(elements: Sequence[Any], *, pad: bool = False) -> Any:
         return np.array([each[()] if isinstance(each, np.ndarray) else each for each in elements], dtype)
     batch = np.full((len(elements), *np.max(list(shapes), axis=0)), b"" if dtype.kind == "O" else 0, dtype)
     for row, each in enumerate(elements):
-        batch[(row, *map(slice, each.shape))] = each
+        batch[row][tuple(slice(size) for size in each.shape)] = each
     return batch

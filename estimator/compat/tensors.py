@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -105,7 +105,7 @@ def compute(tree: Any, feed: Callable[[Source], Any]) -> Any:
             return node
         if id(node) not in values:
             arguments, options = map_leaves(value_of, (node.arguments, node.options))
-            values[id(node)] = node.function(*arguments, **options) if node.function else feed(node)
+            values[id(node)] = node.function(*arguments, **options) if node.function else feed(cast(Source, node))
         return values[id(node)]
 
     return map_leaves(value_of, tree)

@@ -40,6 +40,7 @@ class Graph:
 
     @property
     def steps_done(self) -> int:
+        """The global step as an int, or 0 if the graph has none."""
         return 0 if self.global_step is None else int(self.global_step)
 
     def add(self, name: str, value: Any, *, trainable: bool = True) -> np.ndarray:
@@ -84,9 +85,11 @@ def create_global_step(graph: Graph | None = None) -> np.ndarray:
 
 
 def get_global_step(graph: Graph | None = None) -> np.ndarray | None:
+    """Returns the global step of `graph`, or of the default graph, or None if it has none."""
     return (graph or get_default_graph()).global_step
 
 
 def get_or_create_global_step(graph: Graph | None = None) -> np.ndarray:
+    """Returns the global step of `graph`, or of the default graph, creating it at 0 if need be."""
     existing = get_global_step(graph)
     return create_global_step(graph) if existing is None else existing

@@ -18,6 +18,7 @@ class Step:
 
     @property
     def distribution(self) -> Distribution:
+        """This worker's place among the others: `rank`, `num_replicas`, `is_chief`, and `mean` to average over them."""
         return self._distribution
 
     def initialize(self) -> list[Any]:

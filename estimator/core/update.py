@@ -102,6 +102,8 @@ class LazyOutputs(Mapping[str, Any]):
 class GradientStep(StandardInputStep):
     """Makes one `update` from every `accumulate_steps` batches."""
 
+    graph: Any  # A ModelGraph, which builds on this module.
+
     def __init__(
         self, dataset_fn: Callable[[], Any], distribution: Distribution | None, update: Update, accumulate_steps: int
     ) -> None:

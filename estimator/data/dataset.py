@@ -84,6 +84,7 @@ class Dataset(metaclass=_ExplainsHabits):
         return self._spec.batches_from(0)
 
     def __call__(self) -> "Dataset":
+        """Returns the Dataset itself, so that it serves as an `input_fn`."""
         return self
 
     def __iter__(self) -> Iterator[Batch]:

@@ -60,7 +60,7 @@ def watched(input_fn: InputFn) -> InputFn:
     copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def watched_input_fn() -> Any:
-        loader = input_fn()
+        loader: Any = input_fn()
         if (name := _batch_sampler_attribute(loader)) is None:
             return loader
         # Persistent workers live in `_iterator`, and keep the sampler that they started with from epoch to epoch.

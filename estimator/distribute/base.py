@@ -30,6 +30,7 @@ class Distribution:
 
     @property
     def is_chief(self) -> bool:
+        """Whether this is the worker of rank 0."""
         return self.rank == 0
 
     def mean(self, values: Mapping[str, Any], weight: float = 1.0) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class Group:
                 store, size = self._store.clone(), len(self.tasks)
                 dist.init_process_group(backend, store=store, rank=self.rank, world_size=size, timeout=timeout)
                 has_servers = self.num_workers < len(self.tasks)
-                self.workers = dist.new_group(list(range(self.num_workers)), timeout) if has_servers else None
+                self.workers: Any = dist.new_group(list(range(self.num_workers)), timeout) if has_servers else None
 
     def sum(self, array: np.ndarray | torch.Tensor, purpose: str) -> None:
         """Adds up the workers' arrays in place. All get the same bits, in every run."""

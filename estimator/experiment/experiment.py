@@ -79,6 +79,7 @@ class Experiment:
         self._check_exports()
 
     def train(self, delay_secs: float | None = None) -> Estimator:
+        """Fits up to `train_steps` in total, after `delay_secs`. An evaluator task scores checkpoints instead."""
         time.sleep(delay_secs or 0)
         if self.estimator.config.task_type == "evaluator":
             self._follow(self.train_monitors)

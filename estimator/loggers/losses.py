@@ -152,7 +152,7 @@ class LossRecorder:
 
     def _append(self, loss: Any) -> None:
         # A Step of the user's may return a loss for each example.
-        self._values.append(loss if isinstance(loss, float) else np.mean(np.asarray(loss, np.float64)))
+        self._values.append(loss if isinstance(loss, float) else float(np.mean(np.asarray(loss, np.float64))))
 
     def _flush_and_reschedule(self) -> None:
         """Writes about every `_FLUSH_SECS`, for those who watch the run, without a look at the clock on every step."""
@@ -176,7 +176,7 @@ class LossRecorder:
         return failing_to(f"record the losses in {self._model_dir}")
 
 
-def _in_store(model_dir: Url, first_step: int) -> GrowingFile:
+def _in_store(model_dir: Any, first_step: int) -> GrowingFile:
     latest: list[Path] = []
 
     def create(content: bytes) -> Any:

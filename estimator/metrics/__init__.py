@@ -59,7 +59,8 @@ def _named(metrics: Any) -> Iterator[tuple[str, Metric | TorchMetric]]:
     if isinstance(metrics, Mapping):
         for name, given in metrics.items():
             metric = _resolve_one(given)
-            yield from _members(metric, f"{name}/") or [(name, metric)]
+            members: Sequence[tuple[str, Metric | TorchMetric]] = _members(metric, f"{name}/")
+            yield from members or [(name, metric)]
         return
     for given in metrics if isinstance(metrics, Sequence) and not isinstance(metrics, str) else [metrics]:
         if isinstance(given, str):

@@ -80,7 +80,7 @@ def describe(path: PathArg) -> dict[str, Any]:
     """Returns JSON data about an export's model, columns and classes. It needs none of the user's code."""
     content = exports.read(path)
     section, stored = content.manifest.sections[exports.SECTION], content.parts[MODEL].state()
-    found = {"model": section["model"], "classes": [], "threshold": None, "rows": None}
+    found: dict[str, Any] = {"model": section["model"], "classes": [], "threshold": None, "rows": None}
     if stored["spec"] is None:  # A subclass of a canned model has the same state as its base.
         state = stored["state"]
         data = state.get("training_data", {}) if isinstance(state.get("training_data"), dict) else {}
@@ -97,6 +97,7 @@ def describe(path: PathArg) -> dict[str, Any]:
 
 
 def model_of(loaded: Export) -> Estimator:
+    """Returns the Estimator that an export predicts with."""
     return loaded._model  # noqa: SLF001
 
 

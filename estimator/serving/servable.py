@@ -49,7 +49,7 @@ class Servable:
         if ("instances" in request) == ("inputs" in request):
             raise DataError("A predict request has either 'instances' (rows) or 'inputs' (columns), and not both.")
         if by_row := "instances" in request:
-            given = checked_rows(request["instances"], "'instances'")
+            given: Any = checked_rows(request["instances"], "'instances'")
             if isinstance(given[0], dict):
                 given = _columns(given, self._inputs(signature, given[0]), "instance")
         else:

@@ -25,6 +25,8 @@ class Versions:
         ended: For the latest of the other versions, the reason why it could not be loaded, or "".
     """
 
+    current: tuple[int, Servable]
+
     def __init__(self, export_dir: Path, model: Estimator | None) -> None:
         self._export_dir, self._model = export_dir, model
         self.ended: dict[int, str] = {}
@@ -56,7 +58,8 @@ class Versions:
                 if self._served or folder != folders[-1]:
                     _log.warning("Passing over %s: %s", folder.name, error)
                 continue
-            before, self.current, self._served = self._served and self.current[0], (version, servable), (folder, look)
+            before = self.current[0] if self._served else None
+            self.current, self._served = (version, servable), (folder, look)
             if before:
                 self._end(before, "")
             _log.info("Serving version %d, from %s.", version, folder)

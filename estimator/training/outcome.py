@@ -45,6 +45,7 @@ class Outcome:
 
     @property
     def diverged(self) -> bool:
+        """Whether training ended because the loss or the weights were not finite."""
         return self.ending is Ending.DIVERGED
 
     @property

@@ -13,7 +13,16 @@ import traceback
 from estimator.distribute import base, liveness
 from estimator.training import evaluator
 
-_LIBRARIES = ["torch._dynamo", "torch.distributed.fsdp", "flax.nnx", "optax", "autograd", "pandas", "pyarrow.csv", "pytest"]
+_LIBRARIES = [
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "flax.nnx",
+    "optax",
+    "autograd",
+    "pandas",
+    "pyarrow.csv",
+    "pytest",
+]
 _OURS = ["estimator.canned", "estimator.cli.train", "estimator.distribute.data_parallel", "tests.helpers"]
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(_LIBRARIES + _OURS)

@@ -41,7 +41,8 @@ class VirtualJaxUpdate(JaxUpdate):
             value = mean.state.get(jax.tree_util.keystr(path))
             return leaf if value is None else trees.restored(value, leaf)
 
-        return Sums(1.0, mean.loss, dict(mean.gradients)), jax.tree.map_with_path(agreed, carried), mean.logged
+        gradients: Any = dict(mean.gradients)
+        return Sums(1.0, mean.loss, gradients), jax.tree.map_with_path(agreed, carried), mean.logged
 
     def _compute_as(self, worker: int, batches: list[Batch]) -> Result:
         graph = self._graph

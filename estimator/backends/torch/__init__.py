@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from estimator.core.model import inherits
 from estimator.core.step import Step
@@ -110,7 +110,7 @@ class TorchEstimator(Estimator):
         """
         if checkpoint_path is None:
             runner_of(self).inference.mention_best("get_module")
-        return load_module(self, runner_of(self), checkpoint_path)
+        return load_module(cast(Estimator, self), runner_of(self), checkpoint_path)
 
     def make_optimizer(self, module: torch.nn.Module) -> _Optimizer | Sequence[_Optimizer]:
         """Returns the `optimizer` argument. Override it for parameter groups, or for a list of optimizers."""

@@ -69,7 +69,8 @@ def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
         # A view is copied, or an in-place layer would change the caller's data.
         value = torch.from_numpy(value if value.flags.owndata and value.flags.writeable else value.copy())
     if not isinstance(value, torch.Tensor):
-        return value.to(device) if isinstance(value, PackedSequence) else value  # It keeps its lengths on the CPU.
+        # It keeps its lengths on the CPU.
+        return value.to(device) if isinstance(value, PackedSequence) else value  # type: ignore[arg-type]
     return value.to(device, dtype if value.is_floating_point() else None, non_blocking=device.type == "cuda")
 
 

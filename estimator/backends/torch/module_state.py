@@ -81,7 +81,7 @@ def load(module: nn.Module, saved: Mapping[str, np.ndarray]) -> None:
     """Loads some or all of the entries."""
     entries, parameters = module.state_dict(), dict(module.named_parameters(remove_duplicate=False))
     for name, array in saved.items():
-        if is_dtensor(present := entries.get(name)) and present.shape == array.shape:
+        if name in entries and is_dtensor(present := entries[name]) and present.shape == array.shape:
             copy_into(present, array)
             continue
         value = unpack(array)

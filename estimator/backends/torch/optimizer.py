@@ -66,10 +66,12 @@ class Updater:
         self._epochs_loss: float | None = None  # The latest validation loss, until its epoch ends.
 
     def clear(self) -> None:
+        """Drops the parameters' gradients."""
         for parameter in self._parameters().values():
             parameter.grad = None
 
     def backward(self, loss: torch.Tensor) -> None:
+        """Adds the gradients of `loss` to the parameters, with loss scaling under float16."""
         (self._scaler.scale(loss) if self._scaler else loss).backward()
 
     def average(self, distribution: Distribution, weight: float) -> None:
@@ -102,6 +104,7 @@ class Updater:
         self._advance()
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the state of the optimizers, their schedulers and the loss scaler, for a Step's `state_dict`."""
         parts = [each.state_dict() for each in self._managed]
         state = parts[0]
         if len(parts) > 1:
@@ -121,6 +124,7 @@ class Updater:
         return map_leaves(to_array, state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores what `state_dict` returned. Schedulers retake their steps under today's settings."""
         self._steps, self._validation_losses = state["steps"], list(state["validation_losses"])
         self._epochs, self._epochs_loss = state.get("epochs", 0), state.get("epochs_loss")
         self._trainable.restore(state.get("requires_grad", {}))

@@ -138,7 +138,7 @@ def mix(predictions: Sequence[Predictions], weights: Sequence[float]) -> Predict
     if follow:
         probabilities = mixed["probabilities"]
         logs = np.log(np.maximum(probabilities, np.finfo(probabilities.dtype).tiny))
-        is_log_odds = np.shape(predictions[0].get("logits"))[1:] != logs.shape[1:]
+        is_log_odds = np.shape(predictions[0].get("logits", logs))[1:] != logs.shape[1:]
         if "logits" in shared:
             mixed["logits"] = (
                 (logs[:, -1] - logs[:, 0]).reshape(predictions[0]["logits"].shape) if is_log_odds else logs

@@ -210,8 +210,8 @@ class _Training:
         if len(runs) > 1:
             metrics = resolve(decision.metrics(blend.default_metrics())) | extra
             scores[BLEND] = [out_of_fold.score(blend, fold, metrics, threshold) for fold in predicted]
-        for (name, folds), weight in zip(scores.items(), [*blend.weights.tolist(), 1.0], strict=False):
-            blend.report[name] = {"weight": weight, "metrics": out_of_fold.spread(folds)}
+        for (name, by_fold), weight in zip(scores.items(), [*blend.weights.tolist(), 1.0], strict=False):
+            blend.report[name] = {"weight": weight, "metrics": out_of_fold.spread(by_fold)}
         return blend, threshold
 
     def _save(self, blend: Blend, threshold: float | None, step: int) -> None:

@@ -35,6 +35,9 @@ class Preprocessor(Schema):
 
     always_scales_labels = False  # Otherwise a model with declared columns leaves them as they are, as TensorFlow did.
 
+    _by_class: np.ndarray | None
+    _drift: Drift | None
+
     def __init__(self, features: FeatureSelection, target: Target, *, numeric_embeddings: bool = False) -> None:
         self.features, self.target = features, target
         self.robust: Scaling | None = {} if numeric_embeddings else None  # Each number's centre and spread.
@@ -127,8 +130,7 @@ class Preprocessor(Schema):
 
     def _keep_findings(self, findings: dict[str, Any]) -> None:
         self._findings = findings
-        self._by_class: np.ndarray | None = None
-        self._drift: Drift | None = None
+        self._by_class = self._drift = None
 
     def _observed_weights(self, features: Any) -> np.ndarray | None:
         """Only classes are counted by weight. A subclass's `transform` may be what adds the column."""

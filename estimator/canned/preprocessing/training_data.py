@@ -47,7 +47,9 @@ class RowSample:
     def add(self, columns: Mapping[str, Part]) -> None:
         if not (size := len(next(iter(columns.values())))):
             return
-        width = sum(getattr(each, "values", each).size for each in columns.values()) // size
+        width = (
+            sum(np.size(each.values if isinstance(each, SparseTensor) else each) for each in columns.values()) // size
+        )
         limit = max(_FEWEST_ROWS, min(SAMPLE_ROWS, _SAMPLE_VALUES // max(width, 1)))
         draws = np.arange(self.rows, self.rows + size) * _GOLDEN_RATIO % 1
         self.rows += size

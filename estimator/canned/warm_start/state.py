@@ -133,7 +133,7 @@ def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointR
         new.options = sorted({*new.options, *old.options})
     if preprocessor.robust is not None:
         new.robust = _robust_scaling_of(old, new.columns["dnn"], source)
-    dropped = robust_scaling.to_state(old and old.robust)
+    dropped = robust_scaling.to_state(old.robust if old else None)
     return {key: value for key, value in source.state.items() if key not in dropped} | new.state()
 
 

@@ -172,6 +172,7 @@ class TFRecordWriter:
         self._file.write(self._compressor.compress(framed) if self._compressor else framed)
 
     def close(self) -> None:
+        """Finishes the file, which only now appears under its name."""
         if self._file.closed:
             return
         with self._file:

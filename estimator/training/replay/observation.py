@@ -54,11 +54,11 @@ def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
 
     suspects: list[str | None] = [None] * 5
     if not (math.isfinite(loss) and all(map(math.isfinite, norms.values()))):
-        bad_rows = [] if losses is None else np.flatnonzero(~np.isfinite(losses))
+        bad_rows = np.flatnonzero(~np.isfinite([] if losses is None else losses))
         suspects = [
             spoiled and f"variable {spoiled!r}{SPOILED_EARLIER}",
             _first_in_input(model, parts, sources),
-            *(layers or [None]),
+            next(iter(layers), None),
             f"the loss of {sources[bad_rows[0]]}" if len(bad_rows) else None,
             "the loss" if not math.isfinite(loss) else _last_gradient(norms),
         ]

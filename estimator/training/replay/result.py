@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,7 @@ def command(model_dir: Path, step: int) -> str:
     return f"estimator replay {shlex.quote(f'./{shown}' if shown.startswith('-') else shown)} --step {step}"
 
 
-def _table(title: str, rows: list[tuple[str, float | None]], most: int) -> list[str]:
+def _table(title: str, rows: Sequence[tuple[str, float | None]], most: int) -> list[str]:
     if not rows:
         return []
     width = max(len(name) for name, _ in rows[:most])

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -69,9 +69,12 @@ class Root(nn.Module):
         self._units = ["the end of the forward pass", *(f"the block {name!r}" for name in units)]
         self.register_forward_pre_hook(functools.partial(self._watch, owned[None]))
         for number, (name, unit) in enumerate(units.items(), 1):
-            check = functools.partial(self._check_in_step, number)
-            self.hooks.append(unit.register_forward_pre_hook(check, prepend=True))  # Before FSDP gathers,
-            self.hooks.append(unit.register_forward_pre_hook(functools.partial(self._watch, owned[name])))  # and after.
+            check, add_hook = (
+                functools.partial(self._check_in_step, number),
+                cast(nn.Module, unit).register_forward_pre_hook,
+            )
+            self.hooks.append(add_hook(check, prepend=True))  # Before FSDP gathers,
+            self.hooks.append(add_hook(functools.partial(self._watch, owned[name])))  # and after.
 
     @torch.compiler.disable
     def _check_in_step(self, number: int, *_: Any) -> None:
@@ -102,8 +105,8 @@ def shard(
     if root := vars(module).get(_ATTRIBUTE):
         return root
     _check(module, group.num_workers)
-    meshes = [each.device_mesh for each in module.parameters() if dtensors.is_dtensor(each)]
-    mesh = meshes[0] if meshes else DeviceMesh.from_group(dist.group.WORLD, device.type)
+    meshes = [cast(Any, each).device_mesh for each in module.parameters() if dtensors.is_dtensor(each)]
+    mesh = meshes[0] if meshes else DeviceMesh.from_group(cast(Any, dist.group.WORLD), device.type)
     blocks = [] if meshes else _inner_first(module, choose(module))
     for each in module.parameters():
         if not (dtensors.is_dtensor(each) or each.is_meta):
@@ -134,7 +137,7 @@ def unshard(module: nn.Module) -> bool:
     if root:
         _strip(root)
     sharded = [each for each in module.parameters() if dtensors.is_dtensor(each)]
-    whole = {each: dtensors.local(each) for each in sharded}
+    whole: dict[Any, Any] = {each: dtensors.local(each) for each in sharded}
     lost = {each: part.new_zeros(each.shape) for each, part in whole.items() if part.shape != each.shape}
     dtensors.replace(module, whole | lost)
     return bool(lost)

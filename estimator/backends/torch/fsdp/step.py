@@ -118,7 +118,7 @@ class ShardedUpdate(ParallelTorchUpdate):
         return not self.distribution.any(not is_finite, _PURPOSE) if gradients_too else is_finite
 
     def _forward(self, batch: Batch, index: int) -> tuple[Objective, Context]:
-        forward, results = super()._forward, []
+        forward, results = super()._forward, list[Any]()
 
         def loss() -> torch.Tensor:
             results.extend(forward(batch, index))
