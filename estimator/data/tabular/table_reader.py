@@ -9,7 +9,7 @@ import pyarrow as pa
 from estimator.data.dataset import Dataset
 from estimator.data.files import BadRows, name_of
 from estimator.data.sources import TableSource
-from estimator.data.tabular import csv_reader, parquet_reader, spool
+from estimator.data.tabular import csv_reader, spool, typed_reader
 from estimator.data.tabular.columns import ColumnRequest, ColumnType
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.data.tabular.declared import Declared
@@ -49,11 +49,11 @@ class TableReader:
         cleaner = csv_reader.CellCleaner(self.request, na_values, label_suffix)
         return csv_reader.read(files, self.request, self._bad_rows, self._kept, decimal, cleaner, self._max_memory_mb)
 
-    def typed(self, files: Sequence[parquet_reader.TypedFile]) -> Iterator[pa.Table]:
+    def typed(self, files: Sequence[typed_reader.TypedFile]) -> Iterator[pa.Table]:
         """Reads files whose columns have types of their own."""
         self._paths, self._schema = [file.path for file in files], files[0].schema
-        self.request = self.request.with_features_from(parquet_reader.header(files[0]))
-        return parquet_reader.read(files, self.request, self._bad_rows, self._kept)
+        self.request = self.request.with_features_from(typed_reader.header(files[0]))
+        return typed_reader.read(files, self.request, self._bad_rows, self._kept)
 
     def dataset(
         self,
