@@ -10,8 +10,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2
 
-crash-test: $(VENV)/.installed
-	$(BIN)/python -m estimator.crashtest --kills 200
+# `make crash-test CASES=fsdp` runs one case.
+crash-test: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.crashtest.all_cases $(CASES)
 
 # One at a time, and on to the end even if one fails. `make bench BENCHMARKS=dnn` runs one.
 BENCHMARKS ?= loop_overhead import_time checkpoints checkpoint_scaling frozen tfrecord input_scaling read_csv dnn embeddings \

@@ -13,18 +13,17 @@ from estimator.checkpoints.format import Checkpoint
 from estimator.loggers.tensorboard import read_curves
 
 
+def runs_in(model_dir: Path) -> list[Path]:
+    """Returns `model_dir`, and then the model_dirs inside it, such as the folds of an Ensemble."""
+    return list(dict.fromkeys([model_dir, *(path.parent for path in storage.matching(model_dir / "**" / "run.json"))]))
+
+
 def result_of(model_dir: Path, timed_tags: Collection[str]) -> dict[str, Any]:
     """Returns what to compare of a finished run, keyed by phrases that complete "... differs in"."""
-    latest = directory.read_path(model_dir)
-    pins = directory.pins_of(model_dir, latest.manifest)
-    facts = {
-        "the last step": latest.manifest.step,
-        "the ending": RunRecord(model_dir).read().get("ended"),
-        "the best step": pins,
-        **dict(_contents("latest", latest)),
-    }
-    for pin in pins:
-        facts.update(_contents(pin, directory.read_named(model_dir, pin)))
+    facts = _saved_by(model_dir)
+    for run in filter(directory.latest_checkpoint, runs_in(model_dir)[1:]):
+        inner = str(run).removeprefix(f"{model_dir}/")
+        facts |= {f"{name} of {inner}": fact for name, fact in _saved_by(run).items()}
     for folder in {path.parent for path in storage.matching(model_dir / "**" / "events.out.tfevents.*")}:
         for tag, points in read_curves(folder).items():
             name = f"the curve {f'{folder}/{tag}'.removeprefix(f'{model_dir}/')}"
@@ -37,6 +36,20 @@ def result_of(model_dir: Path, timed_tags: Collection[str]) -> dict[str, Any]:
 
 def differences(expected: dict[str, Any], found: dict[str, Any]) -> list[str]:
     return sorted(name for name in expected | found if expected.get(name, ...) != found.get(name, ...))
+
+
+def _saved_by(model_dir: Path) -> dict[str, Any]:
+    latest = directory.read_path(model_dir)
+    pins = directory.pins_of(model_dir, latest.manifest)
+    facts = {
+        "the last step": latest.manifest.step,
+        "the ending": RunRecord(model_dir).read().get("ended"),
+        "the best step": pins,
+        **dict(_contents("latest", latest)),
+    }
+    for pin in pins:
+        facts.update(_contents(pin, directory.read_named(model_dir, pin)))
+    return facts
 
 
 def _contents(label: str, checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:

@@ -14,9 +14,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import filelock
+
 from estimator import storage
 from estimator.checkpoints import RunRecord, directory, format
-from estimator.crashtest.comparing import differences, result_of
+from estimator.crashtest.comparing import differences, result_of, runs_in
 from estimator.errors import ConfigError, EstimatorError, check_count
 from estimator.storage import PathArg
 
@@ -116,12 +118,13 @@ class _Run:
         self._poll_secs = _STORE_POLL_SECS if storage.is_url(model_dir) else _POLL_SECS
         self._argv = [word.replace(PLACEHOLDER, str(model_dir)) for word in argv]
         self._env = {**os.environ, **(env or {})}
-        self._names_at_start: set[str] = set()
+        self._written_at_start: set[str] = set()
         self._leases_at_start: set[str] = set()
         model_dir.mkdir(parents=True)
 
     def saved_step(self) -> int:
-        return next((manifest.step for _, manifest in directory.manifests(self.model_dir)), 0)
+        """Until an Ensemble saves, this is the sum over its runs."""
+        return _saved_step(self.model_dir) or sum(map(_saved_step, runs_in(self.model_dir)))
 
     def measure(self) -> tuple[float, float]:
         """Runs to the end. Returns the seconds from entering `fit` to its first write, and from there to its end."""
@@ -130,7 +133,7 @@ class _Run:
             entered, written, ended = (self._wait_until(stage, process) for stage in stages)
             process.wait()
         self._check(process.returncode)
-        if not self.saved_step():
+        if not _saved_step(self.model_dir):
             raise ConfigError(f"The command left no checkpoint in {self.model_dir}. Does it train there, and save?")
         return written - entered, ended - written
 
@@ -148,6 +151,7 @@ class _Run:
             except subprocess.TimeoutExpired:
                 status = 0
         self._check(status)
+        self._wait_for_lock()
         return self._phase() if process.returncode == -signal.SIGKILL and not self._has_ended() else None
 
     @contextlib.contextmanager
@@ -155,7 +159,7 @@ class _Run:
         for name in (storage.LOCK, VALIDATING):  # The lock file reappears when the new process enters `fit`.
             if (self.model_dir / name).is_file():
                 (self.model_dir / name).unlink()
-        self._names_at_start, self._leases_at_start = set(storage.names_in(self.model_dir)), self._leases()
+        self._written_at_start, self._leases_at_start = self._written(), self._leases()
         with tempfile.TemporaryFile() as out:
             process = subprocess.Popen(
                 self._argv, env=self._env, stdin=subprocess.DEVNULL, stdout=out, stderr=out, start_new_session=True
@@ -181,6 +185,17 @@ class _Run:
             time.sleep(self._poll_secs)
         return time.monotonic()
 
+    def _wait_for_lock(self) -> None:
+        """A launcher's workers may be in other process groups, as with `--workers`, and so outlive it a little."""
+        if not storage.is_url(self.model_dir):
+            with contextlib.suppress(OSError), (self.model_dir / storage.LOCK).open("r+b") as lock:
+                filelock.lock_descriptor(lock.fileno(), blocking=True)
+
+    def _written(self) -> set[str]:
+        signs = ("events.", "ckpt-", VALIDATING)
+        runs = runs_in(self.model_dir)
+        return {f"{run}/{name}" for run in runs for name in storage.names_in(run) if name.startswith(signs)}
+
     def _leases(self) -> set[str]:
         """Where there are no locks, each trainer adds files to the folder of the lease."""
         return {name for each in (storage.LOCK, storage.LEASE) for name in storage.names_in(self.model_dir / each)}
@@ -189,8 +204,7 @@ class _Run:
         return (self.model_dir / storage.LOCK).is_file() or bool(self._leases() - self._leases_at_start)
 
     def _has_written(self) -> bool:
-        new = set(storage.names_in(self.model_dir)) - self._names_at_start
-        return any(name.startswith(("events.", "ckpt-", VALIDATING)) for name in new)
+        return bool(self._written() - self._written_at_start)
 
     def _has_ended(self) -> bool:
         return bool(RunRecord(self.model_dir).read().get("ended"))
@@ -199,7 +213,11 @@ class _Run:
         """Infers from the files that a kill left what it interrupted. A background save counts before the step."""
         if not self._has_written():
             return "restore"
-        for folder in directory.folders(self.model_dir):
+        for folder in (each for run in runs_in(self.model_dir) for each in directory.folders(run)):
             if not directory.is_committed(folder) or (folder / format.MARKER).exists():
-                return "rotation" if folder.name < format.folder_name(self.saved_step()) else "save"
+                return "rotation" if folder.name < format.folder_name(_saved_step(folder.parent)) else "save"
         return "validation" if (self.model_dir / VALIDATING).exists() else "step"
+
+
+def _saved_step(model_dir: Path) -> int:
+    return next((manifest.step for _, manifest in directory.manifests(model_dir)), 0)

@@ -1,10 +1,14 @@
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
+from estimator import cli
 from estimator.crashtest import crash_test
 from estimator.crashtest.__main__ import main
+from estimator.crashtest.comparing import differences, result_of
+from tests.crashtest.all_cases import write_table
 from tests.monitors.scripted import events
 
 ROOT = str(Path(__file__).parents[2])
@@ -66,6 +70,20 @@ def test_a_config_with_a_csv_input_and_no_seed_passes(tmp_path, capsys):
     assert main(["--kills", "1", "--folder", str(tmp_path / "runs"), str(config), "train.max_steps=500"]) == 0
     assert "as the unbroken one did: last step 500" in capsys.readouterr().out
     assert not (tmp_path / "mine").exists()
+
+
+def test_the_ensemble_that_init_writes_passes_and_each_of_its_runs_is_compared(tmp_path, capsys):
+    assert cli.main(["init", str(tmp_path), "--data", str(write_table(tmp_path, 200)), "--label", "label"]) == 0
+    runs, config = tmp_path / "runs", [str(tmp_path / "experiment.yaml"), "estimator.folds=2", "train.max_steps=40"]
+
+    assert main(["--kills", "1", "--folder", str(runs), *config]) == 0
+    assert "Kills: 1 (restore" not in capsys.readouterr().out
+
+    member = next((runs / "broken-1").glob("*-DNNClassifier"))
+    shutil.rmtree(member / "fold-0")
+    shutil.copytree(member / "fold-1", member / "fold-0")
+    found = differences(*(result_of(runs / run, {"global_step/sec"}) for run in ("unbroken", "broken-1")))
+    assert any(name.endswith(f"in the best checkpoint of {member.name}/fold-0") for name in found)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,52 @@
+"""The PyTorch and JAX cases of all_cases.py: `python -m tests.crashtest.networks CASE MODEL_DIR` trains one."""
+
+import logging
+import os
+import random
+import sys
+
+from estimator import RunConfig
+from monitors import ValidationMonitor
+from tests.backends.twins import BACK_ENDS, X, Y
+
+
+def twin(back_end, model_dir, steps, **settings):
+    """Shuffling, dropout, batch norm, Adam and a moving average."""
+    saving = {"save_checkpoints_steps": 13, "keep_checkpoint_max": 2, "save_summary_steps": 3}
+    config = RunConfig(tf_random_seed=3, num_cores=1, **saving, **settings)
+    model = BACK_ENDS[back_end]()(model_dir, dropout=0.3, ema_decay=0.9, config=config)
+    model.fit(X, Y, batch_size=16, max_steps=steps, monitors=[ValidationMonitor(X, Y, every_n_steps=25)])
+
+
+def sharded(model_dir):
+    from tests.distribute.test_fsdp import FEATURES, Model, Y
+
+    model = Model(model_dir, saves=3, params={"dropout": 0.3}, ema_decay=0.9)
+    model.train(100, ValidationMonitor(FEATURES, Y, every_n_steps=7))
+
+
+def in_processes(count, train):
+    """They are forked, so that torch is imported once. Rank 0 fails if any other does."""
+    import torch._dynamo  # noqa: F401
+
+    from tests.distribute.clusters import free_addresses
+
+    print(f"Processes: {count}", flush=True)
+    host, port = free_addresses(1)[0].split(":")
+    rank = next((rank for rank in range(1, count) if not os.fork()), 0)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(count), MASTER_ADDR=host, MASTER_PORT=port)
+    train()
+    if rank == 0 and any(os.wait()[1] for _ in range(1, count)):
+        sys.exit("A worker failed.")
+
+
+if __name__ == "__main__":
+    logging.basicConfig()
+    logging.getLogger("estimator").setLevel(logging.INFO)
+    case, folder = sys.argv[1:]
+    if case == "fsdp":
+        in_processes(2, lambda: sharded(folder))
+    elif case == "virtual":
+        in_processes(random.choice([1, 2, 4]), lambda: twin("torch", folder, 300, virtual_workers=4))
+    else:
+        twin(case, folder, 1500)
