@@ -8,6 +8,18 @@ from monitors.session import Session
 BUILT_IN: set[type] = set()  # The classes that this package exports, of which only ValidationMonitor evaluates.
 
 
+class _NoSession:
+    """What `monitor.session` finds until a run, or a test, has set it."""
+
+    def __get__(self, monitor: object, owner: type) -> Any:
+        if monitor is None:
+            return self
+        raise AttributeError(
+            f"{owner.__name__} needs a run here: `session` is set by fit. Pass the monitor in fit(monitors=[...]), "
+            "or in a unit test set monitor.session to a stand-in, such as unittest.mock.Mock(spec=monitors.Session)."
+        )
+
+
 class BaseMonitor:
     """Sees every step. Subclasses override the hooks they need and call `super()` in them.
 
@@ -17,7 +29,7 @@ class BaseMonitor:
 
     run_on_all_workers = False  # Otherwise only the chief runs it.
     stop_reason: str | None = None  # Set it before asking to stop, to tell the user why.
-    session: Session  # Bound before `begin`.
+    session: Session = _NoSession()  # type: ignore[assignment]  # Bound before `begin`.
     estimator: Any = None
 
     _begun = False
