@@ -16,6 +16,7 @@ from estimator.optimizers.base import Chunk, Updater
 from estimator.run_config import RuntimeSettings
 from estimator.serving import Export
 from estimator.training.outcome import Outcome
+from estimator.training.replay.result import Replay
 
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -25,9 +26,10 @@ NO_CONSTRUCTOR = (Context, Dataset)  # Public classes of which only the framewor
 # Objects that callers are given, whose classes are private. Only these members of them are public.
 HANDED_OUT = {
     "estimator.Estimator.outcome": (Outcome, "step steps_run reason diverged"),
+    "estimator.Estimator.replay()": (Replay, " ".join([*Replay.__annotations__, "report"])),
     "estimator.RunConfig.tf_config": (RuntimeSettings, " ".join(RuntimeSettings.__annotations__)),
     "estimator.Step.distribution": (Distribution, "rank num_replicas is_chief mean"),
-    "estimator.load_export()": (Export, "path global_step predict"),
+    "estimator.load_export()": (Export, "path global_step predict columns classes threshold training_data"),
     "estimator.backends.torch.TorchEstimator.graph": (TorchGraph, "place"),
     "estimator.optimizers.Optimizer.bind()": (Updater, "apply state_dict load_state_dict"),
     "estimator.optimizers.Optimizer.update(chunk)": (Chunk, "weights gradient slots"),

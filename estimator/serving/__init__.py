@@ -1,5 +1,5 @@
 """Predicting from an export: in Python, and over HTTP as TensorFlow Serving does."""
 
-from estimator.serving.export import Export, load_export, model_of
-
-__all__ = ["Export", "load_export", "model_of"]
+from estimator.serving.export import Export as Export
+from estimator.serving.export import load_export as load_export
+from estimator.serving.export import model_of as model_of
