@@ -145,7 +145,8 @@ class _Run:
     def kill(self, delay: float, *, after_writing: bool) -> str | None:
         """Kills a new process `delay` after it enters `fit`, or first writes. Returns the phase, or None if late."""
         with self._start() as process:
-            deadline = self._wait_until(self._has_written if after_writing else self._has_entered_fit, process) + delay
+            entered = self._wait_until(self._has_entered_fit, process)
+            deadline = (self._wait_until(self._has_written, process) if after_writing else entered) + delay
             try:
                 status = process.wait(max(deadline - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
