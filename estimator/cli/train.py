@@ -11,7 +11,7 @@ from estimator.distribute import launcher
 from estimator.errors import ConfigError, check_count
 from estimator.estimator import runner_of
 from estimator.experiment.importance import final_importance
-from estimator.metrics.charts import class_names
+from estimator.metrics.charts import Results, class_names
 
 _SCORES_ON_A_LINE = 4
 
@@ -47,22 +47,31 @@ def run(arguments: argparse.Namespace) -> int:
             rows.append(("Evaluation", f"{', '.join(scores)} ({weights})"))
         else:
             rows += [("Evaluation", weights), *(("", score) for score in scores)]
-        rows += results.notes(metrics)
+    charted, importance = _print_cross_validation(model)
+    if metrics:
+        charted, importance = metrics, final_importance(experiment, metrics) if model.config.is_chief else None
+    rows += results.notes(charted)
     rows += [("Export", shown(path)) for path in exports]
     rows += tensorboard_rows("Curves", model_dir)
-    _print_cross_validation(model)
-    results.print_classes(metrics)
-    if metrics and model.config.is_chief:
-        results.print_importance(final_importance(experiment, metrics))
+    results.print_classes(charted)
+    if importance:
+        results.print_importance(importance)
     print_table(rows)
     return status
 
 
-def _print_cross_validation(model: Any) -> None:
+def _print_cross_validation(model: Any) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """For an Ensemble, returns its out-of-fold charts and importance, which stand in where there is no evaluation."""
     from estimator.canned import Ensemble  # See `common.load_config`.
 
-    if isinstance(model, Ensemble):
-        results.print_cross_validation(model.cross_validation, class_names(runner_of(model).schema.classes()))
+    if not isinstance(model, Ensemble):
+        return {}, None
+    schema: Any = runner_of(model).schema
+    results.print_cross_validation(model.cross_validation, class_names(schema.classes()))
+    findings = schema.blend.findings
+    charted = Results({} if findings.get("threshold") is None else {"threshold": findings["threshold"]})
+    charted.charts = findings.get("charts", {})
+    return charted, findings.get("importance")
 
 
 def _run_workers(arguments: argparse.Namespace) -> int:

@@ -1,5 +1,7 @@
 """`estimator init --data`: from a file and a label to an export, with nothing to edit."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,6 +34,26 @@ def test_a_table_with_any_names_and_a_missing_label_ends_in_an_export(table, lab
     assert main(["train", "out/experiment.yaml", *QUICK]) == 0
     rows = load_export("out/run/export").predict(table[["a", "b", "c"]])
     assert np.mean([row["classes"] for row in rows] == table[label]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (lambda b: b, ["Baseline +rmse", "rise in rmse"]),
+        (
+            lambda b: np.where(b > 1, "bad", "good"),
+            ["Positive class +good", "always predicting good", "actual . predicted"],
+        ),
+    ],
+)
+def test_with_no_evaluation_the_baseline_and_the_columns_that_matter_are_out_of_fold(table, capsys, labels, expected):
+    table.assign(y=labels(table["b"])).to_csv("t.csv", index=False)
+    assert main(["init", "out", "--data=t.csv", "--label=y"]) == 0
+    for _ in range(2):  # A finished run says the same.
+        capsys.readouterr()
+        assert main(["train", "out/experiment.yaml", *QUICK]) == 0
+        printed = capsys.readouterr().out
+        assert all(re.search(each, printed) for each in [*expected, r"is shuffled\)\n +b +\+"]), printed
 
 
 @pytest.mark.parametrize(

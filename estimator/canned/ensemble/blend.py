@@ -49,10 +49,14 @@ class Trained:
 
 
 class Blend:
-    """`weights` has one for each member, and `report` is `Ensemble.cross_validation`."""
+    """`weights` has one for each member, and `report` is `Ensemble.cross_validation`.
+
+    For canned members, `findings` has what all out-of-fold predictions show: `charts`, `threshold` and `importance`.
+    """
 
     def __init__(self, runs: list[Trained], weights: np.ndarray, report: dict[str, Any]) -> None:
         self.runs, self.weights, self.report = runs, weights, report
+        self.findings: dict[str, Any] = {}
         self._judge = runs[0].model  # The first member's loss and metrics are the blend's.
         if len({tuple(schema.classes()) for schema in self.schemas() if schema.classes()}) > 1:
             raise ConfigError(
@@ -94,7 +98,7 @@ class Blend:
             | {name: part.state() for name, part in run.content.parts.items()}
             for run in self.runs
         ]
-        return {"runs": runs, "weights": self.weights, "report": self.report}
+        return {"runs": runs, "weights": self.weights, "report": self.report, "findings": self.findings}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], patterns: Sequence[Estimator]) -> "Blend":
@@ -103,7 +107,9 @@ class Blend:
             content = Checkpoint(Manifest(run["step"], sections=run["sections"]), parts)
             return Trained.load(run["member"], run["share"], content, patterns)
 
-        return cls(list(map(load, state["runs"])), state["weights"], state["report"])
+        blend = cls(list(map(load, state["runs"])), state["weights"], state["report"])
+        blend.findings = state.get("findings", {})
+        return blend
 
 
 def set_threshold(run: Estimator, value: float | None) -> None:

@@ -28,7 +28,7 @@ from estimator.estimator import Estimator, runner_of, untrained_copy
 from estimator.loggers import tensorboard
 from estimator.metrics import resolve
 from estimator.run_config import RunConfig, cluster_of
-from estimator.training import changes, tracking
+from estimator.training import changes, importance, tracking
 from estimator.training.outcome import Ending, Outcome
 from estimator.training.run_info import RunInfo
 from estimator.training.runner import Runner
@@ -189,10 +189,12 @@ class _Training:
             ]
         blend, decision = Blend([run for folds in runs for run in folds], np.ones(len(runs)), {}), self._decision
         decision.check(blend.schemas()[0].classes() or range(2))
+        by_fold = [(of_fold, self._held_out(fold)) for fold, *of_fold in zip(self._folds, *runs, strict=True)]
+        weight_column, are_canned = self._ensemble.weight_column_name, all(map(_target_of, self._members))
         predicted = [
-            out_of_fold.predict(blend, of_fold, self._held_out(fold), self._ensemble.weight_column_name)
-            for fold, *of_fold in zip(self._folds, *runs, strict=True)
-            if len(runs) > 1 or decision.metric
+            out_of_fold.predict(blend, *each, weight_column)
+            for each in by_fold
+            if len(runs) > 1 or decision.metric or are_canned
         ]
         pooled = [batch for fold in predicted for batch in fold]
         if len(runs) > 1:
@@ -210,8 +212,16 @@ class _Training:
         if len(runs) > 1:
             metrics = resolve(decision.metrics(blend.default_metrics())) | extra
             scores[BLEND] = [out_of_fold.score(blend, fold, metrics, threshold) for fold in predicted]
-        for (name, by_fold), weight in zip(scores.items(), [*blend.weights.tolist(), 1.0], strict=False):
-            blend.report[name] = {"weight": weight, "metrics": out_of_fold.spread(by_fold)}
+        for (name, found), weight in zip(scores.items(), [*blend.weights.tolist(), 1.0], strict=False):
+            blend.report[name] = {"weight": weight, "metrics": out_of_fold.spread(found)}
+        if are_canned:
+            metric = importance.metric_for(charts := out_of_fold.charts(blend, pooled, threshold))
+            rises = out_of_fold.permutation_importance(blend, by_fold, weight_column, metric)
+            blend.findings = {
+                "charts": charts,
+                "threshold": threshold,
+                "importance": {"metric": metric, "rises": rises},
+            }
         return blend, threshold
 
     def _save(self, blend: Blend, threshold: float | None, step: int) -> None:
