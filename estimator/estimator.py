@@ -58,6 +58,10 @@ class Estimator:
         accumulate_steps: How many batches make one step.
         ema_decay: Keeps an exponential moving average of the weights, with this decay for each update. Validation,
             `evaluate`, `predict`, exports and warm starts use the average, and `get_variable_value` the weights.
+
+    Attributes:
+        outcome: How the last `fit` ended, or None before the first.
+        graph: Holds the live variables and the global step.
     """
 
     _graph_type: type[ModelGraph] = NumpyGraph

@@ -26,7 +26,14 @@ _UNSET: Any = _Unset()
 
 @dataclass(frozen=True)
 class RuntimeSettings:
-    """Threads, placement logging and GPU share, under TensorFlow's names. 0 threads leaves the choice to libraries."""
+    """Threads, placement logging and GPU share, under TensorFlow's names. 0 threads leaves the choice to libraries.
+
+    Attributes:
+        log_device_placement: As given to RunConfig.
+        inter_op_parallelism_threads: The limit that follows from RunConfig's `num_cores`.
+        intra_op_parallelism_threads: The limit that follows from RunConfig's `num_cores`.
+        per_process_gpu_memory_fraction: RunConfig's `gpu_memory_fraction`.
+    """
 
     log_device_placement: bool
     inter_op_parallelism_threads: int

@@ -54,6 +54,9 @@ class SKCompat(BaseEstimator):
         random_state: Replaces the `tf_random_seed` of the model's config.
         task: What a model of your own does. A classifier gets class ids from 0 up and predicts `probabilities`, one
             for each class; a regressor predicts `scores`.
+
+    Attributes:
+        classes_: After `fit`, a classifier's classes, in the order of `predict_proba`.
     """
 
     def __init__(
@@ -120,6 +123,7 @@ class SKCompat(BaseEstimator):
 
     @available_if(lambda self: self._classifies())
     def predict_proba(self, X: Any) -> np.ndarray:
+        """Returns a classifier's probability of each of `classes_`, for each row."""
         return self._output(X, "probabilities")
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

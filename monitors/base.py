@@ -25,6 +25,12 @@ class BaseMonitor:
 
     Settings belong in the constructor, and only what the monitor has learned in `state_dict`. Then a rerun remembers
     the past and obeys today's settings.
+
+    Attributes:
+        session: The run, as a Session. `fit` sets it before `begin`.
+        estimator: The model that is being trained, once `set_estimator` has been called.
+        run_on_all_workers: Whether every worker of a cluster runs this monitor. By default only the chief does.
+        stop_reason: What to tell the user when this monitor stops training. Set it before returning True.
     """
 
     run_on_all_workers = False  # Otherwise only the chief runs it.
@@ -128,11 +134,11 @@ class BaseMonitor:
         return type(self).__name__
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns what the monitor has learned, for a checkpoint: numbers, text, arrays, and lists and dicts of them."""
+        """Returns what the monitor has learned: numbers, text, arrays, and lists and dicts of them."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Called before `begin`."""
+        """Takes back what `state_dict` returned. It is called before `begin`."""
 
 
 def current_epoch(monitor: BaseMonitor) -> int | None:

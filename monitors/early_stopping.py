@@ -13,6 +13,10 @@ class EarlyStopping(BaseMonitor):
     """Stops after `patience` evaluations in a row have not improved `metric` by more than `min_delta`.
 
     It listens to the evaluations called `name`, which a ValidationMonitor or a monitor of your own must make.
+
+    Attributes:
+        best_step: The step of the last evaluation that counted as an improvement, or None before the first.
+        best_value: The metric at that step.
     """
 
     def __init__(

@@ -13,6 +13,9 @@ class ExportMonitor(EveryN):
 
     It has a checkpoint taken first and exports that. An export is thus never ahead of what a rerun starts from, and a
     run that is killed and restarted leaves the same exports as an unbroken one.
+
+    Attributes:
+        last_export_dir: The folder of the last export that it made, or None before the first.
     """
 
     def __init__(

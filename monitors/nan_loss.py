@@ -40,6 +40,9 @@ class NanLoss(BaseMonitor):
 
     Up to `max_skips` bad updates in a run are left out and logged. The next one raises NanLossDuringTrainingError,
     or, if `fail_on_nan_loss` is false, stops training with the last good weights.
+
+    Attributes:
+        skipped_steps: The steps whose updates were left out, over the whole run.
     """
 
     run_on_all_workers = True

@@ -19,6 +19,12 @@ class ValidationMonitor(EveryN):
 
     `early_stopping_rounds` counts steps, not evaluations: training stops at the first evaluation that comes at least
     that many steps after the best one.
+
+    Attributes:
+        best_step: The step at which `early_stopping_metric` was best, or None if it has had no finite value yet.
+        best_value: That metric at that step.
+        best_metrics: All the results of that evaluation.
+        early_stopped: Whether this monitor has stopped training.
     """
 
     run_on_all_workers = True

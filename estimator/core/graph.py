@@ -21,6 +21,7 @@ class Graph:
         state: The variables that are saved but not trained.
         seed: The root of all randomness in `context`.
         epoch: The epoch of the step under way, or else of the last one.
+        global_step: The array that counts the steps done, or None until `create_global_step` has made it.
     """
 
     def __init__(self, *, seed: int = 0) -> None:

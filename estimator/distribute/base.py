@@ -19,6 +19,8 @@ class Distribution:
     Every worker must call the same methods in the same order. Values may be whatever a `state_dict` may hold.
 
     Attributes:
+        rank: This worker's number, from 0.
+        num_replicas: The number of workers.
         idle: True while this worker's batch is a dummy, because it has no rows this step. `mean` leaves it out.
         has_averaged: Whether `mean` was ever called. If a Step does not, its workers drift apart.
     """

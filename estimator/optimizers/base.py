@@ -30,11 +30,17 @@ _FLUSH_MARGIN = 2.0**20
 
 
 class Chunk(NamedTuple):
-    """A slice of one variable, as `Optimizer.update` gets it: vectors of one length and dtype."""
+    """A slice of one variable, as `Optimizer.update` gets it: vectors of one length and dtype.
 
-    weights: np.ndarray  # To be changed in place.
-    gradient: np.ndarray  # The caller's memory: never to be written to.
-    slots: Slots  # To be changed in place.
+    Attributes:
+        weights: To be changed in place.
+        gradient: The caller's memory: never to be written to.
+        slots: The arrays that `Optimizer.slots` named, by name, to be changed in place.
+    """
+
+    weights: np.ndarray
+    gradient: np.ndarray
+    slots: Slots
     scratch: np.ndarray  # Two rows of working space, with arbitrary contents.
 
 

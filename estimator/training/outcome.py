@@ -23,15 +23,18 @@ class Ending(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """How a `fit` ended. `steps_run` is 0 if there was nothing left to do.
+    """How a `fit` ended.
 
-    `reason` is for people to read, and may hold any text that a monitor gave. Code decides by `ending`.
+    Attributes:
+        step: The global step at the end.
+        steps_run: The steps that this call took, which is 0 if there was nothing left to do.
+        reason: Why it ended, for people to read. It may hold any text that a monitor gave.
     """
 
     step: int
     steps_run: int
     reason: str
-    ending: Ending = dataclasses.field(repr=False)
+    ending: Ending = dataclasses.field(repr=False)  # Code decides by this, never by `reason`.
     signum: int | None = dataclasses.field(default=None, repr=False)  # The signal that interrupted it.
     stopped_by: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # The state keys of the monitors.
 

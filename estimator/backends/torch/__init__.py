@@ -56,6 +56,9 @@ class TorchEstimator(Estimator):
             which must then come from `build` and any warm start again. True keeps them, and does not suggest False.
         fsdp: Shards parameters, gradients and optimizer state over the workers, with torch's FSDP2. See `fsdp_blocks`.
         **options: Those of Estimator.
+
+    Attributes:
+        graph: Holds the live module, and has `place` to make tensors of a batch.
     """
 
     _graph_type = TorchGraph
