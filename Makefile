@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint crash-test bench
+.PHONY: demo test lint docs crash-test bench
 
 demo: $(VENV)/.installed
 	$(BIN)/estimator train configs/digits.yaml
@@ -27,6 +27,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual into site/. The docstrings are read, not imported, so it needs neither torch nor JAX.
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
