@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 
 class ValidationMonitor(EveryN):
-    """Evaluates the live weights every `every_n_steps`, and pins the best as "best" (or "best_<name>").
+    """Evaluates the live weights every `every_n_steps`, and pins the best as "best" (or `best_<name>`).
 
     With `every_n_epochs`, it evaluates at the end of every so many passes over the training input instead.
     The last weights of a run are validated too, so the best are never worse than they are.

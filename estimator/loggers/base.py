@@ -41,7 +41,7 @@ class Logger:
         """Connects. Do that here rather than in the constructor, which also runs for a command that is refused."""
 
     def scalars(self, step: int, values: Mapping[str, float], run: str = "") -> None:
-        """`run` is "" for training, and "eval" or "eval_<name>" for an evaluation."""
+        """`run` is "" for training, and "eval" or `eval_<name>` for an evaluation."""
 
     def histogram(self, step: int, tag: str, values: ArrayLike) -> None:
         """Takes the values themselves, not their counts."""

@@ -161,7 +161,8 @@ class BoostedTreesClassifier(BoostedTrees, Classifier):
 
     Args:
         learning_rate: The factor on each new tree, at most 1.
-        num_leaves, max_depth: The most that a tree may have.
+        num_leaves: The most leaves that a tree may have.
+        max_depth: The most levels that a tree may have. None sets no limit.
         min_child_samples: The fewest rows in a leaf, as LightGBM estimates them from the hessians.
         min_child_weight: The least sum of hessians in a leaf.
         reg_lambda: The L2 penalty on a leaf's value.
