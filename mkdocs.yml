@@ -44,7 +44,7 @@ nav:
           - serving.md
           - scikit-learn.md
   - API reference:
-      - api/index.md
+      - Overview: api/index.md
       - api/estimator.md
       - api/canned.md
       - api/backends.md
@@ -105,6 +105,7 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
+            show_labels: false
             members_order: source
             filters: ["!^_", "^__call__$"]
             merge_init_into_class: true
