@@ -8,15 +8,16 @@ demo: $(VENV)/.installed
 	$(BIN)/estimator train configs/digits.yaml
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2
+	@$(BIN)/python -m compileall -q estimator monitors  # Hundreds of processes import them.
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # `make crash-test CASES=fsdp` runs one case.
 crash-test: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.crashtest.all_cases $(CASES)
 
 # One at a time, and on to the end even if one fails. `make bench BENCHMARKS=dnn` runs one.
-BENCHMARKS ?= loop_overhead import_time checkpoints checkpoint_scaling frozen tfrecord input_scaling read_csv dnn embeddings \
-	mixed_table trees hashing remap torch_backend jax_backend cluster fsdp virtual_workers quality tables serving
+BENCHMARKS ?= loop_overhead import_time checkpoints checkpoint_scaling frozen tfrecord input_scaling input_checksum read_csv \
+	dnn embeddings mixed_table trees hashing remap torch_backend jax_backend cluster fsdp virtual_workers quality tables serving
 bench: $(VENV)/.installed-bench $(VENV)-tensorflow/.installed
 	@status=0; for name in $(BENCHMARKS); do \
 		TF_PYTHON=$(VENV)-tensorflow/bin/python $(BIN)/python benchmarks/$$name.py || status=1; \

@@ -6,7 +6,6 @@ earlier files say of those steps, so a run in an object store, which cannot appe
 
 import array
 import math
-import os
 import re
 import struct
 import threading
@@ -134,7 +133,7 @@ class LossRecorder:
             if isinstance(self._file, GrowingFile):
                 self._file.sync()
             elif self._file:
-                os.fsync(self._file.fileno())
+                storage.sync_descriptor(self._file.fileno())
 
     def close(self) -> None:
         try:
@@ -180,7 +179,7 @@ def _in_store(model_dir: Any, first_step: int) -> GrowingFile:
     latest: list[Path] = []
 
     def create(content: bytes) -> Any:
-        step = int(latest[0].stem) + latest[0].stat().st_size // 8 if latest else first_step
+        step = int(latest[0].name.removesuffix(".f64")) + latest[0].stat().st_size // 8 if latest else first_step
         (path := _path(model_dir, step)).write_bytes(content)
         latest[:] = [path]
         return path

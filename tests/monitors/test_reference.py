@@ -74,7 +74,9 @@ def run_fit(given, fit, model_dir, watching):
         if isinstance(monitor, monitors.ValidationMonitor):
             result["evaluations"] = witness.evaluated
             result |= {name: getattr(monitor, name) for name in ("early_stopped", "best_step", "best_value")}
-    return result | {"steps_run": model.steps_run, "last_checkpoint": max(saved_steps(model_dir), default=None)}
+    replayed = model.outcome and model.outcome.diverged  # Its diagnosis takes some steps again.
+    steps_run = model.outcome.steps_run if replayed else model.steps_run
+    return result | {"steps_run": steps_run, "last_checkpoint": max(saved_steps(model_dir), default=None)}
 
 
 @pytest.mark.parametrize(("given", "recorded", "ours"), differences.cases("monitor_traces.json"))

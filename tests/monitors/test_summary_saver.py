@@ -40,7 +40,7 @@ def test_numbers_become_curves_and_only_the_chosen_arrays_histograms(tmp_path):
     model.train(SummarySaver("chosen", save_steps=2), CaptureVariable("updates"), max_steps=3)
 
     tags = events(tmp_path).Tags()
-    assert (sorted(tags["scalars"]), tags["histograms"]) == (["loss", "probe"], ["chosen"])
+    assert (sorted(tags["scalars"]), tags["histograms"]) == (["loss", "loss_max", "probe"], ["chosen"])
     assert charted_steps(tmp_path) == [1, 3]
 
 
