@@ -15,6 +15,7 @@ from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest, f
 from estimator.checkpoints.writer import Writer
 from estimator.errors import CheckpointError
 from estimator.training.run_dir import RunDirectory
+from estimator.training.run_info import RunInfo
 from tests.checkpoints.runs import DAMAGE, contents
 
 
@@ -40,7 +41,8 @@ class Lifecycle(RuleBasedStateMachine):
     def recover(self, keep):
         with RunDirectory(self.folder, RunConfig(keep_checkpoint_max=keep)) as run:
             checkpoint, self.writer = run.read_newest(), run.writer
-            run.take_over(seed=0)
+            run.open_logger(checkpoint.manifest.step if checkpoint else 0, info := RunInfo(seed=0))
+            run.take_over(info)
         return checkpoint
 
     def check_rotation(self, before):
