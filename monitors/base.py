@@ -16,7 +16,8 @@ class _NoSession:
             return self
         raise AttributeError(
             f"{owner.__name__} needs a run here: `session` is set by fit. Pass the monitor in fit(monitors=[...]), "
-            "or in a unit test set monitor.session to a stand-in, such as unittest.mock.Mock(spec=monitors.Session)."
+            "or in a unit test set monitor.session to a stand-in, such as "
+            "unittest.mock.Mock(spec=monitors.Session, global_step=0)."
         )
 
 
