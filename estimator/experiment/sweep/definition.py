@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from estimator.canned import Ensemble
 from estimator.errors import suggest
 from estimator.estimator import Estimator
 from estimator.experiment.config import Config, checks, document
@@ -129,7 +130,10 @@ class Definition:
         validator, steps = validator_of(experiment), experiment.train_steps
         if experiment.estimator.config.num_worker_replicas > 1:
             raise self.node.error("A sweep runs on one machine, with one process for each trial. Unset TF_CONFIG.")
-        if validator is None and experiment.eval_input_fn is None:
+        if isinstance(experiment.estimator, Ensemble):
+            if self.pruner:
+                raise self.pruner.error("An Ensemble has a score only at its end, so it cannot be pruned. Remove this.")
+        elif validator is None and experiment.eval_input_fn is None:
             raise self.node.error("Trials need a score. Add a ValidationMonitor without a name, or eval.input.")
         if validator is None and self.pruner:
             raise self.pruner.error("A pruner judges a trial by its validations. Add a ValidationMonitor.")
@@ -143,6 +147,8 @@ class Definition:
 
     def _check_metrics(self, tree: Node, experiment: Experiment, model: Estimator) -> None:
         """Refuses a name that the sweep or a monitor would look for in vain in `model`'s evaluations."""
+        if isinstance(model, Ensemble):  # Its metrics are those of its trained members, so only a trial can tell.
+            return
         watched = [each for each in self._watched_metrics(tree, experiment) if _needs_model(each[1])]
         if watched:
             assert experiment.train_input_fn is not None

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from estimator import storage
+from estimator.canned import Ensemble
 from estimator.distribute.launcher import end_with_launcher, shared_environment
 from estimator.errors import EstimatorError, out_of_memory
 from estimator.experiment.config import Config, names
@@ -138,8 +139,16 @@ def main(descriptor: int) -> None:
 
 def validator_of(experiment: Experiment) -> ValidationMonitor | None:
     """Returns the validator whose best checkpoint the commands use: the one without a name, or else the only one."""
+    if isinstance(experiment.estimator, Ensemble):  # Its monitors watch the members' runs, and never the blend.
+        return None
     validators = {each.name: each for each in experiment.train_monitors if isinstance(each, ValidationMonitor)}
     return next(iter(validators.values())) if len(validators) == 1 else validators.get(None)
+
+
+def _out_of_fold(ensemble: Ensemble) -> dict[str, float]:
+    """Returns the blend's mean scores over the folds, or the only member's."""
+    *_, last = ensemble.cross_validation.values()
+    return {name: scores["mean"] for name, scores in last["metrics"].items()}
 
 
 def _describe_failure(error: Exception) -> str:
@@ -187,6 +196,8 @@ def _train(experiment: Experiment, metric: str, sweep: Connection) -> dict[str, 
             metrics = validator.best_metrics or {}
         else:
             metrics, _ = experiment.train_and_evaluate()
+            if isinstance(experiment.estimator, Ensemble) and experiment.eval_input_fn is None:
+                metrics = _out_of_fold(experiment.estimator)
     except NanLossDuringTrainingError as error:
         logging.getLogger(__name__).error("%s", error)
         return {"state": "diverged", "curve": monitor.curve}

@@ -7,7 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
-from estimator import latest_checkpoint, storage
+from estimator import DNNRegressor, Ensemble, LinearRegressor, latest_checkpoint, storage
 from tests.experiment.sweep import make_format_1, project
 from tests.experiment.sweep.project import RATE, states_in, stored_in, trials_in
 from tests.helpers import files_in
@@ -167,3 +167,18 @@ def test_a_fault_in_all_trials_stops_the_sweep_and_the_config_may_then_be_mended
     mended = sweep("sweep.trials=1")
     assert mended.status == 3 and "No trial completed" in mended.err
     assert states_in(tmp_path) == ["diverged"]
+
+
+def test_an_ensemble_is_ranked_by_its_scores_out_of_fold(tmp_path, sweep):
+    (tmp_path / "rows.csv").write_text("x,y\n" + "".join(f"{x},{2 * x}\n" for x in range(40)))
+    (tmp_path / "sweep.yaml").write_text(
+        "model_dir: run\n"
+        "estimator: {type: Ensemble, folds: 2, members: [LinearRegressor, {type: DNNRegressor, hidden_units: [4]}]}\n"
+        "train: {input: {type: csv, path: rows.csv, label: y}, max_steps: 10}\n"
+        "sweep: {parameters: {estimator.members.1.hidden_units: [[2]]}, metric: rmse, minimize: true}\n"
+    )
+    assert "cannot be pruned" in sweep("sweep.pruner=MedianPruner").err
+    assert sweep().status == 0
+
+    best = Ensemble([LinearRegressor(), DNNRegressor([2])], model_dir=tmp_path / "run/sweep/trial-000")
+    assert trials_in(tmp_path)[0]["metrics"]["rmse"] == best.cross_validation["blend"]["metrics"]["rmse"]["mean"]
