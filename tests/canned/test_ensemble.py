@@ -195,3 +195,10 @@ def test_a_config_trains_reports_exports_and_predicts(tmp_path, monkeypatch, cap
     assert len((tmp_path / "p.csv").read_text().splitlines()) == 101
     assert main(["inspect", "run"]) == 0
     assert "eval_out_of_fold" in capsys.readouterr().out
+
+
+def test_the_members_warn_once_between_them_of_what_is_no_date(tmp_path, caplog):
+    days = (np.datetime64("2020-01-01") + np.arange(60)).astype(str)
+    model = make(tmp_path / "run", [LinearRegressor(infer_dates=True)]).fit({"sold": days}, np.arange(60), max_steps=5)
+    scores(load_export(model.export(tmp_path / "served")), {"sold": ["soon"]})
+    assert caplog.text.count("which is no date") == 1

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from estimator.canned.preprocessing import Preprocessor
+from estimator.canned.preprocessing import Preprocessor, readings
 from estimator.canned.rebuilding import rebuild
 from estimator.canned.threshold import Threshold, ThresholdSchema
 from estimator.checkpoints import exports
@@ -62,6 +62,7 @@ class Blend:
             raise ConfigError(
                 "The members have different classes, or another order of them. Give all the same label_keys."
             )
+        readings.warn_as_one(each.features.readings for each in self.schemas() if isinstance(each, Preprocessor))
 
     def schemas(self) -> list[Schema]:
         return [runner_of(run.model).schema for run in self.runs]

@@ -9,7 +9,7 @@ import functools
 import logging
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -93,7 +93,7 @@ class CalendarParts(Reading):
     is_guess: bool = False
 
     def __post_init__(self) -> None:
-        self._has_warned = False
+        self.warned: set[str] = set()  # The keys of features. See `warn_as_one`.
 
     def derive(self, values: Values) -> dict[str, Any]:
         texts = dates.as_text(_one_each(values, self.key))
@@ -114,8 +114,8 @@ class CalendarParts(Reading):
                 f"Feature {self.key!r} holds {text!r}, whose order of day and month {problem}. "
                 "Write dates as 2020-12-31, or convert the column to dates."
             )
-        if moment is None and text not in ("", "nan") and not self._has_warned:
-            self._has_warned = True
+        if moment is None and text not in ("", "nan") and self.key not in self.warned:
+            self.warned.add(self.key)
             _log.warning("Feature %r holds %.60r, which is no date. Such values count as missing.", self.key, text)
         return moment
 
@@ -174,6 +174,15 @@ def words_of(text: str) -> list[str]:
 def count_words(text: str) -> float:
     """Counts the words between spaces, so that a code or an address such as a-12/b is one."""
     return len(text.split()) + (0 if text.isascii() else len(_UNSPACED_PAIR.findall(text)) / 2)
+
+
+def warn_as_one(models: Iterable[Readings]) -> None:
+    """Has models that read the same input, as an Ensemble's do, warn once between them of what is no date."""
+    warned: set[str] = set()
+    for readings in models:
+        for reading in readings.values():
+            if isinstance(reading, CalendarParts):
+                reading.warned = warned
 
 
 def source_of(name: str, readings: Readings) -> str:
