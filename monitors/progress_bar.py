@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from monitors.base import BaseMonitor
+from monitors.nan_loss import SKIPPED
 from monitors.session import BOOKKEEPING, Session
 from monitors.terminal import printable
 
@@ -69,7 +70,8 @@ class ProgressBar(BaseMonitor):
         total = f"/{self._total:,}" if self._total and step <= self._total else ""
         done = step - self._first_step
         rate = f"  {done / (time.monotonic() - self._started):,.1f} steps/s" if done > 1 else ""
-        line = f"step {step:,}{total}  loss {float(output['loss']):.4g}"
+        loss = "skipped" if SKIPPED in output else f"loss {float(output['loss']):.4g}"
+        line = f"step {step:,}{total}  {loss}"
         parts = [line, self._validation] if self._validation else [line]
         if self._bar:  # On one line they would leave no room for the bar in 80 columns.
             self._bar.update(self._bar.task_ids[0], completed=step, description="\n".join(parts), refresh=True)

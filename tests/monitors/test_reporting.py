@@ -16,6 +16,7 @@ from monitors import (
     StepCounter,
     ValidationMonitor,
 )
+from tests.helpers import LeastSquares, make_rows
 from tests.monitors.scripted import Scripted, events
 
 
@@ -91,6 +92,12 @@ def test_progress_shows_the_last_step_of_a_run_that_stops_early(tmp_path, capsys
     model.train(ProgressBar(log_secs=3600), validation, max_steps=50)
 
     assert capsys.readouterr().err.splitlines()[-1].startswith("step 10/50  loss 10  validation: loss 10")
+
+
+def test_progress_does_not_show_a_skipped_step_as_a_nan_loss(tmp_path, capsys):
+    LeastSquares(tmp_path).fit(*make_rows(), max_steps=2, skip_steps=[1], monitors=[ProgressBar()])
+
+    assert capsys.readouterr().err.splitlines()[0] == "step 1/2  skipped"
 
 
 def test_the_bar_keeps_its_width_beside_validation_in_80_columns(tmp_path, capsys, monkeypatch):
