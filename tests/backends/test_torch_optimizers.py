@@ -234,3 +234,23 @@ def test_a_wrong_set_up_is_explained(tmp_path, options, message):
 def test_taking_parameters_out_of_an_optimizer_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="Freeze them with requires_grad_"):
         Staged(tmp_path, {2: lambda module, adam: adam.param_groups[0]["params"].pop()}).fit(**ROWS, max_steps=3)
+
+
+def test_a_run_that_outlasts_its_one_cycle_schedule_is_told_how_to_go_on(tmp_path):
+    def train(total_steps, max_steps):
+        scheduler = partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=total_steps)
+        return Net(tmp_path, scheduler=scheduler).fit(X, Y, max_steps=max_steps)
+
+    train(total_steps=4, max_steps=4)
+    with pytest.raises(ConfigError, match="OneCycleLR has total_steps=4, and the run is longer"):
+        train(total_steps=4, max_steps=8)
+    assert train(total_steps=8, max_steps=8).outcome.steps_run == 4
+
+
+def test_a_loss_without_gradients_is_explained(tmp_path):
+    class Frozen(Net):
+        def build(self, features, context):
+            return super().build(features, context).requires_grad_(False)
+
+    with pytest.raises(ConfigError, match="depends on no trainable parameter"):
+        Frozen(tmp_path).fit(X, Y, max_steps=1)

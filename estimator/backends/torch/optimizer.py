@@ -72,6 +72,11 @@ class Updater:
 
     def backward(self, loss: torch.Tensor) -> None:
         """Adds the gradients of `loss` to the parameters, with loss scaling under float16."""
+        if not loss.requires_grad:
+            raise ConfigError(
+                "The loss depends on no trainable parameter. Look for a module in which every parameter is frozen, "
+                "and for detach(), item(), argmax() or torch.no_grad() between the module and the loss."
+            )
         (self._scaler.scale(loss) if self._scaler else loss).backward()
 
     def average(self, distribution: Distribution, weight: float) -> None:

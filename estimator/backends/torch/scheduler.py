@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from estimator.errors import ConfigError
 
@@ -40,6 +40,11 @@ class Schedule:
     def step(self, *metric: float | None) -> None:
         """A plateau scheduler takes a validation loss, or None to forget its best one."""
         scheduler = self.scheduler
+        if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps:
+            raise ConfigError(
+                f"OneCycleLR has total_steps={scheduler.total_steps}, and the run is longer than that. Raise it to the "
+                "run's length, and run again: training goes on from the last checkpoint, on the longer schedule."
+            )
         if metric == (None,):
             scheduler.best, scheduler.num_bad_epochs = float("inf"), 0
         elif getattr(scheduler.optimizer, "_opt_called", False):
