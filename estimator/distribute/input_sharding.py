@@ -14,6 +14,7 @@ from estimator.data import Cursor, count_rows
 from estimator.data.batches import Batch, fingerprint
 from estimator.data.cursor import DatasetCursor, peek_or_none
 from estimator.data.iterables import IterableCursor
+from estimator.data.loaders import is_loader
 from estimator.data.origins import origins
 from estimator.data.rows import part_of
 from estimator.distribute.base import Distribution
@@ -110,7 +111,7 @@ class ShardedCursor:
         return origins(self._cursor, functools.partial(self._rows_of, self._distribution.rank))
 
     def settings(self) -> dict[str, Any]:
-        return self._cursor.settings() if isinstance(self._cursor, DatasetCursor) else {}
+        return settings_of(self._cursor)
 
     def state_dict(self) -> dict[str, Any]:
         return self._cursor.state_dict()
@@ -179,6 +180,17 @@ class VirtualCursor(ShardedCursor):
         own = self._distribution.own
         start, stop = self._rows_of(own[0], rows).start, self._rows_of(own[-1], rows).stop
         return slice(start, stop) if start < stop else slice(None)
+
+
+def settings_of(cursor: Cursor | None) -> dict[str, Any]:
+    """Returns the options that decide which examples each batch holds. Only a Dataset and a DataLoader have any."""
+    if not isinstance(cursor, IterableCursor):
+        return cursor.settings() if isinstance(cursor, DatasetCursor | ShardedCursor) else {}
+    if not is_loader(loader := cursor.last_fetched()[0]):
+        return {}
+    batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    found = {name: getattr(batcher, name, None) for name in ("batch_size", "drop_last")}
+    return found | {"sampler": type(batcher.sampler).__name__ if hasattr(batcher, "sampler") else None}
 
 
 def _combined(hashes: Sequence[str | None]) -> str | None:

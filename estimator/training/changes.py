@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from estimator.core.model import Model
 from estimator.data import Cursor
+from estimator.distribute import input_sharding
 from estimator.training import monitor_state, provenance, settings, spelling
 from estimator.training.run_info import RunInfo
 from monitors import BaseMonitor, ProgressBar
@@ -182,8 +183,7 @@ def _describe_run(
     today.settings[_CONFIG] = {_SEED: str(info.seed)}
     today.setup[_CONFIG] = spelling.describe({name: getattr(config, name) for name in names})
     today.setup[_FIT] = spelling.describe(fit_arguments)
-    options: dict[str, Any] = getattr(cursor, "settings", dict)()  # Only a Dataset has any.
-    if options:
+    if options := input_sharding.settings_of(cursor):
         today.setup[_INPUT] = spelling.describe(options)
     elif cursor is None and _INPUT in info.setup:
         today.setup[_INPUT] = info.setup[_INPUT]
@@ -256,12 +256,12 @@ def _edits(owner: str, before: RunInfo, now: RunInfo) -> list[tuple[str, str, st
     """Returns an owner's changed settings, less those that only follow from another change."""
     found = spelling.compare(before.setup[owner], now.setup[owner])
     keys = {key for key, _, _ in found}
-    if _TYPE in keys:
+    if _TYPE in keys or owner == _INPUT:  # A Dataset and a DataLoader have different options, too.
         found = [edit for edit in found if spelling.UNSET not in edit]
     if owner == _CONFIG and {"save_checkpoints_secs", "save_checkpoints_steps"} <= keys:
         found = [(key, old, new) for key, old, new in found if not (key.startswith("save_check") and new == "None")]
-    if owner == _FIT and _INPUT in before.setup and _INPUT in now.setup:  # A Dataset counts fit's epochs in its own.
-        found = [edit for edit in found if edit[0] != "num_epochs"]
+    if owner == _FIT and all("num_epochs" in each.setup.get(_INPUT, ()) for each in (before, now)):
+        found = [edit for edit in found if edit[0] != "num_epochs"]  # A Dataset counts fit's epochs in its own.
     if owner == _MODEL and before.versions.get("optax") != now.versions.get("optax"):  # Its closures may be others.
         found = [edit for edit in found if edit[0] != "optimizer" and spelling.UNSET not in edit]
     return found
@@ -300,7 +300,7 @@ def _is_said_elsewhere(
     keys = {(each.owner, each.key) for each in found}
     if change.owner == _INPUT and change.key in ("batch_size", "num_epochs") and cursor:
         position = cursor.state_dict()
-        return bool(position["epoch"] or position["offset"])  # The cursor said it as it went there.
+        return "offset" in position and bool(position["epoch"] or position["offset"])  # A Dataset's cursor said it.
     if change.owner == _CONFIG and change.key == "num_cores":
         return any(each.kind == "threads" for each in found)
     if training and change.owner == _MODEL and "torch" in provenance.back_end(model):

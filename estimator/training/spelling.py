@@ -88,7 +88,7 @@ def _split(value: Any) -> tuple[str, Mapping[Any, Any]]:
     if isinstance(value, type):
         return value.__name__, {}
     if isinstance(value, functools.partial):
-        return _split(value.func)[0], {**dict(enumerate(value.args)), **value.keywords}
+        return _split(value.func)[0], {**dict(enumerate(value.args)), **_keywords(value)}
     if isinstance(value, FunctionType):
         return _split_closure(value) if provenance.is_third_party(value) else (value.__name__, {})
     if isinstance(value, Mapping):
@@ -108,6 +108,22 @@ def _split(value: Any) -> tuple[str, Mapping[Any, Any]]:
             return _split(value.tolist())
         return f"array of shape {tuple(value.shape)}", {}
     return _split_object(value)
+
+
+def _keywords(call: functools.partial[Any]) -> dict[str, Any]:
+    """Returns the same whether or not defaults are written out, as in resolved.yaml. Of those, only numbers appear."""
+    try:
+        parameters = inspect.signature(functools.partial(call.func, *call.args)).parameters
+    except (TypeError, ValueError):  # Not every built-in function has a signature.
+        return call.keywords
+    found = dict(call.keywords)
+    for name, parameter in parameters.items():
+        default = parameter.default
+        if type(default) in (int, float) or (type(default) is tuple and {*map(type, default)} <= {int, float}):
+            found.setdefault(name, default)
+        elif name in found and describe({name: found[name]}) == describe({name: default}):
+            del found[name]
+    return found
 
 
 def _split_items(items: Any) -> tuple[str, Mapping[Any, Any]]:

@@ -11,7 +11,7 @@ import pytest
 import estimator
 from estimator import Dataset, DNNRegressor, RunConfig, feature_column, latest_checkpoint, optimizers, schedules
 from estimator.checkpoints import directory, format
-from estimator.training import changes
+from estimator.training import changes, spelling
 from estimator.training.run_info import RunInfo
 from monitors import EarlyStopping, StopAtStep, SummarySaver, ValidationMonitor
 from tests.helpers import LeastSquares, make_rows
@@ -241,6 +241,19 @@ class Model(TorchEstimator):
     assert "lr: 0.1 -> 0.2" in rate and "scheduler.gamma: 0.5 -> 0.9" in gamma and "Block.forward" in code
 
 
+def test_writing_out_a_factorys_defaults_is_no_change():
+    def make(parameters, lr=0.1, betas=(0.9, 0.99), amsgrad=False, mode="min"): ...
+
+    def spelled(**keywords):
+        return spelling.describe({"optimizer": functools.partial(make, **keywords)})
+
+    assert spelled() == spelled(lr=0.1, betas=[0.9, 0.99], amsgrad=False, mode="min")
+    assert spelling.compare(spelled(), spelled(lr=0.2, mode="max")) == [
+        ("optimizer.lr", "0.1", "0.2"),
+        ("optimizer.mode", spelling.UNSET, "max"),
+    ]
+
+
 def test_the_numbers_inside_an_optax_optimizer_count():
     optax = pytest.importorskip("optax")
 
@@ -280,3 +293,22 @@ def test_a_checkpoint_holds_no_path_url_or_text_from_the_code(tmp_path):
 
     manifest = (latest_checkpoint(tmp_path) / "manifest.json").read_text()
     assert str(tmp_path) not in manifest and "hunter2" not in manifest
+
+
+def test_a_data_loaders_batch_size_and_order_are_settings(tmp_path, said):
+    torch = pytest.importorskip("torch")
+    rows = torch.utils.data.TensorDataset(torch.tensor(X[:8]), torch.tensor(Y[:8]))
+
+    def train(folder, **options):
+        loader = torch.utils.data.DataLoader(rows, collate_fn=as_arrays, **options)
+        LeastSquares(tmp_path / folder, CONFIG).fit(loader, max_steps=2)
+        return RunInfo.recorded(tmp_path / folder)
+
+    def as_arrays(examples):
+        return tuple(map(np.array, zip(*examples, strict=True)))
+
+    train("a", batch_size=4)
+    assert changes.differences(train("a", batch_size=2), train("b", batch_size=4, shuffle=True)) == [
+        ("setting", "Changed in the input: sampler: SequentialSampler -> RandomSampler")
+    ]
+    assert "The input's batch_size changed from 4 to 2. The weights were trained with the old value." in said()
