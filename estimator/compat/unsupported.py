@@ -12,8 +12,9 @@ OWN_MODEL = "Subclass estimator.Estimator with build, forward and loss (docs/mod
 # The first pattern that is found in a name wins.
 _REPLACEMENTS = {
     r"BoostedTrees|boosted_trees|tensor_forest": (
-        "Use estimator.BoostedTreesClassifier or estimator.BoostedTreesRegressor (docs/canned.md)"
+        "Use estimator.BoostedTreesClassifier or estimator.BoostedTreesRegressor (docs/trees.md)"
     ),
+    r"Baseline": "`estimator evaluate` prints a baseline beside a canned model's scores (docs/commands.md)",
     r"keras\.(utils|datasets)|\.datasets\b": "Download the file, and read it with estimator.read_csv (docs/data.md)",
     r"keras\.optimizers|\.optimizers|\.opt\b|Optimizer|_decay": (
         "Use one of tf.train's optimizers, or estimator.optimizers and estimator.schedules (docs/optimizers.md)"
