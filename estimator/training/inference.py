@@ -239,6 +239,8 @@ class Inference:
             elif not during_fit and self._finder.reads_disk:  # An export has its state already.
                 loader.restore_state(found)
                 self._warn_if_changed(found, predicting=predicting)
+            if found and not during_fit:  # The input's randomness is then what it was in validation.
+                model.graph.seed = RunInfo.of(found).seed
         state_version = loader.version
 
         def graph_for(features: Any) -> ModelGraph:

@@ -582,3 +582,12 @@ def test_the_share_of_gpu_memory_holds_during_fit_only(tmp_path):
     Net(tmp_path, config=RunConfig(gpu_memory_fraction=0.5), device=None).fit(**ROWS, max_steps=1, monitors=[note])
 
     assert [*shares, torch.cuda.get_per_process_memory_fraction()] == pytest.approx([0.5, 1], abs=0.01)
+
+
+def test_an_input_with_randomness_is_evaluated_alike_by_a_new_object(tmp_path):
+    def noisy():
+        return ((torch.tensor(X) + torch.randn(X.shape), Y) for _ in range(2))
+
+    trained = Net(tmp_path, config=RunConfig(tf_random_seed=7)).fit(X, Y, max_steps=2)
+
+    assert Net(tmp_path).evaluate(input_fn=noisy) == trained.evaluate(input_fn=noisy)
