@@ -190,6 +190,7 @@ def settings_of(cursor: Cursor | None) -> dict[str, Any]:
         return {}
     batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     found = {name: getattr(batcher, name, None) for name in ("batch_size", "drop_last")}
+    found["num_workers"] = loader.num_workers  # Workers draw the order, and any augmentation, from other seeds.
     return found | {"sampler": type(batcher.sampler).__name__ if hasattr(batcher, "sampler") else None}
 
 
