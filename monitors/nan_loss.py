@@ -102,7 +102,9 @@ class NanLoss(BaseMonitor):
         if CULPRIT not in output:
             culprit = bad_variable and f"variable {bad_variable!r}"
         detail = f"the {self.loss_tensor} is {loss}"
-        if culprit:
+        if culprit and culprit.startswith("variable"):  # A gradient spoiled it, and perhaps in another layer.
+            detail += f", and {culprit} is not finite"
+        elif culprit:
             detail += f", and the first value that is not finite is in {culprit}"
         if len(self.skipped_steps) < self.max_skips:
             if withheld:
