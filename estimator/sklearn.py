@@ -163,15 +163,15 @@ class SKCompat(BaseEstimator):
         return tags
 
     def _classifies(self) -> bool:
-        return isinstance(self.estimator, Classifier) or self.task == "classification"
+        return isinstance(_first_member(self.estimator), Classifier) or self.task == "classification"
 
     def _check_settings(self) -> None:
         if not isinstance(self.estimator, Estimator):
             raise ConfigError(f"SKCompat needs an Estimator, such as DNNClassifier([32]), not {self.estimator!r}.")
         name = type(self.estimator).__name__
         tasks: list[str | None] = ["classification", "regression"]
-        if isinstance(self.estimator, Classifier | Regressor):
-            tasks = [None, tasks[isinstance(self.estimator, Regressor)]]
+        if isinstance(model := _first_member(self.estimator), Classifier | Regressor):
+            tasks = [None, tasks[isinstance(model, Regressor)]]
         if self.task not in tasks:
             raise ConfigError(f"For {name}, task must be {tasks[0]!r} or {tasks[1]!r}, not {self.task!r}.")
         if "config" not in _defaults(type(self.estimator)) | _arguments(self.estimator):
@@ -264,6 +264,11 @@ class SKCompat(BaseEstimator):
         features = self._features(X, reset=False)
         batches = self._export.predict(features, batch_size=self._batch_rows(), outputs=[name], iterate_batches=True)
         return np.concatenate([batch[name] for batch in batches], dtype=np.float64)
+
+
+def _first_member(model: Estimator) -> Estimator:
+    """Returns the model that tells the task. An Ensemble's members all have the same one."""
+    return model.members[0] if isinstance(model, Ensemble) else model
 
 
 def _checked_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:

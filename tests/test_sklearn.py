@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from estimator import Dataset, DNNClassifier, DNNRegressor, SKCompat, list_checkpoints
+from estimator import Dataset, DNNClassifier, DNNRegressor, Ensemble, SKCompat, list_checkpoints
 from estimator.optimizers import Adam
 from monitors import ValidationMonitor
 from tests.helpers import LeastSquares, files_in, make_rows
@@ -116,3 +116,9 @@ def test_importing_the_package_does_not_import_scikit_learn():
     code = "import sys; from estimator import *; sys.exit('sklearn' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(("kind", "y"), [(DNNClassifier, LABELS), (DNNRegressor, SCORES)])
+def test_an_ensemble_has_the_task_of_its_members(kind, y):
+    wrapped = SKCompat(Ensemble([kind([8], optimizer=Adam(0.05))], folds=2), max_steps=30, random_state=0)
+    assert wrapped.fit(X, y).score(X, y) > 0.7
