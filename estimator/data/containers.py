@@ -48,7 +48,7 @@ def has_hint(array: np.ndarray, hint: Hint) -> bool:
 
 def is_data_frame(value: Any) -> bool:
     """Tells whether `value` is a DataFrame of pandas or polars, or an Arrow table or record batch."""
-    return _is_arrow_table(value) or (hasattr(value, "columns") and hasattr(value, "to_numpy"))
+    return _is_arrow_table(value) or (hasattr(value, "to_numpy") and hasattr(value, "columns"))
 
 
 def frame_columns(frame: Any) -> dict[str, np.ndarray]:

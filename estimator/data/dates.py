@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from estimator.data.containers import is_missing
+from estimator.data.containers import as_objects, is_missing
 
 Order = Literal["day first", "month first"]
 ORDERS: tuple[Order, Order] = ("day first", "month first")
@@ -25,6 +25,7 @@ _TIME = (
     r"(?:(?:t|,? | at )(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
     rf" ?(?P<half>[ap]m)? ?(?P<zone>{'|'.join(_ZONE_HOURS)})?(?P<offset>[-+]\d\d(?::?\d\d)?)?)?"
 )
+_TIME_OF_DAY = re.compile(r"((?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d)(?:\.(\d+))?", re.ASCII)
 _SPELLINGS = [
     re.compile(_WEEKDAY + date + _TIME)
     for date in (
@@ -42,6 +43,27 @@ _SPELLINGS = [
 def is_date(cell: Any) -> bool:
     """Tells whether a cell is a date by its type, as opposed to text that spells one."""
     return isinstance(cell, datetime.date | np.datetime64)
+
+
+def is_duration(cell: Any) -> bool:
+    return isinstance(cell, datetime.timedelta | np.timedelta64)
+
+
+def as_seconds(column: np.ndarray) -> np.ndarray:
+    """Returns durations as seconds, and any other value as it is."""
+    if column.dtype.kind == "m":
+        return column / np.timedelta64(1, "s")
+    if column.dtype != object:
+        return column
+    cells = [np.timedelta64(cell) / np.timedelta64(1, "s") if is_duration(cell) else cell for cell in column.flat]
+    return as_objects(cells).reshape(column.shape)
+
+
+def time_of_day(text: str) -> datetime.time | None:
+    """Parses 18:30:00, which Parquet spells with a fraction of three to nine digits even if that is zero."""
+    if not (match := _TIME_OF_DAY.fullmatch(text)):
+        return None
+    return datetime.time.fromisoformat(f"{match[1]}.{(match[2] or '').ljust(6, '0')[:6]}")
 
 
 def as_text(column: np.ndarray) -> list[str]:

@@ -1,5 +1,6 @@
 """Where a Dataset's examples come from. A source only finds rows by number; order and position are not its concern."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -153,8 +154,10 @@ def _arrays(value: Any, name: str) -> Any:
     except ValueError as error:
         raise DataError(f"{name} is not an array: {error} For rows of unequal length, use a SparseTensor.") from error
     if array.ndim == 0:
-        raise DataError(
-            f"{name} must have one row per example, but it is a {type(value).__name__}. "
-            "Pass a function, a Dataset or a stream of batches as input_fn."
-        )
+        advice = "Pass a function, a Dataset or a stream of batches as input_fn."
+        if isinstance(value, str | os.PathLike):
+            advice = "Give the values themselves, or read a file with input_fn=read_csv(path, label=...) or its kin."
+        elif hasattr(value, "collect"):
+            advice = "Call its collect() first."
+        raise DataError(f"{name} must have one row per example, but it is a {type(value).__name__}. {advice}")
     return array

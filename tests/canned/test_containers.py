@@ -231,3 +231,43 @@ def test_a_model_of_ones_own_predicts_on_records(tmp_path):
     model = LeastSquares(model_dir=tmp_path, optimizer=E.optimizers.SGD(0.1)).fit(x, y, max_steps=2)
     expected = pytest.approx([row["scores"] for row in model.predict(x)], rel=1e-5)
     assert [row["scores"] for row in model.predict([{"x": row, "id": "a"} for row in x.tolist()])] == expected
+
+
+@pytest.mark.parametrize(
+    "make", [E.BoostedTreesRegressor, lambda **usual: E.DNNRegressor([4], numeric_embeddings=True, **usual)]
+)
+def test_durations_are_seconds_in_any_unit_and_container(tmp_path, caplog, make):
+    seconds = pd.DataFrame({"wait": np.r_[np.nan, np.arange(299) % 7 * 90.0]})
+    frame, y = seconds.apply(pd.to_timedelta, unit="s"), np.arange(300.0) % 7
+    model = make(model_dir=tmp_path / "run", config=SEEDED, infer_dates=True).fit(frame, y, max_steps=5)
+    expected = scores(make(config=SEEDED).fit(seconds, y, max_steps=5), seconds)
+
+    export = E.load_export(model.export(tmp_path / "export"))
+    for x in (frame.astype("m8[ns]"), frame.to_dict("records"), pl.from_pandas(frame), seconds):
+        np.testing.assert_allclose([row["scores"] for row in export.predict(x)], expected, rtol=1e-5)
+    frame.astype("m8[ms]").to_parquet(file := tmp_path / "rows.parquet")
+    assert main(["predict", str(export.path), "--input", str(file), "--output", str(tmp_path / "out.csv")]) == 0
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv")["scores"], expected, rtol=1e-5)
+    assert "drifted" not in caplog.text
+
+
+def test_parquet_durations_come_as_seconds_on_request(tmp_path, caplog):
+    pq.write_table(pa.table({"wait": pa.array([1500], pa.duration("ms"))}), file := tmp_path / "rows.parquet")
+    assert next(iter(E.read_parquet(file)))[0]["wait"].tolist() == ["1500"]
+    assert "For seconds, set types: {'wait': float64}" in caplog.text
+    assert next(iter(E.read_parquet(file, types={"wait": "float64"})))[0]["wait"].tolist() == [1.5]
+
+
+def test_a_time_of_day_is_one_category_in_parquet_and_in_a_data_frame(tmp_path):
+    frame = pd.DataFrame({"opens": [datetime.time(0), datetime.time(9, 30)] * 20})
+    frame.assign(y=ALTERNATING).to_parquet(tmp_path / "rows.parquet")
+    table = E.read_parquet(tmp_path / "rows.parquet", label="y")
+    assert classes(fit(tmp_path / "frame", frame), input_fn=table) == ALTERNATING.tolist()
+    from_file = E.LinearClassifier(model_dir=tmp_path / "file").fit(input_fn=table, num_epochs=20)
+    assert classes(from_file, frame) == ALTERNATING.tolist()
+
+
+@pytest.mark.parametrize(("x", "advice"), [("rows.csv", "read_csv"), (pl.LazyFrame({"size": [1, 2]}), "collect")])
+def test_a_table_that_is_yet_to_be_read_is_told_how(tmp_path, x, advice):
+    with pytest.raises(DataError, match=advice):
+        fit(tmp_path, x)

@@ -11,7 +11,14 @@ import numpy as np
 
 from estimator.canned.preprocessing import readings
 from estimator.canned.preprocessing.profiles import NumberProfile, TokenProfile
-from estimator.canned.preprocessing.readings import CalendarParts, DateCategories, Reading, TruthValues, Words
+from estimator.canned.preprocessing.readings import (
+    CalendarParts,
+    DateCategories,
+    Durations,
+    Reading,
+    TruthValues,
+    Words,
+)
 from estimator.canned.preprocessing.surveys import DateProfile, Profile, Survey
 from estimator.data import dates
 from estimator.errors import listed
@@ -50,6 +57,8 @@ def choose(survey: Survey, options: Collection[str], *, named: bool) -> Inferred
     if calendar and "infer_dates" in options and (columns := _for_dates(key, calendar)):
         return columns
     if isinstance(profile, NumberProfile) and profile.moments.count.any():
+        if survey.has_duration_type:
+            return _for_numbers(profile)._replace(reading=Durations(key))
         if not named and _looks_like_id(profile):
             _log.warning(
                 "Feature %r looks like an id: a different whole number in every row. "
@@ -88,6 +97,8 @@ def choose(survey: Survey, options: Collection[str], *, named: bool) -> Inferred
     if is_id:
         return None
     reading = DateCategories(key, _certain_order(calendar), not survey.has_date_type) if calendar else None
+    if survey.is_scalar and all(dates.time_of_day(str(token)) for token in profile.counts):
+        reading = DateCategories(key, None, from_text=True)
     return _for_categories(profile)._replace(reading=reading)
 
 
@@ -118,6 +129,7 @@ def report(columns: list[Column], surveys: Mapping[str, Survey], chosen: reading
         if name == key:
             phrase = _describe(column, surveys[key].truths or surveys[key].profile)
             phrase = f"truth values as {phrase}" if isinstance(chosen.get(key), TruthValues) else phrase
+            phrase = f"seconds as {phrase}" if isinstance(chosen.get(key), Durations) else phrase
         else:
             phrase = "hashed words" if isinstance(chosen[key], Words) else f"the date's {name.rpartition(':')[2]}"
         encodings.setdefault(key, []).append(phrase)

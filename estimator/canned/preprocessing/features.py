@@ -8,7 +8,7 @@ import numpy as np
 
 from estimator.canned.preprocessing import column_inference, readings
 from estimator.canned.preprocessing.profiles import NumberProfile
-from estimator.canned.preprocessing.readings import DateCategories, Reading
+from estimator.canned.preprocessing.readings import DateCategories, Durations, Reading
 from estimator.canned.preprocessing.surveys import Survey
 from estimator.data.records import unpack_records
 from estimator.data.tabular.columns import ColumnType
@@ -86,9 +86,10 @@ class FeatureSelection:
         """Returns the type in which a table reader should give each feature that the model reads."""
         unwrapped = [fc.categorical_of(column) or column for column in self.all_columns()]
         numeric = {each.features[0] for each in unwrapped if isinstance(each, NumericColumn | fc.BucketizedColumn)}
+        spelled = {key for key, reading in self.readings.items() if not isinstance(reading, Durations)}
         # As text, whole-number codes can be missing and still keep all their digits.
         return {
-            key: "float64" if (key in numeric or kind == "f") and key not in self.readings else "string"
+            key: "float64" if (key in numeric or kind == "f") and key not in spelled else "string"
             for key, kind in self._kinds.items()
         }
 

@@ -62,6 +62,16 @@ class TruthValues(Reading):
 
 
 @dataclasses.dataclass
+class Durations(Reading):
+    """Durations in any unit, as seconds. Numbers are taken for seconds already."""
+
+    kind = "durations"
+
+    def derive(self, values: Values) -> dict[str, Any]:
+        return {self.key: dates.as_seconds(_one_each(values, self.key))}
+
+
+@dataclasses.dataclass
 class Words(Reading):
     """Free text, as the distinct words of each example in lower case."""
 
@@ -122,7 +132,7 @@ class CalendarParts(Reading):
 
 @dataclasses.dataclass
 class DateCategories(Reading):
-    """Dates as categories. Whatever its type or spelling, a date becomes the vocabulary's entry for that moment.
+    """Dates or times of day as categories. Whatever its type or spelling, each becomes the vocabulary's entry for it.
 
     Attributes:
         order: As for CalendarParts.
@@ -150,19 +160,22 @@ class DateCategories(Reading):
             return {}
         texts = dates.as_text(column)
         if strangers := set(texts) - self._vocabulary - {""}:
-            entries = {text: self._entries.get(_in_order(dates.parse(text), self.order), text) for text in strangers}
+            entries = {text: self._entries.get(self._meaning(text), text) for text in strangers}
             texts = [entries.get(text, text) for text in texts]
         return {self.key: as_objects(texts)}
 
     @functools.cached_property
-    def _entries(self) -> dict[datetime.datetime | None, str]:
-        moments = ((_in_order(dates.parse(entry), self.order), entry) for entry in sorted(self._vocabulary))
+    def _entries(self) -> dict[datetime.datetime | datetime.time | None, str]:
+        moments = ((self._meaning(entry), entry) for entry in sorted(self._vocabulary))
         return {moment: entry for moment, entry in moments if moment}
+
+    def _meaning(self, text: str) -> datetime.datetime | datetime.time | None:
+        return _in_order(dates.parse(text), self.order) or dates.time_of_day(text)
 
 
 Readings = Mapping[str, Reading]
 
-_BY_KIND = {each.kind: each for each in (TruthValues, Words, CalendarParts, DateCategories)}
+_BY_KIND = {each.kind: each for each in (TruthValues, Durations, Words, CalendarParts, DateCategories)}
 
 
 def words_of(text: str) -> list[str]:

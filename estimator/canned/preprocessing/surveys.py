@@ -69,6 +69,7 @@ class Survey:
         is_scalar: Whether each example has one value.
         is_category: Whether the container declares numbers to be categories.
         has_date_type: Whether the container holds dates, and not text that spells them.
+        has_duration_type: Whether it holds durations, whose statistics are those of their seconds.
         truths: The feature's statistics as numbers, if it is text that says only TRUE and FALSE.
     """
 
@@ -77,7 +78,7 @@ class Survey:
         self.profile: Profile | None = TokenProfile(key, text=True)
         self.truths: NumberProfile | None = None
         self.dates: DateProfile | None = None
-        self.is_scalar = self.is_category = self.has_date_type = False
+        self.is_scalar = self.is_category = self.has_date_type = self.has_duration_type = False
         self._is_decided, self._blank_rows = False, 0
 
     @property
@@ -98,6 +99,8 @@ class Survey:
                 self.profile = None
         elif self.has_date_type:
             values = Values({self.key: as_objects(dates.as_text(value.ravel()))}, values.size)
+        elif self.has_duration_type:
+            values = Values({self.key: dates.as_seconds(value)}, values.size)
         elif has_hint(value, "nan_text"):
             values = Values({self.key: np.where(value == "nan", "", value)}, values.size)
         if self.profile:
@@ -119,11 +122,13 @@ class Survey:
         self.is_scalar = isinstance(value, np.ndarray) and value.size == len(value)
         self.is_category = has_hint(flat, "category")
         self.has_date_type = self.is_scalar and all(map(dates.is_date, cells))
+        self.has_duration_type = self.is_scalar and not self.is_category and all(map(dates.is_duration, cells))
         self.profile = self._profile_for(value, as_objects(cells) if isinstance(cells, list) else flat)
         is_tokens = isinstance(self.profile, TokenProfile)
         if self.is_scalar and is_tokens:
             self.truths = NumberProfile(self.key, value.shape[1:])  # type: ignore[union-attr]
-        if self.is_scalar and (is_tokens or (self._infer_dates and self.profile)):  # 20201231 is read as a number.
+        may_be_dates = self._infer_dates and self.profile and not self.has_duration_type  # 20201231 is a number.
+        if self.is_scalar and (is_tokens or may_be_dates):
             self.dates = DateProfile(thorough=self._infer_dates)
         for profile in (self.profile, self.truths):
             if isinstance(profile, NumberProfile):
@@ -132,6 +137,8 @@ class Survey:
 
     def _profile_for(self, value: np.ndarray | SparseTensor, present: np.ndarray) -> Profile | None:
         kind = present.dtype.kind
+        if self.has_duration_type:
+            return NumberProfile(self.key, ())
         if is_text(present) or self.has_date_type or self.is_category:
             return TokenProfile(self.key, text=True)
         if isinstance(value, SparseTensor):

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from estimator.canned.preprocessing.features import FeatureSelection
-from estimator.canned.preprocessing.readings import CalendarParts, DateCategories, Words
+from estimator.canned.preprocessing.readings import CalendarParts, DateCategories, Durations, Words
 from estimator.data import SparseTensor, dates
 from estimator.data.containers import as_objects
 from estimator.feature_column import columns as fc
@@ -87,6 +87,8 @@ class Feature:
 
     def numbers(self, parts: list[Part]) -> np.ndarray:
         """Returns a matrix with NaN for missing values, and a column for each entry of `magnitudes`."""
+        if isinstance(self._reading, Durations):
+            parts = [dates.as_seconds(part) if isinstance(part, np.ndarray) else part for part in parts]
         matrix = np.concatenate([self._values(part).numbers(self.key, self._width) for part in parts], dtype=float)
         return matrix if self._width <= _MAX_PLACES else matrix.reshape(-1, 1)
 

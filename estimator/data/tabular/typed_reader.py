@@ -1,6 +1,7 @@
 """Converts the columns of Parquet and JSON Lines files to the few types that a batch can hold."""
 
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +14,10 @@ from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, locate
 from estimator.data.tabular.kept_rows import KeptRows
 from estimator.errors import DataError
+
+_UNITS_PER_SECOND = {"s": 1e0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+_log = logging.getLogger(__name__)
 
 
 class TypedFile(Protocol):
@@ -69,6 +74,11 @@ def _common_types(files: Sequence[TypedFile], request: ColumnRequest) -> dict[st
         places = locate(request.names, schema.names, path)
         for name in request.wanted:
             kind = _batch_type(schema.types[places[name]], request.type_of(name), name, path)
+            if pa.types.is_duration(schema.types[places[name]]) and not (name in types or request.type_of(name)):
+                message = (
+                    "%s: column %r holds durations, which are read as text. For seconds, set types: {%r: float64}."
+                )
+                _log.warning(message, path, name, name)
             before = types.setdefault(name, kind)
             if before == pa.null() or {before, kind} <= {pa.int64(), pa.float32(), pa.float64()}:
                 types[name] = kind if before in (kind, pa.null()) else pa.float64()
@@ -124,6 +134,9 @@ def _convert(column: pa.ChunkedArray, kind: pa.DataType, name: str, path: Path) 
         source, target = (getattr(each, "value_type", each) for each in (column.type, kind))
         if pa.types.is_decimal(source) and pa.types.is_floating(target):  # A direct cast may miss the nearest float.
             column = column.cast(pa.list_(pa.string()) if is_list else pa.string())
+        if pa.types.is_duration(column.type) and pa.types.is_floating(kind):
+            counts = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+            column = pc.divide(counts, _UNITS_PER_SECOND[column.type.unit])
         return column.cast(kind, safe=not pa.types.is_floating(kind))
     except pa.ArrowException as error:
         raise DataError(f"{path}: column {name!r} cannot be read as {kind}: {error}") from error
