@@ -173,6 +173,18 @@ def test_an_unfaithful_replay_says_from_where_and_why(tmp_path):
     assert "input differs" in str(other)
 
 
+def test_after_a_row_is_mended_its_step_still_has_the_same_rows(tmp_path):
+    x, y = make_rows()
+    model = make(LeastSquares, tmp_path).fit(x, y, batch_size=8, max_steps=28)
+    before = model.replay(22, x, y, batch_size=8)
+    mended = np.where(y == before.batch[1][0], 0, y)
+
+    after = model.replay(22, x, mended, batch_size=8)
+
+    np.testing.assert_array_equal(after.batch[1], [0, *before.batch[1][1:]])
+    assert (after.rebuilt_from, after.faithful, after.first_difference) == (21, False, 22)
+
+
 def test_a_run_with_no_record_of_losses_is_replayed_with_faithful_unknown(tmp_path):
     x, y = make_rows()
     seen = Losses()

@@ -34,6 +34,7 @@ from estimator.training.outcome import Ending, recorded_outcome
 from estimator.training.replay.observation import observe
 from estimator.training.replay.result import Replay
 from estimator.training.replay.watched_feed import WatchedFeed
+from estimator.training.resume import ResumePoint
 from estimator.training.run_info import RunInfo
 from estimator.training.saver import Saver
 from estimator.training.session import RunSession
@@ -96,7 +97,8 @@ class Replayer:
             feed = cast(WatchedFeed, self._start.open_feed(watched(input_fn), WatchedFeed))
             cursor = feed.preview()
             changed = changes.since(then, 0 if checker.first_difference else resume.step, model, cursor)
-            same_input = distribution.broadcast(resume.is_same_input(cursor, adds_steps=False))
+            same_input = resume.is_same_input(cursor, adds_steps=False) or _was_edited_since(then, resume, cursor)
+            same_input = distribution.broadcast(same_input)
             train_step = self._start.make_step(feed)
             if not (checkpoint or has_kept):
                 self._keep_weights()
@@ -184,6 +186,13 @@ class Replayer:
         raise DataError(
             f"The input ends at step {self._model.graph.steps_done}, so it cannot be the one that the run read."
         )
+
+
+def _was_edited_since(then: RunInfo, resume: ResumePoint, cursor: Cursor) -> bool:
+    """If the run itself kept its input, the saved position holds for an edited one too, as with a mended row."""
+    saved = resume.info
+    is_kept = (then.input, then.input_checksum) == (saved.input, saved.input_checksum)
+    return is_kept and None not in (resume.checkpoint, saved.input, cursor.identity)
 
 
 class _Checker(BaseMonitor):
