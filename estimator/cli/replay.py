@@ -49,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     elif target:
         then = recorded_run(source, step)
         skips = ",".join(map(str, sorted({*then.skip_steps, step})))
-        words = [path, *overrides, f"model_dir={common.shown(target)}", f"train.skip_steps=[{skips}]"]
+        kept_overrides = [each for each in overrides if each.partition("=")[0] not in ("model_dir", "train.skip_steps")]
+        words = [path, *kept_overrides, f"model_dir={common.shown(target)}", f"train.skip_steps=[{skips}]"]
         words += [f"--workers={then.workers}"] * (then.workers > 1)
         print(f"\n{common.shown(target)} stands just before step {step}. To go on without that step:")
         print(printable(f"  estimator train {shlex.join(words)}"))

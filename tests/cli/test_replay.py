@@ -92,6 +92,14 @@ def test_save_as_overwrites_nothing(estimator):
     assert "only step 10" in estimator("replay c.yaml --step 50 --save-as new", status=2)
 
 
+def test_save_as_goes_from_a_disk_to_a_store_and_back(estimator, tmp_path):
+    url = f"memory:/{tmp_path}/fork"
+    estimator("train c.yaml train.max_steps=10")
+
+    assert estimator(f"replay c.yaml --step 9 --json --save-as {url}")["faithful"]
+    assert estimator(f"replay c.yaml model_dir={url} --step 8 --json --save-as back")["faithful"]
+
+
 def test_a_run_of_two_workers_is_replayed_by_two(estimator):
     estimator("train c.yaml train.max_steps=30 --workers 2")
     found = estimator("replay run --step 25 --json --save-as new")

@@ -18,7 +18,8 @@ def copy_start(source: Path, target: Path, step: int) -> None:
     """Gives `target` the run as of its nearest checkpoint before `step`. After a kill it can be called again."""
     seed, record = recorded_run(source, step).seed, RunRecord(target)
     origin = {"model_dir": storage.relative(source, target), "step": step}
-    if target.is_relative_to(source) or source.is_relative_to(target):
+    is_same_kind = storage.is_url(source) == storage.is_url(target)
+    if is_same_kind and (target.is_relative_to(source) or source.is_relative_to(target)):
         raise ConfigError(f"--save-as needs a folder apart from the run's own, {source}.")
     with failing_to(f"make the model_dir {target}"):
         if record.read().get("forked_from") != origin and any(n[0] != "." for n in storage.names_in(target)):
