@@ -61,12 +61,14 @@ def are_common(words: int, values: int) -> bool:
 class BadRows:
     """Raises at the first bad row or, if skipping was asked for, counts them all."""
 
+    ADVICE = " To leave out such rows, set skip_bad_rows."
+
     def __init__(self, skip: bool) -> None:
         self.skip, self._count, self._first = skip, 0, ""
 
     def found(self, count: int, describe_first: Callable[[], str]) -> None:
         if not self.skip:
-            raise DataError(f"{describe_first()} To leave out such rows, set skip_bad_rows.")
+            raise DataError(describe_first() + self.ADVICE)
         self._first = self._first or describe_first()
         self._count += count
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from estimator.core.model import Schema
 from estimator.data import Dataset, formats
+from estimator.data.files import BadRows
 from estimator.data.tabular.columns import IfPresent, key
 from estimator.data.tfrecord import inputs
 from estimator.errors import ConfigError, DataError
@@ -39,7 +40,11 @@ def read_features(path: Path, schema: Schema) -> Dataset:
     if known := schema.input_types():
         options |= {"columns": list(known), "types": with_types(options.get("types"), known), "batch_size": _BATCH_ROWS}
         options["types"] = {name: kind for name, kind in options["types"].items() if key(name) in set(map(key, known))}
-    rows = table.read(path, max_memory_mb=_MEMORY_MB, **options)
+    try:
+        rows = table.read(path, max_memory_mb=_MEMORY_MB, **options)
+    except DataError as error:  # Each row gets a prediction, so none can be skipped.
+        error.args = (str(error).removesuffix(BadRows.ADVICE),)
+        raise
     return rows.map(lambda columns, _: ({name: columns[name] for name in columns if key(name) not in labels}, None))
 
 

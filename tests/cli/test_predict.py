@@ -141,3 +141,13 @@ def test_a_slip_is_named_and_writes_nothing(run, words, message):
 
     assert (result.status, list(Path().glob("*out.csv*"))) == (2, [])
     assert message in result.err
+
+
+def test_a_bad_row_draws_no_advice_to_skip_it_as_each_row_needs_its_prediction(run):
+    Path("stray.csv").write_text("code,size\nA,1\nB,large\nC,2\n")
+    predict = ("--input", "stray.csv", "--output", "out.csv")
+
+    refused = run("predict", "served", *predict)
+
+    assert (refused.status, "na_values" in refused.err, "skip_bad_rows" in refused.err) == (2, True, False)
+    assert run("predict", "served", "na_values=[large]", *predict).status == 0
