@@ -240,7 +240,7 @@ def test_durations_are_seconds_in_any_unit_and_container(tmp_path, caplog, make)
     seconds = pd.DataFrame({"wait": np.r_[np.nan, np.arange(299) % 7 * 90.0]})
     frame, y = seconds.apply(pd.to_timedelta, unit="s"), np.arange(300.0) % 7
     model = make(model_dir=tmp_path / "run", config=SEEDED, infer_dates=True).fit(frame, y, max_steps=5)
-    expected = scores(make(config=SEEDED).fit(seconds, y, max_steps=5), seconds)
+    expected = scores(of_numbers := make(config=SEEDED).fit(seconds, y, max_steps=5), seconds)
 
     export = E.load_export(model.export(tmp_path / "export"))
     for x in (frame.astype("m8[ns]"), frame.to_dict("records"), pl.from_pandas(frame), seconds):
@@ -249,6 +249,8 @@ def test_durations_are_seconds_in_any_unit_and_container(tmp_path, caplog, make)
     assert main(["predict", str(export.path), "--input", str(file), "--output", str(tmp_path / "out.csv")]) == 0
     np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv")["scores"], expected, rtol=1e-5)
     assert "drifted" not in caplog.text
+    with pytest.raises(DataError, match="holds durations, but had numbers in training"):
+        scores(of_numbers, frame.astype("m8[ns]"))
 
 
 def test_parquet_durations_come_as_seconds_on_request(tmp_path, caplog):

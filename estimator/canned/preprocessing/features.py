@@ -209,6 +209,12 @@ class FeatureSelection:
                     f"Feature {key!r} holds lists, but had one value for each example in training. "
                     "Give one record with single values, or columns that all have the same length."
                 )
+        for key in self._plain_numbers:
+            if isinstance(column := features.get(key), np.ndarray) and column.dtype.kind == "m":
+                raise DataError(
+                    f"Feature {key!r} holds durations, but had numbers in training. "
+                    "Convert it to numbers of the same unit, as with `.dt.total_seconds()`."
+                )
         for key in [key for key in self._truth_words if getattr(features.get(key), "dtype", None) == np.bool_]:
             if words := self._truth_words.pop(key, None):
                 _log.warning(
@@ -233,6 +239,7 @@ class FeatureSelection:
         categorical = (fc.categorical_of(column) for column in self.all_columns())
         vocabularies = {each.key: each.vocabulary_list for each in categorical if isinstance(each, VocabularyColumn)}
         self._single_categories = [key for key in self._scalars if key in vocabularies or key in self.readings]
+        self._plain_numbers = [key for key in self._scalars if key in scaling and key not in self.readings]
         self._truth_words = {
             key: words
             for key, words in vocabularies.items()
