@@ -72,7 +72,8 @@ def read(path: PathArg) -> Checkpoint:
     given = storage.resolve(path)
     folder = _newest(given) or given
     if not directory.is_committed(folder):
-        hint = " It is a model_dir: export the model first." if directory.folders(given) else ""
+        remedy = f"its export is {given / 'export'}" if _newest(given / "export") else "export the model first"
+        hint = f" It is a model_dir: {remedy}." if directory.folders(given) else ""
         raise NotFittedError(f"There is no export at {given}.{hint}")
     try:
         _check_section(folder, format.read_manifest(folder))

@@ -48,6 +48,7 @@ CASES = {  # A function of the usual arguments, and the data.
     "frozen": (lambda **usual: Net(save_frozen=False, **usual), X, Y),
     "sharded": (lambda **usual: Net(fsdp=True, **usual), X, Y),
     "readings": (lambda **usual: LinearRegressor(infer_dates=True, **usual), TABLE, Y),
+    "durations": (LinearRegressor, {"x": X, "wait": np.arange(60).astype("timedelta64[m]")}, Y),
     "threshold": (lambda **usual: LinearClassifier(threshold=0.8, class_weight="balanced", **usual), X, Y > 0),
     "numeric_embeddings": (lambda **usual: DNNRegressor([2], numeric_embeddings=True, **usual), X, Y),
     "trees": (lambda **usual: BoostedTreesClassifier(num_leaves=2, **usual), X, Y > 0),

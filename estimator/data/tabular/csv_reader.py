@@ -135,7 +135,8 @@ def _not_a_number(name: str, conversion: Conversion, forced: ColumnType | None, 
     if forced == "int64":
         return "which is not a whole number. To allow fractions and missing values, give it the type float64."
     unit = f" and, like the rest of the column, a {conversion.unit!r}" if conversion.unit else ""
+    as_text = "" if forced else f" To read the column as text, set types: {{{name}: string}}."
     return (
-        f"which is not a number with the decimal mark {decimal!r}{unit}. Correct it, list it in na_values if it means "
-        f"missing, or read the column as text with types: {{{name}: string}}."
+        f"which is not a number with the decimal mark {decimal!r}{unit}. Correct it, or list it in na_values if it "
+        f"means missing.{as_text}"
     )
