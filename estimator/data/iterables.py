@@ -264,7 +264,7 @@ class IterableCursor:
         if index and (self._epoch.fetched, self._epoch.first_batch) != (index, first_batch):
             _log.warning(
                 "The input does not repeat the batches it gave before, so this run will differ from an uninterrupted "
-                "one. For an exact resume, seed its randomness inside input_fn, or use a Dataset."
+                "one. If you did not change it, seed its randomness inside input_fn, or use a Dataset."
             )
 
 

@@ -70,7 +70,10 @@ def _parting(a: _Run, b: _Run) -> int | None:
             Losses(steps, np.where(steps < exact_from, values.astype(np.float32), values))
             for steps, values in (a.losses, b.losses)
         )
-    return one.first_difference(other)
+    skips = set(a.info.skip_steps), set(b.info.skip_steps)
+    reached = min(max(each.steps[-1:], default=0) for each in (one, other))
+    partings = [step for step in skips[0] ^ skips[1] if step <= reached]  # A skipped step has no loss to compare.
+    return min(filter(None, [*partings, one.first_difference(other)]), default=None)
 
 
 def _causes(a: _Run, b: _Run, step: int) -> list[str]:

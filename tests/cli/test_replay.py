@@ -81,7 +81,7 @@ def test_going_on_from_a_saved_replay_equals_a_run_that_skipped_the_step(estimat
     assert curves[0] == curves[1]
     if step > 1:
         parting = estimator("compare run new --json")["first_difference"]
-        assert parting["step"] == step + 1 and "skip_steps" in parting["causes"][0]
+        assert parting["step"] == step and "skip_steps" in parting["causes"][0]
 
 
 def test_save_as_overwrites_nothing(estimator):
