@@ -2,20 +2,21 @@
 
 Speed is that of steps without a save. Memory is the highest peak of any worker's resident set above its size before
 the model is built, in a run that also saves: ours in the background, and the other with torch.distributed.checkpoint.
-A shard is a worker's part of the weights and of Adam's two moments, which a background save must copy.
+It is measured in runs of its own, in which glibc gives freed tensors back at once. By default it keeps so many of
+FSDP's buffers that sharding seems to save nothing. A shard is a worker's part of the weights and of Adam's two moments,
+which a background save must copy.
 """
 
 import functools
 import json
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from common import ratio, report
+from common import in_turns, ratio, report
 from stopwatch import Stopwatch
 
 LAYERS, WIDTH, BATCH, WARM_UP, STEPS = 48, 1024, 64, 2, 8
@@ -106,11 +107,11 @@ def worker(function, folder):
     return stopwatch.steps_per_second() if stopwatch.times else None, mebibytes("VmHWM") - base[0]
 
 
-def launch(function, workers):
+def launch(function, workers, **settings):
     """Returns the chief's steps a second, and the highest peak."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(workers)}
-    env = os.environ | place | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    env = os.environ | place | settings | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     with tempfile.TemporaryDirectory() as folder:
         start = functools.partial(subprocess.Popen, [sys.executable, __file__, function.__name__, folder])
         tasks = [start(env=env | {"RANK": str(rank)}, stdout=subprocess.PIPE) for rank in range(workers)]
@@ -120,15 +121,16 @@ def launch(function, workers):
 
 def main():
     ours, theirs = "TorchEstimator(fsdp=True)", "hand-written FSDP2"
-    contestants = {ours: with_estimator, theirs: by_hand, "TorchEstimator, not sharded": with_ddp}
-    for workers in (2, 4):
-        rounds = [{name: launch(each, workers) for name, each in contestants.items()} for _ in range(ROUNDS)]
-        speed, peak = (
-            {name: statistics.median(each[name][i] for each in rounds) for name in contestants} for i in (0, 1)
-        )
+    contestants = {ours: with_estimator, theirs: by_hand}
+    speed = in_turns({name: lambda each=each: launch(each, 2)[0] for name, each in contestants.items()}, ROUNDS)
+    report("Speed on 2 workers", "steps/s", speed)
+    ratio("ours / hand-written", speed[ours] / speed[theirs], at_least=0.9)
+    for workers, others in ((2, {"TorchEstimator, not sharded": with_ddp}), (4, {})):
+        peak = {
+            name: launch(each, workers, MALLOC_MMAP_THRESHOLD_="131072")[1]
+            for name, each in (contestants | others).items()
+        }
         shard = 3 * LAYERS * (WIDTH + 1) * WIDTH * 4 / workers / 2**20
-        report(f"Speed on {workers} workers", "steps/s", speed)
-        ratio("ours / hand-written", speed[ours] / speed[theirs], at_least=0.9)
         report(f"A worker's peak memory on {workers} workers", "MiB", peak | {"one shard": shard})
         ratio("ours / (hand-written + one shard)", peak[ours] / (peak[theirs] + shard), at_most=1)
 

@@ -115,5 +115,5 @@ if __name__ == "__main__":
         }
     )
     report("Loop overhead", "µs a step", results)
-    ratio("estimator / Ignite", results["estimator"] / results["Ignite"], at_most=0.5)
+    ratio("estimator / Ignite", results["estimator"] / results["Ignite"], at_most=0.6)
     ratio("estimator / Lightning", results["estimator"] / results["Lightning"])

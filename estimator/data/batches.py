@@ -190,7 +190,9 @@ def normalise(batch: Any) -> Batch:
             features = frame_columns(features)
         else:
             features = dict(features) if isinstance(features, Mapping) else {"x": features}
-    if labels is not None and hasattr(labels, "iloc"):
+    if labels is None:
+        return features, None
+    if hasattr(labels, "iloc"):
         labels = np.asarray(labels.to_numpy())
     elif hasattr(labels, "to_numpy") or isinstance(labels, np.ma.MaskedArray):
         labels = to_array(labels)
@@ -242,11 +244,13 @@ def own_labels(features: Any) -> Any:
 
     A dataclass that is the whole batch may hold them too.
     """
-    if not isinstance(features, Mapping):
+    if type(features) is not dict and not isinstance(features, Mapping):
         return None
     labels: Any = features.get("labels")
-    if labels is None and is_dataclass(features.get("x")):
-        labels = getattr(features["x"], "labels", None)
+    if labels is None:
+        labels = getattr(whole := features.get("x"), "labels", None)
+        if labels is None or not is_dataclass(whole):
+            return None
     return labels if hasattr(labels, "dtype") and getattr(labels.dtype, "kind", "f") not in "OSUT" else None
 
 

@@ -8,11 +8,12 @@ import dataclasses
 import datetime
 import enum
 import hashlib
+import itertools
 import mmap
 import numbers
 import pathlib
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from estimator.data.containers import frame_columns, is_data_frame
 
 _WINDOW_BYTES = 1 << 20
 _WINDOW_OBJECTS = 4096
+_WINDOW_ITEMS = 256
 _MAX_MAPPED_BYTES = 1 << 30  # A larger memory map is sampled.
 _SAMPLED_WINDOWS = 64
 _ALL = slice(None)
@@ -35,6 +37,14 @@ def checksum_of(batches: Iterable[Any], rows: slice = _ALL) -> str:
     columns = _Columns()
     for batch in batches:
         columns.add("", batch, rows)
+    return columns.hexdigest()
+
+
+def checksum_of_many(items: Iterable[Any]) -> str:
+    """As `checksum_of`, but faster for many small items that are in memory, as it takes them column by column."""
+    columns, rest = _Columns(), iter(items)
+    while window := list(itertools.islice(rest, _WINDOW_ITEMS)):
+        columns.add_each("", window)
     return columns.hexdigest()
 
 
@@ -75,6 +85,20 @@ class _Columns:
                 self.add(name, sparse.values)
         else:
             self.add(name, _plain(value))
+
+    def add_each(self, name: str, values: Sequence[Any]) -> None:
+        kinds = set(map(type, values))
+        if kinds <= _SCALARS:
+            self._update(name, "\n".join(map(ascii, values)).encode() + b"\n")
+        elif kinds == {tuple} and len(set(map(len, values))) == 1:
+            for index, column in enumerate(zip(*values, strict=True)):
+                self.add_each(f"{name}/{index}", column)
+        elif kinds == {dict} and len(set(map(tuple, values))) == 1:
+            for key in values[0]:
+                self.add_each(f"{name}/{key}", [value[key] for value in values])
+        else:
+            for value in values:
+                self.add(name, value)
 
     def _add_array(self, name: str, array: np.ndarray) -> None:
         """Adds values in a form that does not depend on the defaults of a platform or of a version of pandas."""

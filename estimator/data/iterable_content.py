@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from estimator.data.batches import normalise
-from estimator.data.checksum import checksum_of
+from estimator.data.checksum import checksum_of, checksum_of_many
 from estimator.data.files import counted
 
 _log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class IterableContent:
         self._batches = self._dataset = None  # Each epoch may build its own, so the first must not be kept.
         try:
             if batches is not None:
-                return checksum_of(map(normalise, batches))
+                return checksum_of_many(map(normalise, batches))
             checksum = None if dataset is None else self._dataset_checksum(dataset)
             return checksum if self._indices is None else _subset_checksum(checksum, self._indices)
         except Exception:  # These are the user's objects. If they are faulty too, reading them will say so.
@@ -66,7 +66,7 @@ class IterableContent:
         if isinstance(dataset, torch.utils.data.ConcatDataset):
             return checksum_of(map(self._dataset_checksum, dataset.datasets))
         if isinstance(dataset, list | tuple):
-            return checksum_of(dataset)
+            return checksum_of_many(dataset)
         if isinstance(dataset, np.ndarray | torch.Tensor):
             return checksum_of([dataset])
         return None if (rows := _length(dataset)) is None else checksum_of([rows])

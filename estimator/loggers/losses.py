@@ -108,8 +108,10 @@ class LossRecorder:
             self._catch_up()
         if type(output) is not dict and getattr(output, "_on_device", False):
             self._unread = output
+        elif type(loss := output["loss"]) is float:
+            self._values.append(loss)
         else:
-            self._append(output["loss"])
+            self._append(loss)
         if len(self._values) >= self._flush_at:
             self._flush_and_reschedule()
 

@@ -12,6 +12,7 @@ import pytest
 
 from estimator import Dataset, SparseTensor, read_csv, read_parquet
 from estimator.data import open_cursor
+from estimator.data.checksum import checksum_of, checksum_of_many
 from estimator.data.tfrecord.inputs import text, tfrecord
 from estimator.data.tfrecord.record_formats import TFRecordWriter
 from estimator.distribute import Distribution
@@ -271,3 +272,11 @@ def test_workers_share_an_input_only_if_every_cell_agrees(caplog):
     assert first.checksum == second.checksum != alone.checksum
     assert (first.identity, len(first.take()[0]["y"])) == (alone.identity, 8)
     assert "alike but not equal" in caplog.text
+
+
+def test_many_small_items_have_one_checksum_whether_taken_by_column_or_one_by_one():
+    rng = random.Random(0)
+    cells = [1, 2.5, None, "é", b"x", True, [1, 2], np.arange(2), (1, "a"), {"k": 1}]
+    alike = [({"a": row, "b": str(row), "c": rng.choice(cells)}, row % 2) for row in range(600)]
+    for items in (alike, [*alike, ({"b": 1, "a": 2}, None), (1, 2, 3)], [rng.choice(cells) for _ in range(600)], [()]):
+        assert checksum_of_many(items) == checksum_of(items) != checksum_of_many([*items, 0])
