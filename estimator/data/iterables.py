@@ -206,7 +206,7 @@ class IterableCursor:
         batch = normalise(item)
         if not epoch.fetched:
             epoch.first_batch = fingerprint(batch)
-        if not epoch.number and epoch.fetched < _CHECKED_BATCHES and has_index(item):
+        if epoch.fetched < _CHECKED_BATCHES and not epoch.number and has_index(item):
             check_index(item)
         epoch.fetched += 1
         return batch
