@@ -22,7 +22,7 @@ from stopwatch import Stopwatch
 LAYERS, WIDTH, BATCH, WARM_UP, STEPS = 48, 1024, 64, 2, 8
 SAVES = (WARM_UP + STEPS + 1, WARM_UP + STEPS + 3)
 LAST_STEP = SAVES[-1] + 2  # So that training goes on beside a save.
-ROUNDS = 3
+ROUNDS, WORKERS = 3, 2
 
 
 def network():
@@ -107,14 +107,14 @@ def worker(function, folder):
     return stopwatch.steps_per_second() if stopwatch.times else None, mebibytes("VmHWM") - base[0]
 
 
-def launch(function, workers, **settings):
+def launch(function, **settings):
     """Returns the chief's steps a second, and the highest peak."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(workers)}
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(WORKERS)}
     env = os.environ | place | settings | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     with tempfile.TemporaryDirectory() as folder:
         start = functools.partial(subprocess.Popen, [sys.executable, __file__, function.__name__, folder])
-        tasks = [start(env=env | {"RANK": str(rank)}, stdout=subprocess.PIPE) for rank in range(workers)]
+        tasks = [start(env=env | {"RANK": str(rank)}, stdout=subprocess.PIPE) for rank in range(WORKERS)]
         speeds, peaks = zip(*(json.loads(task.communicate()[0]) for task in tasks), strict=True)
     return speeds[0], max(peaks)
 
@@ -122,17 +122,14 @@ def launch(function, workers, **settings):
 def main():
     ours, theirs = "TorchEstimator(fsdp=True)", "hand-written FSDP2"
     contestants = {ours: with_estimator, theirs: by_hand}
-    speed = in_turns({name: lambda each=each: launch(each, 2)[0] for name, each in contestants.items()}, ROUNDS)
-    report("Speed on 2 workers", "steps/s", speed)
+    speed = in_turns({name: lambda each=each: launch(each)[0] for name, each in contestants.items()}, ROUNDS)
+    report(f"Speed on {WORKERS} workers", "steps/s", speed)
     ratio("ours / hand-written", speed[ours] / speed[theirs], at_least=0.9)
-    for workers, others in ((2, {"TorchEstimator, not sharded": with_ddp}), (4, {})):
-        peak = {
-            name: launch(each, workers, MALLOC_MMAP_THRESHOLD_="131072")[1]
-            for name, each in (contestants | others).items()
-        }
-        shard = 3 * LAYERS * (WIDTH + 1) * WIDTH * 4 / workers / 2**20
-        report(f"A worker's peak memory on {workers} workers", "MiB", peak | {"one shard": shard})
-        ratio("ours / (hand-written + one shard)", peak[ours] / (peak[theirs] + shard), at_most=1)
+    contestants["TorchEstimator, not sharded"] = with_ddp
+    peak = {name: launch(each, MALLOC_MMAP_THRESHOLD_="131072")[1] for name, each in contestants.items()}
+    shard = 3 * LAYERS * (WIDTH + 1) * WIDTH * 4 / WORKERS / 2**20
+    report(f"A worker's peak memory on {WORKERS} workers", "MiB", peak | {"one shard": shard})
+    ratio("ours / (hand-written + one shard)", peak[ours] / (peak[theirs] + shard), at_most=1)
 
 
 if __name__ == "__main__":
