@@ -114,10 +114,7 @@ class Feed:
 
     def prepare(self, batch: Batch) -> Batch:
         """Returns a batch as the model gets it. Labels that come among the features also stay there."""
-        if self._windows and (taken := self._windows[0].last_taken) and taken.batch is batch and taken.place:
-            features, labels = batch = self._windows[1](batch, *taken.place)
-        else:
-            features, labels = batch = self.transform(*batch)
+        features, labels = batch = self._transformed(batch)
         return (features, own_labels(features)) if labels is None else batch
 
     def preview(self) -> Cursor:
@@ -139,6 +136,13 @@ class Feed:
     def close(self) -> None:
         if self._unread:
             self.open().close()
+
+    def _transformed(self, batch: Batch) -> Batch:
+        if self._windows:
+            cursor, transform = self._windows
+            if (taken := cursor.last_taken) and taken.batch is batch and taken.place:
+                return transform(batch, *taken.place)
+        return self.transform(*batch)
 
     def _open_cursor(self) -> Cursor:
         first, before_fetch, set_epoch = self.first_epoch, self.before_fetch, self._set_epoch
