@@ -72,6 +72,11 @@ def manifests(model_dir: Path) -> Iterator[tuple[Path, Manifest]]:
                 yield folder, manifest
 
 
+def saved_step(model_dir: Path) -> int:
+    """Returns the step of the newest checkpoint whose manifest is sound, or 0 if there is none."""
+    return next((manifest.step for _, manifest in manifests(model_dir)), 0)
+
+
 def _complete(model_dir: PathArg) -> Iterator[tuple[Path, Manifest]]:
     root, found = storage.resolve(model_dir), False
     for _ in _attempts(root):

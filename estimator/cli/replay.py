@@ -5,6 +5,7 @@ import os
 import shlex
 
 from estimator import storage
+from estimator.checkpoints.directory import saved_step
 from estimator.checkpoints.run_record import CONFIG_FILE
 from estimator.cli import common
 from estimator.distribute import launcher
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from estimator.experiment.replay import replay, saved_step  # See `common.load_config`.
+    from estimator.experiment.replay import replay  # See `common.load_config`.
 
     step, path, overrides = check_count("--step", arguments.step), arguments.config, arguments.overrides
     launcher.end_with_launcher()

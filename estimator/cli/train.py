@@ -35,6 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
     if outcome is None or not (model.config.is_chief or metrics):
         return status
 
+    from estimator.canned import Ensemble  # See `common.load_config`.
+
     rows = [("Ended", f"at step {outcome.step} ({outcome.reason})")]
     if best := best_pin(model_dir):
         rows.append(("Best", shown(pinned_checkpoints(model_dir)[best])))
@@ -47,9 +49,13 @@ def run(arguments: argparse.Namespace) -> int:
             rows.append(("Evaluation", f"{', '.join(scores)} ({weights})"))
         else:
             rows += [("Evaluation", weights), *(("", score) for score in scores)]
-    charted, importance = _print_cross_validation(model)
-    if metrics:
-        charted, importance = metrics, final_importance(experiment, metrics) if model.config.is_chief else None
+    charted, importance = metrics, None
+    if isinstance(model, Ensemble):
+        results.print_cross_validation(model.cross_validation, class_names(runner_of(model).schema.classes()))
+    if isinstance(model, Ensemble) and not metrics:
+        charted, importance = _out_of_fold(model)
+    elif metrics and model.config.is_chief:
+        importance = final_importance(experiment, metrics)
     rows += results.notes(charted)
     rows += [("Export", shown(path)) for path in exports]
     rows += tensorboard_rows("Curves", model_dir)
@@ -60,14 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _print_cross_validation(model: Any) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """For an Ensemble, returns its out-of-fold charts and importance, which stand in where there is no evaluation."""
-    from estimator.canned import Ensemble  # See `common.load_config`.
-
-    if not isinstance(model, Ensemble):
-        return {}, None
-    schema: Any = runner_of(model).schema
-    results.print_cross_validation(model.cross_validation, class_names(schema.classes()))
+def _out_of_fold(ensemble: Any) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Returns the charts and the column importance that stand in for an evaluation's, once the blend is loaded."""
+    schema: Any = runner_of(ensemble).schema
     findings = schema.blend.findings
     charted = Results({} if findings.get("threshold") is None else {"threshold": findings["threshold"]})
     charted.charts = findings.get("charts", {})

@@ -124,7 +124,7 @@ class _Run:
 
     def saved_step(self) -> int:
         """Until an Ensemble saves, this is the sum over its runs."""
-        return _saved_step(self.model_dir) or sum(map(_saved_step, runs_in(self.model_dir)))
+        return directory.saved_step(self.model_dir) or sum(map(directory.saved_step, runs_in(self.model_dir)))
 
     def measure(self) -> tuple[float, float]:
         """Runs to the end. Returns the seconds from entering `fit` to its first write, and from there to its end."""
@@ -133,7 +133,7 @@ class _Run:
             entered, written, ended = (self._wait_until(stage, process) for stage in stages)
             process.wait()
         self._check(process.returncode)
-        if not _saved_step(self.model_dir):
+        if not directory.saved_step(self.model_dir):
             raise ConfigError(f"The command left no checkpoint in {self.model_dir}. Does it train there, and save?")
         return written - entered, ended - written
 
@@ -216,9 +216,5 @@ class _Run:
             return "restore"
         for folder in (each for run in runs_in(self.model_dir) for each in directory.folders(run)):
             if not directory.is_committed(folder) or (folder / format.MARKER).exists():
-                return "rotation" if folder.name < format.folder_name(_saved_step(folder.parent)) else "save"
+                return "rotation" if folder.name < format.folder_name(directory.saved_step(folder.parent)) else "save"
         return "validation" if (self.model_dir / VALIDATING).exists() else "step"
-
-
-def _saved_step(model_dir: Path) -> int:
-    return next((manifest.step for _, manifest in directory.manifests(model_dir)), 0)

@@ -87,6 +87,7 @@ class _Columns:
             self.add(name, _plain(value))
 
     def add_each(self, name: str, values: Sequence[Any]) -> None:
+        """Does what `add` would for each value, but with one update for a column of scalars."""
         kinds = set(map(type, values))
         if kinds <= _SCALARS:
             self._update(name, "\n".join(map(ascii, values)).encode() + b"\n")

@@ -31,17 +31,13 @@ def replay(path: str, overrides: Sequence[str], step: int, save_as: Path | None)
             skips = workers.broadcast(recorded_run(source, step).skip_steps if workers.is_chief else None)
         moved = [f"model_dir={json.dumps(str(save_as))}", f"train.skip_steps={skips}", "run_config.loggers=[]"]
         experiment = Config(path, [*overrides, *moved]).experiment()
-        if workers.broadcast(saved_step(save_as) < step - 1):
+        if workers.broadcast(directory.saved_step(save_as) < step - 1):
             _train_up_to(experiment, step)
     batches = experiment.train_input_fn
     assert batches is not None
     return runner_of(experiment.estimator).replay(
         step, batches, None if isinstance(batches, LoaderInput) else 1, of=source
     )
-
-
-def saved_step(model_dir: Path) -> int:
-    return next((manifest.step for _, manifest in directory.manifests(model_dir)), 0)
 
 
 def _train_up_to(experiment: Experiment, step: int) -> None:

@@ -133,7 +133,7 @@ class _Mirror:
         self._sent_step = step
 
     def _final_step(self) -> int:
-        saved = next((manifest.step for _, manifest in directory.manifests(self._run.model_dir)), 0)
+        saved = directory.saved_step(self._run.model_dir)
         return max(saved, self.finished_step)
 
     def _curves(self, final_step: int) -> Curves:

@@ -15,7 +15,7 @@ _PREDICTIONS, _MAX_ROWS = 20_000, 2000  # For all columns together, and for each
 
 
 def metric_for(charts: Mapping[str, Any]) -> str:
-    """A regressor is judged in its label's units."""
+    """Returns the metric whose rise is reported: "rmse" if the charts are a regressor's, and otherwise "loss"."""
     return "rmse" if "model" in charts.get(BASELINE, {}) else "loss"
 
 
@@ -42,7 +42,7 @@ def sample(input_fn: InputFn, examples: int, columns: int, *, parts: int = 1) ->
 
 
 def shuffled(rows: int) -> np.ndarray:
-    """The order depends on no run's seed."""
+    """Returns the order into which a column's values are shuffled. It is the same in every run."""
     return np.random.default_rng(0).permutation(rows)
 
 

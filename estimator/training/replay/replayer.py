@@ -189,7 +189,10 @@ class Replayer:
 
 
 def _was_edited_since(then: RunInfo, resume: ResumePoint, cursor: Cursor) -> bool:
-    """If the run itself kept its input, the saved position holds for an edited one too, as with a mended row."""
+    """Tells whether the run used one input from the checkpoint on, so that any difference is a later edit.
+
+    The checkpoint's position then still finds the step's rows, as after one of them was mended.
+    """
     saved = resume.info
     is_kept = (then.input, then.input_checksum) == (saved.input, saved.input_checksum)
     return is_kept and None not in (resume.checkpoint, saved.input, cursor.identity)
