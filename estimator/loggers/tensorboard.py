@@ -3,19 +3,24 @@
 TensorBoard reads a folder's files in name order. Its Python readers drop earlier points from a restart marker's step
 on; its Rust data server ignores markers, and drops a tag's points once that tag goes back to an earlier step. So each
 run adds a file that sorts last, opens it with a marker, and never writes a point that is already there.
+
+tensorboardX supplies the messages. Its writer is not used, as it holds events in a queue that a kill would lose.
 """
 
 import contextlib
 import functools
+import importlib.util
 import math
 import re
+import sys
 import textwrap
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from types import ModuleType
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,7 +29,6 @@ from estimator import storage
 from estimator.errors import failing_to
 from estimator.loggers.base import Logger
 from estimator.loggers.images import to_png
-from estimator.storage import protos
 from estimator.storage.framing import FOOTER, HEADER, frame
 from estimator.storage.growing import GrowingFile
 from estimator.storage.url import Url
@@ -32,36 +36,16 @@ from estimator.storage.url import Url
 File = TypeVar("File")
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d{10})\b")
+_PERMANENT = ".estimator"
 _PROVISIONAL = ".provisional"
+_HPARAMS_TAG = "_hparams_/session_start_info"
 _BUCKETS = 30
-_FLOAT, _STRING, _START = 1, 7, 1  # Two tensor types, and the status of a restart marker.
 
-# The fields that we use of TensorBoard's event.proto, summary.proto and its plugins' messages.
-_SCHEMA = """
-Event { double wall_time = 1; int64 step = 2; string file_version = 3; Summary summary = 5; Log session_log = 7 }
-Log { int32 status = 1 }
-Summary { repeated Value value = 1 }
-Value {
-  string tag = 1; oneof float simple_value = 2; oneof Histo histo = 5; oneof Tensor tensor = 8; Meta metadata = 9;
-  oneof Image image = 4
-}
-Image { int32 height = 1; int32 width = 2; int32 channels = 3; bytes png = 4 }
-Histo {
-  double min = 1; double max = 2; double num = 3; double sum = 4; double sum_squares = 5;
-  repeated double bucket_limit = 6; repeated double bucket = 7
-}
-Tensor { int32 dtype = 1; Shape tensor_shape = 2; bytes content = 4; repeated bytes string_val = 8 }
-Shape { repeated Dim dim = 2 }
-Dim { int64 size = 1 }
-Meta { Plugin plugin_data = 1 }
-Plugin { string plugin_name = 1; bytes content = 2 }
-PrCurve { uint32 num_thresholds = 2 }
-HParams { Start session_start_info = 3 }
-Start { repeated HParam hparams = 1; string group_name = 4 }
-HParam { string key = 1; Setting value = 2 }
-Setting { oneof double number = 2; oneof string text = 3 }
-"""
-_message = functools.partial(protos.message_class, _SCHEMA)
+
+class _Point(NamedTuple):
+    step: int
+    value: Any  # A Summary.Value message.
+    wall_time: float
 
 
 class TensorBoard(Logger):
@@ -74,7 +58,8 @@ class TensorBoard(Logger):
     """
 
     def __init__(self, model_dir: Path, resumed_step: int | None, *, provisional: bool = False) -> None:
-        self._model_dir, self._suffix = model_dir, _PROVISIONAL if provisional else ".estimator"
+        self._model_dir = model_dir
+        self._suffix = _PROVISIONAL if provisional else _PERMANENT
         self._resumed_step = resumed_step
         self._files: dict[str, BinaryIO | GrowingFile] = {}
         self._last_steps: dict[str, dict[str, int]] = {}  # Per run, per tag. Read only for a point that may repeat.
@@ -82,40 +67,58 @@ class TensorBoard(Logger):
         self._closing = threading.Lock()  # Keeps `close` from pulling a file from under `sync`.
 
     def scalars(self, step: int, values: Mapping[str, float], run: str = "") -> None:
+        # Not `summary.scalar`, which would turn the tag "top 5" into "top_5" and log a warning for each NaN.
         points = [{"tag": tag, "simple_value": float(values[tag])} for tag in values if self._is_new(run, step, tag)]
         if points:
             self._write(run, step, points)
 
     def histogram(self, step: int, tag: str, values: ArrayLike) -> None:
         """Charts the finite values, if there are any."""
-        finite = np.asarray(values, np.float64)
-        finite = finite[np.isfinite(finite)]
+        array = np.asarray(values, np.float64)
+        finite = array[np.isfinite(array)]
         if finite.size and self._is_new("", step, tag):
-            self._write("", step, [{"tag": tag, "histo": _histogram(finite)}])
+            with np.errstate(all="ignore"):  # The sums may overflow.
+                histogram = _tensorboardx("summary").make_histogram(finite, _bucket_edges(finite))
+            self._write("", step, [{"tag": tag, "histo": histogram}])
 
     def image(self, step: int, tag: str, image: np.ndarray) -> None:
+        # Not `summary.image`, which would rename the tag and store a grey image as RGB.
         if self._is_new("", step, tag):
-            shape = dict(zip(("height", "width", "channels"), image.shape, strict=True))
-            self._write("", step, [{"tag": tag, "image": {**shape, "png": to_png(image)}}])
+            height, width, channels = image.shape
+            encoded = {"height": height, "width": width, "colorspace": channels, "encoded_image_string": to_png(image)}
+            self._write("", step, [{"tag": tag, "image": encoded}])
 
     def pr_curve(self, step: int, tag: str, curve: np.ndarray, run: str) -> None:
         if self._is_new(run, step, tag):
-            content = _message("PrCurve")(num_thresholds=curve.shape[1])
-            self._write_tensor(run, step, tag, _floats(curve), "pr_curves", content.SerializeToString())
+            summary = _tensorboardx("summary")
+            (point,) = summary.pr_curve_raw(tag, *curve).value
+            content = summary.PrCurvePluginData(num_thresholds=curve.shape[1])  # `pr_curve_raw` says 127 at most.
+            point.metadata.plugin_data.content = content.SerializeToString()
+            self._write(run, step, [point])
 
     def text(self, step: int, tag: str, text: str) -> None:
         """Shows `text` verbatim. In training it is always written, since it may differ from the last run's."""
         if self._resumed_step is None and not self._is_new("", step, tag):
             return
-        code_block = textwrap.indent(text, "    ").encode(errors="backslashreplace")  # TensorBoard renders Markdown.
-        self._write_tensor("", step, tag, {"dtype": _STRING, "string_val": [code_block]}, "text")
+        encodable = text.encode(errors="backslashreplace").decode()
+        code_block = textwrap.indent(encodable, "    ")  # TensorBoard renders Markdown.
+        (point,) = _tensorboardx("summary").text(tag, code_block).value
+        point.tag = tag  # Without the "/text_summary" that was added.
+        point.tensor.ClearField("tensor_shape")  # A vector would be shown as a table.
+        self._write("", step, [point])
 
     def hparams(self, name: str, values: Mapping[str, float | str], run: str) -> None:
         """Makes `run` a row of the HParams tab, in which its scalars are the metrics."""
-        if self._is_new(run, 0, tag := "_hparams_/session_start_info"):
-            pairs = [{"key": k, "value": {"text" if isinstance(v, str) else "number": v}} for k, v in values.items()]
-            content = _message("HParams")(session_start_info={"group_name": name, "hparams": pairs})
-            self._write_tensor(run, 0, tag, _floats(np.zeros(())), "hparams", content.SerializeToString())
+        if not self._is_new(run, 0, _HPARAMS_TAG):
+            return
+        # Not `summary.hparams`, which cannot name the row and leaves out NumPy's integers.
+        content = _tensorboardx("proto.plugin_hparams_pb2").HParamsPluginData(session_start_info={"group_name": name})
+        for key, value in values.items():
+            field = "string_value" if isinstance(value, str) else "number_value"
+            setattr(content.session_start_info.hparams[key], field, value)
+        metadata = {"plugin_data": {"plugin_name": "hparams", "content": content.SerializeToString(deterministic=True)}}
+        placeholder = {"dtype": "DT_FLOAT", "float_val": [0]}
+        self._write(run, 0, [{"tag": _HPARAMS_TAG, "metadata": metadata, "tensor": placeholder}])
 
     def sync(self) -> None:
         """Forces what has been written onto the disk, or into the store. Another thread may go on writing meanwhile."""
@@ -146,11 +149,8 @@ class TensorBoard(Logger):
         self._last_steps[run][tag] = step
         return True
 
-    def _write_tensor(self, run: str, step: int, tag: str, tensor: Any, plugin: str, content: bytes = b"") -> None:
-        metadata = {"plugin_data": {"plugin_name": plugin, "content": content}}
-        self._write(run, step, [{"tag": tag, "tensor": tensor, "metadata": metadata}])
-
-    def _write(self, run: str, step: int, points: list[dict[str, Any]]) -> None:
+    def _write(self, run: str, step: int, points: list[Any]) -> None:
+        """`points` are Summary.Value messages, or dicts of their fields."""
         record = _record(step=step, summary={"value": points})
         with self._reporting():
             file = self._files.get(run) or self._open(run)
@@ -159,11 +159,12 @@ class TensorBoard(Logger):
 
     def _open(self, run: str) -> BinaryIO | GrowingFile:
         folder = self._model_dir / run
-        file = self._files[run] = _open_last_file(folder, self._suffix)
+        file = _open_last_file(folder, self._suffix)
+        self._files[run] = file
         self._unsynced_folders.add(folder)
         file.write(_record(file_version="brain.Event:2"))
         if self._resumed_step is not None:  # Also on a first run: one reader ignores the first marker it meets.
-            file.write(_record(step=self._resumed_step + 1, session_log={"status": _START}))
+            file.write(_record(step=self._resumed_step + 1, session_log={"status": "START"}))
         return file
 
     def _reporting(self) -> contextlib.AbstractContextManager[None]:
@@ -176,7 +177,7 @@ def withdraw_provisional(model_dir: Path) -> None:
             clear(model_dir / run, _PROVISIONAL)
 
 
-def clear(folder: Path, suffix: str = ".estimator") -> None:
+def clear(folder: Path, suffix: str = _PERMANENT) -> None:
     """Deletes the event files that we wrote in one run's folder."""
     with failing_to(f"remove TensorBoard summaries from {folder}"):
         for name in storage.names_in(folder):
@@ -186,14 +187,14 @@ def clear(folder: Path, suffix: str = ".estimator") -> None:
 
 def copy(source: Path, target: Path, last_step: int) -> None:
     """Gives the run `target` the points of the run `source` up to `last_step`, less the provisional ones."""
-    curves = _read_points(source, [name for name in storage.names_in(source) if not name.endswith(_PROVISIONAL)])
-    points = sorted((each for curve in curves.values() for each in curve if each[0] <= last_step), key=lambda p: p[0])
+    curves = _read_points(source, provisional=False)
+    points = [point for curve in curves.values() for point in curve if point.step <= last_step]
     clear(target)
     if points:
-        with contextlib.closing(_open_last_file(target, ".estimator")) as file:
+        with contextlib.closing(_open_last_file(target, _PERMANENT)) as file:
             file.write(_record(file_version="brain.Event:2"))
-            for step, point, seconds in points:
-                file.write(_record(wall_time=seconds, step=step, summary={"value": [point]}))
+            for step, value, wall_time in sorted(points, key=lambda point: point.step):
+                file.write(_record(wall_time=wall_time, step=step, summary={"value": [value]}))
 
 
 def _open_last_file(folder: Path, suffix: str) -> BinaryIO | GrowingFile:
@@ -215,27 +216,30 @@ def _create_last_file(folder: Path, suffix: str, create: Callable[[Any], File]) 
 
 def read_curves(folder: Path) -> dict[str, list[tuple[int, Any]]]:
     """Returns each tag's steps and Summary.Value messages, leaving out the points that a restart has withdrawn."""
-    curves = _read_points(folder, storage.names_in(folder))
-    return {tag: [(step, point) for step, point, _ in points] for tag, points in curves.items()}
+    curves = _read_points(folder, provisional=True)
+    return {tag: [(step, value) for step, value, _ in points] for tag, points in curves.items()}
 
 
 def read_scalars(folder: Path) -> Iterator[tuple[str, int, float, float]]:
     """Yields the tag, step, value and time of writing of each scalar that is neither withdrawn nor provisional."""
-    names = [name for name in storage.names_in(folder) if not name.endswith(_PROVISIONAL)]
-    for tag, points in _read_points(folder, names).items():
-        yield from ((tag, step, p.simple_value, seconds) for step, p, seconds in points if p.HasField("simple_value"))
+    for tag, points in _read_points(folder, provisional=False).items():
+        for step, value, wall_time in points:
+            if value.HasField("simple_value"):
+                yield tag, step, value.simple_value, wall_time
 
 
-def _read_points(folder: Path, names: list[str]) -> dict[str, list[tuple[int, Any, float]]]:
-    curves: dict[str, list[tuple[int, Any, float]]] = defaultdict(list)
-    for name in filter(_FILE_NAME.match, names):
+def _read_points(folder: Path, *, provisional: bool) -> dict[str, list[_Point]]:
+    curves: dict[str, list[_Point]] = defaultdict(list)
+    for name in filter(_FILE_NAME.match, storage.names_in(folder)):
+        if name.endswith(_PROVISIONAL) and not provisional:
+            continue
         for event in _events(folder / name):
-            if event.session_log.status == _START:
+            if event.session_log.status == event.session_log.START:
                 for points in curves.values():
-                    while points and points[-1][0] >= event.step:
+                    while points and points[-1].step >= event.step:
                         points.pop()
-            for point in event.summary.value:
-                curves[point.tag].append((event.step, point, event.wall_time))
+            for value in event.summary.value:
+                curves[value.tag].append(_Point(event.step, value, event.wall_time))
     return {tag: points for tag, points in curves.items() if points}
 
 
@@ -246,37 +250,45 @@ def _last_steps(folder: Path, resumed_step: int | None) -> dict[str, int]:
 
 def _events(path: Path) -> Iterator[Any]:
     """Yields a file's events up to the first that is torn, as TensorBoard does."""
-    content, offset = path.read_bytes(), 0
+    content = path.read_bytes()
+    offset = 0
     while (start := offset + HEADER.size) <= len(content):
         end = start + HEADER.unpack_from(content, offset)[0]
         data = content[start:end]
         if content[offset : end + FOOTER.size] != frame(data):
             return
-        yield _message("Event").FromString(data)
+        yield _tensorboardx("proto.event_pb2").Event.FromString(data)
         offset = end + FOOTER.size
 
 
-def _histogram(values: np.ndarray) -> dict[str, Any]:
-    # np.histogram refuses a range too narrow for its bins, which a constant variable can have.
-    low, high = values.min(), values.max()
-    with np.errstate(all="ignore"):
-        limits = np.unique(np.append(low + (high / _BUCKETS - low / _BUCKETS) * np.arange(1, _BUCKETS), high))
-        limits = limits[limits <= high]
-        return {
-            "min": low,
-            "max": high,
-            "num": values.size,
-            "sum": values.sum(),
-            "sum_squares": values @ values,
-            "bucket_limit": limits.tolist(),
-            "bucket": np.bincount(limits.searchsorted(values)).tolist(),
-        }
-
-
-def _floats(array: np.ndarray) -> dict[str, Any]:
-    shape = {"dim": [{"size": size} for size in array.shape]}
-    return {"dtype": _FLOAT, "tensor_shape": shape, "content": array.astype("<f4").tobytes()}
+def _bucket_edges(values: np.ndarray) -> np.ndarray:
+    """Returns even edges for any finite range. NumPy's own fail if it is very narrow, as for a constant, or vast."""
+    low = values.min()
+    high = values.max()
+    edges = 2 * np.linspace(low / 2, high / 2, _BUCKETS + 1)
+    return np.r_[low, edges[1:-1].clip(low, high), high]
 
 
 def _record(**fields: Any) -> bytes:
-    return frame(_message("Event")(**{"wall_time": time.time()} | fields).SerializeToString())
+    fields.setdefault("wall_time", time.time())
+    event = _tensorboardx("proto.event_pb2").Event(**fields)
+    return frame(event.SerializeToString())
+
+
+@functools.cache
+def _tensorboardx(submodule: str) -> ModuleType:
+    """Imports a part of tensorboardX without running its `__init__`, which spends seconds on torch and boto3.
+
+    That runs once somebody asks the package for a name that it lacks, such as `SummaryWriter`.
+    """
+    if "tensorboardX" not in sys.modules and (spec := importlib.util.find_spec("tensorboardX")):
+        package = importlib.util.module_from_spec(spec)
+
+        def finish_import(name: str) -> Any:
+            package.__loader__.exec_module(package)  # type: ignore[union-attr]
+            vars(package).pop("__getattr__", None)
+            return getattr(package, name)
+
+        vars(package)["__getattr__"] = finish_import
+        sys.modules.setdefault("tensorboardX", package)
+    return importlib.import_module(f"tensorboardX.{submodule}")

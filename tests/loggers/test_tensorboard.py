@@ -7,11 +7,12 @@ import time
 
 import numpy as np
 import pytest
-from tensorboard import plugin_util
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.context import RequestContext
 from tensorboard.data import server_ingester
-from tensorboard.util import grpc_util
+from tensorboard.plugins.hparams import metadata as hparams_metadata
+from tensorboard.plugins.text import text_plugin
+from tensorboard.util import grpc_util, tensor_util
 
 from estimator.errors import CheckpointError
 from estimator.loggers.tensorboard import TensorBoard
@@ -124,7 +125,17 @@ def test_a_torn_tail_hides_nothing(tmp_path, reader, lost_bytes):
 
 
 @pytest.mark.parametrize(
-    "values", [[[1, 2], [3, 4]], [1.0, np.nan, np.inf, 2.0], [1e20] * 3, [-1.7e308, 1.7e308], 0.0, [True, False]]
+    "values",
+    [
+        [[1, 2], [3, 4]],
+        [1.0, np.nan, np.inf, 2.0],
+        [1e20] * 3,
+        [1.0, np.nextafter(1, 2)],
+        [-1.7e308, 1.7e308],
+        [-5e-324, 5e-324],
+        0.0,
+        [True, False],
+    ],
 )
 @pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning:tensorboard")
 def test_a_histogram_counts_every_finite_value(tmp_path, values):
@@ -144,8 +155,45 @@ def test_text_is_shown_verbatim(tmp_path):
         summaries.text(1, "config", text)
 
     (point,) = read(tmp_path).Tensors("config")
-    shown = plugin_util.markdown_to_safe_html(point.tensor_proto.string_val[0])
+    shown = text_plugin.text_array_to_html(tensor_util.make_ndarray(point.tensor_proto), enable_markdown=True)
     assert shown == f"<pre><code>{html.escape(text)}\n</code></pre>"
+
+
+def test_text_that_utf_8_cannot_hold_is_escaped(tmp_path):
+    with writing(tmp_path, 0) as summaries:
+        summaries.text(1, "path", "caf\udce9.csv")
+
+    (point,) = read(tmp_path).Tensors("path")
+    assert point.tensor_proto.string_val[0].strip() == rb"caf\udce9.csv"
+
+
+def test_tags_stay_as_written_and_a_rerun_recognizes_them(tmp_path, caplog):
+    for _ in range(2):
+        with writing(tmp_path, None) as summaries:
+            summaries.scalars(1, {"top 5": np.nan, "top@5": np.inf})
+            summaries.histogram(1, "/dense:0", [1, 2])
+            summaries.image(1, "a cat?", np.zeros((1, 1, 1), np.uint8))
+            summaries.text(1, "my notes", "text")
+            summaries.pr_curve(1, "pr/>50K", np.ones((6, 3)), "")
+
+    tags = read(tmp_path).Tags()
+    assert tags["scalars"] == ["top 5", "top@5"]
+    assert tags["histograms"] == ["/dense:0"]
+    assert tags["images"] == ["a cat?"]
+    assert tags["tensors"] == ["my notes", "pr/>50K"]
+    assert len(list(tmp_path.iterdir())) == 1
+    assert not caplog.records
+
+
+def test_a_row_of_hparams_has_its_name_and_every_value(tmp_path):
+    with writing(tmp_path, None) as summaries:
+        summaries.hparams("trial-000", {"layers": np.int64(3), "dropout": 0, "optimizer": "Adam"}, "")
+
+    (content,) = read(tmp_path).PluginTagToContent("hparams").values()
+    row = hparams_metadata.parse_session_start_info_plugin_data(content)
+    values = {key: getattr(value, value.WhichOneof("kind")) for key, value in row.hparams.items()}
+    assert row.group_name == "trial-000"
+    assert values == {"layers": 3, "dropout": 0, "optimizer": "Adam"}
 
 
 def test_another_thread_may_sync_during_writes_and_after_closing(tmp_path):
@@ -167,19 +215,40 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
         log(tmp_path, 0, [1], "eval")
 
 
-def test_writing_imports_no_torch_and_leaves_tensorboardx_usable(tmp_path):
+def test_training_imports_neither_torch_nor_boto3(tmp_path):
     script = """
+import sys, estimator, numpy as np
+estimator.LinearRegressor(model_dir="run").fit(np.eye(4), np.arange(4.0), max_steps=3)
+assert not {"torch", "boto3", "PIL"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+    assert classic_reader(tmp_path, "run")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("from tensorboardX import SummaryWriter", ""),
+        ("", "from tensorboardX import SummaryWriter"),
+        ("", "from tensorboardX import *"),
+    ],
+)
+def test_a_program_may_use_tensorboardx_and_tensorboard_itself(tmp_path, before, after):
+    script = f"""
 import pathlib, sys
+sys.modules.update(torch=None, boto3=None)  # They are optional there, and slow to import.
+{before}
 from estimator.loggers.tensorboard import TensorBoard
 summaries = TensorBoard(pathlib.Path("."), 0)
-summaries.scalars(1, {"loss": 1})
-assert not {"torch", "boto3", "tensorboardX"} & set(sys.modules)
-sys.modules["torch"] = None  # It is optional there, and slow to import.
-import tensorboardX
-assert tensorboardX.proto.event_pb2.Event
-with tensorboardX.SummaryWriter("theirs") as writer:
+summaries.scalars(1, dict(loss=1))
+{after}
+with SummaryWriter("theirs") as writer:
     writer.add_scalar("loss", 3, 1)
-summaries.scalars(2, {"loss": 2})
+import tensorboard.compat.proto.event_pb2, tensorboardX
+assert tensorboardX.__version__ and tensorboardX.proto.event_pb2.Event and tensorboardX.summary.scalar
+assert not hasattr(tensorboardX, "missing")
+summaries.scalars(2, dict(loss=2))
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
