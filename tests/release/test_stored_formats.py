@@ -1,6 +1,6 @@
-"""Each stored format that the first release lacked is pinned by a run in `stored/`, which must open for good.
+"""Runs of three steps in `stored/formats`, one for each part of the format that came after the first release.
 
-For a new format, add a case and run `python -m tests.release.test_stored_formats`. It never remakes an existing one.
+They were made as each part was added, by commits before c699bc0. New samples come from make_samples.py.
 """
 
 import json
@@ -22,10 +22,9 @@ from estimator import (
     read_history,
 )
 from estimator.backends.torch import TorchEstimator
-from tests.distribute.clusters import results_of, run_cluster
 from tests.helpers import make_rows
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).with_name("stored") / "formats"
 X, Y = make_rows(60)
 TABLE = {"x": X, "day": (np.datetime64("2024-01-01") + np.arange(60)).astype(str)}
 
@@ -79,17 +78,3 @@ def test_a_stored_run_predicts_as_it_did_and_trains_on(tmp_path, name):
     run = folder / "0-LinearRegressor/fold-0" if name == "ensemble" else folder
     assert train(name, folder, max_steps=4) == (2 if name == "ensemble" else 1)
     assert [row["step"] for row in read_history(run).to_pylist() if row["name"] == "loss"] == [1, 2, 3, 4]
-
-
-if __name__ == "__main__":
-    import tempfile
-
-    from tests.release.test_stored_formats import train  # The workers import it by name.
-
-    for name in (name for name in CASES if not (STORED / name).exists()):
-        if name == "sharded":
-            results_of(run_cluster(Path(tempfile.mkdtemp()), train, name, STORED / name, worker=2, timeout=300))
-        else:
-            train(name, STORED / name)
-        (model := model_in(name, STORED / name)).export(STORED / name / "export")
-        (STORED / name / "predictions.json").write_text(json.dumps(predictions(name, model)) + "\n")
