@@ -20,7 +20,7 @@ import torch.distributed.checkpoint as dcp
 from common import in_turns, ratio, report
 
 from estimator import Estimator, RunConfig, Step
-from estimator.checkpoints import directory
+from estimator.run.checkpoints import directory
 from monitors import BaseMonitor
 
 MIB = 2**20

@@ -5,7 +5,7 @@ import time
 import numpy as np
 from farmhash import Fingerprint64
 
-from estimator.feature_column.hashing import fingerprints
+from estimator.tabular.columns.hashing import fingerprints
 
 TOKENS = 200_000
 

@@ -9,7 +9,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from estimator.experiment.config import Config
+from estimator.config import Config
 from monitors import ValidationMonitor
 
 CONFIGS = Path(__file__).resolve().parent.parent / "configs"

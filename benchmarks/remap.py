@@ -16,7 +16,7 @@ import numpy as np
 from common import in_turns, ratio, report
 
 import estimator
-from estimator.checkpoints import format
+from estimator.run.checkpoints import format
 
 ROWS, COLUMNS, AT_ONCE = 2_000_000, 64, 50_000
 OURS, WHOLE = "load_and_remap_matrix", "numpy.load, then index"

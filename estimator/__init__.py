@@ -9,21 +9,8 @@ __version__ = "0.1.0"
 if (_monitors := find_spec("monitors")) and _monitors.submodule_search_locations is None:
     raise ImportError(f"{_monitors.origin} hides the package `monitors`, which is part of estimator. Rename that file.")
 
-from estimator import habits, metrics, optimizers, schedules
+from estimator import metrics, optimizers, schedules
 from estimator.backends.numpy.step import StandardSingleLossStep
-from estimator.checkpoints import (
-    VocabInfo,
-    WarmStartSettings,
-    generate_vocab_remapping,
-    latest_checkpoint,
-    list_checkpoints,
-    list_variables,
-    load_and_remap_matrix,
-    load_variable,
-)
-from estimator.core.context import Context, Objective
-from estimator.core.graph import Graph, create_global_step, get_global_step, get_or_create_global_step
-from estimator.core.step import StandardInputStep, Step
 from estimator.data import (
     Dataset,
     FixedLenFeature,
@@ -46,26 +33,29 @@ from estimator.data import (
 )
 from estimator.errors import NotFittedError
 from estimator.estimator import Estimator
-from estimator.experiment import Experiment, load_experiment
-from estimator.loggers.history import read_history
+from estimator.experiment import Experiment
+from estimator.model.context import Context, Objective
+from estimator.model.graph import Graph, create_global_step, get_global_step, get_or_create_global_step
+from estimator.model.registry import READY_MADE
+from estimator.model.step import StandardInputStep, Step
+from estimator.model.warm_start.remapping import generate_vocab_remapping, load_and_remap_matrix
+from estimator.model.warm_start.settings import VocabInfo, WarmStartSettings
+from estimator.run.checkpoints.directory import list_checkpoints
+from estimator.run.curves import read_history
+from estimator.run.inspection import latest_checkpoint, list_variables, load_variable
 from estimator.run_config import RunConfig
 from monitors import NanLossDuringTrainingError
 
 if TYPE_CHECKING:
     from estimator import feature_column
-    from estimator.canned import (
-        BoostedTreesClassifier,
-        BoostedTreesRegressor,
-        DNNClassifier,
-        DNNLinearCombinedClassifier,
-        DNNLinearCombinedRegressor,
-        DNNRegressor,
-        Ensemble,
-        LinearClassifier,
-        LinearRegressor,
-    )
+    from estimator.config import load_experiment
+    from estimator.search.ensemble import Ensemble
     from estimator.serving import load_export
     from estimator.sklearn import SKCompat as SKCompat
+    from estimator.tabular.combined import DNNLinearCombinedClassifier, DNNLinearCombinedRegressor
+    from estimator.tabular.dnn import DNNClassifier, DNNRegressor
+    from estimator.tabular.linear import LinearClassifier, LinearRegressor
+    from estimator.tabular.trees import BoostedTreesClassifier, BoostedTreesRegressor
 
 # SKCompat is left out, or `from estimator import *` would need scikit-learn.
 __all__ = [  # noqa: RUF022  They are by subject.
@@ -92,14 +82,20 @@ __all__ = [  # noqa: RUF022  They are by subject.
 ]  # fmt: skip
 
 
+_LOADED_ON_FIRST_USE = READY_MADE | {
+    "SKCompat": "estimator.sklearn",
+    "load_experiment": "estimator.config",
+    "load_export": "estimator.serving",
+}
+
+
 def __getattr__(name: str) -> Any:
-    """Loads the canned models, and what rests on them, on first use. A model of your own needs none of it."""
+    """Loads the canned models and YAML's machinery on first use. A model of your own needs neither."""
     if name == "feature_column":
-        return import_module(f"estimator.{name}")
-    if name not in __all__ and name != "SKCompat":
-        habits.no_attribute("module 'estimator'", name)
-    home = {"SKCompat": "sklearn", "load_export": "serving"}.get(name, "canned")
-    return getattr(import_module(f"estimator.{home}"), name)
+        return import_module("estimator.feature_column")
+    if name not in _LOADED_ON_FIRST_USE:
+        raise AttributeError(f"module 'estimator' has no attribute {name!r}")
+    return getattr(import_module(_LOADED_ON_FIRST_USE[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -13,27 +13,27 @@ import numpy as np
 from estimator import habits, storage
 from estimator.backends.numpy.graph import NumpyGraph
 from estimator.backends.numpy.step import StandardSingleLossStep
-from estimator.checkpoints import exports
-from estimator.checkpoints.warm_start.settings import WarmStartSettings, as_settings
-from estimator.core import evaluation
-from estimator.core.batch_errors import checked_features, explaining_batch_errors
-from estimator.core.context import Context, Objective
-from estimator.core.feed import Rewindable
-from estimator.core.graph import create_global_step
-from estimator.core.model import Schema
-from estimator.core.model_graph import ModelGraph
-from estimator.core.step import Step
 from estimator.data import Batch, InputFn, as_input_fn, count_rows, records
 from estimator.data.loaders import LoaderInput
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, check_count, check_number, check_optional_counts
+from estimator.inference import evaluation
 from estimator.metrics import Metric, TorchMetric
+from estimator.model.batch_errors import checked_features, explaining_batch_errors
+from estimator.model.context import Context, Objective
+from estimator.model.feed import Rewindable
+from estimator.model.graph import create_global_step
+from estimator.model.model_graph import ModelGraph
+from estimator.model.protocol import Schema
+from estimator.model.step import Step
+from estimator.model.warm_start.settings import WarmStartSettings, as_settings
 from estimator.optimizers import Adam, ByPrefix, Optimizer
 from estimator.optimizers.gradients import Gradients
+from estimator.run.checkpoints import exports
+from estimator.run.outcome import Outcome
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 from estimator.training import epochs, skipping
-from estimator.training.outcome import Outcome
 from estimator.training.replay.result import Replay
 from estimator.training.runner import Runner
 from monitors import BaseMonitor
@@ -97,7 +97,8 @@ class Estimator:
         self.optimizer: Any = optimizer
         self.weight_column_name = weight_column_name
         self.warm_start_from = as_settings(warm_start_from)
-        self.gradient_clip_norm, self.accumulate_steps = gradient_clip_norm, accumulate_steps
+        self.gradient_clip_norm = gradient_clip_norm
+        self.accumulate_steps = accumulate_steps
         self.graph: ModelGraph = self._graph_type(settings=config.tf_config)
         create_global_step(self.graph)
         self.outcome: Outcome | None = None
@@ -147,16 +148,19 @@ class Estimator:
         """Composes `forward`, `loss` and `penalty`. A model that computes its own loss overrides this instead."""
         predictions = evaluation.check_predictions(self.forward(variables, features, context))
         losses = self.loss(predictions, labels)
-        rows, shape = count_rows(features, labels, losses), tuple(getattr(losses, "shape", ()))
+        rows = count_rows(features, labels, losses)
+        shape = tuple(getattr(losses, "shape", ()))
         if rows == 1 and hasattr(losses, "shape") and not shape:  # `squeeze()` takes a lone row's axis too.
-            losses, predictions = losses.reshape(1), evaluation.with_row_axis(predictions)
+            losses = losses.reshape(1)
+            predictions = evaluation.with_row_axis(predictions)
         elif shape not in ((rows,), (rows, 1)):
             raise ConfigError(
                 f"loss must return one value for each of {rows} examples, but returned shape {shape}. "
                 "Do not average over the batch, and mind that shapes [n] and [n, 1] broadcast to [n, n]."
             )
         if self.weight_column_name is None:
-            loss, weight = losses.mean(), rows
+            loss = losses.mean()
+            weight = rows
         else:
             weights = evaluation.example_weights(features, self.weight_column_name, rows)
             weight = weights.sum()
@@ -252,7 +256,8 @@ class Estimator:
             self._runner.evaluator(monitors).run(max_steps)
             return self
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
-        has_limit, is_loader = steps is not None or max_steps is not None, isinstance(source, LoaderInput)
+        has_limit = steps is not None or max_steps is not None
+        is_loader = isinstance(source, LoaderInput)
         passes: int | None = num_epochs or (None if is_loader and has_limit else 1)
         if input_fn is None and not is_loader:
             passes = 1  # The Dataset over the arrays repeats them itself.

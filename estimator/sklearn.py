@@ -12,18 +12,18 @@ from typing import Any, Literal
 import numpy as np
 
 from estimator import storage
-from estimator.canned import Ensemble
-from estimator.canned.model import Classifier, Regressor
-from estimator.checkpoints.directory import best_pin
 from estimator.data import Batch, Dataset, InputFn, count_rows
 from estimator.data.batches import normalise
 from estimator.data.containers import frame_columns, is_data_frame, to_array
 from estimator.data.loaders import callable_input, is_loader
 from estimator.errors import ConfigError, DataError, install_command, listed
 from estimator.estimator import Estimator, copy_sharing_modules, runner_of
+from estimator.run.checkpoints.directory import best_pin
 from estimator.run_config import RunConfig
+from estimator.search.ensemble import Ensemble
 from estimator.serving import Export
 from estimator.storage import scratch
+from estimator.tabular.model import Classifier, Regressor
 from monitors import BaseMonitor, ValidationMonitor
 
 try:
@@ -38,7 +38,8 @@ except ImportError as error:
 
 _NESTED = "estimator__"
 _WEIGHTS = "sample_weight"
-_PREDICT_BATCH, _PREDICT_VALUES = 4096, 1 << 24
+_PREDICT_BATCH = 4096
+_PREDICT_VALUES = 1 << 24
 _NO_FILES: dict[str, Any] = {"save_checkpoints_secs": None, "save_checkpoints_steps": None, "save_summary_steps": 0}
 
 
@@ -70,8 +71,13 @@ class SKCompat(BaseEstimator):
         random_state: int | np.random.RandomState | None = None,
         task: Literal["classification", "regression"] | None = None,
     ) -> None:
-        self.estimator, self.batch_size, self.max_steps, self.num_epochs = estimator, batch_size, max_steps, num_epochs
-        self.monitors, self.random_state, self.task = monitors, random_state, task
+        self.estimator = estimator
+        self.batch_size = batch_size
+        self.max_steps = max_steps
+        self.num_epochs = num_epochs
+        self.monitors = monitors
+        self.random_state = random_state
+        self.task = task
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "SKCompat":
         """Trains a fresh copy of `estimator`, and keeps its weights in memory."""
@@ -102,7 +108,8 @@ class SKCompat(BaseEstimator):
             modules = self.estimator.graph.modules_in(given)
             for module in (each for each in modules if hasattr(each, "state_dict")):  # Restored for the next fit.
                 cleanup.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
-            model, monitors = _clone(self.estimator, changes), copy.deepcopy(self.monitors)
+            model = _clone(self.estimator, changes)
+            monitors = copy.deepcopy(self.monitors)
             for monitor in monitors or ():
                 if isinstance(monitor, ValidationMonitor):
                     self._adapt(monitor, weighted=sample_weight is not None)
@@ -156,9 +163,11 @@ class SKCompat(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.required = tags.input_tags.sparse = True
         if self._classifies():
-            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+            tags.estimator_type = "classifier"
+            tags.classifier_tags = ClassifierTags()
         else:
-            tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
+            tags.estimator_type = "regressor"
+            tags.regressor_tags = RegressorTags()
             tags.target_tags.multi_output = True
         return tags
 

@@ -57,7 +57,9 @@ class BaseMonitor:
                 f"{type(self).__name__}.begin was called twice without end. An `end` of its own must call "
                 "super().end(session), and one monitor can serve only one run at a time."
             )
-        self._begun, self._max_steps, self._current_step = True, max_steps, None
+        self._begun = True
+        self._max_steps = max_steps
+        self._current_step = None
 
     def step_begin(self, step: int) -> Sequence[str] | None:
         """Returns the names of the variables and outputs that `step_end` should find in its `output`."""
@@ -95,7 +97,9 @@ class BaseMonitor:
                 f"{type(self).__name__}.end was called without begin. A `begin` of its own must call "
                 "super().begin(max_steps)."
             )
-        self._begun, self._max_steps, self._current_step = False, None, None
+        self._begun = False
+        self._max_steps = None
+        self._current_step = None
 
     def after_training(self, estimator: Any) -> None:
         """Called after `end` if training ended well, and also, with no other hook, by a rerun that has no step left.

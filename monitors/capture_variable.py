@@ -10,7 +10,8 @@ class CaptureVariable(EveryN):
 
     def __init__(self, var_name: str, every_n: int = 100, first_n: int = 1) -> None:
         super().__init__(every_n, first_n)
-        self.var_name, self._unchecked = var_name, [var_name]
+        self.var_name = var_name
+        self._unchecked = [var_name]
         self.values: dict[int, Any] = {}
 
     def every_n_step_begin(self, step: int) -> list[str]:

@@ -16,7 +16,8 @@ class CheckpointSaver(BaseMonitor):
             check_count("save_steps", save_steps, of=self)
         elif not isinstance(save_secs, int | float) or not save_secs > 0:
             raise SettingError(f"CheckpointSaver: save_secs must be a number above 0, but is {save_secs!r}.")
-        self.save_secs, self.save_steps = save_secs, save_steps
+        self.save_secs = save_secs
+        self.save_steps = save_steps
         self._saved_at = 0.0
 
     def begin(self, max_steps: int | None = None) -> None:

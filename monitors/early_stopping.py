@@ -32,8 +32,11 @@ class EarlyStopping(BaseMonitor):
         check_count("patience", patience, of=self)
         if not min_delta >= 0:
             raise SettingError(f"EarlyStopping: min_delta must be 0 or more, but is {min_delta!r}.")
-        self.metric, self.patience, self.minimize = metric, patience, minimize
-        self.min_delta, self.name = min_delta, name
+        self.metric = metric
+        self.patience = patience
+        self.minimize = minimize
+        self.min_delta = min_delta
+        self.name = name
         self.best_step: int | None = None
         self.best_value: float | None = None
         self._waited = 0
@@ -62,7 +65,9 @@ class EarlyStopping(BaseMonitor):
             return False
         value = read_metric(self, metrics, self.metric)
         if improves(value, self.best_value, self.minimize, self.min_delta):
-            self.best_step, self.best_value, self._waited = step, value, 0
+            self.best_step = step
+            self.best_value = value
+            self._waited = 0
         else:
             self._waited += 1
         self.stop_reason = f"stopped early: {self.metric} has not improved for {self._waited} evaluations"
@@ -79,4 +84,6 @@ class EarlyStopping(BaseMonitor):
         return {"best_step": self.best_step, "best_value": self.best_value, "waited": self._waited}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best_step, self.best_value, self._waited = state["best_step"], state["best_value"], state["waited"]
+        self.best_step = state["best_step"]
+        self.best_value = state["best_value"]
+        self._waited = state["waited"]

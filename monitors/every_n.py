@@ -20,7 +20,8 @@ class EveryN(BaseMonitor):
         super().__init__()
         check_count("every_n_steps", every_n_steps, least=0, of=self)
         check_count("first_n_steps", first_n_steps, least=0, of=self)
-        self.every_n_steps, self.first_n_steps = every_n_steps, first_n_steps
+        self.every_n_steps = every_n_steps
+        self.first_n_steps = first_n_steps
 
     def every_n_step_begin(self, step: int) -> Sequence[str] | None:
         """Takes the place of `step_begin`, on the steps at which the monitor acts."""
@@ -46,9 +47,11 @@ class EveryN(BaseMonitor):
         if not self._active:
             if not self._unchecked:
                 return []
-            names, self._unchecked = self._unchecked, ()
+            names = self._unchecked
+            self._unchecked = ()
             return names
-        self._last_active, self._unchecked = step, ()
+        self._last_active = step
+        self._unchecked = ()
         return self.every_n_step_begin(step)
 
     def step_end(self, step: int, output: Mapping[str, Any]) -> bool | None:

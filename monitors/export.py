@@ -25,7 +25,8 @@ class ExportMonitor(EveryN):
         check_count("every_n_steps", every_n_steps, of=self)
         if exports_to_keep is not None:
             check_count("exports_to_keep", exports_to_keep, of=self)
-        self.export_dir, self.exports_to_keep = export_dir, exports_to_keep
+        self.export_dir = export_dir
+        self.exports_to_keep = exports_to_keep
         self.last_export_dir: Path | None = None
         self._due = False
 

@@ -11,7 +11,8 @@ from monitors.session import Session
 
 # Requesting GUARD asks the Step to withhold an update that is not finite. It answers, under the same name, whether it
 # did. Asked or not, a Step may name under CULPRIT the first value that is not finite.
-GUARD, CULPRIT = "skip_non_finite", "non_finite"
+GUARD = "skip_non_finite"
+CULPRIT = "non_finite"
 SKIPPED = "skipped_step"  # In the output of a step in `skip_steps`, whose loss is NaN for want of one.
 
 _log = logging.getLogger(__name__)
@@ -28,7 +29,8 @@ class NanLossDuringTrainingError(RuntimeError):
 
     def __init__(self, step: int | None = None, detail: str | None = None) -> None:
         super().__init__(step, detail)
-        self.step, self.detail = step, detail
+        self.step = step
+        self.detail = detail
 
     def __str__(self) -> str:
         text = "NaN loss during training." + (f" At step {self.step}, {self.detail}." if self.detail else "")
@@ -55,8 +57,10 @@ class NanLoss(BaseMonitor):
         check_count("max_skips", max_skips, least=0, of=self)
         if max_skips and every_n_steps > 1:
             raise SettingError("NanLoss can only skip bad updates if it sees them all: set every_n_steps=1.")
-        self.loss_tensor, self.every_n_steps = loss_tensor, every_n_steps
-        self.fail_on_nan_loss, self.max_skips = fail_on_nan_loss, max_skips
+        self.loss_tensor = loss_tensor
+        self.every_n_steps = every_n_steps
+        self.fail_on_nan_loss = fail_on_nan_loss
+        self.max_skips = max_skips
         self.skipped_steps: list[int] = []
         self._guarded = bool(max_skips) or not fail_on_nan_loss
         self._requests = [loss_tensor] * (loss_tensor != "loss") + [GUARD] * self._guarded
@@ -85,12 +89,14 @@ class NanLoss(BaseMonitor):
         self._catch_up()
 
     def _catch_up(self) -> None:
-        unread, self._unread = self._unread, None
+        unread = self._unread
+        self._unread = None
         if unread:
             self._check(*unread)
 
     def _check(self, step: int, output: Mapping[str, Any]) -> bool:
-        loss, culprit = output[self.loss_tensor], output.get(CULPRIT)
+        loss = output[self.loss_tensor]
+        culprit = output.get(CULPRIT)
         if not culprit and (math.isfinite(loss) if isinstance(loss, float) else np.isfinite(loss).all()):
             return False
         if SKIPPED in output:

@@ -26,7 +26,8 @@ class Profiler(BaseMonitor):
     def end(self, session: Session | None = None) -> None:
         super().end(session)
         self.seconds = dict(sorted(self.session.profile().items(), key=lambda item: -item[1]))
-        steps, total = self.session.global_step - self._first_step, sum(self.seconds.values())
+        steps = self.session.global_step - self._first_step
+        total = sum(self.seconds.values())
         if steps and total:
             width = max(map(len, self.seconds))
             rows = (

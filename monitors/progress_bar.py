@@ -29,9 +29,12 @@ class ProgressBar(BaseMonitor):
 
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)
-        self._first_step, self._started = self.session.global_step, time.monotonic()
+        self._first_step = self.session.global_step
+        self._started = time.monotonic()
         self._total = getattr(self.session, "total_steps", max_steps)
-        self._due, self._output, self._validation = 0.0, None, ""
+        self._due = 0.0
+        self._output = None
+        self._validation = ""
         if sys.stderr.isatty():
             from rich import console, progress
 

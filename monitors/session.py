@@ -8,7 +8,10 @@ import numpy as np
 
 BOOKKEEPING = ("global_step", "examples")  # In every evaluation's results, but not measures of the model.
 LOGGED = "logged/"  # Begins the name of an evaluation's result that is the mean of a value given to `context.log`.
-GRAD_NORM, BATCH, MICROBATCHES = "grad_norm", "batch", "microbatches"  # Outputs that `step_begin` must ask for.
+# Outputs that `step_begin` must ask for.
+GRAD_NORM = "grad_norm"
+BATCH = "batch"
+MICROBATCHES = "microbatches"
 
 
 class Session(Protocol):

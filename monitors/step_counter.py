@@ -17,7 +17,8 @@ class StepCounter(EveryN):
         self._since = self.session.global_step, time.perf_counter()
 
     def every_n_step_end(self, step: int, output: Mapping[str, Any]) -> None:
-        (since_step, since), now = self._since, time.perf_counter()
+        (since_step, since) = self._since
+        now = time.perf_counter()
         self._since = step, now
         if step > 1:  # The first step's time is mostly warm-up.
             self.session.write_scalars(step, {"global_step/sec": (step - since_step) / (now - since)})

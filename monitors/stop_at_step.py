@@ -15,7 +15,8 @@ class StopAtStep(BaseMonitor):
         if (num_steps is None) == (last_step is None):
             raise SettingError("StopAtStep needs exactly one of num_steps and last_step.")
         check_count(*(("last_step", last_step) if num_steps is None else ("num_steps", num_steps)), of=self)
-        self.num_steps, self.last_step = num_steps, last_step
+        self.num_steps = num_steps
+        self.last_step = last_step
         self._stop_at = last_step
 
     def begin(self, max_steps: int | None = None) -> None:

@@ -21,7 +21,8 @@ class SummarySaver(EveryN):
         self, summary_op: str | Sequence[str] | None = None, save_steps: int = 100, *, histograms: bool = False
     ) -> None:
         super().__init__(save_steps)
-        self.save_steps, self.histograms = save_steps, histograms
+        self.save_steps = save_steps
+        self.histograms = histograms
         self.summary_op = [summary_op] if isinstance(summary_op, str) else list(summary_op or ())
         self._unchecked = list(self.summary_op)
 

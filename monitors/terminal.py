@@ -6,7 +6,8 @@ import re
 
 # C0 and C1 controls, line separators, overrides of the direction of writing, and the stand-ins for undecodable bytes.
 _CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
-_IN_TEXT, _IN_LINE = re.compile(f"[{_CONTROLS}]"), re.compile(rf"[\t\n{_CONTROLS}]")
+_IN_TEXT = re.compile(f"[{_CONTROLS}]")
+_IN_LINE = re.compile(rf"[\t\n{_CONTROLS}]")
 
 
 def printable(text: str, *, one_line: bool = False) -> str:
@@ -29,7 +30,8 @@ class _Escaper(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(TypeError, ValueError):  # The next handler reports a wrong format.
             if (escaped := printable(message := record.getMessage())) != message:
-                record.msg, record.args = escaped, None
+                record.msg = escaped
+                record.args = None
         fallback = logging.lastResort  # Python skips it once it has found any handler, such as this one.
         if fallback and record.levelno >= fallback.level and not has_handlers(logging.getLogger(record.name)):
             fallback.handle(record)

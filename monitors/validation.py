@@ -66,8 +66,13 @@ class ValidationMonitor(EveryN):
                     early_stopping_rounds,
                     every_n_steps,
                 )
-        self.x, self.y, self.input_fn, self.batch_size = x, y, input_fn, batch_size
-        self.eval_steps, self.metrics, self.name = eval_steps, metrics, name
+        self.x = x
+        self.y = y
+        self.input_fn = input_fn
+        self.batch_size = batch_size
+        self.eval_steps = eval_steps
+        self.metrics = metrics
+        self.name = name
         self.early_stopping_rounds = early_stopping_rounds
         self.early_stopping_metric = early_stopping_metric
         self.early_stopping_metric_minimize = early_stopping_metric_minimize
@@ -142,8 +147,10 @@ class ValidationMonitor(EveryN):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.best_step, self.best_value = state["best_step"], state["best_value"]
-        self.best_metrics, self._first_step = state["best_metrics"], state["first_step"]
+        self.best_step = state["best_step"]
+        self.best_value = state["best_value"]
+        self.best_metrics = state["best_metrics"]
+        self._first_step = state["first_step"]
         self.early_stopped = state["early_stopped"]
 
 
@@ -169,7 +176,8 @@ def is_best(monitor: ValidationMonitor, metrics: Mapping[str, Any]) -> bool:
 
 def keep_if_best(monitor: ValidationMonitor, step: int, metrics: dict[str, Any]) -> bool:
     if kept := is_best(monitor, metrics):
-        monitor.best_step, monitor.best_metrics = step, metrics
+        monitor.best_step = step
+        monitor.best_metrics = metrics
         monitor.best_value = float(metrics[monitor.early_stopping_metric])
     return kept
 

@@ -13,9 +13,9 @@ from estimator import Context, Dataset
 from estimator.backends.torch.graph import TorchGraph
 from estimator.distribute import Distribution
 from estimator.optimizers.base import Chunk, Updater
+from estimator.run.outcome import Outcome
 from estimator.run_config import RuntimeSettings
 from estimator.serving import Export
-from estimator.training.outcome import Outcome
 from estimator.training.replay.result import Replay
 
 ROOT = Path(__file__).parents[1]

@@ -127,7 +127,8 @@ class _StderrHandler(logging.Handler):
 
 @contextlib.contextmanager
 def _logging_to_stderr() -> Iterator[None]:
-    handler, format_warning = _StderrHandler(), warnings.formatwarning
+    handler = _StderrHandler()
+    format_warning = warnings.formatwarning
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, warnings, "formatwarning", format_warning)
         warnings.formatwarning = lambda *details, **options: printable(format_warning(*details, **options))

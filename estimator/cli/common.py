@@ -19,7 +19,7 @@ from estimator.storage import PathArg, is_url, resolve
 from monitors.terminal import printable
 
 if TYPE_CHECKING:
-    from estimator.experiment.config import Config
+    from estimator.config import Config
 
 OK, FAILED, BAD_INPUT, DIVERGED = range(4)
 
@@ -42,7 +42,7 @@ def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def load_config(path: str, overrides: Sequence[str] = ()) -> "Config":
-    from estimator.experiment.config import Config  # It brings pydantic, which --help and inspect do not need.
+    from estimator.config import Config  # It brings pydantic, which --help and inspect do not need.
 
     return Config(path, overrides)
 

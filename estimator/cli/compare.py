@@ -7,7 +7,7 @@ from typing import Any
 from estimator.cli import common
 from estimator.cli.common import print_table
 from estimator.errors import ConfigError
-from estimator.training.comparison import compare
+from estimator.run.comparison import compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from estimator.cli import common, results
-from estimator.experiment.importance import importance_of
+from estimator.cli import common, report
+from estimator.tabular.importance import importance_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +18,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(common.to_json(metrics))
     else:
-        results.print_classes(metrics)
-        results.print_importance(importance_of(experiment, metrics, arguments.checkpoint))
-        common.print_table([*results.scores(metrics), ("global_step", str(metrics["global_step"]))])
-        if notes := results.notes(metrics):
+        report.print_classes(metrics)
+        report.print_importance(importance_of(experiment, metrics, arguments.checkpoint))
+        common.print_table([*report.scores(metrics), ("global_step", str(metrics["global_step"]))])
+        if notes := report.notes(metrics):
             print()
             common.print_table(notes)
     return common.OK

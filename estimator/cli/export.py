@@ -3,7 +3,7 @@
 import argparse
 
 from estimator.cli import common
-from estimator.experiment.experiment import choose_checkpoint
+from estimator.experiment import choose_checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -23,17 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder, notes = storage.resolve(arguments.folder), list[str]()
+    folder = storage.resolve(arguments.folder)
+    notes = list[str]()
     if (arguments.data is None) != (arguments.label is None) or (arguments.task and arguments.data is None):
         raise ConfigError("To start from a table of your own, give both --data FILE and --label COLUMN.")
     if arguments.data is None:
         files = {_CONFIG: (resources.files("estimator.cli") / "starter.yaml").read_bytes()}
         files |= {name: _spirals(rows, seed) for seed, (name, rows) in enumerate(_ROWS.items())}
     else:
-        from estimator.experiment.recipe import for_table  # See `common.load_config`.
+        from estimator.config.recipe import for_table  # See `common.load_config`.
 
         recipe = for_table(storage.resolve(arguments.data), arguments.label, arguments.task, folder.resolve())
-        files, notes = {_CONFIG: recipe.text.encode()}, recipe.notes
+        files = {_CONFIG: recipe.text.encode()}
+        notes = recipe.notes
     try:
         missing = {name: content for name, content in files.items() if not (folder / name).exists()}
         if taken := [name for name in files if name not in missing and (folder / name).read_bytes() != files[name]]:
@@ -51,7 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _spirals(rows: int, seed: int) -> bytes:
     """Returns a CSV file of noisy points on three spiral arms, which no linear model can tell apart."""
     rng = np.random.default_rng(seed)
-    arms, radii = rng.integers(3, size=rows), rng.uniform(0.1, 2, rows)
+    arms = rng.integers(3, size=rows)
+    radii = rng.uniform(0.1, 2, rows)
     angles = 2 * np.pi * arms / 3 + 2.5 * radii + rng.normal(0, 0.4, rows)
     lines = map("{:.4f},{:.4f},{}\n".format, radii * np.cos(angles), radii * np.sin(angles), arms)
     return ("x,y,arm\n" + "".join(lines)).encode()

@@ -5,11 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from estimator.checkpoints import describe, exports
 from estimator.cli import common
 from estimator.cli.common import print_table
 from estimator.errors import EstimatorError, listed
-from estimator.loggers import history
+from estimator.run import curves
+from estimator.run.checkpoints import exports
+from estimator.run.inspection import describe
 from estimator.training.replay.result import command
 from monitors.terminal import printable
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     model_dir = common.model_dir_of(arguments.model_dir)
     account = describe(model_dir, verify=arguments.verify)
-    account["evaluations"] = history.scores(model_dir, account["pins"]) if account["seed"] is not None else {}
+    account["evaluations"] = curves.scores(model_dir, account["pins"]) if account["seed"] is not None else {}
     account["spikes"] = _spikes(model_dir) if account["seed"] is not None else []
     if account["seed"] is None and (export := _export(model_dir)):
         account["export"] = export
@@ -71,7 +72,7 @@ def _print_export(export: dict[str, Any]) -> None:
 
 
 def _spikes(model_dir: Path) -> list[dict[str, Any]]:
-    found = history.spikes(history.all_losses(model_dir, history.scalars(model_dir).get("loss", {})))
+    found = curves.spikes(curves.all_losses(model_dir, curves.scalars(model_dir).get("loss", {})))
     return [spike | {"replay": command(model_dir, spike["step"])} for spike in found]
 
 

@@ -9,12 +9,12 @@ from estimator.cli import common
 from estimator.data import formats
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator, runner_of
-from estimator.experiment.experiment import choose_checkpoint
+from estimator.experiment import choose_checkpoint
 from estimator.metrics.charts import class_names
 from estimator.serving import load_export, model_of
 
 if TYPE_CHECKING:
-    from estimator.experiment.config import Config
+    from estimator.config import Config
 
 _log = logging.getLogger(__name__)
 
@@ -38,11 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from estimator.config import batch_prediction, read_options
     from estimator.data.tabular import writers  # These bring pyarrow, which --help does not need.
-    from estimator.experiment import batch_prediction
-    from estimator.experiment.config import read_options
 
-    source, output = storage.resolve(arguments.input), storage.resolve(arguments.output)
+    source = storage.resolve(arguments.input)
+    output = storage.resolve(arguments.output)
     if (output_format := formats.output_formats().get(output.suffix.lower())) is None or not output_format.write:
         raise ConfigError(f"--output must end in .csv, .parquet or .jsonl, but is {arguments.output}.")
     if not (storage.is_url(output) or output.parent.is_dir()) or output.is_dir():
@@ -77,7 +77,7 @@ def _from_config(arguments: argparse.Namespace) -> tuple[Estimator, "Config | No
 
 
 def _from_export(arguments: argparse.Namespace) -> tuple[Estimator, "Config | None", Any]:
-    from estimator.experiment.config import read_options
+    from estimator.config import read_options
 
     if arguments.checkpoint:
         raise ConfigError("An export holds one set of weights, so --checkpoint cannot choose. Name another export.")

@@ -5,11 +5,11 @@ import os
 import shlex
 
 from estimator import storage
-from estimator.checkpoints.directory import saved_step
-from estimator.checkpoints.run_record import CONFIG_FILE
 from estimator.cli import common
 from estimator.distribute import launcher
 from estimator.errors import check_count
+from estimator.run.checkpoints.directory import saved_step
+from estimator.run.record import CONFIG_FILE
 from estimator.training.replay.replayer import recorded_run
 from monitors.terminal import printable
 
@@ -25,13 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from estimator.experiment.replay import replay  # See `common.load_config`.
+    from estimator.config.replay import replay  # See `common.load_config`.
 
-    step, path, overrides = check_count("--step", arguments.step), arguments.config, arguments.overrides
+    step = check_count("--step", arguments.step)
+    path = arguments.config
+    overrides = arguments.overrides
     launcher.end_with_launcher()
     if os.path.isfile(kept := os.path.join(path, CONFIG_FILE)):  # A model_dir stands for its own config.
         path = kept
-    source, cluster = storage.resolve(common.load_config(path, overrides).model_dir), common.cluster()
+    source = storage.resolve(common.load_config(path, overrides).model_dir)
+    cluster = common.cluster()
     if not cluster.jobs and (then := recorded_run(source, step)).workers > 1 and not then.virtual_workers:
         options = [f"--step={step}", *["--json"] * arguments.json]
         options += [f"--save-as={arguments.save_as}"] if arguments.save_as else []

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from estimator.experiment.sweep import results, runner  # These bring pydantic, which --help does not need.
-    from estimator.experiment.sweep.definition import Definition
+    from estimator.search.sweep import results, runner  # These bring pydantic, which --help does not need.
+    from estimator.search.sweep.definition import Definition
 
     definition = Definition(arguments.config, arguments.overrides)
     report = runner.run(definition)

@@ -3,15 +3,15 @@
 import argparse
 from typing import Any
 
-from estimator.checkpoints import latest_checkpoint, pinned_checkpoints
-from estimator.checkpoints.directory import best_pin
-from estimator.cli import common, results
+from estimator.cli import common, report
 from estimator.cli.common import print_table, shown, tensorboard_rows
 from estimator.distribute import launcher
 from estimator.errors import ConfigError, check_count
 from estimator.estimator import runner_of
-from estimator.experiment.importance import final_importance
 from estimator.metrics.charts import Results, class_names
+from estimator.run.checkpoints.directory import best_pin, pinned_checkpoints
+from estimator.run.inspection import latest_checkpoint
+from estimator.tabular.importance import final_importance
 
 _SCORES_ON_A_LINE = 4
 
@@ -30,12 +30,13 @@ def run(arguments: argparse.Namespace) -> int:
     experiment = config.experiment()
     metrics, exports = experiment.train_and_evaluate()
     model = experiment.estimator
-    model_dir, outcome = model.model_dir, model.outcome
+    model_dir = model.model_dir
+    outcome = model.outcome
     status = common.DIVERGED if outcome and outcome.diverged else common.OK
     if outcome is None or not (model.config.is_chief or metrics):
         return status
 
-    from estimator.canned import Ensemble  # See `common.load_config`.
+    from estimator.search.ensemble import Ensemble
 
     rows = [("Ended", f"at step {outcome.step} ({outcome.reason})")]
     if best := best_pin(model_dir):
@@ -44,24 +45,25 @@ def run(arguments: argparse.Namespace) -> int:
         rows.append(("Latest", shown(latest)))
     if metrics:
         weights = f"{best if best and model.config.is_chief else 'latest'} weights, step {metrics['global_step']}"
-        scores = list(map(" ".join, results.scores(metrics)))
+        scores = list(map(" ".join, report.scores(metrics)))
         if len(scores) <= _SCORES_ON_A_LINE:
             rows.append(("Evaluation", f"{', '.join(scores)} ({weights})"))
         else:
             rows += [("Evaluation", weights), *(("", score) for score in scores)]
-    charted, importance = metrics, None
+    charted = metrics
+    importance = None
     if isinstance(model, Ensemble):
-        results.print_cross_validation(model.cross_validation, class_names(runner_of(model).schema.classes()))
+        report.print_cross_validation(model.cross_validation, class_names(runner_of(model).schema.classes()))
     if isinstance(model, Ensemble) and not metrics:
         charted, importance = _out_of_fold(model)
     elif metrics and model.config.is_chief:
         importance = final_importance(experiment, metrics)
-    rows += results.notes(charted)
+    rows += report.notes(charted)
     rows += [("Export", shown(path)) for path in exports]
     rows += tensorboard_rows("Curves", model_dir)
-    results.print_classes(charted)
+    report.print_classes(charted)
     if importance:
-        results.print_importance(importance)
+        report.print_importance(importance)
     print_table(rows)
     return status
 

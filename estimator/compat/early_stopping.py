@@ -11,7 +11,7 @@ from estimator import storage
 from estimator.compat.hooks import SecondOrStepTimer, SessionRunHook, SessionRunValues
 from estimator.compat.optimizers import GLOBAL_STEP
 from estimator.errors import ConfigError
-from estimator.loggers.history import scalars
+from estimator.run.curves import scalars
 from monitors import BaseMonitor
 from monitors.validation import check_metric
 

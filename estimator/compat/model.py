@@ -13,8 +13,6 @@ import numpy as np
 
 import estimator
 from estimator import storage
-from estimator.checkpoints import exports
-from estimator.checkpoints.readers import tensorflow
 from estimator.compat import config as configs
 from estimator.compat import export, hooks, ops, optimizers, variables
 from estimator.compat import logging as tf_logging
@@ -26,8 +24,10 @@ from estimator.compat.tensors import as_arrays, as_text
 from estimator.compat.unsupported import OWN_MODEL, missing_from, refuse, refuse_given
 from estimator.errors import ConfigError, DataError, check_optional_counts, listed, unknown_variable
 from estimator.estimator import runner_of
+from estimator.run.checkpoints import exports
+from estimator.run.outcome import recorded_outcome
+from estimator.run.readers import tensorflow
 from estimator.training.export import from_checkpoint
-from estimator.training.outcome import recorded_outcome
 from monitors.announcing import announce
 
 EVALUATION = "evaluation"  # The key in an export's section for the results that it was chosen by.

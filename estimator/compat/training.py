@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from estimator import NotFittedError
-from estimator.checkpoints import exports
 from estimator.compat.hooks import CheckpointSaverListener, SecondOrStepTimer
 from estimator.compat.model import EVALUATION
 from estimator.errors import ConfigError, check_optional_counts
+from estimator.run.checkpoints import exports
 from monitors import ValidationMonitor
 
 # ruff: noqa: SLF001  These are the other half of `Model`, whose public names must stay TensorFlow's.

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from estimator import storage
-from estimator.checkpoints import RunRecord, directory
-from estimator.checkpoints.format import Checkpoint
 from estimator.loggers.tensorboard import read_curves
+from estimator.run.checkpoints import directory
+from estimator.run.checkpoints.format import Checkpoint
+from estimator.run.record import RunRecord
 
 
 def runs_in(model_dir: Path) -> list[Path]:

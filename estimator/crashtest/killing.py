@@ -17,9 +17,10 @@ from pathlib import Path
 import filelock
 
 from estimator import storage
-from estimator.checkpoints import RunRecord, directory, format
 from estimator.crashtest.comparing import differences, result_of, runs_in
 from estimator.errors import ConfigError, EstimatorError, check_count
+from estimator.run.checkpoints import directory, format
+from estimator.run.record import RunRecord
 from estimator.storage import PathArg
 
 PLACEHOLDER = "{model_dir}"
@@ -72,7 +73,8 @@ def crash_test(
     """
     if not hasattr(os, "killpg"):
         raise ConfigError("The crash test kills process groups, which Windows does not have. Run it under WSL.")
-    root, argv = storage.resolve(folder), [str(word) for word in command or _BUILT_IN]
+    root = storage.resolve(folder)
+    argv = [str(word) for word in command or _BUILT_IN]
     if not any(PLACEHOLDER in word for word in argv):
         raise ConfigError(f"The command must say {PLACEHOLDER} where its model_dir goes, but it is: {' '.join(argv)}")
     check_count("kills", kills)
@@ -83,14 +85,17 @@ def crash_test(
     unbroken = _Run(argv, root / "unbroken", env)
     restore_secs, training_secs = unbroken.measure()
     expected = result_of(unbroken.model_dir, timed)
-    report, rng, misses = Report(expected["the last step"], expected["the best step"]), random.Random(seed), 0
+    report = Report(expected["the last step"], expected["the best step"])
+    rng = random.Random(seed)
+    misses = 0
 
     while (left := kills - report.kills.total()) > 0:
         report.runs += 1
         run = _Run(argv, root / f"broken-{report.runs}", env)
         RunRecord(run.model_dir).update(seed=RunRecord(unbroken.model_dir).read()["seed"])  # In case it was drawn.
         for moment in sorted(rng.random() for _ in range(min(left, _KILLS_PER_RUN))):
-            in_restore, fraction = rng.random() < _RESTORE_KILL_RATE, rng.random()
+            in_restore = rng.random() < _RESTORE_KILL_RATE
+            fraction = rng.random()
             ahead = max(moment - run.saved_step() / report.last_step, fraction / (4 * _KILLS_PER_RUN))
             if in_restore and run.saved_step():
                 phase = run.kill(fraction * restore_secs, after_writing=False)
@@ -113,7 +118,8 @@ class _Run:
     """One model_dir, and the processes that train in it one after another."""
 
     def __init__(self, argv: Sequence[str], model_dir: Path, env: Mapping[str, str] | None) -> None:
-        self.model_dir, self._log = model_dir, model_dir.with_name(f"{model_dir.name}.log")
+        self.model_dir = model_dir
+        self._log = model_dir.with_name(f"{model_dir.name}.log")
         self._output = b""  # Of all its processes so far.
         self._poll_secs = _STORE_POLL_SECS if storage.is_url(model_dir) else _POLL_SECS
         self._argv = [word.replace(PLACEHOLDER, str(model_dir)) for word in argv]

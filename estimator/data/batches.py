@@ -32,7 +32,8 @@ class SparseTensor:
     dense_shape: np.ndarray
 
     def __init__(self, indices: Any, values: Any, dense_shape: Any) -> None:
-        dense_shape, values = np.asarray(dense_shape, np.int64), np.asarray(values)
+        dense_shape = np.asarray(dense_shape, np.int64)
+        values = np.asarray(values)
         indices = np.asarray(indices, np.int64)
         if indices.size != len(values) * len(dense_shape):
             raise DataError(
@@ -42,7 +43,8 @@ class SparseTensor:
         indices = indices.reshape(len(values), len(dense_shape))
         if (indices[1:, 0] < indices[:-1, 0]).any():
             order = np.argsort(indices[:, 0], kind="stable")
-            indices, values = indices[order], values[order]
+            indices = indices[order]
+            values = values[order]
         vars(self).update(indices=indices, values=values, dense_shape=dense_shape)
 
     def __len__(self) -> int:
@@ -174,11 +176,13 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[
 def normalise(batch: Any) -> Batch:
     """Returns whatever an input yielded as (dict of features, labels)."""
     if not isinstance(batch, (tuple, list)):
-        features, labels = batch, None
+        features = batch
+        labels = None
     elif len(batch) == 2:
         features, labels = batch
     elif len(batch) == 1:
-        features, labels = batch[0], None
+        features = batch[0]
+        labels = None
     elif has_index(batch):
         features, labels, _ = batch
     elif _is_namedtuple(batch):

@@ -42,7 +42,8 @@ def checksum_of(batches: Iterable[Any], rows: slice = _ALL) -> str:
 
 def checksum_of_many(items: Iterable[Any]) -> str:
     """As `checksum_of`, but faster for many small items that are in memory, as it takes them column by column."""
-    columns, rest = _Columns(), iter(items)
+    columns = _Columns()
+    rest = iter(items)
     while window := list(itertools.islice(rest, _WINDOW_ITEMS)):
         columns.add_each("", window)
     return columns.hexdigest()

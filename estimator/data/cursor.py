@@ -101,7 +101,8 @@ def open_cursor(
 
 class DatasetCursor:
     def __init__(self, spec: DatasetSpec, seed: int) -> None:
-        self._spec, self._seed = spec, seed
+        self._spec = spec
+        self._seed = seed
         self._position = 0
         self._batches = spec.run(seed, 0)
         self._next: PositionedBatch | None = None
@@ -139,7 +140,8 @@ class DatasetCursor:
 
     def take(self) -> Batch:
         self.last_taken = taken = self._next or self._fetch()
-        self._position, self._next = taken.stop, None
+        self._position = taken.stop
+        self._next = None
         return taken.batch
 
     def take_part(self, row_slice: Callable[[int], slice]) -> tuple[int, Batch]:
@@ -186,7 +188,9 @@ class DatasetCursor:
     def close(self) -> None:
         self._batches.close()
         self.last_taken = None
-        self._batches, self._next = self._spec.run(self._seed, self._position), None  # Lazy: reads nothing yet.
+        # Lazy: reads nothing yet.
+        self._batches = self._spec.run(self._seed, self._position)
+        self._next = None
 
     def _fetch(self) -> PositionedBatch:
         try:

@@ -20,7 +20,9 @@ _MAX_CHARACTERS = 80
 _CENTURY_PIVOT = 69  # As in POSIX, 68 is 2068 and 69 is 1969.
 
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
-_DAY, _NAME, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th)?", r"(?P<month>[a-z]{3,9})\.?", r"(?P<year>\d{4}|\d\d)"
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
+_NAME = r"(?P<month>[a-z]{3,9})\.?"
+_YEAR = r"(?P<year>\d{4}|\d\d)"
 _TIME = (
     r"(?:(?:t|,? | at )(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
     rf" ?(?P<half>[ap]m)? ?(?P<zone>{'|'.join(_ZONE_HOURS)})?(?P<offset>[-+]\d\d(?::?\d\d)?)?)?"
@@ -79,7 +81,8 @@ def parse(text: str) -> tuple[datetime.datetime | None, datetime.datetime | None
 
 def calendar_parts(moments: np.ndarray) -> dict[str, np.ndarray]:
     """Returns the month, day of the month, ISO weekday and hour of each datetime64, and -1 for those of NaT."""
-    days, months = moments.astype("M8[D]"), moments.astype("M8[M]")
+    days = moments.astype("M8[D]")
+    months = moments.astype("M8[M]")
     parts = {
         "month": months.astype(np.int64) % 12 + 1,
         "day": (days - months).astype(np.int64) + 1,

@@ -64,7 +64,9 @@ class BadRows:
     ADVICE = " To leave out such rows, set skip_bad_rows."
 
     def __init__(self, skip: bool) -> None:
-        self.skip, self._count, self._first = skip, 0, ""
+        self.skip = skip
+        self._count = 0
+        self._first = ""
 
     def found(self, count: int, describe_first: Callable[[], str]) -> None:
         if not self.skip:

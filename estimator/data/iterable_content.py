@@ -42,7 +42,8 @@ class IterableContent:
 
     @functools.cached_property
     def checksum(self) -> str | None:
-        batches, dataset = self._batches, self._dataset
+        batches = self._batches
+        dataset = self._dataset
         self._batches = self._dataset = None  # Each epoch may build its own, so the first must not be kept.
         try:
             if batches is not None:

@@ -45,8 +45,10 @@ class _Epoch:
                 f"input_fn must return an iterable of (features, labels) batches, not a {type(batches).__name__}. "
                 "For a single batch, return [(features, labels)]."
             )
-        self.batches, self.number = batches, number
-        self.fetched, self.is_over = 0, False
+        self.batches = batches
+        self.number = number
+        self.fetched = 0
+        self.is_over = False
         self.first_batch: str | None = None  # Its fingerprint, which shows whether a replay repeats the original.
         self._iterator: Iterator[Any] | None = None
         self._keeps_state = True  # Until it turns out not to.
@@ -94,7 +96,8 @@ class _Epoch:
         # A generator that the user made outside input_fn may be needed for a later call, so it stays open.
         if isinstance(self._iterator, Generator) and self._iterator is not self.batches:
             self._iterator.close()
-        self.batches, self._iterator = (), None
+        self.batches = ()
+        self._iterator = None
 
 
 class IterableCursor:
@@ -108,8 +111,10 @@ class IterableCursor:
         before_fetch: FetchHook | None,
         on_open: OpenHook | None,
     ) -> None:
-        self._input_fn, self._num_epochs = input_fn, num_epochs
-        self._before_fetch, self._on_open = before_fetch, on_open
+        self._input_fn = input_fn
+        self._num_epochs = num_epochs
+        self._before_fetch = before_fetch
+        self._on_open = on_open
         self.endless = num_epochs is None
         self._start(batches, 0)
         self.content = IterableContent(batches)
@@ -170,11 +175,14 @@ class IterableCursor:
         at_start = all((each["epoch"], each["index"]) == (0, 0) for each in (state, self.state_dict()))
         if not at_start:
             self._saved = operator.itemgetter(*_FIELDS)({"generator": None, **state})
-            self._next, self._must_seek, self._failure = None, True, None
+            self._next = None
+            self._must_seek = True
+            self._failure = None
 
     def close(self) -> None:
         self._saved = self._saved or self._epoch.position()
-        self._next, self._failure = None, ValueError("The input has been closed.")
+        self._next = None
+        self._failure = ValueError("The input has been closed.")
         self._epoch.close()
 
     def _fetch(self) -> Batch:
@@ -212,7 +220,8 @@ class IterableCursor:
         return batch
 
     def _start_next_epoch(self) -> None:
-        number, fetched = self._epoch.number, self._epoch.fetched
+        number = self._epoch.number
+        fetched = self._epoch.fetched
         if number and not fetched:
             raise ConfigError(
                 f"Epoch {number + 1} is empty, since input_fn returned an iterator that was already used up. "
@@ -232,7 +241,8 @@ class IterableCursor:
         self._start(self._input_fn(), number)
 
     def _start(self, batches: Any, number: int) -> None:
-        self._epoch, self.epoch = _Epoch(batches, number), number
+        self._epoch = _Epoch(batches, number)
+        self.epoch = number
         if self._on_open:
             self._on_open(batches, number)
 
@@ -250,7 +260,8 @@ class IterableCursor:
         if own is not None:
             self._open(number)
             if self._epoch.load_own_state(own, generator):
-                self._epoch.fetched, self._epoch.first_batch = index, first_batch
+                self._epoch.fetched = index
+                self._epoch.first_batch = first_batch
                 return
         # An iterator that can be read only once may have been peeked at, so it is reopened only if it has to be.
         if self._epoch.number != number or self._epoch.fetched > index or self._epoch.generators != generators:

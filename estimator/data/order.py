@@ -14,7 +14,8 @@ class Order:
     """Maps positions in an epoch to row numbers. This base class does not shuffle."""
 
     def __init__(self, length: int, window_rows: int) -> None:
-        self._length, self._window_rows = length, window_rows
+        self._length = length
+        self._window_rows = window_rows
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         return np.arange(start, stop)
@@ -41,7 +42,9 @@ class BlockShuffle(Order):
 
     def __init__(self, length: int, window_rows: int, block_rows: int, seed: int, epoch: int) -> None:
         super().__init__(length, window_rows)
-        self._block_rows, self._seed, self._epoch = block_rows, seed, epoch
+        self._block_rows = block_rows
+        self._seed = seed
+        self._epoch = epoch
         starts = generator(seed, _SHUFFLE, epoch).permutation(np.arange(0, length, block_rows))
         self._windows = np.array_split(starts, min(len(starts), -(-length // window_rows)))
         self._bounds = np.cumsum([0, *(np.minimum(block_rows, length - window).sum() for window in self._windows)])

@@ -32,7 +32,8 @@ def origins(cursor: Cursor, row_slice: Callable[[int], slice] | None = None) -> 
         return cursor.own_origins()
     if (batch := peek_or_none(cursor)) is None:
         return None
-    labels, is_whole = None, True
+    labels = None
+    is_whole = True
     if isinstance(cursor, DatasetCursor):
         spec, rows = cursor.next_rows()
         labels = spec.source.origins(rows) if hasattr(spec.source, "origins") else None

@@ -100,8 +100,12 @@ class TableSource:
         self, rows: Rows, name: str, origins: Callable[[np.ndarray], list[str] | None], schema: TableSchema
     ) -> None:
         """`origins` labels rows by their numbers before any split."""
-        self._rows, self.name, self._origins, self._schema = rows, name, origins, schema
-        self.window_rows, self.block_rows = rows.window_rows, rows.block_rows
+        self._rows = rows
+        self.name = name
+        self._origins = origins
+        self._schema = schema
+        self.window_rows = rows.window_rows
+        self.block_rows = rows.block_rows
         self._checksums: dict[range, str] = {}
 
     def __len__(self) -> int:
@@ -128,7 +132,8 @@ class Split:
     """Some rows of a source, which are about `fraction` of them."""
 
     def __init__(self, source: Rows, rows: np.ndarray, fraction: float) -> None:
-        self._source, self._rows = source, rows
+        self._source = source
+        self._rows = rows
         self.window_rows = max(1, int(source.window_rows * fraction))
         self.block_rows = source.block_rows and max(1, int(source.block_rows * fraction))
 

@@ -103,7 +103,9 @@ class DatasetSpec:
 
     def source_rows(self, seed: int, start: int, stop: int) -> np.ndarray:
         """Returns the numbers in the source of the examples from position `start` up to `stop`."""
-        seed, length, parts = seed if self.seed is None else self.seed, self.length, []
+        seed = seed if self.seed is None else self.seed
+        length = self.length
+        parts = []
         count, index = self.shard or (1, 0)
         for epoch in range(start // length, -(-stop // length)):
             first = epoch * length
@@ -130,7 +132,8 @@ class DatasetSpec:
 
     def _read(self, seed: int, position: int) -> Generator[PositionedBatch, None, None]:
         """Reads a window of whole batches at a time, since slicing costs far less than gathering."""
-        size, length = self.batch_size or 1, self.length
+        size = self.batch_size or 1
+        length = self.length
         count, index = self.shard or (1, 0)
         order_of = functools.lru_cache(maxsize=1)(functools.partial(self._order, seed))
         while self.batches_from(position) != 0:
@@ -147,10 +150,13 @@ class DatasetSpec:
             if self.drop_remainder:
                 wanted -= wanted % size
 
-            parts, missing = [], wanted
+            parts = []
+            missing = wanted
             while missing:
                 parts.append(order_of(epoch).rows(offset, min(offset + missing, length)))
-                epoch, offset, missing = epoch + 1, 0, missing - len(parts[-1])
+                epoch = epoch + 1
+                offset = 0
+                missing = missing - len(parts[-1])
             yield from self._read_window(np.concatenate(parts) * count + index, position)
             position += wanted
 
@@ -158,7 +164,8 @@ class DatasetSpec:
         bounds = kept = [*range(0, len(numbers), self.batch_size or 1), len(numbers)]
         if self.row_slice:
             parts = [numbers[start:stop][self.row_slice(stop - start)] for start, stop in pairwise(bounds)]
-            numbers, kept = np.concatenate(parts), [0, *accumulate(map(len, parts))]
+            numbers = np.concatenate(parts)
+            kept = [0, *accumulate(map(len, parts))]
         window = Window(self.source.read(numbers), kept)
         if len(bounds) == 2:  # A lone batch keeps arrays of its own, which a back end need not copy.
             yield PositionedBatch(position, position + bounds[1], window.rows)
@@ -169,7 +176,8 @@ class DatasetSpec:
             yield PositionedBatch(position + bounds[index], position + bounds[index + 1], batch, (window, index))
 
     def _order(self, seed: int, epoch: int) -> order.Order:
-        window_rows, block_rows = self.source.window_rows, self.source.block_rows
+        window_rows = self.source.window_rows
+        block_rows = self.source.block_rows
         if not self.shuffle:
             return order.Order(self.length, window_rows)
         if block_rows is None:

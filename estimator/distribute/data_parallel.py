@@ -16,7 +16,8 @@ from estimator.optimizers.gradients import SparseRows, coalesced
 class DataParallel(Distribution):
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.rank, self.num_replicas = group.rank, group.num_workers
+        self.rank = group.rank
+        self.num_replicas = group.num_workers
         self._buffer = np.empty(0, np.float32)
 
     def mean(self, values: Mapping[str, Any], weight: float = 1.0) -> dict[str, Any]:
@@ -31,7 +32,8 @@ class DataParallel(Distribution):
         if (self._buffer.size, self._buffer.dtype) != (size, dtype):
             self._buffer = np.empty(size, dtype)
 
-        buffer, start = self._buffer, 0
+        buffer = self._buffer
+        start = 0
         means: dict[str, Any] = {}
         for name, value in dense.items():
             means[name] = buffer[start : (start := start + np.size(value))].reshape(np.shape(value))

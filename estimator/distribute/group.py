@@ -12,11 +12,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from estimator.checkpoints import format
 from estimator.distribute.cluster import Cluster, split_address
 from estimator.distribute.liveness import Liveness
 from estimator.distribute.rendezvous import interface_towards, join_store
 from estimator.errors import ClusterError, ConfigError
+from estimator.run.checkpoints import format
 
 _UNUSED_TAG = 1
 _TEN_YEARS = 3650 * 86400
@@ -40,7 +40,8 @@ class Group:
         return cls._current
 
     def __init__(self, cluster: Cluster) -> None:
-        self.tasks, self.num_workers = cluster.members, len(cluster.workers)
+        self.tasks = cluster.members
+        self.num_workers = len(cluster.workers)
         self.rank = self.tasks.index(cluster.task)
         self._timeout = cluster.timeout_secs
         self._has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
@@ -61,7 +62,8 @@ class Group:
             backend = "cpu:gloo,cuda:nccl" if self._has_nccl else "gloo"
             with self.waiting("connect"):
                 # A clone, so that a reference to the process group (DDP keeps one) does not hold the store's port open.
-                store, size = self._store.clone(), len(self.tasks)
+                store = self._store.clone()
+                size = len(self.tasks)
                 dist.init_process_group(backend, store=store, rank=self.rank, world_size=size, timeout=timeout)
                 has_servers = self.num_workers < len(self.tasks)
                 self.workers: Any = dist.new_group(list(range(self.num_workers)), timeout) if has_servers else None
@@ -168,7 +170,9 @@ def _recv_into(into: torch.Tensor, peer: int, timeout: datetime.timedelta, tag: 
 
 def gather_values(value: Any, group: Any) -> list[Any]:
     """Returns the value of every member of one of torch's process groups, by rank."""
-    message, rank, members = encode(value), dist.get_rank(group), dist.get_world_size(group)
+    message = encode(value)
+    rank = dist.get_rank(group)
+    members = dist.get_world_size(group)
     sizes = torch.zeros(members, dtype=torch.int64)
     sizes[rank] = len(message)
     dist.all_reduce(sizes, group=group)

@@ -31,12 +31,14 @@ class ShardedCursor:
     """
 
     def __init__(self, cursor: Cursor, distribution: Distribution) -> None:
-        self._cursor, self._distribution = cursor, distribution
+        self._cursor = cursor
+        self._distribution = distribution
         self._dummy_batch = peek_or_none(self._cursor) or ({}, None)  # The first batch, so a resumed run has the same.
         signature = cursor.identity or fingerprint(self._dummy_batch)
         own = [signature, cursor.identity, cursor.endless, cursor.checksum]
         signatures, identities, endless, checksums = zip(*distribution.gather(own, "open the input"), strict=True)
-        look_alike, same_content = len(set(signatures)) == len(set(endless)) == 1, len(set(checksums)) == 1
+        look_alike = len(set(signatures)) == len(set(endless)) == 1
+        same_content = len(set(checksums)) == 1
         if isinstance(cursor, IterableCursor) and not cursor.content.is_portable:
             same_content = True  # The first batch must decide alone.
         self._same_input = look_alike and same_content
@@ -57,7 +59,8 @@ class ShardedCursor:
                 cursor.description,
             )
         self._any_has_batch: bool | None = None
-        self._agreed_epoch, self._is_used_up = 0, False
+        self._agreed_epoch = 0
+        self._is_used_up = False
 
     @property
     def remaining(self) -> int | None:
@@ -91,7 +94,8 @@ class ShardedCursor:
         return batch or self._dummy_batch
 
     def take(self) -> Batch:
-        distribution, self._any_has_batch = self._distribution, None
+        distribution = self._distribution
+        self._any_has_batch = None
         if not self._same_input:
             distribution.idle = peek_or_none(self._cursor) is None
             return self._dummy_batch if distribution.idle else self._cursor.take()
@@ -117,7 +121,8 @@ class ShardedCursor:
         return self._cursor.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._any_has_batch, self._agreed_epoch = None, 0
+        self._any_has_batch = None
+        self._agreed_epoch = 0
         self._cursor.load_state_dict(state)
 
     def close(self) -> None:
@@ -163,7 +168,8 @@ class VirtualCursor(ShardedCursor):
             skipped = self._own_rows(rows).start or 0
         else:  # Cut only once, since in a part a list of arrays may happen to look like a list of rows.
             batch = cursor.take()
-            rows, skipped = count_rows(*batch), 0
+            rows = count_rows(*batch)
+            skipped = 0
 
         def part(worker: int) -> Batch:
             place = self._rows_of(worker, rows)
@@ -178,7 +184,8 @@ class VirtualCursor(ShardedCursor):
     def _own_rows(self, rows: int) -> slice:
         """Returns the rows of all this process's virtual workers, or the whole batch if they have none."""
         own = self._distribution.own
-        start, stop = self._rows_of(own[0], rows).start, self._rows_of(own[-1], rows).stop
+        start = self._rows_of(own[0], rows).start
+        stop = self._rows_of(own[-1], rows).stop
         return slice(start, stop) if start < stop else slice(None)
 
 

@@ -30,7 +30,9 @@ class Liveness:
 
     def __init__(self, store: Any, tasks: Sequence[Task], rank: int) -> None:
         self.collectives = 0
-        self._store, self._tasks, self._rank = store, tasks, rank
+        self._store = store
+        self._tasks = tasks
+        self._rank = rank
         self._failure: str | None = None
         self._waiting: tuple[str, Sequence[int] | None, Reminder] | None = None
         self._heartbeats: dict[int, tuple[float, dict[str, Any]]] = {}  # By rank: when it last changed, and to what.

@@ -29,7 +29,8 @@ def join_store(
 
     Also returns a function that lets in the tasks that have arrived. Keep calling it until all have joined.
     """
-    chief, joins = str(tasks[0]), f"joins/{rank}"
+    chief = str(tasks[0])
+    joins = f"joins/{rank}"
     is_launcher_port = os.environ.get("MASTER_PORT") == str(port)  # Unless `master` names another.
     if is_launcher_port and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = dist.PrefixStore("estimator", connect_store(host, port, timeout, "the launcher"))
@@ -39,7 +40,8 @@ def join_store(
             raise ClusterError(f"The launcher at {host}:{port} has died or is cut off: {error}") from error
     if rank == 0:
         return host_store(host, port, timeout), _admit_nobody
-    deadline, reminder = time.monotonic() + timeout, Reminder()
+    deadline = time.monotonic() + timeout
+    reminder = Reminder()
     while True:
         store = connect_store(host, port, timeout, chief)
         with contextlib.suppress(RuntimeError):  # The store of an earlier attempt has just closed.
@@ -70,7 +72,9 @@ def _open_attempt(store: Any) -> tuple[Any, Callable[[], None]]:
 
 
 def _join_attempt(store: Any, chief: str, timeout: float) -> Any:
-    arrival, deadline, reminder = store.add("arrivals", 1), time.monotonic() + timeout, Reminder()
+    arrival = store.add("arrivals", 1)
+    deadline = time.monotonic() + timeout
+    reminder = Reminder()
     while time.monotonic() < deadline:
         if store.check(["announcement"]):
             attempt, last_seen = map(int, store.get("announcement").split())
@@ -92,7 +96,8 @@ def host_store(host: str, port: int, timeout: float) -> Any:
         descriptor = None
         if is_loopback(host):
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-            port, descriptor = listener.getsockname()[1], listener.detach()
+            port = listener.getsockname()[1]
+            descriptor = listener.detach()
         limit = datetime.timedelta(seconds=timeout)
         return dist.TCPStore(host, port, None, True, limit, wait_for_workers=False, master_listen_fd=descriptor)
     except (OSError, RuntimeError) as error:
@@ -103,7 +108,8 @@ def host_store(host: str, port: int, timeout: float) -> Any:
 
 def connect_store(host: str, port: int, timeout: float, owner: str) -> Any:
     """Connects once `owner` listens. It polls the port first, as TCPStore would wait silently and ignore Ctrl-C."""
-    deadline, reminder = time.monotonic() + timeout, Reminder()
+    deadline = time.monotonic() + timeout
+    reminder = Reminder()
     while True:
         try:
             socket.create_connection((host, port), timeout=1).close()

@@ -16,7 +16,8 @@ class Servers:
     """A worker's client for the `ps` tasks. `interrupt` is called with any signal that one of them has received."""
 
     def __init__(self, group: "Group", interrupt: Callable[[int], None]) -> None:
-        self.group, self._interrupt = group, interrupt
+        self.group = group
+        self._interrupt = interrupt
         self._ranks = range(group.num_workers, len(group.tasks))
 
     def __len__(self) -> int:

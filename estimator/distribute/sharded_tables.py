@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from estimator.checkpoints import mapped
 from estimator.distribute.rpc import Server, Servers
 from estimator.optimizers.base import Updater
 from estimator.optimizers.gradients import SparseRows, coalesced
+from estimator.run.checkpoints import large_arrays
 
 if TYPE_CHECKING:
     from estimator.distribute.group import Group
@@ -32,14 +32,16 @@ class Rows(NamedTuple):
         return self.values[self.ids.searchsorted(ids)]
 
 
-class ShardedTable(mapped.Remote):
+class ShardedTable(large_arrays.Remote):
     """A worker's handle on a table, or on one of the optimizer's slots for it. Only the chief's writes count."""
 
     dtype = np.dtype(np.float32)
 
     def __init__(self, servers: Servers, name: str, shape: tuple[int, ...], slot: str | None = None) -> None:
         self.shape = shape
-        self._servers, self._name, self._slot = servers, name, slot
+        self._servers = servers
+        self._name = name
+        self._slot = slot
         self.starts = [shape[0] * server // len(servers) for server in range(len(servers) + 1)]
 
     def slot(self, slot: str) -> "ShardedTable":
@@ -54,7 +56,7 @@ class ShardedTable(mapped.Remote):
         return span, ids[span] - self.starts[server]
 
     def blocks(self) -> Iterator[np.ndarray]:
-        rows = mapped.rows_in_block(self.shape, self.dtype)
+        rows = large_arrays.rows_in_block(self.shape, self.dtype)
         for server in range(len(self._servers)):
             for start in range(0, self.shard_shape(server)[0], rows):
                 yield self._servers.ask(server, "read", self._name, self._slot, start, start + rows)
@@ -70,7 +72,7 @@ class ShardedTable(mapped.Remote):
 
     def __setitem__(self, everything: Any, value: np.ndarray) -> None:
         assert everything is Ellipsis
-        self.fill(mapped.blocks(value))
+        self.fill(large_arrays.blocks(value))
 
 
 def look_up(servers: Servers, tables: Mapping[str, ShardedTable], ids: Mapping[str, np.ndarray]) -> dict[str, Rows]:

@@ -30,8 +30,10 @@ class VirtualWorkers(Distribution):
     """
 
     def __init__(self, processes: Distribution, count: int) -> None:
-        self._processes, self.count = processes, count
-        self.rank, self.num_replicas = processes.rank, processes.num_replicas
+        self._processes = processes
+        self.count = count
+        self.rank = processes.rank
+        self.num_replicas = processes.num_replicas
         each = count // self.num_replicas
         owned = [range(start, start + each) for start in range(0, count, each)]
         self.own = owned[self.rank]

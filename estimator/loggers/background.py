@@ -28,8 +28,11 @@ class Background:
         if id(logger) not in _workers:
             _workers[id(logger)] = _Worker()
             weakref.finalize(logger, _workers.pop, id(logger))
-        self.logger, self.run, self.closed = logger, run, threading.Event()
-        self._worker, self._has_warned = _workers[id(logger)], False
+        self.logger = logger
+        self.run = run
+        self.closed = threading.Event()
+        self._worker = _workers[id(logger)]
+        self._has_warned = False
         self._worker.put(self, "begin", ())
 
     def send(self, method: str, *arguments: Any) -> None:
@@ -53,7 +56,8 @@ class Background:
 
     def warn(self, problem: str) -> None:
         """Warns once, since a tracker that is down fails on every call."""
-        level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
+        level = logging.DEBUG if self._has_warned else logging.WARNING
+        self._has_warned = True
         problem = printable(without_secrets(problem)).rstrip(".")
         _log.log(level, "The logger %s failed: %s. The run is not affected.", type(self.logger).__name__, problem)
 
@@ -78,7 +82,8 @@ class _Worker:
     def put(self, sender: Background, method: str, arguments: tuple[Any, ...]) -> None:
         with self._lock:
             if self._is_idle:
-                self._is_idle, self.deadline = False, time.monotonic() + PATIENCE_SECS
+                self._is_idle = False
+                self.deadline = time.monotonic() + PATIENCE_SECS
             self.calls.put((sender, method, arguments))
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._serve, name="estimator-logger", daemon=True)

@@ -14,12 +14,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from estimator import storage
-from estimator.checkpoints import directory
 from estimator.errors import ConfigError, install_command
 from estimator.loggers import tensorboard
 from estimator.loggers.base import Logger, Run, Status
 from estimator.loggers.mlflow_run import Curves, MLflowRun
 from estimator.loggers.uris import masked, without_secrets
+from estimator.run.checkpoints import directory
 from monitors.terminal import printable
 
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
@@ -56,7 +56,8 @@ class MLflow(Logger):
             import mlflow.tracking  # noqa: F401  Not on the logger's thread, where it would race with others' imports.
         except ModuleNotFoundError as error:
             raise ConfigError(f"The MLflow logger needs {error.name}: {install_command('mlflow')}") from error
-        self.tracking_uri, self.experiment = tracking_uri, experiment
+        self.tracking_uri = tracking_uri
+        self.experiment = experiment
 
     def __repr__(self) -> str:
         uri = self.tracking_uri and without_secrets(self.tracking_uri)
@@ -90,7 +91,9 @@ class _Mirror:
     """Keeps MLflow up to date with a model_dir during one `fit` or `evaluate`."""
 
     def __init__(self, run: Run, uri: str, experiment: str) -> None:
-        self._run, self._uri, self._remote = run, uri, MLflowRun(run, uri, experiment)
+        self._run = run
+        self._uri = uri
+        self._remote = MLflowRun(run, uri, experiment)
         self.status = None if run.resumed_step is None else "RUNNING"
         self.finished_step = 0
         self._evaluated: Curves = {}
@@ -137,7 +140,8 @@ class _Mirror:
         return max(saved, self.finished_step)
 
     def _curves(self, final_step: int) -> Curves:
-        run, curves = self._run, {key: dict(points) for key, points in self._evaluated.items()}
+        run = self._run
+        curves = {key: dict(points) for key, points in self._evaluated.items()}
         if not final_step:
             return curves
         resumed_step = math.inf if run.resumed_step is None else run.resumed_step

@@ -19,16 +19,23 @@ from estimator.loggers.base import Run
 Curves = dict[tuple[str, str], dict[int, tuple[float, float]]]  # By folder and tag, each step's value and time.
 
 FIRST_ANSWER_SECS = 5.0  # For a cheap request, which tells whether the server is there.
-_ANSWER_SECS, _LOCAL_SECS = 20.0, 120.0
-_MOST_METRICS, _MOST_SETTINGS, _LONGEST_KEY = 1000, 100, 250  # MLflow's limits.
-_ID, _SETTING = "estimator.run_id", "settings."
+_ANSWER_SECS = 20.0
+_LOCAL_SECS = 120.0
+# MLflow's limits.
+_MOST_METRICS = 1000
+_MOST_SETTINGS = 100
+_LONGEST_KEY = 250
+_ID = "estimator.run_id"
+_SETTING = "settings."
 
 
 class MLflowRun:
     """The MLflow run that is tagged with `run.id`. The first `update` finds or creates it."""
 
     def __init__(self, run: Run, uri: str, experiment: str) -> None:
-        self._run, self._uri, self._experiment = run, uri, experiment
+        self._run = run
+        self._uri = uri
+        self._experiment = experiment
         self._is_local = "://" not in uri or uri.startswith(("sqlite:", "file:"))
         self._client: Any = None
         self._sent: dict[tuple[str, str], dict[int, float]] = {}  # By run and key, the value at each step.
@@ -67,7 +74,9 @@ class MLflowRun:
         """Params cannot change, so they wait for a checkpoint and keep its values. Tags have the latest values."""
         from mlflow.entities import Param, RunTag
 
-        run_id, params, tags = stored.info.run_id, stored.data.params, stored.data.tags
+        run_id = stored.info.run_id
+        params = stored.data.params
+        tags = stored.data.tags
         settings = {_key(name): value for name, value in self._run.settings.items()}
         if are_final and all(params.get(key, value) == value for key, value in settings.items()):
             for batch in _batches([Param(k, v) for k, v in settings.items() if k not in params], _MOST_SETTINGS):
@@ -83,7 +92,8 @@ class MLflowRun:
         """A point's timestamp is when it was logged, so a database drops the copy if a request arrives twice."""
         from mlflow.entities import Metric
 
-        run_id, missing = stored.info.run_id, []
+        run_id = stored.info.run_id
+        missing = []
         for (folder, tag), points in curves.items():
             key = _key(f"{folder}/{tag}" if folder else tag)
             if (sent := self._sent.get((run_id, key))) is None:

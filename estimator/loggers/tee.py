@@ -16,7 +16,8 @@ class Tee:
     def __init__(
         self, record: Logger, others: Sequence[Logger], run: Run, ending: Callable[[], tuple[int, Status] | None]
     ) -> None:
-        self._record, self._ending = record, ending
+        self._record = record
+        self._ending = ending
         self._others = [Background(logger, run) for logger in others]
 
     def close(self) -> None:

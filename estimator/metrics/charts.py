@@ -12,7 +12,8 @@ import numpy as np
 from estimator.metrics.base import Metric
 from estimator.metrics.reading import Predictions
 
-CONFUSION, PR_CURVES = "confusion matrix", "precision-recall curves"
+CONFUSION = "confusion matrix"
+PR_CURVES = "precision-recall curves"
 
 _MAX_CLASSES = 30  # Nobody reads a larger matrix, and its cost grows with the square.
 _THRESHOLDS = 201

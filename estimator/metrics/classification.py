@@ -56,7 +56,8 @@ class _Confusion(Keyed):
     def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> Any:
         predicted, actual, weights = _counted(self, _classes(self, predictions, labels), labels, weights)
         count = _class_count(self, predictions, labels)
-        predicted, actual = _ids(self, predicted, count), _ids(self, actual, count)
+        predicted = _ids(self, predicted, count)
+        actual = _ids(self, actual, count)
         ids, places = np.unique([predicted, actual], return_inverse=True)
         predicted, actual = places.reshape(2, len(weights))
         columns = (actual, weights * (predicted == actual)), (predicted, weights), (actual, weights)
@@ -157,7 +158,8 @@ class AUC(Metric):
         if not positive.any() or (self.curve == "ROC" and positive.all()):
             return math.nan
         _, threshold = np.unique(-scores, return_inverse=True)  # Highest first; tied scores share one.
-        positives, negatives = np.bincount(threshold, weights * positive), np.bincount(threshold, weights * ~positive)
+        positives = np.bincount(threshold, weights * positive)
+        negatives = np.bincount(threshold, weights * ~positive)
         true_positives = positives.cumsum()
         if self.curve == "PR":
             return float(positives @ (true_positives / (true_positives + negatives.cumsum())) / true_positives[-1])

@@ -54,9 +54,11 @@ class R2(Keyed):
         scores, labels = (rows[counted] for rows in _scores_and_labels(self, predictions, labels))
         if not len(weights := weights[counted]):
             return None
-        shifted, weight = labels - labels[0], float(weights.sum())
+        shifted = labels - labels[0]
+        weight = float(weights.sum())
         mean = weights @ shifted / weight
-        spread, error = weights @ np.square(shifted - mean), weights @ np.square(scores - labels)
+        spread = weights @ np.square(shifted - mean)
+        error = weights @ np.square(scores - labels)
         return _Moments(len(weights), weight, labels[0].copy(), mean, spread, error)
 
     def combine(self, parts: list[Any]) -> Any:
@@ -75,8 +77,10 @@ def _merged(one: _Moments, other: _Moments) -> _Moments:
     if len(one.mean) != len(other.mean):
         raise DataError(f"R2 scores each output, but one batch has {len(one.mean)} and another {len(other.mean)}.")
     weight = one.weight + other.weight
-    gap, fraction = (other.origin - one.origin) + (other.mean - one.mean), other.weight / weight
-    mean, spread = one.mean + gap * fraction, one.spread + other.spread + np.square(gap) * one.weight * fraction
+    gap = (other.origin - one.origin) + (other.mean - one.mean)
+    fraction = other.weight / weight
+    mean = one.mean + gap * fraction
+    spread = one.spread + other.spread + np.square(gap) * one.weight * fraction
     return _Moments(one.examples + other.examples, weight, one.origin, mean, spread, one.error + other.error)
 
 

@@ -62,7 +62,8 @@ class TorchAccumulator:
     """One worker's copy of a torchmetrics `Metric`, for the length of one evaluation."""
 
     def __init__(self, given: TorchMetric) -> None:
-        self._given, self._metric = given, copy.deepcopy(given.metric)
+        self._given = given
+        self._metric = copy.deepcopy(given.metric)
         self._metric.reset()
         self._members = [each for each in self._metric.modules() if is_torchmetrics(each, "Metric")]  # Of a wrapper.
         for member in self._members:

@@ -150,7 +150,8 @@ class Updater:
                 )
         for (name, slot), array in live.items():
             array[...] = saved.get((name, slot), self._optimizers[name].slots()[slot])
-        missing, unused = live.keys() - saved.keys(), saved.keys() - live.keys()
+        missing = live.keys() - saved.keys()
+        unused = saved.keys() - live.keys()
         # Fresh moments need their bias correction from the start, or the next steps are several times too long.
         self._updates = 0 if missing else int(state["updates"])
         if missing or unused:
@@ -186,7 +187,8 @@ class Updater:
             array[gradient.indices] = slot_rows[slot]
 
     def _update(self, rule: Optimizer, rate: float, weights: np.ndarray, slots: Slots, gradient: np.ndarray) -> None:
-        weights, gradient = weights.ravel(), gradient.ravel()
+        weights = weights.ravel()
+        gradient = gradient.ravel()
         slots = {slot: array.ravel() for slot, array in slots.items()}
         buffer = self._scratch[weights.dtype]
         for start in range(0, weights.size, buffer.shape[1]):

@@ -30,7 +30,8 @@ def coalesced(rows: SparseRows) -> SparseRows:
     """Returns the same gradient with sorted, distinct indices. It shares memory if they already are so."""
     if type(rows) is Coalesced:
         return rows
-    indices, values = np.asarray(rows.indices), np.asarray(rows.values)
+    indices = np.asarray(rows.indices)
+    values = np.asarray(rows.values)
     if indices.ndim != 1 or indices.shape != values.shape[:1] or (indices.size and indices.dtype.kind not in "iu"):
         raise ValueError(
             f"SparseRows needs one integer index for each row of values, but the indices are {indices.dtype} "

@@ -48,14 +48,18 @@ class Pack:
 
     def update(self, gradients: dict[str, Any], rule: Callable[[np.ndarray, Slots, np.ndarray], None]) -> None:
         """Takes from `gradients` those that it applies. Sparse ones must be coalesced. `rule` works in place."""
-        names, rows, values, layout = [], [], [], list[int]()
+        names = []
+        rows = []
+        values = []
+        layout = list[int]()
         for name, variable in self._variables.items():
             gradient = gradients.get(name)
             if isinstance(gradient, SparseRows):
                 indices, gradient = gradient
                 width = variable.size // len(variable)
             elif gradient is not None and gradient.size <= _MAX_DENSE:
-                indices, width = _ONE_ROW, variable.size
+                indices = _ONE_ROW
+                width = variable.size
             else:
                 continue
             del gradients[name]
@@ -67,7 +71,8 @@ class Pack:
         if not names:
             return
         places = _places(np.concatenate(rows), *np.array(layout).reshape(-1, 3).T)
-        weights, slots = self._weights[places], {slot: vector[places] for slot, vector in self._slots.items()}
+        weights = self._weights[places]
+        slots = {slot: vector[places] for slot, vector in self._slots.items()}
         rule(weights, slots, np.concatenate(values, axis=None, dtype=weights.dtype))
         self._weights[places] = weights
         for slot, vector in self._slots.items():
@@ -76,7 +81,8 @@ class Pack:
             self._variables[name][...] = self._copies[name]
 
     def _view(self, vector: np.ndarray, name: str) -> np.ndarray:
-        start, variable = self._starts[name], self._variables[name]
+        start = self._starts[name]
+        variable = self._variables[name]
         return vector[start : start + variable.size].reshape(variable.shape)
 
 

@@ -31,7 +31,9 @@ class SGD(Optimizer):
 
     @packable
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
-        weights, direction, work = chunk.weights, chunk.gradient, chunk.scratch[0]
+        weights = chunk.weights
+        direction = chunk.gradient
+        work = chunk.scratch[0]
         if self.momentum:
             direction = chunk.slots["velocity"]
             direction *= self.momentum
@@ -61,8 +63,10 @@ class Adam(Optimizer):
 
     @packable
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
-        weights, work = chunk.weights, chunk.scratch[0]
-        first, second = chunk.slots["first_moment"], chunk.slots["second_moment"]
+        weights = chunk.weights
+        work = chunk.scratch[0]
+        first = chunk.slots["first_moment"]
+        second = chunk.slots["second_moment"]
         _move_average(first, chunk.gradient, self.beta1, work)
         _move_average(second, np.square(chunk.gradient, out=work), self.beta2, work)
         # Both bias corrections are folded into scalars, which saves two passes over the arrays.
@@ -104,7 +108,9 @@ class Adagrad(Optimizer):
 
     @packable
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
-        weights, accumulator, work = chunk.weights, chunk.slots["accumulator"], chunk.scratch[0]
+        weights = chunk.weights
+        accumulator = chunk.slots["accumulator"]
+        work = chunk.scratch[0]
         accumulator += np.square(chunk.gradient, out=work)
         np.divide(chunk.gradient, np.sqrt(accumulator, out=work), out=work)
         work *= rate
@@ -130,7 +136,9 @@ class RMSProp(Optimizer):
 
     @packable
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
-        weights, mean_square, work = chunk.weights, chunk.slots["mean_square"], chunk.scratch[0]
+        weights = chunk.weights
+        mean_square = chunk.slots["mean_square"]
+        work = chunk.scratch[0]
         _move_average(mean_square, np.square(chunk.gradient, out=work), self.decay, work)
         direction = _divide_by_root(chunk.gradient, mean_square, self.epsilon, work)
         if self.momentum:
@@ -165,7 +173,9 @@ class Ftrl(Optimizer):
     def update(self, chunk: Chunk, rate: float, count: int) -> None:
         if rate == 0:  # A schedule has run out. The rule divides by the rate, and its limit would erase the weights.
             return
-        accumulator, linear, (work, root) = chunk.slots["accumulator"], chunk.slots["linear"], chunk.scratch
+        accumulator = chunk.slots["accumulator"]
+        linear = chunk.slots["linear"]
+        (work, root) = chunk.scratch
         # linear += gradient - (sqrt(new accumulator) - sqrt(old accumulator)) * weights / rate
         np.sqrt(accumulator, out=work)
         accumulator += np.square(chunk.gradient, out=root)

@@ -4,14 +4,14 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from estimator.canned.rebuilding import rebuild
-from estimator.checkpoints import exports, tree
-from estimator.checkpoints.format import MODEL, Checkpoint
 from estimator.data import InputFn
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator, runner_of, untrained_copy
 from estimator.metrics.charts import class_names
+from estimator.run.checkpoints import exports, tree
+from estimator.run.checkpoints.format import MODEL, Checkpoint
 from estimator.storage import PathArg
+from estimator.tabular.rebuilding import rebuild
 from estimator.training import export
 
 _FOR_DRIFT = ("magnitudes", "hashes", "unseen")
@@ -32,8 +32,10 @@ class Export:
 
     def __init__(self, content: Checkpoint, model: Estimator) -> None:
         """Loads `content` into `model`, which the caller must not use afterwards."""
-        self.path, self.global_step = content.path, content.manifest.step
-        self._model, self._section = model, content.manifest.sections[exports.SECTION]
+        self.path = content.path
+        self.global_step = content.manifest.step
+        self._model = model
+        self._section = content.manifest.sections[exports.SECTION]
         (runner := runner_of(model)).load_export(content)
         self.columns: list[str] = list(runner.schema.input_types() or self._section.get("features", ()))
         self.classes: list[Any] = list(runner.schema.classes())
@@ -59,7 +61,8 @@ def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
     An export holds no code. For a class of your own, pass an object of it as `model`; that object is left as it is.
     """
     content = exports.read(path)
-    section, spec = content.manifest.sections[exports.SECTION], content.parts[MODEL].state()["spec"]
+    section = content.manifest.sections[exports.SECTION]
+    spec = content.parts[MODEL].state()["spec"]
     name = section["model"]
     if model is None:
         if spec is None:
@@ -79,7 +82,8 @@ def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
 def describe(path: PathArg) -> dict[str, Any]:
     """Returns JSON data about an export's model, columns and classes. It needs none of the user's code."""
     content = exports.read(path)
-    section, stored = content.manifest.sections[exports.SECTION], content.parts[MODEL].state()
+    section = content.manifest.sections[exports.SECTION]
+    stored = content.parts[MODEL].state()
     found: dict[str, Any] = {"model": section["model"], "classes": [], "threshold": None, "rows": None}
     if stored["spec"] is None:  # A subclass of a canned model has the same state as its base.
         state = stored["state"]
@@ -89,7 +93,8 @@ def describe(path: PathArg) -> dict[str, Any]:
             found |= {"classes": state["target"].get("keys", []), "threshold": state.get("threshold", {}).get("value")}
     else:
         loaded = Export(content, rebuild(section["model"], tree.copy(stored["spec"]), model_dir=content.path))
-        names, data = loaded.columns, loaded.training_data
+        names = loaded.columns
+        data = loaded.training_data
         found |= {"classes": loaded.classes, "threshold": loaded.threshold}
     figures = {name: data.get("columns", {}).get(name, {}) for name in names}
     columns = {name: {k: v for k, v in each.items() if k not in _FOR_DRIFT} for name, each in figures.items()}

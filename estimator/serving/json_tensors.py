@@ -13,7 +13,9 @@ from estimator.data import FixedLenFeature, SparseTensor, VarLenFeature
 from estimator.data.batches import ragged_indices
 from estimator.errors import DataError
 
-MAX_BYTES, MAX_DEPTH, MAX_EXAMPLES = 16 << 20, 32, 100_000
+MAX_BYTES = 16 << 20
+MAX_DEPTH = 32
+MAX_EXAMPLES = 100_000
 
 _TOO_DEEP = f"The request nests lists and objects more than {MAX_DEPTH} deep."
 _KINDS = {str: "text", bytes: "binary data", dict: "an object", list: "a list", float: "a fraction", type(None): "null"}
@@ -49,7 +51,8 @@ def checked_rows(rows: Any, what: str) -> list[Any]:
 
 def to_array(name: str, rows: Sequence[Any], dtype: str | None) -> np.ndarray | SparseTensor:
     """Returns a SparseTensor if the rows are lists of unequal length. Null is a missing number or text."""
-    shape, values = [len(rows)], list(rows)
+    shape = [len(rows)]
+    values = list(rows)
     while list in (kinds := set(map(type, values))):
         if len(shape) == 1 and (kinds != {list} or len(set(map(len, values))) > 1):
             return to_sparse(name, rows, dtype)
@@ -62,7 +65,8 @@ def to_array(name: str, rows: Sequence[Any], dtype: str | None) -> np.ndarray | 
 
 def to_sparse(name: str, rows: Sequence[Any], dtype: str | None) -> SparseTensor:
     lists = [row if type(row) is list else [] if row is None else [row] for row in rows]
-    values, lengths = list(itertools.chain.from_iterable(lists)), np.array(list(map(len, lists)))
+    values = list(itertools.chain.from_iterable(lists))
+    lengths = np.array(list(map(len, lists)))
     typed = _typed(name, values, set(map(type, values)), dtype)
     return SparseTensor(ragged_indices(lengths), typed, [len(rows), lengths.max()])
 
@@ -75,10 +79,8 @@ def to_feature(name: str, rows: Sequence[Any], spec: FixedLenFeature | VarLenFea
         if spec.default_value is None:
             raise DataError(f"An example lacks the feature {name!r}, which has no default.")
         rows = [np.ravel(spec.default_value).tolist() if row is None else row for row in rows]
-    found, size = (
-        to_array(name, [row if type(row) is list else [row] for row in rows], spec.dtype),
-        math.prod(spec.shape),
-    )
+    found = to_array(name, [row if type(row) is list else [row] for row in rows], spec.dtype)
+    size = math.prod(spec.shape)
     if isinstance(found, SparseTensor) or found.size != len(rows) * size:
         raise DataError(f"The feature {name!r} must have {size} value(s) in each example.")
     return found.reshape(-1, *spec.shape)
@@ -120,11 +122,14 @@ def _typed(name: str, values: list[Any], kinds: set[type], dtype: str | None) ->
             else "float64"
         )
     if dtype == "string":
-        allowed, wanted = {str, bytes, int, float, bool, type(None)}, "text"
+        allowed = {str, bytes, int, float, bool, type(None)}
+        wanted = "text"
     elif dtype.startswith("float"):
-        allowed, wanted = {int, float, bool, type(None)}, "numbers"
+        allowed = {int, float, bool, type(None)}
+        wanted = "numbers"
     else:
-        allowed, wanted = {int, bool}, "whole numbers"
+        allowed = {int, bool}
+        wanted = "whole numbers"
         values = [int(each) if type(each) is float and each.is_integer() else each for each in values]
         kinds = set(map(type, values))
     if wrong := kinds - allowed:

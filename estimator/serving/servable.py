@@ -27,7 +27,8 @@ class Servable:
 
     def __init__(self, export: Export) -> None:
         runner = runner_of(model_of(export))
-        self._forward, self._schema = runner.inference.forward, runner.schema
+        self._forward = runner.inference.forward
+        self._schema = runner.schema
         self._signatures = signatures_of(section_of(export), runner.schema)
         self._is_canned = bool(runner.schema.input_types())  # If so, it checks the shapes itself.
         self.metadata = {name: self._with_outputs(each).metadata() for name, each in self._signatures.items()}
@@ -100,7 +101,8 @@ class Servable:
         return array
 
     def _examples(self, request: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
-        examples, context = checked_rows(request.get("examples"), "'examples'"), request.get("context", {})
+        examples = checked_rows(request.get("examples"), "'examples'")
+        context = request.get("context", {})
         if not all(isinstance(each, dict) for each in (context, *examples)):
             raise DataError("'context', and each of 'examples', must be an object of features by name.")
         if len(str(context)) * len(examples) > _MAX_CONTEXT_VALUES:

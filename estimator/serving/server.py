@@ -52,7 +52,8 @@ class _Api:
     """Predictions take turns in one thread, which leaves the event loop free to answer health checks."""
 
     def __init__(self, versions: Versions, name: str) -> None:
-        self._versions, self._name = versions, name
+        self._versions = versions
+        self._name = name
         self._predicting = ThreadPoolExecutor(1, thread_name_prefix="predict")
         self.app = Starlette(
             routes=[Route("/{path:path}", self._handle, methods=["GET", "POST"])],
@@ -87,7 +88,8 @@ class _Api:
     def _statuses(self, name: str, wanted: int | None) -> list[dict[str, Any]]:
         if name != self._name:
             raise HTTPException(404, f"Could not find any versions of model {name}. This serves {self._name}.")
-        current, ended = self._versions.current[0], self._versions.ended
+        current = self._versions.current[0]
+        ended = self._versions.ended
         states = [(current, "AVAILABLE", ""), *((v, "END", ended[v]) for v in reversed(ended) if v != current)]
         found = [
             {"version": str(version), "state": state}

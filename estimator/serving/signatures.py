@@ -15,8 +15,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from estimator.core.model import Schema
 from estimator.data import FixedLenFeature, VarLenFeature
+from estimator.model.protocol import Schema
 
 DEFAULT = "serving_default"
 

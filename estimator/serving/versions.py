@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from estimator import storage
-from estimator.checkpoints import directory
 from estimator.errors import EstimatorError
 from estimator.estimator import Estimator
+from estimator.run.checkpoints import directory
 from estimator.serving.export import load_export
 from estimator.serving.servable import Servable
 
@@ -28,7 +28,8 @@ class Versions:
     current: tuple[int, Servable]
 
     def __init__(self, export_dir: Path, model: Estimator | None) -> None:
-        self._export_dir, self._model = export_dir, model
+        self._export_dir = export_dir
+        self._model = model
         self.ended: dict[int, str] = {}
         self._refused: dict[Path, Any] = {}  # How each looked then. One that is still being copied gets another try.
         self._served: tuple[Path, Any] | None = None
@@ -40,7 +41,8 @@ class Versions:
 
     def refresh(self) -> list[Exception]:
         """Loads the newest export that it can, if that is not the present one. Returns why newer ones failed."""
-        errors, folders = [], directory.exports(self._export_dir)[::-1] or [self._export_dir]
+        errors = []
+        folders = directory.exports(self._export_dir)[::-1] or [self._export_dir]
         self._refused = {folder: look for folder, look in self._refused.items() if folder in folders}
         for folder in folders:
             look = _look(folder)
@@ -59,7 +61,8 @@ class Versions:
                     _log.warning("Passing over %s: %s", folder.name, error)
                 continue
             before = self.current[0] if self._served else None
-            self.current, self._served = (version, servable), (folder, look)
+            self.current = (version, servable)
+            self._served = (folder, look)
             if before:
                 self._end(before, "")
             _log.info("Serving version %d, from %s.", version, folder)

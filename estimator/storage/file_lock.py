@@ -44,9 +44,11 @@ def held(path: Path) -> Iterator[None]:
 def _acquire(path: Path) -> tuple[int, bool]:
     """Returns the locked descriptor, and whether the file is new."""
     try:
-        descriptor, created = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        created = True
     except FileExistsError:
-        descriptor, created = os.open(path, os.O_RDWR), False
+        descriptor = os.open(path, os.O_RDWR)
+        created = False
     try:
         locked = filelock.lock_descriptor(descriptor, blocking=False)
     except OSError as error:

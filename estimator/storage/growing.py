@@ -20,8 +20,11 @@ class GrowingFile:
     def __init__(self, create: Callable[[bytes], Url]) -> None:
         self._create = create
         self._file: Url | None = None
-        self._content, self._uploaded = bytearray(), 0
-        self._writing, self._uploading, self._closed = threading.Lock(), threading.Lock(), threading.Event()
+        self._content = bytearray()
+        self._uploaded = 0
+        self._writing = threading.Lock()
+        self._uploading = threading.Lock()
+        self._closed = threading.Event()
         threading.Thread(target=self._keep_uploading, name="upload", daemon=True).start()
 
     def write(self, data: bytes) -> None:
@@ -45,7 +48,8 @@ class GrowingFile:
             if self._uploaded >= ROLL_BYTES:
                 with self._writing:
                     del self._content[: self._uploaded]
-                self._file, self._uploaded = None, 0
+                self._file = None
+                self._uploaded = 0
 
     def close(self) -> None:
         self._closed.set()

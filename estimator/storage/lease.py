@@ -38,7 +38,8 @@ _log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def held(folder: Path | Url) -> Iterator[None]:
     """Holds the lease, kept in `folder`, on the folder above it. Once it is lost, every change there is an error."""
-    token, stop = uuid.uuid4().hex, threading.Event()
+    token = uuid.uuid4().hex
+    stop = threading.Event()
     with contextlib.ExitStack() as cleanup:
         (scratch := _scratch_dir(token)).mkdir(0o700)
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -66,10 +67,15 @@ class _Lease:
     def __init__(self, folder: Path | Url, token: str) -> None:
         earlier = _claims(folder)
         _wait_until_dead(folder, earlier)
-        self._folder, self._token, self._number = folder, token, max(earlier, default=0) + 1
-        self._file, self._owner = folder / str(self._number), folder / f"{_OWNER}{token}"
+        self._folder = folder
+        self._token = token
+        self._number = max(earlier, default=0) + 1
+        self._file = folder / str(self._number)
+        self._owner = folder / f"{_OWNER}{token}"
         self._earlier = earlier
-        self._renewing, self._renewed, self._ended = threading.Lock(), time.time(), False
+        self._renewing = threading.Lock()
+        self._renewed = time.time()
+        self._ended = False
         folder.mkdir(exist_ok=True)
         try:
             _write(self._file, self._claim(), create=True)
@@ -119,7 +125,8 @@ class _Lease:
                     _write(self._file, self._claim(), create=False)
                 names = _names(self._folder)
                 is_last = all(int(name) <= self._number for name in names if name.isdecimal())
-                self._ended, self._renewed = not (is_ours and is_last and self._owner.name in names), started
+                self._ended = not (is_ours and is_last and self._owner.name in names)
+                self._renewed = started
 
     def _is_our_file(self) -> bool:
         """Numbers start again in an empty folder, so after a stall ours may be another's."""
@@ -169,7 +176,8 @@ def _wait_until_dead(folder: Path | Url, claims: dict[int, bytes]) -> None:
     tokens = [match[1].decode() for claim in claims.values() if (match := _CLAIM.fullmatch(claim))]
     if not all(map(_has_died_here, tokens)):
         _log.warning("Waiting up to %g s to see if the last writer in %s lives.", EXPIRY_SECS, folder.parent)
-        deadline, latest = time.monotonic() + EXPIRY_SECS, _live(claims)
+        deadline = time.monotonic() + EXPIRY_SECS
+        latest = _live(claims)
         while latest and time.monotonic() < deadline:
             time.sleep(RENEW_SECS / 2)
             if (latest := _live(_claims(folder))) - _live(claims):

@@ -16,7 +16,8 @@ from pathlib import Path
 
 _NAME = re.compile(r"\.estimator-(?P<label>.*)-(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-[0-9a-f]{8}\.partial", re.DOTALL)
 _LABEL_LENGTH = 48  # Leaves room in a name of 255 bytes, whatever the characters.
-_LOCK, _CONTENT = "lock", "files"
+_LOCK = "lock"
+_CONTENT = "files"
 _ATTEMPTS = 5
 
 

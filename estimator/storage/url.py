@@ -165,7 +165,9 @@ class _Ranges(io.RawIOBase):
     """Reads by one request for each range, so that a fault costs that range alone."""
 
     def __init__(self, url: Url) -> None:
-        self._url, self._size, self._position = url, url.stat().st_size, 0
+        self._url = url
+        self._size = url.stat().st_size
+        self._position = 0
 
     def readable(self) -> bool:
         return True

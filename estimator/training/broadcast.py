@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from estimator.checkpoints import directory, format, mapped
-from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
-from estimator.checkpoints.slices import Slice
-from estimator.core.model_graph import ModelGraph
 from estimator.distribute import Distribution
+from estimator.model.model_graph import ModelGraph
+from estimator.run.checkpoints import directory, format, large_arrays
+from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
+from estimator.run.checkpoints.slices import Slice
 
 
 def send_checkpoint(
@@ -47,8 +47,8 @@ def send_tables(checkpoint: Checkpoint, distribution: Distribution, is_replicate
     """Sends the parameter servers' tables, which `send_checkpoint` leaves out. They are spooled to temporary files."""
     arrays = dict(checkpoint.parts[format.VARIABLES].arrays)
     for name in sorted(name for name in arrays if not is_replicated(name)):
-        blocks = mapped.blocks(arrays[name]) if distribution.is_chief else iter(())
-        spool = mapped.Spool(arrays[name].shape, distribution.broadcast(arrays[name].dtype.name))
+        blocks = large_arrays.blocks(arrays[name]) if distribution.is_chief else iter(())
+        spool = large_arrays.Spool(arrays[name].shape, distribution.broadcast(arrays[name].dtype.name))
         while (block := distribution.broadcast(next(blocks, None), "send a table")) is not None:
             spool.append(block)
         arrays[name] = spool.array()
@@ -58,7 +58,8 @@ def send_tables(checkpoint: Checkpoint, distribution: Distribution, is_replicate
 def _without_tables(checkpoint: Checkpoint, is_replicated: Callable[[str], bool]) -> dict[str, Any]:
     """Returns for each part the arrays to send, the shapes of the others, and the skeleton."""
     absent = [name for name in checkpoint.parts[format.VARIABLES].arrays if not is_replicated(name)]
-    slots, outlines = tuple(f"slots/{name}/" for name in absent), {}
+    slots = tuple(f"slots/{name}/" for name in absent)
+    outlines = {}
     for name, part in checkpoint.parts.items():
         shapes = {key: array.shape for key, array in part.arrays.items() if key in absent or key.startswith(slots)}
         outlines[name] = {key: array for key, array in part.arrays.items() if key not in shapes}, shapes, part.skeleton

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from estimator.core.model import Model
 from estimator.data import Cursor
 from estimator.distribute import input_sharding
-from estimator.training import monitor_state, provenance, settings, spelling
+from estimator.model.protocol import Model
+from estimator.run.setup import code, settings
+from estimator.training import monitor_state, old_settings
 from estimator.training.run_info import RunInfo
 from monitors import BaseMonitor, ProgressBar
 from monitors.announcing import announce
@@ -24,7 +25,8 @@ TRAINING_ONLY = (
 
 # The owners in `RunInfo.setup`. All others are monitors, by their keys.
 _MODEL, _CONFIG, _FIT, _INPUT = _OWNERS = "the model", "RunConfig", "fit", "the input"
-_TYPE, _SEED = "(type)", "tf_random_seed"
+_TYPE = "(type)"
+_SEED = "tf_random_seed"
 _LIMITS = ("max_steps", "num_epochs")
 _NOT_IN_CONFIG = ("master", "evaluation_master", "model_dir", "loggers", _SEED)  # Places, and a seed that may be drawn.
 _INEXACT = "Training goes on, but will not match an unbroken run bit for bit."
@@ -65,7 +67,8 @@ def adopt(
         return
     today = _describe_run(info, model, monitors, fit_arguments, cursor, workers)
     found = _marked(_compare(info, today), model) if step else []
-    is_looping, said = "_has_adopted" in vars(model), _said(model)
+    is_looping = "_has_adopted" in vars(model)
+    said = _said(model)
     vars(model)["_has_adopted"] = True
     news = []
     for change in found:
@@ -91,7 +94,8 @@ def warn_if_changed(info: RunInfo, model: Model, *, predicting: bool = False) ->
     """
     if not info.settings or not (model.config.is_chief or model.config.task_type == "evaluator"):
         return
-    today, said = _describe_model(info.seed, model), _said(model)
+    today = _describe_model(info.seed, model)
+    said = _said(model)
     found = [change for change in _marked(_compare_settings(info, today), model) if change.owner == _MODEL]
     for change in [*found, *_compare_code(info, today)]:
         if change.text not in said and not (predicting and change.key.partition(".")[0].endswith(TRAINING_ONLY)):
@@ -125,7 +129,8 @@ def differences(a: RunInfo, b: RunInfo) -> list[tuple[Kind, str]]:
 def since(then: RunInfo, start: int, model: Model, cursor: Cursor) -> list[str]:
     """Returns why this model and input may not repeat the steps after `start`, of a run that `then` describes."""
     today = _describe_run(then, model, {}, {}, cursor, then.workers)
-    today.input, today.input_checksum = cursor.identity, cursor.checksum
+    today.input = cursor.identity
+    today.input_checksum = cursor.checksum
     ours = (_MODEL, _INPUT)  # Monitors and RunConfig have no part in a replay.
     before, now = (dataclasses.replace(i, setup={k: v for k, v in i.setup.items() if k in ours}) for i in (then, today))
     edits = [each for each in then.history if each["step"] > start and "skip_steps" not in each["text"]]
@@ -159,13 +164,14 @@ def _said(model: Model) -> set[str]:
 
 
 def _describe_model(seed: int, model: Model) -> RunInfo:
-    name, arguments = type(model).__name__, spelling.arguments_of(model)
+    name = type(model).__name__
+    arguments = settings.arguments_of(model)
     return RunInfo(
         seed,
-        settings={name: settings.settings_of(model)},
-        setup={_MODEL: spelling.describe(arguments) | {_TYPE: name}},
-        code=provenance.fingerprint(model, arguments),
-        versions=provenance.versions(model),
+        settings={name: old_settings.settings_of(model)},
+        setup={_MODEL: settings.describe(arguments) | {_TYPE: name}},
+        code=code.fingerprint(model, arguments),
+        versions=code.versions(model),
     )
 
 
@@ -177,21 +183,24 @@ def _describe_run(
     cursor: Cursor | None,
     workers: int,
 ) -> RunInfo:
-    today, config = _describe_model(info.seed, model), model.config
-    today.threads, today.workers, today.virtual_workers = provenance.threads(model), workers, config.virtual_workers
+    today = _describe_model(info.seed, model)
+    config = model.config
+    today.threads = code.threads(model)
+    today.workers = workers
+    today.virtual_workers = config.virtual_workers
     names = [field.name for field in dataclasses.fields(config) if field.init and field.name not in _NOT_IN_CONFIG]
     today.settings[_CONFIG] = {_SEED: str(info.seed)}
-    today.setup[_CONFIG] = spelling.describe({name: getattr(config, name) for name in names})
-    today.setup[_FIT] = spelling.describe(fit_arguments)
+    today.setup[_CONFIG] = settings.describe({name: getattr(config, name) for name in names})
+    today.setup[_FIT] = settings.describe(fit_arguments)
     if options := input_sharding.settings_of(cursor):
-        today.setup[_INPUT] = spelling.describe(options)
+        today.setup[_INPUT] = settings.describe(options)
     elif cursor is None and _INPUT in info.setup:
         today.setup[_INPUT] = info.setup[_INPUT]
 
     defaults = {key: _describe_monitor(each) for key, each in monitor_state.assemble([], config).items()}
     for key, monitor in monitors.items():
         if not getattr(monitor, "_unlisted", False):
-            today.settings[key] = settings.settings_of(monitor)
+            today.settings[key] = old_settings.settings_of(monitor)
             # RunConfig speaks for the default monitors, and the command line adds a ProgressBar of its own accord.
             if (described := _describe_monitor(monitor)) != defaults.get(key) and type(monitor) is not ProgressBar:
                 today.setup[key] = described
@@ -199,10 +208,10 @@ def _describe_run(
 
 
 def _describe_monitor(monitor: BaseMonitor) -> dict[str, str]:
-    arguments = spelling.arguments_of(monitor)
+    arguments = settings.arguments_of(monitor)
     if "save_steps" in arguments:  # SummarySaver's name for it.
         arguments.pop("every_n_steps", None)
-    return spelling.describe(arguments)
+    return settings.describe(arguments)
 
 
 def _compare(before: RunInfo, now: RunInfo) -> Iterator[_Change]:
@@ -247,23 +256,23 @@ def _under_new_keys(before: dict[str, dict[str, str]], now: dict[str, dict[str, 
     renamed = dict(before)
     for new in (key for key in now if key not in before):
         gone = (key for key in renamed if key not in now and key.partition("(")[0] == new.partition("(")[0])
-        if (old := next(gone, None)) and spelling.compare(before[old], now[new]):
+        if (old := next(gone, None)) and settings.compare(before[old], now[new]):
             renamed[new] = renamed.pop(old)
     return renamed
 
 
 def _edits(owner: str, before: RunInfo, now: RunInfo) -> list[tuple[str, str, str]]:
     """Returns an owner's changed settings, less those that only follow from another change."""
-    found = spelling.compare(before.setup[owner], now.setup[owner])
+    found = settings.compare(before.setup[owner], now.setup[owner])
     keys = {key for key, _, _ in found}
     if _TYPE in keys or owner == _INPUT:  # A Dataset and a DataLoader have different options, too.
-        found = [edit for edit in found if spelling.UNSET not in edit]
+        found = [edit for edit in found if settings.UNSET not in edit]
     if owner == _CONFIG and {"save_checkpoints_secs", "save_checkpoints_steps"} <= keys:
         found = [(key, old, new) for key, old, new in found if not (key.startswith("save_check") and new == "None")]
     if owner == _FIT and all("num_epochs" in each.setup.get(_INPUT, ()) for each in (before, now)):
         found = [edit for edit in found if edit[0] != "num_epochs"]  # A Dataset counts fit's epochs in its own.
     if owner == _MODEL and before.versions.get("optax") != now.versions.get("optax"):  # Its closures may be others.
-        found = [edit for edit in found if edit[0] != "optimizer" and spelling.UNSET not in edit]
+        found = [edit for edit in found if edit[0] != "optimizer" and settings.UNSET not in edit]
     return found
 
 
@@ -276,12 +285,12 @@ def _compare_first_release(before: RunInfo, now: RunInfo) -> Iterator[_Change]:
             is_double = key.startswith("network.") and key.removeprefix("network.") in values  # A canned model's.
             is_double |= key == "every_n_steps" and "save_steps" in values
             if old.get(key, new) != new and owner not in (_CONFIG, "KeepConfig") and not is_double:
-                text = _changed(owner, key, *map(spelling.shortened, (old[key], new)))
+                text = _changed(owner, key, *map(settings.shortened, (old[key], new)))
                 yield _Change("setting", text, _MODEL if owner == model else owner, key)
 
 
 def _compare_code(before: RunInfo, now: RunInfo) -> Iterator[_Change]:
-    if before.code.get(provenance.INTERPRETER) != now.code.get(provenance.INTERPRETER):
+    if before.code.get(code.INTERPRETER) != now.code.get(code.INTERPRETER):
         return  # Another Python compiles the same source to other bytecode.
     for name, new in now.code.items():
         if (old := before.code.get(name, new)) != new:
@@ -303,7 +312,7 @@ def _is_said_elsewhere(
         return "offset" in position and bool(position["epoch"] or position["offset"])  # A Dataset's cursor said it.
     if change.owner == _CONFIG and change.key == "num_cores":
         return any(each.kind == "threads" for each in found)
-    if training and change.owner == _MODEL and "torch" in provenance.back_end(model):
+    if training and change.owner == _MODEL and "torch" in code.back_end(model):
         # Updater compares the options of the optimizer itself, as long as its type is the same.
         is_option = change.key.startswith("optimizer.") and "None" not in change.text
         return is_option and (_MODEL, "optimizer") not in keys

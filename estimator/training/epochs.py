@@ -9,13 +9,13 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from estimator.core.model import inherits
-from estimator.core.step import Step, cursor_of
-from estimator.core.update import batches_per_step
 from estimator.data.iterables import OpenHook
 from estimator.data.loaders import unreachable_dataset, with_set_epoch
 from estimator.errors import ConfigError
-from estimator.training.outcome import Ending, Outcome
+from estimator.model.protocol import inherits
+from estimator.model.step import Step, cursor_of
+from estimator.model.update import batches_per_step
+from estimator.run.outcome import Ending, Outcome
 from estimator.training.run_info import RunInfo
 from estimator.training.session import RunSession
 from monitors import BaseMonitor, ValidationMonitor
@@ -43,7 +43,9 @@ class Epochs:
     """
 
     def __init__(self, train_step: Step, session: RunSession, info: RunInfo) -> None:
-        self._session, self._info, self._cursor = session, info, cursor_of(train_step)
+        self._session = session
+        self._info = info
+        self._cursor = cursor_of(train_step)
         self._monitors = _followers(session.monitors, has_input=self._cursor is not None)
         self.entered: int | None = None
         self.is_followed = train_step.distribution.any(bool(self._monitors), "start")
@@ -54,7 +56,8 @@ class Epochs:
 
     def enter(self, cursor_epoch: int) -> None:
         """Called before a step, with the epoch of the batch that has been fetched for it."""
-        info, self.entered = self._info, cursor_epoch
+        info = self._info
+        self.entered = cursor_epoch
         self._session.graph.epoch = info.epoch = self._first + cursor_epoch
         for key in self._monitors:
             # A monitor that joins in the middle of an epoch begins it now.
@@ -64,7 +67,8 @@ class Epochs:
     def finish(self) -> None:
         """Called after a step. Ends the epochs that it completed, which with gradient accumulation may be several."""
         assert self._cursor is not None
-        done, places = self._first + self._cursor.epochs_done(), self._info.epoch_hooks
+        done = self._first + self._cursor.epochs_done()
+        places = self._info.epoch_hooks
         while places and (epoch := min(place["epoch"] for place in places.values())) < done:
             due = [key for key in self._monitors if places[key]["epoch"] == epoch]
             for key in due:
@@ -78,14 +82,16 @@ class Epochs:
             set_current_epoch(monitor, None)
 
     def _begin(self, key: str) -> None:
-        monitor, place = self._monitors[key], self._info.epoch_hooks[key]
+        monitor = self._monitors[key]
+        place = self._info.epoch_hooks[key]
         if not place["begun"]:
             self._session.hook(key, monitor.epoch_begin)(place["epoch"])
             place["begun"] = True
             set_current_epoch(monitor, place["epoch"])  # In case its hook does not call super().
 
     def _end(self, key: str) -> None:
-        monitor, place = self._monitors[key], self._info.epoch_hooks[key]
+        monitor = self._monitors[key]
+        place = self._info.epoch_hooks[key]
         if self._session.hook(key, monitor.epoch_end)(place["epoch"]):
             self._session.stop(key)
         place.update(epoch=place["epoch"] + 1, begun=False)

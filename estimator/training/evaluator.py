@@ -7,14 +7,15 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from estimator.checkpoints import directory, latest_checkpoint
-from estimator.core.model import Model
 from estimator.distribute import Distribution, signals
 from estimator.distribute.base import require_torch
 from estimator.errors import ClusterError, ConfigError, NotFittedError
+from estimator.model.protocol import Model
+from estimator.run.checkpoints import directory
+from estimator.run.inspection import latest_checkpoint
+from estimator.run.outcome import Ending, Outcome
 from estimator.run_config import cluster_of
 from estimator.training import monitor_state, remote_validation
-from estimator.training.outcome import Ending, Outcome
 from estimator.training.remote_validation import Arguments
 from estimator.training.resume import ResumePoint
 from estimator.training.run_info import rank_part
@@ -35,7 +36,8 @@ class Evaluator:
     def __init__(self, model: Model, monitors: Sequence[BaseMonitor], held_out: Arguments | None = None) -> None:
         if model.config.task_id:
             raise ConfigError(f"This is evaluator {model.config.task_id}, but a cluster has only one. Start no others.")
-        self._model, self._monitors = model, monitor_state.assemble(monitors, model.config)
+        self._model = model
+        self._monitors = monitor_state.assemble(monitors, model.config)
         self._validations = remote_validation.validations(monitors)
         self._inputs = self._validations | ({None: held_out} if held_out else {})
         self._scored: object = None
@@ -43,7 +45,8 @@ class Evaluator:
 
     def run(self, max_steps: int | None) -> dict[str, Any]:
         """Returns the last checkpoint's metrics and sets the model's `outcome`, or raises if the run was cut short."""
-        model, config = self._model, self._model.config
+        model = self._model
+        config = self._model.config
         chief = str(next(iter(cluster_of(config).workers), "the chief"))
         is_final = functools.partial(self._is_final, max_steps)
         watcher = RunWatcher(model.model_dir, chief, config.cluster_timeout_secs, max_steps, is_final)
@@ -68,21 +71,22 @@ class Evaluator:
     def _serve(self, watcher: RunWatcher) -> Outcome:
         """Answers the workers' requests for validation. It scores no checkpoints meanwhile, as they would wait."""
         require_torch()
-        from estimator.distribute import mailbox
+        from estimator.distribute import evaluator_rpc
 
         config = self._model.config
-        with contextlib.closing(mailbox.Mailbox(config.evaluation_master, config.cluster_timeout_secs)) as box:
+        with contextlib.closing(evaluator_rpc.Mailbox(config.evaluation_master, config.cluster_timeout_secs)) as box:
             while not (ended := watcher.ending()):
                 due = time.monotonic() + _POLL_SECS
                 while time.monotonic() < due:
                     if box.has_question():
                         with signals.deferred(lambda signum: None):  # The workers cannot save until they have heard.
                             box.answer(self._validate)
-                    time.sleep(mailbox.POLL_SECS)
+                    time.sleep(evaluator_rpc.POLL_SECS)
         return ended
 
     def _validate(self, question: Mapping[str, Any]) -> dict[str, Any]:
-        model, name = self._model, question["name"]
+        model = self._model
+        name = question["name"]
         if name not in self._validations:
             raise ConfigError(f"The evaluator has no validator with name={name!r}. Run the same program on all tasks.")
         folder = model.model_dir / remote_validation.FOLDER / question["checkpoint"]

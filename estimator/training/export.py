@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Mapping
 
-from estimator.checkpoints import exports, tree
-from estimator.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
-from estimator.core.model import Model, Schema, is_overridden
-from estimator.training import settings
+from estimator.model.protocol import Model, Schema, is_overridden
+from estimator.run.checkpoints import exports, tree
+from estimator.run.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
+from estimator.training import old_settings
 from estimator.training.run_info import RunInfo
 
 _TRAINING_ONLY = (
@@ -19,7 +19,8 @@ _log = logging.getLogger(__name__)
 
 def from_checkpoint(model: Model, schema: Schema, checkpoint: Checkpoint) -> Checkpoint:
     """Returns the content of an export."""
-    info, name = RunInfo.of(checkpoint), type(model).__name__
+    info = RunInfo.of(checkpoint)
+    name = type(model).__name__
     if checkpoint.path and checkpoint.path.parent != model.model_dir:  # Loading has checked the model's own.
         warn_of_changes(info.settings.get(name, {}), model)
     section = {
@@ -41,16 +42,17 @@ def from_checkpoint(model: Model, schema: Schema, checkpoint: Checkpoint) -> Che
 
 def to_checkpoint(content: Checkpoint) -> Checkpoint:
     """Returns an export's weights and state in the form that a model loads."""
-    state, info = content.parts[MODEL].state()["state"], RunInfo(content.manifest.sections[exports.SECTION]["seed"])
+    state = content.parts[MODEL].state()["state"]
+    info = RunInfo(content.manifest.sections[exports.SECTION]["seed"])
     parts = {VARIABLES: content.parts[VARIABLES]} | ({MODEL: CheckpointFile.of(state, "model")} if state else {})
     return Checkpoint(Manifest(content.manifest.step, sections=info.sections()), parts, content.path)
 
 
 def warn_of_changes(trained_with: Mapping[str, str], model: Model) -> None:
-    if changed := settings.changes(trained_with, _prediction_settings(model)):
+    if changed := old_settings.changes(trained_with, _prediction_settings(model)):
         _log.warning("%s is not set up as it was in training: %s.", type(model).__name__, ", ".join(changed))
 
 
 def _prediction_settings(model: Model) -> dict[str, str]:
-    found = settings.settings_of(model)
+    found = old_settings.settings_of(model)
     return {key: value for key, value in found.items() if not key.partition(".")[0].endswith(_TRAINING_ONLY)}

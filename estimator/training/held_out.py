@@ -11,14 +11,14 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from estimator.core import evaluation
-from estimator.core.feed import Feed
-from estimator.core.model import Model, is_overridden
 from estimator.data import Cursor, Dataset, InputFn, as_input_fn, open_cursor
 from estimator.data.cursor import DatasetCursor
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, DataError
+from estimator.inference import evaluation
 from estimator.metrics import Metric, TorchMetric, accumulation, resolve
+from estimator.model.feed import Feed
+from estimator.model.protocol import Model, is_overridden
 from estimator.training.remote_validation import Arguments, validations
 from estimator.training.run_info import RunInfo
 from monitors import BaseMonitor
@@ -36,7 +36,8 @@ def checksum_of(cursor: Cursor, steps: int | None) -> str | None:
 
 def find_changed(info: RunInfo, monitors: Iterable[BaseMonitor]) -> dict[str | None, str]:
     """Records today's data in `info`. Returns a description of each validator's that is not the checkpoint's."""
-    changed, records = {}, {}
+    changed = {}
+    records = {}
     for name, arguments in validations(monitors).items():
         record = info.validation.get(name or "")
         is_stable = record is not None and record["stable"]

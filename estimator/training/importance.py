@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from estimator.core.feed import Feed
 from estimator.data import Batch, InputFn, count_rows
 from estimator.data.batches import select, stack
 from estimator.metrics.baselines import BASELINE
+from estimator.model.feed import Feed
 
 _MAX_COLUMNS = 200
-_PREDICTIONS, _MAX_ROWS = 20_000, 2000  # For all columns together, and for each.
+# For all columns together, and for each.
+_PREDICTIONS = 20_000
+_MAX_ROWS = 2000
 
 
 def metric_for(charts: Mapping[str, Any]) -> str:

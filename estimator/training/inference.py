@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from estimator.checkpoints import directory, format, frozen
-from estimator.checkpoints.format import Checkpoint
-from estimator.checkpoints.readers import variables_of
-from estimator.core import evaluation
-from estimator.core.batch_errors import describe_shape_changes, explaining_batch_errors
-from estimator.core.context import Objective
-from estimator.core.feed import Feed
-from estimator.core.model import Model, Schema
-from estimator.core.model_graph import ModelGraph
 from estimator.data import InputFn, count_rows
 from estimator.data.records import unpack_records
 from estimator.distribute import Distribution
 from estimator.errors import CheckpointError, ConfigError, DataError, NotFittedError, listed, unknown_variable
+from estimator.inference import evaluation
 from estimator.metrics import resolve
 from estimator.metrics.thresholds import with_threshold
+from estimator.model.batch_errors import describe_shape_changes, explaining_batch_errors
+from estimator.model.context import Objective
+from estimator.model.feed import Feed
+from estimator.model.model_graph import ModelGraph
+from estimator.model.protocol import Model, Schema
+from estimator.run.checkpoints import directory, format, frozen
+from estimator.run.checkpoints.format import Checkpoint
+from estimator.run.readers import variables_of
 from estimator.storage import PathArg
 from estimator.training import changes, dummy_batch, remote_validation, tracking
 from estimator.training.loader import Loader
@@ -37,7 +37,10 @@ class Inference:
     """Runs one model outside training, and keeps the last graph that it loaded. `which` is a `checkpoint_path`."""
 
     def __init__(self, model: Model, schema: Schema, finder: WeightFinder, loader: Loader) -> None:
-        self._model, self._schema, self._finder, self._loader = model, schema, finder, loader
+        self._model = model
+        self._schema = schema
+        self._finder = finder
+        self._loader = loader
         self._cached: tuple[Any, ModelGraph] | None = None
         self._has_mentioned_best = False
         self._has_predicted = False  # With the cached graph, so that repeated calls do not read the pins again.
@@ -45,10 +48,12 @@ class Inference:
     def evaluate(
         self, input_fn: InputFn, which: PathArg | None, steps: int | None, metrics: Any, name: str | None
     ) -> dict[str, Any]:
-        model, session = self._model, self._finder.live
+        model = self._model
+        session = self._finder.live
         graph_for = self._load(which, input_fn, predicting=False)  # First, as the model's state decides its metrics.
         chosen = resolve(model.default_metrics()) | resolve(metrics) | self._schema.charts()
-        graph, workers = model.graph, session.evaluators if session and which is None else Distribution()
+        graph = model.graph
+        workers = session.evaluators if session and which is None else Distribution()
         feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=graph.before_fetch, distribution=workers)
         own = feed.own_batches(steps or None, dummies=graph.is_sharded)
         with graph.running(), contextlib.closing(feed), contextlib.closing(own):
@@ -76,7 +81,8 @@ class Inference:
 
     def measure(self, input_fn: InputFn, which: PathArg | None, steps: int | None, metrics: Any) -> dict[str, Any]:
         """Returns the loss and just these metrics, without a threshold. This process works alone, and logs nothing."""
-        model, graph_for = self._model, self._load(which, input_fn, predicting=False)
+        model = self._model
+        graph_for = self._load(which, input_fn, predicting=False)
         feed = Feed(input_fn, seed=0, transform=model.transform)
         with contextlib.closing(feed), contextlib.closing(feed.own_batches(steps or None)) as own:
             if feed.preview().endless and not steps:
@@ -90,14 +96,16 @@ class Inference:
         self, input_fn: InputFn, which: PathArg | None, outputs: Sequence[str] | None, iterate_batches: bool
     ) -> Iterator[dict[str, Any]]:
         """Finds the weights now, and reads the input only as predictions are asked for."""
-        model, graph_for = self._model, self._load(which, input_fn, predicting=True)
+        model = self._model
+        graph_for = self._load(which, input_fn, predicting=True)
         if which is None and not self._has_predicted:
             self._has_predicted = True
             self.mention_best("predict")
         knows_columns = bool(self._schema.input_types())  # Then it unpacks records by itself.
 
         def generate() -> Iterator[dict[str, Any]]:
-            graph, feed = None, Feed(input_fn, seed=0)
+            graph = None
+            feed = Feed(input_fn, seed=0)
             with contextlib.closing(self._schema.watch(feed.preview().remaining)) as watch:
                 for index, (given, _) in enumerate(feed()):
                     features = copy.copy(given) if knows_columns else unpack_records(given, stack=True)
@@ -193,7 +201,8 @@ class Inference:
         model_dir = self._model.model_dir
         if (pin := directory.best_pin(model_dir)) is None:
             return
-        best, latest = directory.pinned_checkpoints(model_dir).get(pin), directory.latest_checkpoint(model_dir)
+        best = directory.pinned_checkpoints(model_dir).get(pin)
+        latest = directory.latest_checkpoint(model_dir)
         if best and latest and best != latest:
             self._has_mentioned_best = True
             _log.warning(
@@ -204,7 +213,8 @@ class Inference:
 
     def release(self) -> None:
         """Frees the memory of the last graph."""
-        self._cached, self._has_predicted = None, False
+        self._cached = None
+        self._has_predicted = False
 
     def _infer(self, graph: ModelGraph, features: Any, batch_index: int) -> Mapping[str, Any]:
         with self.running(graph), explaining_batch_errors(features, graph.trained_shapes):
@@ -227,10 +237,13 @@ class Inference:
 
     def _load(self, which: PathArg | None, input_fn: InputFn, *, predicting: bool) -> Callable[[Any], ModelGraph]:
         """Finds the weights now. Returns a function that gives their graph, from the first batch's features."""
-        model, loader, which = self._model, self._loader, None if which == "latest" else which
+        model = self._model
+        loader = self._loader
+        which = None if which == "latest" else which
         if which is None and self._finder.live:
             return lambda features: model.graph
-        version, during_fit = self._finder.version(which), self._finder.session is not None
+        version = self._finder.version(which)
+        during_fit = self._finder.session is not None
         cached = self._cached[1] if self._cached and self._cached[0] == (version, loader.version) else None
         if cached is None:
             self.release()
@@ -248,7 +261,8 @@ class Inference:
                 if (graph := cached) is None:
                     checkpoint = found or loader.build_untrained(features)
                     graph = model.graph.view(during_fit=self._finder.session is not None)
-                    graph.seed, graph.epoch = RunInfo.of(checkpoint).seed, RunInfo.of(checkpoint).epoch
+                    graph.seed = RunInfo.of(checkpoint).seed
+                    graph.epoch = RunInfo.of(checkpoint).epoch
                     graph.threshold = self._schema.threshold(checkpoint)
                     loader.build(graph, features, checkpoint)
                     self._cached = (version, state_version), graph

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Mapping
 
-from estimator.core.feed import Feed
-from estimator.core.step import Step
-from estimator.core.update import update_of
 from estimator.data import Cursor
 from estimator.distribute import Distribution
 from estimator.errors import DataError
+from estimator.model.feed import Feed
+from estimator.model.step import Step
+from estimator.model.update import update_of
 from estimator.training import changes, held_out, monitor_state
 from estimator.training.resume import ResumePoint
 from monitors import BaseMonitor
@@ -21,14 +21,17 @@ class InputChanges:
     """Call `compare` or `compare_finished`, and then `adopt` if there are steps to take."""
 
     def __init__(self, resume: ResumePoint, monitors: Mapping[str, BaseMonitor], distribution: Distribution) -> None:
-        self._resume, self._monitors, self._distribution = resume, monitors, distribution
+        self._resume = resume
+        self._monitors = monitors
+        self._distribution = distribution
         self._training: str | None = None  # Describes the training input, if that has changed.
         self._keeps_position = True
         self._validation: dict[str | None, str] = {}  # Likewise for the validators, by name.
 
     def compare(self, cursor: Cursor, *, adds_steps: bool) -> bool:
         """Returns whether the input continues from its saved position. Monitors forget scores from other data."""
-        resume, distribution = self._resume, self._distribution
+        resume = self._resume
+        distribution = self._distribution
         self._keeps_position = distribution.broadcast(resume.is_same_input(cursor, adds_steps=adds_steps))
         if resume.checkpoint and (not self._keeps_position or resume.has_other_content(cursor)):
             self._training = cursor.description
@@ -54,14 +57,17 @@ class InputChanges:
 
     def adopt(self, cursor: Cursor, train_step: Step) -> None:
         """Says what follows from the changes, and records today's input for the next checkpoint."""
-        info, step = self._resume.info, self._resume.step
-        info.input, info.input_checksum = cursor.identity, cursor.checksum
+        info = self._resume.info
+        step = self._resume.step
+        info.input = cursor.identity
+        info.input_checksum = cursor.checksum
         if self._training:
             effect = "Training goes on from the same position in it"
             if not self._keeps_position:
                 effect = "Weights go on; input and monitors start afresh"
                 monitor_state.restore(self._monitors, {})
-                info.epoch_hooks, info.earlier_epochs = {}, info.epoch + 1 - info.first_epoch
+                info.epoch_hooks = {}
+                info.earlier_epochs = info.epoch + 1 - info.first_epoch
             changes.note(info, step, "data", f"The training input changed to {self._training}")
             self._say(
                 f"The input differs from that of step {step} (now {self._training}). {effect}. "

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from estimator.checkpoints import RunRecord, format, frozen, tree, warm_start
-from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
-from estimator.checkpoints.readers import open_reader, tensorflow
-from estimator.core.batch_errors import FeatureShapes
-from estimator.core.model import Model, Schema
-from estimator.core.model_graph import ModelGraph
 from estimator.data import InputFn
 from estimator.errors import ConfigError, NotFittedError
+from estimator.model import warm_start
+from estimator.model.batch_errors import FeatureShapes
+from estimator.model.model_graph import ModelGraph
+from estimator.model.protocol import Model, Schema
+from estimator.run.checkpoints import format, frozen, tree
+from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
+from estimator.run.readers import open_reader, tensorflow
+from estimator.run.record import RunRecord
 from estimator.training.run_info import RunInfo
 from monitors.announcing import announce
 
@@ -31,7 +33,8 @@ class Loader:
     """
 
     def __init__(self, model: Model, schema: Schema) -> None:
-        self._model, self._schema = model, schema
+        self._model = model
+        self._schema = schema
         self.version = self.first_step = 0
         self.trained_shapes: FeatureShapes = frozenset()
         self.untrained: Checkpoint | None = None
@@ -48,7 +51,8 @@ class Loader:
 
     def start_afresh(self, input_fn: InputFn, *, training: bool) -> None:
         """Has a model with no checkpoint study its training data, if `training`, and opens its warm start."""
-        model, self.untrained = self._model, None
+        model = self._model
+        self.untrained = None
         self._reset({})
         self.refuse_tensorflow_model_dir()
         # Opened first, so that a wrong path costs no pass over the data.
@@ -75,9 +79,11 @@ class Loader:
                 graph.frozen.start(graph.variables, resuming=True)
             _restore_variables(graph, checkpoint)
         elif self._warm_start and (settings := self._model.warm_start_from):
-            translation, self._warm_start = self._warm_start, None
+            translation = self._warm_start
+            self._warm_start = None
             if not is_copied:
-                built, any_shape = graph.arrays(), graph.takes_any_shape
+                built = graph.arrays()
+                any_shape = graph.takes_any_shape
                 graph.assign(warm_start.initial_values(settings, translation, built, any_shape, step=self.first_step))
         if is_training and not checkpoint:
             graph.frozen.start(graph.variables, resuming=False)
@@ -88,7 +94,8 @@ class Loader:
     def build_untrained(self, features: Any) -> Checkpoint:
         """Returns a warm start's weights as a checkpoint. It is not saved, so a later `fit` starts afresh."""
         if self.untrained is None:
-            model, graph = self._model, self._model.graph.view()
+            model = self._model
+            graph = self._model.graph.view()
             if self._warm_start is None:  # An earlier try failed.
                 self.start_afresh(list, training=False)
             seed = model.config.tf_random_seed
@@ -130,7 +137,8 @@ class Loader:
         return {name: array.copy() for name, array in values.items()} if graph.borrows_variables() else values
 
     def _reset(self, features: dict[str, Any]) -> None:
-        self.version, self._warm_start = self.version + 1, None
+        self.version = self.version + 1
+        self._warm_start = None
         self.trained_shapes = frozenset((name, tuple(shape)) for name, shape in features.items())
 
 
@@ -142,7 +150,8 @@ def model_part(model: Model) -> dict[str, CheckpointFile]:
 
 def _restore_variables(graph: ModelGraph, checkpoint: Checkpoint) -> None:
     """Loads a checkpoint into a built graph, unless the model no longer fits it."""
-    saved, built = checkpoint.parts[format.VARIABLES].arrays, graph.arrays()
+    saved = checkpoint.parts[format.VARIABLES].arrays
+    built = graph.arrays()
     misfits = [name for name in saved if name not in built or saved[name].shape != np.shape(built[name])]
     misfits = [name for name in misfits if not graph.takes_any_shape(name, saved[name])]
     problems = [f"{name!r} is no longer built" for name in misfits if name not in built]

@@ -5,14 +5,14 @@ import math
 import signal
 from collections.abc import Callable, Iterator, Mapping
 
-from estimator.core.graph import get_or_create_global_step
-from estimator.core.model import inherits
-from estimator.core.step import Step, cursor_of
 from estimator.distribute import signals
 from estimator.errors import ConfigError, EndOfInput
+from estimator.model.graph import get_or_create_global_step
+from estimator.model.protocol import inherits
+from estimator.model.step import Step, cursor_of
+from estimator.run.outcome import USED_UP, Ending, Outcome
 from estimator.training import skipping
 from estimator.training.epochs import Epochs
-from estimator.training.outcome import USED_UP, Ending, Outcome
 from estimator.training.saver import Saver
 from estimator.training.session import RunSession
 from monitors import BaseMonitor, EveryN
@@ -49,14 +49,18 @@ def interrupted(step: int, steps_run: int, signum: int) -> Outcome:
 def _take_steps(
     train_step: Step, session: RunSession, saver: Saver, epochs: Epochs, last_step: float, under_way: Callable[[], None]
 ) -> Outcome:
-    monitors, hook, timed, writer = session.monitors, session.hook, session.timed, saver.writer
+    monitors = session.monitors
+    hook = session.hook
+    timed = session.timed
+    writer = saver.writer
     watchers = {key: monitor for key, monitor in monitors.items() if _watches_steps(monitor)}
     step_begins = [hook(key, monitor.step_begin) for key, monitor in watchers.items()]
     step_ends = [(key, hook(key, monitor.step_end)) for key, monitor in watchers.items()]
     post_steps = [hook(key, monitor.post_step) for key, monitor in monitors.items() if _has_post_step(monitor)]
     fetch = timed("input", cursor.peek) if (cursor := cursor_of(train_step)) else None
     take_step = skipping.passing_over(session.skip_steps, train_step, set(session.variable_names()))
-    compute, save = timed("compute", session.graph.locked(take_step)), timed("saving", saver.save)
+    compute = timed("compute", session.graph.locked(take_step))
+    save = timed("saving", saver.save)
     agree = timed("agreeing", session.agree) if train_step.distribution.num_replicas > 1 else None
     record_loss = session.losses.add
     global_step = get_or_create_global_step(train_step.graph)
@@ -109,7 +113,8 @@ def _take_steps(
 
 
 def _check_first(train_step: Step, output: object) -> None:
-    name, distribution = type(train_step).__name__, train_step.distribution
+    name = type(train_step).__name__
+    distribution = train_step.distribution
     if not (isinstance(output, Mapping) and "loss" in output):
         raise ConfigError(f"{name} must return a dict with 'loss', not {output!r}.")
     if distribution.num_replicas > 1 and not (distribution.has_averaged or SKIPPED in output):

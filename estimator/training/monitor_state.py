@@ -4,9 +4,9 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from estimator.checkpoints import tree
-from estimator.core.model import is_overridden
 from estimator.errors import ConfigError
+from estimator.model.protocol import is_overridden
+from estimator.run.checkpoints import tree
 from estimator.run_config import RunConfig
 from monitors import BaseMonitor, CheckpointSaver, NanLoss, StepCounter, SummarySaver, ValidationMonitor
 

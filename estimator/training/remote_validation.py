@@ -8,14 +8,14 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from estimator.checkpoints import directory, format
-from estimator.checkpoints.format import Checkpoint
-from estimator.core.model import Model
 from estimator.distribute import Distribution
 from estimator.distribute.base import require_torch
 from estimator.distribute.cluster import split_address
 from estimator.errors import CheckpointError
 from estimator.metrics.charts import Results, charts_of
+from estimator.model.protocol import Model
+from estimator.run.checkpoints import directory, format
+from estimator.run.checkpoints.format import Checkpoint
 from monitors import BaseMonitor, ValidationMonitor
 from monitors.validation import evaluation_arguments
 
@@ -50,8 +50,11 @@ class RemoteValidator:
     ) -> None:
         split_address(model.config.evaluation_master)
         require_torch()
-        self._config, self._folder, self._monitors = model.config, model.model_dir / FOLDER, list(monitors)
-        self._weights, self._distribution = weights, distribution
+        self._config = model.config
+        self._folder = model.model_dir / FOLDER
+        self._monitors = list(monitors)
+        self._weights = weights
+        self._distribution = distribution
 
     def takes(self, arguments: Arguments) -> bool:
         """Tells whether these are a ValidationMonitor's arguments. The evaluator has no other data."""
@@ -59,13 +62,15 @@ class RemoteValidator:
         return known is not None and all(arguments.get(key) is value for key, value in known.items())
 
     def evaluate(self, name: str | None) -> Results:
-        from estimator.distribute import mailbox
+        from estimator.distribute import evaluator_rpc
 
-        config, answer = self._config, None
+        config = self._config
+        answer = None
         if self._distribution.is_chief:
             with self._published(weights := self._weights()) as checkpoint:
-                question, purpose = {"checkpoint": checkpoint, "name": name}, f"validate step {weights.manifest.step}"
-                answer = mailbox.ask(config.evaluation_master, question, purpose, config.cluster_timeout_secs)
+                question = {"checkpoint": checkpoint, "name": name}
+                purpose = f"validate step {weights.manifest.step}"
+                answer = evaluator_rpc.ask(config.evaluation_master, question, purpose, config.cluster_timeout_secs)
         answer = self._distribution.broadcast(answer, "hear from the evaluator")
         assert answer is not None
         results = Results(answer["metrics"])

@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from estimator.checkpoints.format import Checkpoint
-from estimator.core.feed import Feed
-from estimator.core.step import Step, cursor_of
 from estimator.data import Cursor
 from estimator.data.batches import fingerprint
 from estimator.data.cursor import peek_or_none
 from estimator.distribute import Distribution
-from estimator.training import settings
-from estimator.training.outcome import Ending, Outcome
+from estimator.model.feed import Feed
+from estimator.model.step import Step, cursor_of
+from estimator.run.checkpoints.format import Checkpoint
+from estimator.run.outcome import Ending, Outcome
+from estimator.training import old_settings
 from estimator.training.run_info import RunInfo, rank_part
 from monitors import BaseMonitor
 
@@ -32,11 +32,15 @@ class ResumePoint:
     def __init__(
         self, checkpoint: Checkpoint | None, seed: int, distribution: Distribution, previous: Outcome | None
     ) -> None:
-        self.checkpoint, self._distribution, self.previous = checkpoint, distribution, previous
-        self.step, self.info = 0, RunInfo(seed, sets_epoch=True)
+        self.checkpoint = checkpoint
+        self._distribution = distribution
+        self.previous = previous
+        self.step = 0
+        self.info = RunInfo(seed, sets_epoch=True)
         self.saved: dict[str, Any] = {"input": None, "monitors": {}}
         if checkpoint:
-            self.step, self.info = checkpoint.manifest.step, dataclasses.replace(RunInfo.of(checkpoint), seed=seed)
+            self.step = checkpoint.manifest.step
+            self.info = dataclasses.replace(RunInfo.of(checkpoint), seed=seed)
             rank = distribution.rank if self.info.workers == distribution.num_replicas else 0
             self.saved = checkpoint.parts[rank_part(rank)].state()
         # Replaying an iterable that we saw run out would only confirm that, and might use up a one-shot one.
@@ -56,7 +60,7 @@ class ResumePoint:
         def would_stop(key: str) -> bool:
             if (verdict := monitors[key].would_stop(self.step)) is not None:
                 return verdict
-            return not settings.changes(self.info.settings.get(key, {}), settings.settings_of(monitors[key]))
+            return not old_settings.changes(self.info.settings.get(key, {}), old_settings.settings_of(monitors[key]))
 
         stoppers = (key for key in self.info.stopped_by if key in monitors and would_stop(key))
         key = self._distribution.broadcast(next(stoppers, None))
@@ -101,7 +105,8 @@ class ResumePoint:
         """Starts another pass, shuffled differently, over an input that is used up at `position`."""
         self.info.passes += 1
         self._count_epochs_on(position)
-        feed.seed, feed.first_epoch = self.info.input_seed, self.first_epoch
+        feed.seed = self.info.input_seed
+        feed.first_epoch = self.first_epoch
         step.initialize()
 
     def _count_epochs_on(self, position: Mapping[str, Any]) -> None:

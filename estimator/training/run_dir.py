@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any, cast
 
 from estimator import loggers, storage
-from estimator.checkpoints import RunRecord, directory, retention
-from estimator.checkpoints.format import Checkpoint
-from estimator.checkpoints.shard_writer import ShardWriter
-from estimator.checkpoints.writer import Writer
-from estimator.distribute import heartbeat
 from estimator.errors import failing_to
 from estimator.loggers import tensorboard
 from estimator.loggers.held_back import HeldBack
-from estimator.loggers.losses import LossRecorder
+from estimator.run import heartbeat
+from estimator.run.checkpoints import directory, retention
+from estimator.run.checkpoints.format import Checkpoint
+from estimator.run.checkpoints.shard_writer import ShardWriter
+from estimator.run.checkpoints.writer import Writer
+from estimator.run.losses import LossRecorder
+from estimator.run.record import RunRecord
 from estimator.run_config import RunConfig, cluster_of
 from estimator.training import tracking
 from estimator.training.run_info import RunInfo
@@ -30,10 +31,13 @@ class RunDirectory:
     """
 
     def __init__(self, path: Path, config: RunConfig, *, is_sharded: bool = False) -> None:
-        self._path, self._config, self._record = path, config, RunRecord(path)
+        self._path = path
+        self._config = config
+        self._record = RunRecord(path)
         self._damaged: list[Path] = []
         self._logger: HeldBack | None = None
-        self._is_sharded, self.is_taken_over = is_sharded, False
+        self._is_sharded = is_sharded
+        self.is_taken_over = False
 
     def __enter__(self) -> "RunDirectory":
         config = self._config

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from estimator.checkpoints import RunRecord, directory, format
-from estimator.checkpoints.format import Checkpoint
+from estimator.run.checkpoints import directory, format
+from estimator.run.checkpoints.format import Checkpoint
+from estimator.run.record import RunRecord
 
 _SET_UP = (  # The fields that stay the same throughout a `fit`.
     *("seed", "input", "input_checksum", "workers", "virtual_workers", "sets_epoch", "skip_steps", "guards"),
@@ -65,7 +66,8 @@ class RunInfo:
     @classmethod
     def recorded(cls, model_dir: Path, step: float = math.inf) -> "RunInfo | None":
         """Returns the first account of the run that covers `step`, or else the last. None if there is no run."""
-        record, manifests = RunRecord(model_dir).read(), [each for _, each in directory.manifests(model_dir)]
+        record = RunRecord(model_dir).read()
+        manifests = [each for _, each in directory.manifests(model_dir)]
         covering = [each for each in manifests if each.step >= step]
         if "run" in record and not covering:
             return cls.from_sections(record)

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from estimator.distribute import heartbeat
 from estimator.distribute.base import Reminder
 from estimator.errors import ClusterError
-from estimator.training.outcome import Outcome, recorded_outcome
+from estimator.run import heartbeat
+from estimator.run.outcome import Outcome, recorded_outcome
 
 _RELAUNCH_SECS = 15  # How long a run that looks finished is given to start again, as it does on a new input.
 
@@ -26,7 +26,10 @@ class RunWatcher:
     def __init__(
         self, model_dir: Path, chief: str, timeout: float, total: int | None, is_final: Callable[[Outcome], bool]
     ) -> None:
-        self._model_dir, self._chief, self._timeout, self._total = model_dir, chief, timeout, total
+        self._model_dir = model_dir
+        self._chief = chief
+        self._timeout = timeout
+        self._total = total
         self._beat = heartbeat.read(model_dir)
         self._earlier = recorded_outcome(self._model_dir)
         self._is_final = self._earlier is not None and is_final(self._earlier)
@@ -37,17 +40,22 @@ class RunWatcher:
     def ending(self) -> Outcome | None:
         """Returns how the run ended, or None while it may go on. Raises if the chief has vanished."""
         beat = heartbeat.read(self._model_dir)  # First, as the chief records the ending before its heartbeat stops.
-        ended, now = recorded_outcome(self._model_dir), time.monotonic()
+        ended = recorded_outcome(self._model_dir)
+        now = time.monotonic()
         if beat != self._beat:
-            self._beat, self._has_lived, self._heard = beat, True, now
+            self._beat = beat
+            self._has_lived = True
+            self._heard = now
             self._reminder = Reminder()
         if ended != self._earlier:
-            self._earlier, self._is_final = None, False
+            self._earlier = None
+            self._is_final = False
             if ended:
                 return ended
         if ended and self._is_final and self._total is not None and ended.step >= self._total:
             return ended
-        has_left, silence = self._has_lived and beat is None, now - self._heard
+        has_left = self._has_lived and beat is None
+        silence = now - self._heard
         if ended and self._is_final and (has_left or silence > min(_RELAUNCH_SECS, self._timeout)):
             return ended
         if has_left:

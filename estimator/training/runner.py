@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from estimator import storage
-from estimator.checkpoints import exports
-from estimator.checkpoints.format import Checkpoint
-from estimator.core.feed import Rewindable
-from estimator.core.model import Model, Schema
 from estimator.data import InputFn
 from estimator.errors import ConfigError
+from estimator.model.feed import Rewindable
+from estimator.model.protocol import Model, Schema
+from estimator.run.checkpoints import exports
+from estimator.run.checkpoints.format import Checkpoint
 from estimator.run_config import RunConfig, cluster_of
 from estimator.storage import PathArg
 from estimator.training import export
@@ -50,18 +50,24 @@ class Runner:
     stops_by_itself = False
 
     def __init__(self, model: Model, schema: Schema, *, is_temporary: bool, ema_decay: float | None) -> None:
-        self.schema, self.servers, self.ema_decay = schema, ParameterServers(), ema_decay
-        self._model, self.is_temporary, self._options = model, is_temporary, FitOptions()
+        self.schema = schema
+        self.servers = ParameterServers()
+        self.ema_decay = ema_decay
+        self._model = model
+        self.is_temporary = is_temporary
+        self._options = FitOptions()
         self.forget_weights()
 
     def forget_weights(self) -> None:
-        self.finder, self.loader = WeightFinder(self._model), Loader(self._model, self.schema)
+        self.finder = WeightFinder(self._model)
+        self.loader = Loader(self._model, self.schema)
         self.inference = Inference(self._model, self.schema, self.finder, self.loader)
 
     @contextlib.contextmanager
     def fitting_with(self, **options: Any) -> Iterator[None]:
         """Sets FitOptions that `fit` has no argument for, for callers that go through a subclass's own `fit`."""
-        before, self._options = self._options, dataclasses.replace(self._options, **options)
+        before = self._options
+        self._options = dataclasses.replace(self._options, **options)
         try:
             yield
         finally:
@@ -119,16 +125,15 @@ class Runner:
     def load_export(self, content: Checkpoint) -> None:
         """Makes an export's weights the model's only ones."""
         self.schema.read_options = content.manifest.sections[exports.SECTION]["reading"]
-        self.finder.unsaved, self.finder.reads_disk = export.to_checkpoint(content), False
+        self.finder.unsaved = export.to_checkpoint(content)
+        self.finder.reads_disk = False
         self.inference.restore()
 
     def move_to(self, config: RunConfig) -> None:
         """Gives a model that has not run another config, and that config's model_dir."""
-        self._model.config, self._model.model_dir, self.is_temporary = (
-            config,
-            storage.resolve(config.model_dir or ""),
-            False,
-        )
+        self._model.config = config
+        self._model.model_dir = storage.resolve(config.model_dir or "")
+        self.is_temporary = False
         self._model.graph.settings = config.tf_config
 
     def _make_temporary_folder(self) -> None:

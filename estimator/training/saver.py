@@ -5,18 +5,18 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from estimator.checkpoints import format, frozen, mapped, tree
-from estimator.checkpoints.format import Checkpoint, CheckpointFile, Manifest
-from estimator.checkpoints.frozen import Fingerprint
-from estimator.checkpoints.slices import Slice
-from estimator.checkpoints.writer import Writer
-from estimator.core.averaging import with_average
-from estimator.core.model import Model, inherits
-from estimator.core.step import Step, cursor_of
-from estimator.core.update import GradientStep
 from estimator.loggers import Logger
-from estimator.loggers.losses import LossRecorder
+from estimator.model.averaging import with_average
+from estimator.model.protocol import Model, inherits
+from estimator.model.step import Step, cursor_of
+from estimator.model.update import GradientStep
 from estimator.optimizers.gradients import is_finite
+from estimator.run.checkpoints import format, frozen, large_arrays, tree
+from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
+from estimator.run.checkpoints.frozen import Fingerprint
+from estimator.run.checkpoints.slices import Slice
+from estimator.run.checkpoints.writer import Writer
+from estimator.run.losses import LossRecorder
 from estimator.training.loader import model_part
 from estimator.training.run_info import RunInfo, rank_part
 from monitors import BaseMonitor, CheckpointSaver, NanLossDuringTrainingError
@@ -38,12 +38,18 @@ class Saver:
         requires: tuple[str, ...],
     ) -> None:
         """`requires` is the `Manifest.requires` of the model's own state."""
-        self.writer, self._requires = writer, requires
+        self.writer = writer
+        self._requires = requires
         on_schedule = any(isinstance(monitor, CheckpointSaver) for monitor in monitors.values())
         self.on_schedule = step.distribution.broadcast(on_schedule)
         self.saved_step = model.graph.steps_done
-        self._model, self._step, self._monitors, self._info = model, step, monitors, info
-        self._pins, self._logger, self._losses = dict(pins), logger, losses
+        self._model = model
+        self._step = step
+        self._monitors = monitors
+        self._info = info
+        self._pins = dict(pins)
+        self._logger = logger
+        self._losses = losses
         self._started = time.monotonic() - info.seconds
         self._trainable = model.graph.trainable_names()
         model_part(model)  # State that cannot be saved fails now, and not at the first save.
@@ -78,8 +84,11 @@ class Saver:
             self.writer.save(snapshot, self._before_commit)
 
     def _snapshot(self, scheduled: bool, stopped_by: dict[str, str], omitted: Mapping[str, Fingerprint]) -> Checkpoint:
-        info, graph, cursor = self._info, self._model.graph, cursor_of(self._step)
-        info.seconds, info.stopped_by = time.monotonic() - self._started, stopped_by
+        info = self._info
+        graph = self._model.graph
+        cursor = cursor_of(self._step)
+        info.seconds = time.monotonic() - self._started
+        info.stopped_by = stopped_by
         period = self._model.config.keep_checkpoint_every_n_hours * 3600
         if milestone := scheduled and info.seconds > info.milestone_seconds + period:
             info.milestone_seconds += period
@@ -94,7 +103,8 @@ class Saver:
         for rank, state in enumerate(self._step.distribution.gather(own, "send their state for a checkpoint")):
             parts[rank_part(rank)] = CheckpointFile.of(state, "state of the input and the monitors")
         parts |= model_part(self._model)
-        pins, sections = dict(self._pins), info.sections()
+        pins = dict(self._pins)
+        sections = info.sections()
         manifest = Manifest(graph.steps_done, pins, scheduled, milestone, sections, requires=self._requires)
         return with_average(Checkpoint(frozen.marked(manifest, omitted), parts), self._step)
 
@@ -104,7 +114,7 @@ class Saver:
             key: each for name in own if name in checkpoint.parts for key, each in checkpoint.parts[name].arrays.items()
         }
         for name in self._trainable:
-            if name in arrays and not all(map(is_finite, mapped.blocks(arrays[name]))):
+            if name in arrays and not all(map(is_finite, large_arrays.blocks(arrays[name]))):
                 detail = f"variable {name!r} is not finite, so no checkpoint was written"
                 raise NanLossDuringTrainingError(checkpoint.manifest.step, detail)
         if self._step.distribution.is_chief:

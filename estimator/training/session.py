@@ -10,20 +10,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from estimator.checkpoints.writer import Writer
-from estimator.core.averaging import average_of
-from estimator.core.evaluation import log_results
-from estimator.core.model import Model, is_overridden
-from estimator.core.step import Step
-from estimator.core.update import update_of
 from estimator.data import Cursor
 from estimator.distribute import Distribution
 from estimator.distribute.virtual import count_workers
 from estimator.errors import ConfigError, unknown_variable
+from estimator.inference.evaluation import log_results
 from estimator.loggers import Logger
 from estimator.loggers.images import as_pixels
-from estimator.loggers.losses import LossRecorder
 from estimator.metrics import TorchMetric, resolve
+from estimator.model.averaging import average_of
+from estimator.model.protocol import Model, is_overridden
+from estimator.model.step import Step
+from estimator.model.update import update_of
+from estimator.run.checkpoints.writer import Writer
+from estimator.run.losses import LossRecorder
 from estimator.training import held_out
 from estimator.training.remote_validation import RemoteValidator, validations
 from estimator.training.run_info import RunInfo
@@ -57,8 +57,11 @@ class RunSession:
         writer: Writer,
         losses: LossRecorder,
     ) -> None:
-        self.losses, self.highest_loss = losses, losses.maximum
-        self.monitors, self.wait_for_saves, self.info = monitors, writer.wait, info
+        self.losses = losses
+        self.highest_loss = losses.maximum
+        self.monitors = monitors
+        self.wait_for_saves = writer.wait
+        self.info = info
         self.step = model.graph.steps_done + 1  # The one whose hooks are being called. Before the first, that one.
         self.thread = threading.current_thread()
         self.pending = False  # Whether anything below has changed, so that an ordinary step tests one flag.
@@ -70,7 +73,10 @@ class RunSession:
         self.withheld = self.finished = False
         self.total_steps: int | None = None
         self.skip_steps = info.skip_steps
-        self._model, self.graph, self._step, self._logger = model, model.graph, step, logger
+        self._model = model
+        self.graph = model.graph
+        self._step = step
+        self._logger = logger
         self._names = set(self.graph.names())
         self.average = average_of(step)
         self._distribution = step.distribution
@@ -177,7 +183,8 @@ class RunSession:
         self.pending = True
 
     def interrupt(self, signum: int) -> None:
-        self.signum, self.pending = self.signum or signum, True
+        self.signum = self.signum or signum
+        self.pending = True
 
     def agree(self) -> bool:
         """Tells whether any worker wants to save or stop. If so, all call `take_requests` at this step."""
@@ -188,7 +195,9 @@ class RunSession:
         self.pending = False
         ours = (self.save_due, sorted(self.pins), self.signum, self.stopped_by, self.withheld)
         due, pins, signums, stops, withheld = zip(*self._distribution.gather(ours), strict=True)
-        self.save_due, self.pins, self.withheld = False, set(), any(withheld)
+        self.save_due = False
+        self.pins = set()
+        self.withheld = any(withheld)
         self.stopped_by = dict(collections.ChainMap(*stops))
         self.agreed_signum = next(filter(None, signums), None)
         return any(due), set().union(*pins), self.agreed_signum
@@ -199,7 +208,8 @@ class RunSession:
             return self.timed(key, function)
 
         def shared(*args: Any, **kwargs: Any) -> Any:
-            alone, self.evaluators = self.evaluators, self._distribution
+            alone = self.evaluators
+            self.evaluators = self._distribution
             try:
                 return function(*args, **kwargs)
             finally:

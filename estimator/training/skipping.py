@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from estimator.core.step import Step, cursor_of
-from estimator.core.update import batches_per_step, update_of
 from estimator.errors import ConfigError, EndOfInput, check_count
-from estimator.loggers.losses import ABSENT
+from estimator.model.step import Step, cursor_of
+from estimator.model.update import batches_per_step, update_of
+from estimator.run.losses import ABSENT
 from estimator.training import changes
 from estimator.training.run_info import RunInfo
 from monitors.nan_loss import SKIPPED

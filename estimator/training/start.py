@@ -4,21 +4,21 @@ import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping
 
-from estimator.checkpoints import format, frozen, tree
-from estimator.checkpoints.format import Checkpoint
-from estimator.core.averaging import add_average
-from estimator.core.feed import Feed
-from estimator.core.graph import get_or_create_global_step
-from estimator.core.model import Model, inherits
-from estimator.core.step import Step, cursor_of
-from estimator.core.update import GradientStep, check_virtual, update_of
 from estimator.data import InputFn
 from estimator.data.cursor import peek_or_none
 from estimator.distribute import Distribution, signals
 from estimator.errors import ConfigError, DataError
+from estimator.model.averaging import add_average
+from estimator.model.feed import Feed
+from estimator.model.graph import get_or_create_global_step
+from estimator.model.protocol import Model, inherits
+from estimator.model.step import Step, cursor_of
+from estimator.model.update import GradientStep, check_virtual, update_of
+from estimator.run.checkpoints import format, frozen, tree
+from estimator.run.checkpoints.format import Checkpoint
+from estimator.run.outcome import Outcome
 from estimator.training import broadcast, dummy_batch, epochs
 from estimator.training.loader import Loader
-from estimator.training.outcome import Outcome
 from estimator.training.remote_validation import Arguments
 from estimator.training.resume import ResumePoint
 
@@ -47,12 +47,16 @@ class Start:
         distribution: Distribution,
         resources: contextlib.ExitStack,
     ) -> None:
-        self._model, self._loader, self._options = model, loader, options
-        self._distribution, self._resources = distribution, resources
+        self._model = model
+        self._loader = loader
+        self._options = options
+        self._distribution = distribution
+        self._resources = resources
 
     def at(self, checkpoint: Checkpoint | None, seed: int, previous: Outcome | None) -> ResumePoint:
         """Only the chief's `checkpoint` and `seed` count. See ResumePoint for `previous`."""
-        graph, distribution = self._model.graph, self._distribution
+        graph = self._model.graph
+        distribution = self._distribution
         if graph.is_sharded:
             checkpoint = broadcast.share_checkpoint(checkpoint, distribution, self._model.model_dir)
         else:
@@ -69,7 +73,9 @@ class Start:
 
     def open_feed(self, input_fn: InputFn, feed_type: type[Feed] = Feed) -> Feed:
         """Gives the model its saved state, or else has it study the data, and returns the input at its start."""
-        model, resume, distribution = self._model, self.resume, self._distribution
+        model = self._model
+        resume = self.resume
+        distribution = self._distribution
         if resume.checkpoint:
             self._loader.restore_state(resume.checkpoint)
         else:
@@ -90,7 +96,8 @@ class Start:
 
     def make_step(self, feed: Feed) -> Step:
         """Builds the model on the first batch, and returns its Step with the optimizer restored."""
-        graph, checkpoint = self._model.graph, self.resume.checkpoint
+        graph = self._model.graph
+        checkpoint = self.resume.checkpoint
         batch = peek_or_none(feed.preview()) or ({}, None)
         if not batch[0] and batch[1] is None:
             raise DataError("The training input has no batches.")

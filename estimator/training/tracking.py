@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import cast
 
 from estimator import storage
-from estimator.checkpoints import directory
 from estimator.errors import CheckpointError
 from estimator.loggers.base import Logger, Run, Status
 from estimator.loggers.tee import Tee
 from estimator.loggers.tensorboard import TensorBoard
+from estimator.run.checkpoints import directory
+from estimator.run.outcome import Ending, recorded_outcome
 from estimator.run_config import RunConfig
-from estimator.training.outcome import Ending, recorded_outcome
 from estimator.training.run_info import RunInfo
 
 _ID_FILE = "run_id"

@@ -5,11 +5,12 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from estimator.core.model import Model
-from estimator.core.step import Step
 from estimator.data import Cursor, InputFn
 from estimator.distribute import connect
 from estimator.errors import CheckpointError, ConfigError, DataError
+from estimator.model.protocol import Model
+from estimator.model.step import Step
+from estimator.run.outcome import USED_UP, Ending, Outcome
 from estimator.run_config import cluster_of
 from estimator.training import (
     broadcast,
@@ -23,7 +24,6 @@ from estimator.training import (
 )
 from estimator.training.input_changes import InputChanges
 from estimator.training.loader import Loader
-from estimator.training.outcome import USED_UP, Ending, Outcome
 from estimator.training.remote_validation import RemoteValidator
 from estimator.training.resume import ResumePoint
 from estimator.training.run_dir import RunDirectory
@@ -46,9 +46,13 @@ class Trainer:
     def __init__(
         self, model: Model, finder: WeightFinder, loader: Loader, monitors: Sequence[BaseMonitor], options: FitOptions
     ) -> None:
-        self._model, self._finder, self._graph = model, finder, model.graph
-        everyone, self._options = monitor_state.assemble(monitors, model.config), options
-        self._distribution, self._is_chief = connect(cluster_of(model.config)), model.config.is_chief
+        self._model = model
+        self._finder = finder
+        self._graph = model.graph
+        everyone = monitor_state.assemble(monitors, model.config)
+        self._options = options
+        self._distribution = connect(cluster_of(model.config))
+        self._is_chief = model.config.is_chief
         self._monitors = {key: each for key, each in everyone.items() if self._is_chief or each.run_on_all_workers}
         self._directory = RunDirectory(model.model_dir, model.config, is_sharded=model.graph.is_sharded)
         self._resources = contextlib.ExitStack()
@@ -76,7 +80,8 @@ class Trainer:
                     monitor.after_training(self._model)
 
     def _find_resume_point(self) -> ResumePoint:
-        checkpoint, seed = None, 0
+        checkpoint = None
+        seed = 0
         if self._is_chief:
             checkpoint = newer(self._directory.read_newest(), self._finder.unsaved)
             seed = self._directory.choose_seed(checkpoint)
@@ -84,7 +89,10 @@ class Trainer:
 
     def _set_up(self, input_fn: InputFn, last_step: int | None) -> Step | Outcome:
         """Returns the Step, ready for the next batch, or else the reason why there is nothing to train."""
-        model, resume, distribution, options = self._model, self._resume, self._distribution, self._options
+        model = self._model
+        resume = self._resume
+        distribution = self._distribution
+        options = self._options
         if len(set(limits := distribution.gather(last_step, "start"))) > 1:
             raise ConfigError(f"The workers must all train to the same step, but their last steps are {limits}.")
         if len(set(counts := distribution.gather(model.config.virtual_workers, "start"))) > 1:
@@ -119,7 +127,9 @@ class Trainer:
         return outcome
 
     def _adopt_settings(self, cursor: Cursor | None, *, training: bool) -> None:
-        info, step, workers = self._resume.info, self._resume.step, self._distribution.num_replicas
+        info = self._resume.info
+        step = self._resume.step
+        workers = self._distribution.num_replicas
         arguments = {"max_steps": self._options.max_steps, "num_epochs": self._options.num_epochs}
         changes.adopt(info, step, self._model, self._monitors, arguments, cursor, workers, training=training)
         info.guards |= any(
@@ -128,7 +138,9 @@ class Trainer:
 
     @contextlib.contextmanager
     def _session(self, step: Step) -> Iterator[tuple[RunSession, Saver]]:
-        model, resume, writer = self._model, self._resume, self._directory.writer
+        model = self._model
+        resume = self._resume
+        writer = self._directory.writer
         logger = self._directory.open_logger(resume.step, resume.info)
         losses = self._directory.losses
         pins = resume.checkpoint.manifest.pins if resume.checkpoint else {}
@@ -178,7 +190,8 @@ class Trainer:
         """Validates the last weights, and keeps them in memory if they are not on the disk."""
         due = {} if session.withheld or outcome.is_cut_short else self._closing_validators(outcome)
         if due and session.agreed_signum:  # It came with the last step. A rerun validates.
-            outcome, due = loop.interrupted(outcome.step, outcome.steps_run, session.agreed_signum), {}
+            outcome = loop.interrupted(outcome.step, outcome.steps_run, session.agreed_signum)
+            due = {}
         results = self._validate(session, due)
         if saver.saved_step < outcome.step and self._distribution.any(closing_validation.has_best(due, results)):
             saver.save(scheduled=False, pins=set(), stopped_by=session.stopped_by, is_last=True)
@@ -211,7 +224,9 @@ class Trainer:
             raise
 
     def _finish_without_training(self, outcome: Outcome) -> None:
-        model, checkpoint, distribution = self._model, self._resume.checkpoint, self._distribution
+        model = self._model
+        checkpoint = self._resume.checkpoint
+        distribution = self._distribution
         cure = _TO_GO_ON.get(outcome.ending, "change or remove the monitor that stopped it")
         if self._is_chief:
             announce(

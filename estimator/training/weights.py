@@ -5,9 +5,9 @@ import threading
 from typing import Any
 
 from estimator import storage
-from estimator.checkpoints import directory, format
-from estimator.checkpoints.format import Checkpoint
-from estimator.core.model import Model
+from estimator.model.protocol import Model
+from estimator.run.checkpoints import directory, format
+from estimator.run.checkpoints.format import Checkpoint
 from estimator.storage import PathArg
 from estimator.training.session import RunSession
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from estimator import NanLossDuringTrainingError, latest_checkpoint, load_export
+from estimator.config import Config
 from estimator.crashtest import crash_test
 from estimator.errors import ConfigError
-from estimator.experiment.config import Config
 from monitors import NanLoss, ValidationMonitor
 from tests.backends.twins import BACK_ENDS, X, Y, on_numpy
 from tests.helpers import Losses

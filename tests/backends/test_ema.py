@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import estimator
-from estimator import latest_checkpoint, load_export, load_variable
+from estimator import latest_checkpoint, load_experiment, load_export, load_variable
 from estimator.errors import ConfigError
-from estimator.experiment import load_experiment
 from monitors import BaseMonitor, NanLoss, ValidationMonitor
 from tests.backends.twins import BACK_ENDS, X, Y, initial, on_numpy
 

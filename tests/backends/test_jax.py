@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from estimator import NanLossDuringTrainingError, Objective, RunConfig, load_export, optimizers, schedules
+from estimator.config import Config
 from estimator.errors import ConfigError, DataError
-from estimator.experiment.config import Config
 from monitors import BaseMonitor, NanLoss, ValidationMonitor
 from tests.helpers import At
 

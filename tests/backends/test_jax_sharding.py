@@ -23,8 +23,8 @@ def check(folder, axis_type, **options):
 
     from estimator import RunConfig
     from estimator.backends.jax import JaxEstimator
-    from estimator.core.averaging import average_of
-    from estimator.core.update import update_of
+    from estimator.model.averaging import average_of
+    from estimator.model.update import update_of
 
     mesh = jax.make_mesh((2,), ("model",), (axis_type,))
     x = np.random.default_rng(0).normal(size=(16, 6)).astype(np.float32)

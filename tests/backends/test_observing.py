@@ -12,7 +12,7 @@ from torch import nn
 
 from estimator import Estimator, LinearRegressor, RunConfig, optimizers
 from estimator.backends.torch import TorchEstimator
-from estimator.core.update import update_of
+from estimator.model.update import update_of
 from estimator.optimizers.gradients import SparseRows
 from monitors import BaseMonitor, EveryN, SummarySaver, ValidationMonitor
 from tests.backends.twins import BACK_ENDS, X, Y, initial

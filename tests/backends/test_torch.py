@@ -19,8 +19,8 @@ from estimator import (
     load_export,
     load_variable,
 )
-from estimator.checkpoints import pinned_checkpoints
 from estimator.errors import ConfigError, DataError
+from estimator.run.checkpoints.directory import pinned_checkpoints
 from estimator.schedules import Cosine
 from monitors import BaseMonitor, NanLoss, ValidationMonitor
 from tests.helpers import At, Crash, Losses, crash_at, make_rows, weights_of

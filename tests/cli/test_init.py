@@ -8,7 +8,7 @@ import pytest
 
 from estimator import load_export
 from estimator.cli import main
-from estimator.experiment.config import Config
+from estimator.config import Config
 from tests.helpers import make_rows
 
 QUICK = ["estimator.folds=2", "train.max_steps=60"]
@@ -74,7 +74,7 @@ def test_the_task_follows_the_labels(table, labels, options, kind):
 
 def test_without_lightgbm_the_config_needs_none(table, monkeypatch, capsys):
     table.to_csv("t.csv", index=False)
-    monkeypatch.setattr("estimator.experiment.recipe.find_spec", lambda name: None)
+    monkeypatch.setattr("estimator.config.recipe.find_spec", lambda name: None)
     assert main(["init", "out", "--data=t.csv", "--label=y"]) == 0
     assert "extra `trees`" in capsys.readouterr().out
     assert members() and not any("Trees" in name for name in members())

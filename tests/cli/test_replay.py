@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from estimator import list_variables, load_variable, read_history
-from estimator.checkpoints import pinned_checkpoints
 from estimator.cli import main
+from estimator.run.checkpoints.directory import pinned_checkpoints
 from tests.helpers import files_in, make_rows
 
 CONFIG = """

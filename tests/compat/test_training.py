@@ -7,7 +7,7 @@ import pytest
 
 import estimator
 import estimator.compat as tf
-from estimator.checkpoints import exports
+from estimator.run.checkpoints import exports
 
 fc = tf.feature_column
 REFERENCE = Path(__file__).parents[1] / "reference" / "tf_checkpoints"

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from estimator.checkpoints import tree
 from estimator.data import Dataset, SparseTensor, as_input_fn, count_rows, open_cursor
 from estimator.errors import ConfigError, DataError, EndOfInput
+from estimator.run.checkpoints import tree
 
 
 def numbers(count=10):

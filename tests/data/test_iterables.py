@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 import torch
 
-from estimator.checkpoints import tree
 from estimator.data import open_cursor
 from estimator.errors import ConfigError, EndOfInput
+from estimator.run.checkpoints import tree
 
 
 def drain(cursor):

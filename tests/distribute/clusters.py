@@ -23,7 +23,7 @@ _LIBRARIES = [
     "pyarrow.csv",
     "pytest",
 ]
-_OURS = ["estimator.canned", "estimator.cli.train", "estimator.distribute.data_parallel", "tests.helpers"]
+_OURS = ["estimator.tabular.dnn", "estimator.cli.train", "estimator.distribute.data_parallel", "tests.helpers"]
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(_LIBRARIES + _OURS)
 

@@ -14,8 +14,9 @@ from torch import nn
 import estimator
 from estimator import RunConfig
 from estimator.backends.torch import TorchEstimator
-from estimator.checkpoints import describe, format
 from estimator.errors import CheckpointError, ClusterError, ConfigError
+from estimator.run.checkpoints import format
+from estimator.run.inspection import describe
 from monitors import BaseMonitor, ExportMonitor, NanLoss, SummarySaver, ValidationMonitor
 from tests.distribute.clusters import results_of, run_cluster
 from tests.helpers import Crash, crash_at
@@ -293,7 +294,7 @@ class Spoils(BaseMonitor):
 
 
 def misuse(folder, case):
-    from estimator.checkpoints import shard_writer
+    from estimator.run.checkpoints import shard_writer
 
     shard_writer._PROBE_SECS = 0.2
     if case == "unshared":

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from estimator import Dataset, DNNClassifier, Experiment, NotFittedError, RunConfig, latest_checkpoint, load_export
-from estimator.checkpoints import format
 from estimator.errors import CheckpointError, ConfigError
+from estimator.run.checkpoints import format
 from monitors import ExportMonitor, ValidationMonitor
 from tests.helpers import LeastSquares, Noisy, files_in, make_rows
 

@@ -10,14 +10,14 @@ import fsspec
 import pytest
 
 from estimator import RunConfig, latest_checkpoint, storage
-from estimator.checkpoints import describe
 from estimator.cli import main
 from estimator.crashtest.comparing import differences, result_of
 from estimator.errors import CheckpointError, ConfigError
 from estimator.loggers.tensorboard import read_curves
+from estimator.run.inspection import describe
 from estimator.storage import growing, lease
-from tests.checkpoints.runs import names_in, train
 from tests.helpers import At, Crash, LeastSquares, crash_at
+from tests.run.runs import names_in, train
 
 RUN = "flaky://bucket/run"
 

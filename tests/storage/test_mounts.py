@@ -17,8 +17,8 @@ from estimator import latest_checkpoint, storage
 from estimator.crashtest import crash_test
 from estimator.errors import CheckpointError, ConfigError
 from estimator.storage import lease
-from tests.checkpoints.runs import names_in, train
 from tests.helpers import At, weights_of
+from tests.run.runs import names_in, train
 
 KILLED_WITHOUT_FLOCK = """
 import errno, fcntl, os, signal, sys

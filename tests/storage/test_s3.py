@@ -11,13 +11,13 @@ import pytest
 
 import estimator
 from estimator import FixedLenFeature, TFRecordWriter, list_checkpoints, load_export, load_variable
-from estimator.checkpoints import describe
 from estimator.cli import main
 from estimator.crashtest import crash_test
 from estimator.errors import CheckpointError, DataError, EstimatorError
+from estimator.run.inspection import describe
 from monitors import ValidationMonitor
-from tests.checkpoints.runs import X, Y, names_in, train
 from tests.helpers import At, Crash, Noisy, crash_at, weights_of
+from tests.run.runs import X, Y, names_in, train
 
 ROOT = Path(__file__).parents[2]
 ROWS = "a,b,y\n" + "".join(f"{i / 40},{'uv'[i % 2]},{i % 7 / 2}\n" for i in range(40))

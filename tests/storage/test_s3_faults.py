@@ -8,8 +8,8 @@ import pytest
 from estimator import latest_checkpoint, load_export, load_variable, storage
 from estimator.cli import main
 from estimator.errors import CheckpointError, EstimatorError, NotFittedError
-from tests.checkpoints.runs import X, names_in, train
 from tests.helpers import Noisy, weights_of
+from tests.run.runs import X, names_in, train
 
 Response = pytest.importorskip("werkzeug").Response
 

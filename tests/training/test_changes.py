@@ -10,8 +10,9 @@ import pytest
 
 import estimator
 from estimator import Dataset, DNNRegressor, RunConfig, feature_column, latest_checkpoint, optimizers, schedules
-from estimator.checkpoints import directory, format
-from estimator.training import changes, spelling
+from estimator.run.checkpoints import directory, format
+from estimator.run.setup import settings
+from estimator.training import changes
 from estimator.training.run_info import RunInfo
 from monitors import EarlyStopping, StopAtStep, SummarySaver, ValidationMonitor
 from tests.helpers import LeastSquares, make_rows
@@ -245,12 +246,12 @@ def test_writing_out_a_factorys_defaults_is_no_change():
     def make(parameters, lr=0.1, betas=(0.9, 0.99), amsgrad=False, mode="min"): ...
 
     def spelled(**keywords):
-        return spelling.describe({"optimizer": functools.partial(make, **keywords)})
+        return settings.describe({"optimizer": functools.partial(make, **keywords)})
 
     assert spelled() == spelled(lr=0.1, betas=[0.9, 0.99], amsgrad=False, mode="min")
-    assert spelling.compare(spelled(), spelled(lr=0.2, mode="max")) == [
+    assert settings.compare(spelled(), spelled(lr=0.2, mode="max")) == [
         ("optimizer.lr", "0.1", "0.2"),
-        ("optimizer.mode", spelling.UNSET, "max"),
+        ("optimizer.mode", settings.UNSET, "max"),
     ]
 
 

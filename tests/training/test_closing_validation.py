@@ -6,10 +6,10 @@ import signal
 import pytest
 
 from estimator import RunConfig
-from estimator.checkpoints import pinned_checkpoints
 from estimator.errors import Interrupted
 from estimator.loggers.tensorboard import read_curves
 from estimator.optimizers import SGD
+from estimator.run.checkpoints.directory import pinned_checkpoints
 from monitors import BaseMonitor, EarlyStopping, ValidationMonitor
 from tests.helpers import At, Crash, LeastSquares, files_in, make_rows, weights_of
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from estimator import Dataset, LinearClassifier, RunConfig
-from estimator.checkpoints import pinned_checkpoints
 from estimator.cli import main
 from estimator.errors import ConfigError, DataError
 from estimator.loggers.tensorboard import read_curves
 from estimator.optimizers import SGD
+from estimator.run.checkpoints.directory import pinned_checkpoints
 from monitors import BaseMonitor, EarlyStopping, PrintTensor, ValidationMonitor
 from tests.helpers import Crash, LeastSquares, crash_at, files_in, make_rows
 

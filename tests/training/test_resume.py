@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from estimator import Dataset, RunConfig, latest_checkpoint, optimizers
-from estimator.checkpoints import directory, format
 from estimator.data.sources import ArraySource
 from estimator.errors import CheckpointError
+from estimator.run.checkpoints import directory, format
 from monitors import BaseMonitor, EarlyStopping, ValidationMonitor
 from tests.helpers import Crash, LeastSquares, Losses, Noisy, crash_at, files_in, make_rows, weights_of
 

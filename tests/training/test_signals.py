@@ -10,12 +10,12 @@ import pytest
 import safetensors.numpy
 
 from estimator import RunConfig
-from estimator.checkpoints import RunRecord
 from estimator.errors import CheckpointError, Interrupted
+from estimator.run.record import RunRecord
 from monitors import ValidationMonitor
-from tests.checkpoints.runs import X, Y, train
 from tests.helpers import At, Crash, LeastSquares, crash_at, weights_of
 from tests.monitors.scripted import charted_steps, saved_steps
+from tests.run.runs import X, Y, train
 
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
 

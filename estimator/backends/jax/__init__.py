@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from estimator.core import batch_errors
-from estimator.core.context import Context, Objective
-from estimator.core.feed import Feed
-from estimator.core.step import Step
-from estimator.core.update import GradientStep
 from estimator.data import Batch
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
+from estimator.model import batch_errors
+from estimator.model.context import Context, Objective
+from estimator.model.feed import Feed
+from estimator.model.step import Step
+from estimator.model.update import GradientStep
 from estimator.run_config import RunConfig, cluster_of
 from estimator.storage import PathArg
 

@@ -10,7 +10,7 @@ import numpy as np
 from estimator.backends.jax import sharding as sharding
 from estimator.backends.jax import trees as trees
 from estimator.backends.jax.trees import Arrays
-from estimator.core.averaging import Averages
+from estimator.model.averaging import Averages
 
 
 class JaxAverages(Averages):

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimator.core.batch_errors import MissingFeatureError
 from estimator.data import SparseTensor
 from estimator.data.batches import is_dataclass
 from estimator.errors import DataError
+from estimator.model.batch_errors import MissingFeatureError
 
 
 class Columns(dict[str, Any]):

@@ -19,12 +19,12 @@ from estimator.backends.jax import trees as trees
 from estimator.backends.jax.averages import JaxAverages
 from estimator.backends.jax.convert import for_jit
 from estimator.backends.jax.trees import Arrays, Structure
-from estimator.core.context import Context, Objective
-from estimator.core.model_graph import Build, ModelGraph
 from estimator.data import Batch
 from estimator.distribute.cluster import Cluster
 from estimator.distribute.gpus import local_rank
 from estimator.errors import ConfigError
+from estimator.model.context import Context, Objective
+from estimator.model.model_graph import Build, ModelGraph
 from estimator.run_config import RuntimeSettings
 
 _log = logging.getLogger(__name__)
@@ -109,13 +109,15 @@ class JaxGraph(ModelGraph):
         rng_and_step = self.rng_and_step(training=training, step=step, rank=rank, index=piece)
         variables = self.structure.join(self.trained | self.untrained, training=training)
         context = context_for(rng_and_step, variables, self.state, training=training)
-        context.step, context.epoch = int(context.step), int(context.epoch)
+        context.step = int(context.step)
+        context.epoch = int(context.epoch)
         return context
 
     def infer(self, method: Callable[..., Any], features: Any, *labels: Any, batch_index: int = 0) -> Any:
         if method not in self._compiled:
             self._compiled[method] = jax.jit(functools.partial(_infer, method, self.structure))
-        batch, rng_and_step = for_jit((features, *labels)), self.rng_and_step(training=False, index=batch_index)
+        batch = for_jit((features, *labels))
+        rng_and_step = self.rng_and_step(training=False, index=batch_index)
         results = self._compiled[method](self.trained | self.untrained, self.state, batch, rng_and_step)
         objective, result = jax.tree.map(trees.readable, results)
         result = dict(result) if isinstance(result, Mapping) else result
@@ -167,9 +169,11 @@ def _infer(
     method: Callable[..., Any], structure: Structure, arrays: Arrays, state: Any, batch: Any, rng_and_step: Any
 ) -> tuple[Any, Any]:
     context = context_for(rng_and_step, structure.join(arrays, training=False), state, training=False)
-    result, objective = method(context.variables, *batch, context), None
+    result = method(context.variables, *batch, context)
+    objective = None
     if isinstance(result, Objective):
-        objective, result = (result.loss, result.weight), result.predictions
+        objective = (result.loss, result.weight)
+        result = result.predictions
     return objective, collections.OrderedDict(result) if isinstance(result, Mapping) else result  # jit sorts a dict.
 
 

@@ -24,7 +24,8 @@ class Updater:
     """Owns `slots`, the leaves of the optimizer's state. The optimizer itself sees the model's own pytree."""
 
     def __init__(self, optimizer: Any, structure: Structure, trained: Arrays) -> None:
-        self._optimizer, self._structure = optax.with_extra_args_support(optimizer), structure
+        self._optimizer = optax.with_extra_args_support(optimizer)
+        self._structure = structure
         state = optimizer.init(structure.only(trained))
         leaves, self._treedef = jax.tree.flatten(state)
         copies = [trees.owned(leaf) for leaf in leaves]  # A state may hold the weights, or one array twice.
@@ -34,7 +35,8 @@ class Updater:
 
     def apply(self, trained: Arrays, slots: list[Any], gradients: Arrays, **extras: Any) -> tuple[Arrays, list[Any]]:
         """Returns new weights and slots. `extras` are for the optimizers that want more than gradients."""
-        weights, tree = self._structure.only(trained), self._structure.only(gradients)
+        weights = self._structure.only(trained)
+        tree = self._structure.only(gradients)
         try:
             updates, state = self._optimizer.update(
                 tree, jax.tree.unflatten(self._treedef, slots), weights, grad=tree, **extras
@@ -77,7 +79,8 @@ class Updater:
                         f"{slot.shape}. To train with the changed optimizer, warm-start a new model_dir from this one."
                     )
                 self.slots[index] = trees.restored(saved[name], slot)
-        missing, unused = set(self._names) - saved.keys(), saved.keys() - set(self._names)
+        missing = set(self._names) - saved.keys()
+        unused = saved.keys() - set(self._names)
         if missing or unused:
             kinds = ({"/".join(name.split("/")[:2]) for name in names} for names in (missing, unused))
             _log.warning(

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from estimator.backends.jax.trees import readable
-from estimator.core.update import LazyOutputs, first_non_finite
 from estimator.data import Batch
+from estimator.model.update import LazyOutputs, first_non_finite
 from monitors.nan_loss import CULPRIT
 
 
@@ -28,7 +28,10 @@ class Outputs(LazyOutputs):
     def __init__(
         self, report: Report, names: Sequence[str], microbatches: Sequence[Batch], extras: dict[str, Any]
     ) -> None:
-        self._report, self._variable_names, self._microbatches, self._extras = report, names, microbatches, extras
+        self._report = report
+        self._variable_names = names
+        self._microbatches = microbatches
+        self._extras = extras
         self._values = dict.fromkeys(["loss", *report.logged, CULPRIT, *extras])
 
     def __getitem__(self, name: str) -> Any:

@@ -16,12 +16,12 @@ from estimator.backends.jax.graph import JaxGraph, context_for, streams_of
 from estimator.backends.jax.optimizer import Updater
 from estimator.backends.jax.outputs import Outputs, Report
 from estimator.backends.jax.trees import Arrays
-from estimator.core.context import Context, as_objective
-from estimator.core.evaluation import example_weights
-from estimator.core.update import Update, average_step, chiefs_counters
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
+from estimator.inference.evaluation import example_weights
+from estimator.model.context import Context, as_objective
+from estimator.model.update import Update, average_step, chiefs_counters
 
 
 class Carried(NamedTuple):
@@ -61,10 +61,15 @@ class JaxUpdate(Update):
         weight_column_name: str | None,
         copy_batches: bool,
     ) -> None:
-        self._graph, self._loss_fn, self._distribution = graph, loss_fn, distribution
-        self._clip_norm, self._accumulates = clip_norm, accumulate_steps > 1
-        self._weight_column_name, self._copy_batches = weight_column_name, copy_batches
-        self._structure, self._names = graph.structure, list(graph.trained)
+        self._graph = graph
+        self._loss_fn = loss_fn
+        self._distribution = distribution
+        self._clip_norm = clip_norm
+        self._accumulates = accumulate_steps > 1
+        self._weight_column_name = weight_column_name
+        self._copy_batches = copy_batches
+        self._structure = graph.structure
+        self._names = list(graph.trained)
         self._updater = Updater(optimizer, self._structure, graph.trained)
         self._jit_add = jax.jit(self._add, donate_argnums=0)
         kept = sharding.of((graph.trained, self._updater.slots, Carried(graph.untrained, graph.state)))
@@ -78,10 +83,13 @@ class JaxUpdate(Update):
         self._jit_finish = {True: jit(self._finish), False: jit(self._finish, donate_argnums=(0, 1))}
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
-        graph, slots = self._graph, self._updater.slots
+        graph = self._graph
+        slots = self._updater.slots
         batches = [self._prepare(batch) for batch in microbatches]
         carried = Carried(graph.untrained, graph.state)
-        finite, exact, self._wants_norms = True, self._flags[self._wants_norms], False
+        finite = True
+        exact = self._flags[self._wants_norms]
+        self._wants_norms = False
         if self._takes_one_call:
             rng_and_step = graph.rng_and_step(training=True)
             result = self._jit_whole[guarded](graph.trained, slots, carried, batches[0], rng_and_step, exact)
@@ -90,7 +98,8 @@ class JaxUpdate(Update):
             finite = isinstance(sums.loss, jax.Array) or math.isfinite(sums.loss)  # Only if it is on the host already.
             result = self._jit_finish[guarded](graph.trained, slots, changed, sums, logged, exact)
         *self._new, report = result
-        self._outputs, self._guarded = functools.partial(Outputs, report, self._names, batches), guarded
+        self._outputs = functools.partial(Outputs, report, self._names, batches)
+        self._guarded = guarded
         return self._outputs({}).is_finite() if guarded else finite
 
     def expect_gradient_norms(self) -> None:
@@ -145,7 +154,8 @@ class JaxUpdate(Update):
         """Returns what one worker would have made of all the workers' rows."""
         weight = float(sums.weight)
         loss, gradients = jax.tree.map(lambda value: np.asarray(value) / (weight or 1), (sums.loss, sums.gradients))
-        before, after = _on_host(carried, floats=True), _on_host(changed, floats=True)
+        before = _on_host(carried, floats=True)
+        after = _on_host(changed, floats=True)
         loss, gradients, state = average_step(self._distribution, loss, weight, gradients, before, after)
         if self._accumulates:
             state |= chiefs_counters(self._distribution, _on_host(changed, floats=False))

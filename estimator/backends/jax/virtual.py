@@ -9,11 +9,11 @@ import numpy as np
 from estimator.backends.jax import trees as trees
 from estimator.backends.jax.graph import JaxGraph
 from estimator.backends.jax.step import Carried, JaxUpdate, Sums
-from estimator.core.context import Context
-from estimator.core.feed import worker_of
-from estimator.core.virtual import Result, mean_result
 from estimator.data import Batch
 from estimator.distribute import Distribution, VirtualWorkers
+from estimator.model.context import Context
+from estimator.model.feed import worker_of
+from estimator.model.virtual import Result, mean_result
 
 
 class VirtualJaxUpdate(JaxUpdate):
@@ -28,7 +28,8 @@ class VirtualJaxUpdate(JaxUpdate):
         **options: Any,
     ) -> None:
         super().__init__(graph, loss_fn, optimizer, Distribution(), **options)
-        self._workers, self._takes_one_call = workers, False
+        self._workers = workers
+        self._takes_one_call = False
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
         self._owners = list(map(worker_of, microbatches))

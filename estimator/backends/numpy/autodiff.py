@@ -8,8 +8,8 @@ from autograd import make_vjp
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.tracer import getval, isbox
 
-from estimator.core.context import Context, Objective, as_objective
 from estimator.errors import ConfigError
+from estimator.model.context import Context, Objective, as_objective
 
 _UNTRACEABLE = (
     "The model passes a variable to a plain numpy function, such as numpy.dot, that cannot be differentiated. "
@@ -31,7 +31,8 @@ _Variable.register(_Variable)
 
 def differentiate(loss_fn: Callable[[Context], Any], context: Context) -> tuple[Objective, dict[str, np.ndarray]]:
     """Returns the objective that `loss_fn` computes from `context.variables`, and its gradient for each of them."""
-    variables, objectives = context.variables, []
+    variables = context.variables
+    objectives = []
 
     def traced(boxes: Any) -> Any:
         traces = (_Variable(box._value, box._trace, box._node) for box in boxes)  # noqa: SLF001

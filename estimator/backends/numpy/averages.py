@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from estimator.core.averaging import Averages
+from estimator.model.averaging import Averages
 
 _BLOCK = 1 << 16  # Elements at a time, so that a large table needs no temporary copy.
 
@@ -25,7 +25,8 @@ class NumpyAverages(Averages):
 
     def move(self, fraction: float) -> None:
         for name, value in self.values.items():
-            average, weight = value.reshape(-1), self._variables[name].reshape(-1)
+            average = value.reshape(-1)
+            weight = self._variables[name].reshape(-1)
             for start in range(0, len(average), _BLOCK):
                 block = average[start : start + _BLOCK]
                 block += fraction * (weight[start : start + _BLOCK] - block)

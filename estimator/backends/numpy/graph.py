@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from estimator.backends.numpy.averages import NumpyAverages
-from estimator.core.batch_errors import checked_features
-from estimator.core.model_graph import Build, ModelGraph
 from estimator.errors import ConfigError
+from estimator.model.batch_errors import checked_features
+from estimator.model.model_graph import Build, ModelGraph
 
 
 class NumpyGraph(ModelGraph):

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from estimator.backends.numpy.graph import NumpyGraph
-from estimator.core.context import Context, Objective, as_objective
-from estimator.core.feed import worker_of
-from estimator.core.graph import get_default_graph
-from estimator.core.update import GradientStep, Update, average_step, chiefs_counters, first_non_finite
-from estimator.core.virtual import Result, mean_result
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution, VirtualWorkers
+from estimator.model.context import Context, Objective, as_objective
+from estimator.model.feed import worker_of
+from estimator.model.graph import get_default_graph
+from estimator.model.update import GradientStep, Update, average_step, chiefs_counters, first_non_finite
+from estimator.model.virtual import Result, mean_result
 from estimator.optimizers.gradients import Gradients, SparseRows, add_gradients, clip_by_global_norm, norms
 from estimator.optimizers.rules import ByPrefix, Optimizer, rates
 
@@ -65,15 +65,21 @@ class NumpyUpdate(Update):
     ) -> None:
         self._graph = graph = get_default_graph()
         self._updater = graph.bind(optimizer) if isinstance(graph, NumpyGraph) else optimizer.bind(graph.variables)
-        self._gradients_fn, self._optimizer, self._distribution = gradients_fn, optimizer, distribution
-        self._clip_norm, self._accumulates = clip_norm, accumulate_steps > 1
+        self._gradients_fn = gradients_fn
+        self._optimizer = optimizer
+        self._distribution = distribution
+        self._clip_norm = clip_norm
+        self._accumulates = accumulate_steps > 1
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
         if isinstance(workers := self._distribution, VirtualWorkers):
             loss, gradients, context = self._mean_of_virtual_workers(workers, microbatches)
         else:
             loss, gradients, context = self._mean(microbatches, guarded)
-        self._loss, self._gradients, self._norms, self._context = loss, gradients, norms(gradients), context
+        self._loss = loss
+        self._gradients = gradients
+        self._norms = norms(gradients)
+        self._context = context
         self._norm = math.hypot(*self._norms.values())
         return math.isfinite(loss) and math.isfinite(self._norm)
 
@@ -84,7 +90,8 @@ class NumpyUpdate(Update):
         return first_non_finite(microbatches, self._graph.variables, self._gradients)
 
     def apply(self) -> None:
-        gradients, self._gradients = self._gradients, {}
+        gradients = self._gradients
+        self._gradients = {}
         if self._clip_norm:
             gradients = clip_by_global_norm(gradients, self._clip_norm, self._norm)
         self._updater.apply(gradients, self._context.step)
@@ -103,7 +110,8 @@ class NumpyUpdate(Update):
         self._updater.warm_start()
 
     def _mean(self, microbatches: list[Batch], guarded: bool) -> tuple[float, Gradients, Context]:
-        distribution, state = self._distribution, self._graph.state
+        distribution = self._distribution
+        state = self._graph.state
         shared = distribution.num_replicas > 1
         objective, gradients, context = self._accumulate(
             microbatches, copy.deepcopy(state) if guarded or shared else state, distribution.rank
@@ -128,7 +136,8 @@ class NumpyUpdate(Update):
 
         mean = mean_result(workers, list(map(worker_of, microbatches)), microbatches, state, compute_as)
         context = self._graph.context(training=True)
-        context.state, context.logged = {name: np.array(value) for name, value in mean.state.items()}, mean.logged
+        context.state = {name: np.array(value) for name, value in mean.state.items()}
+        context.logged = mean.logged
         return mean.loss, mean.gradients, context
 
     def _accumulate(
@@ -141,11 +150,13 @@ class NumpyUpdate(Update):
             context = self._graph.context(training=True, rank=rank, piece=index)
             context.state.update(state)
             result, gradients = self._gradients_fn(context, batch)
-            objective, state = as_objective(result), context.state
+            objective = as_objective(result)
+            state = context.state
             if len(microbatches) == 1:
                 return objective, gradients, context
             weight = float(count_rows(*batch) if objective.weight is None else objective.weight)
-            loss_sum, weight_sum = loss_sum + float(objective.loss) * weight, weight_sum + weight
+            loss_sum = loss_sum + float(objective.loss) * weight
+            weight_sum = weight_sum + weight
             total = _weighted_sum([total, gradients], [1.0, weight])  # At once, as a model may reuse its buffers.
         objective = Objective(loss_sum / (weight_sum or 1), weight=weight_sum)
         return objective, _weighted_sum([total], [1 / (weight_sum or 1)]), context

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
-from estimator.core.model import inherits
-from estimator.core.step import Step
-from estimator.core.update import GradientStep
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator, runner_of, untrained_copy
+from estimator.model.protocol import inherits
+from estimator.model.step import Step
+from estimator.model.update import GradientStep
 from estimator.run_config import RunConfig, cluster_of
 from estimator.storage import PathArg
 
@@ -85,7 +85,8 @@ class TorchEstimator(Estimator):
         if fsdp:  # Otherwise an attribute of this name is the subclass's own.
             from estimator.backends.torch.fsdp.graph import ShardedGraph  # FSDP is slow to import.
 
-            self.fsdp, self._graph_type = fsdp, ShardedGraph
+            self.fsdp = fsdp
+            self._graph_type = ShardedGraph
         super().__init__(model_dir, config, params, **options)
         if autocast not in _PRECISIONS:
             raise ConfigError(f"autocast must be 'bfloat16', 'float16' or None, not {autocast!r}.")
@@ -96,8 +97,12 @@ class TorchEstimator(Estimator):
         self.__by_epoch = scheduler_interval == "epoch"
         if self.__by_epoch:  # Otherwise an attribute of this name is the subclass's own.
             self.scheduler_interval = scheduler_interval
-        self.optimizer, self.scheduler, self.autocast, self.compile = optimizer, scheduler, autocast, compile
-        self.graph.device, self.graph.precision = choose_device(device, cluster_of(self.config)), _PRECISIONS[autocast]
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.autocast = autocast
+        self.compile = compile
+        self.graph.device = choose_device(device, cluster_of(self.config))
+        self.graph.precision = _PRECISIONS[autocast]
         if not isinstance(save_frozen, bool | None):
             raise ConfigError(f"save_frozen must be True or False, not {save_frozen!r}.")
         if fsdp:
@@ -136,7 +141,8 @@ class TorchEstimator(Estimator):
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         check_devices(self.graph.device, distribution)
-        module, objective = self.graph.variables, self.objective
+        module = self.graph.variables
+        objective = self.objective
         updater_type: Any = FullUpdater
         update_type: Any = ParallelTorchUpdate if distribution.num_replicas > 1 else TorchUpdate
         if isinstance(distribution, VirtualWorkers):
@@ -144,7 +150,8 @@ class TorchEstimator(Estimator):
         elif self.graph.is_sharded:
             from estimator.backends.torch.fsdp.step import ShardedUpdate, ShardedUpdater
 
-            update_type, updater_type = ShardedUpdate, ShardedUpdater
+            update_type = ShardedUpdate
+            updater_type = ShardedUpdater
         updater = updater_type(
             module,
             self.make_optimizer(module),

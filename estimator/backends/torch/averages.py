@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from estimator.backends.torch.convert import copy_into, to_array
-from estimator.core.averaging import Averages
 from estimator.errors import ConfigError
+from estimator.model.averaging import Averages
 
 
 class TorchAverages(Averages):
@@ -23,7 +23,8 @@ class TorchAverages(Averages):
         }
         first: dict[int, str] = {}
         self._first_names = {name: first.setdefault(id(each), name) for name, each in saved.items()}
-        self._parameters, self._lock = {name: saved[name] for name in first.values()}, lock
+        self._parameters = {name: saved[name] for name in first.values()}
+        self._lock = lock
         for name, parameter in module.named_parameters():
             if parameter.requires_grad and id(parameter) not in first:
                 raise ConfigError(

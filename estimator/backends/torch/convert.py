@@ -9,11 +9,11 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from estimator.backends.torch import dtensors
-from estimator.checkpoints import mapped
-from estimator.checkpoints.mapped import Remote
-from estimator.checkpoints.slices import Slice
-from estimator.core.update import LazyOutputs
 from estimator.data import batches
+from estimator.model.update import LazyOutputs
+from estimator.run.checkpoints import large_arrays
+from estimator.run.checkpoints.large_arrays import Remote
+from estimator.run.checkpoints.slices import Slice
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -51,7 +51,7 @@ def copy_into(tensor: torch.Tensor, array: np.ndarray) -> None:
     """Fills a tensor from an array of its shape. Of a sharded one, only this worker's slice is read."""
     region = dtensors.own_region(tensor)
     dtensors.local(tensor).detach().copy_(to_tensor(array[region] if region else array))
-    mapped.release(array)
+    large_arrays.release(array)
 
 
 def to_host(value: Any) -> Any:

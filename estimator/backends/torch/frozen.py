@@ -20,8 +20,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from estimator.backends.torch.convert import to_array
 from estimator.backends.torch.packing import is_native
-from estimator.checkpoints.frozen import Fingerprint
-from estimator.core.frozen import FrozenWeights
+from estimator.model.frozen import FrozenWeights
+from estimator.run.checkpoints.frozen import Fingerprint
 
 _LARGE_BYTES = 50_000_000
 _REREAD_BYTES = 8_000_000  # At each save. It takes about a millisecond.
@@ -49,7 +49,8 @@ class FrozenParameters(FrozenWeights):
     """Leaves frozen parameters out if it `omits`. If it `suggests`, it says once that doing so would pay."""
 
     def __init__(self, *, omits: bool, suggests: bool) -> None:
-        self._omits, self._suggests = omits, suggests
+        self._omits = omits
+        self._suggests = suggests
         self._origin: dict[str, Fingerprint] = {}
 
     def blank(self) -> "FrozenParameters":
@@ -74,7 +75,8 @@ class FrozenParameters(FrozenWeights):
                 _watch(parameter)
 
     def omit(self, variables: nn.Module, *, thorough: bool) -> dict[str, Fingerprint]:
-        parameters, omitted = _parameters(variables), {}
+        parameters = _parameters(variables)
+        omitted = {}
         if self._suggests:
             self._suggest(set(parameters.values()))
         candidates = sorted({each for name, each in parameters.items() if name in self._origin}, key=torch.numel)
@@ -83,7 +85,8 @@ class FrozenParameters(FrozenWeights):
                 _history(parameter).stamp = None
         for name, parameter in parameters.items():
             if parameter.requires_grad:
-                _history(parameter).was_trained, _history(parameter).stamp = True, None
+                _history(parameter).was_trained = True
+                _history(parameter).stamp = None
             elif name in self._origin and _fingerprint(parameter) == self._origin[name]:
                 omitted[name] = self._origin[name]
                 _watch(parameter)
@@ -97,7 +100,8 @@ class FrozenParameters(FrozenWeights):
 
     def _suggest(self, parameters: set[nn.Parameter]) -> None:
         self._suggests = False
-        total, frozen = sum(p.nbytes for p in parameters), sum(p.nbytes for p in parameters if not p.requires_grad)
+        total = sum(p.nbytes for p in parameters)
+        frozen = sum(p.nbytes for p in parameters if not p.requires_grad)
         if total >= _LARGE_BYTES and frozen > total / 2:
             _log.warning(
                 "%d of the model's %d MB are frozen, and every checkpoint holds them. If build gives the same values "
@@ -131,7 +135,8 @@ def _fingerprint(parameter: nn.Parameter) -> Fingerprint | None:
     sample = parameter.detach()[tuple(slice(None, None, max(1, n // _SAMPLES_PER_AXIS)) for n in parameter.shape)]
     stamp = parameter._version, parameter.data_ptr(), parameter.shape, to_array(sample).tobytes()  # noqa: SLF001
     if (history := _history(parameter)).stamp != stamp:
-        history.stamp, history.fingerprint = stamp, Fingerprint.of(to_array(parameter))
+        history.stamp = stamp
+        history.fingerprint = Fingerprint.of(to_array(parameter))
     return history.fingerprint
 
 
@@ -140,7 +145,8 @@ def _watch(parameter: nn.Parameter) -> None:
     history = _history(parameter)
     history.is_omitted = True
     if not history.has_hook and (parameter.is_floating_point() or parameter.is_complex()):
-        history.has_hook, required = True, parameter.requires_grad
+        history.has_hook = True
+        required = parameter.requires_grad
         parameter.requires_grad_(True).register_post_accumulate_grad_hook(_before_update)
         parameter.requires_grad_(required)
 
@@ -149,4 +155,6 @@ def _before_update(parameter: torch.Tensor) -> None:
     history = _history(parameter)
     if history.is_omitted:
         history.original = to_array(parameter).copy()
-    history.was_trained, history.is_omitted, history.stamp = True, False, None
+    history.was_trained = True
+    history.is_omitted = False
+    history.stamp = None

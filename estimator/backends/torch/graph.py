@@ -25,12 +25,12 @@ from estimator.backends.torch.averages import TorchAverages
 from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
 from estimator.backends.torch.managed_optimizer import ManagedOptimizer
 from estimator.backends.torch.packing import is_packed, unpack
-from estimator.core.batch_errors import checked_features
-from estimator.core.context import Context, Objective
-from estimator.core.graph import GLOBAL_STEP
-from estimator.core.model_graph import Build, ModelGraph
 from estimator.data import Batch
 from estimator.errors import ConfigError, listed
+from estimator.model.batch_errors import checked_features
+from estimator.model.context import Context, Objective
+from estimator.model.graph import GLOBAL_STEP
+from estimator.model.model_graph import Build, ModelGraph
 
 _CPU = torch.device("cpu")
 _FULL_PRECISION = contextlib.nullcontext()
@@ -72,18 +72,24 @@ class TorchGraph(ModelGraph):
             state.update(context.state)
             return module
 
-        shared, state = self._shared, {}
+        shared = self._shared
+        state = {}
         if self._during_fit:  # Calling `build` again might rebind the `self.net` that training is using.
-            module, state = shared.module, shared.state
+            module = shared.module
+            state = shared.state
         else:
             if self._is_view and shared.is_kept is None:
                 shared.is_kept = sharing.is_kept(make)
             module = self._on_device(make())
             if not self._is_view or shared.is_kept:
-                shared.module, shared.state = module, state
+                shared.module = module
+                shared.state = state
         self._swapped_in = {} if self._is_view and module is shared.module else None
-        self.variables, self._training, self._names = module, None, tuple(module.state_dict())
-        self.optimizers_with_modes, self._observers = [], module_state.observers_in(module)
+        self.variables = module
+        self._training = None
+        self._names = tuple(module.state_dict())
+        self.optimizers_with_modes = []
+        self._observers = module_state.observers_in(module)
         floats = (parameter.dtype for parameter in module.parameters() if parameter.is_floating_point())
         self._dtype = next(floats, torch.get_default_dtype())
         for name, value in state.items():
@@ -308,7 +314,8 @@ class TorchGraph(ModelGraph):
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
         """Gives the caller's generators back as they were."""
-        python, numpy = random.getstate(), np.random.get_state()
+        python = random.getstate()
+        numpy = np.random.get_state()
         try:
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
                 yield
@@ -321,7 +328,8 @@ class TorchGraph(ModelGraph):
         """Puts `weights` into the shared module for the length of a block, and then leaves it as it was."""
         with _LOCK:
             module = self.variables = self._shared.module
-            modes, self._training = {layer: layer.training for layer in module.modules()}, None
+            modes = {layer: layer.training for layer in module.modules()}
+            self._training = None
             before = {name: array.copy() for name, array in module_state.arrays(module).items()}
             try:
                 module_state.load(module, weights)

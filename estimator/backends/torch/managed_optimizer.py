@@ -51,7 +51,8 @@ class ManagedOptimizer:
     """
 
     def __init__(self, module: nn.Module, optimizer: Any, scheduler: Any) -> None:
-        self._module, self.optimizer = module, optimizer
+        self._module = module
+        self.optimizer = optimizer
         self.schedule = None if scheduler is None else Schedule(scheduler)
         self._list_parameters()
         self._history = _histories[optimizer] = self._continued_history()
@@ -76,8 +77,10 @@ class ManagedOptimizer:
 
     def notice_groups(self) -> None:
         """Takes in what has been done to the groups since the last call."""
-        groups, history = self.optimizer.param_groups, self._history
-        step, held = self.schedule.progress.steps if self.schedule else 0, 0
+        groups = self.optimizer.param_groups
+        history = self._history
+        step = self.schedule.progress.steps if self.schedule else 0
+        held = 0
         for index, (group, left) in enumerate(zip(groups, history.left, strict=False)):
             held += len(group["params"])
             if self.schedule and group["lr"] is not left["lr"] and group["lr"] != left["lr"]:
@@ -137,7 +140,8 @@ class ManagedOptimizer:
 
     def load_state_dict(self, state: Mapping[str, Any], steps: int, validation_losses: list[float | None]) -> None:
         """Also brings the scheduler to where `steps`, or for a plateau the losses, had taken it."""
-        schedule, history = self.schedule, self._history
+        schedule = self.schedule
+        history = self._history
         due = len(validation_losses) if schedule and schedule.on_plateau else steps
         if history.added or history.rates or (schedule and schedule.progress.steps > due):  # It may have run on.
             kept = len(history.settings) - len(history.added)
@@ -188,12 +192,14 @@ class ManagedOptimizer:
         self.parameters = dict(zip(self._names, held, strict=True))
 
     def _continued_history(self) -> _History:
-        groups, settings = self.optimizer.param_groups, options_of(self.optimizer)
+        groups = self.optimizer.param_groups
+        settings = options_of(self.optimizer)
         if self.schedule:
             settings[: len(self.schedule.progress.groups)] = map(dict, self.schedule.progress.groups[: len(groups)])
         history = _History(settings, [], [], [group.copy() for group in groups])
         if (earlier := _histories.get(self.optimizer)) and len(earlier.left) == len(groups):
-            history.added, history.rates = earlier.added, earlier.rates
+            history.added = earlier.added
+            history.rates = earlier.rates
             for now, group, first, left in zip(settings, groups, earlier.settings, earlier.left, strict=True):
                 for key in [key for key in now if not self._is_scheduled(key) and _same(group[key], left.get(key))]:
                     del now[key]
@@ -227,7 +233,8 @@ class ManagedOptimizer:
         """Some optimizers keep state among their options. That comes back, unless the user has edited the option."""
         if len(groups) != len(self._history.settings):
             return
-        today, edits = map_leaves(to_array, self._history.settings), []
+        today = map_leaves(to_array, self._history.settings)
+        edits = []
         for group, before, now, saved in zip(self.optimizer.param_groups, settings, today, groups, strict=True):
             for key, value in saved.items():
                 if not _same(before.get(key), now.get(key)):
@@ -240,9 +247,11 @@ class ManagedOptimizer:
 
     def _try_plain_step(self) -> bool:
         """Steps without a closure. If the optimizer fails, undoes whatever it had done by then and returns False."""
-        optimizer, parameters = self.optimizer, list(self.parameters.values())
+        optimizer = self.optimizer
+        parameters = list(self.parameters.values())
         state = map_leaves(copy.copy, slots.save(optimizer, self._names))
-        groups, gradients = [group.copy() for group in optimizer.param_groups], [each.grad for each in parameters]
+        groups = [group.copy() for group in optimizer.param_groups]
+        gradients = [each.grad for each in parameters]
         undo = _undo_for([*parameters, *(each for each in gradients if each is not None)])
         try:
             optimizer.step()

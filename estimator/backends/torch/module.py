@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 
 from estimator.backends.torch import frozen, sharing
-from estimator.core.model import Model
-from estimator.core.model_graph import ModelGraph
 from estimator.errors import ConfigError
+from estimator.model.model_graph import ModelGraph
+from estimator.model.protocol import Model
 from estimator.storage import PathArg
 from estimator.training import dummy_batch
 from estimator.training.run_info import RunInfo
@@ -16,10 +16,12 @@ from estimator.training.runner import Runner
 
 def load_module(model: Model, runner: Runner, which: PathArg | None) -> nn.Module:
     """Returns a module from `build`, in eval mode, with the weights that `evaluate` would use."""
-    session, inference = runner.finder.session, runner.inference
+    session = runner.finder.session
+    inference = runner.inference
     live = runner.finder.live if which in (None, "latest") else None
     if live:
-        checkpoint, info = None, live.info
+        checkpoint = None
+        info = live.info
     else:
         info = RunInfo.of(checkpoint := inference.restore(which))
     # Not torch's kind of view, which may only borrow its module. Outside `fit`, later views see that `build` has run.
@@ -44,7 +46,8 @@ def _refuse_shared(model: Model, graph: ModelGraph, features: Any) -> None:
         trial.build(model.build, features)
         return trial.variables
 
-    attributes, training = dict(vars(model)), set(model.graph.variables.parameters())
+    attributes = dict(vars(model))
+    training = set(model.graph.variables.parameters())
     modules = [each for each in attributes.values() if isinstance(each, nn.Module)]
     if any(training.intersection(each.parameters()) for each in modules) or sharing.is_kept(build):
         vars(model).update(attributes)

@@ -17,8 +17,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from estimator.backends.torch.convert import copy_into, to_array
 from estimator.backends.torch.dtensors import is_dtensor
 from estimator.backends.torch.packing import is_native, is_packed, pack, unpack
-from estimator.core.graph import GLOBAL_STEP
 from estimator.errors import ConfigError
+from estimator.model.graph import GLOBAL_STEP
 
 _EXTRA_STATE = "_extra_state"
 
@@ -79,7 +79,8 @@ def takes_any_shape(module: nn.Module, name: str, array: np.ndarray) -> bool:
 
 def load(module: nn.Module, saved: Mapping[str, np.ndarray]) -> None:
     """Loads some or all of the entries."""
-    entries, parameters = module.state_dict(), dict(module.named_parameters(remove_duplicate=False))
+    entries = module.state_dict()
+    parameters = dict(module.named_parameters(remove_duplicate=False))
     for name, array in saved.items():
         if name in entries and is_dtensor(present := entries[name]) and present.shape == array.shape:
             copy_into(present, array)
@@ -121,7 +122,8 @@ def undo_for(module: nn.Module, *, saved_only: bool = False) -> Callable[[], Non
     def undo() -> None:
         for layer, name, buffer, value in buffers:
             if buffer is not None and buffer.layout is torch.strided:
-                buffer.data, value = value, buffer
+                buffer.data = value
+                value = buffer
             layer._buffers[name] = value  # noqa: SLF001
         for layer, names in known:
             for name in _saved_buffers(layer) - names:
@@ -191,7 +193,8 @@ def _loads_itself(module: nn.Module, name: str) -> bool:
 
 def _make_room(module: nn.Module, name: str, value: torch.Tensor) -> None:
     """Replaces a buffer that `value` could not be copied into, or registers one that is missing."""
-    layers, leaf = _layers_above(module, name), name.rpartition(".")[2]
+    layers = _layers_above(module, name)
+    leaf = name.rpartition(".")[2]
     layer = layers[-1]
     is_buffer = leaf in layer._buffers or not (hasattr(layer, leaf) or leaf == _EXTRA_STATE)  # noqa: SLF001
     if len(layers) <= name.count(".") or not is_buffer:

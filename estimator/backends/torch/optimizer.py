@@ -14,9 +14,9 @@ from estimator.backends.torch.convert import map_leaves, to_array, to_host
 from estimator.backends.torch.graph import TorchGraph
 from estimator.backends.torch.managed_optimizer import ManagedOptimizer
 from estimator.backends.torch.trainable import Trainable
-from estimator.core.graph import get_default_graph
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
+from estimator.model.graph import get_default_graph
 
 
 class Updater:
@@ -59,7 +59,8 @@ class Updater:
         if isinstance(graph := get_default_graph(), TorchGraph):
             graph.optimizers_with_modes += [each for each in self._managed if each.has_modes]
         first = next(iter(self._parameters().values()))
-        self._trainable, self._clip_norm = Trainable(module), gradient_clip_norm
+        self._trainable = Trainable(module)
+        self._clip_norm = gradient_clip_norm
         self._scaler = torch.amp.GradScaler(first.device.type) if loss_scaling else None
         self._steps = self._epochs = 0
         self._validation_losses: list[float | None] = []
@@ -130,8 +131,10 @@ class Updater:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores what `state_dict` returned. Schedulers retake their steps under today's settings."""
-        self._steps, self._validation_losses = state["steps"], list(state["validation_losses"])
-        self._epochs, self._epochs_loss = state.get("epochs", 0), state.get("epochs_loss")
+        self._steps = state["steps"]
+        self._validation_losses = list(state["validation_losses"])
+        self._epochs = state.get("epochs", 0)
+        self._epochs_loss = state.get("epochs_loss")
         self._trainable.restore(state.get("requires_grad", {}))
         for each in self._managed:
             saved = _state_for(each, state) if len(self._managed) > 1 or "optimizers" in state else state
@@ -182,7 +185,8 @@ class FullUpdater(Updater):
 
     def __init__(self, module: nn.Module, *arguments: Any, by_epoch: bool = False, **options: Any) -> None:
         super().__init__(module, *arguments, **options)
-        self._all_parameters, self._by_epoch = list(module.parameters()), by_epoch
+        self._all_parameters = list(module.parameters())
+        self._by_epoch = by_epoch
         if by_epoch and not (self._on_clock or self._on_plateau):
             raise ConfigError("scheduler_interval is 'epoch', but there is no scheduler. Give one, or remove it.")
 
@@ -307,7 +311,8 @@ def _not_made(given: Any, name: str, kind: type, example: str) -> ConfigError:
 
 def _state_for(managed: ManagedOptimizer, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Finds an optimizer's state by its class and its parameters, so that a list may be edited between runs."""
-    parts, name = state.get("optimizers", [state]), type(managed.optimizer).__name__
+    parts = state.get("optimizers", [state])
+    name = type(managed.optimizer).__name__
     return max(
         (part for part in parts if part["optimizer"] == name),
         key=lambda part: len(managed.parameters.keys() & part.get("parameters", ())),

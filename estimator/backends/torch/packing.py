@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from estimator.backends.torch.convert import to_array, to_tensor
-from estimator.checkpoints.format import CheckpointFile, view_part
+from estimator.run.checkpoints.format import CheckpointFile, view_part
 
 _MARKER = b"\x93estimator.torch"  # Its length keeps the file behind it aligned.
 _NATIVE = {

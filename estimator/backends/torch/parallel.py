@@ -31,11 +31,13 @@ class ParallelTorchUpdate(TorchUpdate):
     _reduced: list[bool] | None = None
 
     def _mean_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
-        distribution, updater = self.distribution, self.updater
+        distribution = self.distribution
+        updater = self.updater
         reducer = self._current_reducer()
         before = {name: tensor.clone() for name, tensor in self._state().items()}
         rows = [count_rows(*batch) for batch in batches]
-        losses, weights = [], []
+        losses = []
+        weights = []
         for index, batch in enumerate(batches):
             objective, context = self._forward(batch, index)
             weight = 0 if distribution.idle else rows[index] if objective.weight is None else objective.weight
@@ -62,7 +64,8 @@ class ParallelTorchUpdate(TorchUpdate):
 
     def _share_state(self, before: dict[str, torch.Tensor], changes: dict[str, torch.Tensor]) -> None:
         """Gives all workers the same buffers. Call it only after backward, which needs this worker's own values."""
-        distribution, state = self.distribution, self._state()
+        distribution = self.distribution
+        state = self._state()
         for name, change in changes.items():
             state[name].copy_(before[name] + change.view_as(before[name]))
         if reshaped := sorted(state.keys() - changes.keys()):  # There is no change to average, so the chief's holds.

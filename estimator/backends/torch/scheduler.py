@@ -30,7 +30,8 @@ class Schedule:
     """Counts a scheduler's steps, and can take it back to its start."""
 
     def __init__(self, scheduler: Any) -> None:
-        self.scheduler, self.on_plateau = scheduler, isinstance(scheduler, ReduceLROnPlateau)
+        self.scheduler = scheduler
+        self.on_plateau = isinstance(scheduler, ReduceLROnPlateau)
         if self.on_plateau and scheduler.mode != "min":
             raise ConfigError("ReduceLROnPlateau follows the validation loss here, so its mode must be 'min'.")
         if scheduler not in _progress:
@@ -46,7 +47,8 @@ class Schedule:
                 "run's length, and run again: training goes on from the last checkpoint, on the longer schedule."
             )
         if metric == (None,):
-            scheduler.best, scheduler.num_bad_epochs = float("inf"), 0
+            scheduler.best = float("inf")
+            scheduler.num_bad_epochs = 0
         elif getattr(scheduler.optimizer, "_opt_called", False):
             scheduler.step(*metric)
         else:
@@ -69,7 +71,8 @@ class Schedule:
 
     def cover_groups(self) -> None:
         """Extends the schedule to groups that were added after it was made, which torch's schedulers fail on."""
-        groups, pending = self.scheduler.optimizer.param_groups, [self.scheduler]
+        groups = self.scheduler.optimizer.param_groups
+        pending = [self.scheduler]
         for group in groups[1:]:
             if "initial_lr" in groups[0]:
                 group.setdefault("initial_lr", copy.copy(group["lr"]))

@@ -24,7 +24,9 @@ def is_kept(make: Callable[[], nn.Module]) -> bool:
 
 def modules_in(root: Any) -> list[Any]:
     """Returns the modules that a deep copy of `root` would reach, and their parameters."""
-    found, seen, pending = [], set(), [root]
+    found = []
+    seen = set()
+    pending = [root]
     while pending:
         if id(value := pending.pop()) in seen:
             continue

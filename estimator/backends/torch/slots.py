@@ -28,7 +28,8 @@ def inner_optimizers(optimizer: Any) -> dict[str, Optimizer]:
 def save(optimizer: Any, names: list[Any]) -> dict[str, Any]:
     """Returns the slots by the `names` of their parameters, and any other state that the optimizer has."""
     state = dict(optimizer.state_dict())
-    slots, _ = state.pop("state"), state.pop("param_groups")
+    slots = state.pop("state")
+    _ = state.pop("param_groups")
     others = {
         "shared": {key: value for key, value in slots.items() if not isinstance(key, int)},
         "extra": state,
@@ -43,7 +44,8 @@ def save(optimizer: Any, names: list[Any]) -> dict[str, Any]:
 
 
 def load(optimizer: Any, names: list[Any], saved: Mapping[str, Any], *, keep_dtypes: bool) -> None:
-    parameters, slots = parameters_of(optimizer), {}
+    parameters = parameters_of(optimizer)
+    slots = {}
     for index, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
         if name in saved["slots"]:
             slots[index] = {key: _restored(value, parameter) for key, value in saved["slots"][name].items()}
@@ -70,7 +72,8 @@ def _in_place(optimizer: Any) -> Iterator[None]:
         if member.state is not state:
             state.clear()
             state.update(member.state)
-        member.param_groups, member.state = groups, state
+        member.param_groups = groups
+        member.state = state
 
 
 def _stored(slot: Any) -> Any:

@@ -10,12 +10,12 @@ from estimator.backends.torch import module_state
 from estimator.backends.torch.convert import Outputs, as_views
 from estimator.backends.torch.graph import TorchGraph
 from estimator.backends.torch.optimizer import FullUpdater, entries_of
-from estimator.core import batch_errors
-from estimator.core.context import Context, Objective, as_objective
-from estimator.core.update import Update, first_non_finite
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
+from estimator.model import batch_errors
+from estimator.model.context import Context, Objective, as_objective
+from estimator.model.update import Update, first_non_finite
 
 
 class TorchUpdate(Update):
@@ -31,9 +31,13 @@ class TorchUpdate(Update):
         accumulate_steps: int,
         reseed: bool,
     ) -> None:
-        self.graph, self.updater, self.distribution = graph, updater, distribution
-        self._module, self._objective = graph.variables, objective
-        self._accumulates, self._seeds_transform = accumulate_steps > 1, reseed
+        self.graph = graph
+        self.updater = updater
+        self.distribution = distribution
+        self._module = graph.variables
+        self._objective = objective
+        self._accumulates = accumulate_steps > 1
+        self._seeds_transform = reseed
 
     def before_batches(self) -> None:
         self.updater.reach_epoch(self.graph.epoch)
@@ -51,7 +55,8 @@ class TorchUpdate(Update):
         return (loss.is_cuda and not guarded) or self._is_finite(loss, gradients_too=guarded)
 
     def gradient_norms(self) -> dict[str, float]:
-        gradients, scale = self.updater.gradients(), self.updater.loss_scale()
+        gradients = self.updater.gradients()
+        scale = self.updater.loss_scale()
         dtype = torch.float32 if self.graph.device.type == "mps" else torch.float64  # Where no square overflows.
         entries = map(entries_of, gradients.values())
         norms = [torch.linalg.vector_norm(each.abs() if each.is_complex() else each, dtype=dtype) for each in entries]
@@ -111,7 +116,8 @@ class TorchUpdate(Update):
             # The true denominator is known only at the end. Until then, the rows keep half precision in range.
             fraction = (rows[index] if objective.weight is None else objective.weight) / sum(rows)
             self.updater.backward(objective.loss * fraction)
-            loss, total = loss + objective.loss.detach().float() * fraction, total + fraction
+            loss = loss + objective.loss.detach().float() * fraction
+            total = total + fraction
         total = total + (total == 0)
         with torch.no_grad():
             for gradient in self.updater.gradients().values():

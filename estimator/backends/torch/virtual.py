@@ -13,11 +13,11 @@ from estimator.backends.torch.graph import TorchGraph
 from estimator.backends.torch.optimizer import FullUpdater
 from estimator.backends.torch.packing import is_native, is_packed
 from estimator.backends.torch.step import TorchUpdate
-from estimator.core.feed import worker_of
-from estimator.core.virtual import Result, mean_result
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError
+from estimator.model.feed import worker_of
+from estimator.model.virtual import Result, mean_result
 from estimator.optimizers.gradients import SparseRows
 
 _CONTEXT = "context.state/"  # Tells its entries from the module's.
@@ -47,7 +47,8 @@ class VirtualTorchUpdate(TorchUpdate):
         return super().compute(microbatches, guarded)
 
     def _mean_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
-        graph, self._parameters = self.graph, dict(self._module.named_parameters(remove_duplicate=False))
+        graph = self.graph
+        self._parameters = dict(self._module.named_parameters(remove_duplicate=False))
         if not batches:  # The loss scaler starts with its first backward pass.
             self.updater.backward(torch.zeros((), device=graph.device, requires_grad=True))
         mean = mean_result(self._workers, self._owners, batches, self._state(), self._compute_as)
@@ -82,7 +83,8 @@ class VirtualTorchUpdate(TorchUpdate):
             objective, context = self._forward(batch, index)
             weight = float(rows[index] if objective.weight is None else to_host(objective.weight))
             self.updater.backward(objective.loss * (weight / sum(rows)))
-            total, loss = total + weight, loss + weight * objective.loss.item()
+            total = total + weight
+            loss = loss + weight * objective.loss.item()
         if total and total != sum(rows):
             for parameter in self._module.parameters():
                 if parameter.grad is not None:  # Not in place: its memory may also be a sparse gradient's.
@@ -98,7 +100,8 @@ class VirtualTorchUpdate(TorchUpdate):
         return module_state.arrays(self._module, self._parameters) | own
 
     def _assign(self, arrays: Mapping[str, np.ndarray]) -> None:
-        buffers, others = dict(self._module.named_buffers(remove_duplicate=False)), {}
+        buffers = dict(self._module.named_buffers(remove_duplicate=False))
+        others = {}
         for name, array in arrays.items():
             if name.startswith(_CONTEXT):
                 self.graph.state[name.removeprefix(_CONTEXT)] = to_tensor(array).to(self.graph.device)
@@ -121,7 +124,8 @@ def _as_gradient(mean: np.ndarray | SparseRows, parameter: torch.Tensor) -> torc
     """Returns a tensor with the parameter's type, device and strides, and the same alignment in every process."""
     if not isinstance(mean, SparseRows):
         return torch.empty_like(parameter).copy_(torch.from_numpy(mean))
-    indices, values = torch.tensor(mean.indices)[None], torch.tensor(mean.values)
+    indices = torch.tensor(mean.indices)[None]
+    values = torch.tensor(mean.values)
     rows = torch.sparse_coo_tensor(indices, values, parameter.shape, is_coalesced=True, check_invariants=False)
     return rows.to(parameter.device, parameter.dtype)
 

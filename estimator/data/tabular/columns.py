@@ -20,7 +20,8 @@ def key(name: str) -> str:
 
 def numbered(header: Sequence[str]) -> list[str]:
     """Tells repeated headings apart as pandas does: "polls", "polls.1", "polls.2". Empty ones stay empty."""
-    taken, names = set(header), []
+    taken = set(header)
+    names = []
     repeats: dict[str, int] = {}
     for heading in header:
         name = heading
@@ -97,7 +98,8 @@ class ColumnRequest:
             spelling = {key(name): name for name in [*self.labels, *self.types] if name not in header}
             features = [spelling.get(key(name), name) for name in header if name]
             features = [name for name in features if name not in self.labels]
-        exact, alike = set(self.exclude), {key(name) for name in self.exclude if name not in features}
+        exact = set(self.exclude)
+        alike = {key(name) for name in self.exclude if name not in features}
         kept = [name for name in features if name not in exact and key(name) not in alike]
         if features and not kept:
             raise ConfigError(f"exclude leaves no feature, as it names all of {listed(features)}.")

@@ -63,7 +63,8 @@ class CellCleaner:
     """Trims cells, and turns those that mean "missing" into nulls."""
 
     def __init__(self, request: ColumnRequest, na_values: Sequence[str] | None, label_suffix: str) -> None:
-        self.suffixed, self._suffix = request.labels if label_suffix else [], label_suffix
+        self.suffixed = request.labels if label_suffix else []
+        self._suffix = label_suffix
         self._missing = pa.array(["", *(_MISSING if na_values is None else map(str, na_values))])
         self._missing_number = pa.array(_MISSING_NUMBER if na_values is None else [], pa.string())
 

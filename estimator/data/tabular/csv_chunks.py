@@ -44,7 +44,10 @@ class Chunk:
     def __init__(
         self, file: CsvFile, row_numbers: np.ndarray, columns: dict[str, pa.Array], cleaner: CellCleaner, encode: bool
     ) -> None:
-        self.file, self.row_numbers, self.names, self._cleaner = file, row_numbers, list(columns), cleaner
+        self.file = file
+        self.row_numbers = row_numbers
+        self.names = list(columns)
+        self._cleaner = cleaner
         self.raw, codes = _entries(list(columns.values()), encode)
         self.text = cleaner.text(self.raw)
         for name in cleaner.suffixed:  # A label is cleaned in its own way, so it cannot share its entries.
@@ -73,9 +76,11 @@ def read_chunks(
     files: Sequence[CsvFile], request: ColumnRequest, bad_rows: BadRows | None, cleaner: CellCleaner
 ) -> Iterator[Chunk]:
     """Yields the wanted columns of the rows that are not blank. Malformed rows go to `bad_rows`."""
-    wanted, encode = request.wanted, True
+    wanted = request.wanted
+    encode = True
     for file in files:
-        places, start = locate(request.names, file.header, file.path), 0
+        places = locate(request.names, file.header, file.path)
+        start = 0
         for number, batch in enumerate(file.cells(bad_rows, len(wanted))):
             filled = np.flatnonzero(~_blank_rows(batch))
             if len(filled):

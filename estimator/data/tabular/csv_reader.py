@@ -31,7 +31,8 @@ def read(
     max_memory_mb: float = 0,
 ) -> Iterator[pa.Table]:
     """Yields the good rows, a chunk at a time. Up to half of `max_memory_mb` goes to sparing a second reading."""
-    survey, chunks = Survey(request), read_chunks(files, request, bad_rows, cleaner)
+    survey = Survey(request)
+    chunks = read_chunks(files, request, bad_rows, cleaner)
     if survey.is_needed:
         held = _surveyed(chunks, survey, max_memory_mb * 2**19)
         chunks = read_chunks(files, request, None, cleaner) if held is None else held
@@ -76,7 +77,8 @@ class _Text:
     unreadable = None
 
     def __init__(self, cells: pa.Array) -> None:
-        self._cells, self.missing = cells, mask(cells.is_null())
+        self._cells = cells
+        self.missing = mask(cells.is_null())
 
     def take(self, codes: np.ndarray) -> pa.Array:
         cells = self._cells.take(codes)
@@ -94,20 +96,24 @@ class _Numbers:
     """
 
     def __init__(self, chunk: Chunk, codes: np.ndarray, conversion: Conversion, decimal: str) -> None:
-        kind, unit = conversion.kind, conversion.unit
+        kind = conversion.kind
+        unit = conversion.unit
         used = np.zeros(len(chunk.text), bool)
         used[codes] = True
         if not unit and (numbers := parse_plain(chunk.text.filter(used), kind, decimal)) is not None:
-            valid, self.missing = used.copy(), mask(chunk.text.is_null())
+            valid = used.copy()
+            self.missing = mask(chunk.text.is_null())
         else:
-            valid, self.missing = used & conversion.accepts(chunk.forms, decimal), chunk.forms == int(Form.MISSING)
+            valid = used & conversion.accepts(chunk.forms, decimal)
+            self.missing = chunk.forms == int(Form.MISSING)
             numbers = parse(chunk.text.filter(valid), kind, decimal, unit)
         self._values = np.zeros(len(used), kind)
         self._values[valid] = numbers.fill_null(0).to_numpy()
         valid[valid] = mask(numbers.is_valid())
         if conversion.takes_truth_values and (words := used & (chunk.forms == 0)).any():
             truths = pc.index_in(pc.ascii_lower(chunk.text.filter(words)), pa.array(["false", "true"]))
-            self._values[words], valid[words] = truths.fill_null(0).to_numpy(), mask(truths.is_valid())
+            self._values[words] = truths.fill_null(0).to_numpy()
+            valid[words] = mask(truths.is_valid())
 
         unreadable = used & ~valid & (~self.missing | (kind == "int64"))
         self.unreadable = unreadable if unreadable.any() else None

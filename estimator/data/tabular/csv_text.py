@@ -57,7 +57,8 @@ class CsvFile:
         encoding: str,
         skip_rows: int,
     ) -> None:
-        self.path, self._encoding = path, encoding
+        self.path = path
+        self._encoding = encoding
         self._version_read = self._version()
         with self._lines() as lines:
             head = list(itertools.islice(lines, skip_rows, skip_rows + _HEADER_LINES))
@@ -82,10 +83,12 @@ class CsvFile:
     def _find_header(self, rows: list[_Row], wanted: Sequence[str]) -> _Row:
         keys = {key(name) for name in wanted}
         rows = _without_titles(rows)
-        best, present = rows[0], set[str]()
+        best = rows[0]
+        present = set[str]()
         for row in rows:
             if len(found := keys.intersection(map(key, numbered(row.cells)))) > len(present):
-                best, present = row, found
+                best = row
+                present = found
             if present == keys:
                 break
         if missing := [name for name in wanted if key(name) not in present]:
@@ -108,7 +111,9 @@ class CsvFile:
         with self._lines() as lines:
             if not any(line.strip() for line in itertools.islice(lines, self.lines_before, None)):
                 return
-        done, size, chunk_bytes = 0, _BLOCK_BYTES, _CHUNK_BYTES
+        done = 0
+        size = _BLOCK_BYTES
+        chunk_bytes = _CHUNK_BYTES
         if columns_used >= _WIDE_COLUMNS:
             chunk_bytes = min(columns_used * 16 * _COLUMN_BYTES, 16 * _CHUNK_BYTES)
         while size < min(len(self.header) * _COLUMN_BYTES, _CHUNK_BYTES // 2):
@@ -125,7 +130,8 @@ class CsvFile:
                     done = max(0, done - len(batch))
 
     def _blocks(self, size: int, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
-        malformed, open_quote = 0, False
+        malformed = 0
+        open_quote = False
 
         def skip(row: Any) -> str:
             nonlocal malformed, open_quote
@@ -175,10 +181,13 @@ class CsvFile:
         return status.st_size, getattr(status, "st_mtime_ns", None)  # A URL has only a size.
 
     def _describe_malformed(self) -> str:
-        width, place, count = len(self.header), str(self.path), "another number of"
+        width = len(self.header)
+        place = str(self.path)
+        count = "another number of"
         with contextlib.suppress(csv.Error, StopIteration):
             line, cells = next(row for row in self._rows() if len(row[1]) != width and "".join(row[1]).strip())
-            place, count = f"{self.path}, line {line}", str(len(cells))
+            place = f"{self.path}, line {line}"
+            count = str(len(cells))
         return (
             f"{place}: a row has {count} cells, but there are {width} column names. A cell that holds "
             f"{self.delimiter!r} needs quotes. If the header or the separator is wrong, set skip_rows or delimiter."
@@ -250,7 +259,8 @@ def _joined(blocks: Iterator[pa.RecordBatch], count: int) -> Iterator[pa.RecordB
 
 
 def _filled_rows(lines: list[str], delimiter: str) -> Iterator[_Row]:
-    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "), 0
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
+    start = 0
     with contextlib.suppress(csv.Error):
         for cells in reader:
             if "".join(cells).strip(_DELIMITERS + ' "\r\n'):

@@ -64,7 +64,8 @@ class _Column:
 
     def is_unreadable(self, marks: int) -> Callable[[int], bool]:
         """Returns a test for the Forms that are no number in the column's unit with any of these decimal marks."""
-        unit, marks = UNITS.get(self.unit, 0), int(marks)
+        unit = UNITS.get(self.unit, 0)
+        marks = int(marks)
         return lambda form: form != Form.MISSING and not (form & marks and form & ANY_UNIT == unit)
 
     def common_words(self, marks: int) -> int:
@@ -74,7 +75,8 @@ class _Column:
 
     def inferred_type(self, decimal: str, *, has_gaps: bool) -> ColumnType:
         """Returns the type that its numbers need."""
-        valid, fraction = int(VALID_WITH[decimal]), int(HAS[decimal] | Form.SCIENTIFIC)
+        valid = int(VALID_WITH[decimal])
+        fraction = int(HAS[decimal] | Form.SCIENTIFIC)
         if self.unit or not self.filled or any(form & valid and form & fraction for form in self._plain_forms()):
             return "float64"
         # Identifiers stay text where a number would lose digits.

@@ -48,7 +48,9 @@ class JsonLinesFile:
             for numbers, lines in self._blocks():
                 self._one_by_one(numbers, lines, pa.schema([]), BadRows(skip=False))
         forced = {key(name): request.type_of(name) for name in request.names}
-        unused, types, text = set(map(key, request.exclude)), {}, []
+        unused = set(map(key, request.exclude))
+        types = {}
+        text = []
         for name, each in counts.items():
             given = forced.get(key(name), request.default_type)
             types[name] = _settled(each, given)
@@ -89,7 +91,9 @@ class JsonLinesFile:
     def _one_by_one(
         self, numbers: list[int], lines: list[str], schema: pa.Schema, bad_rows: BadRows
     ) -> tuple[list[int], pa.Table]:
-        kept, rows, types = [], [], dict(zip(schema.names, schema.types, strict=True))
+        kept = []
+        rows = []
+        types = dict(zip(schema.names, schema.types, strict=True))
         for number, line in zip(numbers, lines, strict=True):
             try:
                 record = _record(line)

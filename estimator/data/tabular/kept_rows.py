@@ -31,7 +31,9 @@ class KeptRows:
         """Notes that the table goes on with these rows of a file, in ascending order."""
         if not len(numbers):
             return
-        start, span, kept = int(numbers[0]), int(numbers[-1] - numbers[0]) + 1, None
+        start = int(numbers[0])
+        span = int(numbers[-1] - numbers[0]) + 1
+        kept = None
         if span > len(numbers):
             mask = np.zeros(span, bool)
             mask[numbers - start] = True
@@ -41,10 +43,12 @@ class KeptRows:
 
     def origins(self, rows: np.ndarray, files: Sequence[Path]) -> list[str] | None:
         """Returns a label for each of these rows of the table that was read from `files`."""
-        names, labels = short_names(files), []
+        names = short_names(files)
+        labels = []
         for row in rows.tolist():
             index = bisect.bisect_right(self._bounds, row) - 1
-            chunk, offset = self._chunks[index], row - self._bounds[index]
+            chunk = self._chunks[index]
+            offset = row - self._bounds[index]
             if chunk.kept is not None:
                 offset = int(np.flatnonzero(np.unpackbits(chunk.kept))[offset])
             if (label := chunk.label(names[chunk.path], chunk.start + offset)) is None:

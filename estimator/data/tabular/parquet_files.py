@@ -43,7 +43,8 @@ class ParquetFile:
         return pa.schema([*self.stored, *partitions], self.stored.metadata)
 
     def chunks(self, names: list[str], bad_rows: BadRows) -> Iterator[tuple[np.ndarray, pa.Table]]:
-        header, start = self.schema.names, 0
+        header = self.schema.names
+        start = 0
         spelling = {name: header[place] for name, place in locate(names, header, self.path).items()}
         stored = [name for name in dict.fromkeys(spelling.values()) if name not in self.partitions]
         with self._opened() as file:
@@ -83,7 +84,8 @@ def find(path: Patterns, named: Sequence[str]) -> list[ParquetFile]:
     files = [ParquetFile(file) for pattern in patterns for file in _data_files(pattern)]
     levels = zip(*map(_parts, [*patterns, *(file.path for file in files)]), strict=False)
     depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    asked, values = set(map(key, named)), []
+    asked = set(map(key, named))
+    values = []
     for file in files:
         folders = enumerate(part.partition("=") for part in _parts(file.path)[:-1])
         pairs = [(level, unquote(name), unquote(value)) for level, (name, sign, value) in folders if name and sign]

@@ -15,7 +15,8 @@ class RowSelection:
     """Pass a table's chunks through `watch`, and then its rows to `apply`."""
 
     def __init__(self, split: tuple[float, float] | None, group: str | None, time: str | None) -> None:
-        self._split, self._by_group = split, group is not None
+        self._split = split
+        self._by_group = group is not None
         self.column = group if self._by_group else time
         self._option = f"{'split_group' if self._by_group else 'split_time'} {self.column!r}"
         self._keys: list[np.ndarray] = []

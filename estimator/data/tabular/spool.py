@@ -25,7 +25,8 @@ _WINDOW_BLOCKS = 256
 def to_source(tables: Iterator[pa.Table], request: ColumnRequest, max_memory_mb: float, path: Path) -> Rows:
     if not request.features:
         raise DataError(f"{path} has no column besides the label. If it should, set delimiter.")
-    held, size = [], 0
+    held = []
+    size = 0
     for table in tables:
         if len(table):
             held.append(table)
@@ -46,7 +47,9 @@ class SpooledSource:
         block_rows = max(_MIN_BLOCK_ROWS, min(_BLOCK_BYTES, sample_bytes // 64) * sample_rows // sample_bytes)
         self.block_rows: int | None = block_rows
         self.window_rows = block_rows * _WINDOW_BLOCKS
-        self._block_rows, self._request, self._lock = block_rows, request, threading.Lock()
+        self._block_rows = block_rows
+        self._request = request
+        self._lock = threading.Lock()
         self._length = 0
         self._widths: dict[str, int] = {}
         try:

@@ -12,9 +12,9 @@ from estimator.data.sources import TableSource
 from estimator.data.tabular import csv_reader, spool, typed_reader
 from estimator.data.tabular.columns import ColumnRequest, ColumnType
 from estimator.data.tabular.csv_text import CsvFile
-from estimator.data.tabular.declared import Declared
 from estimator.data.tabular.kept_rows import KeptRows
 from estimator.data.tabular.row_selection import RowSelection
+from estimator.data.tabular.schema_hints import Declared
 from estimator.errors import check_count
 
 
@@ -36,7 +36,8 @@ class TableReader:
         self._max_memory_mb = max_memory_mb
         self._selection = RowSelection(split, split_group, split_time)
         self.request = ColumnRequest.of(label, columns, types, exclude, self._selection.column)
-        self._bad_rows, self._kept = BadRows(skip_bad_rows), KeptRows()
+        self._bad_rows = BadRows(skip_bad_rows)
+        self._kept = KeptRows()
         self._paths: list[Path] = []
         self._schema = pa.schema([])  # Text files declare nothing.
 
@@ -51,7 +52,8 @@ class TableReader:
 
     def typed(self, files: Sequence[typed_reader.TypedFile]) -> Iterator[pa.Table]:
         """Reads files whose columns have types of their own."""
-        self._paths, self._schema = [file.path for file in files], files[0].schema
+        self._paths = [file.path for file in files]
+        self._schema = files[0].schema
         self.request = self.request.with_features_from(typed_reader.header(files[0]))
         return typed_reader.read(files, self.request, self._bad_rows, self._kept)
 

@@ -70,7 +70,8 @@ def _common_types(files: Sequence[TypedFile], request: ColumnRequest) -> dict[st
     """Returns one type for each column, good for every row of every file."""
     types: dict[str, pa.DataType] = {}
     for file in files:
-        path, schema = file.path, file.schema
+        path = file.path
+        schema = file.schema
         places = locate(request.names, schema.names, path)
         for name in request.wanted:
             kind = _batch_type(schema.types[places[name]], request.type_of(name), name, path)
@@ -86,7 +87,8 @@ def _common_types(files: Sequence[TypedFile], request: ColumnRequest) -> dict[st
                 raise DataError(f"Column {name!r} is {kind} in {path}, but {before} in earlier files. Set its type.")
 
     integers = [name for name, kind in types.items() if kind == pa.int64() and not request.type_of(name)]
-    missing, largest = set(), dict.fromkeys(integers, 0)
+    missing = set()
+    largest = dict.fromkeys(integers, 0)
     for chunk in (chunk for file in files if integers for _, chunk in file.chunks(integers, BadRows(skip=True))):
         for name in integers:
             if chunk[name].null_count and name not in request.labels:
@@ -130,7 +132,8 @@ def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _convert(column: pa.ChunkedArray, kind: pa.DataType, name: str, path: Path) -> pa.ChunkedArray:
     try:
-        column, is_list = _decoded(column), pa.types.is_list(kind)
+        column = _decoded(column)
+        is_list = pa.types.is_list(kind)
         source, target = (getattr(each, "value_type", each) for each in (column.type, kind))
         if pa.types.is_decimal(source) and pa.types.is_floating(target):  # A direct cast may miss the nearest float.
             column = column.cast(pa.list_(pa.string()) if is_list else pa.string())

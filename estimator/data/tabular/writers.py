@@ -22,7 +22,8 @@ _NUMBER = re.compile(r" *-[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)? *")
 
 def write(path: Path, writer: Callable[[Path, Iterable[Any]], None], tables: Iterable[Any]) -> None:
     """Has `writer` write a file, which replaces `path` only once it is complete, and only if it differs."""
-    is_local, rest = not storage.is_url(path), iter(tables)
+    is_local = not storage.is_url(path)
+    rest = iter(tables)
     try:
         first = list(itertools.islice(rest, 1))  # Most bad input shows here, before the folder is touched.
         with scratch.folder(path.name, path.parent if is_local else None) as folder:

@@ -31,7 +31,8 @@ class Parser:
     """Decodes what it can with vectorized NumPy, one feature to a thread, and falls back to protobuf for the rest."""
 
     def __init__(self, features: Mapping[str, FeatureSpec], threads: int = 1) -> None:
-        self._features, self._threads = checked(features), threads
+        self._features = checked(features)
+        self._threads = threads
         self._names = example_wire.Names(list(features))
 
     def __call__(self, records: Records) -> dict[str, Any]:
@@ -62,10 +63,14 @@ class Parser:
 
 def _patched(column: FeatureValues, where: np.ndarray, patch: FeatureValues) -> FeatureValues:
     """Returns `column` with the rows of `patch` in place of those that `where` marks."""
-    counts, present = column.counts.copy(), column.present.copy()
-    counts[where], present[where] = patch.counts, patch.present
-    values, is_new = np.empty(counts.sum(), column.values.dtype), np.repeat(where, counts)
-    values[is_new], values[~is_new] = patch.values, column.values[np.repeat(~where, column.counts)]
+    counts = column.counts.copy()
+    present = column.present.copy()
+    counts[where] = patch.counts
+    present[where] = patch.present
+    values = np.empty(counts.sum(), column.values.dtype)
+    is_new = np.repeat(where, counts)
+    values[is_new] = patch.values
+    values[~is_new] = column.values[np.repeat(~where, column.counts)]
     return FeatureValues(values, counts, present)
 
 
@@ -82,6 +87,7 @@ def _shaped(column: FeatureValues, name: str, feature: FeatureSpec) -> Any:
         if feature.default_value is None:
             raise BadRecords(np.flatnonzero(~present), f"the feature {name!r} is missing and has no default_value.")
         filled = np.empty((len(counts), size), values.dtype)
-        filled[present], filled[~present] = values.reshape(present.sum(), size), default_values(feature)
+        filled[present] = values.reshape(present.sum(), size)
+        filled[~present] = default_values(feature)
         values = filled
     return values.reshape(len(counts), *feature.shape)

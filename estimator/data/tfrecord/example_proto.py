@@ -51,7 +51,10 @@ def parse(records: Records, rows: np.ndarray, names: Iterable[str]) -> dict[int,
     """Returns the Feature messages of these rows, by row and key. `names` are those that will be asked for."""
     from google.protobuf.message import DecodeError
 
-    examples, bad, sequences, wanted = {}, [], {}, {name.encode() for name in names}
+    examples = {}
+    bad = []
+    sequences = {}
+    wanted = {name.encode() for name in names}
     for row, record in zip(rows.tolist(), records[rows].views(), strict=True):
         try:
             example = _example_class().FromString(bytes(record))

@@ -15,9 +15,12 @@ import numpy as np
 from estimator.data.tfrecord.records import PADDING, Records, at_any_byte
 
 MIN_RECORDS = 16  # One vectorized step costs about as much as protobuf takes for this many records.
-_FIELD_1, _FIELD_2, _FIELD_3 = 0x0A, 0x12, 0x1A
+_FIELD_1 = 0x0A
+_FIELD_2 = 0x12
+_FIELD_3 = 0x1A
 _LIST_TAGS = {"string": _FIELD_1, "float32": _FIELD_2, "int64": _FIELD_3}
-_LENGTH_BYTES, _VARINT_BYTES = 4, 10
+_LENGTH_BYTES = 4
+_VARINT_BYTES = 10
 _TOP_BITS = np.uint64(0x8080808080808080)
 _CONTINUATIONS = np.array([int.from_bytes(b"\x80" * (size - 1), "little") for size in range(9)], np.uint64)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -48,12 +51,15 @@ class Names:
 
     def find(self, keys: Records) -> tuple[np.ndarray, np.ndarray]:
         """Returns each key's index among the names, or -1, and a mask of possible hash collisions."""
-        words, lengths = keys.words(self._width), keys.ends - keys.starts
+        words = keys.words(self._width)
+        lengths = keys.ends - keys.starts
         if (lengths == lengths[0]).all() and (words[1:] == words[:-1]).all():  # As a rule, so one look-up does for all.
-            words, lengths = words[:1], lengths[:1]
+            words = words[:1]
+            lengths = lengths[:1]
         hashes = words @ self._mixers
         places = np.searchsorted(self._hashes[:-1], hashes)
-        numbers, found = self._order[places], self._hashes[places] == hashes
+        numbers = self._order[places]
+        found = self._hashes[places] == hashes
         unsure = (self._lengths[numbers] != lengths) | (lengths > PADDING)
         for ours, theirs in zip(self._words.T, words.T, strict=True):
             unsure |= ours[numbers] != theirs
@@ -70,7 +76,9 @@ def locate(examples: Records, names: Names) -> tuple[list[Records], np.ndarray]:
         numbers, unsure = names.find(key)
         unusual[rows[bad_key | bad_feature | unsure]] = True
         cells = numbers * len(examples) + rows
-        starts.ravel()[cells], ends.ravel()[cells] = feature.starts, feature.ends  # Of repeated keys, the last wins.
+        # Of repeated keys, the last wins.
+        starts.ravel()[cells] = feature.starts
+        ends.ravel()[cells] = feature.ends
     return [Records(examples.data, *span) for span in zip(starts[:-1], ends[:-1], strict=True)], unusual
 
 
@@ -95,7 +103,8 @@ def _strings(lists: Records, unusual: np.ndarray) -> tuple[np.ndarray, np.ndarra
     starts, ends = np.empty((2, counts.sum()), np.int64)
     for step, (rows, strings) in enumerate(steps):
         places = firsts[rows] + step
-        starts[places], ends[places] = strings.starts, strings.ends
+        starts[places] = strings.starts
+        ends[places] = strings.ends
     return Records(lists.data, starts, ends).to_array(), counts
 
 
@@ -119,7 +128,8 @@ def _integers(lists: Records, unusual: np.ndarray) -> tuple[np.ndarray, np.ndarr
             return sum((words >> k & 0x7F << 7 * k for k in range(1, longest)), words & 0x7F), np.minimum(sizes, 1)
 
     digits = _gather(packed, sizes, np.dtype(np.uint8))
-    lasts, row_ends = np.flatnonzero(digits < 0x80), np.cumsum(sizes)
+    lasts = np.flatnonzero(digits < 0x80)
+    row_ends = np.cumsum(sizes)
     lengths = np.diff(lasts, prepend=-1)
     values = digits[lasts].astype(np.int64)
     overflows = lengths + (values > 1) > _VARINT_BYTES
@@ -131,7 +141,8 @@ def _integers(lists: Records, unusual: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 def _gather(packed: Records, counts: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Joins the first `counts[i]` items of every record."""
-    total, longest = counts.sum(), counts.max()
+    total = counts.sum()
+    longest = counts.max()
     if longest and total == longest * np.count_nonzero(counts):  # Lists of one length are copied whole.
         return at_any_byte(packed.data, f"V{longest * dtype.itemsize}")[packed.starts[counts > 0]].view(dtype)
     shifts = packed.starts - (np.cumsum(counts) - counts) * dtype.itemsize
@@ -141,7 +152,8 @@ def _gather(packed: Records, counts: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _first_field(messages: Records, tag: int) -> tuple[Records, np.ndarray]:
     """Returns the content of each message's first field, and a mask of those with a wrong tag or length."""
-    data, starts = messages.data, messages.starts + 2
+    data = messages.data
+    starts = messages.starts + 2
     bad = data.take(messages.starts) != tag
     byte = data[1:].take(messages.starts)
     ends = starts + byte
@@ -157,7 +169,8 @@ def _first_field(messages: Records, tag: int) -> tuple[Records, np.ndarray]:
         ends = starts + lengths
     bad |= ends > messages.ends
     if bad.any():
-        starts, ends = np.where(bad, messages.ends, starts), np.where(bad, messages.ends, ends)
+        starts = np.where(bad, messages.ends, starts)
+        ends = np.where(bad, messages.ends, ends)
     return Records(data, starts, ends), bad
 
 
@@ -176,7 +189,8 @@ def _repeated_field(messages: Records, unusual: np.ndarray) -> Iterator[tuple[np
     rows = np.arange(len(messages))
     while True:
         if not (has_more := messages.starts < messages.ends).all():
-            rows, messages = rows[has_more], messages[has_more]
+            rows = rows[has_more]
+            messages = messages[has_more]
         if len(rows) < MIN_RECORDS:
             unusual[rows] = True
             return

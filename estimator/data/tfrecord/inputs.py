@@ -90,7 +90,8 @@ def for_prediction(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
     """Returns the changes that make an input give every record of `path` in order, with no need of a label."""
     changes: dict[str, Any] = {"path": path, "shuffle": False, "num_epochs": 1, "skip_bad_records": False}
     if label := arguments.get("label"):
-        labels, features = [label] if isinstance(label, str) else label, arguments.get("features") or {}
+        labels = [label] if isinstance(label, str) else label
+        features = arguments.get("features") or {}
         changes |= {"label": None, "features": {name: features[name] for name in features if name not in labels}}
     return changes
 

@@ -27,7 +27,8 @@ class RecordDecoder:
     """Gives records as they are, or what `parse_fn` makes of each."""
 
     def __init__(self, parse_fn: ParseFn | None, threads: int) -> None:
-        self._parse_fn, self._threads = parse_fn, threads
+        self._parse_fn = parse_fn
+        self._threads = threads
 
     def decode(self, records: Records) -> Batch:
         """Decodes a window of several batches at once."""
@@ -52,8 +53,11 @@ class ExampleDecoder:
     def __init__(
         self, features: Mapping[str, FeatureSpec], label: str | list[str] | None, parse_fn: ParseFn | None, threads: int
     ) -> None:
-        self._parser, self._parse_fn, self._threads = Parser(features, threads), parse_fn, threads
-        self._label, self._labels = label, [label] if isinstance(label, str) else list(label or ())
+        self._parser = Parser(features, threads)
+        self._parse_fn = parse_fn
+        self._threads = threads
+        self._label = label
+        self._labels = [label] if isinstance(label, str) else list(label or ())
         for name in self._labels:
             if name not in features:
                 raise ConfigError(f"The label {name!r} must be described in features, which has {list(features)}.")

@@ -12,7 +12,8 @@ class RecordChecksums:
     """The CRCs of one file's records. Pass its chunks through `watch`, and give `add` the bounds found in them."""
 
     def __init__(self, crcs_of: Callable[[Records], np.ndarray], crcs: "array.array[int]") -> None:
-        self._crcs_of, self._crcs = crcs_of, crcs
+        self._crcs_of = crcs_of
+        self._crcs = crcs
         self._pending = bytearray()  # What has been read since the last bound.
         self._last_bound: int | None = None
 
@@ -28,4 +29,5 @@ class RecordChecksums:
         if len(edges) > 1:
             crcs = self._crcs_of(Records(np.frombuffer(self._pending, np.uint8), edges[:-1], edges[1:]))
             self._crcs.frombytes(crcs.astype(np.uint32).tobytes())
-        self._pending, self._last_bound = self._pending[edges[-1] :], int(bounds[-1])
+        self._pending = self._pending[edges[-1] :]
+        self._last_bound = int(bounds[-1])

@@ -23,7 +23,8 @@ MAX_RECORD_BYTES = 1 << 30
 _CHUNK_BYTES = 1 << 20
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 _MAGIC = {"gzip": (b"\x1f\x8b",), "zlib": (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")}
-_HEADER, _FOOTER = framing.HEADER.size, framing.FOOTER.size
+_HEADER = framing.HEADER.size
+_FOOTER = framing.FOOTER.size
 _RESIDUE = 0x48674BC7
 _RESET = bytes(8) + bytes.fromhex("f62e80b0")  # crc32.iscsi(_RESET, _RESIDUE) == 0
 _TOO_LONG = f"a record is at most {MAX_RECORD_BYTES >> 30} GiB long, and this one is longer."
@@ -67,11 +68,16 @@ class _TFRecordFormat:
     def bounds(self, chunks: Iterator[bytes], path: Path) -> Iterator[np.ndarray]:
         """Yields where the first record starts and then where each one ends, from the headers alone."""
         yield np.zeros(1, np.int64)
-        length_at, framing_size = struct.Struct("<Q").unpack_from, _HEADER + _FOOTER
-        offset, at, rest = 0, 0, b""  # The chunk starts at `offset` in the file; the next header, at `at` in the chunk.
+        length_at = struct.Struct("<Q").unpack_from
+        framing_size = _HEADER + _FOOTER
+        # The chunk starts at `offset` in the file; the next header, at `at` in the chunk.
+        offset = 0
+        at = 0
+        rest = b""
         unfinished = np.empty(0, np.int64)
         for chunk in chunks:
-            chunk, starts = rest + chunk, []
+            chunk = rest + chunk
+            starts = []
             last = len(chunk) - _HEADER
             while at <= last:
                 starts.append(at)
@@ -85,8 +91,10 @@ class _TFRecordFormat:
                 if offset == len(lengths) == 0:
                     _refuse_compressed(chunk, path, "gzip", "zlib")
                 raise Unreadable(problem)
-            rest, unfinished = chunk[at:], ends[~finished]
-            offset, at = offset + len(chunk) - len(rest), at - len(chunk) + len(rest)
+            rest = chunk[at:]
+            unfinished = ends[~finished]
+            offset = offset + len(chunk) - len(rest)
+            at = at - len(chunk) + len(rest)
         if rest or at:
             raise Unreadable("the file ends in the middle of this record.")
 
@@ -96,7 +104,8 @@ class _TFRecordFormat:
         Any data followed by its plain CRC has the same CRC, the residue, and _RESET takes that back to the start. So
         with the footers unmasked and _RESET for each header, one call checks every record.
         """
-        data, records = framed.data, Records(framed.data, framed.starts + _HEADER, framed.ends - _FOOTER)
+        data = framed.data
+        records = Records(framed.data, framed.starts + _HEADER, framed.ends - _FOOTER)
         expected = framing.unmask(at_any_byte(data, "<u4")[records.ends])
         at_any_byte(data, "<u4")[records.ends] = expected
         at_any_byte(data, f"V{_HEADER}")[framed.starts] = np.void(_RESET)
@@ -151,7 +160,8 @@ class TFRecordWriter:
     """Writes a TFRecord file, which replaces `path` on `close`: an interrupted job leaves no short file."""
 
     def __init__(self, path: PathArg, compression: str | None = None) -> None:
-        compression, self._path = _compression(compression), storage.resolve(path)
+        compression = _compression(compression)
+        self._path = storage.resolve(path)
         self._compressor = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
         self._cleanup = contextlib.ExitStack()
         if storage.is_url(self._path):

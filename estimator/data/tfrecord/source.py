@@ -81,15 +81,19 @@ class RecordSource:
     """
 
     def __init__(self, paths: Sequence[Path], decode: Callable[..., Batch], settings: ReadSettings) -> None:
-        self._format, self._compression = format_of(settings.reader), settings.reader.compression
-        self._decode, self._threads, self._skip_bad = decode, settings.reader_num_threads, settings.skip_bad_records
+        self._format = format_of(settings.reader)
+        self._compression = settings.reader.compression
+        self._decode = decode
+        self._threads = settings.reader_num_threads
+        self._skip_bad = settings.skip_bad_records
         self._prefix = f"{settings.name}: " if settings.name else ""
         self._spool: IO[bytes] | None = None
         if self._compression or any(map(storage.is_url, paths)):
             self._spool = tempfile.TemporaryFile()  # noqa: SIM115  It has no name, so not even a kill leaves it behind.
             weakref.finalize(self, self._spool.close)
         self._last_logged = time.monotonic()
-        self.name, self._crcs = name_of(paths), array.array("I")
+        self.name = name_of(paths)
+        self._crcs = array.array("I")
         self._files = [self._index(path) for path in paths]
         self._firsts = np.cumsum([0, *(len(file.bounds) - 1 for file in self._files)])
         self._kept: np.ndarray | None = None
@@ -115,7 +119,8 @@ class RecordSource:
         return checksum_of([crcs if self._kept is None else crcs[self._kept]], rows)
 
     def origins(self, rows: np.ndarray) -> list[str]:
-        names, labels = short_names([file.path for file in self._files]), np.empty(len(rows), object)
+        names = short_names([file.path for file in self._files])
+        labels = np.empty(len(rows), object)
         for index, indices, numbers in self._by_file(rows if self._kept is None else self._kept[rows]):
             labels[indices] = [self._format.origin(names[self._files[index].path], each) for each in numbers.tolist()]
         return labels.tolist()
@@ -129,7 +134,8 @@ class RecordSource:
         return keys
 
     def _index(self, path: Path) -> _File:
-        bounds, spooled_at = array.array("q"), self._spool.tell() if self._spool else None
+        bounds = array.array("q")
+        spooled_at = self._spool.tell() if self._spool else None
         checksums = RecordChecksums(self._format.crcs, self._crcs)
         try:
             for found in self._format.bounds(checksums.watch(self._chunks(path)), path):
@@ -158,7 +164,8 @@ class RecordSource:
             yield chunk
 
     def _good_rows(self) -> np.ndarray:
-        kept, first = array.array("q"), ""
+        kept = array.array("q")
+        first = ""
         for start in range(0, len(self), self.window_rows):
             self._show_progress("Checking", f"record {start:,} of {len(self):,}")
             rows = np.arange(start, min(start + self.window_rows, len(self)))
@@ -182,13 +189,16 @@ class RecordSource:
     def _fetch(self, rows: np.ndarray) -> Records:
         """Reads the rows into one buffer in the order of the files, with one call for each run of neighbours."""
         starts, ends = np.empty((2, len(rows)), np.int64)
-        jobs, size = [], 0
+        jobs = []
+        size = 0
         for index, indices, numbers in self._by_file(rows):
             file = self._files[index]
             offsets = file.bounds[numbers]
             lengths = file.bounds[numbers + 1] - offsets
             edges = size + np.concatenate([[0], np.cumsum(lengths)])
-            starts[indices], ends[indices], size = edges[:-1], edges[1:], edges[-1]
+            starts[indices] = edges[:-1]
+            ends[indices] = edges[1:]
+            size = edges[-1]
             firsts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
             runs = np.stack([offsets[firsts], edges[firsts], np.append(edges[firsts[1:]], size)], axis=1)
             jobs += [(file, some_runs) for some_runs in np.array_split(runs, min(self._threads, len(runs)))]
@@ -201,12 +211,14 @@ class RecordSource:
         read_at = getattr(os, "preadv", _seek_and_read)
         try:
             with contextlib.nullcontext(self._spool) if self._spool else file.path.open("rb", buffering=0) as opened:
-                descriptor, base = opened.fileno(), file.spooled_at or 0
+                descriptor = opened.fileno()
+                base = file.spooled_at or 0
                 for offset, start, end in zip(*runs.T.tolist(), strict=True):
                     while start < end:
                         if not (count := read_at(descriptor, [buffer[start:end]], base + offset)):
                             raise OSError("it has become shorter since it was first read")
-                        offset, start = offset + count, start + count
+                        offset = offset + count
+                        start = start + count
         except OSError as error:
             raise DataError(f"{self._prefix}Cannot read {file.path}: {error}.") from error
 

@@ -6,8 +6,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 
-from estimator.checkpoints import directory
-from estimator.core.model import Model
+from estimator.model.protocol import Model
+from estimator.run.checkpoints import directory
 from estimator.training.replay.observation import SPOILED_EARLIER
 from estimator.training.replay.result import Replay, command
 

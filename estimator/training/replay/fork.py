@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from estimator import storage
-from estimator.checkpoints import RunRecord, directory, format
-from estimator.checkpoints.format import Checkpoint
 from estimator.errors import ConfigError, failing_to
-from estimator.loggers import history, losses, tensorboard
+from estimator.loggers import tensorboard
+from estimator.run import curves, losses
+from estimator.run.checkpoints import directory, format
+from estimator.run.checkpoints.format import Checkpoint
+from estimator.run.record import RunRecord
 from estimator.training.replay.replayer import checkpoint_before, recorded_run
 from monitors import BaseMonitor, ExportMonitor
 from monitors.session import Session
@@ -16,7 +18,8 @@ from monitors.session import Session
 
 def copy_start(source: Path, target: Path, step: int) -> None:
     """Gives `target` the run as of its nearest checkpoint before `step`. After a kill it can be called again."""
-    seed, record = recorded_run(source, step).seed, RunRecord(target)
+    seed = recorded_run(source, step).seed
+    record = RunRecord(target)
     origin = {"model_dir": storage.relative(source, target), "step": step}
     is_same_kind = storage.is_url(source) == storage.is_url(target)
     if is_same_kind and (target.is_relative_to(source) or source.is_relative_to(target)):
@@ -59,5 +62,5 @@ def _copy_up_to(checkpoint: Checkpoint, source: Path, target: Path) -> None:
             format.write(target / name, format.read(source / name))
     format.write(target / format.folder_name(done), checkpoint)
     losses.copy(source, target, done)
-    for run in ["", *history.evaluations(source)]:
+    for run in ["", *curves.evaluations(source)]:
         tensorboard.copy(source / run, target / run, done)

@@ -9,13 +9,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from estimator.core.context import Context, as_objective
-from estimator.core.model import Model
-from estimator.core.step import Step
-from estimator.core.update import GradientStep, Update
 from estimator.data import Batch, count_rows
 from estimator.data.batches import fields_of, is_dataclass
 from estimator.data.rows import part_of
+from estimator.model.context import Context, as_objective
+from estimator.model.protocol import Model
+from estimator.model.step import Step
+from estimator.model.update import GradientStep, Update
 from estimator.optimizers.gradients import is_finite
 from estimator.training.replay.result import Replay, falling
 from estimator.training.replay.watched_feed import Microbatch, WatchedFeed, joined
@@ -28,7 +28,8 @@ _OTHER_LOSS = "The Step's loss is not the model's objective, so the loss of each
 
 def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
     """Every worker calls it. Afterwards the model's variables are of no further use."""
-    graph, distribution = model.graph, train_step.distribution
+    graph = model.graph
+    distribution = train_step.distribution
     spoiled = next((name for name in graph.trainable_names() if not is_finite(graph.array(name))), None)
     norms: dict[str, float] = {}
     if is_ours := isinstance(train_step, GradientStep):
@@ -39,13 +40,15 @@ def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
     outputs = {name: output[name] for name in output if name not in (GUARD, CULPRIT)}
     loss = float(np.mean(np.asarray(outputs["loss"], np.float64)))
 
-    parts, notes = [each for each in feed.taken if not each.is_dummy], []
+    parts = [each for each in feed.taken if not each.is_dummy]
+    notes = []
     losses = None
     if is_ours and parts:
         with graph.watching_layers() as layers:
             losses, mean = _in_training(model, parts)
         if distribution.num_replicas == 1 and not _agree(mean, loss):
-            losses, notes = None, [_OTHER_LOSS]
+            losses = None
+            notes = [_OTHER_LOSS]
         elif losses is None and not graph.is_sharded and (losses := _one_at_a_time(model, parts)) is not None:
             notes = [_ALONE]
     if graph.is_sharded and (dummies := [each for each in feed.taken if each.is_dummy]):
@@ -82,7 +85,9 @@ class _Withheld:
     """An Update that notes the gradients' norms, and then discards whatever it would have applied."""
 
     def __init__(self, update: Update, norms: dict[str, float]) -> None:
-        self._update, self._norms, self.apply = update, norms, update.discard
+        self._update = update
+        self._norms = norms
+        self.apply = update.discard
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._update, name)
@@ -95,8 +100,11 @@ class _Withheld:
 
 def _in_training(model: Model, parts: list[Microbatch]) -> tuple[np.ndarray | None, float]:
     """Repeats the forward pass with the step's own randomness. Returns what `loss` gave, if called, and the mean."""
-    graph, means, shares = model.graph, [], []
-    losses, weights = [np.empty(0)] * len(parts), [np.empty(0)] * len(parts)
+    graph = model.graph
+    means = []
+    shares = []
+    losses = [np.empty(0)] * len(parts)
+    weights = [np.empty(0)] * len(parts)
 
     def objective(place: int, variables: Any, features: Any, labels: Any, context: Context) -> None:
         with _noting(model, "loss") as results:
@@ -139,7 +147,8 @@ def _agree(mean: float, loss: float) -> bool:
 def _noting(owner: Any, method: str) -> Iterator[list[Any]]:
     """Collects what a method returns while the block runs."""
     results: list[Any] = []
-    original, own = getattr(owner, method), vars(owner).get(method)
+    original = getattr(owner, method)
+    own = vars(owner).get(method)
 
     @functools.wraps(original)
     def noting(*args: Any, **kwargs: Any) -> Any:
@@ -173,7 +182,8 @@ def _sources(parts: list[Microbatch], suffix: str) -> list[str]:
 
 def _first_in_input(model: Model, parts: list[Microbatch], sources: list[str]) -> str | None:
     """Looks at what the model got, since a `transform` may fill in gaps, but names the input's own column if it can."""
-    start, to_host = 0, model.graph.to_host
+    start = 0
+    to_host = model.graph.to_host
     for part in parts:
         if found := next(_bad_cells(to_host(part.prepared), part.size), None):
             row, column = found

@@ -13,24 +13,25 @@ from typing import Any, cast
 
 import numpy as np
 
-from estimator.checkpoints import directory, format
-from estimator.checkpoints.format import Checkpoint
-from estimator.checkpoints.writer import Writer
-from estimator.core.feed import Feed
-from estimator.core.model import Model
-from estimator.core.step import Step, cursor_of
-from estimator.core.update import update_of
 from estimator.data import Cursor, InputFn
 from estimator.data.cursor import peek_or_none
 from estimator.data.origins import watched
 from estimator.distribute import connect
 from estimator.errors import ConfigError, DataError, NotFittedError
-from estimator.loggers import Logger, losses, tensorboard
+from estimator.loggers import Logger, tensorboard
+from estimator.model.feed import Feed
+from estimator.model.protocol import Model
+from estimator.model.step import Step, cursor_of
+from estimator.model.update import update_of
+from estimator.run import losses
+from estimator.run.checkpoints import directory, format
+from estimator.run.checkpoints.format import Checkpoint
+from estimator.run.checkpoints.writer import Writer
+from estimator.run.outcome import Ending, recorded_outcome
 from estimator.run_config import cluster_of
 from estimator.training import changes, loop
 from estimator.training.epochs import Epochs
 from estimator.training.loader import Loader
-from estimator.training.outcome import Ending, recorded_outcome
 from estimator.training.replay.observation import observe
 from estimator.training.replay.result import Replay
 from estimator.training.replay.watched_feed import WatchedFeed
@@ -51,7 +52,8 @@ def recorded_run(model_dir: Path, step: int) -> RunInfo:
     """Returns how the run was set up at `step`, as far as is known, and refuses a step that it never reached."""
     if (info := RunInfo.recorded(model_dir, step)) is None:
         raise NotFittedError(f"There is no run in {model_dir} to replay. Train the model first, or check model_dir.")
-    ended, saved = recorded_outcome(model_dir), next(directory.manifests(model_dir), None)
+    ended = recorded_outcome(model_dir)
+    saved = next(directory.manifests(model_dir), None)
     last = max(*losses.read(model_dir).steps[-1:], saved[1].step if saved else 0, ended.step if ended else 0)
     if step > last + (ended is None or ended.ending is Ending.FAILED):  # The next step may be the one that failed.
         raise ConfigError(
@@ -81,19 +83,24 @@ class Replayer:
     ) -> None:
         if model.config.num_ps_replicas or model.config.task_type == "evaluator":
             raise ConfigError("A replay runs on workers alone. Take the ps and evaluator tasks out of TF_CONFIG.")
-        self._model, self._run_dir, self._deadline = model, run_dir, deadline
-        self._distribution, self._resources = connect(cluster_of(model.config)), contextlib.ExitStack()
+        self._model = model
+        self._run_dir = run_dir
+        self._deadline = deadline
+        self._distribution = connect(cluster_of(model.config))
+        self._resources = contextlib.ExitStack()
         self._loader = loader
         self._start = Start(model, loader, options, self._distribution, self._resources)
 
     def replay(self, step: int, input_fn: InputFn) -> Replay:
-        model, distribution = self._model, self._distribution
+        model = self._model
+        distribution = self._distribution
         with self._resources, distribution.together(), np.errstate(all="ignore"):
             checkpoint = checkpoint_before(model.model_dir, step) if distribution.is_chief else None
             then, checker = self._read_record(step, checkpoint.manifest.step if checkpoint else 0)
             has_kept = self._keep_weights()
             resume = self._start.at(checkpoint, then.seed, None)
-            resume.info.skip_steps, resume.info.sets_epoch = then.skip_steps, then.sets_epoch
+            resume.info.skip_steps = then.skip_steps
+            resume.info.sets_epoch = then.sets_epoch
             feed = cast(WatchedFeed, self._start.open_feed(watched(input_fn), WatchedFeed))
             cursor = feed.preview()
             changed = changes.since(then, 0 if checker.first_difference else resume.step, model, cursor)
@@ -109,7 +116,8 @@ class Replayer:
             self._advance(train_step, feed, checker, step)
             result = model.graph.locked(observe)(model, train_step, feed)
         checker.check(step, result.loss)
-        result.rebuilt_from, result.first_difference = resume.step, checker.first_difference
+        result.rebuilt_from = resume.step
+        result.first_difference = checker.first_difference
         if checker.first_difference is not None:
             result.faithful = False
         elif step in checker.recorded or (step in then.skip_steps and step - 1 in checker.recorded):
@@ -131,7 +139,8 @@ class Replayer:
             parted = recorded.between(1, start).first_difference(losses.read(self._model.model_dir))  # Only a fork can.
             record = then.sections(), tuple(recorded.between(start, step)), validations, parted
         sections, recorded, validations, parted = self._distribution.broadcast(record, "read the run's record")
-        then, workers = RunInfo.from_sections(sections), self._distribution.num_replicas
+        then = RunInfo.from_sections(sections)
+        workers = self._distribution.num_replicas
         if then.virtual_workers != (today := self._model.config.virtual_workers):
             raise ConfigError(
                 f"Step {step} was taken with virtual_workers={then.virtual_workers}, so it cannot be replayed with "
@@ -155,11 +164,13 @@ class Replayer:
 
     def _advance(self, train_step: Step, feed: Feed, checker: "_Checker", step: int) -> None:
         """Takes the steps before `step`, and leaves the input and the epoch ready for that one."""
-        model, resume = self._model, self._start.resume
+        model = self._model
+        resume = self._start.resume
         monitors: dict[str, BaseMonitor] = {"checker": checker}
         if self._deadline is None and train_step.distribution.is_chief:
             monitors["progress"] = ProgressBar()
-        writer, logger = Writer(model.model_dir, None), Logger()
+        writer = Writer(model.model_dir, None)
+        logger = Logger()
         unopened = losses.LossRecorder(model.model_dir, resume.step)
         saver = Saver(model, train_step, monitors, resume.info, {}, writer, logger, unopened, self._loader.requires())
         session = RunSession(model, train_step, monitors, resume.info, logger, writer, unopened)
@@ -206,7 +217,9 @@ class _Checker(BaseMonitor):
     ) -> None:
         super().__init__()
         self.recorded = dict(zip(recorded.steps.tolist(), recorded.values.tolist(), strict=True))
-        self._validations, self._guards, self._deadline = validations, guards, deadline
+        self._validations = validations
+        self._guards = guards
+        self._deadline = deadline
         self.first_difference: int | None = None
         self.update: Any = None
 

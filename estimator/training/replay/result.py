@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from estimator import storage
-from estimator.checkpoints.run_record import CONFIG_FILE
 from estimator.data import Batch
+from estimator.run.record import CONFIG_FILE
 from monitors.terminal import printable
 
 

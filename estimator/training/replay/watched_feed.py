@@ -6,11 +6,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from estimator.core.feed import Feed
 from estimator.data import Batch, Cursor, SparseTensor, count_rows
 from estimator.data.batches import map_leaves, select, stack
 from estimator.data.origins import origins
 from estimator.distribute.input_sharding import VirtualCursor
+from estimator.model.feed import Feed
 
 
 @dataclasses.dataclass
@@ -47,7 +47,8 @@ class WatchedFeed(Feed):
 
 class _WatchedCursor:
     def __init__(self, cursor: Cursor, feed: WatchedFeed) -> None:
-        self._cursor, self._feed = cursor, feed
+        self._cursor = cursor
+        self._feed = feed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cursor, name)
@@ -65,7 +66,8 @@ class _WatchedCursor:
         cursor = cast(VirtualCursor, self._cursor)
         if self._feed.taken is None:
             return cursor.take_parts()
-        sources, parts = cursor.origins_of_parts(), cursor.take_parts()
+        sources = cursor.origins_of_parts()
+        parts = cursor.take_parts()
         for worker, kept in copy.deepcopy(parts).items():
             self._feed.taken.append(Microbatch(kept, kept, sources[worker], False, worker))
         return parts

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from estimator import read_csv
+from estimator.config import Config
 from estimator.errors import DataError
-from estimator.experiment.config import Config
 
 
 @pytest.fixture

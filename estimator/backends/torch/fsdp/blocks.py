@@ -16,7 +16,8 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
             holders[parameter].add(layer)
 
     def can_stand_alone(block: nn.Module) -> bool:
-        inside, parameters = set(block.modules()), list(block.parameters())
+        inside = set(block.modules())
+        parameters = list(block.parameters())
         is_callable = type(block).forward is not nn.Module.forward
         return is_callable and bool(parameters) and all(holders[each] <= inside for each in parameters)
 

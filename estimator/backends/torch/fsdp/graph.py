@@ -18,14 +18,14 @@ from estimator.backends.torch.convert import to_array, to_host
 from estimator.backends.torch.fsdp import root
 from estimator.backends.torch.fsdp.peers import Peers
 from estimator.backends.torch.graph import TorchGraph
-from estimator.checkpoints.slices import Slice
-from estimator.core.context import Context
-from estimator.core.graph import GLOBAL_STEP
-from estimator.core.model_graph import Build, ModelGraph
 from estimator.data import Batch
 from estimator.distribute.cluster import Cluster
 from estimator.distribute.group import Group
 from estimator.errors import ConfigError
+from estimator.model.context import Context
+from estimator.model.graph import GLOBAL_STEP
+from estimator.model.model_graph import Build, ModelGraph
+from estimator.run.checkpoints.slices import Slice
 
 
 class ShardedGraph(TorchGraph):
@@ -74,7 +74,8 @@ class ShardedGraph(TorchGraph):
             yield graph
 
     def create_variables(self, build: Build, features: Any) -> None:
-        self.root, self._has_lost_values = None, False
+        self.root = None
+        self._has_lost_values = False
         if self.is_sharded and self._fit:
             super().create_variables(build, features)
             group = Group.of(self.cluster)

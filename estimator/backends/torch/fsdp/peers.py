@@ -16,7 +16,9 @@ import torch.distributed as dist
 from estimator.backends.torch import dtensors
 from estimator.distribute.group import Group
 
-_REQUEST, _REPLY = 2, 3  # Tags. The Group's own messages have 0 and 1.
+# Tags. The Group's own messages have 0 and 1.
+_REQUEST = 2
+_REPLY = 3
 _DONE = -1
 _FOR_EVER = datetime.timedelta(days=3650)
 _GRACE_SECS = 5
@@ -26,13 +28,15 @@ class Peers:
     """Serves the slices of `parameters`, which all workers list in the same order."""
 
     def __init__(self, group: Group, parameters: Sequence[torch.Tensor]) -> None:
-        self._group, self._parameters = group, parameters
+        self._group = group
+        self._parameters = parameters
         self._others = [rank for rank in range(group.num_workers) if rank != group.rank]
 
     def whole(self, parameter: torch.Tensor) -> torch.Tensor:
         """Returns a copy on the CPU."""
         number = next(number for number, each in enumerate(self._parameters) if each is parameter)
-        whole, axis = torch.empty(parameter.shape, dtype=parameter.dtype), dtensors.axis_of(parameter)
+        whole = torch.empty(parameter.shape, dtype=parameter.dtype)
+        axis = dtensors.axis_of(parameter)
         whole[dtensors.own_region(parameter)] = dtensors.local(parameter)
         for peer in self._others:
             if (target := whole[dtensors.region(whole.shape, axis, peer, self._group.num_workers)]).numel():

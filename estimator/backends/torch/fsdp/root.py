@@ -35,7 +35,8 @@ class Root(nn.Module):
 
     def __init__(self, module: nn.Module, group: Group) -> None:
         super().__init__()
-        self.module, self._group = module, group
+        self.module = module
+        self._group = group
         self.used: set[str] = set()
         self._watched: dict[str, torch.Tensor] = {}
         self._units: list[str] = []
@@ -69,10 +70,8 @@ class Root(nn.Module):
         self._units = ["the end of the forward pass", *(f"the block {name!r}" for name in units)]
         self.register_forward_pre_hook(functools.partial(self._watch, owned[None]))
         for number, (name, unit) in enumerate(units.items(), 1):
-            check, add_hook = (
-                functools.partial(self._check_in_step, number),
-                cast(nn.Module, unit).register_forward_pre_hook,
-            )
+            check = functools.partial(self._check_in_step, number)
+            add_hook = cast(nn.Module, unit).register_forward_pre_hook
             self.hooks.append(add_hook(check, prepend=True))  # Before FSDP gathers,
             self.hooks.append(add_hook(functools.partial(self._watch, owned[name])))  # and after.
 
@@ -186,7 +185,8 @@ def _without_views(block: nn.Module, args: Any, output: Any) -> Any:
 
 
 def _inner_first(module: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
-    layers, chosen = list(module.modules()), list(blocks)
+    layers = list(module.modules())
+    chosen = list(blocks)
     for block in chosen:
         if not any(block is each for each in layers) or type(block).forward is nn.Module.forward:
             raise ConfigError(

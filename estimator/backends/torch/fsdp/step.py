@@ -18,10 +18,10 @@ from estimator.backends.torch import dtensors
 from estimator.backends.torch.fsdp.graph import ShardedGraph
 from estimator.backends.torch.optimizer import FullUpdater
 from estimator.backends.torch.parallel import ParallelTorchUpdate
-from estimator.core.context import Context, Objective
-from estimator.core.update import first_non_finite
 from estimator.data import Batch, count_rows
 from estimator.errors import ConfigError
+from estimator.model.context import Context, Objective
+from estimator.model.update import first_non_finite
 
 _PURPOSE = "finish the step"
 
@@ -43,7 +43,8 @@ class ShardedUpdater(FullUpdater):
 
     def _step_scaled(self, scaler: torch.amp.GradScaler) -> None:
         """The scaler cannot look at sharded and scalar gradients together, so it is shown only the workers' verdict."""
-        gradients, scale = self.gradients().values(), scaler.get_scale()
+        gradients = self.gradients().values()
+        scale = scaler.get_scale()
         verdict = torch.zeros(1, device=self._all_parameters[0].device)
         verdict.grad = sum((each.isfinite().logical_not().any() for each in gradients), verdict.clone())
         dist.all_reduce(verdict.grad)
@@ -118,7 +119,8 @@ class ShardedUpdate(ParallelTorchUpdate):
         return not self.distribution.any(not is_finite, _PURPOSE) if gradients_too else is_finite
 
     def _forward(self, batch: Batch, index: int) -> tuple[Objective, Context]:
-        forward, results = super()._forward, list[Any]()
+        forward = super()._forward
+        results = list[Any]()
 
         def loss() -> torch.Tensor:
             results.extend(forward(batch, index))
@@ -132,17 +134,21 @@ class ShardedUpdate(ParallelTorchUpdate):
         return Objective(**vars(objective) | {"loss": hooked}), context
 
     def _mean_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
-        distribution, updater, workers = self.distribution, self.updater, self.distribution.num_replicas
+        distribution = self.distribution
+        updater = self.updater
+        workers = self.distribution.num_replicas
         self._root.used.clear()
         before = {name: tensor.clone() for name, tensor in self._state().items()}
-        rows, all_rows = [count_rows(*batch) for batch in batches], 0
+        rows = [count_rows(*batch) for batch in batches]
+        all_rows = 0
         if self._accumulates:
             everyone = distribution.gather(rows, _PURPOSE)
             all_rows = sum(map(sum, everyone))
             for _ in range(max(map(len, everyone)) - len(batches)):  # It has run out of rows before the others.
                 with self.graph.as_worker(distribution.rank):
                     self._backward_from(self._forward(batches[0], 0)[0].loss * 0)
-        losses, weights = [], []
+        losses = []
+        weights = []
         for index, batch in enumerate(batches):
             objective, context = self._forward(batch, index)
             weight = 0 if distribution.idle else rows[index] if objective.weight is None else objective.weight
@@ -176,6 +182,7 @@ class ShardedUpdate(ParallelTorchUpdate):
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 group.sum(gradient, _PURPOSE)
                 parameter.grad = gradient / group.num_workers
-        self._wants_norms, self._norms = False, None
+        self._wants_norms = False
+        self._norms = None
         if used[0]:
             self._norms = self.gradient_norms()

@@ -1,0 +1,1 @@
+"""Running a model outside training: `evaluate`, `predict` and `export`. Start at `predictor`."""

@@ -1,0 +1,166 @@
+"""Running a model outside training: metrics over an input, and predictions row by row."""
+
+import itertools
+import logging
+import math
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from estimator.data import Batch, count_rows
+from estimator.distribute import Distribution
+from estimator.distribute.virtual import count_workers, own_workers
+from estimator.errors import ConfigError, DataError
+from estimator.inference.logged import LoggedMeans, WithLogged
+from estimator.loggers import Logger
+from estimator.metrics import Metric, TorchMetric, accumulation, charts
+from estimator.model.batch_errors import explaining_batch_errors
+from estimator.model.feed import worker_of
+from estimator.model.model_graph import ModelGraph
+from monitors.session import BOOKKEEPING
+
+_WARN_EVERY_SECS = 30
+
+_log = logging.getLogger(__name__)
+
+
+def evaluate(
+    graph: ModelGraph,
+    objective_fn: Callable[..., Any],
+    batches: Iterable[Batch],
+    metrics: Mapping[str, Metric | TorchMetric],
+    weight_column_name: str | None,
+    distribution: Distribution,
+) -> dict[str, Any]:
+    """Returns the loss, the metrics and the logged means that one batch of all the workers' rows would give."""
+    tallies = {worker: _Tally(metrics) for worker in own_workers(distribution)}
+    with_logged = WithLogged(objective_fn)
+    for batch in batches:
+        if graph.is_sharded and distribution.idle:  # It has no rows, but the others need its slices.
+            graph.infer(with_logged, *batch)
+            continue
+        tallies[worker_of(batch, distribution.rank)].add(graph, with_logged, batch, weight_column_name)
+    ours = [tally.summary(shared=count_workers(distribution) > 1) for tally in tallies.values()]
+    by_worker = itertools.chain(*distribution.gather(ours, "finish evaluating"))
+    losses, weights, counts, everyone, sums = zip(*by_worker, strict=True)
+    loss_sum = sum(losses)
+    weight_sum = sum(weights)
+    examples = sum(counts)
+    if not examples:
+        raise DataError("The input has no examples.")
+    results = {"loss": loss_sum / weight_sum if weight_sum else math.nan}
+    for name, accumulator in next(iter(tallies.values())).accumulators.items():
+        results |= accumulator.results(name, [theirs[name] for theirs in everyone])
+    results |= {name: mean for name, mean in LoggedMeans.results(sums).items() if name not in results}
+    return charts.set_apart({**results, "global_step": graph.steps_done, "examples": examples}, metrics)
+
+
+class _Tally:
+    """What one worker, real or virtual, has added up over its batches."""
+
+    def __init__(self, metrics: Mapping[str, Metric | TorchMetric]) -> None:
+        self.accumulators = {name: accumulation.start(metric) for name, metric in metrics.items()}
+        self._loss = 0.0
+        self._weight = 0.0
+        self._examples = 0
+        self._batches = 0
+        self._means = LoggedMeans()
+
+    def add(self, graph: ModelGraph, objective: WithLogged, batch: Batch, weight_column_name: str | None) -> None:
+        features, labels = batch
+        with explaining_batch_errors(features, graph.trained_shapes, lacks_labels=labels is None):
+            loss, weight, predictions, logged = graph.infer(objective, features, labels, batch_index=self._batches)
+        rows = count_rows(features, labels, predictions)
+        weights = example_weights(features, weight_column_name, rows) if weight_column_name else np.ones(rows)
+        weight = float(rows if weight is None else weight)
+        self._loss += float(loss) * weight if weight else 0.0
+        self._weight = self._weight + weight
+        self._examples = self._examples + rows
+        self._batches = self._batches + 1
+        self._means.add(logged, rows)
+        if not self.accumulators:
+            return
+        if predictions is None:
+            raise ConfigError("Metrics need predictions. Return Objective(loss, predictions=...) from `objective`.")
+        host_labels = graph.to_host(labels)
+        weights = np.asarray(graph.to_host(weights), np.float64).ravel()
+        for accumulator in self.accumulators.values():
+            accumulator.add(predictions, host_labels, weights)
+
+    def summary(self, *, shared: bool) -> tuple[Any, ...]:
+        summaries = {name: each.summary(shared) for name, each in self.accumulators.items()}
+        return self._loss, self._weight, self._examples, summaries, self._means.sums
+
+
+def example_weights(features: Mapping[str, Any], name: str, rows: int) -> Any:
+    if name not in features:
+        raise DataError(f"weight_column_name is {name!r}, but the features are: {', '.join(features)}.")
+    weights = features[name].reshape(-1)
+    if len(weights) != rows:
+        raise DataError(f"The weight column {name!r} has {len(weights)} values in a batch of {rows}. Give one a row.")
+    if isinstance(weights, np.ndarray) and weights.min(initial=0) < 0:  # On a device, looking would stall the step.
+        raise DataError(f"The weight column {name!r} holds {weights.min()}, but weights are 0 or more.")
+    return weights
+
+
+def warn_if_endless(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Passes on an input of unknown length, and warns now and then that it may never end."""
+    due = time.monotonic() + _WARN_EVERY_SECS
+    for count, batch in enumerate(batches, 1):
+        if time.monotonic() > due:
+            due = time.monotonic() + _WARN_EVERY_SECS
+            _log.warning("Still evaluating after %d batches. If this input repeats for ever, give `steps`.", count)
+        yield batch
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and not re.fullmatch(r"[\w .+=-]+", name):
+        raise ConfigError(f"An evaluation's name becomes part of a folder's, so it cannot be {name!r}.")
+
+
+def log_results(logger: Logger, name: str | None, results: Mapping[str, Any]) -> None:
+    """Writes results beside the training curves, under the same tags, so that TensorBoard overlays them."""
+    scalars = {tag: value for tag, value in results.items() if tag not in BOOKKEEPING}
+    step = results["global_step"]
+    run = f"eval_{name}" if name else "eval"
+    logger.scalars(step, scalars, run)
+    for label, curve in charts.charts_of(results).get(charts.PR_CURVES, {}).items():
+        logger.pr_curve(step, f"precision_recall/{label}", np.asarray(curve), run)
+
+
+def check_predictions(predictions: Any) -> Mapping[str, Any]:
+    if not isinstance(predictions, Mapping):
+        raise ConfigError(f"forward must return a dict such as {{'scores': ...}}, not {type(predictions).__name__}.")
+    return predictions
+
+
+def select(predictions: Mapping[str, Any], outputs: Sequence[str] | None) -> dict[str, Any]:
+    if unknown := [name for name in outputs or () if name not in predictions]:
+        raise ConfigError(f"There is no output {unknown[0]!r}. The model predicts: {', '.join(predictions)}.")
+    return {name: predictions[name] for name in outputs or predictions}
+
+
+def with_row_axis(predictions: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the scalars among the predictions for a batch of one row the axis that `squeeze()` has taken."""
+    return {name: each.reshape(1) if getattr(each, "shape", None) == () else each for name, each in predictions.items()}
+
+
+def split_rows(predictions: Mapping[str, Any], rows: int) -> Iterator[dict[str, Any]]:
+    predictions = with_row_axis(predictions) if rows == 1 else predictions
+    for name, values in predictions.items():
+        if np.shape(values)[:1] != (rows,):
+            raise ConfigError(
+                f"The prediction {name!r} has shape {np.shape(values)}, so it has no value for each of {rows} rows. "
+                "Leave it out with outputs=, or pass iterate_batches=True."
+            )
+    return (dict(zip(predictions, row, strict=True)) for row in zip(*predictions.values(), strict=True))
+
+
+def peek(batches: Iterator[Batch]) -> tuple[Batch, Iterator[Batch]]:
+    """Returns the first batch, and all of them."""
+    if (first := next(batches, None)) is None:
+        raise DataError("The input has no batches.")
+    return first, itertools.chain([first], batches)

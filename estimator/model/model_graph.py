@@ -1,0 +1,182 @@
+"""The Graph of an Estimator: all that the framework does to a model's variables. Each back end implements it."""
+
+import contextlib
+import copy
+import functools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from estimator.data import Batch
+from estimator.model.averaging import Averages
+from estimator.model.batch_errors import FeatureShapes, checked_features, feature_shapes
+from estimator.model.context import Context
+from estimator.model.frozen import FrozenWeights
+from estimator.model.graph import GLOBAL_STEP, Graph
+from estimator.run_config import RuntimeSettings
+
+Build = Callable[[Any, Context], Any]  # A model's `build` method.
+
+
+class ModelGraph(Graph, ABC):
+    """Only the members that it inherits from Graph are public.
+
+    Attributes:
+        trained_shapes: The shapes of the features with which the run began, for error messages.
+        frozen: Decides which variables a checkpoint leaves out.
+        threshold: The decision threshold that goes with weights that were loaded for inference.
+    """
+
+    def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
+        super().__init__(seed=seed)
+        self.settings = settings or RuntimeSettings(False, 0, 0, 1)
+        self.trained_shapes: FeatureShapes = frozenset()
+        self.frozen = FrozenWeights()
+        self.threshold: float | None = None
+        self._fitting_shapes: set[FeatureShapes] = set()
+
+    @abstractmethod
+    def create_variables(self, build: Build, features: Any) -> None:
+        """Fills the empty `variables` and `state` from what `build` gives."""
+
+    @abstractmethod
+    def trainable_names(self) -> list[str]: ...
+
+    @abstractmethod
+    def saved_names(self) -> list[str]:
+        """Returns the names of all variables that a checkpoint holds, trainable or not."""
+
+    @abstractmethod
+    def array(self, name: str) -> np.ndarray:
+        """Returns a variable on the host, without a copy where that is possible."""
+
+    @abstractmethod
+    def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Copies in values for some or all of the variables. The caller has checked names and shapes."""
+
+    @abstractmethod
+    def infer(self, method: Callable[..., Any], features: Any, *labels: Any, batch_index: int = 0) -> Any:
+        """Returns `method(variables, features, *labels, context)` outside training, with its arrays on the host."""
+
+    @abstractmethod
+    def make_averages(self) -> Averages:
+        """Returns an empty set of moving averages for the variables as they are now built."""
+
+    def call(self, method: Callable[..., Any], batch: Batch, context: Context) -> Any:
+        """Returns `method(variables, features, labels, context)`, run as in training but never compiled."""
+        return method(context.variables, checked_features(batch[0]), batch[1], context)
+
+    def as_worker(self, rank: int) -> contextlib.AbstractContextManager[None]:
+        """Gives the model that worker's random streams for a block, and then undoes what its forward passes changed."""
+        return contextlib.nullcontext()
+
+    def watching_layers(self) -> contextlib.AbstractContextManager[list[str]]:
+        """Gives a list that, after the block, names the layer that first made NaN or infinity, if that can be seen."""
+        return contextlib.nullcontext([])
+
+    def build(self, build: Build, features: Any) -> None:
+        """Replaces the variables with those that a model's `build` returns."""
+        # New dicts, so that earlier views keep the old ones.
+        self.variables = {}
+        self.state = {}
+        self.trained_shapes = feature_shapes(features)
+        self._fitting_shapes = {self.trained_shapes}
+        self.create_variables(build, features)
+
+    def fits(self, build: Build, features: Any) -> bool:
+        """Tells whether `build` would give variables of the present shapes for these features too."""
+        if (shapes := feature_shapes(features)) not in self._fitting_shapes:
+            trial = self.view()
+            trial.build(build, features)
+            ours, theirs = ({name: array.shape for name, array in graph.arrays().items()} for graph in (self, trial))
+            if ours == theirs:
+                self._fitting_shapes.add(shapes)
+        return shapes in self._fitting_shapes
+
+    def names(self) -> list[str]:
+        return [*self.saved_names(), *([] if self.global_step is None else [GLOBAL_STEP])]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: self.array(name) for name in self.saved_names()}
+
+    def arrays_except(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        """Like `arrays`, for the graph in training. A back end that leaves variables out does not fetch those."""
+        return {name: array for name, array in self.arrays().items() if name not in names}
+
+    def borrows_variables(self) -> bool:
+        """Tells whether this is a view that swaps its weights into variables that others use too."""
+        return False
+
+    def read(self, name: str) -> np.ndarray:
+        """Returns a copy of a variable's present value."""
+        return np.array(self.global_step if name == GLOBAL_STEP else self.array(name))
+
+    def readable(self, array: np.ndarray) -> np.ndarray:
+        """Returns the value of a variable that a checkpoint holds as `array`, which a back end may have encoded."""
+        return array
+
+    def takes_any_shape(self, name: str, array: np.ndarray) -> bool:
+        """Tells whether `assign` is the judge of a saved array that is not built, or is built in another shape."""
+        return False
+
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """Holds the weights in the form in which they are evaluated, and keeps evaluation from changing them."""
+        return contextlib.nullcontext()
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each worker in training holds a Slice of the variables, so that all must run the model together."""
+        return False
+
+    def is_replicated(self, name: str) -> bool:
+        """Tells whether every worker holds this variable's values, as opposed to parameter servers."""
+        return True
+
+    def device_of(self, name: str) -> str:
+        return "cpu"
+
+    def view(self, *, during_fit: bool = False) -> "ModelGraph":
+        """Returns a graph to load other weights into. Building it leaves this one as it is, and the reverse."""
+        view = copy.copy(self)
+        view.global_step = np.array(self.steps_done, np.int64)
+        return view
+
+    def blank(self) -> "ModelGraph":
+        """Returns a graph that is set up like this one, and has no variables."""
+        blank = type(self)(settings=self.settings)
+        blank.frozen = self.frozen.blank()
+        return blank
+
+    def modules_in(self, value: Any) -> list[Any]:
+        """Returns the user's modules that `value` refers to, and their parameters. A copy of it must share them."""
+        return []
+
+    def locked(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a function that uses the live weights, so that no other thread swaps them out meanwhile."""
+        return function
+
+    def to_host(self, value: Any) -> Any:
+        """Returns part of a batch with NumPy arrays in place of the back end's own."""
+        return value
+
+    def before_fetch(self, epoch: int, index: int) -> None:
+        """Called before each read from an input that is not a Dataset, for a back end to seed its global generator."""
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Applies the run-time settings while the model computes, and restores the process's own afterwards."""
+        with contextlib.ExitStack() as stack:
+            if threads := self.settings.intra_op_parallelism_threads:
+                stack.enter_context(_thread_pools(len(sys.modules)).limit(limits=threads))
+            yield
+
+
+@functools.lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> Any:
+    """Searching the loaded libraries is slow, so it is repeated only once an import may have brought another."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

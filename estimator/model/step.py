@@ -1,0 +1,67 @@
+"""Steps: one update each. A Step owns its input and its optimizer's state; the loop owns the global step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from estimator.data import Batch, Cursor
+from estimator.distribute import Distribution
+from estimator.model.feed import Feed
+from estimator.model.graph import get_default_graph
+
+
+class Step:
+    """One update of the variables in the default graph, which is `graph`."""
+
+    def __init__(self, distribution: Distribution | None = None) -> None:
+        self._distribution = distribution or Distribution()
+        self.graph = get_default_graph()
+
+    @property
+    def distribution(self) -> Distribution:
+        """This worker's place among the others: `rank`, `num_replicas`, `is_chief`, and `mean` to average over them."""
+        return self._distribution
+
+    def initialize(self) -> list[Any]:
+        """Starts the input, or rewinds it. Saved state is loaded afterwards."""
+        return []
+
+    def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
+        """Performs one update and returns its outputs, always with "loss". Raises EndOfInput if no batch is left.
+
+        `requests` are the names that monitors asked for, so that a costly output need only be made when wanted.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, requests=()).")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what a checkpoint must hold beside the variables and the input's position."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes back what `state_dict` returned."""
+
+
+class StandardInputStep(Step):
+    """A Step that reads `dataset_fn()` through `next_batch`, and resumes where it was."""
+
+    _cursor: Cursor | None = None
+
+    def __init__(self, dataset_fn: Callable[[], Any], distribution: Distribution | None = None) -> None:
+        super().__init__(distribution)
+        self._feed = dataset_fn if isinstance(dataset_fn, Feed) else Feed(dataset_fn, seed=self.graph.seed)
+
+    def initialize(self) -> list[Any]:
+        if self._cursor:
+            self._cursor.close()
+        self._cursor = self._feed.open()
+        return []
+
+    def next_batch(self) -> Batch:
+        """Returns `(features, labels)`, or raises EndOfInput."""
+        if self._cursor is None:
+            raise RuntimeError(f"Call {type(self).__name__}.initialize() before the first step.")
+        return self._feed.prepare(self._cursor.take())
+
+
+def cursor_of(step: Step) -> Cursor | None:
+    """Returns the input of a Step that has started one. Checkpoints hold its position."""
+    return step._cursor if isinstance(step, StandardInputStep) else None  # noqa: SLF001

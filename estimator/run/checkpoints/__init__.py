@@ -1,0 +1,1 @@
+"""Checkpoints and exports on disk: their format, the background writer, and rotation."""

@@ -1,0 +1,103 @@
+"""Reading a run's curves back: as a table, as each evaluation's best and last scores, and as the spikes of its loss."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from estimator import storage
+from estimator.errors import NotFittedError
+from estimator.loggers.tensorboard import read_curves
+from estimator.run import losses
+from estimator.run.record import RunRecord
+from estimator.storage import PathArg
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_WINDOW = 50  # Steps. A spike is measured against the losses of this many before it.
+_SPIKE_SPREADS = 8
+
+
+def read_history(model_dir: PathArg) -> "pa.Table":
+    """Returns a run's curves as a table of `name`, `step` and `value`, in order of name and step.
+
+    `loss` has a row for every step. The others have the points that TensorBoard shows, and an evaluation's are named
+    like `eval/accuracy`. It is safe to call while the run is training.
+    """
+    import pyarrow as pa
+
+    root = storage.resolve(model_dir)
+    curves = {
+        f"{run}/{tag}" if run else tag: points
+        for run in ["", *evaluations(root)]
+        for tag, points in scalars(root / run).items()
+    }
+    if not curves and not RunRecord(root).read():
+        raise NotFittedError(f"There is no run at {root}.")
+    columns = {name: (np.array(list(points)), np.array(list(points.values()))) for name, points in curves.items()}
+    columns["loss"] = all_losses(root, curves.get("loss", {}))
+    names = sorted(columns)
+    places = np.repeat(np.arange(len(names)), [len(columns[name][0]) for name in names])
+    steps, values = (np.concatenate([columns[name][index] for name in names]) for index in (0, 1))
+    return pa.table({"name": pa.array(names).take(places), "step": steps, "value": values})
+
+
+def all_losses(model_dir: Path, charted: dict[int, float]) -> losses.Losses:
+    """Returns the recorded losses, after the charted ones of any steps that the first release trained."""
+    steps, values = losses.read(model_dir)
+    older = {step: value for step, value in charted.items() if not len(steps) or step < steps[0]}
+    return losses.Losses(np.append(np.array(list(older), np.int64), steps), np.append(list(older.values()), values))
+
+
+def evaluations(model_dir: Path) -> list[str]:
+    return [name for name in storage.names_in(model_dir) if name.partition("_")[0] == "eval"]
+
+
+def scalars(folder: Path) -> dict[str, dict[int, float]]:
+    """Returns the charted numbers of one TensorBoard run, by tag and step."""
+    return {
+        tag: {step: point.simple_value for step, point in points}
+        for tag, points in read_curves(folder).items()
+        if points[0][1].HasField("simple_value")
+    }
+
+
+def scores(model_dir: Path, pins: dict[str, int]) -> dict[str, dict[str, Any]]:
+    """Returns for each evaluation the `step` and `metrics` of its `last` point, and of its `best` if it pins one."""
+    found: dict[str, dict[str, Any]] = {}
+    for run in evaluations(model_dir):
+        curves = scalars(model_dir / run)
+        steps = {"last": max(map(max, curves.values()), default=None), "best": pins.get(run.replace("eval", "best", 1))}
+        for kind, step in steps.items():
+            if metrics := {tag: points[step] for tag, points in curves.items() if step in points}:
+                found.setdefault(run, {})[kind] = {"step": step, "metrics": metrics}
+    return found
+
+
+def spikes(record: losses.Losses, most: int = 5) -> list[dict[str, Any]]:
+    """Returns the worst spikes first, each as its `step`, its `loss`, and the `usual` loss just before it.
+
+    A spike is a loss that is not finite, or that stands far above the median of the steps before it, measured in their
+    own spread. A lower one that follows closely is left out, as it is likely the aftermath.
+    """
+    steps, values = record
+    if not len(steps):
+        return []
+    blocks = np.append(values, np.full(-len(values) % _WINDOW, np.nan)).reshape(-1, _WINDOW)
+    ordered = np.sort(np.where(np.isfinite(blocks), blocks, np.inf), axis=1)
+    last = np.maximum(np.isfinite(blocks).sum(axis=1, keepdims=True) - 1, 0)
+    low, middle, high = np.take_along_axis(ordered, (last * [0.1, 0.5, 0.9]).astype(int), axis=1).T
+    block = np.maximum(np.arange(len(values)) // _WINDOW - 1, 0)  # The first has none before it, and uses itself.
+    with np.errstate(all="ignore"):
+        usual = middle[block]
+        spread = np.maximum(high - low, np.abs(middle) / 10)[block]
+        height = np.where(np.isfinite(values), (values - usual) / spread, np.inf)
+    early = slice(_WINDOW)  # The loss starts high, so there a spike must also dwarf the very first ones.
+    height[early][np.abs(values[early]) <= 10 * np.abs(np.median(values[:5]))] = 0
+    found: list[int] = []
+    for at in np.flatnonzero(height > _SPIKE_SPREADS).tolist():
+        if not found or at - found[-1] > _WINDOW or height[at] > height[found[-1]]:
+            found.append(at)
+    worst = sorted(found, key=lambda at: -height[at])[:most]
+    return [{"step": int(steps[at]), "loss": float(values[at]), "usual": float(usual[at])} for at in worst]

@@ -1,0 +1,58 @@
+"""The interface for reading saved weights, in any format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from estimator.errors import unknown_variable
+from estimator.run.checkpoints.frozen import Fingerprint
+
+Block = tuple[tuple[slice, ...], np.ndarray]  # An index into a tensor, and the values there.
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class CheckpointReader(ABC):
+    """Saved tensors by name.
+
+    Attributes:
+        state: The `state_dict` of the model that they belong to, if it is known.
+        owners: The names of the classes whose settings were saved with the tensors, including the model's.
+        omitted: Those of `tensors` that cannot be read, because `save_frozen=False` left them out.
+    """
+
+    path: Path
+    tensors: Mapping[str, Tensor]
+    state: Mapping[str, Any] = {}
+    owners: Collection[str] = ()
+    omitted: Mapping[str, Fingerprint] = {}
+
+    @abstractmethod
+    def read(self, name: str) -> np.ndarray:
+        """Returns a whole tensor, which may be read-only."""
+
+    @abstractmethod
+    def blocks(self, name: str, rows: int) -> Iterator[Block]:
+        """Yields a numeric tensor at most `rows` rows at a time, each block overwriting the last.
+
+        Damage may only show once the last block has been yielded.
+        """
+
+    def find(self, name: str) -> str | None:
+        """Returns the key in `tensors` that `name` stands for."""
+        return name if name in self.tensors else None
+
+    def require(self, name: str) -> str:
+        if (found := self.find(name)) is None:
+            raise unknown_variable(name, list(self.tensors), self.path)
+        return found
+
+    def variables(self) -> list[str]:
+        """Returns the names of the model's own tensors, without counters and optimizer state."""
+        return [name for name in self.tensors if name != "global_step"]

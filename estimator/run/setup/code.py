@@ -1,0 +1,267 @@
+"""What decides a run's bits beside its seed, data and settings: the user's code, libraries, and the thread count."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from estimator import storage
+from estimator.model.protocol import Model
+from estimator.run.setup.bytecode import Summary, digest, summarize
+
+INTERPRETER = "<python>"  # The key in a fingerprint that says which compiler's bytecode it is of.
+
+_OURS = [Path(__file__).parents[2], Path(__file__).parents[3] / "monitors"]
+_BACK_ENDS = {"TorchGraph": ["torch"], "JaxGraph": ["jax", "optax"], "ForestGraph": ["lightgbm"]}
+_SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
+_MOST_ITEMS = 256
+
+
+def versions(model: Model) -> dict[str, str]:
+    """Returns the versions of Python and of the libraries that the model computes with, which are loaded already."""
+    libraries = {name: str(sys.modules[name].__version__) for name in ("estimator", "numpy", *back_end(model))}
+    return libraries | {"Python": "{}.{}".format(*sys.version_info)}
+
+
+def back_end(model: Model) -> list[str]:
+    return [name for cls in type(model.graph).__mro__ for name in _BACK_ENDS.get(cls.__name__, ())]
+
+
+def threads(model: Model) -> int:
+    """Returns how many threads the model's library computes with, without the slow search for loaded thread pools."""
+    if "lightgbm" in back_end(model):
+        return 0  # Not recorded, as it changes no tree.
+    if limit := model.config.tf_config.intra_op_parallelism_threads:
+        return limit
+    if "torch" in (libraries := back_end(model)):
+        return int(sys.modules["torch"].get_num_threads())
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    variables = ["PJRT_NPROC"] if libraries else ["OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"]
+    limits = [int(value) for name in variables if (value := os.environ.get(name, "")).isdecimal() and int(value)]
+    return min([cores, *limits[:1]])
+
+
+def fingerprint(model: object, arguments: Mapping[str, Any]) -> dict[str, str]:
+    """Returns a digest of each of the user's functions that the model or its `arguments` reach, and their constants.
+
+    Which names are found can depend on what has been imported so far, so compare only those that both sides have.
+    """
+    walk = _Walk({_origin(function) for function in functions_of(type(model))})
+    walk.visit(type(model).__name__, type(model))
+    overrides = {name: value for name, value in vars(model).items() if callable(getattr(type(model), name, None))}
+    for name, value in (overrides | dict(arguments)).items():
+        walk.visit(name, value)
+    found = walk.result()
+    return found and found | {INTERPRETER: f"{sys.implementation.cache_tag}-O{min(sys.flags.optimize, 1)}"}
+
+
+def state_of(owner: object) -> set[str]:
+    """Returns the attributes that the user's methods change after construction. They are state, and not settings."""
+    methods = (each for each in functions_of(type(owner)) if each.__name__ not in ("__init__", "__post_init__"))
+    summaries = [summarize(each.__code__) for each in methods if _origin(each) == "user"]
+    mutable = {name for name, value in vars(owner).items() if not isinstance(value, (*_SCALARS, tuple))}
+    return {name for each in summaries for name in each.assigned | (each.mutated & mutable)}
+
+
+def is_third_party(value: Any) -> bool:
+    """Tells whether a function, or every method of a class, is from neither the user nor this package."""
+    functions = functions_of(value) if isinstance(value, type) else [value]
+    return not any(_origin(function) in ("user", "ours") for function in functions)
+
+
+def is_location(value: Any) -> bool:
+    """Tells a path or URL, which a checkpoint must not hold: folders move, and URLs carry secrets."""
+    return isinstance(value, os.PathLike) or (
+        isinstance(value, str) and (os.path.isabs(value) or storage.is_url(value))
+    )
+
+
+def functions_of(cls: type) -> list[FunctionType]:
+    return [function for base in cls.__mro__ for member in vars(base).values() for function in _unwrapped(member)]
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has yet to be assigned.
+            found[name] = cell.cell_contents
+    return found
+
+
+class _Walk:
+    """Follows references from the user's code to more of it. `origins` has the model's, which may be installed."""
+
+    def __init__(self, origins: set[str]) -> None:
+        self._origins = {"user"} | origins - {"ours", "python", "torch", "jax", "sklearn"}
+        self._seen: dict[int, Any] = {}  # Holds the objects, so that no `id` is reused.
+        self._code: dict[str, str] = {}
+        self._classes: dict[str, list[str]] = {}
+        self._constants: list[tuple[str, Any]] = []
+        self._summaries: list[Summary] = []
+
+    def result(self) -> dict[str, str]:
+        assigned = {name for each in self._summaries for name in each.assigned}
+        mutated = {name for each in self._summaries for name in each.mutated}
+        found = dict(self._code)
+        for name, members in self._classes.items():
+            found[f"class {name}"] = digest(repr(sorted(set(members) - assigned)))
+        for name, value in self._constants:
+            state = assigned | mutated if isinstance(value, list | dict | set | np.ndarray) else assigned
+            if name.rpartition(".")[2] not in state and (text := _spell(value)):
+                # Only numbers are stored as they are, since text may be a secret.
+                found.setdefault(f"value {name}", text if isinstance(value, int | float) else f"#{digest(text)}")
+        return found
+
+    def visit(self, name: str, value: Any, depth: int = 0) -> None:
+        if isinstance(value, (*_SCALARS, ModuleType, np.ndarray)) or id(value) in self._seen or depth > 8:
+            return
+        self._seen[id(value)] = value
+        parts: Mapping[Any, Any] = {}
+        if isinstance(value, type):
+            for base in value.__mro__:
+                self._visit_class(base)
+        elif functions := list(_unwrapped(value)):
+            for function in functions:
+                self._visit_function(name, function, depth)
+        elif isinstance(value, functools.partial):
+            parts = {"func": value.func, **dict(enumerate(value.args)), **value.keywords}
+        elif isinstance(value, dict | list | tuple):
+            if len(value) <= _MOST_ITEMS:
+                parts = value if isinstance(value, dict) else dict(enumerate(value))
+        else:
+            self.visit(name, type(value))
+            attributes = _attributes(value)
+            is_open = dataclasses.is_dataclass(type(value)) or self._is_users(type(value))
+            parts = {key: each for key, each in attributes.items() if is_open and callable(each)}
+            parts = {**parts, **attributes.get("_modules", {})}  # The layers of a torch module.
+        for key, part in list(parts.items()):
+            self.visit(
+                f"{name}.{key}" if isinstance(key, int | str) and not is_location(key) else name, part, depth + 1
+            )
+
+    def _is_users(self, cls: type) -> bool:
+        return any(_origin(function) in self._origins for function in functions_of(cls))
+
+    def _visit_class(self, cls: type) -> None:
+        members = dict(vars(cls))
+        origins = {_origin(function) for member in members.values() for function in _unwrapped(member)}
+        if cls.__name__ in self._classes and id(cls.__mro__) in self._seen:
+            return
+        if origins and not origins & self._origins:
+            return
+        self._seen[id(cls.__mro__)] = cls.__mro__
+        names = []
+        for key, member in members.items():
+            is_method = any(_origin(function) in self._origins for function in _unwrapped(member))
+            if is_method or (not key.startswith("__") and (isinstance(member, type) or _spell(member))):
+                names.append(key)
+                self._constants += [] if is_method else [(f"{cls.__name__}.{key}", member)]
+                self.visit(f"{cls.__name__}.{key}", member)
+        if names or origins:
+            self._classes.setdefault(cls.__name__, []).extend([*names, *(base.__name__ for base in cls.__bases__)])
+
+    def _visit_function(self, name: str, function: FunctionType, depth: int) -> None:
+        closure = closure_of(function)
+        if _origin(function) not in self._origins:
+            for key, value in closure.items():  # Such as the user's schedule inside an optax optimizer.
+                if isinstance(value, FunctionType | tuple):
+                    self.visit(f"{name}.{key}", value, depth + 1)
+            return
+        summary = summarize(function.__code__)
+        self._summaries.append(summary)
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        spelled = [_spell(each) if not isinstance(each, list | dict | set) else "" for each in defaults]
+        self._code[name] = digest(repr((self._code.get(name), summary.digest, spelled)))
+        for index, default in enumerate(defaults):
+            self.visit(f"{name}.{index}", default)
+        for variable, *attributes in summary.reads:
+            scope = closure if variable in closure else function.__globals__
+            if variable in scope and not variable.startswith("__"):
+                self._follow(variable, scope[variable], attributes)
+        for module in filter(None, map(sys.modules.get, summary.imports)):
+            for attribute in summary.names:
+                self._follow(module.__name__, module, [attribute])
+
+    def _follow(self, name: str, value: Any, attributes: list[str]) -> None:
+        """Notes what an expression such as `layers.WIDTH` or `args.scale` refers to."""
+        for attribute in attributes:
+            if isinstance(value, ModuleType):
+                file = vars(value).get("__file__")
+                if file and _origin_of_file(file) not in self._origins:
+                    return
+            elif not isinstance(value, argparse.Namespace | SimpleNamespace) and not dataclasses.is_dataclass(value):
+                break
+            if attribute not in _attributes(value) or attribute.startswith("__"):
+                break
+            name = f"{name}.{attribute}"
+            value = _attributes(value)[attribute]
+        self._constants.append((name, value))
+        self.visit(name, value)
+
+
+def _attributes(value: Any) -> Mapping[str, Any]:
+    """Like `vars`, but runs none of a proxy's own code."""
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _spell(value: Any, depth: int = 0) -> str | None:
+    """Returns None for what is not plain data. An empty list or dict is likely a cache, so it is None too."""
+    if is_location(value) or depth > 4:
+        return None
+    if isinstance(value, _SCALARS):
+        return repr(value.item() if isinstance(value, np.generic) else value)
+    if isinstance(value, FunctionType | type | np.ufunc) or inspect.isbuiltin(value):
+        return value.__name__
+    if type(value) is np.ndarray:
+        return _spell(value.tolist(), depth) if value.size <= _MOST_ITEMS else None
+    if isinstance(value, dict | list | tuple | set | frozenset) and 0 < len(value) <= _MOST_ITEMS:
+        items = [_spell(item, depth + 1) or "?" for item in (value.items() if isinstance(value, dict) else value)]
+        return repr(items if isinstance(value, list | tuple) else sorted(items))
+    return None
+
+
+def _unwrapped(member: Any) -> Iterator[FunctionType]:
+    """Yields the Python functions behind a method, a property or a decorator."""
+    if isinstance(member, property):
+        inner = [member.fget, member.fset]
+    elif isinstance(member, MethodType | staticmethod | classmethod):
+        inner = [member.__func__]
+    elif isinstance(member, functools.cached_property | functools.partialmethod):
+        inner = [member.func]
+    else:
+        inner = [_attributes(member).get("__wrapped__")] if callable(member) else []
+    if isinstance(member, FunctionType):
+        yield member
+    for each in inner:
+        if each is not None:
+            yield from _unwrapped(each)
+
+
+def _origin(function: FunctionType) -> str:
+    """A method that a library generates, as for a dataclass, has no file but that of the module around it."""
+    file = function.__code__.co_filename
+    return _origin_of_file(function.__globals__.get("__file__") or file if file.startswith("<") else file)
+
+
+@functools.cache
+def _origin_of_file(file: str) -> str:
+    """Returns "ours", "python", the name of an installed package, or else "user"."""
+    path = Path(file)
+    if any(path.is_relative_to(folder) for folder in _OURS):
+        return "ours"
+    for folder, package in zip(path.parts, path.parts[1:], strict=False):
+        if folder in ("site-packages", "dist-packages"):
+            return package
+    return "python" if file.startswith("<frozen") or path.is_relative_to(Path(os.__file__).parent) else "user"

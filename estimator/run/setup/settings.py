@@ -1,0 +1,208 @@
+"""Spells out settings in full, as text by dotted path that is the same in every process, and compares two such sets."""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import inspect
+import math
+from collections.abc import Iterator, Mapping
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from estimator.run.setup import code
+from estimator.run.setup.bytecode import digest
+from estimator.training.old_settings import NOT_SETTINGS, kept_arguments
+
+UNSET = "(not set)"
+
+_LOCATION = "(a path or URL)"
+_MAPPING = "{...}"
+_OFF = ("None", "False", "[]")
+_MOST_ITEMS = 256
+_MOST_CHARACTERS = 120
+_DEEPEST = 8
+
+
+def arguments_of(owner: object) -> dict[str, Any]:
+    """Returns constructor arguments: as `owner` keeps them, or as it was given them if it drops or changes them."""
+    given: dict[str, Any] = {}
+    if "_arguments" in vars(owner):  # An Estimator has them.
+        args, kwargs = vars(owner)["_arguments"]
+        with contextlib.suppress(TypeError):
+            bound = inspect.signature(type(owner).__init__).bind(owner, *args, **kwargs)
+            bound.apply_defaults()
+            for name, value in list(bound.arguments.items())[1:]:
+                given |= (
+                    value if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+                )
+    state = code.state_of(owner)
+    kept = {name: value for name, value in kept_arguments(owner).items() if not state & {name, f"_{name}"}}
+    if given:  # What a subclass hands to its base, and the base keeps privately, only follows from the rest.
+        kept = {name: value for name, value in kept.items() if name in given or name in vars(owner)}
+    return {name: value for name, value in (given | kept).items() if name not in NOT_SETTINGS}
+
+
+def describe(values: Mapping[str, Any]) -> dict[str, str]:
+    return {path: text for name, value in values.items() for path, text in _describe(name, value, 0)}
+
+
+def compare(before: Mapping[str, str], now: Mapping[str, str]) -> list[tuple[str, str, str]]:
+    """Returns (path, old, new) for each change. A replaced object counts once, and not for each of its parts."""
+    found: list[tuple[str, str, str]] = []
+    replaced: tuple[str, ...] = ()
+    for path in sorted({*before, *now}):
+        old, new = pair = before.get(path, UNSET), now.get(path, UNSET)
+        if _same(old, new) or {*pair} == {UNSET, _MAPPING} or (UNSET in pair and path.startswith(replaced)):
+            continue
+        if UNSET in pair and "." not in path and (old in _OFF or new in _OFF):
+            continue  # A new release has a new argument, which is switched off.
+        if _MAPPING not in pair:
+            replaced += (f"{path}.",)
+        elif "None" in pair:
+            continue  # Its entries say it.
+        found.append((path, old, new))
+    return found
+
+
+def _same(old: str, new: str) -> bool:
+    if _LOCATION in (old, new):  # The other may be the same place, as a relative path.
+        return not {old, new} & {UNSET, "None"}
+    return old == new or old == f"{new}.0" or new == f"{old}.0"
+
+
+def _describe(path: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
+    text, parts = _split(value)
+    yield path, shortened(text)
+    for key, part in parts.items() if depth < _DEEPEST else ():
+        yield from _describe(f"{path}.{shortened(_split(key)[0])}", part, depth + 1)
+
+
+def _split(value: Any) -> tuple[str, Mapping[Any, Any]]:
+    """Returns what to call a value, and the settings inside it."""
+    if code.is_location(value):
+        return _LOCATION, {}
+    if isinstance(value, enum.Enum):
+        return value.name, {}
+    if value is None or isinstance(value, int | float | str | range | np.generic | np.dtype):
+        return str(value), {}
+    if isinstance(value, type):
+        return value.__name__, {}
+    if isinstance(value, functools.partial):
+        return _split(value.func)[0], {**dict(enumerate(value.args)), **_keywords(value)}
+    if isinstance(value, FunctionType):
+        return _split_closure(value) if code.is_third_party(value) else (value.__name__, {})
+    if isinstance(value, Mapping):
+        if len(value) <= _MOST_ITEMS:
+            return _MAPPING, dict(value)
+        return (
+            f"{len(value)} entries #{digest(repr(sorted((_split(k)[0], _split(v)[0]) for k, v in value.items())))}",
+            {},
+        )
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        update = getattr(value, "update", None)  # That of an optax optimizer.
+        return _split(update) if isinstance(update, FunctionType) else (type(value).__name__, value._asdict())
+    if isinstance(value, list | tuple | set | frozenset):
+        return _split_items(value)
+    if hasattr(type(value), "shape") and hasattr(type(value), "tolist"):
+        if math.prod(value.shape) <= _MOST_ITEMS and not getattr(value, "requires_grad", False):
+            return _split(value.tolist())
+        return f"array of shape {tuple(value.shape)}", {}
+    return _split_object(value)
+
+
+def _keywords(call: functools.partial[Any]) -> dict[str, Any]:
+    """Returns the same whether or not defaults are written out, as in resolved.yaml. Of those, only numbers appear."""
+    try:
+        parameters = inspect.signature(functools.partial(call.func, *call.args)).parameters
+    except (TypeError, ValueError):  # Not every built-in function has a signature.
+        return call.keywords
+    found = dict(call.keywords)
+    for name, parameter in parameters.items():
+        default = parameter.default
+        if type(default) in (int, float) or (type(default) is tuple and {*map(type, default)} <= {int, float}):
+            found.setdefault(name, default)
+        elif name in found and describe({name: found[name]}) == describe({name: default}):
+            del found[name]
+    return found
+
+
+def _split_items(items: Any) -> tuple[str, Mapping[Any, Any]]:
+    """Objects are listed by their names if they have any, as feature columns do, so that adding one moves no other."""
+    split = [_split(item) for item in items]
+    names = [getattr(item, "name", None) if parts else None for item, (_, parts) in zip(items, split, strict=True)]
+    is_named = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+    texts = [_split(name)[0] for name in names] if is_named else [text for text, _ in split]
+    is_ordered = isinstance(items, list | tuple)
+    text = f"[{', '.join(texts if is_ordered else sorted(texts))}]"
+    if len(items) > _MOST_ITEMS or not (is_named or is_ordered):
+        return text, {}
+    keys = names if is_named else range(len(items))
+    return text, {key: item for key, item, (_, parts) in zip(keys, items, split, strict=True) if parts}
+
+
+def _split_object(value: Any) -> tuple[str, Mapping[Any, Any]]:
+    cls = type(value)
+    attributes = getattr(value, "__dict__", {})
+    if cls.__name__ in ("dtype", "device"):  # Those of torch.
+        return str(value), {}
+    if inspect.isroutine(value) or isinstance(value, np.ufunc) or "__wrapped__" in attributes:
+        return getattr(value, "__name__", cls.__name__), {}
+    if dataclasses.is_dataclass(value):
+        state = code.state_of(value) if attributes else set()
+        names = [field.name for field in dataclasses.fields(value) if field.init and field.name not in state]
+        return cls.__name__, {name: getattr(value, name, None) for name in names if name not in NOT_SETTINGS}
+    if cls.__name__ in ("Namespace", "SimpleNamespace"):
+        return _MAPPING, attributes
+    if {"defaults", "param_groups"} <= attributes.keys():  # A torch optimizer, whose groups a scheduler changes.
+        return cls.__name__, {name: each for name, each in attributes["defaults"].items() if name != "differentiable"}
+    if "last_epoch" in attributes:  # A torch scheduler.
+        return cls.__name__, {k: v for k, v in arguments_of(value).items() if k not in ("last_epoch", "optimizer")}
+    # Other libraries' objects, such as a log writer, may hold something new in each process. Layers and losses do not.
+    is_open = attributes and (callable(value) or not code.is_third_party(cls))
+    return cls.__name__, arguments_of(value) if is_open else {}
+
+
+def _split_closure(function: FunctionType) -> tuple[str, Mapping[Any, Any]]:
+    """Finds the numbers in a library's nested closures, as of optax, and files them by the function that took them."""
+    parts: dict[str, Any] = {}
+    makers: list[str] = []
+    seen = set()
+
+    def visit(value: Any) -> None:
+        if isinstance(value, tuple):
+            for item in [value.update] if hasattr(value, "update") else value:
+                visit(item)
+        elif isinstance(value, FunctionType) and value not in seen and code.is_third_party(value):
+            seen.add(value)
+            closure = code.closure_of(value)
+            maker = value.__code__.co_name
+            if "<locals>" in value.__qualname__:
+                maker = value.__qualname__.partition(".")[0]
+            numbers = {name: each for name, each in closure.items() if _is_numeric(each)}
+            if maker == "scale" and isinstance(rate := numbers.get("step_size"), int | float):
+                parts["learning_rate" + "'" * makers.count(maker)] = 0 - rate  # optax stores it negated.
+                makers.append(maker)
+            elif numbers:
+                parts[maker + "'" * makers.count(maker)] = numbers
+                makers.append(maker)
+            for each in closure.values():
+                visit(each)
+
+    if "<locals>" in function.__qualname__:
+        visit(function)
+    return "+".join(makers) or function.__name__, parts
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return bool(value) and any(map(_is_numeric, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float | np.number)
+
+
+def shortened(text: str) -> str:
+    """Keeps text to one line of printable characters, and still tells apart those that start alike."""
+    text = text if text.isprintable() and text else repr(text)
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[: _MOST_CHARACTERS // 2]}... #{digest(text)}"

@@ -1,0 +1,116 @@
+"""Chooses a blend's weights, and scores it, by what each run predicts for the rows that it was not trained on."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from estimator.data import Batch, Dataset, count_rows
+from estimator.data.batches import select
+from estimator.data.dataset import spec_of
+from estimator.metrics import accumulation, resolve
+from estimator.metrics.charts import PR_CURVES
+from estimator.metrics.thresholds import BestThreshold, with_threshold
+from estimator.search.ensemble.blend import Blend, Predictions, Trained, mix
+from estimator.training import importance
+from monitors.session import BOOKKEEPING
+
+_ROUNDS = 20
+
+
+class HeldOut(NamedTuple):
+    """One batch of a fold: each member's predictions, and the encoded labels and weights of its rows."""
+
+    predictions: list[Predictions]
+    labels: Any
+    weights: np.ndarray
+
+
+def predict(
+    blend: Blend, runs: Sequence[Trained], rows: Iterable[Batch], weight_column_name: str | None
+) -> list[HeldOut]:
+    return [
+        HeldOut(
+            [run.predict(features) for run in runs],
+            blend.encode_labels(features, labels),
+            np.ravel(features[weight_column_name] if weight_column_name else [1] * count_rows(features)).astype(float),
+        )
+        for features, labels in rows
+    ]
+
+
+def choose_weights(blend: Blend, batches: Sequence[HeldOut]) -> np.ndarray:
+    """Adds, again and again, the member that lowers the loss most (Caruana et al., 2004), and keeps the best mix."""
+    counts = np.zeros(len(blend.weights))
+    tried = []
+    for _ in range(_ROUNDS):
+        candidates = counts + np.eye(len(counts))
+        losses = np.nan_to_num([_loss(blend, batches, each) for each in candidates], nan=np.inf)
+        counts = candidates[losses.argmin()]
+        tried.append((losses.min(), counts / counts.sum()))
+    return min(tried, key=lambda each: each[0])[1]
+
+
+def choose_threshold(blend: Blend, batches: Sequence[HeldOut], metric: str) -> float:
+    return _measure(blend, batches, {"threshold": BestThreshold(metric)}, None)["threshold"]
+
+
+def score(blend: Blend, batches: Sequence[HeldOut], metrics: Any, threshold: float | None) -> dict[str, float]:
+    return {"loss": _loss(blend, batches, blend.weights)} | _measure(blend, batches, metrics, threshold)
+
+
+def charts(blend: Blend, batches: Sequence[HeldOut], threshold: float | None) -> dict[str, Any]:
+    """Returns the confusion matrix and the baseline, if the members have them."""
+    wanted = {name: chart for name, chart in blend.schemas()[0].charts().items() if name != PR_CURVES}
+    return {name: found for name, found in _measure(blend, batches, wanted, threshold).items() if found is not None}
+
+
+def permutation_importance(
+    blend: Blend, folds: Sequence[tuple[Sequence[Trained], Dataset]], weight_column_name: str | None, metric: str
+) -> dict[str, float]:
+    """Returns the rise in `metric` for each column, when each fold's runs meet their held-out rows with it shuffled."""
+    names = list(dict.fromkeys(name for schema in blend.schemas() for name in schema.input_types()))
+    blocks: list[list[HeldOut]] = [[] for _ in range(len(names) + 1)]  # The last has nothing shuffled.
+    for runs, held_out in folds:
+        sample = importance.sample(held_out, spec_of(held_out).length, len(names), parts=len(folds))
+        if sample is None or not isinstance(sample[0], Mapping) or not set(names) <= set(sample[0]):
+            return {}
+        rows = count_rows(*sample)  # All copies go in one batch, as a call costs more than its rows.
+        copies = np.tile(np.arange(rows), (len(blocks), 1))
+        features, labels = select(sample, copies.ravel())
+        for block, name in enumerate(names):
+            order = copies.copy()
+            order[block] = importance.shuffled(rows)
+            features[name] = select(sample[0][name], order.ravel())
+        [found] = predict(blend, runs, [(features, labels)], weight_column_name)
+        for block, batches in enumerate(blocks):
+            part = slice(block * rows, (block + 1) * rows)
+            predictions = [select(each, part) for each in found.predictions]
+            batches.append(HeldOut(predictions, found.labels[part], found.weights[part]))
+    *scores, usual = (score(blend, each, None if metric == "loss" else metric, None)[metric] for each in blocks)
+    return importance.rises(usual, dict(zip(names, scores, strict=True)))
+
+
+def spread(folds: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    names = [name for name in folds[0] if name not in (*BOOKKEEPING, "threshold")]
+    columns = {name: [float(fold[name]) for fold in folds] for name in names}
+    return {
+        name: {"mean": float(np.mean(values)), "std": float(np.std(values, ddof=1)), "folds": values}
+        for name, values in columns.items()
+    }
+
+
+def _measure(blend: Blend, batches: Sequence[HeldOut], metrics: Any, threshold: float | None) -> dict[str, float]:
+    results: dict[str, float] = {}
+    mixed = [with_threshold(mix(batch.predictions, blend.weights.tolist()), threshold) for batch in batches]
+    for name, metric in resolve(metrics).items():
+        accumulator = accumulation.start(metric)
+        for predictions, batch in zip(mixed, batches, strict=True):
+            accumulator.add(predictions, batch.labels, batch.weights)
+        results |= accumulator.results(name, [accumulator.summary(False)])
+    return results
+
+
+def _loss(blend: Blend, batches: Sequence[HeldOut], weights: np.ndarray) -> float:
+    sums = [blend.loss(mix(each.predictions, weights.tolist()), each.labels).ravel() @ each.weights for each in batches]
+    return float(sum(sums) / sum(each.weights.sum() for each in batches))

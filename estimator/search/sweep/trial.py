@@ -1,0 +1,221 @@
+"""A trial's process: `TrialProcess` is the sweep's handle on it, and `main` trains in it like `estimator train`.
+
+The two exchange JSON. The sweep sends the job, and answers each {"curve"} with whether to prune. The last message is
+{"result"} or {"problem"}. A process that is interrupted or killed sends neither.
+"""
+
+import contextlib
+import json
+import logging
+import math
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from estimator import storage
+from estimator.config import Config, names
+from estimator.config.document import Node
+from estimator.distribute.launcher import end_with_launcher, shared_environment
+from estimator.errors import EstimatorError, out_of_memory
+from estimator.experiment import Experiment
+from estimator.search.ensemble import Ensemble
+from estimator.storage import scratch
+from monitors import BaseMonitor, ExportMonitor, NanLossDuringTrainingError, ValidationMonitor
+from monitors.errors import SettingError
+from monitors.session import BOOKKEEPING
+from monitors.terminal import printable
+from monitors.validation import read_metric
+
+LOG_NAME = "train.log"
+
+# Unlike `python -m`, this gives the child the parent's sys.path.
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main(int(sys.argv[1]))"
+
+
+class TrialProcess:
+    """Starts `job` in one of `parallel` processes that share the cores. Its output is appended to a log in `folder`."""
+
+    def __init__(self, folder: Path, job: dict[str, Any], parallel: int) -> None:
+        self.log = folder / LOG_NAME
+        folder.mkdir(parents=True, exist_ok=True)
+        self._output = self.log
+        self._cleanup = contextlib.ExitStack()
+        if storage.is_url(folder):
+            self._output = self._cleanup.enter_context(scratch.folder(folder.name)) / LOG_NAME
+            if self.log.exists():
+                self._output.write_bytes(self.log.read_bytes())
+        self.connection, child_end = multiprocessing.Pipe()
+        with child_end, self._output.open("ab") as output:
+            command = [sys.executable, "-u", "-c", _PROGRAM, str(child_end.fileno()), *sys.path]
+            env = os.environ | shared_environment(parallel)
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, pass_fds=[child_end.fileno()], env=env
+            )
+        self._stop_requested = False
+        self.send(job)
+
+    def poll(self) -> int | None:
+        """Returns the exit status, which is negative for a kill, or None while it runs."""
+        return self._process.poll()
+
+    def send(self, message: Any) -> None:
+        _send(self.connection, message)
+
+    def receive(self) -> dict[str, Any] | None:
+        """Returns the next message, if one is waiting."""
+        try:
+            return json.loads(self.connection.recv_bytes()) if self.connection.poll() else None
+        except (EOFError, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.05)  # A closed connection is always ready, and the caller would spin.
+            return None
+
+    def stop(self) -> None:
+        """Asks it to save and exit. SIGINT would not do: after the terminal's own, it would be a second Ctrl-C."""
+        if not self._stop_requested:
+            self._stop_requested = True
+            self._process.send_signal(signal.SIGTERM)
+
+    def close(self) -> None:
+        """Kills the process if it still runs."""
+        self._process.kill()
+        self._process.wait()
+        self.connection.close()
+        with self._cleanup:
+            if self._output != self.log:
+                storage.publish(self._output, self.log)
+
+
+class Pruning(BaseMonitor):
+    """Collects `metric` from the evaluations called `name`, and stops training once `should_prune(curve)` says so.
+
+    The curve is saved in checkpoints, so a resumed trial is judged on its steps before the restart too.
+    """
+
+    def __init__(self, metric: str, name: str | None, should_prune: Callable[[list[list[Any]]], bool]) -> None:
+        super().__init__()
+        self.metric = metric
+        self.name = name
+        self.curve: list[list[Any]] = []
+        self._should_prune = should_prune
+
+    def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> bool:
+        if name != self.name:
+            return False
+        self.curve.append([step, read_metric(self, metrics, self.metric)])
+        self.stop_reason = "pruned by the sweep"
+        return self._should_prune(self.curve) and step != self._max_steps  # Pruning at the end saves nothing.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"curve": self.curve}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.curve = list(state["curve"])
+
+
+def main(descriptor: int) -> None:
+    end_with_launcher()
+    logging.basicConfig(format="%(message)s")
+    for name in ("estimator", "monitors"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    sweep = Connection(descriptor)
+    job = _receive(sweep)
+    try:
+        message: dict[str, Any] = {"result": _train(Config(job["config"]).experiment(), job["metric"], sweep)}
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except Exception as error:
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
+        is_explained = isinstance(error, EstimatorError | SettingError)
+        message = {"problem": str(error) if is_explained else _describe_failure(error)}
+    _send(sweep, message)
+
+
+def validator_of(experiment: Experiment) -> ValidationMonitor | None:
+    """Returns the validator whose best checkpoint the commands use: the one without a name, or else the only one."""
+    if isinstance(experiment.estimator, Ensemble):  # Its monitors watch the members' runs, and never the blend.
+        return None
+    validators = {each.name: each for each in experiment.train_monitors if isinstance(each, ValidationMonitor)}
+    return next(iter(validators.values())) if len(validators) == 1 else validators.get(None)
+
+
+def _out_of_fold(ensemble: Ensemble) -> dict[str, float]:
+    """Returns the blend's mean scores over the folds, or the only member's."""
+    *_, last = ensemble.cross_validation.values()
+    return {name: scores["mean"] for name, scores in last["metrics"].items()}
+
+
+def _describe_failure(error: Exception) -> str:
+    return out_of_memory(error) if isinstance(error, MemoryError) else names.describe_failure(error)
+
+
+def _send(connection: Connection, message: Any) -> None:
+    with contextlib.suppress(ConnectionError):  # The other end has died, which this one will soon learn.
+        connection.send_bytes(json.dumps(message, default=_encode_node).encode())
+
+
+def _receive(sweep: Connection) -> Any:
+    try:
+        return json.loads(sweep.recv_bytes(), object_hook=_decode_node)
+    except (EOFError, ConnectionError):
+        raise SystemExit("The sweep's process has ended, and so does this trial's.") from None
+
+
+def _encode_node(node: Node) -> dict[str, Any]:
+    return {"<node>": [node.value, node.keys, node.where, str(node.folder), node.quoted]}
+
+
+def _decode_node(fields: dict[str, Any]) -> Any:
+    if "<node>" not in fields:
+        return fields
+    value, keys, where, folder, quoted = fields["<node>"]
+    return Node(value, tuple(keys), where, Path(folder), quoted)
+
+
+def _train(experiment: Experiment, metric: str, sweep: Connection) -> dict[str, Any]:
+    """Trains, and returns the fields of the trial's record. On a finished trial it returns the same again."""
+
+    def should_prune(curve: list[list[Any]]) -> bool:
+        _send(sweep, {"curve": curve})
+        return bool(_receive(sweep))
+
+    experiment.export_dir = None  # All trials would share the folder.
+    experiment.train_monitors = [each for each in experiment.train_monitors if not isinstance(each, ExportMonitor)]
+    validator = validator_of(experiment)
+    monitor = Pruning(metric, validator.name if validator else None, should_prune)
+    try:
+        if validator:  # Then eval.input is a test set, and must not influence the ranking.
+            experiment.train_monitors.append(monitor)
+            experiment.train()
+            metrics = validator.best_metrics or {}
+        else:
+            metrics, _ = experiment.train_and_evaluate()
+            if isinstance(experiment.estimator, Ensemble) and experiment.eval_input_fn is None:
+                metrics = _out_of_fold(experiment.estimator)
+    except NanLossDuringTrainingError as error:
+        logging.getLogger(__name__).error("%s", error)
+        return {"state": "diverged", "curve": monitor.curve}
+
+    outcome = experiment.estimator.outcome
+    assert outcome is not None
+    if not (outcome.diverged or metrics or monitor.curve):
+        raise EstimatorError(f"Training ended at step {outcome.step}, before the first validation could give a score.")
+    if metrics and metric not in metrics:
+        raise EstimatorError(f"The sweep's metric is {metric!r}, but the evaluation gives: {', '.join(metrics)}.")
+    if outcome.diverged or not math.isfinite(metrics.get(metric, math.nan)):
+        return {"state": "diverged", "curve": monitor.curve}
+    numbers = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
+    return {
+        "state": "pruned" if outcome.stopped_by == (monitor.state_key,) else "completed",
+        "step": int(numbers.get("global_step", outcome.step)),
+        "metrics": {name: numbers[name] for name in numbers if name == metric or name not in BOOKKEEPING},
+        "curve": monitor.curve,
+    }

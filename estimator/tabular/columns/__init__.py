@@ -1,0 +1,1 @@
+"""The classes behind `estimator.feature_column`."""

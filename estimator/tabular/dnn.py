@@ -1,0 +1,98 @@
+"""Fully connected networks for classification and regression."""
+
+from collections.abc import Sequence
+
+from estimator.model.warm_start.settings import WarmStartSettings
+from estimator.optimizers import ByPrefix, Optimizer
+from estimator.run_config import RunConfig
+from estimator.storage import PathArg
+from estimator.tabular.layers.network import ActivationName, Network
+from estimator.tabular.model import Classifier, Regressor
+from estimator.tabular.preprocessing.class_weights import ClassWeight
+from estimator.tabular.preprocessing.features import Columns
+from estimator.tabular.preprocessing.targets import Classes, Scores
+
+
+class DNNClassifier(Classifier):
+    """A fully connected network that assigns each example to one class. Labels are whole numbers or text.
+
+    Args:
+        hidden_units: The width of each hidden layer.
+        feature_columns: Columns, and names of features whose columns are to be inferred from the training data.
+            By default, every feature but the weight column is inferred.
+        n_classes: By default, as many as the training labels have. Ids from 0 to `n_classes - 1` need not all occur.
+        optimizer: Adagrad at a rate of 0.05 by default.
+        dropout: The probability of dropping a hidden unit during training.
+        label_keys: Every class, in the order of `probabilities`; by default the training labels, sorted.
+            Of two classes, the second is the positive one.
+        class_weight: What each class's examples count for in training: a dict, in which the default is 1, or
+            "balanced", with which all classes count alike. Evaluation does not use it.
+        threshold: The positive class is predicted if its probability is above this. It may also name a metric to
+            maximise on the ValidationMonitor's rows: f1, macro_f1, accuracy, balanced_accuracy, precision or recall.
+        infer_dates: Whether inferred columns read dates as calendar parts, and not as categories.
+        infer_text: Whether inferred columns read free text as hashed words.
+        numeric_embeddings: Whether each number is also read robustly scaled, smoothly clipped and through a periodic
+            embedding, and each input has a trained scale. On tables this is usually more accurate.
+    """
+
+    def __init__(
+        self,
+        hidden_units: Sequence[int],
+        feature_columns: Columns | None = None,
+        model_dir: PathArg | None = None,
+        n_classes: int | None = None,
+        weight_column_name: str | None = None,
+        optimizer: Optimizer | ByPrefix | None = None,
+        activation_fn: ActivationName = "relu",
+        dropout: float | None = None,
+        gradient_clip_norm: float | None = None,
+        *,
+        config: RunConfig | None = None,
+        label_keys: Sequence[str | int] | None = None,
+        class_weight: ClassWeight | None = None,
+        threshold: float | str | None = None,
+        accumulate_steps: int = 1,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
+        ema_decay: float | None = None,
+        infer_dates: bool = False,
+        infer_text: bool = False,
+        numeric_embeddings: bool = False,
+    ) -> None:
+        network = Network(hidden_units, activation_fn, dropout)
+        super().__init__({"dnn": feature_columns}, network, Classes(n_classes, label_keys), locals())
+        self.hidden_units = hidden_units
+        self.feature_columns = feature_columns
+        self.activation_fn = activation_fn
+        self.dropout = dropout
+
+
+class DNNRegressor(Regressor):
+    """A fully connected network that predicts `label_dimension` numbers. Other arguments are as in DNNClassifier."""
+
+    def __init__(
+        self,
+        hidden_units: Sequence[int],
+        feature_columns: Columns | None = None,
+        model_dir: PathArg | None = None,
+        weight_column_name: str | None = None,
+        optimizer: Optimizer | ByPrefix | None = None,
+        activation_fn: ActivationName = "relu",
+        dropout: float | None = None,
+        gradient_clip_norm: float | None = None,
+        *,
+        config: RunConfig | None = None,
+        label_dimension: int = 1,
+        accumulate_steps: int = 1,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
+        ema_decay: float | None = None,
+        infer_dates: bool = False,
+        infer_text: bool = False,
+        numeric_embeddings: bool = False,
+    ) -> None:
+        network = Network(hidden_units, activation_fn, dropout)
+        super().__init__({"dnn": feature_columns}, network, Scores(label_dimension), locals())
+        self.hidden_units = hidden_units
+        self.feature_columns = feature_columns
+        self.activation_fn = activation_fn
+        self.dropout = dropout
+        self.label_dimension = label_dimension

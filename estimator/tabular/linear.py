@@ -1,0 +1,66 @@
+"""Linear models for classification and regression."""
+
+from collections.abc import Sequence
+
+from estimator.model.warm_start.settings import WarmStartSettings
+from estimator.optimizers import ByPrefix, Optimizer
+from estimator.run_config import RunConfig
+from estimator.storage import PathArg
+from estimator.tabular.model import Classifier, Regressor
+from estimator.tabular.preprocessing.class_weights import ClassWeight
+from estimator.tabular.preprocessing.features import Columns
+from estimator.tabular.preprocessing.targets import Classes, Scores
+
+
+class LinearClassifier(Classifier):
+    """Logistic regression, with a weight for each number and each id. Weights start at zero.
+
+    The default optimizer is FTRL at a rate of `min(0.2, 1 / sqrt(number of columns))`. Other arguments are as in
+    DNNClassifier.
+    """
+
+    def __init__(
+        self,
+        feature_columns: Columns | None = None,
+        model_dir: PathArg | None = None,
+        n_classes: int | None = None,
+        weight_column_name: str | None = None,
+        optimizer: Optimizer | ByPrefix | None = None,
+        gradient_clip_norm: float | None = None,
+        *,
+        config: RunConfig | None = None,
+        label_keys: Sequence[str | int] | None = None,
+        class_weight: ClassWeight | None = None,
+        threshold: float | str | None = None,
+        accumulate_steps: int = 1,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
+        ema_decay: float | None = None,
+        infer_dates: bool = False,
+        infer_text: bool = False,
+    ) -> None:
+        super().__init__({"linear": feature_columns}, None, Classes(n_classes, label_keys), locals())
+        self.feature_columns = feature_columns
+
+
+class LinearRegressor(Regressor):
+    """Linear regression of `label_dimension` numbers. Other arguments are as in LinearClassifier."""
+
+    def __init__(
+        self,
+        feature_columns: Columns | None = None,
+        model_dir: PathArg | None = None,
+        weight_column_name: str | None = None,
+        optimizer: Optimizer | ByPrefix | None = None,
+        gradient_clip_norm: float | None = None,
+        *,
+        config: RunConfig | None = None,
+        label_dimension: int = 1,
+        accumulate_steps: int = 1,
+        warm_start_from: PathArg | WarmStartSettings | None = None,
+        ema_decay: float | None = None,
+        infer_dates: bool = False,
+        infer_text: bool = False,
+    ) -> None:
+        super().__init__({"linear": feature_columns}, None, Scores(label_dimension), locals())
+        self.feature_columns = feature_columns
+        self.label_dimension = label_dimension

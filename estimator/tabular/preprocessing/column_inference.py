@@ -1,0 +1,240 @@
+"""Chooses columns for features that the user has not described, from statistics of the training data."""
+
+import itertools
+import logging
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from estimator.data import dates
+from estimator.errors import listed
+from estimator.tabular.columns.base import BucketizedColumn, Column, EmbeddingColumn, IndicatorColumn, NumericColumn
+from estimator.tabular.columns.categorical import HashedColumn, VocabularyColumn
+from estimator.tabular.preprocessing import derived_features
+from estimator.tabular.preprocessing.derived_features import (
+    CalendarParts,
+    DateCategories,
+    Durations,
+    Reading,
+    TruthValues,
+    Words,
+)
+from estimator.tabular.preprocessing.profiles import NumberProfile, TokenProfile
+from estimator.tabular.preprocessing.type_detection import DateProfile, Profile, Survey
+from monitors.announcing import announce
+
+_MAX_BUCKETS = 32
+_ROWS_PER_BUCKET = 50
+_LONG_TAIL = 6  # Standard deviations from the mean.
+_MAX_VOCABULARY = 50_000
+_MAX_ONE_HOT = 64
+_ID_MIN_ROWS = 30
+_ID_DISTINCT_FRACTION = 0.95
+_ID_NAME = re.compile(r"(^|[\W_])(?i:id|index|key)$|[a-z](Id|ID)$")
+_WORD_BUCKETS = 1 << 16
+_WORD_DIMENSION = 16
+_MAX_COUNTED = 1024  # Trees read a dense matrix, with a column for each word or value of a list.
+_PROSE_SAMPLE = 1000
+_SENTENCE_WORDS = 3
+_PHRASE_WORDS = 1.5
+_ROWS_PER_CATEGORY = 5  # Text that recurs so often is worth a vocabulary.
+
+_log = logging.getLogger(__name__)
+
+
+class InferredColumns(NamedTuple):
+    """The columns for one feature, for each tower, and the reading that prepares it for them, if it needs one."""
+
+    linear: list[Column]
+    dnn: list[Column]
+    reading: Reading | None = None
+
+
+def choose(survey: Survey, options: Collection[str], *, named: bool) -> InferredColumns | None:
+    """Returns None, with a warning, for an unusable feature. One that the user `named` is never taken for an id.
+
+    `options` holds "infer_dates" and "infer_text", if they are on.
+    """
+    key = survey.key
+    profile = survey.profile
+    calendar = survey.dates if survey.dates and survey.dates.holds_dates else None
+    if calendar and "infer_dates" in options and (columns := _for_dates(key, calendar)):
+        return columns
+    if isinstance(profile, NumberProfile) and profile.moments.count.any():
+        if survey.has_duration_type:
+            return _for_numbers(profile)._replace(reading=Durations(key))
+        if not named and _looks_like_id(profile):
+            _log.warning(
+                "Feature %r looks like an id: a different whole number in every row. "
+                "If it is one, leave it out of the input, or name the other features in feature_columns.",
+                key,
+            )
+        return _for_numbers(profile)
+    if not isinstance(profile, TokenProfile) or not profile.total:
+        problem = "has no values" if profile else "holds neither text nor a fixed count of numbers"
+        _log.warning("Feature %r %s, so the model leaves it out.", key, problem)
+        return None
+    if survey.truths:
+        return _for_numbers(survey.truths)._replace(reading=TruthValues(key))
+
+    is_prose = not calendar and _is_prose(profile)
+    recurs = profile.distinct * _ROWS_PER_CATEGORY <= profile.total
+    if is_prose and "infer_text" in options:
+        return _for_prose(profile, with_categories=recurs)
+    is_id = not named and profile.distinct >= _ID_DISTINCT_FRACTION * max(profile.total, _ID_MIN_ROWS)
+    counts = f"with {profile.distinct} different values among {profile.total}"
+    outcome = "leaves it out" if is_id else "takes each for a category"
+    if calendar and "infer_dates" not in options:
+        _log.warning(
+            "Feature %r holds dates, %s, and the model %s. "
+            "To read them as calendar parts, which carry over to later dates, set infer_dates.",
+            *(key, counts, outcome),
+        )
+    elif is_prose and not recurs:
+        _log.warning(
+            "Feature %r holds free text, %s, and the model %s. To read its words, set infer_text.", key, counts, outcome
+        )
+    elif is_id:
+        _log.warning(
+            "Feature %r looks like an id, %s, so the model leaves it out. To use it, name it in feature_columns.",
+            *(key, counts),
+        )
+    if is_id:
+        return None
+    reading = DateCategories(key, _certain_order(calendar), not survey.has_date_type) if calendar else None
+    if survey.is_scalar and all(dates.time_of_day(str(token)) for token in profile.counts):
+        reading = DateCategories(key, None, from_text=True)
+    return _for_categories(profile)._replace(reading=reading)
+
+
+def for_trees(choice: InferredColumns, survey: Survey) -> list[Column]:
+    """Trees need neither scaling nor buckets. They read one category as an id, and a list or words as counts."""
+    profile = survey.truths or survey.profile
+    columns = list[Column]()
+    for column in choice.linear:
+        key = column.features[0]
+        if isinstance(choice.reading, CalendarParts):
+            columns.append(NumericColumn(key))
+        elif isinstance(column, NumericColumn):
+            # Trees learn where a missing value goes. If training shows them none, LightGBM would take it for zero.
+            has_gaps = isinstance(profile, NumberProfile) and profile.missing
+            columns.append(NumericColumn(key, column.shape, None if has_gaps else "mean"))
+        elif isinstance(column, HashedColumn):
+            columns.append(IndicatorColumn(HashedColumn(key, _MAX_COUNTED)))
+        elif isinstance(column, VocabularyColumn) and isinstance(profile, TokenProfile):
+            commonest = sorted(token for token, _ in profile.counts.most_common(_MAX_COUNTED))
+            columns.append(column if survey.is_scalar else IndicatorColumn(VocabularyColumn(key, commonest)))
+    return columns
+
+
+def report(columns: list[Column], surveys: Mapping[str, Survey], chosen: derived_features.Readings) -> None:
+    """Announces the inferred columns, with one line for the features that share an encoding."""
+    encodings: dict[str, list[str]] = {}
+    for column in columns:
+        key = derived_features.source_of(name := column.features[0], chosen)
+        if name == key:
+            phrase = _describe(column, surveys[key].truths or surveys[key].profile)
+            phrase = f"truth values as {phrase}" if isinstance(chosen.get(key), TruthValues) else phrase
+            phrase = f"seconds as {phrase}" if isinstance(chosen.get(key), Durations) else phrase
+        else:
+            phrase = "hashed words" if isinstance(chosen[key], Words) else f"the date's {name.rpartition(':')[2]}"
+        encodings.setdefault(key, []).append(phrase)
+    groups: dict[str, list[str]] = {}
+    for key, phrases in sorted(encodings.items()):
+        groups.setdefault("; ".join(dict.fromkeys(phrases)), []).append(key)
+    lines = [f"  {listed(keys)}: {encoding}" for encoding, keys in groups.items()]
+    announce(_log, "\n".join(["Columns inferred from the training data:", *lines]))
+
+
+def _for_categories(profile: TokenProfile) -> InferredColumns:
+    words = VocabularyColumn(profile.key, sorted(token for token, _ in profile.counts.most_common(_MAX_VOCABULARY)))
+    dimension = math.ceil(2 * words.size**0.25)
+    dense = IndicatorColumn(words) if words.size <= _MAX_ONE_HOT else EmbeddingColumn(words, dimension)
+    return InferredColumns([words], [dense])
+
+
+def _for_prose(profile: TokenProfile, *, with_categories: bool) -> InferredColumns:
+    reading = Words(profile.key)
+    words = HashedColumn(reading.name("words"), _WORD_BUCKETS)
+    whole = _for_categories(profile) if with_categories else InferredColumns([], [])
+    embedded = EmbeddingColumn(words, _WORD_DIMENSION, "sqrtn")
+    return InferredColumns([*whole.linear, words], [*whole.dnn, embedded], reading)
+
+
+def _is_prose(profile: TokenProfile) -> bool:
+    """Sentences are free text. Shorter phrases are too, if there are many and most are rare, as titles are."""
+    texts = [str(token) for token in itertools.islice(profile.counts, _PROSE_SAMPLE)]
+    length = sum(map(derived_features.count_words, texts)) / len(texts)
+    are_rare = profile.distinct > max(_ID_MIN_ROWS, profile.total / _ROWS_PER_CATEGORY)
+    return length >= (_PHRASE_WORDS if are_rare else _SENTENCE_WORDS)
+
+
+def _for_dates(key: str, calendar: DateProfile) -> InferredColumns | None:
+    if len(calendar.misfits) == len(dates.ORDERS):
+        _log.warning(
+            "Feature %r has dates with the day first and with the month first, such as %s, so the rest are ambiguous "
+            "and the model cannot read it as dates. Write dates as 2020-12-31.",
+            *(key, listed(calendar.misfits.values())),
+        )
+        return None
+    if (order := _certain_order(calendar)) is None and (example := calendar.ambiguous):
+        # Monthly data has one day throughout, and those who write full stops put the day first.
+        is_monthly = {each: len(parts["day"]) == 1 < len(parts["month"]) for each, parts in calendar.parts.items()}
+        has_stops = "." in example[:3] and not is_monthly["month first"]
+        order = "day first" if is_monthly["day first"] or has_stops else "month first"
+        _log.warning(
+            "In feature %r, day and month are ambiguous, as in %r. The model reads the %s. "
+            "To be sure, write dates as 2020-12-31, or convert the column to dates.",
+            *(key, example, order),
+        )
+    reading = CalendarParts(key, order, *calendar.spans[order or "day first"], order != _certain_order(calendar))
+    time = NumericColumn(reading.name("time"), default_value="mean", standardize=True)
+    seen = calendar.parts[order or "day first"].items()
+    parts = [VocabularyColumn(reading.name(part), sorted(values)) for part, values in seen if len(values) > 1]
+    return InferredColumns([time, *parts], [time, *map(IndicatorColumn, parts)], reading)
+
+
+def _certain_order(calendar: DateProfile) -> dates.Order | None:
+    possible = [order for order in dates.ORDERS if order not in calendar.misfits]
+    return possible[0] if len(possible) == 1 else None
+
+
+def _for_numbers(profile: NumberProfile) -> InferredColumns:
+    scaled = NumericColumn(profile.key, profile.shape, "mean", standardize=True)
+    values, counts = np.unique(profile.sample[~np.isnan(profile.sample)], return_counts=True)
+    buckets = min(_MAX_BUCKETS, counts.sum() // _ROWS_PER_BUCKET)
+    if buckets < 2 or len(values) < 3:
+        return InferredColumns([scaled], [scaled])
+    # Quantiles, but a value that fills many buckets alone, such as the zero of an amount, counts as one.
+    cumulative = np.minimum(counts, counts.sum() / buckets).cumsum()
+    quantiles = cumulative.searchsorted(cumulative[-1] * np.arange(1, buckets) / buckets).clip(max=len(values) - 2)
+    ranges = BucketizedColumn(profile.key, values[np.unique(quantiles + 1)].tolist())
+    # A network finds ranges by itself, unless scaling squeezes them together or the mean hides a missing value.
+    tail = np.abs(values - profile.moments.mean).max() / profile.moments.deviation[0]
+    helps_network = profile.missing > profile.rows / 20 or (tail > _LONG_TAIL and len(values) > _MAX_BUCKETS)
+    return InferredColumns([scaled, ranges], [scaled, ranges] if helps_network else [scaled])
+
+
+def _looks_like_id(profile: NumberProfile) -> bool:
+    sample = profile.sample
+    if len(np.unique(sample)) < max(len(sample), _ID_MIN_ROWS) or (sample != sample.round()).any():
+        return False
+    return bool(np.ptp(sample) < 2 * profile.rows or _ID_NAME.search(profile.key))
+
+
+def _describe(column: Column, profile: Profile | None) -> str:
+    match column:
+        case IndicatorColumn() | EmbeddingColumn():
+            words = _describe(column.categorical_column, profile)
+            return words if isinstance(column, IndicatorColumn) else f"{words}; embedded in {column.width} numbers"
+        case VocabularyColumn():
+            return f"{column.size} categories ({listed(column.vocabulary_list, 4)})"
+        case BucketizedColumn():
+            return f"{column.size} buckets"
+    missing = profile.missing if isinstance(profile, NumberProfile) else 0
+    if isinstance(column, NumericColumn) and not column.standardize:
+        return "numbers" + (f", {missing} missing" if missing else "")
+    return "numbers, standardised" + (f", with the mean for {missing} missing" if missing else "")

@@ -1,0 +1,311 @@
+"""Which columns a model has: those it was given, and those inferred from its data or read from a checkpoint."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from estimator.data.records import unpack_records
+from estimator.data.tabular.columns import ColumnType
+from estimator.errors import ConfigError, DataError, listed
+from estimator.tabular.columns import base as fc
+from estimator.tabular.columns.base import Column, NumericColumn, from_plain, to_plain
+from estimator.tabular.columns.categorical import VocabularyColumn
+from estimator.tabular.columns.values import Values, feature, flat_values, holds_lists, is_text, truth_value
+from estimator.tabular.preprocessing import column_inference, derived_features
+from estimator.tabular.preprocessing.derived_features import DateCategories, Durations, Reading
+from estimator.tabular.preprocessing.profiles import NumberProfile
+from estimator.tabular.preprocessing.type_detection import Survey
+
+Columns = Sequence[str | Column]
+TowerName = Literal["linear", "dnn", "trees"]
+TowerColumns = Mapping[TowerName, Columns | None]
+
+UNSEEN = "?"  # In place of a dtype kind, for a feature of a warm-started model that has seen no training data.
+
+_log = logging.getLogger(__name__)
+
+
+class FeatureSelection:
+    """The feature columns of each tower. To fit them, call `reset`, `observe` for each batch, then `finish`.
+
+    Args:
+        requests: For each tower of the model, columns and names of features to infer columns for. None names every
+            feature but `excluded`.
+        infer_dates, infer_text: Whether inferred columns read dates as calendar parts, and free text as words.
+
+    Attributes:
+        names: For each tower, the features to infer columns for, or None for all.
+        scaling: The training data's mean and standard deviation, for each feature that needs them.
+        readings: By feature, what prepares it for its inferred columns. `values` applies them.
+        options: The names of those of `infer_dates` and `infer_text` with which the columns were inferred.
+    """
+
+    def __init__(
+        self, requests: TowerColumns, excluded: str | None, *, infer_dates: bool = False, infer_text: bool = False
+    ) -> None:
+        self._given = {tower: _checked(tower, request) for tower, request in requests.items()}
+        self.names = {
+            tower: request if request is None else sorted({name for name in request if isinstance(name, str)})
+            for tower, request in requests.items()
+        }
+        self.weight_column = excluded
+        self._requested = _checked_options({"infer_dates": infer_dates, "infer_text": infer_text}, self.names.values())
+        self.reset()
+
+    def columns(self, tower: TowerName) -> list[Column]:
+        """Returns a tower's columns, sorted by name."""
+        return _sorted_by_name([*self._given_in_use.get(tower, ()), *self._inferred.get(tower, ())])
+
+    def all_columns(self) -> list[Column]:
+        return [column for tower in self._given for column in self.columns(tower)]
+
+    def declared(self, tower: TowerName) -> list[Column]:
+        return self._given.get(tower, [])
+
+    @property
+    def is_inferred(self) -> bool:
+        return not any(self._given.values())
+
+    def values(self, features: Mapping[str, Any]) -> Values:
+        """Returns a batch as the columns read it, with the features that the readings derive."""
+        features = by_column(features)
+        text_keys = self.text_keys
+        self._check(features)
+        if foreign := [key for key in self._kinds if type(features.get(key)) is not np.ndarray]:
+            features = {**features, **{key: feature(features, key) for key in foreign}}
+        if self._unseen:
+            text_keys = text_keys | {key for key in self._unseen if is_text(feature(features, key))}
+        values = Values(features, len(feature(features, next(iter(self._kinds)))), text_keys)
+        if self.readings:
+            derived = {name: array for each in self.readings.values() for name, array in each.derive(values).items()}
+            return Values({**features, **derived}, values.size, text_keys)
+        return values
+
+    def types(self) -> dict[str, ColumnType]:
+        """Returns the type in which a table reader should give each feature that the model reads."""
+        unwrapped = [fc.categorical_of(column) or column for column in self.all_columns()]
+        numeric = {each.features[0] for each in unwrapped if isinstance(each, NumericColumn | fc.BucketizedColumn)}
+        spelled = {key for key, reading in self.readings.items() if not isinstance(reading, Durations)}
+        # As text, whole-number codes can be missing and still keep all their digits.
+        return {
+            key: "float64" if (key in numeric or kind == "f") and key not in spelled else "string"
+            for key, kind in self._kinds.items()
+        }
+
+    def reset(self) -> None:
+        self._given_in_use: dict[TowerName, list[Column]] = dict(self._given)
+        self._inferred: dict[TowerName, list[Column]] = {}
+        self._surveys: dict[str, Survey] = {}
+        self._profiles: dict[str, NumberProfile] = {}  # For the given columns.
+        self.readings: dict[str, Reading] = {}
+        self.options = self._requested
+        self._scalars = list[str]()
+        self._set_state({}, {})
+
+    def observe(self, features: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the features that it has studied, as arrays."""
+        features = by_column(features)
+        if not self._kinds:
+            self._start(features)
+        values = self.values(features)
+        for survey in self._surveys.values():
+            survey.observe(values)
+        for profile in self._profiles.values():
+            profile.observe(values)
+        return {key: values[key] for key in self._kinds}
+
+    def finish(self) -> None:
+        profiles = [*(each.truths or each.profile for each in self._surveys.values()), *self._profiles.values()]
+        scaling = {each.key: each.finish() for each in profiles if isinstance(each, NumberProfile)}
+        self._infer_columns()
+        if inferred := [column for columns in self._inferred.values() for column in columns]:
+            column_inference.report(inferred, self._surveys, self.readings)
+        for reading in self.readings.values():
+            scaling |= reading.scaling()
+        read = {
+            derived_features.source_of(name, self.readings) for column in self.all_columns() for name in column.features
+        }
+        kinds = {key: kind for key, kind in self._kinds.items() if key in read}
+        for key, survey in self._surveys.items():
+            if kinds.get(key) in ("i", "u") and survey.has_short_codes:  # A file may spell the category 10 as 10.0.
+                kinds[key] = "f"
+        self._scalars = [key for key, survey in self._surveys.items() if key in read and survey.is_scalar]
+        self._set_state(kinds, scaling)
+        self._surveys = {}
+        self._profiles = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["given"].keys() != self._given.keys():
+            raise ConfigError(
+                f"This model has the towers {listed(self._given)}, but the saved one has {listed(state['given'])}. "
+                "To train another kind of model, use a new model_dir."
+            )
+        given = {tower: from_plain(state["given"][tower]) for tower in self._given}
+        inferred = {tower: from_plain(state["inferred"][tower]) for tower in self._given}
+        saved_readings = derived_features.from_plain(state.get("readings", ()))
+        options = state.get("options", [])
+        if added := [name for name in self._requested if name not in options]:
+            raise ConfigError(
+                f"{added[0]} is set, but the saved model's columns were inferred without it. "
+                "To train on other columns, use a new model_dir."
+            )
+        for tower, names in self.names.items():
+            if names is not None:
+                now = _by_name(names, self._given[tower])
+                keys = [derived_features.source_of(column.features[0], saved_readings) for column in inferred[tower]]
+                saved = _by_name(keys, given[tower])
+                if changed := sorted(name for name in now.keys() | saved.keys() if now.get(name) != saved.get(name)):
+                    raise ConfigError(
+                        f"The feature columns differ from the saved model's in {listed(changed)}. "
+                        "To train on other columns, use a new model_dir."
+                    )
+        self._given_in_use = given
+        self._inferred = inferred
+        self.readings = saved_readings
+        self.options = options
+        self._scalars = state.get("scalars", [])
+        self._set_state(state["kinds"], {key: tuple(np.array(pair)) for key, pair in state["scaling"].items()})
+
+    def _start(self, features: Mapping[str, Any]) -> None:
+        """Chooses, from the first batch, the features to collect statistics for."""
+        self._candidates = sorted(features.keys() - {self.weight_column})
+        to_infer = [key for names in self.names.values() for key in (self._candidates if names is None else names)]
+        self._surveys = {key: Survey(key, infer_dates="infer_dates" in self.options) for key in to_infer}
+        given = [column for columns in self._given.values() for column in columns]
+        for column in given:
+            if isinstance(column, NumericColumn) and column.needs_statistics:
+                self._profiles[column.key] = NumberProfile(column.key, (column.width,))
+        if not (keys := sorted({*to_infer, *(key for column in given for key in column.features)})):
+            raise DataError(f"The model needs a feature beside the weight column, {self.weight_column!r}.")
+        found = {key: feature(features, key) for key in keys}
+        kinds = {key: "U" if is_text(value) else str(flat_values(value).dtype.kind) for key, value in found.items()}
+        self._set_state(kinds, {})
+
+    def _infer_columns(self) -> None:
+        choices = {}
+        for tower, names in self.names.items():
+            self._inferred[tower] = []
+            for key in self._candidates if names is None else names:
+                if key not in choices:
+                    choices[key] = column_inference.choose(self._surveys[key], self.options, named=names is not None)
+                if (choice := choices[key]) and tower == "trees":
+                    self._inferred[tower] += column_inference.for_trees(choice, self._surveys[key])
+                elif choice:
+                    self._inferred[tower] += getattr(choice, tower)
+                elif names:
+                    raise DataError(f"No column can be inferred for {key!r}. Take it out of the feature columns.")
+            if not self.columns(tower):
+                raise DataError(f"The model needs a feature to learn from, and can use none of {listed(self._kinds)}.")
+        declared = {key for columns in self._given.values() for column in columns for key in column.features}
+        for key, choice in choices.items():
+            reading = choice and choice.reading
+            # Text that a given column reads too must keep its spelling.
+            if reading and (reading.is_essential or key not in declared):
+                self.readings[key] = reading
+                if taken := sorted(self._kinds.keys() & set(map(reading.name, reading.parts))):
+                    raise DataError(f"The model derives {taken[0]!r} from {key!r}, but a feature has that name.")
+
+    def _check(self, features: Mapping[str, Any]) -> None:
+        """Catches input that the columns would read without complaint, but not as it is meant."""
+        for key in self._single_categories:
+            if holds_lists(features.get(key)):
+                raise DataError(
+                    f"Feature {key!r} holds lists, but had one value for each example in training. "
+                    "Give one record with single values, or columns that all have the same length."
+                )
+        for key in self._plain_numbers:
+            if isinstance(column := features.get(key), np.ndarray) and column.dtype.kind == "m":
+                raise DataError(
+                    f"Feature {key!r} holds durations, but had numbers in training. "
+                    "Convert it to numbers of the same unit, as with `.dt.total_seconds()`."
+                )
+        for key in [key for key in self._truth_words if getattr(features.get(key), "dtype", None) == np.bool_]:
+            if words := self._truth_words.pop(key, None):
+                _log.warning(
+                    "Feature %r holds booleans, but its vocabulary has the text %s, so they count as unknown. "
+                    "Give it that text.",
+                    *(key, listed(words)),
+                )
+
+    def _set_state(self, kinds: dict[str, str], scaling: dict[str, Any]) -> None:
+        # Each feature's `dtype.kind`, with U for any text.
+        self._kinds = kinds
+        self.scaling = scaling
+        self.text_keys = {key for key, kind in kinds.items() if kind == "U"}
+        self._unseen = [key for key, kind in kinds.items() if kind == UNSEEN]
+        self._state = {  # Made once, as every save asks for it.
+            "given": {tower: to_plain(columns) for tower, columns in self._given_in_use.items()},
+            "inferred": {tower: to_plain(columns) for tower, columns in self._inferred.items()},
+            "kinds": kinds,
+            "scaling": {key: np.array(pair).tolist() for key, pair in scaling.items()},
+        }
+        extras = {
+            "readings": derived_features.to_plain(self.readings),
+            "options": self.options,
+            "scalars": self._scalars,
+        }
+        self._state |= {name: value for name, value in extras.items() if value}
+
+        categorical = (fc.categorical_of(column) for column in self.all_columns())
+        vocabularies = {each.key: each.vocabulary_list for each in categorical if isinstance(each, VocabularyColumn)}
+        self._single_categories = [key for key in self._scalars if key in vocabularies or key in self.readings]
+        self._plain_numbers = [key for key in self._scalars if key in scaling and key not in self.readings]
+        self._truth_words = {
+            key: words
+            for key, words in vocabularies.items()
+            if all(truth_value(word) is not None for word in words) and not {"True", "False"}.issuperset(words)
+        }
+        for key, reading in self.readings.items():
+            if isinstance(reading, DateCategories):
+                reading.use(vocabularies.get(key, ()))
+
+
+def by_column(features: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Gives a feature to each field of a list of records, or of a structured array."""
+    if "x" not in features:
+        return features
+    if names := getattr(getattr(table := features["x"], "dtype", None), "names", None):
+        return {name: value for name, value in features.items() if name != "x"} | {name: table[name] for name in names}
+    return unpack_records(features, stack=False)
+
+
+def _checked_options(options: Mapping[str, Any], names: Collection[list[str] | None]) -> list[str]:
+    for option, value in options.items():
+        if not isinstance(value, bool | np.bool_):
+            raise ConfigError(f"{option} must be True or False, not {value!r}.")
+        if value and not any(each is None or each for each in names):
+            raise ConfigError(f"{option} acts on inferred columns, and there are none. Name the feature as a column.")
+    return [option for option, value in options.items() if value]
+
+
+def _checked(tower: TowerName, request: Columns | None) -> list[Column]:
+    if request is None:
+        return []
+    if not (fc.is_list(request) and len(request) and all(isinstance(item, str | Column) for item in request)):
+        raise ConfigError(f"feature_columns must list columns or names of features, or be None, not {request!r}.")
+    columns = _sorted_by_name([item for item in request if isinstance(item, Column)])
+    for column in columns:
+        if tower == "dnn" and not isinstance(column, fc.DenseColumn):
+            raise ConfigError(
+                f"A network cannot read the ids of {column.name!r}. Wrap it in an indicator_column or embedding_column."
+            )
+        if tower == "linear" and isinstance(column, fc.EmbeddingColumn):
+            raise ConfigError(f"A linear model gains nothing from {column.name!r}. Give it the categorical column.")
+    return columns
+
+
+def _sorted_by_name(columns: list[Column]) -> list[Column]:
+    by_name: dict[str, Column] = {}
+    for column in columns:
+        if by_name.setdefault(column.name, column) != column:
+            raise ConfigError(f"Two different feature columns are named {column.name!r}. Keep one of them.")
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def _by_name(names: list[str], columns: list[Column]) -> dict[str, Any]:
+    return dict.fromkeys(names, "inferred") | {column.name: to_plain(column) for column in columns}
