@@ -1,8 +1,5 @@
 """Feature columns, named as in `tf.feature_column`. They say how a canned model reads each feature."""
 
-import functools
-
-from estimator import habits
 from estimator.tabular.columns.base import BucketizedColumn as bucketized_column
 from estimator.tabular.columns.base import EmbeddingColumn as embedding_column
 from estimator.tabular.columns.base import IndicatorColumn as indicator_column
@@ -24,5 +21,3 @@ __all__ = [
     "indicator_column",
     "numeric_column",
 ]
-
-__getattr__ = functools.partial(habits.no_attribute, f"module {__name__!r}")

@@ -2,26 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from estimator import habits
 from estimator.data.batches import Batch, select
 from estimator.data.loaders import LoaderInput, callable_input, is_loader
 from estimator.data.sources import ArraySource, RowSource
 from estimator.data.spec import DatasetSpec, Map
-from estimator.errors import ConfigError, DataError, check_count
+from estimator.errors import ConfigError, check_count
 
 InputFn = Callable[[], Iterable[Any]]
 
 
-class _ExplainsHabits(type):
-    if not TYPE_CHECKING:  # With it, mypy would take any name for an attribute.
-
-        def __getattr__(cls, name: str) -> Any:
-            habits.no_attribute(f"type object {cls.__name__!r}", name)
-
-
-class Dataset(metaclass=_ExplainsHabits):
+class Dataset:
     """Examples, and how to make (features, labels) batches of them. Every method returns a new Dataset.
 
     `shard` and `shuffle` act on the examples of an epoch, wherever they stand in the chain. Calling a Dataset returns
@@ -36,7 +28,6 @@ class Dataset(metaclass=_ExplainsHabits):
         """Wraps data without copying it. A bare array becomes `{"x": x}`; dicts and DataFrames keep their names."""
         return Dataset(ArraySource(x, y))
 
-    @habits.explained
     def shuffle(self, *, seed: int | None = None) -> "Dataset":
         """Gives each epoch its own order, drawn from the epoch's number and `seed`, by default the run's."""
         return self._with(shuffle=True, seed=seed)
@@ -58,7 +49,6 @@ class Dataset(metaclass=_ExplainsHabits):
         size = check_count("batch_size", size)
         return self._with(batch_size=size, drop_remainder=drop_remainder, span_epochs=span_epochs)
 
-    @habits.explained
     def map(self, fn: Callable[..., Any], *, random: bool = False, num_threads: int = 1) -> "Dataset":
         """Replaces each batch (before `batch`, each example) by `fn(features, labels)`.
 
@@ -90,13 +80,6 @@ class Dataset(metaclass=_ExplainsHabits):
     def __iter__(self) -> Iterator[Batch]:
         for each in self._spec.run(seed=0, position=0):
             yield each.batch if self._spec.batch_size else select(each.batch, 0)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            if habits.is_habit(name):
-                habits.no_attribute("'Dataset' object", name)
-            return object.__getattribute__(self, name)  # Raises Python's error, or a property's own.
 
     def _with(self, **changes: Any) -> "Dataset":
         return from_spec(dataclasses.replace(self._spec, **changes))
@@ -143,9 +126,6 @@ def as_input_fn(
         return input_fn
     if x is None:
         raise ConfigError("There is no input. Give either x (with y for labels) or input_fn.")
-    if callable(x) and not hasattr(x, "__len__"):
-        problem = f"x must have one row per example, but it is a {type(x).__name__}"
-        raise DataError(habits.advice(problem, "pass a function or a Dataset as input_fn=, by keyword"))
     source = ArraySource(x, y)
     dataset = Dataset(source).batch(len(source) if batch_size is None else batch_size)
     return dataset.shuffle().repeat(num_epochs) if training else dataset

@@ -159,7 +159,7 @@ def _arrays(value: Any, name: str) -> Any:
     except ValueError as error:
         raise DataError(f"{name} is not an array: {error} For rows of unequal length, use a SparseTensor.") from error
     if array.ndim == 0:
-        advice = "Pass a function, a Dataset or a stream of batches as input_fn."
+        advice = "Pass a function, a Dataset or a stream of batches by keyword, as input_fn=."
         if isinstance(value, str | os.PathLike):
             advice = "Give the values themselves, or read a file with input_fn=read_csv(path, label=...) or its kin."
         elif hasattr(value, "collect"):

@@ -7,14 +7,11 @@ import pytest
 import estimator
 import estimator.compat as tf
 import estimator.compat.v1 as v1
+from estimator.errors import DataError
 
 COLUMNS = [tf.feature_column.numeric_column("a")]
 IDS = tf.feature_column.categorical_column_with_identity("ids", 3)
 ROWS = estimator.Dataset.from_arrays(np.zeros((4, 1)), np.arange(4) % 2)
-
-
-def ours():
-    return estimator.LinearClassifier()
 
 
 @pytest.mark.parametrize(
@@ -39,22 +36,7 @@ def ours():
             lambda: tf.estimator.LinearRegressor([IDS], sparse_combiner="mean").train(lambda: ({"ids": [[1, 2]]}, [1])),
             "'sum'",
         ),
-        (lambda: ours().train, "fit"),
-        (lambda: ours().export_saved_model, "export"),
-        (lambda: ours().fit(input_fn=ROWS, hooks=[]), "monitors="),
-        (lambda: ours().evaluate(lambda: ROWS), "input_fn="),
-        (lambda: ours().predict(input_fn=ROWS, predict_keys=["classes"]), "outputs="),
         (lambda: estimator.LinearClassifier(optimizer="Adam").fit(input_fn=ROWS.batch(2)), "optimizers.Adam"),
-        (lambda: estimator.Estimator(model_fn=print), "forward"),
-        (lambda: estimator.DNNClassifier([2], label_vocabulary=["a", "b"]), "label_keys"),
-        (lambda: estimator.RunConfig(log_step_count_steps=1), "save_summary_steps"),
-        (lambda: estimator.train_and_evaluate, "Experiment"),
-        (lambda: estimator.feature_column.numeric_column("a", normalizer_fn=abs), "Dataset.map"),
-        (lambda: estimator.optimizers.AdamOptimizer, "optimizers.Adam"),
-        (lambda: estimator.Dataset.from_tensor_slices, "from_arrays"),
-        (lambda: ROWS.shuffle(1000), "shuffle()"),
-        (lambda: ROWS.shuffle(buffer_size=1000), "shuffle()"),
-        (lambda: ROWS.make_one_shot_iterator, "Dataset itself"),
     ],
 )
 def test_an_error_names_the_replacement_and_a_page_that_exists(attempt, replacement):
@@ -66,16 +48,11 @@ def test_an_error_names_the_replacement_and_a_page_that_exists(attempt, replacem
     assert all((Path(__file__).parents[2] / page).exists() for page in pages)
 
 
-def test_missing_names_can_still_be_probed_for_and_defined():
-    class Mine(estimator.Estimator):
-        def __init__(self, hooks):
-            self.train = hooks
+def test_missing_names_can_be_probed_for():
+    assert not hasattr(tf, "Session")
 
-        @property
-        def broken(self):
-            raise estimator.NotFittedError("its own words")
 
-    assert not any([hasattr(tf, "Session"), hasattr(ours(), "train"), hasattr(estimator.Dataset, "take")])
-    assert Mine(hooks=1).train == 1
-    with pytest.raises(AttributeError, match="its own words"):
-        _ = Mine(1).broken
+def test_an_input_fn_in_the_place_of_x_is_refused_with_the_keyword():
+    for input_fn in (ROWS, lambda: ROWS):
+        with pytest.raises(DataError, match="input_fn="):
+            estimator.LinearClassifier().evaluate(input_fn)

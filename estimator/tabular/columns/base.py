@@ -13,7 +13,6 @@ from typing import Any, ClassVar, Literal, cast
 import numpy as np
 
 from estimator.errors import ConfigError, is_count
-from estimator.habits import explained_init
 from estimator.tabular.columns.values import Ragged, Values
 
 
@@ -87,7 +86,6 @@ class CategoricalColumn(Column):
         return None
 
 
-@explained_init
 @dataclass(frozen=True)
 class NumericColumn(FeatureColumn, DenseColumn):
     """Numbers, taken as they are.
@@ -207,7 +205,6 @@ class IndicatorColumn(_Wrapper):
         return self.categorical_column.size
 
 
-@explained_init
 @dataclass(frozen=True)
 class EmbeddingColumn(_Wrapper):
     """A trained vector of `dimension` for each id. `combiner` pools an example's vectors; no id gives zeros."""

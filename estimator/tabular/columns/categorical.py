@@ -13,7 +13,6 @@ from estimator import storage
 from estimator.data.batches import ragged_indices
 from estimator.data.containers import is_missing
 from estimator.errors import ConfigError, DataError, is_count
-from estimator.habits import explained_init
 from estimator.storage import PathArg
 from estimator.tabular.columns.base import CategoricalColumn, FeatureColumn, is_list
 from estimator.tabular.columns.hashing import fingerprints
@@ -27,7 +26,6 @@ _SHIFT = np.uint64(47)
 _LEGACY_TERM = np.uint64(0x9E3779B97F4A7800)
 
 
-@explained_init
 @dataclass(frozen=True)
 class VocabularyColumn(FeatureColumn, CategoricalColumn):
     """A value's index in a list of words or of whole numbers.
