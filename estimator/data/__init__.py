@@ -1,9 +1,8 @@
 """Inputs that know their position: arrays, tables, record files, and any other iterable of batches."""
 
-from estimator.data.batches import Batch, SparseTensor
+from estimator.data.batches import Batch, SparseTensor, count_rows
 from estimator.data.cursor import Cursor, open_cursor
 from estimator.data.dataset import Dataset, InputFn, as_input_fn
-from estimator.data.rows import count_rows
 from estimator.data.tabular import read_csv, read_excel, read_jsonl, read_parquet
 from estimator.data.tfrecord import (
     read_batch_examples,

@@ -13,13 +13,13 @@ import mmap
 import numbers
 import pathlib
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from fastcrc import crc32
 
-from estimator.data.batches import Batch, SparseTensor
+from estimator.data.batches import SparseTensor
 from estimator.data.containers import frame_columns, is_data_frame
 
 _WINDOW_BYTES = 1 << 20
@@ -47,12 +47,6 @@ def checksum_of_many(items: Iterable[Any]) -> str:
     while window := list(itertools.islice(rest, _WINDOW_ITEMS)):
         columns.add_each("", window)
     return columns.hexdigest()
-
-
-def checksum_by_reading(read: Callable[[np.ndarray], Batch], rows: range, window_rows: int) -> str:
-    """Returns the checksum of a source's rows, holding one window of them at a time."""
-    windows = (rows[start : start + window_rows] for start in range(0, len(rows), window_rows))
-    return checksum_of(read(np.arange(each.start, each.stop, each.step)) for each in windows)
 
 
 class _Columns:

@@ -5,6 +5,7 @@ change between releases. What else a container knows of a column is a `Hint` in 
 which survives slicing and shuffling, and which only column inference reads.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -49,6 +50,11 @@ def has_hint(array: np.ndarray, hint: Hint) -> bool:
 def is_data_frame(value: Any) -> bool:
     """Tells whether `value` is a DataFrame of pandas or polars, or an Arrow table or record batch."""
     return _is_arrow_table(value) or (hasattr(value, "to_numpy") and hasattr(value, "columns"))
+
+
+def is_loader(value: Any) -> bool:
+    """Tells whether `value` is a DataLoader. Whoever has made one has imported torch."""
+    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ()))
 
 
 def frame_columns(frame: Any) -> dict[str, np.ndarray]:

@@ -8,10 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from estimator.data.batches import Batch
-from estimator.data.dataset import Dataset, InputFn, spec_of
+from estimator.data.batches import Batch, part_of
+from estimator.data.dataset import Dataset, InputFn
 from estimator.data.iterables import FetchHook, IterableCursor, OpenHook
-from estimator.data.rows import part_of
 from estimator.data.spec import DatasetSpec, PositionedBatch
 from estimator.errors import ConfigError, EndOfInput, check_count
 
@@ -59,6 +58,9 @@ class Cursor(Protocol):
     def take(self) -> Batch:
         """Returns the next batch and moves past it. Raises EndOfInput."""
 
+    def settings(self) -> dict[str, Any]:
+        """Returns the options that decide which examples each batch holds. Only Datasets and DataLoaders have any."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
@@ -93,7 +95,7 @@ def open_cursor(
             f"num_epochs is {num_epochs}, but the input repeats without end, so its first pass would never finish. "
             "Give the input an end, or limit the run by max_steps."
         )
-    spec = spec_of(batches.repeat(num_epochs))
+    spec = batches.repeat(num_epochs).spec
     if spec.batch_size is None:
         raise ConfigError("The Dataset yields single examples, but a model takes batches. Add .batch(size).")
     return DatasetCursor(spec, seed)
@@ -165,7 +167,6 @@ class DatasetCursor:
         return self._spec, self._spec.source_rows(self._seed, start, stop)
 
     def settings(self) -> dict[str, Any]:
-        """Returns the options that decide which examples each batch holds."""
         spec = self._spec
         order = {"shuffle": spec.shuffle, "seed": spec.seed, "drop_remainder": spec.drop_remainder}
         return {"batch_size": spec.batch_size, "num_epochs": spec.epochs} | order

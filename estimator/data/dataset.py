@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from estimator.data.batches import Batch, select
-from estimator.data.loaders import LoaderInput, callable_input, is_loader
+from estimator.data.containers import is_loader
+from estimator.data.loaders import LoaderInput, callable_input
 from estimator.data.sources import ArraySource, RowSource
 from estimator.data.spec import DatasetSpec, Map
 from estimator.errors import ConfigError, check_count
@@ -21,7 +22,7 @@ class Dataset:
     """
 
     def __init__(self, source: RowSource) -> None:
-        self._spec = DatasetSpec(source)
+        self.spec = DatasetSpec(source)
 
     @staticmethod
     def from_arrays(x: Any, y: Any = None) -> "Dataset":
@@ -30,74 +31,68 @@ class Dataset:
 
     def shuffle(self, *, seed: int | None = None) -> "Dataset":
         """Gives each epoch its own order, drawn from the epoch's number and `seed`, by default the run's."""
-        return self._with(shuffle=True, seed=seed)
+        return self.with_spec(shuffle=True, seed=seed)
 
     def repeat(self, num_epochs: int | None = None) -> "Dataset":
         """Makes `num_epochs` passes, or passes without end."""
         if num_epochs is None:
-            return self._with(epochs=None)
+            return self.with_spec(epochs=None)
         num_epochs = check_count("num_epochs", num_epochs)
-        return self._with(epochs=self._spec.epochs and self._spec.epochs * num_epochs)
+        return self.with_spec(epochs=self.spec.epochs and self.spec.epochs * num_epochs)
 
     def batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
         """Groups examples. After `repeat`, batches run across epochs; before it, each epoch ends its own last batch.
 
         On a Dataset that has batches already, it changes their size.
         """
-        spec = self._spec
+        spec = self.spec
         span_epochs = spec.span_epochs if spec.batch_size else spec.epochs != 1
         size = check_count("batch_size", size)
-        return self._with(batch_size=size, drop_remainder=drop_remainder, span_epochs=span_epochs)
+        return self.with_spec(batch_size=size, drop_remainder=drop_remainder, span_epochs=span_epochs)
 
     def map(self, fn: Callable[..., Any], *, random: bool = False, num_threads: int = 1) -> "Dataset":
         """Replaces each batch (before `batch`, each example) by `fn(features, labels)`.
 
         With `random`, `fn` also gets a NumPy Generator that depends only on the run's seed and the position.
         """
-        maps = (*self._spec.maps, Map(fn, random, per_example=self._spec.batch_size is None))
-        return self._with(maps=maps, threads=max(self._spec.threads, check_count("num_threads", num_threads)))
+        maps = (*self.spec.maps, Map(fn, random, per_example=self.spec.batch_size is None))
+        return self.with_spec(maps=maps, threads=max(self.spec.threads, check_count("num_threads", num_threads)))
 
     def shard(self, count: int, index: int) -> "Dataset":
         """Keeps every `count`th example, starting with number `index`."""
         if not 0 <= index < check_count("count", count):
             raise ConfigError(f"The index of one of {count} shards is between 0 and {count - 1}, not {index}.")
-        outer_count, outer_index = self._spec.shard or (1, 0)
-        return self._with(shard=(outer_count * count, outer_index + outer_count * index))
+        outer_count, outer_index = self.spec.shard or (1, 0)
+        return self.with_spec(shard=(outer_count * count, outer_index + outer_count * index))
 
     def prefetch(self, n: int) -> "Dataset":
         """Makes up to `n` batches ahead, in a thread. It pays when reading or `map` is slow."""
-        return self._with(prefetch=check_count("n", n))
+        return self.with_spec(prefetch=check_count("n", n))
 
     @property
     def batches(self) -> int | None:
         """The number of batches in all epochs together, or None if there is no end."""
-        return self._spec.batches_from(0)
+        return self.spec.batches_from(0)
 
     def __call__(self) -> "Dataset":
         """Returns the Dataset itself, so that it serves as an `input_fn`."""
         return self
 
     def __iter__(self) -> Iterator[Batch]:
-        for each in self._spec.run(seed=0, position=0):
-            yield each.batch if self._spec.batch_size else select(each.batch, 0)
+        for each in self.spec.run(seed=0, position=0):
+            yield each.batch if self.spec.batch_size else select(each.batch, 0)
 
-    def _with(self, **changes: Any) -> "Dataset":
-        return from_spec(dataclasses.replace(self._spec, **changes))
-
-
-def spec_of(dataset: Dataset) -> DatasetSpec:
-    return dataset._spec  # noqa: SLF001
-
-
-def from_spec(spec: DatasetSpec) -> Dataset:
-    dataset = Dataset(spec.source)
-    dataset._spec = spec  # noqa: SLF001
-    return dataset
+    def with_spec(self, **changes: Any) -> "Dataset":
+        """Returns a Dataset whose `spec` has these fields changed."""
+        changed = Dataset(self.spec.source)
+        changed.spec = dataclasses.replace(self.spec, **changes)
+        return changed
 
 
 def one_pass(dataset: Dataset) -> Dataset:
     """Returns one epoch in the source's order, for collecting statistics. Batches keep their size only for a `map`."""
-    spec, once = spec_of(dataset), dataset._with(shuffle=False, epochs=1, span_epochs=False)  # noqa: SLF001
+    spec = dataset.spec
+    once = dataset.with_spec(shuffle=False, epochs=1, span_epochs=False)
     if spec.maps and spec.batch_size:
         return once.batch(spec.batch_size, spec.drop_remainder and spec.length >= spec.batch_size)
     return once.batch(min(spec.source.window_rows, 4096))
@@ -115,7 +110,8 @@ def as_input_fn(
         if given := [name for name, value in (("y", y), ("batch_size", batch_size)) if value is not None]:
             raise ConfigError(f"A DataLoader makes its own batches, so it cannot be given {' and '.join(given)}.")
         return LoaderInput(x)
-    if (input_fn := callable_input(input_fn)) is not None:
+    if input_fn is not None:
+        input_fn = callable_input(input_fn)
         if given := [name for name, value in (("x", x), ("y", y), ("batch_size", batch_size)) if value is not None]:
             raise ConfigError(f"input_fn makes its own batches, so it cannot be combined with {' and '.join(given)}.")
         if not callable(input_fn):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from estimator.data.batches import Batch, check_index, fingerprint, has_index, normalise
-from estimator.data.containers import is_data_frame
+from estimator.data.containers import is_data_frame, is_loader
 from estimator.data.dataset import InputFn
 from estimator.data.iterable_content import IterableContent
 from estimator.data.loaders import given_generator, set_state, state_of, torch_generators
@@ -166,6 +166,18 @@ class IterableCursor:
             except Exception as error:
                 self._failure = error
         return self.epoch + self._epoch.is_over
+
+    def settings(self) -> dict[str, Any]:
+        loader = self._epoch.batches
+        if not is_loader(loader):
+            return {}
+        batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        return {
+            "batch_size": getattr(batcher, "batch_size", None),
+            "drop_last": getattr(batcher, "drop_last", None),
+            "num_workers": loader.num_workers,  # Workers draw the order, and any augmentation, from other seeds.
+            "sampler": type(batcher.sampler).__name__ if hasattr(batcher, "sampler") else None,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return dict(zip(_FIELDS, self._saved or self._epoch.position(), strict=True))

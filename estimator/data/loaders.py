@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from estimator.data.containers import is_loader
+
 _MAX_WRAPPERS = 8
 
 
@@ -16,10 +18,6 @@ class LoaderInput:
 
     def __call__(self) -> Iterable[Any]:
         return self.loader
-
-
-def is_loader(value: Any) -> bool:
-    return (data := sys.modules.get("torch.utils.data")) is not None and isinstance(value, data.DataLoader)
 
 
 def callable_input(value: Any) -> Any:

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from estimator.data.batches import count_rows
+from estimator.data.containers import is_loader
 from estimator.data.cursor import Cursor, DatasetCursor, peek_or_none
 from estimator.data.dataset import InputFn
 from estimator.data.iterables import IterableCursor
-from estimator.data.loaders import LoaderInput, is_loader
-from estimator.data.rows import count_rows
+from estimator.data.loaders import LoaderInput
 from estimator.errors import DataError
 
 

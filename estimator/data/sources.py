@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from estimator.data.batches import Batch, SparseTensor, leaves, select
-from estimator.data.checksum import checksum_by_reading, checksum_of
-from estimator.data.containers import DenseRows, frame_columns, is_data_frame, to_array
+from estimator.data.checksum import checksum_of
+from estimator.data.containers import DenseRows, Hint, frame_columns, is_data_frame, to_array, with_hint
 from estimator.errors import DataError
 
 _WINDOW_BYTES = 1 << 20
@@ -87,23 +87,17 @@ class ArraySource:
         return [f"index {row}" for row in rows.tolist()]
 
 
-class TableSchema(Protocol):
-    def with_hints(self, batch: Batch) -> Batch: ...
-
-    def as_first_released(self, batch: Batch) -> Batch: ...
-
-
 class TableSource:
     """The rows that were read from table files. They are a private copy, so their checksums can be kept."""
 
     def __init__(
-        self, rows: Rows, name: str, origins: Callable[[np.ndarray], list[str] | None], schema: TableSchema
+        self, rows: Rows, name: str, origins: Callable[[np.ndarray], list[str] | None], hints: Mapping[str, Hint]
     ) -> None:
-        """`origins` labels rows by their numbers before any split."""
+        """`origins` labels rows by their numbers before any split. `hints` are for features, by name."""
         self._rows = rows
         self.name = name
         self._origins = origins
-        self._schema = schema
+        self._hints = hints
         self.window_rows = rows.window_rows
         self.block_rows = rows.block_rows
         self._checksums: dict[range, str] = {}
@@ -112,16 +106,21 @@ class TableSource:
         return len(self._rows)
 
     def read(self, rows: np.ndarray) -> Batch:
-        return self._schema.with_hints(self._rows.read(rows))
-
-    def sample(self, rows: np.ndarray) -> Batch:
-        """Returns these rows for the input's identity, which must be the same in every release."""
-        return self._schema.as_first_released(self._rows.read(rows))
+        features, labels = self._rows.read(rows)
+        for name, hint in self._hints.items():
+            column = features[name]
+            if isinstance(column, SparseTensor):
+                features[name] = SparseTensor(column.indices, with_hint(column.values, hint), column.dense_shape)
+            else:
+                features[name] = with_hint(column, hint)
+        return features, labels
 
     def checksum(self, rows: slice) -> str:
         numbers = range(len(self))[rows]
         if numbers not in self._checksums:
-            self._checksums[numbers] = checksum_by_reading(self.read, numbers, self.window_rows)
+            windows = (numbers[start : start + self.window_rows] for start in range(0, len(numbers), self.window_rows))
+            batches = (self.read(np.arange(each.start, each.stop, each.step)) for each in windows)
+            self._checksums[numbers] = checksum_of(batches)
         return self._checksums[numbers]
 
     def origins(self, rows: np.ndarray) -> list[str] | None:

@@ -15,13 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from estimator.data import order
 from estimator.data.batches import Batch, fingerprint, normalise, select, stack
-from estimator.data.checksum import checksum_by_reading
 from estimator.data.files import counted
 from estimator.data.sources import RowSource
 
 _IDENTITY_ROWS = 256
+_SHUFFLE, _WINDOW, _MAP = range(3)  # What a random generator is for.
 T = TypeVar("T")
 
 
@@ -43,6 +42,64 @@ class PositionedBatch(NamedTuple):
     stop: int
     batch: Batch
     place: tuple[Window, int] | None = None  # Its window and its number there, unless it is alone or was mapped.
+
+
+class Order:
+    """Maps positions in an epoch to row numbers, as a function of the seed and the epoch alone.
+
+    This base class does not shuffle.
+    """
+
+    def __init__(self, length: int, window_rows: int) -> None:
+        self._length = length
+        self._window_rows = window_rows
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        return np.arange(start, stop)
+
+    def window_end(self, start: int) -> int:
+        """Returns the end of the window, the rows read in one go, that holds position `start`."""
+        return min(start + self._window_rows, self._length)
+
+
+class FullShuffle(Order):
+    def __init__(self, length: int, window_rows: int, seed: int, epoch: int) -> None:
+        super().__init__(length, window_rows)
+        self._permutation = _generator(seed, _SHUFFLE, epoch).permutation(length)
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        return self._permutation[start:stop]
+
+
+class BlockShuffle(Order):
+    """Deals blocks from all over the source into windows, and shuffles the rows of each window.
+
+    Only one window is ever in memory, yet a batch mixes hundreds of regions of the file.
+    """
+
+    def __init__(self, length: int, window_rows: int, block_rows: int, seed: int, epoch: int) -> None:
+        super().__init__(length, window_rows)
+        self._block_rows = block_rows
+        self._seed = seed
+        self._epoch = epoch
+        starts = _generator(seed, _SHUFFLE, epoch).permutation(np.arange(0, length, block_rows))
+        self._windows = np.array_split(starts, min(len(starts), -(-length // window_rows)))
+        self._bounds = np.cumsum([0, *(np.minimum(block_rows, length - window).sum() for window in self._windows)])
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        first = self._window_of(start)
+        rows = np.concatenate([self._shuffled(window) for window in range(first, self._window_of(stop - 1) + 1)])
+        return rows[start - self._bounds[first] : stop - self._bounds[first]]
+
+    def window_end(self, start: int) -> int:
+        return int(self._bounds[self._window_of(start) + 1])
+
+    def _window_of(self, position: int) -> int:
+        return int(np.searchsorted(self._bounds, position, "right")) - 1
+
+    def _shuffled(self, window: int) -> np.ndarray:
+        rows = (self._windows[window][:, None] + np.arange(self._block_rows)).ravel()
+        return _generator(self._seed, _WINDOW, self._epoch, window).permutation(rows[rows < self._length])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,19 +128,15 @@ class DatasetSpec:
         # Each sampled row of a file costs a block, so there are fewer of them.
         samples = _IDENTITY_ROWS if self.source.block_rows is None else _IDENTITY_ROWS // 8
         rows = np.unique(np.linspace(0, size - 1, min(samples, size)).astype(np.int64))
-        sample = getattr(self.source, "sample", self.source.read)(rows)
+        sample = self.source.read(rows)
         return f"{self.length}-{fingerprint((sample, self.shard))}"
 
     def checksum(self) -> str:
         count, index = self.shard or (1, 0)
-        rows = slice(index, None, count)
-        if hasattr(self.source, "checksum"):
-            return self.source.checksum(rows)
-        # A user's own source may offer nothing but `read`.
-        return checksum_by_reading(self.source.read, range(len(self.source))[rows], self.source.window_rows)
+        return self.source.checksum(slice(index, None, count))
 
     def description(self) -> str:
-        return f"{getattr(self.source, 'name', 'a Dataset')}, {counted(self.length, 'row', 'rows')}"
+        return f"{self.source.name}, {counted(self.length, 'row', 'rows')}"
 
     def batches_from(self, position: int) -> int | None:
         """Returns how many batches follow `position`, or None if they never end."""
@@ -175,22 +228,22 @@ class DatasetSpec:
             batch = select(features, rows), select(labels, rows)
             yield PositionedBatch(position + bounds[index], position + bounds[index + 1], batch, (window, index))
 
-    def _order(self, seed: int, epoch: int) -> order.Order:
+    def _order(self, seed: int, epoch: int) -> Order:
         window_rows = self.source.window_rows
         block_rows = self.source.block_rows
         if not self.shuffle:
-            return order.Order(self.length, window_rows)
+            return Order(self.length, window_rows)
         if block_rows is None:
-            return order.FullShuffle(self.length, window_rows, seed, epoch)
+            return FullShuffle(self.length, window_rows, seed, epoch)
         count = self.shard[0] if self.shard else 1
-        return order.BlockShuffle(self.length, window_rows, max(1, block_rows // count), seed, epoch)
+        return BlockShuffle(self.length, window_rows, max(1, block_rows // count), seed, epoch)
 
     def _map(self, seed: int, item: PositionedBatch) -> PositionedBatch:
         def apply(number: int, position: int, batch: Batch) -> Batch:
             fn, random, _ = self.maps[number]
             if not random:
                 return normalise(fn(*batch))
-            return normalise(fn(*batch, order.generator(seed, order.MAP, number, *(self.shard or ()), position)))
+            return normalise(fn(*batch, _generator(seed, _MAP, number, *(self.shard or ()), position)))
 
         start, stop, batch, _ = item
         for number, step in enumerate(self.maps):
@@ -199,6 +252,11 @@ class DatasetSpec:
             else:
                 batch = apply(number, start, batch)
         return PositionedBatch(start, stop, batch)
+
+
+def _generator(seed: int, *key: int) -> np.random.Generator:
+    """Returns a generator that shares nothing with those of other keys, or with the model's."""
+    return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=(0xDA7A, *key)))
 
 
 def _in_threads(jobs: Iterator[Callable[[], T]], threads: int, depth: int = 0) -> Generator[T, None, None]:

@@ -35,6 +35,16 @@ class Distribution:
         """Whether this is the worker of rank 0."""
         return self.rank == 0
 
+    @property
+    def num_workers(self) -> int:
+        """The number of workers, real or virtual, that the run computes as if on."""
+        return self.num_replicas
+
+    @property
+    def own_workers(self) -> range:
+        """The ranks of the workers, real or virtual, for which this process computes."""
+        return range(self.rank, self.rank + 1)
+
     def mean(self, values: Mapping[str, Any], weight: float = 1.0) -> dict[str, Any]:
         """Returns the workers' numbers, arrays or SparseRows, averaged by `weight`. The next call overwrites them."""
         return dict(values)

@@ -11,14 +11,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from estimator.data import Cursor, count_rows
-from estimator.data.batches import Batch, fingerprint
+from estimator.data.batches import Batch, fingerprint, part_of
 from estimator.data.cursor import DatasetCursor, peek_or_none
 from estimator.data.iterables import IterableCursor
-from estimator.data.loaders import is_loader
 from estimator.data.origins import origins
-from estimator.data.rows import part_of
 from estimator.distribute.base import Distribution
-from estimator.distribute.virtual import VirtualWorkers, count_workers
+from estimator.distribute.virtual import VirtualWorkers
 from estimator.errors import ConfigError, EndOfInput
 
 _log = logging.getLogger(__name__)
@@ -115,7 +113,7 @@ class ShardedCursor:
         return origins(self._cursor, functools.partial(self._rows_of, self._distribution.rank))
 
     def settings(self) -> dict[str, Any]:
-        return settings_of(self._cursor)
+        return self._cursor.settings()
 
     def state_dict(self) -> dict[str, Any]:
         return self._cursor.state_dict()
@@ -148,7 +146,7 @@ class ShardedCursor:
 
     def _active_workers(self, rows: int) -> int:
         """Counts the workers that get rows. A short last batch goes to fewer, as batch norm fails on a single row."""
-        workers = count_workers(self._distribution)
+        workers = self._distribution.num_workers
         if rows >= 2 * workers:
             return workers
         least = 2 if count_rows(*self._dummy_batch) >= 2 * workers else 1
@@ -157,8 +155,6 @@ class ShardedCursor:
 
 class VirtualCursor(ShardedCursor):
     """A ShardedCursor that divides each batch among virtual workers. A step reads it with `take_parts`."""
-
-    _distribution: VirtualWorkers
 
     def take_parts(self) -> dict[int, Batch]:
         """Takes a batch, and returns the rows of each of this process's virtual workers that has any."""
@@ -175,30 +171,21 @@ class VirtualCursor(ShardedCursor):
             place = self._rows_of(worker, rows)
             return part_of(batch, lambda _: slice(place.start - skipped, place.stop - skipped))[1]
 
-        return {worker: part(worker) for worker in self._distribution.own if worker < self._active_workers(rows)}
+        return {
+            worker: part(worker) for worker in self._distribution.own_workers if worker < self._active_workers(rows)
+        }
 
     def origins_of_parts(self) -> dict[int, list[str] | None]:
         """Returns `origins` for what `take_parts` will return."""
-        return {each: origins(self._cursor, functools.partial(self._rows_of, each)) for each in self._distribution.own}
+        own = self._distribution.own_workers
+        return {each: origins(self._cursor, functools.partial(self._rows_of, each)) for each in own}
 
     def _own_rows(self, rows: int) -> slice:
         """Returns the rows of all this process's virtual workers, or the whole batch if they have none."""
-        own = self._distribution.own
+        own = self._distribution.own_workers
         start = self._rows_of(own[0], rows).start
         stop = self._rows_of(own[-1], rows).stop
         return slice(start, stop) if start < stop else slice(None)
-
-
-def settings_of(cursor: Cursor | None) -> dict[str, Any]:
-    """Returns the options that decide which examples each batch holds. Only a Dataset and a DataLoader have any."""
-    if not isinstance(cursor, IterableCursor):
-        return cursor.settings() if isinstance(cursor, DatasetCursor | ShardedCursor) else {}
-    if not is_loader(loader := cursor.last_fetched()[0]):
-        return {}
-    batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    found = {name: getattr(batcher, name, None) for name in ("batch_size", "drop_last")}
-    found["num_workers"] = loader.num_workers  # Workers draw the order, and any augmentation, from other seeds.
-    return found | {"sampler": type(batcher.sampler).__name__ if hasattr(batcher, "sampler") else None}
 
 
 def _combined(hashes: Sequence[str | None]) -> str | None:

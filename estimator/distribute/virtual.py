@@ -23,21 +23,25 @@ _PURPOSE = "finish the step"
 
 
 class VirtualWorkers(Distribution):
-    """A Distribution whose processes act for `count` virtual workers. `rank` and `num_replicas` are of processes.
-
-    Attributes:
-        own: The virtual workers of this process. The chief has the first.
-    """
+    """A Distribution whose processes act for `count` virtual workers. `rank` and `num_replicas` are of processes."""
 
     def __init__(self, processes: Distribution, count: int) -> None:
         self._processes = processes
-        self.count = count
+        self._count = count
         self.rank = processes.rank
         self.num_replicas = processes.num_replicas
         each = count // self.num_replicas
         owned = [range(start, start + each) for start in range(0, count, each)]
-        self.own = owned[self.rank]
+        self._own = owned[self.rank]
         self._subtrees = [_subtrees_within(workers, range(count)) for workers in owned]
+
+    @property
+    def num_workers(self) -> int:
+        return self._count
+
+    @property
+    def own_workers(self) -> range:
+        return self._own
 
     def sum(self, terms_of: Callable[[int], Terms]) -> Terms:
         """Returns the sum of `terms_of(worker)` over all virtual workers, with the same bits however they are spread.
@@ -94,22 +98,11 @@ class VirtualWorkers(Distribution):
 
         def finish(rows: np.ndarray) -> np.ndarray:
             known = dict(zip(itertools.chain(*self._subtrees), rows, strict=True))
-            return _along_tree(range(self.count), known.get, _add)
+            return _along_tree(range(self._count), known.get, _add)
 
         processes: Any = self._processes  # A DataParallel, which cannot be imported without torch.
         sums = processes.reduce(flat, list(map(len, self._subtrees)), finish)
         return {name: sums[place].reshape(shapes[name]) for name, place in places.items()}
-
-
-def count_workers(distribution: Distribution) -> int:
-    """Returns the number of workers that the run computes as if on."""
-    return distribution.count if isinstance(distribution, VirtualWorkers) else distribution.num_replicas
-
-
-def own_workers(distribution: Distribution) -> range:
-    """Returns the ranks of the workers, real or virtual, for which this process computes."""
-    rank = distribution.rank
-    return distribution.own if isinstance(distribution, VirtualWorkers) else range(rank, rank + 1)
 
 
 def _halves(workers: range) -> tuple[range, range]:

@@ -1,17 +1,17 @@
 """Optimizer, the base of all update rules, and the Updater that applies one in place and owns its state."""
 
 import functools
+import itertools
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from estimator.errors import CheckpointError, ConfigError, check_number
-from estimator.optimizers import packing
 from estimator.optimizers.gradients import Gradients, SparseRows, coalesced
 from estimator.optimizers.packing import Pack, Slots
 from estimator.schedules import Schedule
@@ -27,6 +27,18 @@ _CACHE_LINE = 64
 # times slower. So every _FLUSH_EVERY updates, those below _FLUSH_MARGIN times the smallest normal are zeroed.
 _FLUSH_EVERY = 64
 _FLUSH_MARGIN = 2.0**20
+
+_MAX_PACKED_SIZE = 8192  # Values in a variable. Beyond this, copying it in and out costs more than the calls saved.
+_MIN_PACKED_VARIABLES = 4
+_PACKABLE: set[Callable[..., None]] = set()
+
+Method = TypeVar("Method", bound=Callable[..., None])
+
+
+def packable(update: Method) -> Method:
+    """Marks an `update` that looks at no other value of a chunk, such as for its norm. An override is not marked."""
+    _PACKABLE.add(update)
+    return update
 
 
 class Chunk(NamedTuple):
@@ -69,11 +81,15 @@ class Optimizer(ABC):
             raise ConfigError(f"The schedule gave the rate {rate} at step {step}; a rate is finite and 0 or more.")
         return rate
 
+    def rates_by_tag(self, step: int) -> dict[str, float]:
+        """Returns the learning rate at `step` under its summary tag."""
+        return {"learning_rate": self.rate(step)}
+
     def bind(self, variables: Mapping[str, np.ndarray]) -> "Updater":
         """Returns an Updater, with fresh slots, that changes these arrays in place."""
         return Updater(variables, dict.fromkeys(variables, self))
 
-    def _warm_start_slots(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:  # noqa: B027
+    def warm_start_slots(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:  # noqa: B027
         """Changes fresh slots so that training goes on from these weights."""
 
     def _check(self, *names: str, positive: bool = False, below: float = math.inf) -> None:
@@ -94,7 +110,7 @@ class Updater:
         self._updates = 0
         self._packs: list[tuple[Optimizer, Pack]] = []
         packed: dict[str, Slots] = {}
-        for names in packing.groups(variables, optimizers):
+        for names in _pack_groups(variables, optimizers):
             pack = Pack({name: variables[name] for name in names}, optimizers[names[0]].slots())
             self._packs.append((optimizers[names[0]], pack))
             packed |= pack.slots()
@@ -132,7 +148,7 @@ class Updater:
     def warm_start(self) -> None:
         """Fits the fresh slots to the present weights, for a rule that derives its weights from its slots."""
         for name, optimizer in self._optimizers.items():
-            optimizer._warm_start_slots(self._variables[name], self._slots[name])  # noqa: SLF001
+            optimizer.warm_start_slots(self._variables[name], self._slots[name])
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the number of updates and the live slot arrays, not copies."""
@@ -202,6 +218,22 @@ class Updater:
             rule.update(chunk, rate, self._updates)
             if self._updates % _FLUSH_EVERY == 0:  # By the saved count, so that a resumed run flushes in step.
                 _flush_tiny_slots(chunk)
+
+
+def _pack_groups(variables: Mapping[str, np.ndarray], optimizers: Mapping[str, Optimizer]) -> list[list[str]]:
+    """Returns the names of the variables that can share each Pack."""
+    if _overlap(variables.values()):  # Tied weights get each of their updates in turn.
+        return []
+    found: dict[tuple[int, np.dtype], list[str]] = {}
+    for name, variable in variables.items():
+        if 0 < variable.size <= _MAX_PACKED_SIZE and type(optimizers[name]).update in _PACKABLE:
+            found.setdefault((id(optimizers[name]), variable.dtype), []).append(name)
+    return [names for names in found.values() if len(names) >= _MIN_PACKED_VARIABLES]
+
+
+def _overlap(arrays: Iterable[np.ndarray]) -> bool:
+    spans = sorted((array.ctypes.data, array.nbytes) for array in arrays if array.size)
+    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
 
 
 def _flush_tiny_slots(chunk: Chunk) -> None:

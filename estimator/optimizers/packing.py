@@ -1,26 +1,17 @@
 """Updates many small variables in one call of the rule. For each by itself, NumPy's cost per call would dominate."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from estimator.optimizers.gradients import SparseRows
 
 Slots = dict[str, np.ndarray]
-Method = TypeVar("Method", bound=Callable[..., None])
 
-_MAX_SIZE = 8192  # Values in a variable. Beyond this, copying it in and out costs more than the calls saved.
-_MAX_DENSE = 512  # Values in a dense gradient. Beyond this, so does gathering them.
-_MIN_VARIABLES = 4
-_PACKABLE: set[Callable[..., None]] = set()
-
-
-def packable(update: Method) -> Method:
-    """Marks an `update` that looks at no other value of a chunk, such as for its norm. An override is not marked."""
-    _PACKABLE.add(update)
-    return update
+_MAX_DENSE = 512  # Values in a dense gradient. Beyond this, gathering them costs more than the calls saved.
+_ONE_ROW = np.zeros(1, np.intp)
 
 
 class Pack:
@@ -84,25 +75,6 @@ class Pack:
         start = self._starts[name]
         variable = self._variables[name]
         return vector[start : start + variable.size].reshape(variable.shape)
-
-
-_ONE_ROW = np.zeros(1, np.intp)
-
-
-def groups(variables: Mapping[str, np.ndarray], optimizers: Mapping[str, Any]) -> list[list[str]]:
-    """Returns the names of the variables that can share each Pack."""
-    if _overlap(variables.values()):  # Tied weights get each of their updates in turn.
-        return []
-    found: dict[tuple[int, np.dtype], list[str]] = {}
-    for name, variable in variables.items():
-        if 0 < variable.size <= _MAX_SIZE and type(optimizers[name]).update in _PACKABLE:
-            found.setdefault((id(optimizers[name]), variable.dtype), []).append(name)
-    return [names for names in found.values() if len(names) >= _MIN_VARIABLES]
-
-
-def _overlap(arrays: Iterable[np.ndarray]) -> bool:
-    spans = sorted((array.ctypes.data, array.nbytes) for array in arrays if array.size)
-    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
 
 
 def _places(rows: np.ndarray, starts: np.ndarray, widths: np.ndarray, counts: np.ndarray) -> np.ndarray:

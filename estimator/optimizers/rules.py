@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from estimator.errors import ConfigError
-from estimator.optimizers.base import Chunk, Optimizer, Updater
-from estimator.optimizers.packing import packable
+from estimator.optimizers.base import Chunk, Optimizer, Updater, packable
 from estimator.schedules import Schedule
 
 
@@ -191,7 +190,7 @@ class Ftrl(Optimizer):
         root += 2 * self.l2 * rate
         np.divide(work, root, out=chunk.weights)
 
-    def _warm_start_slots(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:
+    def warm_start_slots(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:
         if rate := self.rate(1):  # The last line of the rule, solved for `linear`.
             denominator = math.sqrt(self.initial_accumulator_value) / rate + 2 * self.l2
             slots["linear"][...] = -weights * denominator - self.l1 * np.sign(weights)
@@ -223,12 +222,9 @@ class ByPrefix:
             raise ConfigError(f"ByPrefix's prefixes {unused} get none of the variables, {list(variables)}.")
         return Updater(variables, routes)
 
-
-def rates(optimizer: Optimizer | ByPrefix, step: int) -> dict[str, float]:
-    """Returns the rates at `step` by summary tag: `learning_rate`, or for a prefix one such as `learning_rate/dnn`."""
-    if not isinstance(optimizer, ByPrefix):
-        return {"learning_rate": optimizer.rate(step)}
-    return {f"learning_rate/{prefix}".rstrip("/"): each.rate(step) for prefix, each in optimizer.optimizers.items()}
+    def rates_by_tag(self, step: int) -> dict[str, float]:
+        """Returns the rates at `step` by summary tag, such as `learning_rate/dnn` for the prefix "dnn/"."""
+        return {f"learning_rate/{prefix}".rstrip("/"): each.rate(step) for prefix, each in self.optimizers.items()}
 
 
 def _move_average(average: np.ndarray, value: np.ndarray, decay: float, work: np.ndarray) -> None:

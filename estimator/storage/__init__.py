@@ -6,6 +6,7 @@ Every write to a model_dir goes through them, and nothing else needs to know whi
 import contextlib
 import errno
 import glob
+import itertools
 import mmap
 import os
 import re
@@ -17,8 +18,8 @@ from typing import IO, cast
 from urllib.parse import unquote
 
 from estimator.errors import CheckpointError, ConfigError
-from estimator.storage import guards, scratch
-from estimator.storage.store import check_driver, refuse_credentials
+from estimator.storage import scratch, url
+from estimator.storage.store import check_driver
 from estimator.storage.url import Url
 
 PathArg = str | os.PathLike[str]
@@ -32,11 +33,24 @@ _DOWNLOAD_BYTES = 32 << 20
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _REFUSED = (*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EBADF, errno.EISDIR)
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9]+:/")  # A single letter is a drive.
+_SECRETS = re.compile(r"(?<=:/)(/?)[^/]*:.*(?=@)|(?<=\?)[\w.-]+=.*")
+_LOCK_ATTEMPTS = 10
+
+_lease_checks: dict[Path, Callable[[Path], None]] = {}  # By the folder on a disk that this process has a lease on.
 
 
 def is_url(path: object) -> bool:
     """Also counts a URL that has lost a slash, so that `resolve` refuses it before it becomes a local folder."""
     return "://" in str(path) or bool(_SCHEME.match(str(path)))
+
+
+def refuse_credentials(text: str) -> None:
+    """A path ends up in logs, messages and the resolved config, so it must hold no secret."""
+    if ":/" in text and (shown := _SECRETS.sub(r"\1***", text)) != text:
+        raise ConfigError(
+            f"{shown} has credentials or options in it, which would end up in logs and saved files. "
+            "Give them in the environment, for example as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
 
 
 def resolve(path: PathArg) -> Path:
@@ -136,7 +150,7 @@ def publish(draft: Path, path: Path) -> None:
         draft.unlink()
     else:
         sync(draft)
-        guards.check(path)
+        _check_lease(path)
         os.replace(draft, path)
 
 
@@ -150,7 +164,7 @@ def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[
             content = view(draft)
             path.upload(draft)
             return len(content), checksum(content)
-    guards.check(path)
+    _check_lease(path)
     write(path)
     with _ignoring(_REFUSED):  # Some libraries write 0600, which locks out the rest of a team.
         path.chmod(path.parent.stat().st_mode & 0o666)
@@ -163,7 +177,7 @@ def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[
 def move(source: Path, target: Path) -> None:
     """Renames a file or a folder. A store copies all and then deletes, so a kill may leave both but never neither."""
     if not isinstance(source, Url):
-        guards.check(source)
+        _check_lease(source)
         source.replace(target)
         return
     files = source.files()
@@ -266,12 +280,16 @@ def exclusive(folder: Path) -> Iterator[None]:
 
     If nothing else is written there, no trace is left: neither the lock nor a folder that this created.
     """
-    # They bring filelock and so asyncio, which would double the time of `import estimator`.
-    from estimator.storage import file_lock, locking
+    from estimator.storage import file_lock, lease  # They bring asyncio, which would double the time of our import.
 
     with contextlib.ExitStack() as held:
         try:
-            held.enter_context(locking.held(folder, LOCK, LEASE))
+            if not isinstance(folder, Url):
+                held.enter_context(_locked_on_disk(folder))
+            elif folder.is_file():
+                raise NotADirectoryError("it is a file")
+            else:
+                held.enter_context(lease.held(folder / LOCK, url.lease_checks))
         except file_lock.Taken:
             raise CheckpointError(
                 f"Another trainer is using {folder}. Wait for it to end, or choose another model_dir."
@@ -279,3 +297,47 @@ def exclusive(folder: Path) -> Iterator[None]:
         except OSError as error:
             raise CheckpointError(f"Cannot write to the model_dir {folder}: {error}") from error
         yield
+
+
+def _locked_on_disk(folder: Path) -> contextlib.ExitStack:
+    for _ in range(_LOCK_ATTEMPTS - 1):
+        with contextlib.suppress(OSError):  # The last holder may just have been removing the lock or the folder.
+            return _try_to_lock(folder)
+    return _try_to_lock(folder)
+
+
+def _try_to_lock(folder: Path) -> contextlib.ExitStack:
+    """Takes the operating system's lock where there is one, and otherwise a lease. Closing the result releases it."""
+    from estimator.storage import file_lock, lease
+
+    lock = folder / LOCK
+    lease_folder = folder / LEASE
+    with contextlib.ExitStack() as stack:
+        for missing in reversed(list(itertools.takewhile(lambda each: not each.exists(), lock.parents))):
+            stack.callback(_remove_if_empty, missing)
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError("permission denied")
+        is_locked = False
+        if lock.is_dir():  # The folder was copied from a store, or is a mounted bucket.
+            lease_folder = lock
+        else:
+            with contextlib.suppress(file_lock.Unsupported):
+                stack.enter_context(file_lock.held(lock))
+                is_locked = True
+        if not is_locked or lease_folder.is_dir():  # Another machine may have mounted the folder without locks.
+            stack.callback(_remove_if_empty, lease_folder)
+            stack.enter_context(lease.held(lease_folder, _lease_checks))
+        return stack.pop_all()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _check_lease(path: Path) -> None:
+    """Raises an OSError if this process has lost its lease on a folder above `path`."""
+    for folder, check in list(_lease_checks.items()):
+        if path.is_relative_to(folder):
+            check(path)

@@ -19,8 +19,9 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from estimator.storage import file_lock, guards, store
+from estimator.storage import file_lock, store
 from estimator.storage.file_lock import Taken
 from estimator.storage.url import Url
 
@@ -36,8 +37,11 @@ _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def held(folder: Path | Url) -> Iterator[None]:
-    """Holds the lease, kept in `folder`, on the folder above it. Once it is lost, every change there is an error."""
+def held(folder: Path | Url, checks: dict[Any, Any]) -> Iterator[None]:
+    """Holds the lease, kept in `folder`, on the folder above it.
+
+    Meanwhile `checks` has, under that folder, a function to call before each change. It raises once the lease is lost.
+    """
     token = uuid.uuid4().hex
     stop = threading.Event()
     with contextlib.ExitStack() as cleanup:
@@ -50,8 +54,8 @@ def held(folder: Path | Url) -> Iterator[None]:
         threading.Thread(target=lease.keep, args=(stop,), name="lease", daemon=True).start()
         cleanup.callback(stop.set)
         lease.clear_others()
-        guards.by_folder[folder.parent] = lease.check
-        cleanup.callback(guards.by_folder.pop, folder.parent)
+        checks[folder.parent] = lease.check
+        cleanup.callback(checks.pop, folder.parent)
         if isinstance(folder, Url):
             _scratch_dirs[folder.parent] = scratch
             cleanup.callback(_scratch_dirs.pop, folder.parent)
@@ -90,10 +94,10 @@ class _Lease:
     def clear_others(self) -> None:
         """Deletes what dead holders left. Raises Taken if a rival has claimed another number meanwhile."""
         others = {number: claim for number, claim in _claims(self._folder).items() if number != self._number}
-        if max(others, default=0) > self._number or _live(others) - _live(self._earlier):
+        if max(others, default=0) > self._number or others.items() - self._earlier.items():
             raise Taken
         owners = [name for name in _names(self._folder) if name.startswith(_OWNER) and name != self._owner.name]
-        for name in (*owners, *(str(number) for number, _ in _live(others))):
+        for name in (*owners, *map(str, others)):
             (self._folder / name).unlink(missing_ok=True)
 
     def keep(self, stop: threading.Event) -> None:
@@ -162,11 +166,6 @@ def _claims(folder: Path | Url) -> dict[int, bytes]:
     return claims
 
 
-def _live(claims: dict[int, bytes]) -> set[tuple[int, bytes]]:
-    """Leaves out the empty files by which the first release gave up a lease."""
-    return {(number, claim) for number, claim in claims.items() if claim}
-
-
 def _scratch_dir(token: str) -> Path:
     return Path(tempfile.gettempdir(), f"estimator-lease-{token}")
 
@@ -177,10 +176,11 @@ def _wait_until_dead(folder: Path | Url, claims: dict[int, bytes]) -> None:
     if not all(map(_has_died_here, tokens)):
         _log.warning("Waiting up to %g s to see if the last writer in %s lives.", EXPIRY_SECS, folder.parent)
         deadline = time.monotonic() + EXPIRY_SECS
-        latest = _live(claims)
+        latest = claims
         while latest and time.monotonic() < deadline:
             time.sleep(RENEW_SECS / 2)
-            if (latest := _live(_claims(folder))) - _live(claims):
+            latest = _claims(folder)
+            if latest.items() - claims.items():
                 raise Taken
     for token in tokens:
         shutil.rmtree(_scratch_dir(token), ignore_errors=True)

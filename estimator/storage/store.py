@@ -15,7 +15,6 @@ Result = TypeVar("Result")
 
 PAUSES_SECS = (0.1, 0.5, 2, 8, 20)  # Between the attempts at one request.
 
-_SECRETS = re.compile(r"(?<=:/)(/?)[^/]*:.*(?=@)|(?<=\?)[\w.-]+=.*")
 _IN_THE_EXTRA = ("s3", "s3a", "gs", "gcs")
 _PERMANENT_NUMBERS = (errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _PERMANENT_WORDS = re.compile(r"credential|forbidden|unauthorized", re.IGNORECASE)
@@ -37,15 +36,6 @@ class Refusal(StoreError):
 
 class Outage(StoreError):
     """Every attempt has failed, through no mistake in the request. The same command may succeed later."""
-
-
-def refuse_credentials(url: str) -> None:
-    """A path ends up in logs, messages and the resolved config, so it must hold no secret."""
-    if ":/" in url and (shown := _SECRETS.sub(r"\1***", url)) != url:
-        raise ConfigError(
-            f"{shown} has credentials or options in it, which would end up in logs and saved files. "
-            "Give them in the environment, for example as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-        )
 
 
 def check_driver(url: str) -> None:

@@ -13,10 +13,13 @@ from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import IO, Any, NoReturn
 
-from estimator.storage import guards, store
+from estimator.storage import store
 from estimator.storage.store import Result
 
 BLOCK_BYTES = 4 << 20
+
+# By the folder that this process has a lease on. Each gets what is about to change, and raises if the lease is lost.
+lease_checks: dict["Url", Callable[["Url"], None]] = {}
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -155,7 +158,9 @@ class Url:
 
     def _change(self, verb: str, action: Callable[[Any, str], object]) -> None:
         def guarded(fs: Any, key: str) -> None:  # At every attempt, since a lease can be lost between two.
-            guards.check(self)
+            for folder, check in list(lease_checks.items()):
+                if self.is_relative_to(folder):
+                    check(self)
             action(fs, key)
 
         self._ask(verb, guarded)

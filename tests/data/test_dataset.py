@@ -33,6 +33,8 @@ def labels_of(dataset):
 class Counted:
     """A source of the numbers below `length` that notes how many rows it was asked for."""
 
+    name = "counted"
+
     def __init__(self, length, window_rows=8, block_rows=None):
         self.length, self.window_rows, self.block_rows, self.rows_read = length, window_rows, block_rows, 0
 

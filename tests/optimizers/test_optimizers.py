@@ -17,7 +17,6 @@ from estimator.optimizers import (
     clip_by_global_norm,
     global_norm,
 )
-from estimator.optimizers.rules import rates
 
 TORCH_TWINS = [
     (SGD(0.1), "SGD", {}),
@@ -135,7 +134,7 @@ def test_the_longest_prefix_chooses_the_optimizer():
     optimizer.bind(variables).apply(dict.fromkeys(variables, -1.0), 1)
 
     assert list(variables.values()) == [2, 3, 1]
-    assert rates(optimizer, 1) == {"learning_rate": 1, "learning_rate/dnn": 2, "learning_rate/dnn/logits": 3}
+    assert optimizer.rates_by_tag(1) == {"learning_rate": 1, "learning_rate/dnn": 2, "learning_rate/dnn/logits": 3}
 
 
 @pytest.mark.parametrize(

@@ -161,14 +161,14 @@ def test_a_stalled_trainer_learns_of_a_successor_that_has_left_again(flaky, quic
     assert latest_checkpoint(RUN) is None
 
 
-@pytest.mark.parametrize("files", [{}, {"/bucket/run/.lock/3": b""}], ids=["new", "left by the first release"])
+@pytest.mark.parametrize("files", [{}, {"/bucket/run/.lock/3": b""}], ids=["new", "with an empty claim"])
 def test_a_lease_leaves_no_trace(flaky, files):
     fsspec.filesystem("flaky").pipe(files)
 
     with storage.exclusive(storage.resolve(RUN)):
-        assert len(flaky.store) > len(files)
+        assert flaky.store.keys() - files.keys()
 
-    assert list(flaky.store) == list(files)
+    assert not flaky.store
 
 
 def test_a_range_that_comes_short_is_asked_for_again(flaky, monkeypatch):

@@ -16,7 +16,7 @@ from estimator.model.graph import get_default_graph
 from estimator.model.update import GradientStep, Update, average_step, chiefs_counters, first_non_finite
 from estimator.model.virtual import Result, mean_result
 from estimator.optimizers.gradients import Gradients, SparseRows, add_gradients, clip_by_global_norm, norms
-from estimator.optimizers.rules import ByPrefix, Optimizer, rates
+from estimator.optimizers.rules import ByPrefix, Optimizer
 
 
 class StandardSingleLossStep(GradientStep):
@@ -98,7 +98,8 @@ class NumpyUpdate(Update):
         self._graph.state.update(self._context.state)
 
     def outputs(self, extras: dict[str, Any]) -> Mapping[str, Any]:
-        return {"loss": self._loss, **rates(self._optimizer, self._context.step), **self._context.logged, **extras}
+        rates = self._optimizer.rates_by_tag(self._context.step)
+        return {"loss": self._loss, **rates, **self._context.logged, **extras}
 
     def state_dict(self) -> dict[str, Any]:
         return self._updater.state_dict()

@@ -102,7 +102,7 @@ def read_parquet(
 
     reader = TableReader(label, columns, exclude, types, skip_bad_rows, split, split_group, split_time, max_memory_mb)
     files = parquet_files.find(path, [*reader.request.names, *reader.request.exclude])
-    return reader.dataset(reader.typed(files), batch_size, shuffle, num_epochs, partitions=files[0].partitions)
+    return reader.dataset(reader.typed(files), batch_size, shuffle, num_epochs)
 
 
 def read_jsonl(

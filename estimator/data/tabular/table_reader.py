@@ -1,7 +1,7 @@
 """What every table reader does, from its arguments to a Dataset. A format only has to open its files."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from estimator.data.tabular.columns import ColumnRequest, ColumnType
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.data.tabular.kept_rows import KeptRows
 from estimator.data.tabular.row_selection import RowSelection
-from estimator.data.tabular.schema_hints import Declared
+from estimator.data.tabular.schema_hints import hints_in
 from estimator.errors import check_count
 
 
@@ -46,7 +46,8 @@ class TableReader:
     ) -> Iterator[pa.Table]:
         """Reads files whose columns' types have to be inferred."""
         files[0].report_repeated_headings(self.request)
-        self._paths, self.request = [file.path for file in files], self.request.with_features_from(files[0].header)
+        self._paths = [file.path for file in files]
+        self.request = self.request.with_features_from(files[0].header)
         cleaner = csv_reader.CellCleaner(self.request, na_values, label_suffix)
         return csv_reader.read(files, self.request, self._bad_rows, self._kept, decimal, cleaner, self._max_memory_mb)
 
@@ -57,20 +58,13 @@ class TableReader:
         self.request = self.request.with_features_from(typed_reader.header(files[0]))
         return typed_reader.read(files, self.request, self._bad_rows, self._kept)
 
-    def dataset(
-        self,
-        tables: Iterator[pa.Table],
-        batch_size: int,
-        shuffle: bool,
-        num_epochs: int | None,
-        partitions: Collection[str] = (),
-    ) -> Dataset:
+    def dataset(self, tables: Iterator[pa.Table], batch_size: int, shuffle: bool, num_epochs: int | None) -> Dataset:
         check_count("batch_size", batch_size)
         tables = self._selection.watch(tables, self.request)
         rows = spool.to_source(tables, self.request, self._max_memory_mb, self._paths[0])
         self._bad_rows.report()
         origins = functools.partial(self._kept.origins, files=self._paths)
-        declared = Declared(self._schema, self.request, partitions)
-        source = TableSource(self._selection.apply(rows), name_of(self._paths), origins, declared)
+        hints = hints_in(self._schema, self.request)
+        source = TableSource(self._selection.apply(rows), name_of(self._paths), origins, hints)
         dataset = Dataset(source).batch(batch_size).repeat(num_epochs)
         return dataset.shuffle() if shuffle else dataset

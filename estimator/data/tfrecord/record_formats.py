@@ -41,30 +41,8 @@ class TFRecordReader:
     compression: str | None = None
 
     def __post_init__(self) -> None:
-        vars(self).update(compression=_compression(self.compression))
+        object.__setattr__(self, "compression", _compression(self.compression))
 
-
-@dataclasses.dataclass(frozen=True)
-class TextLineReader:
-    """Tells the `read_batch` functions that each line is a record, blank ones too. It comes without its ending."""
-
-    skip_header_lines: int = 0
-    compression: str | None = dataclasses.field(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        check_count("skip_header_lines", self.skip_header_lines, 0)
-        vars(self).update(compression=_compression(self.compression))
-
-
-Reader = TFRecordReader | TextLineReader
-
-
-def format_of(reader: Reader) -> "_TFRecordFormat | _LineFormat":
-    """Returns what finds, checks and names the records of the files that `reader` describes."""
-    return _TFRecordFormat() if isinstance(reader, TFRecordReader) else _LineFormat(reader.skip_header_lines)
-
-
-class _TFRecordFormat:
     def bounds(self, chunks: Iterator[bytes], path: Path) -> Iterator[np.ndarray]:
         """Yields where the first record starts and then where each one ends, from the headers alone."""
         yield np.zeros(1, np.int64)
@@ -128,8 +106,15 @@ class _TFRecordFormat:
 
 
 @dataclasses.dataclass(frozen=True)
-class _LineFormat:
-    skip_header_lines: int
+class TextLineReader:
+    """Tells the `read_batch` functions that each line is a record, blank ones too. It comes without its ending."""
+
+    skip_header_lines: int = 0
+    compression: str | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_count("skip_header_lines", self.skip_header_lines, 0)
+        object.__setattr__(self, "compression", _compression(self.compression))
 
     def bounds(self, chunks: Iterator[bytes], path: Path) -> Iterator[np.ndarray]:
         skip = self.skip_header_lines
@@ -154,6 +139,9 @@ class _LineFormat:
 
     def keys(self, numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         return numbers + self.skip_header_lines + 1
+
+
+Reader = TFRecordReader | TextLineReader
 
 
 class TFRecordWriter:

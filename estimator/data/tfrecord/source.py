@@ -21,7 +21,7 @@ from estimator.data.batches import Batch
 from estimator.data.checksum import checksum_of
 from estimator.data.files import Patterns, name_of, short_names
 from estimator.data.tfrecord.record_checksums import RecordChecksums
-from estimator.data.tfrecord.record_formats import Reader, Unreadable, format_of, read_chunks
+from estimator.data.tfrecord.record_formats import Reader, Unreadable, read_chunks
 from estimator.data.tfrecord.records import PADDING, BadRecords, Records, map_in_threads
 from estimator.errors import ConfigError, DataError, check_count, check_optional_counts
 
@@ -81,14 +81,13 @@ class RecordSource:
     """
 
     def __init__(self, paths: Sequence[Path], decode: Callable[..., Batch], settings: ReadSettings) -> None:
-        self._format = format_of(settings.reader)
-        self._compression = settings.reader.compression
+        self._reader: Reader = settings.reader
         self._decode = decode
         self._threads = settings.reader_num_threads
         self._skip_bad = settings.skip_bad_records
         self._prefix = f"{settings.name}: " if settings.name else ""
         self._spool: IO[bytes] | None = None
-        if self._compression or any(map(storage.is_url, paths)):
+        if self._reader.compression or any(map(storage.is_url, paths)):
             self._spool = tempfile.TemporaryFile()  # noqa: SIM115  It has no name, so not even a kill leaves it behind.
             weakref.finalize(self, self._spool.close)
         self._last_logged = time.monotonic()
@@ -122,27 +121,27 @@ class RecordSource:
         names = short_names([file.path for file in self._files])
         labels = np.empty(len(rows), object)
         for index, indices, numbers in self._by_file(rows if self._kept is None else self._kept[rows]):
-            labels[indices] = [self._format.origin(names[self._files[index].path], each) for each in numbers.tolist()]
+            labels[indices] = [self._reader.origin(names[self._files[index].path], each) for each in numbers.tolist()]
         return labels.tolist()
 
     def keys(self, rows: np.ndarray, names: Sequence[str]) -> np.ndarray:
         """Returns `name:line` or `name:offset` for rows that `decode` was given. `names` has one for each file."""
         keys = np.empty(len(rows), object)
         for index, indices, numbers in self._by_file(rows):
-            found = self._format.keys(numbers, self._files[index].bounds[numbers])
+            found = self._reader.keys(numbers, self._files[index].bounds[numbers])
             keys[indices] = [b"%b:%d" % (os.fsencode(names[index]), key) for key in found.tolist()]
         return keys
 
     def _index(self, path: Path) -> _File:
         bounds = array.array("q")
         spooled_at = self._spool.tell() if self._spool else None
-        checksums = RecordChecksums(self._format.crcs, self._crcs)
+        checksums = RecordChecksums(self._reader.crcs, self._crcs)
         try:
-            for found in self._format.bounds(checksums.watch(self._chunks(path)), path):
+            for found in self._reader.bounds(checksums.watch(self._chunks(path)), path):
                 checksums.add(found)
                 bounds.frombytes(found.tobytes())
         except Unreadable as error:
-            location = self._format.location(max(0, len(bounds) - 1), bounds[-1] if bounds else 0)
+            location = self._reader.location(max(0, len(bounds) - 1), bounds[-1] if bounds else 0)
             if not self._skip_bad:
                 raise self._skippable_error(f"{path}, {location}: {error}") from None
             _log.warning("%sSkipped the rest of %s, from %s: %s", self._prefix, path, location, error)
@@ -151,7 +150,7 @@ class RecordSource:
         return _File(path, np.frombuffer(bounds or bytes(8), np.int64), spooled_at)
 
     def _chunks(self, path: Path) -> Iterator[bytes]:
-        for chunk in read_chunks(path, self._compression):
+        for chunk in read_chunks(path, self._reader.compression):
             self._show_progress("Indexing", path)
             if self._spool:
                 try:
@@ -184,7 +183,7 @@ class RecordSource:
         return np.frombuffer(kept, np.int64)
 
     def _decoded(self, rows: np.ndarray) -> Batch:
-        return self._decode(self._format.unwrap(self._fetch(rows)), rows)
+        return self._decode(self._reader.unwrap(self._fetch(rows)), rows)
 
     def _fetch(self, rows: np.ndarray) -> Records:
         """Reads the rows into one buffer in the order of the files, with one call for each run of neighbours."""
@@ -233,7 +232,7 @@ class RecordSource:
     def _describe(self, rows: np.ndarray, bad: BadRecords) -> str:
         index, _, (number,) = next(self._by_file(rows[bad.rows[:1]]))
         file = self._files[index]
-        return f"{file.path}, {self._format.location(number, file.bounds[number])}: {bad}"
+        return f"{file.path}, {self._reader.location(number, file.bounds[number])}: {bad}"
 
     def _skippable_error(self, description: str) -> DataError:
         return DataError(f"{self._prefix}{description} To leave out such records, set skip_bad_records.")

@@ -163,11 +163,6 @@ def test_a_folder_above_the_path_is_a_column_only_when_named(flats):
     assert columns_of(E.read_parquet(flats / "year=2024", columns=["year"])) == {"year": [2024, 2024]}
 
 
-def test_partition_columns_leave_the_identity_that_the_first_release_stored(flats):
-    whole, stored = (open_cursor(E.read_parquet(flats, columns=each), seed=0) for each in (None, ["size"]))
-    assert whole.identity == stored.identity and whole.checksum != stored.checksum
-
-
 @pytest.mark.parametrize("extra", ["", ', "other": [1, {"a": 2}]'], ids=["by pyarrow", "line by line"])
 def test_json_lines_keep_their_types_and_know_their_lines(tmp_path, extra):
     text = f'\ufeff{{"n": 1, "day": "2024-01-01T00:00:00", "tags": ["a", "b"], "y": 0{extra}}}\r\n\r\n'
