@@ -2,14 +2,12 @@
 
 import contextlib
 import difflib
-import functools
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator
 from numbers import Real
 from typing import Any, TypeGuard
 
-import monitors.errors
 from monitors.errors import is_count as is_count
 from monitors.terminal import printable
 
@@ -33,7 +31,15 @@ class EstimatorError(Exception):
 
 
 class ConfigError(EstimatorError, ValueError):
-    """A setting, in Python or in YAML, is wrong or does not fit the run that is on disk."""
+    """A setting, in Python or in YAML, is wrong or does not fit the run that is on disk.
+
+    Args:
+        argument: The name of the argument at fault, if it is one. For a config, the error then shows that key's line.
+    """
+
+    def __init__(self, *args: object, argument: str | None = None) -> None:
+        super().__init__(*args)
+        self.argument = argument
 
 
 class DataError(EstimatorError, ValueError):
@@ -94,7 +100,11 @@ def needs_extra(extra: str) -> Iterator[None]:
         raise ImportError(f"This needs {error.name}: {install_command(extra)}") from error
 
 
-check_count = functools.partial(monitors.errors.check_count, error=ConfigError)
+def check_count(name: str, value: Any, least: int = 1, *, of: object = None) -> int:
+    """Returns `value` as an int, or raises ConfigError. `of` is the object that was given the argument."""
+    if not is_count(value, least):
+        raise _wrong_value(name, of, f"a whole number, {least} or more", value)
+    return int(value)
 
 
 def check_optional_counts(least: int, **counts: Any) -> None:
@@ -107,12 +117,19 @@ def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def check_number(what: str, value: object, *, positive: bool = False, below: float = math.inf) -> None:
+def check_number(
+    name: str, value: object, *, positive: bool = False, below: float = math.inf, of: object = None
+) -> None:
     """Raises ConfigError unless `value` is a number from 0 (excluded if `positive`) up to, but not at, `below`."""
     number = float(value) if is_number(value) else math.nan
     if not 0 <= number < below or (positive and number == 0):
         bounds = ("above 0" if positive else "0 or more") + (f" and below {below}" if below < math.inf else "")
-        raise ConfigError(f"{what} must be a finite number, {bounds}, not {value!r}.")
+        raise _wrong_value(name, of, f"a finite number, {bounds}", value)
+
+
+def _wrong_value(name: str, owner: object, expected: str, value: object) -> ConfigError:
+    whose = "" if owner is None else f"{type(owner).__name__}'s "
+    return ConfigError(f"{whose}{name} must be {expected}, not {value!r}.", argument=name)
 
 
 def listed(values: Collection[object], most: int = 12) -> str:

@@ -21,9 +21,9 @@ class Warmup:
     then: float | Schedule
 
     def __post_init__(self) -> None:
-        check_count("Warmup's steps", self.steps, least=0)
+        check_count("steps", self.steps, least=0, of=self)
         if not callable(self.then):
-            check_number("Warmup's then", self.then)
+            check_number("then", self.then, of=self)
 
     def __call__(self, step: int) -> float:
         """Returns the rate at `step`, which counts from 1."""
@@ -40,9 +40,9 @@ class Cosine:
     final: float = 0.0
 
     def __post_init__(self) -> None:
-        check_number("Cosine's initial", self.initial)
-        check_number("Cosine's final", self.final)
-        check_count("Cosine's steps", self.steps)
+        check_number("initial", self.initial, of=self)
+        check_number("final", self.final, of=self)
+        check_count("steps", self.steps, of=self)
 
     def __call__(self, step: int) -> float:
         """Returns the rate at `step`, which counts from 1."""
@@ -60,9 +60,9 @@ class Exponential:
     staircase: bool = False
 
     def __post_init__(self) -> None:
-        check_number("Exponential's initial", self.initial)
-        check_number("Exponential's factor", self.factor, positive=True)
-        check_count("Exponential's steps", self.steps)
+        check_number("initial", self.initial, of=self)
+        check_number("factor", self.factor, positive=True, of=self)
+        check_count("steps", self.steps, of=self)
 
     def __call__(self, step: int) -> float:
         """Returns the rate at `step`, which counts from 1."""
@@ -85,7 +85,9 @@ class Piecewise:
         for value in self.values:
             check_number("Each of Piecewise's values", value)
         if any(earlier >= later for earlier, later in pairwise(self.boundaries)):
-            raise ConfigError(f"Piecewise's boundaries must increase, but they are {list(self.boundaries)}.")
+            raise ConfigError(
+                f"Piecewise's boundaries must increase, but they are {list(self.boundaries)}.", argument="boundaries"
+            )
         if len(self.values) != len(self.boundaries) + 1:
             raise ConfigError(
                 f"Piecewise needs one more value than boundaries, but got the values {list(self.values)} "

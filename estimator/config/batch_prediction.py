@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from estimator.config.column_types import with_types
 from estimator.data import Dataset, formats
-from estimator.data.files import BadRows
+from estimator.data.files import BadRowError
 from estimator.data.tabular.columns import IfPresent, key
 from estimator.data.tfrecord import inputs
 from estimator.errors import ConfigError, DataError
@@ -42,9 +42,8 @@ def read_features(path: Path, schema: Schema) -> Dataset:
         options["types"] = {name: kind for name, kind in options["types"].items() if key(name) in set(map(key, known))}
     try:
         rows = table.read(path, max_memory_mb=_MEMORY_MB, **options)
-    except DataError as error:  # Each row gets a prediction, so none can be skipped.
-        error.args = (str(error).removesuffix(BadRows.ADVICE),)
-        raise
+    except BadRowError as error:  # Each row gets a prediction, so none can be skipped.
+        raise DataError(*error.args) from None
     return rows.map(lambda columns, _: ({name: columns[name] for name in columns if key(name) not in labels}, None))
 
 

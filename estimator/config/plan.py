@@ -69,14 +69,13 @@ class Block:
 
     @contextlib.contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Prefixes errors with this block's file and line, or with those of the one key that the message names."""
+        """Prefixes errors with this block's file and line, or with those of the key that the error is about."""
         try:
             yield
         except (EstimatorError, ValueError, OSError) as error:
             entries = self.node.value if isinstance(self.node.value, dict) else {}
-            words = str(error).replace("=", " ").split()
-            named = [node for key, node in entries.items() if key in words and key != "type"]
-            raise (named[0] if len(named) == 1 else self.node).error(str(error)) from error
+            culprit = entries.get(getattr(error, "argument", ""), self.node)
+            raise culprit.error(str(error)) from error
         except Exception as error:
             raise self.node.error(names.describe_failure(error)) from error
 

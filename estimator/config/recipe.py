@@ -1,7 +1,6 @@
 """The config that `estimator init` writes for a table. One recipe serves all tables, scaled by the number of rows."""
 
 import dataclasses
-import inspect
 import logging
 import math
 import re
@@ -15,6 +14,7 @@ import yaml
 from estimator import storage
 from estimator.config.resolved import Dumper
 from estimator.data import Dataset, formats
+from estimator.data.files import BadRowError
 from estimator.errors import ConfigError, DataError
 
 Task = Literal["classification", "regression"]
@@ -86,7 +86,7 @@ def for_table(path: Path, label: str, task: Task | None, folder: Path) -> Recipe
         raise ConfigError(f"--data must be a table ({known}), but is {path.name}.")
     name = next(name for name, each in formats.FORMATS.items() if each is table_format)
     options: dict[str, Any] = {"type": name, "path": storage.relative(path, folder), "label": label}
-    labels, ids = _survey(_read(table_format.read, path, options))
+    labels, ids = _labels_and_ids(_read(table_format.read, path, options))
     task, notes = _choose_task(labels, label, task)
     if ids:
         options["exclude"] = ids
@@ -118,16 +118,14 @@ def _read(reader: Any, path: Path, options: dict[str, Any]) -> Dataset:
     """A few rows with no label or a stray word are common, so they are passed over, with a warning."""
     try:
         table: Dataset = reader(path, label=options["label"], batch_size=4096)
-    except DataError as error:
-        if "skip_bad_rows" not in inspect.signature(reader).parameters or "skip_bad_rows" not in str(error):
-            raise
+    except BadRowError as error:
         _log.warning("%s The config sets it.", error)
         table = reader(path, label=options["label"], batch_size=4096, skip_bad_rows=True)
         options["skip_bad_rows"] = True
     return table
 
 
-def _survey(table: Dataset) -> tuple[np.ndarray, list[str]]:
+def _labels_and_ids(table: Dataset) -> tuple[np.ndarray, list[str]]:
     """Returns the labels, and the columns of whole numbers that only name rows. In a sorted file they would leak."""
     labels = []
     suspects = dict[str, list[np.ndarray]]()

@@ -58,10 +58,15 @@ def are_common(words: int, values: int) -> bool:
     return words > max(1, 0.01 * values)
 
 
+class BadRowError(DataError):
+    """A row that `skip_bad_rows` would leave out. Its argument says what is wrong, and its text adds that way out."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} To leave out such rows, set skip_bad_rows."
+
+
 class BadRows:
     """Raises at the first bad row or, if skipping was asked for, counts them all."""
-
-    ADVICE = " To leave out such rows, set skip_bad_rows."
 
     def __init__(self, skip: bool) -> None:
         self.skip = skip
@@ -70,7 +75,7 @@ class BadRows:
 
     def found(self, count: int, describe_first: Callable[[], str]) -> None:
         if not self.skip:
-            raise DataError(describe_first() + self.ADVICE)
+            raise BadRowError(describe_first())
         self._first = self._first or describe_first()
         self._count += count
 

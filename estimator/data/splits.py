@@ -73,7 +73,9 @@ def rows_within(positions: np.ndarray, split: tuple[float, float]) -> np.ndarray
 
 def check_split(split: tuple[float, float]) -> None:
     if np.shape(split) != (2,) or not 0 <= split[0] < split[1] <= 1:
-        raise ConfigError(f"split must be a start and a stop between 0 and 1, such as (0, 0.8), not {split!r}.")
+        raise ConfigError(
+            f"split must be a start and a stop between 0 and 1, such as (0, 0.8), not {split!r}.", argument="split"
+        )
 
 
 def _hashed(value: Any) -> float:

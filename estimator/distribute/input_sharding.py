@@ -171,9 +171,8 @@ class VirtualCursor(ShardedCursor):
             place = self._rows_of(worker, rows)
             return part_of(batch, lambda _: slice(place.start - skipped, place.stop - skipped))[1]
 
-        return {
-            worker: part(worker) for worker in self._distribution.own_workers if worker < self._active_workers(rows)
-        }
+        active = self._active_workers(rows)
+        return {worker: part(worker) for worker in self._distribution.own_workers if worker < active}
 
     def origins_of_parts(self) -> dict[int, list[str] | None]:
         """Returns `origins` for what `take_parts` will return."""

@@ -46,7 +46,8 @@ class _Confusion(Keyed):
     def __post_init__(self) -> None:
         if self.average not in (None, "macro", "weighted", "micro"):
             raise ConfigError(
-                f"{type(self).__name__}'s average must be 'macro', 'weighted', 'micro' or None, not {self.average!r}."
+                f"{type(self).__name__}'s average must be 'macro', 'weighted', 'micro' or None, not {self.average!r}.",
+                argument="average",
             )
 
     @abstractmethod
@@ -126,7 +127,7 @@ class AUC(Metric):
 
     def __post_init__(self) -> None:
         if self.curve not in ("ROC", "PR"):
-            raise ConfigError(f"AUC's curve must be 'ROC' or 'PR', not {self.curve!r}.")
+            raise ConfigError(f"AUC's curve must be 'ROC' or 'PR', not {self.curve!r}.", argument="curve")
 
     def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
         key = find_key(self, predictions, self.key, ("logistic", "probabilities", "scores", "logits"))

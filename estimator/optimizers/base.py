@@ -94,7 +94,7 @@ class Optimizer(ABC):
 
     def _check(self, *names: str, positive: bool = False, below: float = math.inf) -> None:
         for name in names:
-            check_number(f"{type(self).__name__}'s {name}", getattr(self, name), positive=positive, below=below)
+            check_number(name, getattr(self, name), positive=positive, below=below, of=self)
             # A NumPy float64 would drag float32 arithmetic up to double precision.
             object.__setattr__(self, name, float(getattr(self, name)))
 

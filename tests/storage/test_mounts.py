@@ -27,7 +27,7 @@ def refuse(*arguments):
     raise OSError(errno.ENOSYS, "Function not implemented")
 
 fcntl.flock = refuse
-from tests.checkpoints.runs import train
+from tests.run.runs import train
 from tests.helpers import At
 
 train(sys.argv[1], 20, At(5, lambda: os.kill(os.getpid(), signal.SIGKILL)))

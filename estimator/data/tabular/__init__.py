@@ -66,9 +66,13 @@ def read_csv(
     try:
         codecs.lookup(encoding)
     except LookupError:
-        raise ConfigError(f"There is no encoding {encoding!r}. Common ones are utf-8, utf-16 and cp1252.") from None
+        raise ConfigError(
+            f"There is no encoding {encoding!r}. Common ones are utf-8, utf-16 and cp1252.", argument="encoding"
+        ) from None
     if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
-        raise ConfigError(f'delimiter must be one ASCII character, such as ";" or "\\t", not {delimiter!r}.')
+        raise ConfigError(
+            f'delimiter must be one ASCII character, such as ";" or "\\t", not {delimiter!r}.', argument="delimiter"
+        )
     _check_layout(decimal, skip_rows)
 
     reader = TableReader(label, columns, exclude, types, skip_bad_rows, split, split_group, split_time, max_memory_mb)
@@ -203,6 +207,6 @@ def jsonl_verbatim(path: Path, kept: list[str], **options: Any) -> Iterator[Any]
 
 def _check_layout(decimal: str | None, skip_rows: int) -> None:
     if decimal not in (None, ".", ","):
-        raise ConfigError(f'decimal must be "." or ",", not {decimal!r}.')
+        raise ConfigError(f'decimal must be "." or ",", not {decimal!r}.', argument="decimal")
     if skip_rows < 0:
-        raise ConfigError(f"skip_rows cannot be negative, but it is {skip_rows}.")
+        raise ConfigError(f"skip_rows cannot be negative, but it is {skip_rows}.", argument="skip_rows")

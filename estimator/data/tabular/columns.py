@@ -62,9 +62,11 @@ class ColumnRequest:
             if name not in get_args(ColumnType):
                 raise ConfigError(f"There is no column type {name!r}. Choose from {', '.join(get_args(ColumnType))}.")
         if isinstance(columns, str) or (columns is not None and not len(columns)):
-            raise ConfigError(f"columns must be a list of at least one name, not {columns!r}.")
+            raise ConfigError(f"columns must be a list of at least one name, not {columns!r}.", argument="columns")
         if isinstance(exclude, str):
-            raise ConfigError(f"exclude must be a list of names, such as [{exclude!r}], not {exclude!r}.")
+            raise ConfigError(
+                f"exclude must be a list of names, such as [{exclude!r}], not {exclude!r}.", argument="exclude"
+            )
         features = None if columns is None else list(columns)
         by_name, default = ({}, types) if isinstance(types, str) else (types or {}, None)
         request = ColumnRequest(label or None, features, by_name, default, list(exclude or ()), split_by)
@@ -102,7 +104,7 @@ class ColumnRequest:
         alike = {key(name) for name in self.exclude if name not in features}
         kept = [name for name in features if name not in exact and key(name) not in alike]
         if features and not kept:
-            raise ConfigError(f"exclude leaves no feature, as it names all of {listed(features)}.")
+            raise ConfigError(f"exclude leaves no feature, as it names all of {listed(features)}.", argument="exclude")
         return dataclasses.replace(self, features=kept)
 
     def type_of(self, name: str) -> ColumnType | None:

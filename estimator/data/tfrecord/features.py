@@ -62,7 +62,10 @@ def checked(features: Mapping[str, FeatureSpec]) -> dict[str, FeatureSpec]:
 def default_values(feature: FixedLenFeature) -> np.ndarray:
     dtype, values = flatten(feature.default_value, "default_value")
     if len(values) and dtype != feature.dtype and (dtype, feature.dtype) != ("int64", "float32"):
-        raise ConfigError(f"default_value is {feature.default_value!r}, but the feature's type is {feature.dtype}.")
+        raise ConfigError(
+            f"default_value is {feature.default_value!r}, but the feature's type is {feature.dtype}.",
+            argument="default_value",
+        )
     return values.astype(ARRAY_TYPES[feature.dtype])
 
 

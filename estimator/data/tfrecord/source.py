@@ -62,7 +62,10 @@ class ReadSettings:
             check_count(name, getattr(self, name))
         check_optional_counts(1, num_epochs=self.num_epochs)
         if self.batch_size >= self.queue_capacity:
-            raise ConfigError(f"queue_capacity ({self.queue_capacity}) must exceed batch_size ({self.batch_size}).")
+            raise ConfigError(
+                f"queue_capacity ({self.queue_capacity}) must exceed batch_size ({self.batch_size}).",
+                argument="queue_capacity",
+            )
         self.reader = self.reader() if callable(self.reader) else self.reader
         if not isinstance(self.reader, Reader):
             raise ConfigError(f"reader must be a TFRecordReader or a TextLineReader, not {self.reader!r}.")

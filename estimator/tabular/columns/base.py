@@ -37,7 +37,9 @@ class Column(ABC):
     def _require(self, holds: object, field: str, expected: str) -> None:
         if not holds:
             value = getattr(self, field)
-            raise ConfigError(f"The {self.kind} column's {field} must be {expected}, not {value!r:.200}.")
+            raise ConfigError(
+                f"The {self.kind} column's {field} must be {expected}, not {value!r:.200}.", argument=field
+            )
 
     def _require_count(self, field: str, least: int = 1) -> None:
         self._require(is_count(getattr(self, field), least), field, f"a whole number, {least} or more")

@@ -110,16 +110,21 @@ class VocabularyFileColumn(VocabularyColumn):
     ) -> None:
         path = storage.resolve(vocabulary_file)
         if dtype not in ("string", "int64"):
-            raise ConfigError(f"A vocabulary's dtype must be 'string' or 'int64', not {dtype!r}.")
+            raise ConfigError(f"A vocabulary's dtype must be 'string' or 'int64', not {dtype!r}.", argument="dtype")
         try:
             lines = path.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
             if "" in lines[:vocabulary_size]:
                 raise ValueError(f"line {lines.index('') + 1} is blank")
             tokens = [int(line) if dtype == "int64" else line for line in lines[:vocabulary_size]]
         except (OSError, ValueError) as error:
-            raise ConfigError(f"vocabulary_file {path} must be UTF-8 text with one entry a line: {error}.") from None
+            raise ConfigError(
+                f"vocabulary_file {path} must be UTF-8 text with one entry a line: {error}.", argument="vocabulary_file"
+            ) from None
         if vocabulary_size is not None and not (is_count(vocabulary_size) and vocabulary_size <= len(lines)):
-            raise ConfigError(f"vocabulary_size is {vocabulary_size!r}, but {path} has {len(lines)} lines.")
+            raise ConfigError(
+                f"vocabulary_size is {vocabulary_size!r}, but {path} has {len(lines)} lines.",
+                argument="vocabulary_size",
+            )
         default_value = -1 if default_value is None else default_value
         super().__init__(key, tokens, default_value=default_value, num_oov_buckets=num_oov_buckets)
 

@@ -54,9 +54,15 @@ class Network:
 
     def __init__(self, hidden_units: Sequence[int], activation_fn: ActivationName, dropout: float | None) -> None:
         if not isinstance(hidden_units, Sequence | np.ndarray) or not all(map(is_count, hidden_units)):
-            raise ConfigError(f"hidden_units must list each layer's width, such as [128, 64], not {hidden_units!r}.")
+            raise ConfigError(
+                f"hidden_units must list each layer's width, such as [128, 64], not {hidden_units!r}.",
+                argument="hidden_units",
+            )
         if activation_fn not in _ACTIVATIONS:
-            raise ConfigError(f"activation_fn must be one of {', '.join(_ACTIVATIONS)}, not {activation_fn!r}.")
+            raise ConfigError(
+                f"activation_fn must be one of {', '.join(_ACTIVATIONS)}, not {activation_fn!r}.",
+                argument="activation_fn",
+            )
         if dropout is not None:
             check_number("dropout", dropout, below=1)
         self.hidden_units = [int(units) for units in hidden_units]

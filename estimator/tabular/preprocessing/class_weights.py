@@ -24,7 +24,8 @@ def checked(setting: Any) -> ClassWeight | None:
     if isinstance(setting, str) and setting == "balanced":
         return "balanced"
     raise ConfigError(
-        f"class_weight must be 'balanced', or a dict that gives classes finite weights of 0 or more, not {setting!r}."
+        f"class_weight must be 'balanced', or a dict that gives classes finite weights of 0 or more, not {setting!r}.",
+        argument="class_weight",
     )
 
 

@@ -277,9 +277,11 @@ def by_column(features: Mapping[str, Any]) -> Mapping[str, Any]:
 def _checked_options(options: Mapping[str, Any], names: Collection[list[str] | None]) -> list[str]:
     for option, value in options.items():
         if not isinstance(value, bool | np.bool_):
-            raise ConfigError(f"{option} must be True or False, not {value!r}.")
+            raise ConfigError(f"{option} must be True or False, not {value!r}.", argument=option)
         if value and not any(each is None or each for each in names):
-            raise ConfigError(f"{option} acts on inferred columns, and there are none. Name the feature as a column.")
+            raise ConfigError(
+                f"{option} acts on inferred columns, and there are none. Name the feature as a column.", argument=option
+            )
     return [option for option, value in options.items() if value]
 
 
@@ -287,7 +289,10 @@ def _checked(tower: TowerName, request: Columns | None) -> list[Column]:
     if request is None:
         return []
     if not (fc.is_list(request) and len(request) and all(isinstance(item, str | Column) for item in request)):
-        raise ConfigError(f"feature_columns must list columns or names of features, or be None, not {request!r}.")
+        raise ConfigError(
+            f"feature_columns must list columns or names of features, or be None, not {request!r}.",
+            argument="feature_columns",
+        )
     columns = _sorted_by_name([item for item in request if isinstance(item, Column)])
     for column in columns:
         if tower == "dnn" and not isinstance(column, fc.DenseColumn):

@@ -52,9 +52,11 @@ class Settings:
         for name in ("learning_rate", "subsample", "colsample_bynode"):
             check_number(name, value := getattr(self, name), positive=True)
             if value > 1:
-                raise ConfigError(f"{name} must be above 0 and at most 1, not {value!r}.")
+                raise ConfigError(f"{name} must be above 0 and at most 1, not {value!r}.", argument=name)
         if check_count("num_leaves", self.num_leaves, 2) > _MAX_LEAVES:
-            raise ConfigError(f"num_leaves must be at most {_MAX_LEAVES}, not {self.num_leaves}.")
+            raise ConfigError(
+                f"num_leaves must be at most {_MAX_LEAVES}, not {self.num_leaves}.", argument="num_leaves"
+            )
         check_count("max_bin", self.max_bin, 2)
         check_count("min_child_samples", self.min_child_samples)
         check_optional_counts(1, max_depth=self.max_depth)
