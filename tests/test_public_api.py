@@ -12,7 +12,7 @@ import estimator.crashtest.__main__
 from estimator import Context, Dataset
 from estimator.backends.torch.graph import TorchGraph
 from estimator.distribute import Distribution
-from estimator.optimizers.base import Chunk, Updater
+from estimator.optimizers.base import BoundOptimizer, Chunk
 from estimator.run.outcome import Outcome
 from estimator.run_config import RuntimeSettings
 from estimator.serving import Export
@@ -31,7 +31,7 @@ HANDED_OUT = {
     "estimator.Step.distribution": (Distribution, "rank num_replicas is_chief mean"),
     "estimator.load_export()": (Export, "path global_step predict columns classes threshold training_data"),
     "estimator.backends.torch.TorchEstimator.graph": (TorchGraph, "place"),
-    "estimator.optimizers.Optimizer.bind()": (Updater, "apply state_dict load_state_dict"),
+    "estimator.optimizers.Optimizer.bind()": (BoundOptimizer, "apply state_dict load_state_dict"),
     "estimator.optimizers.Optimizer.update(chunk)": (Chunk, "weights gradient slots"),
 }
 

@@ -25,13 +25,13 @@ _REPLY_READ_SECS = 3
 _log = logging.getLogger(__name__)
 
 
-class Mailbox:
+class Listener:
     """The evaluator's end. The port is open for as long as this object lives."""
 
     def __init__(self, address: str, timeout: float) -> None:
         self._store = host_store(*split_address(address), timeout)
 
-    def has_question(self) -> bool:
+    def has_request(self) -> bool:
         return self._store.check([_REQUEST])
 
     def answer(self, respond: Callable[[Any], Any]) -> None:
@@ -79,7 +79,7 @@ def ask(address: str, request: Any, purpose: str, timeout: float) -> Any:
         reply.set_result(None)
 
     # In a thread, because a store's calls hang when its host is cut off.
-    threading.Thread(target=exchange, name="mailbox", daemon=True).start()
+    threading.Thread(target=exchange, name="evaluator-request", daemon=True).start()
     reminder = Reminder()
     while not futures.wait([reply], POLL_SECS).done:
         if time.monotonic() >= deadline:

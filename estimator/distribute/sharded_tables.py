@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from estimator.distribute.rpc import Server, Servers
-from estimator.optimizers.base import Updater
+from estimator.optimizers.base import BoundOptimizer
 from estimator.optimizers.gradients import SparseRows, coalesced
 from estimator.run.checkpoints import large_arrays
 
 if TYPE_CHECKING:
     from estimator.distribute.group import Group
 
-Bind = Callable[[Mapping[str, np.ndarray]], Updater]
+Bind = Callable[[Mapping[str, np.ndarray]], BoundOptimizer]
 
 
 class Rows(NamedTuple):
@@ -86,8 +86,8 @@ def look_up(servers: Servers, tables: Mapping[str, ShardedTable], ids: Mapping[s
     return {name: Rows(distinct[name], np.concatenate([rows[name] for rows in found])) for name in tables}
 
 
-class ShardedUpdater:
-    """An Updater for variables of which some are ShardedTables. Its state is that of an ordinary one."""
+class ShardedOptimizer:
+    """A BoundOptimizer for variables of which some are ShardedTables. Its state is that of an ordinary one."""
 
     def __init__(self, servers: Servers, bind: Bind, variables: Mapping[str, Any]) -> None:
         self._servers = servers
@@ -150,20 +150,20 @@ class TableServer(Server):
         self._variables = {name: np.zeros(shape, ShardedTable.dtype) for name, shape in shapes.items()}
 
     def on_bind(self) -> None:
-        self._updater = self._bind(self._variables)
+        self._bound = self._bind(self._variables)
 
     def on_count(self, updates: int) -> None:
-        self._updater.load_state_dict(self._updater.state_dict() | {"updates": updates})
+        self._bound.load_state_dict(self._bound.state_dict() | {"updates": updates})
 
     def on_warm_start(self) -> None:
-        self._updater.warm_start()
+        self._bound.warm_start()
 
     def on_look_up(self, local_ids: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {name: self._variables[name][rows] for name, rows in local_ids.items()}
 
     def on_apply(self, gradients: Mapping[str, tuple[np.ndarray, np.ndarray]], step: int) -> None:
         with np.errstate(over="ignore", invalid="ignore"):  # The workers report a run that diverges.
-            self._updater.apply({name: SparseRows(*rows) for name, rows in gradients.items()}, step)
+            self._bound.apply({name: SparseRows(*rows) for name, rows in gradients.items()}, step)
 
     def on_read(self, name: str, slot: str | None, start: int, stop: int) -> np.ndarray:
         return self._array(name, slot)[start:stop]
@@ -172,4 +172,4 @@ class TableServer(Server):
         self._array(name, slot)[start : start + len(rows)] = rows
 
     def _array(self, name: str, slot: str | None) -> np.ndarray:
-        return self._variables[name] if slot is None else self._updater.state_dict()["slots"][name][slot]
+        return self._variables[name] if slot is None else self._bound.state_dict()["slots"][name][slot]

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from estimator.metrics.base import Metric
-from estimator.metrics.reading import Predictions
+from estimator.metrics.predictions import Predictions
 from estimator.metrics.torch_metric import TorchAccumulator, TorchMetric
 
 _COMBINE_EVERY = 256  # Batches. It bounds the memory of a long evaluation.

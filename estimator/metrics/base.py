@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from estimator.errors import ConfigError
-from estimator.metrics.reading import Predictions, find_key
+from estimator.metrics.predictions import Predictions, find_key
 
 PerExample = Callable[[Predictions, np.ndarray], np.ndarray]
 

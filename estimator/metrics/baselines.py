@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from estimator.metrics.charts import Chart
-from estimator.metrics.reading import Predictions
+from estimator.metrics.predictions import Predictions
 from estimator.metrics.regression import R2
 
 BASELINE = "baseline"

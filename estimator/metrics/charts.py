@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from estimator.metrics.base import Metric
-from estimator.metrics.reading import Predictions
+from estimator.metrics.predictions import Predictions
 
 CONFUSION = "confusion matrix"
 PR_CURVES = "precision-recall curves"

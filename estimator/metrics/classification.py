@@ -13,7 +13,7 @@ import numpy as np
 
 from estimator.errors import ConfigError, DataError
 from estimator.metrics.base import Keyed, Metric
-from estimator.metrics.reading import Predictions, as_rows, find_key, labels_like
+from estimator.metrics.predictions import Predictions, as_rows, find_key, labels_like
 
 IGNORED_LABEL = -100  # PyTorch's and Hugging Face's mark for padding and prompts.
 
@@ -37,7 +37,6 @@ class _Confusion(Keyed):
     """Sums for each class the weights of its true positives, predicted positives and actual positives.
 
     A summary holds the number of classes that the model scores (0 if unknown), the ids that occurred, and their sums.
-    A subclass with a `result` of its own gets just the three sums of class 1, and is for two classes only.
     """
 
     _: KW_ONLY
@@ -63,15 +62,9 @@ class _Confusion(Keyed):
         predicted, actual = places.reshape(2, len(weights))
         columns = (actual, weights * (predicted == actual)), (predicted, weights), (actual, weights)
         sums = np.stack([np.bincount(place, weight, len(ids)) for place, weight in columns])
-        if type(self).result is _Confusion.result:
-            return count, ids, sums
-        if count > 2 or ids.max(initial=0) > 1:
-            raise ConfigError(f"{type(self).__name__} has a `result` of its own, which is for two classes only.")
-        return sums[:, ids == 1].sum(axis=1)
+        return count, ids, sums
 
     def combine(self, parts: list[Any]) -> Any:
-        if type(self).result is not _Confusion.result:
-            return super().combine(parts)
         counts, ids, sums = zip(*parts, strict=True)
         distinct, places = np.unique(np.concatenate(ids), return_inverse=True)
         return max(counts), distinct, np.stack([np.bincount(places, row, len(distinct)) for row in np.hstack(sums)])

@@ -8,7 +8,7 @@ import numpy as np
 
 from estimator.errors import DataError
 from estimator.metrics.base import Keyed, WeightedMean
-from estimator.metrics.reading import Predictions, as_rows, find_key, labels_like
+from estimator.metrics.predictions import Predictions, as_rows, find_key, labels_like
 
 
 class MeanSquaredError(Keyed, WeightedMean):

@@ -8,7 +8,7 @@ import numpy as np
 
 from estimator.errors import ConfigError, DataError
 from estimator.metrics.base import Metric
-from estimator.metrics.reading import Predictions
+from estimator.metrics.predictions import Predictions
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from estimator.errors import ConfigError, DataError
 from estimator.metrics.classification import softmax
-from estimator.metrics.reading import Predictions, find_key
+from estimator.metrics.predictions import Predictions, find_key
 
 _MAX_VALUES = 1024  # Of one metric. Each becomes a curve in TensorBoard.
 

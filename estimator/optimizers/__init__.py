@@ -1,4 +1,4 @@
-"""Optimizers for NumPy models. Each holds settings only; `bind` returns the Updater that holds the state."""
+"""Optimizers for NumPy models. Each holds settings only; `bind` returns the BoundOptimizer that holds the state."""
 
 from estimator.optimizers.base import Optimizer
 from estimator.optimizers.gradients import SparseRows, clip_by_global_norm, global_norm

@@ -1,4 +1,4 @@
-"""Optimizer, the base of all update rules, and the Updater that applies one in place and owns its state."""
+"""Optimizer, the base of all update rules, and the BoundOptimizer that applies one in place and owns its state."""
 
 import functools
 import itertools
@@ -85,9 +85,9 @@ class Optimizer(ABC):
         """Returns the learning rate at `step` under its summary tag."""
         return {"learning_rate": self.rate(step)}
 
-    def bind(self, variables: Mapping[str, np.ndarray]) -> "Updater":
-        """Returns an Updater, with fresh slots, that changes these arrays in place."""
-        return Updater(variables, dict.fromkeys(variables, self))
+    def bind(self, variables: Mapping[str, np.ndarray]) -> "BoundOptimizer":
+        """Returns a BoundOptimizer, with fresh slots, that changes these arrays in place."""
+        return BoundOptimizer(variables, dict.fromkeys(variables, self))
 
     def warm_start_slots(self, weights: np.ndarray, slots: Mapping[str, np.ndarray]) -> None:  # noqa: B027
         """Changes fresh slots so that training goes on from these weights."""
@@ -99,7 +99,7 @@ class Optimizer(ABC):
             object.__setattr__(self, name, float(getattr(self, name)))
 
 
-class Updater:
+class BoundOptimizer:
     """Optimizers bound to variables. It holds on to the arrays, so change those in place and never swap them."""
 
     def __init__(self, variables: Mapping[str, np.ndarray], optimizers: Mapping[str, Optimizer]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from estimator.errors import ConfigError
-from estimator.optimizers.base import Chunk, Optimizer, Updater, packable
+from estimator.optimizers.base import BoundOptimizer, Chunk, Optimizer, packable
 from estimator.schedules import Schedule
 
 
@@ -209,8 +209,8 @@ class ByPrefix:
             raise ConfigError(f"ByPrefix takes a dict such as {{'dnn/': Adagrad()}}, not {self.optimizers!r}.")
         object.__setattr__(self, "optimizers", dict(self.optimizers))
 
-    def bind(self, variables: Mapping[str, np.ndarray]) -> Updater:
-        """Returns one Updater for all the variables. Every variable needs a prefix, and every prefix a variable."""
+    def bind(self, variables: Mapping[str, np.ndarray]) -> BoundOptimizer:
+        """Binds each variable to its optimizer. Every variable needs a prefix, and every prefix a variable."""
         prefixes = {name: max(filter(name.startswith, self.optimizers), key=len, default=None) for name in variables}
         routes = {name: self.optimizers[prefix] for name, prefix in prefixes.items() if prefix is not None}
         if unmatched := [name for name in variables if name not in routes]:
@@ -220,7 +220,7 @@ class ByPrefix:
             )
         if unused := [prefix for prefix in self.optimizers if prefix and prefix not in prefixes.values()]:
             raise ConfigError(f"ByPrefix's prefixes {unused} get none of the variables, {list(variables)}.")
-        return Updater(variables, routes)
+        return BoundOptimizer(variables, routes)
 
     def rates_by_tag(self, step: int) -> dict[str, float]:
         """Returns the rates at `step` by summary tag, such as `learning_rate/dnn` for the prefix "dnn/"."""

@@ -176,15 +176,3 @@ def test_metrics_are_given_by_name_object_or_function():
 def test_a_metric_cannot_take_the_name_of_another_result(name):
     with pytest.raises(ValueError, match="another name"):
         resolve({name: "mse"})
-
-
-def test_a_subclass_of_precision_with_its_own_result_gets_the_three_sums_of_class_one():
-    class Jaccard(Precision):
-        def result(self, total):
-            true, predicted, actual = total
-            return true / (predicted + actual - true)
-
-    metric = Jaccard()
-    batches = [([1, 1, 0], [1, 0, 1]), ([0, 0], [0, 0]), ([1], [1])]
-    parts = [metric.summarize({"classes": np.array(p)}, np.array(y), np.ones(len(y))) for p, y in batches]
-    assert metric.result(metric.combine(parts)) == 0.5

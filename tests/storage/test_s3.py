@@ -25,7 +25,7 @@ ROWS = "a,b,y\n" + "".join(f"{i / 40},{'uv'[i % 2]},{i % 7 / 2}\n" for i in rang
 SHORT_RUN = """
 import sys
 from monitors import ValidationMonitor
-from tests.checkpoints.runs import X, Y, train
+from tests.run.runs import X, Y, train
 
 train(sys.argv[1], 40, ValidationMonitor(X, Y, every_n_steps=15), every=13, keep=1)
 """

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimator.backends.jax import sharding as sharding
-from estimator.backends.jax import trees as trees
+from estimator.backends.jax import sharding, trees
 from estimator.backends.jax.trees import Arrays
 from estimator.model.averaging import Averages
 

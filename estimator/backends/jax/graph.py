@@ -14,8 +14,7 @@ import jax
 import numpy as np
 from jax._src.xla_bridge import backends_are_initialized  # Every public way to ask would start them.
 
-from estimator.backends.jax import sharding as sharding
-from estimator.backends.jax import trees as trees
+from estimator.backends.jax import sharding, trees
 from estimator.backends.jax.averages import JaxAverages
 from estimator.backends.jax.convert import for_jit
 from estimator.backends.jax.trees import Arrays, Structure

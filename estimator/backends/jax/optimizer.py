@@ -10,8 +10,7 @@ import jax
 import numpy as np
 import optax
 
-from estimator.backends.jax import sharding as sharding
-from estimator.backends.jax import trees as trees
+from estimator.backends.jax import sharding, trees
 from estimator.backends.jax.trees import Arrays, Structure
 from estimator.errors import CheckpointError, ConfigError
 
@@ -20,7 +19,7 @@ _log = logging.getLogger(__name__)
 _SCHEDULE_COUNT = "ScaleByScheduleState/count"
 
 
-class Updater:
+class BoundOptax:
     """Owns `slots`, the leaves of the optimizer's state. The optimizer itself sees the model's own pytree."""
 
     def __init__(self, optimizer: Any, structure: Structure, trained: Arrays) -> None:

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimator.backends.jax import sharding as sharding
-from estimator.backends.jax import trees as trees
+from estimator.backends.jax import sharding, trees
 from estimator.backends.jax.convert import for_jit
 from estimator.backends.jax.graph import JaxGraph, context_for, streams_of
-from estimator.backends.jax.optimizer import Updater
+from estimator.backends.jax.optimizer import BoundOptax
 from estimator.backends.jax.outputs import Outputs, Report
 from estimator.backends.jax.trees import Arrays
 from estimator.data import Batch, count_rows
@@ -70,9 +69,9 @@ class JaxUpdate(Update):
         self._copy_batches = copy_batches
         self._structure = graph.structure
         self._names = list(graph.trained)
-        self._updater = Updater(optimizer, self._structure, graph.trained)
+        self._optimizer = BoundOptax(optimizer, self._structure, graph.trained)
         self._jit_add = jax.jit(self._add, donate_argnums=0)
-        kept = sharding.of((graph.trained, self._updater.slots, Carried(graph.untrained, graph.state)))
+        kept = sharding.of((graph.trained, self._optimizer.slots, Carried(graph.untrained, graph.state)))
         self._is_sharded = bool(jax.tree.leaves(kept))
         self._flags = {False: jnp.asarray(False), True: jnp.asarray(True)}  # On the device, to save a transfer.
         self._wants_norms = False
@@ -84,7 +83,7 @@ class JaxUpdate(Update):
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
         graph = self._graph
-        slots = self._updater.slots
+        slots = self._optimizer.slots
         batches = [self._prepare(batch) for batch in microbatches]
         carried = Carried(graph.untrained, graph.state)
         finite = True
@@ -112,7 +111,7 @@ class JaxUpdate(Update):
         return self._outputs({}).find_non_finite(self._graph.to_host(self._graph.trained) if self._guarded else {})
 
     def apply(self) -> None:
-        trained, self._updater.slots, carried = self._new
+        trained, self._optimizer.slots, carried = self._new
         self._graph.trained.update(trained)
         self._graph.untrained.update(carried.untrained)
         self._graph.state.update(carried.state)
@@ -121,10 +120,10 @@ class JaxUpdate(Update):
         return self._outputs(extras)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._updater.state_dict()
+        return self._optimizer.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._updater.load_state_dict(state, self._graph.steps_done)
+        self._optimizer.load_state_dict(state, self._graph.steps_done)
 
     # On the host.
 
@@ -170,7 +169,7 @@ class JaxUpdate(Update):
 
     def _whole(self, trained: Arrays, slots: Any, carried: Carried, batch: Batch, rng_and_step: Any, exact: Any) -> Any:
         def loss_at(tree: Any) -> Any:  # For a line search.
-            return self._loss(self._updater.named(tree, trained), carried, batch, rng_and_step)[0]
+            return self._loss(self._optimizer.named(tree, trained), carried, batch, rng_and_step)[0]
 
         differentiated = jax.value_and_grad(self._loss, has_aux=True)
         (loss, (_, changed, logged)), gradients = differentiated(trained, carried, batch, rng_and_step)
@@ -221,8 +220,8 @@ class JaxUpdate(Update):
         if self._clip_norm:
             factor = jnp.minimum(1, self._clip_norm / jnp.sqrt(sum(squares)))
             gradients = {name: (gradient * factor).astype(gradient.dtype) for name, gradient in gradients.items()}
-        new_trained, new_slots = self._updater.apply(trained, slots, gradients, value=loss, value_fn=loss_at)
-        if (rate := self._updater.rate(slots, new_slots)) is not None:
+        new_trained, new_slots = self._optimizer.apply(trained, slots, gradients, value=loss, value_fn=loss_at)
+        if (rate := self._optimizer.rate(slots, new_slots)) is not None:
             logged = {"learning_rate": rate} | logged
         return new_trained, new_slots, changed, Report(jnp.concatenate([loss[None], squares]), logged)
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimator.backends.jax import sharding as sharding
+from estimator.backends.jax import sharding
 from estimator.errors import ConfigError
 
 Arrays = dict[str, jax.Array]

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from estimator.backends.jax import trees as trees
+from estimator.backends.jax import trees
 from estimator.backends.jax.graph import JaxGraph
 from estimator.backends.jax.step import Carried, JaxUpdate, Sums
 from estimator.data import Batch

@@ -46,5 +46,5 @@ class NumpyGraph(ModelGraph):
         return NumpyAverages(self.variables)
 
     def bind(self, optimizer: Any) -> Any:
-        """Returns the Updater with which `optimizer` changes the variables."""
+        """Returns the BoundOptimizer with which `optimizer` changes the variables."""
         return optimizer.bind(self.variables)

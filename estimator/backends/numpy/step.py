@@ -64,7 +64,7 @@ class NumpyUpdate(Update):
         accumulate_steps: int,
     ) -> None:
         self._graph = graph = get_default_graph()
-        self._updater = graph.bind(optimizer) if isinstance(graph, NumpyGraph) else optimizer.bind(graph.variables)
+        self._bound = graph.bind(optimizer) if isinstance(graph, NumpyGraph) else optimizer.bind(graph.variables)
         self._gradients_fn = gradients_fn
         self._optimizer = optimizer
         self._distribution = distribution
@@ -94,7 +94,7 @@ class NumpyUpdate(Update):
         self._gradients = {}
         if self._clip_norm:
             gradients = clip_by_global_norm(gradients, self._clip_norm, self._norm)
-        self._updater.apply(gradients, self._context.step)
+        self._bound.apply(gradients, self._context.step)
         self._graph.state.update(self._context.state)
 
     def outputs(self, extras: dict[str, Any]) -> Mapping[str, Any]:
@@ -102,13 +102,13 @@ class NumpyUpdate(Update):
         return {"loss": self._loss, **rates, **self._context.logged, **extras}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._updater.state_dict()
+        return self._bound.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._updater.load_state_dict(state)
+        self._bound.load_state_dict(state)
 
     def warm_start(self) -> None:
-        self._updater.warm_start()
+        self._bound.warm_start()
 
     def _mean(self, microbatches: list[Batch], guarded: bool) -> tuple[float, Gradients, Context]:
         distribution = self._distribution

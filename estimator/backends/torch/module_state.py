@@ -90,7 +90,7 @@ def load(module: nn.Module, saved: Mapping[str, np.ndarray]) -> None:
             present.copy_(value)  # One at a time, so that memory holds no second model.
             continue
         if isinstance(value, torch.Tensor) and name not in parameters:
-            if is_native(value) and _is_sparse(present):  # The first release stored it dense.
+            if is_native(value) and _is_sparse(present):  # It was stored dense.
                 value = value.to_sparse(layout=present.layout)
             if is_packed(array) or _has_built_shape(module, name, value) or _is_sparse(value):
                 _make_room(module, name, value)

@@ -32,8 +32,6 @@ class Updater:
         optimizer: The optimizer, or the first of a list. `scheduler` is its scheduler.
     """
 
-    _by_epoch = False
-
     def __init__(
         self,
         module: nn.Module,
@@ -62,7 +60,9 @@ class Updater:
         self._trainable = Trainable(module)
         self._clip_norm = gradient_clip_norm
         self._scaler = torch.amp.GradScaler(first.device.type) if loss_scaling else None
-        self._steps = self._epochs = 0
+        self._by_epoch = False
+        self._steps = 0
+        self._epochs = 0
         self._validation_losses: list[float | None] = []
         self._epochs_loss: float | None = None  # The latest validation loss, until its epoch ends.
 
@@ -83,7 +83,7 @@ class Updater:
     def average(self, distribution: Distribution, weight: float) -> None:
         """Replaces the gradients by the workers' mean, in which this worker's count by `weight`, such as its rows."""
         if distribution.num_replicas > 1:
-            gradients = self._gradients()
+            gradients = self.gradients()
             for name, mean in distribution.mean(map_leaves(to_host, gradients), weight).items():
                 gradients[name].copy_(torch.from_numpy(mean))
 
@@ -107,7 +107,7 @@ class Updater:
             self._clip()
             for each in self._managed:
                 each.step(closure if recompute else None)
-        self._advance()
+        self.advance()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state of the optimizers, their schedulers and the loss scaler, for a Step's `state_dict`."""
@@ -142,61 +142,16 @@ class Updater:
         if self._scaler and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 
-    def _parameters(self) -> dict[str, torch.Tensor]:
-        found: dict[str, torch.Tensor] = {}
-        for each in self._managed:
-            each.notice_groups()
-            if shared := found.keys() & each.parameters.keys():
-                raise ConfigError(
-                    f"{min(shared)!r} is in two optimizers, so it would be updated twice. Give each optimizer its own "
-                    "parameters, for instance by returning the list from make_optimizer(module)."
-                )
-            found |= each.parameters
-        return found
+    # What TorchEstimator's own Step needs besides.
 
-    def _gradients(self) -> dict[str, torch.Tensor]:
-        return {name: each.grad for name, each in self._parameters().items() if each.grad is not None}
-
-    def _clip(self) -> None:
-        if self._clip_norm:
-            _clip_by_global_norm(list(self._parameters().values()), self._clip_norm)
-
-    def _step_scaled(self, scaler: torch.amp.GradScaler) -> None:
-        """An overflow leaves out the whole update, where the scaler would step the optimizers that had none."""
-        held = [each for each in self._managed if any(p.grad is not None for p in each.parameters.values())]
-        optimizers = [each.optimizer for each in held]
-        if self._clip_norm or len(optimizers) > 1:
-            for optimizer in optimizers:
-                scaler.unscale_(optimizer)
-            self._clip()
-        if len(optimizers) == 1 or all(entries_of(each).isfinite().all() for each in self._gradients().values()):
-            for optimizer in optimizers:
-                scaler.step(optimizer)
-        scaler.update()
-
-    def _advance(self) -> None:
-        self._steps += 1
-        for each in () if self._by_epoch else self._on_clock:
-            each.advance()
-
-
-class FullUpdater(Updater):
-    """Adds the methods that TorchUpdate needs. They are kept off Updater, whose members are public."""
-
-    def __init__(self, module: nn.Module, *arguments: Any, by_epoch: bool = False, **options: Any) -> None:
-        super().__init__(module, *arguments, **options)
-        self._all_parameters = list(module.parameters())
-        self._by_epoch = by_epoch
-        if by_epoch and not (self._on_clock or self._on_plateau):
+    def count_in_epochs(self) -> None:
+        """Has the schedulers take a step with each epoch, in `reach_epoch`, and no longer with each update."""
+        if not (self._on_clock or self._on_plateau):
             raise ConfigError("scheduler_interval is 'epoch', but there is no scheduler. Give one, or remove it.")
-
-    def clear(self) -> None:
-        """Also clears parameters outside the optimizers, or one that joins later would bring all its old gradients."""
-        for parameter in self._all_parameters:
-            parameter.grad = None
+        self._by_epoch = True
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        return self._gradients()
+        return {name: each.grad for name, each in self._parameters().items() if each.grad is not None}
 
     @property
     def may_recompute(self) -> bool:
@@ -212,14 +167,17 @@ class FullUpdater(Updater):
         """Returns the factor by which the gradients are too large between `backward` and `apply`."""
         return self._scaler.get_scale() if self._scaler else 1.0
 
-    def rates(self) -> dict[str, Any]:
+    def rates_by_tag(self) -> dict[str, Any]:
         """Returns the rates of the coming update, by summary tag."""
         rates = [group["lr"] for each in self._managed for group in each.optimizer.param_groups if "lr" in group]
         return {f"learning_rate/{i}" if len(rates) > 1 else "learning_rate": rate for i, rate in enumerate(rates)}
 
-    def skip(self) -> None:
-        """Moves the schedule on without an update, so that the rate depends on the step alone."""
-        self._advance()
+    def advance(self) -> None:
+        """Moves the schedule on. A step without an update does so too, so that the rate depends on the step alone."""
+        self._steps += 1
+        if not self._by_epoch:
+            for each in self._on_clock:
+                each.advance()
 
     def reach_epoch(self, epoch: int) -> None:
         """Has a schedule in epochs take one step for each that has ended."""
@@ -236,6 +194,35 @@ class FullUpdater(Updater):
             self._epochs_loss = loss
         elif self._on_plateau:
             self._follow_validation(loss)
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        found: dict[str, torch.Tensor] = {}
+        for each in self._managed:
+            each.notice_groups()
+            if shared := found.keys() & each.parameters.keys():
+                raise ConfigError(
+                    f"{min(shared)!r} is in two optimizers, so it would be updated twice. Give each optimizer its own "
+                    "parameters, for instance by returning the list from make_optimizer(module)."
+                )
+            found |= each.parameters
+        return found
+
+    def _clip(self) -> None:
+        if self._clip_norm:
+            _clip_by_global_norm(list(self._parameters().values()), self._clip_norm)
+
+    def _step_scaled(self, scaler: torch.amp.GradScaler) -> None:
+        """An overflow leaves out the whole update, where the scaler would step the optimizers that had none."""
+        held = [each for each in self._managed if any(p.grad is not None for p in each.parameters.values())]
+        optimizers = [each.optimizer for each in held]
+        if self._clip_norm or len(optimizers) > 1:
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
+            self._clip()
+        if len(optimizers) == 1 or all(entries_of(each).isfinite().all() for each in self.gradients().values()):
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+        scaler.update()
 
     def _follow_validation(self, loss: float | None) -> None:
         self._epochs_loss = None

@@ -9,7 +9,7 @@ import torch
 from estimator.backends.torch import module_state
 from estimator.backends.torch.convert import Outputs, as_views
 from estimator.backends.torch.graph import TorchGraph
-from estimator.backends.torch.optimizer import FullUpdater, entries_of
+from estimator.backends.torch.optimizer import Updater, entries_of
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
@@ -25,7 +25,7 @@ class TorchUpdate(Update):
         self,
         graph: TorchGraph,
         objective: Callable[..., Any],
-        updater: FullUpdater,
+        updater: Updater,
         distribution: Distribution,
         *,
         accumulate_steps: int,
@@ -35,6 +35,7 @@ class TorchUpdate(Update):
         self.updater = updater
         self.distribution = distribution
         self._module = graph.variables
+        self._all_parameters = list(self._module.parameters())
         self._objective = objective
         self._accumulates = accumulate_steps > 1
         self._seeds_transform = reseed
@@ -50,7 +51,7 @@ class TorchUpdate(Update):
             self._undo_forward = module_state.undo_for(self._module)
             self._old_state = {name: value.clone() for name, value in self.graph.state.items()}
         loss, logged = self._backward()
-        self._outputs = {"loss": loss, **self.updater.rates(), **logged}
+        self._outputs = {"loss": loss, **self.updater.rates_by_tag(), **logged}
         # Looking makes the host wait for a GPU, so there it is done only on request.
         return (loss.is_cuda and not guarded) or self._is_finite(loss, gradients_too=guarded)
 
@@ -78,10 +79,10 @@ class TorchUpdate(Update):
     def discard(self) -> None:
         self.graph.state.update(self._old_state)
         self._undo_forward()
-        self.updater.skip()
+        self.updater.advance()
 
     def skip(self) -> None:
-        self.updater.skip()
+        self.updater.advance()
 
     def outputs(self, extras: dict[str, Any]) -> Mapping[str, Any]:
         return Outputs(self._outputs | extras)
@@ -99,8 +100,13 @@ class TorchUpdate(Update):
         self.updater.load_state_dict(state)
 
     def _backward(self) -> tuple[torch.Tensor, dict[str, Any]]:
-        self.updater.clear()
+        self._clear_gradients()
         return self._mean_gradients(self._batches)
+
+    def _clear_gradients(self) -> None:
+        """Also those outside the optimizers, or a parameter that joins later would bring all its old gradients."""
+        for parameter in self._all_parameters:
+            parameter.grad = None
 
     def _mean_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
         """Leaves the gradients that one batch of all the rows would give. Returns its loss, and what was logged."""

@@ -10,7 +10,7 @@ from torch import nn
 from estimator.backends.torch import module_state
 from estimator.backends.torch.convert import to_array, to_host, to_tensor
 from estimator.backends.torch.graph import TorchGraph
-from estimator.backends.torch.optimizer import FullUpdater
+from estimator.backends.torch.optimizer import Updater
 from estimator.backends.torch.packing import is_native, is_packed
 from estimator.backends.torch.step import TorchUpdate
 from estimator.data import Batch, count_rows
@@ -30,7 +30,7 @@ class VirtualTorchUpdate(TorchUpdate):
         self,
         graph: TorchGraph,
         objective: Callable[..., Any],
-        updater: FullUpdater,
+        updater: Updater,
         workers: VirtualWorkers,
         **options: Any,
     ) -> None:
@@ -72,7 +72,7 @@ class VirtualTorchUpdate(TorchUpdate):
             )
         trained = ((name, each.grad) for name, each in self._module.named_parameters())
         gradients = {name: _on_host(gradient) for name, gradient in trained if gradient is not None}
-        self.updater.clear()
+        self._clear_gradients()
         return Result(weight, loss, gradients, state, {name: _readable(value) for name, value in logged.items()})
 
     def _accumulate(self, batches: list[Batch]) -> tuple[float, float, dict[str, Any]]:

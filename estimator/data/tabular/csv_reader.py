@@ -17,7 +17,7 @@ from estimator.data.tabular.columns import ColumnRequest, ColumnType
 from estimator.data.tabular.csv_cells import CellCleaner, Form, mask, parse, parse_plain
 from estimator.data.tabular.csv_chunks import Chunk, read_chunks
 from estimator.data.tabular.csv_text import CsvFile
-from estimator.data.tabular.csv_types import TEXT_TYPES, Conversion, Survey
+from estimator.data.tabular.csv_types import TEXT_TYPES, Conversion, TypeDetector
 from estimator.data.tabular.kept_rows import KeptRows
 
 
@@ -31,14 +31,14 @@ def read(
     max_memory_mb: float = 0,
 ) -> Iterator[pa.Table]:
     """Yields the good rows, a chunk at a time. Up to half of `max_memory_mb` goes to sparing a second reading."""
-    survey = Survey(request)
+    detector = TypeDetector(request)
     chunks = read_chunks(files, request, bad_rows, cleaner)
-    if survey.is_needed:
-        held = _surveyed(chunks, survey, max_memory_mb * 2**19)
+    if detector.is_needed:
+        held = _shown_to(chunks, detector, max_memory_mb * 2**19)
         chunks = read_chunks(files, request, None, cleaner) if held is None else held
-    conversions, decimal = survey.settle(decimal, skipping=bad_rows.skip)
+    conversions, decimal = detector.settle(decimal, skipping=bad_rows.skip)
     conversions = {
-        name: each._replace(takes_truth_values=bool(survey.forced[name])) for name, each in conversions.items()
+        name: each._replace(takes_truth_values=bool(detector.forced[name])) for name, each in conversions.items()
     }
 
     for chunk in chunks:
@@ -47,7 +47,7 @@ def read(
         for place, (name, conversion) in enumerate(conversions.items()):
             problems = [(entries[conversion].missing, "so the row has no label.")] if name in request.labels else []
             if (unreadable := entries[conversion].unreadable) is not None:
-                problems.append((unreadable, _not_a_number(name, conversion, survey.forced[name], decimal)))
+                problems.append((unreadable, _not_a_number(name, conversion, detector.forced[name], decimal)))
             for flags, problem in problems:
                 if (where := flags[chunk.codes[place]] & ~bad).any():
                     cell = chunk.cell(place, int(where.argmax()))
@@ -59,12 +59,12 @@ def read(
         yield pa.table(columns, chunk.names)
 
 
-def _surveyed(chunks: Iterable[Chunk], survey: Survey, max_bytes: float) -> Iterator[Chunk] | None:
-    """Shows every chunk to the survey. Returns them again, each freed once it is used, unless they are too large."""
+def _shown_to(chunks: Iterable[Chunk], detector: TypeDetector, max_bytes: float) -> Iterator[Chunk] | None:
+    """Shows every chunk to the detector. Returns them again, each freed once it is used, unless they are too large."""
     held: deque[Chunk] = deque()
     size = 0
     for chunk in chunks:
-        survey.add(chunk)
+        detector.add(chunk)
         held.append(chunk)
         if (size := size + chunk.nbytes) > max_bytes:
             held.clear()

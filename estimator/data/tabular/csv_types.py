@@ -104,7 +104,7 @@ class _Column:
         return (form for form in self.counts if not form & ANY_UNIT)
 
 
-class Survey:
+class TypeDetector:
     """Sees every chunk of a table, and then settles how to read each column."""
 
     def __init__(self, request: ColumnRequest) -> None:

@@ -17,13 +17,13 @@ from estimator.tabular.preprocessing import derived_features
 from estimator.tabular.preprocessing.derived_features import (
     CalendarParts,
     DateCategories,
+    Derivation,
     Durations,
-    Reading,
     TruthValues,
     Words,
 )
 from estimator.tabular.preprocessing.profiles import NumberProfile, TokenProfile
-from estimator.tabular.preprocessing.type_detection import DateProfile, Profile, Survey
+from estimator.tabular.preprocessing.type_detection import DateProfile, Profile, TypeDetector
 from monitors.announcing import announce
 
 _MAX_BUCKETS = 32
@@ -46,26 +46,26 @@ _log = logging.getLogger(__name__)
 
 
 class InferredColumns(NamedTuple):
-    """The columns for one feature, for each tower, and the reading that prepares it for them, if it needs one."""
+    """The columns for one feature, for each tower, and the derivation that prepares it for them, if it needs one."""
 
     linear: list[Column]
     dnn: list[Column]
-    reading: Reading | None = None
+    derivation: Derivation | None = None
 
 
-def choose(survey: Survey, options: Collection[str], *, named: bool) -> InferredColumns | None:
+def choose(detector: TypeDetector, options: Collection[str], *, named: bool) -> InferredColumns | None:
     """Returns None, with a warning, for an unusable feature. One that the user `named` is never taken for an id.
 
     `options` holds "infer_dates" and "infer_text", if they are on.
     """
-    key = survey.key
-    profile = survey.profile
-    calendar = survey.dates if survey.dates and survey.dates.holds_dates else None
+    key = detector.key
+    profile = detector.profile
+    calendar = detector.dates if detector.dates and detector.dates.holds_dates else None
     if calendar and "infer_dates" in options and (columns := _for_dates(key, calendar)):
         return columns
     if isinstance(profile, NumberProfile) and profile.moments.count.any():
-        if survey.has_duration_type:
-            return _for_numbers(profile)._replace(reading=Durations(key))
+        if detector.has_duration_type:
+            return _for_numbers(profile)._replace(derivation=Durations(key))
         if not named and _looks_like_id(profile):
             _log.warning(
                 "Feature %r looks like an id: a different whole number in every row. "
@@ -77,8 +77,8 @@ def choose(survey: Survey, options: Collection[str], *, named: bool) -> Inferred
         problem = "has no values" if profile else "holds neither text nor a fixed count of numbers"
         _log.warning("Feature %r %s, so the model leaves it out.", key, problem)
         return None
-    if survey.truths:
-        return _for_numbers(survey.truths)._replace(reading=TruthValues(key))
+    if detector.truths:
+        return _for_numbers(detector.truths)._replace(derivation=TruthValues(key))
 
     is_prose = not calendar and _is_prose(profile)
     recurs = profile.distinct * _ROWS_PER_CATEGORY <= profile.total
@@ -104,19 +104,19 @@ def choose(survey: Survey, options: Collection[str], *, named: bool) -> Inferred
         )
     if is_id:
         return None
-    reading = DateCategories(key, _certain_order(calendar), not survey.has_date_type) if calendar else None
-    if survey.is_scalar and all(dates.time_of_day(str(token)) for token in profile.counts):
-        reading = DateCategories(key, None, from_text=True)
-    return _for_categories(profile)._replace(reading=reading)
+    derivation = DateCategories(key, _certain_order(calendar), not detector.has_date_type) if calendar else None
+    if detector.is_scalar and all(dates.time_of_day(str(token)) for token in profile.counts):
+        derivation = DateCategories(key, None, from_text=True)
+    return _for_categories(profile)._replace(derivation=derivation)
 
 
-def for_trees(choice: InferredColumns, survey: Survey) -> list[Column]:
+def for_trees(choice: InferredColumns, detector: TypeDetector) -> list[Column]:
     """Trees need neither scaling nor buckets. They read one category as an id, and a list or words as counts."""
-    profile = survey.truths or survey.profile
+    profile = detector.truths or detector.profile
     columns = list[Column]()
     for column in choice.linear:
         key = column.features[0]
-        if isinstance(choice.reading, CalendarParts):
+        if isinstance(choice.derivation, CalendarParts):
             columns.append(NumericColumn(key))
         elif isinstance(column, NumericColumn):
             # Trees learn where a missing value goes. If training shows them none, LightGBM would take it for zero.
@@ -126,17 +126,17 @@ def for_trees(choice: InferredColumns, survey: Survey) -> list[Column]:
             columns.append(IndicatorColumn(HashedColumn(key, _MAX_COUNTED)))
         elif isinstance(column, VocabularyColumn) and isinstance(profile, TokenProfile):
             commonest = sorted(token for token, _ in profile.counts.most_common(_MAX_COUNTED))
-            columns.append(column if survey.is_scalar else IndicatorColumn(VocabularyColumn(key, commonest)))
+            columns.append(column if detector.is_scalar else IndicatorColumn(VocabularyColumn(key, commonest)))
     return columns
 
 
-def report(columns: list[Column], surveys: Mapping[str, Survey], chosen: derived_features.Readings) -> None:
+def report(columns: list[Column], detectors: Mapping[str, TypeDetector], chosen: derived_features.Derivations) -> None:
     """Announces the inferred columns, with one line for the features that share an encoding."""
     encodings: dict[str, list[str]] = {}
     for column in columns:
         key = derived_features.source_of(name := column.features[0], chosen)
         if name == key:
-            phrase = _describe(column, surveys[key].truths or surveys[key].profile)
+            phrase = _describe(column, detectors[key].truths or detectors[key].profile)
             phrase = f"truth values as {phrase}" if isinstance(chosen.get(key), TruthValues) else phrase
             phrase = f"seconds as {phrase}" if isinstance(chosen.get(key), Durations) else phrase
         else:
@@ -157,11 +157,11 @@ def _for_categories(profile: TokenProfile) -> InferredColumns:
 
 
 def _for_prose(profile: TokenProfile, *, with_categories: bool) -> InferredColumns:
-    reading = Words(profile.key)
-    words = HashedColumn(reading.name("words"), _WORD_BUCKETS)
+    derivation = Words(profile.key)
+    words = HashedColumn(derivation.name("words"), _WORD_BUCKETS)
     whole = _for_categories(profile) if with_categories else InferredColumns([], [])
     embedded = EmbeddingColumn(words, _WORD_DIMENSION, "sqrtn")
-    return InferredColumns([*whole.linear, words], [*whole.dnn, embedded], reading)
+    return InferredColumns([*whole.linear, words], [*whole.dnn, embedded], derivation)
 
 
 def _is_prose(profile: TokenProfile) -> bool:
@@ -190,11 +190,11 @@ def _for_dates(key: str, calendar: DateProfile) -> InferredColumns | None:
             "To be sure, write dates as 2020-12-31, or convert the column to dates.",
             *(key, example, order),
         )
-    reading = CalendarParts(key, order, *calendar.spans[order or "day first"], order != _certain_order(calendar))
-    time = NumericColumn(reading.name("time"), default_value="mean", standardize=True)
+    derivation = CalendarParts(key, order, *calendar.spans[order or "day first"], order != _certain_order(calendar))
+    time = NumericColumn(derivation.name("time"), default_value="mean", standardize=True)
     seen = calendar.parts[order or "day first"].items()
-    parts = [VocabularyColumn(reading.name(part), sorted(values)) for part, values in seen if len(values) > 1]
-    return InferredColumns([time, *parts], [time, *map(IndicatorColumn, parts)], reading)
+    parts = [VocabularyColumn(derivation.name(part), sorted(values)) for part, values in seen if len(values) > 1]
+    return InferredColumns([time, *parts], [time, *map(IndicatorColumn, parts)], derivation)
 
 
 def _certain_order(calendar: DateProfile) -> dates.Order | None:

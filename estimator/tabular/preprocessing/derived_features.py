@@ -1,6 +1,6 @@
-"""A reading turns a feature that no column could use as it stands into features that ordinary columns can.
+"""A derivation turns a feature that no column could use as it stands into features that ordinary columns can.
 
-Column inference chooses readings, and checkpoints store them. A model without any reads its input as it always has.
+Column inference chooses derivations, and checkpoints store them.
 """
 
 import dataclasses
@@ -30,18 +30,13 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
-class Reading:
+class Derivation:
     """How to read the feature `key`. What it derives is named "key:part", or takes the feature's own place."""
 
     kind: ClassVar[str]  # Its name in checkpoints.
     parts: ClassVar[tuple[str, ...]] = ()
 
     key: str
-
-    @property
-    def is_essential(self) -> bool:
-        """Whether a release that knows no readings would get even the training data wrong."""
-        return True
 
     def name(self, part: str) -> str:
         return f"{self.key}:{part}"
@@ -55,14 +50,14 @@ class Reading:
 
 
 @dataclasses.dataclass
-class TruthValues(Reading):
+class TruthValues(Derivation):
     """The text TRUE and FALSE. A numeric column reads that as 1 and 0, so there is nothing to derive."""
 
     kind = "truth"
 
 
 @dataclasses.dataclass
-class Durations(Reading):
+class Durations(Derivation):
     """Durations in any unit, as seconds. Numbers are taken for seconds already."""
 
     kind = "durations"
@@ -72,7 +67,7 @@ class Durations(Reading):
 
 
 @dataclasses.dataclass
-class Words(Reading):
+class Words(Derivation):
     """Free text, as the distinct words of each example in lower case."""
 
     kind = "words"
@@ -87,7 +82,7 @@ class Words(Reading):
 
 
 @dataclasses.dataclass
-class CalendarParts(Reading):
+class CalendarParts(Derivation):
     """Dates, as the parts of the calendar that recur, and as a time that is clipped to the span of the training data.
 
     Attributes:
@@ -134,7 +129,7 @@ class CalendarParts(Reading):
 
 
 @dataclasses.dataclass
-class DateCategories(Reading):
+class DateCategories(Derivation):
     """Dates or times of day as categories. Whatever its type or spelling, each becomes the vocabulary's entry for it.
 
     Attributes:
@@ -149,10 +144,6 @@ class DateCategories(Reading):
 
     def __post_init__(self) -> None:
         self._vocabulary: frozenset[Any] = frozenset()
-
-    @property
-    def is_essential(self) -> bool:
-        return not self.from_text
 
     def use(self, vocabulary: Sequence[Any]) -> None:
         self._vocabulary = frozenset(vocabulary)
@@ -176,7 +167,7 @@ class DateCategories(Reading):
         return _in_order(dates.parse(text), self.order) or dates.time_of_day(text)
 
 
-Readings = Mapping[str, Reading]
+Derivations = Mapping[str, Derivation]
 
 _BY_KIND = {each.kind: each for each in (TruthValues, Durations, Words, CalendarParts, DateCategories)}
 
@@ -192,26 +183,26 @@ def count_words(text: str) -> float:
     return len(text.split()) + (0 if text.isascii() else len(_UNSPACED_PAIR.findall(text)) / 2)
 
 
-def warn_as_one(models: Iterable[Readings]) -> None:
+def warn_as_one(models: Iterable[Derivations]) -> None:
     """Has models that read the same input, as an Ensemble's do, warn once between them of what is no date."""
     warned: set[str] = set()
-    for readings in models:
-        for reading in readings.values():
-            if isinstance(reading, CalendarParts):
-                reading.warned = warned
+    for derivations in models:
+        for derivation in derivations.values():
+            if isinstance(derivation, CalendarParts):
+                derivation.warned = warned
 
 
-def source_of(name: str, readings: Readings) -> str:
+def source_of(name: str, derivations: Derivations) -> str:
     """Returns the input's feature behind a name that a column reads."""
     key, _, part = name.rpartition(":")
-    return key if key in readings and part in readings[key].parts else name
+    return key if key in derivations and part in derivations[key].parts else name
 
 
-def to_plain(readings: Readings) -> list[dict[str, Any]]:
-    return [{"reading": each.kind, **dataclasses.asdict(each)} for each in readings.values()]
+def to_plain(derivations: Derivations) -> list[dict[str, Any]]:
+    return [{"reading": each.kind, **dataclasses.asdict(each)} for each in derivations.values()]
 
 
-def from_plain(plain: Sequence[Mapping[str, Any]]) -> dict[str, Reading]:
+def from_plain(plain: Sequence[Mapping[str, Any]]) -> dict[str, Derivation]:
     fields = [dict(each) for each in plain]
     return {each["key"]: _BY_KIND[each.pop("reading")](**each) for each in fields}
 

@@ -14,9 +14,9 @@ from estimator.tabular.columns.base import Column, NumericColumn, from_plain, to
 from estimator.tabular.columns.categorical import VocabularyColumn
 from estimator.tabular.columns.values import Values, feature, flat_values, holds_lists, is_text, truth_value
 from estimator.tabular.preprocessing import column_inference, derived_features
-from estimator.tabular.preprocessing.derived_features import DateCategories, Durations, Reading
+from estimator.tabular.preprocessing.derived_features import DateCategories, Derivation, Durations
 from estimator.tabular.preprocessing.profiles import NumberProfile
-from estimator.tabular.preprocessing.type_detection import Survey
+from estimator.tabular.preprocessing.type_detection import TypeDetector
 
 Columns = Sequence[str | Column]
 TowerName = Literal["linear", "dnn", "trees"]
@@ -38,7 +38,7 @@ class FeatureSelection:
     Attributes:
         names: For each tower, the features to infer columns for, or None for all.
         scaling: The training data's mean and standard deviation, for each feature that needs them.
-        readings: By feature, what prepares it for its inferred columns. `values` applies them.
+        derivations: By feature, what prepares it for its inferred columns. `values` applies them.
         options: The names of those of `infer_dates` and `infer_text` with which the columns were inferred.
     """
 
@@ -69,7 +69,7 @@ class FeatureSelection:
         return not any(self._given.values())
 
     def values(self, features: Mapping[str, Any]) -> Values:
-        """Returns a batch as the columns read it, with the features that the readings derive."""
+        """Returns a batch as the columns read it, with the derived features."""
         features = by_column(features)
         text_keys = self.text_keys
         self._check(features)
@@ -78,8 +78,8 @@ class FeatureSelection:
         if self._unseen:
             text_keys = text_keys | {key for key in self._unseen if is_text(feature(features, key))}
         values = Values(features, len(feature(features, next(iter(self._kinds)))), text_keys)
-        if self.readings:
-            derived = {name: array for each in self.readings.values() for name, array in each.derive(values).items()}
+        if self.derivations:
+            derived = {name: array for each in self.derivations.values() for name, array in each.derive(values).items()}
             return Values({**features, **derived}, values.size, text_keys)
         return values
 
@@ -87,7 +87,7 @@ class FeatureSelection:
         """Returns the type in which a table reader should give each feature that the model reads."""
         unwrapped = [fc.categorical_of(column) or column for column in self.all_columns()]
         numeric = {each.features[0] for each in unwrapped if isinstance(each, NumericColumn | fc.BucketizedColumn)}
-        spelled = {key for key, reading in self.readings.items() if not isinstance(reading, Durations)}
+        spelled = {key for key, derivation in self.derivations.items() if not isinstance(derivation, Durations)}
         # As text, whole-number codes can be missing and still keep all their digits.
         return {
             key: "float64" if (key in numeric or kind == "f") and key not in spelled else "string"
@@ -97,9 +97,9 @@ class FeatureSelection:
     def reset(self) -> None:
         self._given_in_use: dict[TowerName, list[Column]] = dict(self._given)
         self._inferred: dict[TowerName, list[Column]] = {}
-        self._surveys: dict[str, Survey] = {}
+        self._detectors: dict[str, TypeDetector] = {}
         self._profiles: dict[str, NumberProfile] = {}  # For the given columns.
-        self.readings: dict[str, Reading] = {}
+        self.derivations: dict[str, Derivation] = {}
         self.options = self._requested
         self._scalars = list[str]()
         self._set_state({}, {})
@@ -110,30 +110,32 @@ class FeatureSelection:
         if not self._kinds:
             self._start(features)
         values = self.values(features)
-        for survey in self._surveys.values():
-            survey.observe(values)
+        for detector in self._detectors.values():
+            detector.observe(values)
         for profile in self._profiles.values():
             profile.observe(values)
         return {key: values[key] for key in self._kinds}
 
     def finish(self) -> None:
-        profiles = [*(each.truths or each.profile for each in self._surveys.values()), *self._profiles.values()]
+        profiles = [*(each.truths or each.profile for each in self._detectors.values()), *self._profiles.values()]
         scaling = {each.key: each.finish() for each in profiles if isinstance(each, NumberProfile)}
         self._infer_columns()
         if inferred := [column for columns in self._inferred.values() for column in columns]:
-            column_inference.report(inferred, self._surveys, self.readings)
-        for reading in self.readings.values():
-            scaling |= reading.scaling()
+            column_inference.report(inferred, self._detectors, self.derivations)
+        for derivation in self.derivations.values():
+            scaling |= derivation.scaling()
         read = {
-            derived_features.source_of(name, self.readings) for column in self.all_columns() for name in column.features
+            derived_features.source_of(name, self.derivations)
+            for column in self.all_columns()
+            for name in column.features
         }
         kinds = {key: kind for key, kind in self._kinds.items() if key in read}
-        for key, survey in self._surveys.items():
-            if kinds.get(key) in ("i", "u") and survey.has_short_codes:  # A file may spell the category 10 as 10.0.
+        for key, detector in self._detectors.items():
+            if kinds.get(key) in ("i", "u") and detector.has_short_codes:  # A file may spell the category 10 as 10.0.
                 kinds[key] = "f"
-        self._scalars = [key for key, survey in self._surveys.items() if key in read and survey.is_scalar]
+        self._scalars = [key for key, detector in self._detectors.items() if key in read and detector.is_scalar]
         self._set_state(kinds, scaling)
-        self._surveys = {}
+        self._detectors = {}
         self._profiles = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -147,7 +149,7 @@ class FeatureSelection:
             )
         given = {tower: from_plain(state["given"][tower]) for tower in self._given}
         inferred = {tower: from_plain(state["inferred"][tower]) for tower in self._given}
-        saved_readings = derived_features.from_plain(state.get("readings", ()))
+        saved_derivations = derived_features.from_plain(state.get("readings", ()))
         options = state.get("options", [])
         if added := [name for name in self._requested if name not in options]:
             raise ConfigError(
@@ -157,7 +159,7 @@ class FeatureSelection:
         for tower, names in self.names.items():
             if names is not None:
                 now = _by_name(names, self._given[tower])
-                keys = [derived_features.source_of(column.features[0], saved_readings) for column in inferred[tower]]
+                keys = [derived_features.source_of(column.features[0], saved_derivations) for column in inferred[tower]]
                 saved = _by_name(keys, given[tower])
                 if changed := sorted(name for name in now.keys() | saved.keys() if now.get(name) != saved.get(name)):
                     raise ConfigError(
@@ -166,7 +168,7 @@ class FeatureSelection:
                     )
         self._given_in_use = given
         self._inferred = inferred
-        self.readings = saved_readings
+        self.derivations = saved_derivations
         self.options = options
         self._scalars = state.get("scalars", [])
         self._set_state(state["kinds"], {key: tuple(np.array(pair)) for key, pair in state["scaling"].items()})
@@ -175,7 +177,7 @@ class FeatureSelection:
         """Chooses, from the first batch, the features to collect statistics for."""
         self._candidates = sorted(features.keys() - {self.weight_column})
         to_infer = [key for names in self.names.values() for key in (self._candidates if names is None else names)]
-        self._surveys = {key: Survey(key, infer_dates="infer_dates" in self.options) for key in to_infer}
+        self._detectors = {key: TypeDetector(key, infer_dates="infer_dates" in self.options) for key in to_infer}
         given = [column for columns in self._given.values() for column in columns]
         for column in given:
             if isinstance(column, NumericColumn) and column.needs_statistics:
@@ -192,9 +194,9 @@ class FeatureSelection:
             self._inferred[tower] = []
             for key in self._candidates if names is None else names:
                 if key not in choices:
-                    choices[key] = column_inference.choose(self._surveys[key], self.options, named=names is not None)
+                    choices[key] = column_inference.choose(self._detectors[key], self.options, named=names is not None)
                 if (choice := choices[key]) and tower == "trees":
-                    self._inferred[tower] += column_inference.for_trees(choice, self._surveys[key])
+                    self._inferred[tower] += column_inference.for_trees(choice, self._detectors[key])
                 elif choice:
                     self._inferred[tower] += getattr(choice, tower)
                 elif names:
@@ -203,11 +205,12 @@ class FeatureSelection:
                 raise DataError(f"The model needs a feature to learn from, and can use none of {listed(self._kinds)}.")
         declared = {key for columns in self._given.values() for column in columns for key in column.features}
         for key, choice in choices.items():
-            reading = choice and choice.reading
+            derivation = choice and choice.derivation
             # Text that a given column reads too must keep its spelling.
-            if reading and (reading.is_essential or key not in declared):
-                self.readings[key] = reading
-                if taken := sorted(self._kinds.keys() & set(map(reading.name, reading.parts))):
+            keeps_spelling = isinstance(derivation, DateCategories) and derivation.from_text and key in declared
+            if derivation and not keeps_spelling:
+                self.derivations[key] = derivation
+                if taken := sorted(self._kinds.keys() & set(map(derivation.name, derivation.parts))):
                     raise DataError(f"The model derives {taken[0]!r} from {key!r}, but a feature has that name.")
 
     def _check(self, features: Mapping[str, Any]) -> None:
@@ -245,7 +248,7 @@ class FeatureSelection:
             "scaling": {key: np.array(pair).tolist() for key, pair in scaling.items()},
         }
         extras = {
-            "readings": derived_features.to_plain(self.readings),
+            "readings": derived_features.to_plain(self.derivations),
             "options": self.options,
             "scalars": self._scalars,
         }
@@ -253,16 +256,16 @@ class FeatureSelection:
 
         categorical = (fc.categorical_of(column) for column in self.all_columns())
         vocabularies = {each.key: each.vocabulary_list for each in categorical if isinstance(each, VocabularyColumn)}
-        self._single_categories = [key for key in self._scalars if key in vocabularies or key in self.readings]
-        self._plain_numbers = [key for key in self._scalars if key in scaling and key not in self.readings]
+        self._single_categories = [key for key in self._scalars if key in vocabularies or key in self.derivations]
+        self._plain_numbers = [key for key in self._scalars if key in scaling and key not in self.derivations]
         self._truth_words = {
             key: words
             for key, words in vocabularies.items()
             if all(truth_value(word) is not None for word in words) and not {"True", "False"}.issuperset(words)
         }
-        for key, reading in self.readings.items():
-            if isinstance(reading, DateCategories):
-                reading.use(vocabularies.get(key, ()))
+        for key, derivation in self.derivations.items():
+            if isinstance(derivation, DateCategories):
+                derivation.use(vocabularies.get(key, ()))
 
 
 def by_column(features: Mapping[str, Any]) -> Mapping[str, Any]:

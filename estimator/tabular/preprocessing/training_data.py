@@ -80,7 +80,7 @@ class Feature:
         self.key = key
         self.type = "category"
         self._width = 1
-        self._reading = selection.readings.get(key)
+        self._derivation = selection.derivations.get(key)
         self.vocabulary: frozenset[str] | None = None
         for column in columns:
             source = column.source if isinstance(column, fc.BucketizedColumn) else column
@@ -89,13 +89,13 @@ class Feature:
                 self._width = source.width
             elif isinstance(column, VocabularyColumn):
                 self.vocabulary = frozenset(map(str, column.vocabulary_list))
-        if isinstance(self._reading, CalendarParts | Words):
-            self.type = "date" if isinstance(self._reading, CalendarParts) else "text"
+        if isinstance(self._derivation, CalendarParts | Words):
+            self.type = "date" if isinstance(self._derivation, CalendarParts) else "text"
         self._pads_with_minus_one = key not in selection.text_keys
 
     def numbers(self, parts: list[Part]) -> np.ndarray:
         """Returns a matrix with NaN for missing values, and a column for each entry of `magnitudes`."""
-        if isinstance(self._reading, Durations):
+        if isinstance(self._derivation, Durations):
             parts = [dates.as_seconds(part) if isinstance(part, np.ndarray) else part for part in parts]
         matrix = np.concatenate([self._values(part).numbers(self.key, self._width) for part in parts], dtype=float)
         return matrix if self._width <= _MAX_PLACES else matrix.reshape(-1, 1)
@@ -106,8 +106,8 @@ class Feature:
         filled = 0
         for part in parts:
             values = self._values(as_objects(dates.as_text(part.ravel())) if self.type == "date" else part)  # type: ignore[union-attr]
-            if isinstance(self._reading, DateCategories):
-                values = self._values(self._reading.derive(values).get(self.key, part))
+            if isinstance(self._derivation, DateCategories):
+                values = self._values(self._derivation.derive(values).get(self.key, part))
             found = values.tokens(self.key, text=True)
             found = found.where(found.values != "-1") if self._pads_with_minus_one else found
             tokens += found.values.tolist()

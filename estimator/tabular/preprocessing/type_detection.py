@@ -65,7 +65,7 @@ class DateProfile:
                 self.parts[order].setdefault(part, set()).update(values.tolist())
 
 
-class Survey:
+class TypeDetector:
     """Collects a feature's statistics. The first batch in which it has a value decides what kind they are.
 
     Attributes:

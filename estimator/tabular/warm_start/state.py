@@ -17,7 +17,7 @@ from estimator.tabular.columns import base as fc
 from estimator.tabular.columns.base import Column, EmbeddingColumn, IndicatorColumn, NumericColumn
 from estimator.tabular.columns.categorical import CrossedColumn, HashedColumn, VocabularyColumn
 from estimator.tabular.preprocessing import Preprocessor, derived_features, robust_scaling
-from estimator.tabular.preprocessing.derived_features import CalendarParts, Reading, TruthValues
+from estimator.tabular.preprocessing.derived_features import CalendarParts, Derivation, TruthValues
 from estimator.tabular.preprocessing.features import UNSEEN
 from estimator.tabular.preprocessing.numeric import Scaling
 from estimator.tabular.preprocessing.targets import Classes, Scores
@@ -36,7 +36,7 @@ class CannedState:
     kinds: Mapping[str, str]
     scaling: Scaling
     target: Mapping[str, Any]
-    readings: dict[str, Reading]
+    derivations: dict[str, Derivation]
     options: list[str]
     scalars: list[str]
     robust: Scaling | None = None
@@ -56,7 +56,7 @@ class CannedState:
         given, inferred = ({t: fc.to_plain(c) for t, c in towers.items()} for towers in (self.given, self.inferred))
         columns = {"given": given, "inferred": inferred, "kinds": dict(self.kinds), "scaling": self.scaling}
         extras = {
-            "readings": derived_features.to_plain(self.readings),
+            "readings": derived_features.to_plain(self.derivations),
             "options": self.options,
             "scalars": self.scalars,
         }
@@ -76,7 +76,7 @@ class CannedState:
 
     def source(self, column: Column) -> str:
         """Returns the input's feature behind an inferred column."""
-        return derived_features.source_of(column.features[0], self.readings)
+        return derived_features.source_of(column.features[0], self.derivations)
 
     def column(self, tower: str, name: str) -> Column | None:
         return next((column for column in self.columns.get(tower, ()) if column.name == name), None)
@@ -93,7 +93,7 @@ def for_training(model: Model, preprocessor: Preprocessor, source: CheckpointRea
     new = CannedState.of(model.state_dict())
     old = state_of(source)
     if old:
-        _keep_old_readings(new, old)
+        _keep_old_derivations(new, old)
         new.inferred = {t: _with_old_encoding(now, old.inferred.get(t, [])) for t, now in new.inferred.items()}
         new.scaling = _with_old_scaling(new.scaling, old.scaling)
         new.robust = new.robust and _with_old_scaling(new.robust, old.robust or {})
@@ -107,7 +107,7 @@ def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointR
     old = state_of(source)
     given: dict[str, list[Column]] = {}
     inferred: dict[str, list[Column]] = {}
-    origin = functools.partial(derived_features.source_of, readings=old.readings if old else {})
+    origin = functools.partial(derived_features.source_of, derivations=old.derivations if old else {})
     for tower, names in selection.names.items():
         given[tower] = selection.declared(tower)
         offered = old.columns.get(tower, []) if old else []
@@ -136,7 +136,7 @@ def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointR
     new = CannedState(given, inferred, kinds, scaling, target, {}, selection.options, [])
     if old:
         keys = {old.source(column) for tower in inferred.values() for column in tower}
-        new.readings = {key: reading for key, reading in old.readings.items() if key in keys}
+        new.derivations = {key: derivation for key, derivation in old.derivations.items() if key in keys}
         new.scaling = _with_old_scaling(scaling, old.scaling)
         new.scalars = [k for k in old.scalars if k in keys]
         new.options = sorted({*new.options, *old.options})
@@ -157,11 +157,11 @@ def _robust_scaling_of(old: CannedState | None, columns: Sequence[Column], sourc
     return {key: saved[key] for key in keys}
 
 
-def _keep_old_readings(new: CannedState, old: CannedState) -> None:
+def _keep_old_derivations(new: CannedState, old: CannedState) -> None:
     """Where the new data alone would be read in a way that loses the source's weights, reads it as the source did."""
     for key in new.kinds.keys() & old.kinds.keys():
-        now = new.readings.get(key)
-        before = old.readings.get(key)
+        now = new.derivations.get(key)
+        before = old.derivations.get(key)
         columns, old_columns = (
             {tower: [c for c in each if state.source(c) == key] for tower, each in state.inferred.items()}
             for state in (new, old)
@@ -172,12 +172,12 @@ def _keep_old_readings(new: CannedState, old: CannedState) -> None:
                 _log.warning("Feature %r is read with the %s after all, as in the warm start.", key, before.order)
                 now = before
             span = min(now.first, before.first), max(now.last, before.last)
-            new.readings[key] = CalendarParts(key, now.order or before.order, *span, now.is_guess)
+            new.derivations[key] = CalendarParts(key, now.order or before.order, *span, now.is_guess)
             columns = {tower: _with_all_parts(each, old_columns.get(tower, [])) for tower, each in columns.items()}
         elif not all(old_columns.get(tower) for tower, each in columns.items() if each):
             continue
         elif isinstance(now, TruthValues) and key not in old.scaling:  # The source has a vocabulary of TRUE and FALSE.
-            del new.readings[key]
+            del new.derivations[key]
             columns = {tower: each and old_columns[tower] for tower, each in columns.items()}
         elif was_number and not now and key not in new.scaling and new.kinds[key] in "iuf":  # Now they are categories.
             new.scaling = {**new.scaling, key: old.scaling[key]}

@@ -1,4 +1,4 @@
-"""Made the folder format_1, with `python -m tests.experiment.sweep.make_format_1`.
+"""Made the folder format_1, with `python -m tests.search.sweep.make_format_1`.
 
 That folder stands for every sweep that users have on their disks. Never make it again: fix the code that reads it.
 """

@@ -16,7 +16,7 @@ from torch import nn
 
 from estimator.backends.torch import dtensors
 from estimator.backends.torch.fsdp.graph import ShardedGraph
-from estimator.backends.torch.optimizer import FullUpdater
+from estimator.backends.torch.optimizer import Updater
 from estimator.backends.torch.parallel import ParallelTorchUpdate
 from estimator.data import Batch, count_rows
 from estimator.errors import ConfigError
@@ -26,7 +26,7 @@ from estimator.model.update import first_non_finite
 _PURPOSE = "finish the step"
 
 
-class ShardedUpdater(FullUpdater):
+class ShardedUpdater(Updater):
     """Its `gradients` are this worker's slices."""
 
     def __init__(self, module: nn.Module, *arguments: Any, **options: Any) -> None:
@@ -39,13 +39,13 @@ class ShardedUpdater(FullUpdater):
                 )
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        return {name: dtensors.local(each) for name, each in self._gradients().items()}
+        return {name: dtensors.local(each) for name, each in super().gradients().items()}
 
     def _step_scaled(self, scaler: torch.amp.GradScaler) -> None:
         """The scaler cannot look at sharded and scalar gradients together, so it is shown only the workers' verdict."""
         gradients = self.gradients().values()
         scale = scaler.get_scale()
-        verdict = torch.zeros(1, device=self._all_parameters[0].device)
+        verdict = torch.zeros(1, device=next(iter(self._parameters().values())).device)
         verdict.grad = sum((each.isfinite().logical_not().any() for each in gradients), verdict.clone())
         dist.all_reduce(verdict.grad)
         if verdict.grad.item():
@@ -60,7 +60,7 @@ class ShardedUpdater(FullUpdater):
         scaler.update()
 
     def _clip(self) -> None:
-        if not (self._clip_norm and (gradients := list(self._gradients().values()))):
+        if not (self._clip_norm and (gradients := list(super().gradients().values()))):
             return
         counted = [dtensors.local(each) for each in gradients if dtensors.is_dtensor(each) or dist.get_rank() == 0]
         square = nn.utils.get_total_norm(counted).to(gradients[0].device, torch.float64).square()
