@@ -55,7 +55,8 @@ def read(source: storage.PathArg) -> Node:
         raise ConfigError(f"A config must be a local file, and {storage.resolve(source)} is a URL. Download it first.")
     path = Path(source)
     if os.path.isdir(path):
-        guess = f" Did you mean {' or '.join(found)}?" if (found := sorted(map(str, path.glob("*.y*ml")))) else ""
+        found = sorted(map(str, path.glob("*.y*ml")))
+        guess = f" Did you mean {' or '.join(found)}?" if found else ""
         raise ConfigError(f"{path} is a folder, and a config is a YAML file.{guess}")
     try:
         with path.open("rb") as file:
@@ -115,7 +116,9 @@ class _Reader(yaml.SafeLoader):
         self._source = source
         self._folder = folder
         self._numbered = numbered
-        self._depth = self._composed = self._expanded = 0
+        self._depth = 0
+        self._composed = 0
+        self._expanded = 0
         try:
             super().__init__(content)  # This decodes all of it.
         except yaml.reader.ReaderError as error:
@@ -132,8 +135,8 @@ class _Reader(yaml.SafeLoader):
         return self._expand(top, keys, top.start_mark, depth=0)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self._depth = self._depth + 1
-        self._composed = self._composed + 1
+        self._depth += 1
+        self._composed += 1
         if self._depth > MAX_DEPTH or self._composed > 2 * MAX_VALUES:  # Keys are composed too.
             raise self._error(self.get_mark(), _TOO_DEEP if self._depth > MAX_DEPTH else _TOO_MANY)
         node = super().compose_node(parent, index)

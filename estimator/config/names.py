@@ -64,7 +64,8 @@ def look_up(node: Node, table: dict[str, Any]) -> Any:
         module = _import_file(file) if file else importlib.import_module(_source_path(node).name)
     except Exception as error:
         raise node.error(f"Importing {source} failed: {describe_failure(error)}{_install_hint(error)}") from error
-    if not callable(found := getattr(module, name, None)):
+    found = getattr(module, name, None)
+    if not callable(found):
         defined = [key for key, value in vars(module).items() if inspect.getmodule(value) is module]
         raise node.error(f"{source} has no class or function {name!r}. {suggest(name, defined or dir(module))}")
     return found
@@ -72,7 +73,10 @@ def look_up(node: Node, table: dict[str, Any]) -> Any:
 
 def source_file(node: Node) -> Path | None:
     """Returns the file in a `file.py:Name`, or None for any other name."""
-    return path if is_reference(str(node.value)) and (path := _source_path(node)).suffix == ".py" else None
+    if not is_reference(str(node.value)):
+        return None
+    path = _source_path(node)
+    return path if path.suffix == ".py" else None
 
 
 def local_source(node: Node) -> Path | None:

@@ -61,7 +61,8 @@ class Block:
                 expected = annotations.describe(self.annotation)
                 raise self.node.error(f"Expected {expected}, but this type gives {type(result).__name__}.")
             return result
-        if callable(result := callable_input(result)):
+        result = callable_input(result)
+        if callable(result):
             return result
         if not isinstance(result, Iterable):
             raise self.node.error(f"An input must give batches or an input_fn, not {type(result).__name__}.")

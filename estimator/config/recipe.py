@@ -91,14 +91,18 @@ def for_table(path: Path, label: str, task: Task | None, folder: Path) -> Recipe
     if ids:
         options["exclude"] = ids
         notes.append(f"It leaves out what looks like an id or a row number: {', '.join(map(repr, ids))}.")
-    if not (has_trees := bool(find_spec("lightgbm"))):
+    has_trees = bool(find_spec("lightgbm"))
+    if not has_trees:
         notes.append("It has no boosted trees, which lower the error on most tables. They need the extra `trees`.")
 
     folds = min(5, len(labels))
     rows = len(labels) * (folds - 1) // folds
-    options["batch_size"] = batch_size = 2 ** int(np.clip(round(math.log2(max(rows, 1) / 40)), 4, 8))
+    batch_size = 2 ** int(np.clip(round(math.log2(max(rows, 1) / 40)), 4, 8))
+    options["batch_size"] = batch_size
     steps = int(np.clip(round(_EPOCHS * rows / batch_size, -2), _FEWEST_STEPS, _MOST_STEPS))
-    trees = _TREES + _SMALL_TREES * (len(labels) <= _SMALL_TABLE) if has_trees else _NO_TREES
+    trees = _TREES if has_trees else _NO_TREES
+    if has_trees and len(labels) <= _SMALL_TABLE:
+        trees += _SMALL_TREES
     text = (_HEAD + trees + _REST).format(
         kind="Classifier" if task == "classification" else "Regressor",
         folds=folds,
@@ -128,7 +132,7 @@ def _read(reader: Any, path: Path, options: dict[str, Any]) -> Dataset:
 def _labels_and_ids(table: Dataset) -> tuple[np.ndarray, list[str]]:
     """Returns the labels, and the columns of whole numbers that only name rows. In a sorted file they would leak."""
     labels = []
-    suspects = dict[str, list[np.ndarray]]()
+    suspects: dict[str, list[np.ndarray]] = {}
     for features, batch in table:
         labels.append(batch)
         for name, column in features.items():

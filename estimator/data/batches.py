@@ -45,7 +45,13 @@ class SparseTensor:
             order = np.argsort(indices[:, 0], kind="stable")
             indices = indices[order]
             values = values[order]
-        vars(self).update(indices=indices, values=values, dense_shape=dense_shape)
+        self.set_fields(indices, values, dense_shape)
+
+    def set_fields(self, indices: np.ndarray, values: np.ndarray, dense_shape: np.ndarray) -> None:
+        """Only for a tensor that is being made. Afterwards it is frozen."""
+        object.__setattr__(self, "indices", indices)
+        object.__setattr__(self, "values", values)
+        object.__setattr__(self, "dense_shape", dense_shape)
 
     def __len__(self) -> int:
         return int(self.dense_shape[0])
@@ -73,7 +79,7 @@ class SparseTensor:
 def ordered_sparse(indices: np.ndarray, values: np.ndarray, dense_shape: Sequence[Any]) -> SparseTensor:
     """Skips the constructor's checks, for int64 indices that are known to be in the order of their rows."""
     tensor = object.__new__(SparseTensor)
-    vars(tensor).update(indices=indices, values=values, dense_shape=np.array(dense_shape, np.int64))
+    tensor.set_fields(indices, values, np.array(dense_shape, np.int64))
     return tensor
 
 
@@ -145,6 +151,8 @@ def select(tree: Any, rows: int | slice | np.ndarray) -> Any:
 def stack(examples: Sequence[Any]) -> Any:
     """Joins single examples, as `select` gives them, into a batch."""
     first = examples[0]
+    if first is None:
+        return None
     if isinstance(first, Mapping):
         return {name: stack([example[name] for example in examples]) for name in first}
     if isinstance(first, tuple):
@@ -154,7 +162,7 @@ def stack(examples: Sequence[Any]) -> Any:
         indices[:, 0] = np.repeat(np.arange(len(examples)), [len(example.values) for example in examples])
         shape = np.max([example.dense_shape for example in examples], axis=0)
         return SparseTensor(indices, np.concatenate([each.values for each in examples]), [len(examples), *shape[1:]])
-    return None if first is None else np.array(examples, object if isinstance(first, str | bytes) else None)
+    return np.array(examples, object if isinstance(first, str | bytes) else None)
 
 
 def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
@@ -186,7 +194,8 @@ def normalise(batch: Any) -> Batch:
     elif has_index(batch):
         features, labels, _ = batch
     elif _is_namedtuple(batch):
-        features, labels = batch._asdict(), None  # type: ignore[union-attr]
+        features = batch._asdict()  # type: ignore[union-attr]
+        labels = None
     else:
         raise DataError(f"The input gave a {type(batch).__name__} of {len(batch)} items, but {_BATCH_FORMS}")
     if type(features) is not dict:
@@ -209,7 +218,8 @@ def has_index(batch: Any) -> bool:
         return False
     if getattr(batch, "_fields", "...")[2] in ("labels", "label", "y", "target", "targets"):
         return False
-    if isinstance(index := batch[2], tuple | list | range):
+    index = batch[2]
+    if isinstance(index, tuple | list | range):
         return all(isinstance(item, int | np.integer | str | os.PathLike) for item in index)
     if getattr(index, "ndim", None) != 1 or not hasattr(index, "dtype"):
         return False
@@ -252,7 +262,8 @@ def own_labels(features: Any) -> Any:
         return None
     labels: Any = features.get("labels")
     if labels is None:
-        labels = getattr(whole := features.get("x"), "labels", None)
+        whole = features.get("x")
+        labels = getattr(whole, "labels", None)
         if labels is None or not is_dataclass(whole):
             return None
     return labels if hasattr(labels, "dtype") and getattr(labels.dtype, "kind", "f") not in "OSUT" else None
@@ -351,7 +362,8 @@ def _has_rows(leaf: Any) -> bool:
 
 
 def _length(leaf: Any) -> int:
-    return shape[0] if (shape := getattr(leaf, "shape", None)) else len(leaf)
+    shape = getattr(leaf, "shape", None)
+    return shape[0] if shape else len(leaf)
 
 
 def _collated_length(leaf: Any) -> int | None:
@@ -359,4 +371,5 @@ def _collated_length(leaf: Any) -> int | None:
     if not isinstance(leaf, list):
         return None
     shapes = {tuple(getattr(item, "shape", ()))[:1] for item in leaf}
-    return shape[0] if len(shapes) == 1 and (shape := shapes.pop()) else None
+    shape = shapes.pop() if len(shapes) == 1 else ()
+    return shape[0] if shape else None

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from fastcrc import crc32
 
-from estimator.data.batches import SparseTensor
+from estimator.data.batches import SparseTensor, row_lengths
 from estimator.data.containers import frame_columns, is_data_frame
 
 _WINDOW_BYTES = 1 << 20
@@ -75,7 +75,7 @@ class _Columns:
             for start in range(0, len(selected), _WINDOW_OBJECTS):
                 part = selected[start : start + _WINDOW_OBJECTS]
                 sparse = value[part.start : part.stop : part.step]
-                self.add(f"{name}:row_lengths", np.bincount(sparse.indices[:, 0], minlength=len(sparse)))
+                self.add(f"{name}:row_lengths", row_lengths(sparse))
                 self.add(f"{name}:indices", sparse.indices[:, 1:])
                 self.add(name, sparse.values)
         else:
@@ -113,7 +113,8 @@ class _Columns:
                 array = array.astype(np.int64, copy=False)
             elif kind == "f":
                 array = array.astype(np.float64) if array.itemsize > 8 else array  # A long double has padding.
-                if (missing := np.isnan(array)).any():  # NaN has many bit patterns.
+                missing = np.isnan(array)
+                if missing.any():  # NaN has many bit patterns.
                     array = np.where(missing, array.dtype.type("nan"), array)
             array = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
             self._note_layout(name, (array.dtype.str, array.shape[1:]))

@@ -19,6 +19,7 @@ Hint = Literal[
     "vector",  # Lists that are declared to have one length.
     "nan_text",  # Text in which NumPy has spelled NaN as "nan".
 ]
+_MISSING_TEXT: dict[str, Any] = {"S": b"", "O": "", "U": "", "T": ""}  # By the kind of dtype.
 
 
 class DenseRows:
@@ -118,7 +119,8 @@ def _from_series(series: Any) -> np.ndarray:
             values = np.where(missing, np.nan, values).astype(np.float64)
         else:
             values = np.where(missing, "", values)
-    declared = str(dtype := getattr(series, "dtype", ""))
+    dtype = getattr(series, "dtype", "")
+    declared = str(dtype)
     if declared.startswith(("category", "dictionary")):
         is_truth = str(getattr(getattr(dtype, "categories", None), "dtype", declared)).count("bool")
         return values if is_truth else with_hint(values, "category")
@@ -147,5 +149,5 @@ def _from_masked(array: Any) -> np.ndarray:
     if not np.ma.is_masked(array):
         return np.asarray(array)
     kind = array.dtype.kind
-    blank = array.dtype.type("NaT") if kind in "mM" else b"" if kind == "S" else "" if kind in "OUT" else np.nan
+    blank = array.dtype.type("NaT") if kind in "mM" else _MISSING_TEXT.get(kind, np.nan)
     return np.where(array.mask, blank, array.data)

@@ -141,7 +141,8 @@ class DatasetCursor:
         return (self._next or self._fetch()).batch
 
     def take(self) -> Batch:
-        self.last_taken = taken = self._next or self._fetch()
+        taken = self._next or self._fetch()
+        self.last_taken = taken
         self._position = taken.stop
         self._next = None
         return taken.batch
@@ -168,8 +169,13 @@ class DatasetCursor:
 
     def settings(self) -> dict[str, Any]:
         spec = self._spec
-        order = {"shuffle": spec.shuffle, "seed": spec.seed, "drop_remainder": spec.drop_remainder}
-        return {"batch_size": spec.batch_size, "num_epochs": spec.epochs} | order
+        return {
+            "batch_size": spec.batch_size,
+            "num_epochs": spec.epochs,
+            "shuffle": spec.shuffle,
+            "seed": spec.seed,
+            "drop_remainder": spec.drop_remainder,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         epoch, offset = divmod(self._position, self._spec.length or 1)
@@ -183,7 +189,11 @@ class DatasetCursor:
             if state[name] != now[name]:
                 _log.info(
                     "The input's %s changed from %s to %s. It continues after example %d of epoch %d.",
-                    *(name, state[name], now[name], state["offset"], state["epoch"] + 1),
+                    name,
+                    state[name],
+                    now[name],
+                    state["offset"],
+                    state["epoch"] + 1,
                 )
 
     def close(self) -> None:

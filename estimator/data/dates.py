@@ -127,7 +127,7 @@ def _moment(fields: dict[str, Any], day: str, month: str) -> datetime.datetime |
         year += 1900 if year >= _CENTURY_PIVOT else 2000
     hour, minute, second = (int(fields[name] or 0) for name in ("hour", "minute", "second"))
     if fields["half"]:
-        hour = hour % 12 + 12 * (fields["half"] == "pm")
+        hour = hour % 12 + (12 if fields["half"] == "pm" else 0)
     ahead = 60 * _ZONE_HOURS.get(fields["zone"], 0)
     if offset := fields["offset"]:
         ahead += int(offset[:3]) * 60 + int(offset[0] + (offset[3:].lstrip(":") or "0"))

@@ -81,4 +81,4 @@ class BadRows:
 
     def report(self) -> None:
         if self._count:
-            _log.warning("Skipped %d bad row%s, such as %s", self._count, "s" * (self._count > 1), self._first)
+            _log.warning("Skipped %s, such as %s", counted(self._count, "bad row", "bad rows"), self._first)

@@ -23,7 +23,9 @@ class IterableContent:
     """
 
     def __init__(self, batches: Any) -> None:
-        self._batches = self._dataset = self._indices = None
+        self._batches = None
+        self._dataset = None
+        self._indices = None
         self.is_portable = True
         self.description = f"a {type(batches).__name__}"
         if isinstance(batches, list | tuple):
@@ -44,7 +46,9 @@ class IterableContent:
     def checksum(self) -> str | None:
         batches = self._batches
         dataset = self._dataset
-        self._batches = self._dataset = None  # Each epoch may build its own, so the first must not be kept.
+        # Each epoch may build its own, so the first must not be kept.
+        self._batches = None
+        self._dataset = None
         try:
             if batches is not None:
                 return checksum_of_many(map(normalise, batches))
@@ -70,7 +74,8 @@ class IterableContent:
             return checksum_of_many(dataset)
         if isinstance(dataset, np.ndarray | torch.Tensor):
             return checksum_of([dataset])
-        return None if (rows := _length(dataset)) is None else checksum_of([rows])
+        rows = _length(dataset)
+        return None if rows is None else checksum_of([rows])
 
 
 def _subset_checksum(checksum: str | None, indices: Any) -> str:

@@ -147,7 +147,8 @@ class IterableCursor:
 
     def take(self) -> Batch:
         batch = self._next or self._fetch()
-        self._next = self._saved = None
+        self._next = None
+        self._saved = None
         return batch
 
     def last_fetched(self) -> tuple[Any, int]:
@@ -162,10 +163,11 @@ class IterableCursor:
         if self._next is None and not self._failure and not self._must_seek:
             self._saved = self._saved or self._epoch.position()
             try:
-                self._next = None if (batch := self._next_in_epoch()) is _END else batch
+                batch = self._next_in_epoch()
+                self._next = None if batch is _END else batch
             except Exception as error:
                 self._failure = error
-        return self.epoch + self._epoch.is_over
+        return self.epoch + 1 if self._epoch.is_over else self.epoch
 
     def settings(self) -> dict[str, Any]:
         loader = self._epoch.batches

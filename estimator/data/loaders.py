@@ -66,7 +66,8 @@ def _parts(owner: Any, depth: int) -> Iterator[Any]:
         return
     yield owner
     inner = [getattr(owner, name, None) for name in ("batch_sampler", "sampler", "dataset")]
-    if isinstance(several := getattr(owner, "datasets", None), list | tuple):  # ConcatDataset and its kin.
+    several = getattr(owner, "datasets", None)
+    if isinstance(several, list | tuple):  # ConcatDataset and its kin.
         inner += several
     for part in inner:
         yield from _parts(part, depth - 1)

@@ -42,7 +42,8 @@ def origins(cursor: Cursor, row_slice: Callable[[int], slice] | None = None) -> 
         row_slice = row_slice or spec.row_slice
     elif isinstance(cursor, IterableCursor):
         loader, number = cursor.last_fetched()
-        labels = sampler.origins(number) if (sampler := _recording_sampler(loader)) is not None else None
+        sampler = _recording_sampler(loader)
+        labels = sampler.origins(number) if sampler is not None else None
     try:
         if labels is None or (is_whole and len(labels) != count_rows(*batch)):
             return None
@@ -68,9 +69,11 @@ def watched(input_fn: InputFn) -> InputFn:
         # Persistent workers live in `_iterator`, and keep the sampler that they started with from epoch to epoch.
         if loader.persistent_workers and loader in copies:
             return copies[loader]
-        twin = copies[loader] = copy.copy(loader)
+        twin = copy.copy(loader)
         read_ahead = loader.num_workers * (loader.prefetch_factor or 0)
-        vars(twin).update({name: _RecordingSampler(getattr(loader, name), read_ahead), "_iterator": None})
+        vars(twin)[name] = _RecordingSampler(getattr(loader, name), read_ahead)  # A DataLoader refuses `setattr`.
+        vars(twin)["_iterator"] = None
+        copies[loader] = twin
         return twin
 
     return watched_input_fn

@@ -172,7 +172,7 @@ class DatasetSpec:
         if not self.drop_remainder:
             return epoch
         if not self.span_epochs:
-            return epoch + (self.length - offset < size)
+            return epoch + 1 if self.length - offset < size else epoch
         return self.epochs if self.epochs is not None and self.epochs * self.length - position < size else epoch
 
     def run(self, seed: int, position: int) -> Generator[PositionedBatch, None, None]:
@@ -207,14 +207,15 @@ class DatasetSpec:
             missing = wanted
             while missing:
                 parts.append(order_of(epoch).rows(offset, min(offset + missing, length)))
-                epoch = epoch + 1
+                epoch += 1
                 offset = 0
-                missing = missing - len(parts[-1])
+                missing -= len(parts[-1])
             yield from self._read_window(np.concatenate(parts) * count + index, position)
             position += wanted
 
     def _read_window(self, numbers: np.ndarray, position: int) -> Iterator[PositionedBatch]:
-        bounds = kept = [*range(0, len(numbers), self.batch_size or 1), len(numbers)]
+        bounds = [*range(0, len(numbers), self.batch_size or 1), len(numbers)]
+        kept = bounds
         if self.row_slice:
             parts = [numbers[start:stop][self.row_slice(stop - start)] for start, stop in pairwise(bounds)]
             numbers = np.concatenate(parts)

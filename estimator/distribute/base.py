@@ -21,14 +21,12 @@ class Distribution:
     Attributes:
         rank: This worker's number, from 0.
         num_replicas: The number of workers.
-        idle: True while this worker's batch is a dummy, because it has no rows this step. `mean` leaves it out.
-        has_averaged: Whether `mean` was ever called. If a Step does not, its workers drift apart.
     """
 
     rank = 0
     num_replicas = 1
-    idle = False
-    has_averaged = False
+    idle = False  # True while this worker's batch is a dummy, because it has no rows this step. `mean` leaves it out.
+    has_averaged = False  # Whether `mean` was ever called. If a Step does not, its workers drift apart.
 
     @property
     def is_chief(self) -> bool:

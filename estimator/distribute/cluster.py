@@ -103,7 +103,7 @@ class Cluster:
         if self.task_type not in (None, *_TRAINING_ROLES):
             return None
         follows_chief = self.task_type == "worker" and ("chief" in self.jobs or "master" in self.jobs)
-        return self.task_id + follows_chief
+        return self.task_id + 1 if follows_chief else self.task_id
 
     @property
     def is_chief(self) -> bool:
@@ -136,7 +136,8 @@ class Cluster:
             if len(self.workers) > 1 or self.task_id:
                 raise ConfigError(f"TF_CONFIG has a cluster but no task type for this process. Example: {_EXAMPLE}")
         elif self.task_type in self.jobs:
-            if self.task_id >= (size := len(self.jobs[self.task_type])):
+            size = len(self.jobs[self.task_type])
+            if self.task_id >= size:
                 raise ConfigError(
                     f"TF_CONFIG's task index is {self.task_id}, but the job {self.task_type!r} has {size} task(s), "
                     "numbered from 0."

@@ -36,7 +36,8 @@ class DataParallel(Distribution):
         start = 0
         means: dict[str, Any] = {}
         for name, value in dense.items():
-            means[name] = buffer[start : (start := start + np.size(value))].reshape(np.shape(value))
+            means[name] = buffer[start : start + np.size(value)].reshape(np.shape(value))
+            start += np.size(value)
             np.multiply(value if weight else 0, weight, out=means[name], casting="unsafe")  # NaN * 0 is NaN.
         buffer[-1] = weight
         self.group.sum(buffer, "finish the step")

@@ -97,7 +97,8 @@ class Group:
         """With `wait_forever` there is no timeout: poll `require_alive` meanwhile, and cancel with `disconnect`."""
         size = torch.tensor([0])
         _recv_into(size, peer, datetime.timedelta(seconds=_TEN_YEARS if wait_forever else self._timeout))
-        dist.recv(message := torch.empty(int(size), dtype=torch.uint8), peer)
+        message = torch.empty(int(size), dtype=torch.uint8)
+        dist.recv(message, peer)
         return decode(message)
 
     def require_alive(self, peers: Sequence[int]) -> None:
@@ -113,7 +114,8 @@ class Group:
     @contextlib.contextmanager
     def waiting(self, purpose: str, peers: Sequence[int] | None = None) -> Iterator[None]:
         """Wraps an exchange with all workers, or with `peers`, so that a delay or a failure names the task at fault."""
-        self._liveness.collectives += peers is None
+        if peers is None:
+            self._liveness.collectives += 1
         with self._liveness.waiting(purpose, peers):
             try:
                 yield
@@ -149,7 +151,10 @@ class Group:
                 dist.distributed_c10d._abort_process_group()  # noqa: SLF001
             else:
                 dist.destroy_process_group()
-        Group._current = self.workers = self._background = self._store = None
+        Group._current = None
+        self.workers = None
+        self._background = None
+        self._store = None
 
     def _wait_for_all(self, deadline: float, admit: Callable[[], None]) -> None:
         with self._liveness.waiting("join"):

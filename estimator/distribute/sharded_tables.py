@@ -63,10 +63,13 @@ class ShardedTable(large_arrays.Remote):
 
     def fill(self, blocks: Iterable[np.ndarray]) -> None:
         """Replaces the rows from the first on."""
+        if self._servers.group.rank != 0:
+            return
         position = 0
-        for block in blocks if self._servers.group.rank == 0 else ():
+        for block in blocks:
             for server, (start, stop) in enumerate(itertools.pairwise(self.starts)):
-                if len(rows := block[max(0, start - position) : max(0, stop - position)]):
+                rows = block[max(0, start - position) : max(0, stop - position)]
+                if len(rows):
                     self._servers.ask(server, "write", self._name, self._slot, max(0, position - start), rows)
             position += len(block)
 

@@ -48,8 +48,9 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
         notify(signum)
 
     with contextlib.ExitStack() as stack:
-        for signum in DEFERRED if threading.current_thread() is threading.main_thread() else ():
-            if signal.getsignal(signum) not in (signal.SIG_IGN, None):  # None is a handler that we could not restore.
+        for signum in DEFERRED:
+            # None is a handler that we could not restore.
+            if _is_main_thread() and signal.getsignal(signum) not in (signal.SIG_IGN, None):
                 stack.callback(signal.signal, signum, signal.signal(signum, handle))
         stack.enter_context(sparing_loader_workers())
         yield
@@ -64,7 +65,7 @@ def raise_for(signum: int) -> None:
 @contextlib.contextmanager
 def sparing_loader_workers() -> Iterator[None]:
     """Makes the DataLoader workers that start in this block outlive a deferred signal. Windows has no signal masks."""
-    if not hasattr(signal, "pthread_sigmask") or threading.current_thread() is not threading.main_thread():
+    if not hasattr(signal, "pthread_sigmask") or not _is_main_thread():
         yield
         return
     from multiprocessing import resource_tracker
@@ -85,6 +86,10 @@ def sparing_loader_workers() -> Iterator[None]:
             loader_type = torch_data.DataLoader
             stack.enter_context(_replaced(loader_type, "__iter__", _replacing_old_workers(loader_type.__iter__)))
         yield
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _start_worker(process: Any, start: Callable[[Any], None]) -> None:

@@ -55,7 +55,8 @@ class MLflowRun:
             raise
 
     def _find_or_create(self) -> Any:
-        self._client = client = self._client or self._ask(_connect, self._uri)
+        client = self._client or self._ask(_connect, self._uri)
+        self._client = client
         if not (experiment := self._ask(client.get_experiment_by_name, self._experiment, secs=FIRST_ANSWER_SECS)):
             experiment = self._ask(client.get_experiment, self._ask(client.create_experiment, self._experiment))
         found = self._ask(client.search_runs, [experiment.experiment_id], f"tags.`{_ID}` = '{self._run.id}'")

@@ -63,9 +63,10 @@ def _named(metrics: Any) -> Iterator[tuple[str, Metric | TorchMetric]]:
             yield from members or [(name, metric)]
         return
     for given in metrics if isinstance(metrics, Sequence) and not isinstance(metrics, str) else [metrics]:
+        metric = _from_torchmetrics(given)
         if isinstance(given, str):
             yield given, _resolve_one(given)
-        elif isinstance(metric := _from_torchmetrics(given), TorchMetric):
+        elif isinstance(metric, TorchMetric):
             yield from _members(metric, "") or [(type(metric.metric).__name__, metric)]
         else:
             raise ConfigError(f"metrics must be a list of names or a dict such as {{'auc': AUC()}}, not {metrics!r}.")
@@ -84,7 +85,8 @@ def _from_torchmetrics(given: Any) -> Any:
 
 
 def _resolve_one(given: Any) -> Metric | TorchMetric:
-    if isinstance(metric := _from_torchmetrics(given), Metric | TorchMetric):
+    metric = _from_torchmetrics(given)
+    if isinstance(metric, Metric | TorchMetric):
         return metric
     if isinstance(metric, str) and metric in _BY_NAME:
         return _BY_NAME[metric]

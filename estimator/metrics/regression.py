@@ -52,7 +52,8 @@ class R2(Keyed):
     def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> Any:
         counted = weights != 0
         scores, labels = (rows[counted] for rows in _scores_and_labels(self, predictions, labels))
-        if not len(weights := weights[counted]):
+        weights = weights[counted]
+        if not len(weights):
             return None
         shifted = labels - labels[0]
         weight = float(weights.sum())

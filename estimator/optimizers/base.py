@@ -185,7 +185,8 @@ class BoundOptimizer:
             if gradient.shape != shape:
                 raise ValueError(f"Variable {name!r} has shape {shape}, but its gradient has shape {gradient.shape}.")
             return gradient
-        indices, values = rows = coalesced(gradient)
+        rows = coalesced(gradient)
+        indices, values = rows
         if not shape or values.shape[1:] != shape[1:]:
             raise ValueError(f"Variable {name!r} has shape {shape}, but its gradient's rows are {values.shape[1:]}.")
         if indices.size and not 0 <= indices[0] <= indices[-1] < shape[0]:

@@ -77,9 +77,13 @@ def clip_by_global_norm(gradients: Gradients, max_norm: float, norm: float | Non
     norm = global_norm(gradients) if norm is None else norm
     if not max_norm < norm < math.inf:
         return dict(gradients)
-    scale = float(max_norm / norm)
+    return scaled(gradients, float(max_norm / norm))
+
+
+def scaled(gradients: Gradients, factor: float) -> dict[str, Any]:
+    """Returns the gradients times `factor`, in new arrays."""
     return {
-        name: SparseRows(g.indices, g.values * scale) if isinstance(g, SparseRows) else g * scale
+        name: SparseRows(g.indices, g.values * factor) if isinstance(g, SparseRows) else g * factor
         for name, g in gradients.items()
     }
 

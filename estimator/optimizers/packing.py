@@ -42,7 +42,7 @@ class Pack:
         names = []
         rows = []
         values = []
-        layout = list[int]()
+        layout: list[int] = []
         for name, variable in self._variables.items():
             gradient = gradients.get(name)
             if isinstance(gradient, SparseRows):

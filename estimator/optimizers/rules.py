@@ -174,7 +174,7 @@ class Ftrl(Optimizer):
             return
         accumulator = chunk.slots["accumulator"]
         linear = chunk.slots["linear"]
-        (work, root) = chunk.scratch
+        work, root = chunk.scratch
         # linear += gradient - (sqrt(new accumulator) - sqrt(old accumulator)) * weights / rate
         np.sqrt(accumulator, out=work)
         accumulator += np.square(chunk.gradient, out=root)

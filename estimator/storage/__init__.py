@@ -75,7 +75,8 @@ def resolve(path: PathArg) -> Path:
         return resolve(unquote(rest))
     if not (names := [name for name in rest.split("/") if name not in ("", ".")]):
         raise ConfigError(f"{path} names no bucket. Use a URL such as {scheme}://bucket/folder.")
-    check_driver(text := f"{scheme.lower()}://{'/'.join(names)}")
+    text = f"{scheme.lower()}://{'/'.join(names)}"
+    check_driver(text)
     return cast(Path, Url(text))
 
 
@@ -139,7 +140,8 @@ def draft_of(path: Path) -> Path:
 
 def discard_draft(path: Path) -> None:
     """Removes what a kill left of `write_atomically`. Call it only under the lock of the file's folder."""
-    if not isinstance(path, Url) and (draft := draft_of(path)).is_file():
+    draft = draft_of(path)
+    if not isinstance(path, Url) and draft.is_file():
         draft.unlink(missing_ok=True)
 
 
@@ -160,7 +162,8 @@ def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[
         from estimator.storage import lease  # It brings filelock.
 
         with scratch.folder("upload", lease.scratch_dir_for(path)) as folder:
-            write(draft := Path(folder, path.name))
+            draft = Path(folder, path.name)
+            write(draft)
             content = view(draft)
             path.upload(draft)
             return len(content), checksum(content)
@@ -222,7 +225,8 @@ def local_name(path: Path) -> Iterator[str]:
             name = f"/dev/fd/{copy.fileno()}"
         else:  # On Windows the copy needs a name.
             folder = stack.enter_context(scratch.folder("download"))
-            copy = stack.enter_context(open(name := os.path.join(folder, "copy"), "w+b"))
+            name = os.path.join(folder, "copy")
+            copy = stack.enter_context(open(name, "w+b"))
         shutil.copyfileobj(file, copy, _DOWNLOAD_BYTES)
         copy.seek(0)
         yield name

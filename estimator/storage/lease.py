@@ -45,7 +45,8 @@ def held(folder: Path | Url, checks: dict[Any, Any]) -> Iterator[None]:
     token = uuid.uuid4().hex
     stop = threading.Event()
     with contextlib.ExitStack() as cleanup:
-        (scratch := _scratch_dir(token)).mkdir(0o700)
+        scratch = _scratch_dir(token)
+        scratch.mkdir(0o700)
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         with contextlib.suppress(file_lock.Unsupported):
             cleanup.enter_context(file_lock.held(scratch / "lock"))

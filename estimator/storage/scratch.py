@@ -31,7 +31,8 @@ def folder(label: str, parent: Path | None = None) -> Iterator[Path]:
 
     label = label[:_LABEL_LENGTH]
     clear_abandoned(parent, label if parent else None)
-    parent, mode = (parent, 0o777) if parent else (Path(tempfile.gettempdir()), 0o700)
+    mode = 0o777 if parent else 0o700
+    parent = parent or Path(tempfile.gettempdir())
     for attempt in range(1, _ATTEMPTS + 1):
         with contextlib.ExitStack() as stack:
             root = parent / f".estimator-{label}-{_host()}-{os.getpid()}-{os.urandom(4).hex()}.partial"
@@ -58,7 +59,8 @@ def clear_abandoned(parent: Path | None = None, label: str | None = None) -> Non
         parent = parent or Path(tempfile.gettempdir())
         for match in filter(None, map(_NAME.fullmatch, os.listdir(parent))):
             is_local = match["host"] == _host()
-            if (is_local or match["label"] == label) and not os.path.islink(root := parent / match[0]):
+            root = parent / match[0]
+            if (is_local or match["label"] == label) and not os.path.islink(root):
                 _delete_if_abandoned(root, int(match["pid"]) if is_local else None)
 
 

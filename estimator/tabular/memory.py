@@ -78,7 +78,9 @@ class Layout(NamedTuple):
             table_share: How much of each table it holds, as opposed to parameter servers.
         """
         for weights in self.weights():
-            copies = (1 + averages + _count_slots(optimizer, weights.name)) * (2 if saves else 1)
+            copies = (2 if averages else 1) + _count_slots(optimizer, weights.name)
+            if saves:
+                copies *= 2
             with_gradient = copies * table_share if weights.is_table else copies + 1  # A table's gradient is sparse.
             yield weights._replace(item_bytes=_FLOAT_BYTES * with_gradient)
         yield Allocation("the list of classes", (self.classes,), _CLASS_BYTES)
@@ -154,7 +156,8 @@ def _limits(none_allocated: bool) -> Iterator[tuple[int, str]]:
         usage = process.memory_info()
         for kind, flag, used in ((psutil.RLIMIT_AS, "-v", usage.vms), (psutil.RLIMIT_DATA, "-d", usage.data)):
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                yield max(0, limit - used * none_allocated), f"ulimit {flag} leaves"
+                left = limit - used if none_allocated else limit
+                yield max(0, left), f"ulimit {flag} leaves"
 
 
 def _cgroup_limits() -> Iterator[int]:

@@ -60,7 +60,7 @@ def check(folder, axis_type, **options):
         model = Sharded(folder / name, RunConfig(tf_random_seed=0), ema_decay=0.5, **options, **more)
         model.fit(x, x.sum(axis=1), batch_size=8, max_steps=steps)
         assert shards_of(model.graph.variables) == shards_of(average_of(model.step).averages.values) == shards
-        slots = shards_of(dict(enumerate(update_of(model.step)._updater.slots)))
+        slots = shards_of(dict(enumerate(update_of(model.step)._optimizer.slots)))
         assert sorted(slots.values()) == sorted([(), *shards.values(), *shards.values()])
         return model
 

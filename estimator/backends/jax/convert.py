@@ -1,5 +1,6 @@
 """Batches on their way into jit, which takes nothing but dense arrays of numbers."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,10 +58,10 @@ def for_jit(part: Any, *, copy: bool = False) -> Any:
         if jax.tree_util.all_leaves([part]):  # jit takes only a class that is registered as a pytree.
             jax.tree_util.register_dataclass(type(part))
         return jax.tree.map(lambda leaf: for_jit(leaf, copy=copy), part)
-    try:
-        array = None if isinstance(part, SparseTensor) else np.array(part) if copy else np.asarray(part)
-    except ValueError:  # Rows of unequal length.
-        array = None
+    array = None
+    if not isinstance(part, SparseTensor):
+        with contextlib.suppress(ValueError):  # Rows of unequal length.
+            array = np.array(part) if copy else np.asarray(part)
     if array is None or not (array.dtype.kind in "biufc" or array.dtype == jnp.bfloat16):
         raise DataError(
             "The labels are not a dense array of numbers, and nothing else can enter JAX. "

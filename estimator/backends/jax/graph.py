@@ -61,7 +61,8 @@ class JaxGraph(ModelGraph):
         if not self.trained:
             raise ConfigError("build must return a pytree with at least one array of floating-point numbers.")
         self.state = jax.tree.map_with_path(_state_array, context.state)
-        for part in (parts := (self.trained, self.untrained, self.state)):
+        parts = (self.trained, self.untrained, self.state)
+        for part in parts:
             part.update(sharding.replicated_beside(part, parts))
         if repeated := [name for name, count in collections.Counter(self.names()).items() if count > 1]:
             raise ConfigError(f"The name {repeated[0]!r} is taken twice among the variables and the state. Rename one.")
@@ -99,7 +100,8 @@ class JaxGraph(ModelGraph):
 
     def rng_and_step(self, *, training: bool, step: int | None = None, rank: int = 0, index: int = 0) -> np.ndarray:
         """Returns a call's PRNG key, step and epoch as one small array, so that none is compiled in."""
-        step = self.steps_done + training if step is None else step
+        if step is None:
+            step = self.steps_done + 1 if training else self.steps_done
         key = hashlib.blake2b(b"%d %d %d %d %d" % (self.seed, training, step, rank, index), digest_size=8).digest()
         epoch = self.epoch if step else 0
         return np.frombuffer(key + step.to_bytes(4, "little") + epoch.to_bytes(4, "little"), "<u4")
@@ -180,7 +182,8 @@ def _state_array(path: Any, leaf: Any) -> jax.Array:
     name = trees.path_name(path)
     if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
         raise ConfigError(f"context.state holds pytrees of arrays, but {name!r} is a {type(leaf).__name__}.")
-    trees.check_storable(name, array := trees.owned(leaf))
+    array = trees.owned(leaf)
+    trees.check_storable(name, array)
     return array
 
 
@@ -211,6 +214,9 @@ def _request(setting: str, variable: str, value: float) -> None:
         _log.warning(
             "%s=%s comes too late for JAX, which has already started in this process. "
             "Create the estimator before any JAX array, or start Python with %s=%s.%s",
-            *(setting, value, variable, value),
+            setting,
+            value,
+            variable,
+            value,
             " (virtual_workers implies num_cores=1.)" if (setting, value) == ("num_cores", 1) else "",
         )

@@ -58,7 +58,8 @@ class BoundOptax:
         injected = [slot for name, slot in zip(self._names, after, strict=True) if "hyperparams/learning_rate" in name]
         if injected or len(self._scalings) != 1:
             return injected[0] if len(injected) == 1 else None
-        if not callable(scaling := self._scalings[0]):
+        scaling = self._scalings[0]
+        if not callable(scaling):
             return -scaling
         return -scaling(before[self._names.index(_SCHEDULE_COUNT)]) if _SCHEDULE_COUNT in self._names else None
 
@@ -117,8 +118,10 @@ def _scalings(part: Any, seen: set[int]) -> Iterator[float | Callable[[Any], Any
         captured = inspect.getclosurevars(part).nonlocals
         maker = part.__qualname__.partition(".")[0]
         if argument := {"scale": "step_size", "scale_by_schedule": "step_size_fn"}.get(maker):
-            yield from [captured[argument]] if argument in captured else []
+            if argument in captured:
+                yield captured[argument]
             return
         part = captured
-    for item in part.values() if isinstance(part, dict) else part if isinstance(part, tuple | list) else ():
-        yield from _scalings(item, seen)
+    if isinstance(part, dict | tuple | list):
+        for item in part.values() if isinstance(part, dict) else part:
+            yield from _scalings(item, seen)

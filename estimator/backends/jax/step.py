@@ -37,6 +37,12 @@ class Sums(NamedTuple):
     loss: Any
     gradients: Arrays
 
+    def means(self) -> tuple[float, Any, Any]:
+        """Returns the weight, and the loss and gradients divided by it, on the host."""
+        weight = float(self.weight)
+        loss, gradients = jax.tree.map(lambda value: np.asarray(value) / (weight or 1), (self.loss, self.gradients))
+        return weight, loss, gradients
+
 
 class JaxUpdate(Update):
     """Minimises `loss_fn(context, batch)`. `compute` makes the new weights inside jit, and `apply` only adopts them.
@@ -129,10 +135,8 @@ class JaxUpdate(Update):
 
     def _prepare(self, batch: Batch) -> Batch:
         batch = for_jit(tuple(batch), copy=self._copy_batches)
-        if self._weight_column_name:
-            example_weights(
-                batch[0], self._weight_column_name, count_rows(*batch)
-            )  # Inside jit, their values cannot be checked.
+        if self._weight_column_name:  # Inside jit, their values cannot be checked.
+            example_weights(batch[0], self._weight_column_name, count_rows(*batch))
         return batch
 
     def _sums(self, batches: list[Batch], carried: Carried) -> tuple[Sums, Carried, dict[str, Any]]:
@@ -151,8 +155,7 @@ class JaxUpdate(Update):
 
     def _average(self, sums: Sums, carried: Carried, changed: Carried) -> tuple[Sums, Carried]:
         """Returns what one worker would have made of all the workers' rows."""
-        weight = float(sums.weight)
-        loss, gradients = jax.tree.map(lambda value: np.asarray(value) / (weight or 1), (sums.loss, sums.gradients))
+        weight, loss, gradients = sums.means()
         before = _on_host(carried, floats=True)
         after = _on_host(changed, floats=True)
         loss, gradients, state = average_step(self._distribution, loss, weight, gradients, before, after)
@@ -182,7 +185,7 @@ class JaxUpdate(Update):
         return ours if sums is None else jax.tree.map(jnp.add, sums, ours), changed, logged
 
     def _finish(self, trained: Arrays, slots: Any, changed: Carried, sums: Sums, logged: Any, exact: Any) -> Any:
-        weight = sums.weight + (sums.weight == 0)
+        weight = jnp.where(sums.weight == 0, 1, sums.weight)
         gradients = {name: (sums.gradients[name] / weight).astype(array.dtype) for name, array in trained.items()}
         return self._update(trained, slots, changed, sums.loss / weight, gradients, logged, _no_loss, exact)
 

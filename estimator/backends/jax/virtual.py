@@ -49,8 +49,7 @@ class VirtualJaxUpdate(JaxUpdate):
         graph = self._graph
         with graph.as_worker(worker):
             sums, changed, logged = self._accumulate(batches, Carried(graph.untrained, graph.state), worker)
-        weight = float(sums.weight)
-        loss, gradients = jax.tree.map(lambda value: np.asarray(value) / (weight or 1), (sums.loss, sums.gradients))
+        weight, loss, gradients = sums.means()
         return Result(weight, float(loss), gradients, _by_path(changed), jax.tree.map(trees.readable, logged))
 
 

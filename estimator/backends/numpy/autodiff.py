@@ -37,7 +37,8 @@ def differentiate(loss_fn: Callable[[Context], Any], context: Context) -> tuple[
     def traced(boxes: Any) -> Any:
         traces = (_Variable(box._value, box._trace, box._node) for box in boxes)  # noqa: SLF001
         context.variables = dict(zip(variables, traces, strict=True))
-        objectives.append(objective := as_objective(loss_fn(context)))
+        objective = as_objective(loss_fn(context))
+        objectives.append(objective)
         if any(getattr(value, "dtype", None) == np.object_ and _holds_traces(value) for value in _outputs(objective)):
             raise ConfigError(_UNTRACEABLE)
         if np.ndim(getval(objective.loss)):

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from estimator.model.feed import worker_of
 from estimator.model.graph import get_default_graph
 from estimator.model.update import GradientStep, Update, average_step, chiefs_counters, first_non_finite
 from estimator.model.virtual import Result, mean_result
-from estimator.optimizers.gradients import Gradients, SparseRows, add_gradients, clip_by_global_norm, norms
+from estimator.optimizers.gradients import Gradients, add_gradients, clip_by_global_norm, norms, scaled
 from estimator.optimizers.rules import ByPrefix, Optimizer
 
 
@@ -63,7 +63,8 @@ class NumpyUpdate(Update):
         clip_norm: float | None,
         accumulate_steps: int,
     ) -> None:
-        self._graph = graph = get_default_graph()
+        graph = get_default_graph()
+        self._graph = graph
         self._bound = graph.bind(optimizer) if isinstance(graph, NumpyGraph) else optimizer.bind(graph.variables)
         self._gradients_fn = gradients_fn
         self._optimizer = optimizer
@@ -72,7 +73,8 @@ class NumpyUpdate(Update):
         self._accumulates = accumulate_steps > 1
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
-        if isinstance(workers := self._distribution, VirtualWorkers):
+        workers = self._distribution
+        if isinstance(workers, VirtualWorkers):
             loss, gradients, context = self._mean_of_virtual_workers(workers, microbatches)
         else:
             loss, gradients, context = self._mean(microbatches, guarded)
@@ -145,8 +147,9 @@ class NumpyUpdate(Update):
         self, microbatches: list[Batch], state: dict[str, Any], rank: int
     ) -> tuple[Objective, Gradients, Context]:
         """Returns the objective and gradients that one batch of all the rows would give, and the last context."""
-        loss_sum = weight_sum = 0.0
-        total: Gradients = {}
+        loss_sum = 0.0
+        weight_sum = 0.0
+        total: dict[str, Any] = {}
         for index, batch in enumerate(microbatches):
             context = self._graph.context(training=True, rank=rank, piece=index)
             context.state.update(state)
@@ -156,21 +159,9 @@ class NumpyUpdate(Update):
             if len(microbatches) == 1:
                 return objective, gradients, context
             weight = float(count_rows(*batch) if objective.weight is None else objective.weight)
-            loss_sum = loss_sum + float(objective.loss) * weight
-            weight_sum = weight_sum + weight
-            total = _weighted_sum([total, gradients], [1.0, weight])  # At once, as a model may reuse its buffers.
+            loss_sum += float(objective.loss) * weight
+            weight_sum += weight
+            for name, gradient in scaled(gradients, weight).items():  # At once, as a model may reuse its buffers.
+                total[name] = add_gradients(total[name], gradient) if name in total else gradient
         objective = Objective(loss_sum / (weight_sum or 1), weight=weight_sum)
-        return objective, _weighted_sum([total], [1 / (weight_sum or 1)]), context
-
-
-def _weighted_sum(terms: Sequence[Gradients], factors: Sequence[float]) -> dict[str, np.ndarray | SparseRows]:
-    """Returns new arrays. A variable's gradient stays sparse if it is sparse in every term."""
-    total: dict[str, Any] = {}
-    for term, factor in zip(terms, factors, strict=True):
-        for name, gradient in term.items():
-            if isinstance(gradient, SparseRows):
-                scaled: Any = SparseRows(gradient.indices, gradient.values * factor)
-            else:
-                scaled = gradient * factor
-            total[name] = add_gradients(total[name], scaled) if name in total else scaled
-    return total
+        return objective, scaled(total, 1 / (weight_sum or 1)), context

@@ -13,8 +13,9 @@ from estimator.errors import ConfigError
 def choose_device(given: str | torch.device | None, cluster: Cluster) -> torch.device:
     """Resolves the `device` argument. A worker's own GPU also becomes the process's current device."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    known = ["cpu", *["cuda"] * bool(count), *(f"cuda:{index}" for index in range(count))]
-    name = ("cuda" if count else "cpu") if given is None else str(given)
+    default = "cuda" if count else "cpu"
+    known = dict.fromkeys(["cpu", default, *(f"cuda:{index}" for index in range(count))])
+    name = default if given is None else str(given)
     if name not in known:
         raise ConfigError(f"There is no device {name!r} to train on. This process has: {', '.join(known)}.")
     if name == "cpu":

@@ -107,7 +107,8 @@ class FrozenParameters(FrozenWeights):
                 "%d of the model's %d MB are frozen, and every checkpoint holds them. If build gives the same values "
                 "each time, as from a pretrained model, save_frozen=False leaves them out. "
                 "save_frozen=True keeps them without this warning.",
-                *(frozen // 10**6, total // 10**6),
+                frozen // 10**6,
+                total // 10**6,
             )
 
 
@@ -125,16 +126,15 @@ def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _history(parameter: torch.Tensor) -> _History:
-    if (history := _histories.get(parameter)) is None:
-        history = _histories[parameter] = _History()
-    return history
+    return _histories.setdefault(parameter, _History())
 
 
 def _fingerprint(parameter: nn.Parameter) -> Fingerprint | None:
     # The sample is for writes through `.data`, which torch's version counter does not see.
     sample = parameter.detach()[tuple(slice(None, None, max(1, n // _SAMPLES_PER_AXIS)) for n in parameter.shape)]
     stamp = parameter._version, parameter.data_ptr(), parameter.shape, to_array(sample).tobytes()  # noqa: SLF001
-    if (history := _history(parameter)).stamp != stamp:
+    history = _history(parameter)
+    if history.stamp != stamp:
         history.stamp = stamp
         history.fingerprint = Fingerprint.of(to_array(parameter))
     return history.fingerprint

@@ -55,7 +55,8 @@ class ManagedOptimizer:
         self.optimizer = optimizer
         self.schedule = None if scheduler is None else Schedule(scheduler)
         self._list_parameters()
-        self._history = _histories[optimizer] = self._continued_history()
+        self._history = self._continued_history()
+        _histories[optimizer] = self._history
         self.needs_closure = _needs_closure(optimizer)
         self.has_modes = all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
         if self.has_modes:
@@ -203,7 +204,8 @@ class ManagedOptimizer:
             for now, group, first, left in zip(settings, groups, earlier.settings, earlier.left, strict=True):
                 for key in [key for key in now if not self._is_scheduled(key) and _same(group[key], left.get(key))]:
                     del now[key]
-                    now.update({key: first[key]} if key in first else {})
+                    if key in first:
+                        now[key] = first[key]
         return history
 
     def _is_scheduled(self, key: str) -> bool:
@@ -239,7 +241,8 @@ class ManagedOptimizer:
             for key, value in saved.items():
                 if not _same(before.get(key), now.get(key)):
                     is_edit = key in before and key in now and key != "initial_lr"  # A scheduler's copy of lr.
-                    edits += [f"{key}: {before[key]} -> {now[key]}"] if is_edit else []
+                    if is_edit:
+                        edits.append(f"{key}: {before[key]} -> {now[key]}")
                 elif not _same(value, group.get(key)) and not self._is_scheduled(key):
                     group[key] = map_leaves(to_tensor, value)
         for edit in dict.fromkeys(edits):

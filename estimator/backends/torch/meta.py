@@ -22,7 +22,8 @@ def materialize(module: nn.Module, device: torch.device, reseed: Callable[[str],
             continue
         reseed(name)
         for key, values in _initial_values(layer, own).items():
-            if (old := own[key]).is_meta:
+            old = own[key]
+            if old.is_meta:
                 new = torch.empty_like(old, device=device)
                 dtensors.local(new).copy_(_blank(old) if values is None else values[dtensors.own_region(old)])
                 # In place, so that ties, FSDP and any optimizer keep referring to the same object.

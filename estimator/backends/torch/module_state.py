@@ -74,7 +74,8 @@ def takes_any_shape(module: nn.Module, name: str, array: np.ndarray) -> bool:
     """Tells whether it is left to `load`, and not to a comparison with the present shape, to accept an array."""
     if is_packed(array) or _has_built_shape(module, name, array) or _loads_itself(module, name):
         return True
-    return _is_sparse(present := module.state_dict().get(name)) and present.shape == array.shape
+    present = module.state_dict().get(name)
+    return _is_sparse(present) and present.shape == array.shape
 
 
 def load(module: nn.Module, saved: Mapping[str, np.ndarray]) -> None:
@@ -176,7 +177,8 @@ def _layers_above(module: nn.Module, name: str) -> list[nn.Module]:
     """Returns the modules on the way to an entry, as far as its name follows them."""
     layers = [module]
     for part in name.split(".")[:-1]:
-        if not isinstance(child := getattr(layers[-1], part, None), nn.Module):
+        child = getattr(layers[-1], part, None)
+        if not isinstance(child, nn.Module):
             break
         layers.append(child)
     return layers

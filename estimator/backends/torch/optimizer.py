@@ -54,7 +54,8 @@ class Updater:
                 raise ConfigError(
                     f"{type(each.optimizer).__name__} needs the true gradients, so it cannot go with {other}."
                 )
-        if isinstance(graph := get_default_graph(), TorchGraph):
+        graph = get_default_graph()
+        if isinstance(graph, TorchGraph):
             graph.optimizers_with_modes += [each for each in self._managed if each.has_modes]
         first = next(iter(self._parameters().values()))
         self._trainable = Trainable(module)

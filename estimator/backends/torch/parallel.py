@@ -19,6 +19,7 @@ from estimator.backends.torch.packing import is_native
 from estimator.backends.torch.step import TorchUpdate
 from estimator.data import Batch, count_rows
 from estimator.distribute.data_parallel import DataParallel
+from estimator.model.context import Objective
 
 _PURPOSE = "finish the step"
 
@@ -40,9 +41,8 @@ class ParallelTorchUpdate(TorchUpdate):
         weights = []
         for index, batch in enumerate(batches):
             objective, context = self._forward(batch, index)
-            weight = 0 if distribution.idle else rows[index] if objective.weight is None else objective.weight
             losses.append(objective.loss.to(torch.promote_types(objective.loss.dtype, torch.float32)))
-            weights.append(torch.as_tensor(weight).detach().to(losses[-1], non_blocking=True))
+            weights.append(self._weight_of(objective, rows[index]).to(losses[-1], non_blocking=True))
             if index < len(batches) - 1:  # The total weight is not yet known, so scale by rows for now.
                 updater.backward(losses[-1] * (weights[-1] / sum(rows)))
 
@@ -61,6 +61,10 @@ class ParallelTorchUpdate(TorchUpdate):
             self._gather_sparse_gradients()
         self._share_state(before, changes)
         return loss, context.logged
+
+    def _weight_of(self, objective: Objective, rows: int) -> torch.Tensor:
+        weight = rows if objective.weight is None else objective.weight
+        return torch.as_tensor(0 if self.distribution.idle else weight).detach()
 
     def _share_state(self, before: dict[str, torch.Tensor], changes: dict[str, torch.Tensor]) -> None:
         """Gives all workers the same buffers. Call it only after backward, which needs this worker's own values."""
@@ -86,7 +90,7 @@ class ParallelTorchUpdate(TorchUpdate):
             parts.append(torch.where(unchanged, 0, tensor - before[name]).flatten() * weight)
         sums = torch.cat(parts)
         self.distribution.group.sum(sums, _PURPOSE)
-        total = sums[0] + (sums[0] == 0)
+        total = torch.where(sums[0] == 0, 1, sums[0])
         _, loss, *changes = (sums / total).split([len(part) for part in parts])
         return total, loss[0], dict(zip(state, changes, strict=True))
 
@@ -104,7 +108,9 @@ class ParallelTorchUpdate(TorchUpdate):
     def _take_chiefs_counters(self) -> None:
         """In accumulation, a worker that runs out of rows counts fewer batches."""
         if counters := list(self._state(floats=False).values()):
-            values = torch.cat([counter.flatten().long() for counter in counters]) * self.distribution.is_chief
+            values = torch.cat([counter.flatten().long() for counter in counters])
+            if not self.distribution.is_chief:
+                values.zero_()
             self.distribution.group.sum(values, _PURPOSE)
             for counter, value in zip(counters, values.split([each.numel() for each in counters]), strict=True):
                 counter.copy_(value.view_as(counter))
@@ -147,7 +153,8 @@ class _LossOf(nn.Module):
         # Unless one parameter is unused, DDP prints advice that the user cannot follow. On a GPU it would cost a wait,
         # so there it is added only if DDP would have no parameter at all, which it refuses.
         has_none = all(each in hidden for each in module.parameters() if each.requires_grad)
-        if ((first := next(module.parameters())).is_cpu or has_none) and first.is_floating_point():
+        first = next(module.parameters())
+        if (first.is_cpu or has_none) and first.is_floating_point():
             self.unused = nn.Parameter(first.new_zeros(1))
         # DDP divides a sparse gradient in place, though in `a + embedding(ids)` its memory is also a's gradient.
         for parameter in _sparse_parameters(module):

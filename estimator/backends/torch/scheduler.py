@@ -60,7 +60,10 @@ class Schedule:
     def replay(self, steps: int, validation_losses: list[float | None]) -> None:
         """Goes on until it has taken `steps` in all."""
         for index in range(self.progress.steps, steps):
-            self.step(*validation_losses[index : index + self.on_plateau])
+            if self.on_plateau:
+                self.step(validation_losses[index])
+            else:
+                self.step()
 
     def rewind(self) -> None:
         self.scheduler.load_state_dict(copy.deepcopy(self.progress.state))
@@ -81,7 +84,8 @@ class Schedule:
         for scheduler in pending:
             pending += getattr(scheduler, "_schedulers", [])
             for name in ("base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"):
-                if isinstance(values := getattr(scheduler, name, None), list):
+                values = getattr(scheduler, name, None)
+                if isinstance(values, list):
                     new = groups[len(values) :]
                     more = [group["initial_lr"] if name == "base_lrs" else values[-1] for group in new]
                     setattr(scheduler, name, values[: len(groups)] + more)

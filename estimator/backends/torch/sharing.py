@@ -28,7 +28,8 @@ def modules_in(root: Any) -> list[Any]:
     seen = set()
     pending = [root]
     while pending:
-        if id(value := pending.pop()) in seen:
+        value = pending.pop()
+        if id(value) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, nn.Module):

@@ -29,7 +29,7 @@ def save(optimizer: Any, names: list[Any]) -> dict[str, Any]:
     """Returns the slots by the `names` of their parameters, and any other state that the optimizer has."""
     state = dict(optimizer.state_dict())
     slots = state.pop("state")
-    _ = state.pop("param_groups")
+    del state["param_groups"]
     others = {
         "shared": {key: value for key, value in slots.items() if not isinstance(key, int)},
         "extra": state,
@@ -52,11 +52,12 @@ def load(optimizer: Any, names: list[Any], saved: Mapping[str, Any], *, keep_dty
     shared, extra = map_leaves(unpack, (saved.get("shared", {}), saved.get("extra", {})))
     with _in_place(optimizer):
         optimizer.load_state_dict(optimizer.state_dict() | extra | {"state": slots | shared})
-    for index, values in slots.items() if keep_dtypes else ():  # Torch has cast each to its parameter's type.
-        loaded = optimizer.state[parameters[index]]
-        for key, value in values.items():
-            if isinstance(value, torch.Tensor) and loaded[key].dtype != value.dtype:
-                loaded[key] = value.to(loaded[key].device)
+    if keep_dtypes:  # Torch has cast each to its parameter's type.
+        for index, values in slots.items():
+            loaded = optimizer.state[parameters[index]]
+            for key, value in values.items():
+                if isinstance(value, torch.Tensor) and loaded[key].dtype != value.dtype:
+                    loaded[key] = value.to(loaded[key].device)
     for name, inner in inner_optimizers(optimizer).items():
         if name in saved.get("inner", {}):
             load(inner, list(range(len(parameters_of(inner)))), saved["inner"][name], keep_dtypes=keep_dtypes)

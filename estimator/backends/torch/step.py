@@ -124,7 +124,7 @@ class TorchUpdate(Update):
             self.updater.backward(objective.loss * fraction)
             loss = loss + objective.loss.detach().float() * fraction
             total = total + fraction
-        total = total + (total == 0)
+        total = total + (total == 0)  # 0 becomes 1. An `if` would make the host wait for a GPU.
         with torch.no_grad():
             for gradient in self.updater.gradients().values():
                 gradient.div_(total)

@@ -78,13 +78,14 @@ class VirtualTorchUpdate(TorchUpdate):
     def _accumulate(self, batches: list[Batch]) -> tuple[float, float, dict[str, Any]]:
         """Leaves the mean gradients of one virtual worker's microbatches, and returns their weight and loss."""
         rows = [count_rows(*batch) for batch in batches]
-        total = loss = 0.0
+        total = 0.0
+        loss = 0.0
         for index, batch in enumerate(batches):
             objective, context = self._forward(batch, index)
             weight = float(rows[index] if objective.weight is None else to_host(objective.weight))
             self.updater.backward(objective.loss * (weight / sum(rows)))
-            total = total + weight
-            loss = loss + weight * objective.loss.item()
+            total += weight
+            loss += weight * objective.loss.item()
         if total and total != sum(rows):
             for parameter in self._module.parameters():
                 if parameter.grad is not None:  # Not in place: its memory may also be a sparse gradient's.
@@ -103,9 +104,10 @@ class VirtualTorchUpdate(TorchUpdate):
         buffers = dict(self._module.named_buffers(remove_duplicate=False))
         others = {}
         for name, array in arrays.items():
+            buffer = buffers.get(name)
             if name.startswith(_CONTEXT):
                 self.graph.state[name.removeprefix(_CONTEXT)] = to_tensor(array).to(self.graph.device)
-            elif is_native(buffer := buffers.get(name)) and buffer.shape == array.shape and not is_packed(array):
+            elif is_native(buffer) and buffer.shape == array.shape and not is_packed(array):
                 buffer.detach().copy_(to_tensor(array))
             else:
                 others[name] = array

@@ -58,7 +58,9 @@ class ColumnRequest:
         exclude: list[str] | None = None,
         split_by: str | None = None,
     ) -> "ColumnRequest":
-        for name in [types] if isinstance(types, str) else (types or {}).values():
+        default = types if isinstance(types, str) else None
+        by_name = {} if isinstance(types, str) else types or {}
+        for name in by_name.values() if default is None else [default]:
             if name not in get_args(ColumnType):
                 raise ConfigError(f"There is no column type {name!r}. Choose from {', '.join(get_args(ColumnType))}.")
         if isinstance(columns, str) or (columns is not None and not len(columns)):
@@ -68,7 +70,6 @@ class ColumnRequest:
                 f"exclude must be a list of names, such as [{exclude!r}], not {exclude!r}.", argument="exclude"
             )
         features = None if columns is None else list(columns)
-        by_name, default = ({}, types) if isinstance(types, str) else (types or {}, None)
         request = ColumnRequest(label or None, features, by_name, default, list(exclude or ()), split_by)
         if wrong := [name for name in request.names if not isinstance(name, str)]:
             raise ConfigError(f"Columns are chosen by name, but {wrong[0]!r} is not text.")

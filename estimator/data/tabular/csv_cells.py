@@ -82,7 +82,8 @@ class CellCleaner:
     def forms(self, text: pa.Array) -> np.ndarray:
         """Returns the Form of each cell that `text` has cleaned, as it counts in a column of numbers."""
         forms = _plain_forms(text)
-        if (others := forms == 0).any():
+        others = forms == 0
+        if others.any():
             rest = text.filter(others)
             missing = mask(rest.is_null()) | mask(pc.is_in(pc.ascii_lower(rest), self._missing_number))
             forms[others] = np.where(missing, int(Form.MISSING), _other_forms(rest))
@@ -102,7 +103,8 @@ def _plain_forms(cells: pa.Array) -> np.ndarray:
     whole = one_sign & (lengths > 0) & mask(pc.equal(core, ""))
     forms = _flag(whole, Form.NUMERIC | Form.VALID_WITH_POINT | Form.VALID_WITH_COMMA)
     forms |= _flag(whole & leading_zero & (lengths > 1), Form.PADDED)
-    if (long := whole & (lengths > 15)).any():
+    long = whole & (lengths > 15)
+    if long.any():
         digits = pc.utf8_lpad(unsigned.filter(long), 20, "0")  # Of equal length, they compare as numbers do.
         for limit, flag in ((2**53, Form.EXCEEDS_FLOAT64), (2**63, Form.EXCEEDS_INT64)):
             forms[long] |= _flag(mask(pc.greater_equal(digits, f"{limit:020}")), flag)
@@ -110,7 +112,8 @@ def _plain_forms(cells: pa.Array) -> np.ndarray:
     for mark, other in _OTHER_MARK.items():
         marked = one_sign & (lengths > 1) & mask(pc.equal(core, mark))
         forms |= _flag(marked, Form.NUMERIC | VALID_WITH[mark] | HAS[mark])
-        if (short := marked & ~leading_zero & (lengths >= 5) & (lengths <= 7)).any():  # Like 1.234, it may be either.
+        short = marked & ~leading_zero & (lengths >= 5) & (lengths <= 7)
+        if short.any():  # Like 1.234, it may be either.
             places = pc.find_substring(unsigned.filter(short), mark).to_numpy()
             forms[short] |= _flag(places == lengths[short] - 4, VALID_WITH[other])
     return forms
@@ -118,7 +121,8 @@ def _plain_forms(cells: pa.Array) -> np.ndarray:
 
 def _other_forms(cells: pa.Array) -> np.ndarray:
     forms = _number_forms(cells)
-    if (decorated := (forms == 0) & _matches(cells, _DECORATED)).any():
+    decorated = (forms == 0) & _matches(cells, _DECORATED)
+    if decorated.any():
         amounts = cells.filter(decorated)
         units = sum(_flag(mask(pc.match_substring(amounts, sign)), flag) for sign, flag in UNITS.items())
         bare = _number_forms(_without_unit(amounts))
@@ -129,7 +133,8 @@ def _other_forms(cells: pa.Array) -> np.ndarray:
 def _number_forms(cells: pa.Array) -> np.ndarray:
     forms = _flag(_matches(cells, _NUMBER["."]), Form.NUMERIC | Form.VALID_WITH_POINT)
     forms |= _flag(_matches(cells, _NUMBER[","]), Form.NUMERIC | Form.VALID_WITH_COMMA)
-    if (valid := forms != 0).any():
+    valid = forms != 0
+    if valid.any():
         numbers = cells.filter(valid)
         for pattern, flag in (("[.]", Form.HAS_POINT), (",", Form.HAS_COMMA), ("[eEiI]", Form.SCIENTIFIC)):
             forms[valid] |= _flag(_matches(numbers, pattern), flag)

@@ -37,10 +37,6 @@ def read(
         held = _shown_to(chunks, detector, max_memory_mb * 2**19)
         chunks = read_chunks(files, request, None, cleaner) if held is None else held
     conversions, decimal = detector.settle(decimal, skipping=bad_rows.skip)
-    conversions = {
-        name: each._replace(takes_truth_values=bool(detector.forced[name])) for name, each in conversions.items()
-    }
-
     for chunk in chunks:
         entries = _convert(chunk, conversions, decimal)
         bad = np.zeros(len(chunk.row_numbers), bool)
@@ -49,7 +45,8 @@ def read(
             if (unreadable := entries[conversion].unreadable) is not None:
                 problems.append((unreadable, _not_a_number(name, conversion, detector.forced[name], decimal)))
             for flags, problem in problems:
-                if (where := flags[chunk.codes[place]] & ~bad).any():
+                where = flags[chunk.codes[place]] & ~bad
+                if where.any():
                     cell = chunk.cell(place, int(where.argmax()))
                     bad_rows.found(int(where.sum()), functools.partial(cell.describe, problem))
                     bad |= where
@@ -66,7 +63,8 @@ def _shown_to(chunks: Iterable[Chunk], detector: TypeDetector, max_bytes: float)
     for chunk in chunks:
         detector.add(chunk)
         held.append(chunk)
-        if (size := size + chunk.nbytes) > max_bytes:
+        size += chunk.nbytes
+        if size > max_bytes:
             held.clear()
     return None if size > max_bytes else (held.popleft() for _ in range(len(held)))
 
@@ -129,12 +127,13 @@ def _convert(chunk: Chunk, conversions: Mapping[str, Conversion], decimal: str) 
     places = defaultdict(list)
     for place, conversion in enumerate(conversions.values()):
         places[conversion].append(place)
-    return {
-        conversion: _Text(chunk.raw if conversion.kind == "verbatim" else chunk.text)
-        if conversion.kind in TEXT_TYPES
-        else _Numbers(chunk, chunk.codes[columns], conversion, decimal)
-        for conversion, columns in places.items()
-    }
+    converted: dict[Conversion, _Text | _Numbers] = {}
+    for conversion, columns in places.items():
+        if conversion.kind in TEXT_TYPES:
+            converted[conversion] = _Text(chunk.raw if conversion.kind == "verbatim" else chunk.text)
+        else:
+            converted[conversion] = _Numbers(chunk, chunk.codes[columns], conversion, decimal)
+    return converted
 
 
 def _not_a_number(name: str, conversion: Conversion, forced: ColumnType | None, decimal: str) -> str:

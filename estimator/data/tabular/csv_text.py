@@ -84,9 +84,10 @@ class CsvFile:
         keys = {key(name) for name in wanted}
         rows = _without_titles(rows)
         best = rows[0]
-        present = set[str]()
+        present: set[str] = set()
         for row in rows:
-            if len(found := keys.intersection(map(key, numbered(row.cells)))) > len(present):
+            found = keys.intersection(map(key, numbered(row.cells)))
+            if len(found) > len(present):
                 best = row
                 present = found
             if present == keys:
@@ -135,7 +136,8 @@ class CsvFile:
 
         def skip(row: Any) -> str:
             nonlocal malformed, open_quote
-            malformed += bool(row.text.replace(self.delimiter, "").replace('"', "").strip("\x1a").strip())
+            if row.text.replace(self.delimiter, "").replace('"', "").strip("\x1a").strip():
+                malformed += 1
             open_quote |= "\n" in row.text
             return "skip"
 

@@ -91,7 +91,8 @@ class _Column:
         for form, cell in self.examples.items():
             if unreadable(form):
                 continue
-            if len(marks := [mark for mark, flag in VALID_WITH.items() if form & int(flag)]) == 1:
+            marks = [mark for mark, flag in VALID_WITH.items() if form & int(flag)]
+            if len(marks) == 1:
                 found.setdefault(marks[0], cell)
             elif cell.file.delimiter == ";":
                 if form & (Form.HAS_COMMA | Form.HAS_POINT):
@@ -137,7 +138,7 @@ class TypeDetector:
         Whoever is `skipping` bad rows has asked for numbers without the words, so then a column is text only if most
         of it is words.
         """
-        conversions = {name: Conversion(kind or "string") for name, kind in self.forced.items()}
+        conversions = {name: Conversion(kind or "string", "", bool(kind)) for name, kind in self.forced.items()}
         numeric = {name: each for name, each in self._columns.items() if not each.is_mostly_words}
         mark = decimal or _decimal_mark(
             each for name, each in numeric.items() if skipping or self._may_be_numbers(name, each)
@@ -149,7 +150,7 @@ class TypeDetector:
             if kind != "string" and not self.forced[name] and (words := column.common_words(marks)):
                 _report_words(name, column, words, marks, skipping=skipping)
                 kind = kind if skipping else "string"
-            conversions[name] = Conversion(kind, "" if kind == "string" else column.unit)
+            conversions[name] = Conversion(kind, "" if kind == "string" else column.unit, bool(self.forced[name]))
         _report_units(conversions)
         return conversions, mark
 

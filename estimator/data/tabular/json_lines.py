@@ -58,7 +58,8 @@ class JsonLinesFile:
             if is_used and not given and types[name] == pa.string() and _LONG_INTEGER not in each:
                 text.append(name)
         self.schema = pa.schema(types.items())
-        self._report_numbers_among(text)
+        if text:
+            self._report_numbers_among(text)
 
     def chunks(self, names: list[str], bad_rows: BadRows) -> Iterator[tuple[np.ndarray, pa.Table]]:
         places = locate(names, self.schema.names, self.path)
@@ -79,7 +80,7 @@ class JsonLinesFile:
 
     def _report_numbers_among(self, text: list[str]) -> None:
         """Names the text columns that hold mostly numbers, going by the first block."""
-        for _, table in itertools.islice(self.chunks(text, BadRows(skip=True)), 1) if text else ():
+        for _, table in itertools.islice(self.chunks(text, BadRows(skip=True)), 1):
             if names := [
                 name for name in text if (pc.mean(pc.match_substring_regex(table[name], _NUMBER)).as_py() or 0) > 0.5
             ]:
@@ -181,7 +182,9 @@ def _simplified(kind: pa.DataType) -> pa.DataType:
     """Turns a type that pyarrow has inferred into what `_type_of` gives. Text that looks like a date stays text."""
     if pa.types.is_list(kind) and not pa.types.is_nested(kind.value_type):
         return pa.list_(_simplified(kind.value_type))
-    return _NESTED if pa.types.is_nested(kind) else pa.string() if pa.types.is_timestamp(kind) else kind
+    if pa.types.is_nested(kind):
+        return _NESTED
+    return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
 def _type_of(value: Any) -> pa.DataType:
@@ -196,7 +199,7 @@ def _settled(counts: "collections.Counter[pa.DataType]", forced: str | None) -> 
     """Returns the type of a column whose values have these types."""
     kinds: collections.Counter[str] = collections.Counter()
     for kind, count in counts.items():
-        kinds[_kind(kind)] += count * (kind != pa.null())
+        kinds[_kind(kind)] += 0 if kind == pa.null() else count
     usual = max(kinds, key=kinds.__getitem__, default="null")
     if usual == "lists":
         items = {kind.value_type: count for kind, count in counts.items() if pa.types.is_list(kind)}

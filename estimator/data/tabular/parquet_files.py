@@ -125,7 +125,9 @@ def _parts(path: Path) -> list[str]:
 
 def _typed(texts: list[str | None], is_text: bool) -> pa.Array:
     column = pa.array(texts, pa.string())
-    for pattern, kind in () if is_text else _PARTITION_TYPES.items():
+    if is_text:
+        return column
+    for pattern, kind in _PARTITION_TYPES.items():
         if all(re.fullmatch(pattern, text, re.ASCII) for text in texts if text is not None):
             return column.cast(kind)
     return column

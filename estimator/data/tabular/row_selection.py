@@ -39,7 +39,8 @@ class RowSelection:
     def apply(self, rows: Rows) -> Rows:
         if self._split is None:
             return rows
-        chosen = splits.rows_within(positions := self._positions(len(rows)), self._split)
+        positions = self._positions(len(rows))
+        chosen = splits.rows_within(positions, self._split)
         if not len(chosen):
             cause = f", as {self._option} has only {len(np.unique(positions)):,} different values" if self._keys else ""
             raise DataError(f"split {self._split} holds none of the table's {len(rows)} rows{cause}. Widen it.")

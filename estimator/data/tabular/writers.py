@@ -27,7 +27,8 @@ def write(path: Path, writer: Callable[[Path, Iterable[Any]], None], tables: Ite
     try:
         first = list(itertools.islice(rest, 1))  # Most bad input shows here, before the folder is touched.
         with scratch.folder(path.name, path.parent if is_local else None) as folder:
-            writer(draft := folder / path.name, itertools.chain(first, rest))
+            draft = folder / path.name
+            writer(draft, itertools.chain(first, rest))
             if not (is_local and path.is_file() and filecmp.cmp(draft, path, shallow=False)):
                 storage.publish(draft, path)
     except OSError as error:

@@ -50,12 +50,14 @@ class Parser:
         results = map_in_threads(self._threads, example_wire.decode, messages, dtypes)
         decoded, unusual_features = zip(*results, strict=True)
         columns = dict(zip(self._features, decoded, strict=True))
-        if not (anywhere := np.logical_or.reduce([unusual, *unusual_features])).any():
+        anywhere = np.logical_or.reduce([unusual, *unusual_features])
+        if not anywhere.any():
             return columns
 
         examples = example_proto.parse(records, np.flatnonzero(anywhere), self._features)
         for name, dtype, here in zip(self._features, dtypes, unusual_features, strict=True):
-            if (redo := unusual | here).any():
+            redo = unusual | here
+            if redo.any():
                 patch = example_proto.decode(examples, np.flatnonzero(redo).tolist(), name, dtype)
                 columns[name] = _patched(columns[name], redo, patch)
         return columns
@@ -80,7 +82,8 @@ def _shaped(column: FeatureValues, name: str, feature: FeatureSpec) -> Any:
         return ordered_sparse(ragged_indices(counts), values, [len(counts), counts.max(initial=0)])
 
     size = math.prod(feature.shape)
-    if len(wrong := np.flatnonzero(present & (counts != size))):
+    wrong = np.flatnonzero(present & (counts != size))
+    if len(wrong):
         problem = f"has {counts[wrong[0]]} values, but its shape {list(feature.shape)} holds {size}."
         raise BadRecords(wrong, f"the feature {name!r} {problem}")
     if not present.all():

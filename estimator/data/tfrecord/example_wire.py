@@ -160,7 +160,8 @@ def _first_field(messages: Records, tag: int) -> tuple[Records, np.ndarray]:
     if byte.max() >= 0x80:
         lengths = (byte & 0x7F).astype(np.int64)
         for place in range(1, _LENGTH_BYTES):
-            if not (continues := byte >= 0x80).any():
+            continues = byte >= 0x80
+            if not continues.any():
                 break
             byte = data.take(starts) * continues
             lengths |= (byte & 0x7F).astype(np.int64) << 7 * place
@@ -188,7 +189,8 @@ def _repeated_field(messages: Records, unusual: np.ndarray) -> Iterator[tuple[np
     """
     rows = np.arange(len(messages))
     while True:
-        if not (has_more := messages.starts < messages.ends).all():
+        has_more = messages.starts < messages.ends
+        if not has_more.all():
             rows = rows[has_more]
             messages = messages[has_more]
         if len(rows) < MIN_RECORDS:

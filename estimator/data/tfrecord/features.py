@@ -30,7 +30,8 @@ class FixedLenFeature:
                 f"A shape is a list of sizes, such as [] or [28, 28], not {self.shape!r}. "
                 "For a length that varies, use VarLenFeature."
             )
-        vars(self).update(shape=shape, dtype=_type_name(self.dtype))
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "dtype", _type_name(self.dtype))
         if self.default_value is not None and (size := default_values(self).size) != math.prod(shape):
             raise ConfigError(
                 f"The shape {list(shape)} holds {math.prod(shape)} values, but default_value has {size}. Give them all."
@@ -44,7 +45,7 @@ class VarLenFeature:
     dtype: Any
 
     def __post_init__(self) -> None:
-        vars(self).update(dtype=_type_name(self.dtype))
+        object.__setattr__(self, "dtype", _type_name(self.dtype))
 
 
 FeatureSpec = FixedLenFeature | VarLenFeature

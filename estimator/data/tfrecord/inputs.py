@@ -103,7 +103,8 @@ def _in_full(feature: Dtype | Feature) -> Feature:
 def _read(make_reader: Callable[..., Any], features: Any, label: Any, keyed: bool, **settings: Any) -> Dataset:
     """Calls the read_batch function that fits, with the settings under that function's names for them."""
     settings["reader"] = make_reader(compression=settings.pop("compression"))
-    settings["file_pattern"], settings["randomize_input"] = settings.pop("path"), settings.pop("shuffle")
+    settings["file_pattern"] = settings.pop("path")
+    settings["randomize_input"] = settings.pop("shuffle")
     if features is None:
         if label is not None:
             raise ConfigError("A label is one of the features, so list it and the others under `features`.")

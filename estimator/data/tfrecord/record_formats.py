@@ -219,7 +219,8 @@ def _valid_lengths(chunk: bytes, headers: np.ndarray) -> tuple[np.ndarray, str |
     data = np.frombuffer(chunk, np.uint8)
     lengths = at_any_byte(data, "<u8")[headers]
     damaged = _crcs_of(lengths) != framing.unmask(at_any_byte(data, "<u4")[headers + 8])
-    if not (bad := damaged | (lengths > MAX_RECORD_BYTES)).any():
+    bad = damaged | (lengths > MAX_RECORD_BYTES)
+    if not bad.any():
         return lengths.astype(np.int64), None
     first = bad.argmax()
     problem = "the length does not match its checksum, so the file is damaged or is no TFRecord."
@@ -241,13 +242,14 @@ def _crc_flips(place: int) -> np.ndarray:
 
 
 def _line_bounds(chunks: Iterator[bytes], path: Path) -> Iterator[np.ndarray]:
-    offset = line_start = 0
+    offset = 0
+    line_start = 0
     for chunk in filter(None, chunks):
         if offset == 0:
             _refuse_compressed(chunk, path, "gzip")  # What starts a zlib stream can also start a text.
             if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise DataError(f"{path} is in UTF-16, whose lines cannot be read as bytes. Save it as UTF-8.")
-            line_start = len(codecs.BOM_UTF8) * chunk.startswith(codecs.BOM_UTF8)
+            line_start = len(codecs.BOM_UTF8) if chunk.startswith(codecs.BOM_UTF8) else 0
             yield np.array([line_start])
         ends = offset + 1 + np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))
         offset += len(chunk)

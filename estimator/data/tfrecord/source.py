@@ -19,7 +19,7 @@ import numpy as np
 from estimator import storage
 from estimator.data.batches import Batch
 from estimator.data.checksum import checksum_of
-from estimator.data.files import Patterns, name_of, short_names
+from estimator.data.files import Patterns, counted, name_of, short_names
 from estimator.data.tfrecord.record_checksums import RecordChecksums
 from estimator.data.tfrecord.record_formats import Reader, Unreadable, read_chunks
 from estimator.data.tfrecord.records import PADDING, BadRecords, Records, map_in_threads
@@ -182,7 +182,7 @@ class RecordSource:
         if not kept:
             raise DataError(f"{self._prefix}No usable record is left. {first}".rstrip())
         if count := len(self) - len(kept):
-            _log.warning("%sSkipped %d bad record%s, such as %s", self._prefix, count, "s" * (count > 1), first)
+            _log.warning("%sSkipped %s, such as %s", self._prefix, counted(count, "bad record", "bad records"), first)
         return np.frombuffer(kept, np.int64)
 
     def _decoded(self, rows: np.ndarray) -> Batch:
@@ -219,8 +219,8 @@ class RecordSource:
                     while start < end:
                         if not (count := read_at(descriptor, [buffer[start:end]], base + offset)):
                             raise OSError("it has become shorter since it was first read")
-                        offset = offset + count
-                        start = start + count
+                        offset += count
+                        start += count
         except OSError as error:
             raise DataError(f"{self._prefix}Cannot read {file.path}: {error}.") from error
 

@@ -32,7 +32,8 @@ class Column(ABC):
         """The features that it reads."""
 
     def _set(self, **fields: Any) -> None:
-        vars(self).update(fields)
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)  # A column is frozen.
 
     def _require(self, holds: object, field: str, expected: str) -> None:
         if not holds:

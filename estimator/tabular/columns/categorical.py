@@ -74,7 +74,8 @@ class VocabularyColumn(FeatureColumn, CategoricalColumn):
         except TypeError:  # A list among the words, which that way reports.
             return self._look_up(values)
         is_present = ids >= 0
-        if len(others := np.flatnonzero(~is_present)):
+        others = np.flatnonzero(~is_present)
+        if len(others):
             rows, found = self._look_up(Values({self.key: cells[others, None]}, len(others)))
             ids[others[rows]] = found
             is_present[others[rows]] = True
@@ -177,7 +178,8 @@ class IdentityColumn(FeatureColumn, CategoricalColumn):
 
     def ids(self, values: Values) -> Ragged:
         rows, ids = values.tokens(self.key, text=False)
-        if (outside := (ids < 0) | (ids >= self.size)).any():
+        outside = (ids < 0) | (ids >= self.size)
+        if outside.any():
             if self.default_value is None:
                 raise DataError(
                     f"Feature {self.key!r} holds {ids[outside][0]}, but its ids run from 0 to {self.size - 1}. "
@@ -224,7 +226,9 @@ class CrossedColumn(CategoricalColumn):
         return self.hash_bucket_size
 
     def ids(self, values: Values) -> Ragged:
-        fold, key = (_legacy_fold, None) if self.hash_key == "legacy" else (_fold, self.hash_key)
+        is_legacy = self.hash_key == "legacy"
+        fold = _legacy_fold if is_legacy else _fold
+        key = None if is_legacy else self.hash_key
         rows = np.arange(values.size)
         hashes = np.full(values.size, key or _DEFAULT_HASH_KEY, np.uint64)
         # TensorFlow folds in dense features last, whatever the order of the keys.

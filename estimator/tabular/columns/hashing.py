@@ -33,10 +33,12 @@ def fingerprints(tokens: np.ndarray) -> np.ndarray:
     """Returns a uint64 for each str, which counts as UTF-8, or for each whole number, which counts as its digits."""
     items = tokens.tolist()
     hashes = np.fromiter(map(_cache.get, items, itertools.repeat(0)), np.uint64, len(items))
-    if len(unknown := np.flatnonzero(hashes == 0)):
+    unknown = np.flatnonzero(hashes == 0)
+    if len(unknown):
         items = tokens[unknown].tolist()
         strings = [str(item).encode("utf-8", "surrogateescape") for item in items]
-        hashes[unknown] = found = _hash_all(strings)
+        found = _hash_all(strings)
+        hashes[unknown] = found
         if len(_cache) + len(items) > _CACHED_TOKENS:
             _cache.clear()
         if len(items) <= _CACHED_TOKENS and sum(map(len, strings)) <= _CACHED_LENGTH * len(items):
@@ -54,7 +56,8 @@ def _hash_all(strings: list[bytes]) -> np.ndarray:
     hashes = np.empty(len(strings), np.uint64)
     formulas = _SHORT_LENGTHS.searchsorted(lengths) + (lengths - 1) // _BLOCK + 1
     for formula in np.flatnonzero(np.bincount(formulas)):
-        if len(group := np.flatnonzero(formulas == formula)) < _FEW:
+        group = np.flatnonzero(formulas == formula)
+        if len(group) < _FEW:
             hashes[group] = np.fromiter((_hash_one(strings[index]) for index in group), np.uint64, len(group))
         else:
             hashes[group] = _hash_together(words, starts[group], lengths[group])

@@ -67,7 +67,8 @@ class Values:
             rows = np.arange(self.size).repeat(math.prod(value.shape[1:]))
             flat = value.ravel()
         tokens = Ragged(rows, _as_text(key, flat) if text else _as_integers(key, flat))
-        return tokens if keep_missing else tokens.where(tokens.values != ("" if text else -1))
+        missing = "" if text else -1
+        return tokens if keep_missing else tokens.where(tokens.values != missing)
 
 
 def feature(features: Mapping[str, Any], key: str) -> np.ndarray | SparseTensor:
@@ -105,7 +106,7 @@ def truth_value(cell: Any) -> float | None:
 
 def _from_lists(key: str, cells: np.ndarray) -> SparseTensor:
     """Returns lists as `read_parquet` does. A missing list is empty, and a missing item is NaN or ""."""
-    rows = [cell if is_sequence(cell) else () if is_missing(cell) else [cell] for cell in cells]
+    rows = list(map(_as_list, cells))
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     parts = [np.asarray(row) if isinstance(row, np.ndarray) else _as_row(row) for row in rows if len(row)]
     if any(part.ndim > 1 or holds_lists(part) for part in parts):
@@ -117,6 +118,12 @@ def _from_lists(key: str, cells: np.ndarray) -> SparseTensor:
     return SparseTensor(ragged_indices(lengths), flat, [len(rows), lengths.max()])
 
 
+def _as_list(cell: Any) -> Any:
+    if is_sequence(cell):
+        return cell
+    return () if is_missing(cell) else [cell]
+
+
 def _as_row(items: Any) -> np.ndarray:
     if all(item is None or isinstance(item, int | float | np.number) for item in items):
         return np.array(items, float if None in items else None)
@@ -125,7 +132,8 @@ def _as_row(items: Any) -> np.ndarray:
 
 def _as_vectors(key: str, lists: SparseTensor, width: int) -> np.ndarray:
     lengths = row_lengths(lists)
-    if len(other := lengths[(lengths != 0) & (lengths != width)]):
+    other = lengths[(lengths != 0) & (lengths != width)]
+    if len(other):
         raise DataError(
             f"Feature {key!r} has a row of {other[0]} values, but the model reads {width}. Correct the input, or the "
             "shape of its numeric_column. A feature with rows of unequal length needs a categorical column."
@@ -150,7 +158,8 @@ def _as_numbers(key: str, array: np.ndarray) -> np.ndarray:
 def _to_float(value: Any) -> float:
     if is_missing(value):
         return math.nan
-    return float(value) if (truth := truth_value(value)) is None else truth
+    truth = truth_value(value)
+    return float(value) if truth is None else truth
 
 
 def _as_text(key: str, flat: np.ndarray) -> np.ndarray:

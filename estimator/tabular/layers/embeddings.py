@@ -23,8 +23,8 @@ class LazyTable(NamedTuple):
 
     def blocks(self) -> Iterator[np.ndarray]:
         """Yields the rows in blocks, so that no process must hold them all. A table of zeros yields nothing."""
-        (rows, width) = self.shape
-        block_rows = max(1, _BLOCK_VALUES // self.shape[1])
+        rows, width = self.shape
+        block_rows = max(1, _BLOCK_VALUES // width)
         if self.rng is not None:
             for start in range(0, rows, block_rows):
                 yield _truncated_normal(self.rng, (min(block_rows, rows - start), width), 1 / math.sqrt(rows))
@@ -33,7 +33,8 @@ class LazyTable(NamedTuple):
         table = np.zeros(self.shape, np.float32)
         start = 0
         for block in self.blocks():
-            table[start : (start := start + len(block))] = block
+            table[start : start + len(block)] = block
+            start += len(block)
         return table
 
 
@@ -113,12 +114,14 @@ class TableGroup:
 
 def _stacked(blocks: Sequence[np.ndarray]) -> np.ndarray:
     """Concatenates matrices, and pads the narrower ones with zeros."""
-    if len(widths := {block.shape[1] for block in blocks}) == 1:
+    widths = {block.shape[1] for block in blocks}
+    if len(widths) == 1:
         return np.concatenate(blocks)
     stack = np.zeros((sum(map(len, blocks)), max(widths)), blocks[0].dtype)
     start = 0
     for block in blocks:
-        stack[start : (start := start + len(block)), : block.shape[1]] = block
+        stack[start : start + len(block), : block.shape[1]] = block
+        start += len(block)
     return stack
 
 

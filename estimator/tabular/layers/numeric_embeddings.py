@@ -68,7 +68,8 @@ class NumericEmbeddingTower(DeepTower):
         return super().logits(self._with_scales(variables), features, context)
 
     def forward(self, variables: Variables, features: Features, context: Context) -> np.ndarray:
-        self._last_variables = scaled = self._with_scales(variables)
+        scaled = self._with_scales(variables)
+        self._last_variables = scaled
         blocks = self._blocks(scaled, features)
         if self._labels:
             self._angles = _angles(variables, features)

@@ -180,7 +180,7 @@ class DeepTower(Tower):
     def _input_gradients(self, variables: Variables, features: Features, delta: np.ndarray) -> dict[str, Any]:
         """Returns the gradients of the variables before the network, given that of its first pre-activation."""
         weights = variables[self._network.layers[0][0]]
-        gradients = dict[str, Any]()
+        gradients: dict[str, Any] = {}
         for name, (column, span) in self._embeddings.items():
             gradients[name] = embeddings.spread(delta @ weights[span].T, features[name], column.combiner)
         for group in self._groups:

@@ -46,6 +46,7 @@ def by_id(setting: ClassWeight, classes: Classes, totals: Sequence[float] | None
             "Give the weights as a dict, or use a new model_dir."
         )
     else:
-        present = np.flatnonzero(sizes := np.array(totals))
+        sizes = np.array(totals)
+        present = np.flatnonzero(sizes)
         weights[present] = sizes.sum() / (len(present) * sizes[present])
     return weights

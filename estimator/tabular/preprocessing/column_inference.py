@@ -91,7 +91,9 @@ def choose(detector: TypeDetector, options: Collection[str], *, named: bool) -> 
         _log.warning(
             "Feature %r holds dates, %s, and the model %s. "
             "To read them as calendar parts, which carry over to later dates, set infer_dates.",
-            *(key, counts, outcome),
+            key,
+            counts,
+            outcome,
         )
     elif is_prose and not recurs:
         _log.warning(
@@ -100,7 +102,8 @@ def choose(detector: TypeDetector, options: Collection[str], *, named: bool) -> 
     elif is_id:
         _log.warning(
             "Feature %r looks like an id, %s, so the model leaves it out. To use it, name it in feature_columns.",
-            *(key, counts),
+            key,
+            counts,
         )
     if is_id:
         return None
@@ -113,7 +116,7 @@ def choose(detector: TypeDetector, options: Collection[str], *, named: bool) -> 
 def for_trees(choice: InferredColumns, detector: TypeDetector) -> list[Column]:
     """Trees need neither scaling nor buckets. They read one category as an id, and a list or words as counts."""
     profile = detector.truths or detector.profile
-    columns = list[Column]()
+    columns: list[Column] = []
     for column in choice.linear:
         key = column.features[0]
         if isinstance(choice.derivation, CalendarParts):
@@ -134,7 +137,8 @@ def report(columns: list[Column], detectors: Mapping[str, TypeDetector], chosen:
     """Announces the inferred columns, with one line for the features that share an encoding."""
     encodings: dict[str, list[str]] = {}
     for column in columns:
-        key = derived_features.source_of(name := column.features[0], chosen)
+        name = column.features[0]
+        key = derived_features.source_of(name, chosen)
         if name == key:
             phrase = _describe(column, detectors[key].truths or detectors[key].profile)
             phrase = f"truth values as {phrase}" if isinstance(chosen.get(key), TruthValues) else phrase
@@ -177,7 +181,8 @@ def _for_dates(key: str, calendar: DateProfile) -> InferredColumns | None:
         _log.warning(
             "Feature %r has dates with the day first and with the month first, such as %s, so the rest are ambiguous "
             "and the model cannot read it as dates. Write dates as 2020-12-31.",
-            *(key, listed(calendar.misfits.values())),
+            key,
+            listed(calendar.misfits.values()),
         )
         return None
     if (order := _certain_order(calendar)) is None and (example := calendar.ambiguous):
@@ -188,7 +193,9 @@ def _for_dates(key: str, calendar: DateProfile) -> InferredColumns | None:
         _log.warning(
             "In feature %r, day and month are ambiguous, as in %r. The model reads the %s. "
             "To be sure, write dates as 2020-12-31, or convert the column to dates.",
-            *(key, example, order),
+            key,
+            example,
+            order,
         )
     derivation = CalendarParts(key, order, *calendar.spans[order or "day first"], order != _certain_order(calendar))
     time = NumericColumn(derivation.name("time"), default_value="mean", standardize=True)

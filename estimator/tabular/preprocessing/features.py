@@ -101,7 +101,7 @@ class FeatureSelection:
         self._profiles: dict[str, NumberProfile] = {}  # For the given columns.
         self.derivations: dict[str, Derivation] = {}
         self.options = self._requested
-        self._scalars = list[str]()
+        self._scalars: list[str] = []
         self._set_state({}, {})
 
     def observe(self, features: Mapping[str, Any]) -> dict[str, Any]:
@@ -222,7 +222,8 @@ class FeatureSelection:
                     "Give one record with single values, or columns that all have the same length."
                 )
         for key in self._plain_numbers:
-            if isinstance(column := features.get(key), np.ndarray) and column.dtype.kind == "m":
+            column = features.get(key)
+            if isinstance(column, np.ndarray) and column.dtype.kind == "m":
                 raise DataError(
                     f"Feature {key!r} holds durations, but had numbers in training. "
                     "Convert it to numbers of the same unit, as with `.dt.total_seconds()`."
@@ -232,7 +233,8 @@ class FeatureSelection:
                 _log.warning(
                     "Feature %r holds booleans, but its vocabulary has the text %s, so they count as unknown. "
                     "Give it that text.",
-                    *(key, listed(words)),
+                    key,
+                    listed(words),
                 )
 
     def _set_state(self, kinds: dict[str, str], scaling: dict[str, Any]) -> None:
@@ -272,7 +274,8 @@ def by_column(features: Mapping[str, Any]) -> Mapping[str, Any]:
     """Gives a feature to each field of a list of records, or of a structured array."""
     if "x" not in features:
         return features
-    if names := getattr(getattr(table := features["x"], "dtype", None), "names", None):
+    table = features["x"]
+    if names := getattr(getattr(table, "dtype", None), "names", None):
         return {name: value for name, value in features.items() if name != "x"} | {name: table[name] for name in names}
     return unpack_records(features, stack=False)
 

@@ -21,7 +21,9 @@ class NumericBlock:
         self._standardizes = any(column.standardize for column in columns)
         blocks = [np.empty((3, 0)), *(scaling_terms(column, scaling) for column in columns)]
         shift, factor, self._fill = np.concatenate(blocks, axis=1)
-        self._double = self._single = terms = np.array([shift, factor])
+        terms = np.array([shift, factor])
+        self._double = terms
+        self._single = terms
         if (np.abs(terms) <= np.finfo(np.float32).max).all():
             self._single = terms.astype(np.float32)
 
@@ -53,9 +55,11 @@ class NumericBlock:
 
     def _filled(self, matrix: np.ndarray) -> np.ndarray:
         matrix = np.where(np.isnan(matrix), self._fill.astype(np.float32), matrix)
-        if (finite := np.isfinite(matrix).all(axis=0)).all():
+        finite = np.isfinite(matrix).all(axis=0)
+        if finite.all():
             return matrix
-        key = self._keys[place := finite.argmin()]
+        place = finite.argmin()
+        key = self._keys[place]
         if np.isinf(matrix[:, place]).any():
             raise DataError(f"Feature {key!r} has an infinite value, or one too large. Correct it, or drop its row.")
         raise DataError(

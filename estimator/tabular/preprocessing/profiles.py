@@ -81,16 +81,20 @@ class Moments:
 
     def warn_if_float64_rounds(self, subject: str) -> None:
         """Warns of large values, such as nanoseconds since 1970, that differ only in digits which float64 lacks."""
-        if (lost := self.is_flat & (self.low < self.high) & (self.magnitude > 2**53)).any():
+        lost = self.is_flat & (self.low < self.high) & (self.magnitude > 2**53)
+        if lost.any():
             _log.warning(
                 "%s only from %s to %s, and float64 rounds much of that away. Subtract a constant first.",
-                *(subject, self.low[lost][0], self.high[lost][0]),
+                subject,
+                self.low[lost][0],
+                self.high[lost][0],
             )
 
     def _widen_range(self, matrix: np.ndarray) -> None:
         low = np.fmin.reduce(matrix)
         high = np.fmax.reduce(matrix)
-        self.low, self.high = (np.fmin(self.low, low), np.fmax(self.high, high)) if self.low.size else (low, high)
+        self.low = np.fmin(self.low, low) if self.low.size else low
+        self.high = np.fmax(self.high, high) if self.high.size else high
         before = self._exponent
         self._exponent = np.frexp(self.magnitude)[1]
         self._mean = np.ldexp(self._mean, before - self._exponent)
@@ -137,7 +141,7 @@ class NumberProfile:
             self.sample = np.concatenate([self.sample, matrix[-self.rows % self._stride :: self._stride, 0]])
             while len(self.sample) > _SAMPLE_ROWS:
                 self.sample = self.sample[::2]
-                self._stride = self._stride * 2
+                self._stride *= 2
         self.rows += len(matrix)
 
     @property
@@ -152,7 +156,8 @@ class TokenProfile:
         self.key = key
         self._text = text
         self.counts: Counter[int | str] = Counter()
-        self.total = self._forgotten = 0
+        self.total = 0
+        self._forgotten = 0
 
     def observe(self, values: Values) -> None:
         tokens = values.tokens(self.key, text=self._text).values.tolist()

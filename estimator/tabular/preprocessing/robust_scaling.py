@@ -57,7 +57,8 @@ def clip_smoothly(x: np.ndarray) -> np.ndarray:
 
 
 def _centre_and_spread(sample: np.ndarray) -> tuple[float, float]:
-    if not len(sample := sample[np.isfinite(sample)]):
+    sample = sample[np.isfinite(sample)]
+    if not len(sample):
         return 0, 1
     # Values of the sample, and none between two, so that float32 input is centred exactly.
     low, median, high = np.quantile(sample, [0.25, 0.5, 0.75], method="nearest")

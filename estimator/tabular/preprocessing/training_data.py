@@ -43,7 +43,6 @@ class RowSample:
 
     def __init__(self) -> None:
         self.rows = 0
-        self._kept = 0
         self._share = 1.0
         self._batches: list[tuple[np.ndarray, dict[str, Part]]] = []
 
@@ -68,7 +67,8 @@ class RowSample:
         return joined(columns[key] for _, columns in self._batches)
 
     def _keep(self, draws: np.ndarray, columns: Mapping[str, Part]) -> None:
-        if len(rows := np.flatnonzero(draws < self._share)):
+        rows = np.flatnonzero(draws < self._share)
+        if len(rows):
             self._batches.append((draws[rows], {key: each[rows] for key, each in columns.items()}))
 
 
@@ -143,7 +143,8 @@ def features_of(selection: FeatureSelection) -> dict[str, Feature]:
     readers = collections.defaultdict(list)
     pending: list[Any] = selection.all_columns()
     while pending:
-        if isinstance(column := pending.pop(), fc.Column):
+        column = pending.pop()
+        if isinstance(column, fc.Column):
             column = fc.categorical_of(column) or column
             pending += getattr(column, "keys", ())  # Those of a cross.
             readers[column.features[0]].append(column)

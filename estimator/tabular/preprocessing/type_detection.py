@@ -47,8 +47,10 @@ class DateProfile:
             return
         found = []
         for text, count in Counter(dates.as_text(column)).items():
-            if not any(meanings := dates.parse(text)):
-                self._strays += count * (text not in ("", "nan"))
+            meanings = dates.parse(text)
+            if not any(meanings):
+                if text not in ("", "nan"):
+                    self._strays += count
                 continue
             self._dates += count
             found.append(meanings)
@@ -59,7 +61,7 @@ class DateProfile:
         for order, moments in zip(dates.ORDERS, np.array(found, "M8[us]").reshape(-1, 2).T, strict=True):
             moments = moments[~np.isnat(moments)]
             days = dates.days_since_1970(moments)
-            (first, last) = self.spans[order]
+            first, last = self.spans[order]
             self.spans[order] = float(days.min(initial=first)), float(days.max(initial=last))
             for part, values in dates.calendar_parts(moments).items():
                 self.parts[order].setdefault(part, set()).update(values.tolist())
@@ -83,7 +85,10 @@ class TypeDetector:
         self.profile: Profile | None = TokenProfile(key, text=True)
         self.truths: NumberProfile | None = None
         self.dates: DateProfile | None = None
-        self.is_scalar = self.is_category = self.has_date_type = self.has_duration_type = False
+        self.is_scalar = False
+        self.is_category = False
+        self.has_date_type = False
+        self.has_duration_type = False
         self._is_decided = False
         self._blank_rows = 0
 

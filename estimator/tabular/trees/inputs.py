@@ -25,22 +25,23 @@ _log = logging.getLogger(__name__)
 
 def epochs_of(feed: Feed) -> int | None:
     """Returns how many passes `fit` and the input ask for together, or None for no end."""
-    return cursor.settings()["num_epochs"] if isinstance(cursor := feed.preview(), DatasetCursor) else feed.num_epochs
+    cursor = feed.preview()
+    return cursor.settings()["num_epochs"] if isinstance(cursor, DatasetCursor) else feed.num_epochs
 
 
 def read_once(feed: Feed) -> list[Batch]:
     """Returns one encoded pass. That of a Dataset is in the order of its source, whatever its batches and shuffling."""
     import psutil
 
-    # Joining the batches copies them.
     batches = []
-    room = psutil.virtual_memory().available // 2
+    room = psutil.virtual_memory().available // 2  # Joining the batches copies them.
     for batch in _one_pass(feed):
         features, labels = feed.transform(*batch)
         if labels is None:
             raise DataError("The input has no labels. Give y, or name the label column.")
         batches.append((features, labels))
-        if (room := room - features[MATRIX].nbytes) < 0:
+        room -= features[MATRIX].nbytes
+        if room < 0:
             raise DataError(
                 f"Trees hold every training row in memory, and it ran short after {len(batches):,} batches. "
                 "If the input repeats for ever, make it a single pass. Otherwise use fewer rows or columns."
@@ -51,7 +52,8 @@ def read_once(feed: Feed) -> list[Batch]:
 
 
 def _one_pass(feed: Feed) -> Iterator[Batch]:
-    if isinstance(cursor := feed.preview(), DatasetCursor):
+    cursor = feed.preview()
+    if isinstance(cursor, DatasetCursor):
         dataset: Dataset = feed.input_fn()
         yield from one_pass(dataset)
         return
@@ -71,11 +73,12 @@ class HeldOutBatches:
     def encode(self, features: Any, labels: Any) -> Batch:
         if not all(isinstance(leaf, np.ndarray | SparseTensor) for leaf in leaves((features, labels))):
             return self._encode(features, labels)  # A checksum does not see into other objects.
-        if (batch := self._encoded.get(key := checksum_of([(features, labels)]))) is None:
+        key = checksum_of([(features, labels)])
+        if (batch := self._encoded.get(key)) is None:
             batch = self._encode(features, labels)
             if self._room > 0:
                 matrix = batch[0][MATRIX]
                 self._encoded[key] = batch
-                self._room = self._room - matrix.nbytes
+                self._room -= matrix.nbytes
                 self._forest.keep_scores(matrix)
         return dict(batch[0]), batch[1]

@@ -50,7 +50,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name in ("learning_rate", "subsample", "colsample_bynode"):
-            check_number(name, value := getattr(self, name), positive=True)
+            value = getattr(self, name)
+            check_number(name, value, positive=True)
             if value > 1:
                 raise ConfigError(f"{name} must be above 0 and at most 1, not {value!r}.", argument=name)
         if check_count("num_leaves", self.num_leaves, 2) > _MAX_LEAVES:
@@ -127,7 +128,8 @@ class BoostingStep(StandardInputStep):
 
     def _derivatives(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
         """Returns each row's loss, and the first and second derivatives by each logit."""
-        if isinstance(head := self._head, RegressionHead):  # Of half the squared error, in the labels' deviations.
+        head = self._head
+        if isinstance(head, RegressionHead):  # Of half the squared error, in the labels' deviations.
             errors = logits - (self._labels.reshape(logits.shape) - head.offset) / head.scale
             return np.square(errors * head.scale).mean(axis=1), errors.astype(np.float32), np.ones((1, head.units), "f")
         gradients = logits.astype(np.float32, order="F")
@@ -146,7 +148,8 @@ class BoostingStep(StandardInputStep):
 
     def _make_booster(self, table: Table) -> Any:
         """Returns None if no column can be split, which LightGBM would refuse."""
-        lightgbm, threads = import_lightgbm(), self.graph.settings.intra_op_parallelism_threads  # type: ignore[attr-defined]
+        lightgbm = import_lightgbm()
+        threads = self.graph.settings.intra_op_parallelism_threads  # type: ignore[attr-defined]
         params = _FIXED | self._settings.for_lightgbm() | {"num_class": self._head.units, "num_threads": threads}
         scores = self._first_logits.ravel("F")
         dataset = lightgbm.Dataset(

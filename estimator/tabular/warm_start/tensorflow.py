@@ -88,14 +88,16 @@ class FromTensorFlow(FromCanned):
             columns = [c for c in inputs if c.name in self._inferred or isinstance(c, IndicatorColumn)]
         else:
             table = TABLE.fullmatch(name)
-            columns = [column] if table and (column := self._old.column(table[1], table[2])) else []
+            found = table and self._old.column(table[1], table[2])
+            columns = [found] if found else []
         for column in columns:
             if column.name in self._inferred:
                 raise ConfigError(
                     f"The column {column.name!r} was inferred, and {self.source.path} does not say how TensorFlow read "
                     f"that feature. Declare the columns as they were there, or leave {name!r} out of the warm start."
                 )
-            if self._is_contrib[name.partition("/")[0]] and isinstance(ids := fc.categorical_of(column), CrossedColumn):
+            ids = fc.categorical_of(column)
+            if self._is_contrib[name.partition("/")[0]] and isinstance(ids, CrossedColumn):
                 _check_contrib_cross(ids, name)
 
 
@@ -126,6 +128,6 @@ def _contrib_order(column: Column, from_file: bool) -> tuple[int, int, str]:
     ids = fc.categorical_of(column)
     return (
         next(rank for rank, kind in enumerate(kinds) if isinstance(column, kind)),
-        next(rank for rank, kind in enumerate(id_kinds) if isinstance(ids, kind)) + from_file,
+        next(rank for rank, kind in enumerate(id_kinds) if isinstance(ids, kind)) + (1 if from_file else 0),
         ids.name if isinstance(ids, CrossedColumn) else column.features[0],
     )

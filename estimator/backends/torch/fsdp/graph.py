@@ -42,7 +42,8 @@ class ShardedGraph(TorchGraph):
     has_update = False
 
     _fit: contextlib.ExitStack | None = None
-    _is_evaluating = _has_lost_values = False
+    _is_evaluating = False
+    _has_lost_values = False
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -53,8 +54,9 @@ class ShardedGraph(TorchGraph):
         return self._original is self and len(self.cluster.workers) > 1
 
     def blank(self) -> ModelGraph:
-        blank = super().blank()
-        vars(blank).update(cluster=self.cluster, choose_blocks=self.choose_blocks)
+        blank: Any = super().blank()
+        blank.cluster = self.cluster
+        blank.choose_blocks = self.choose_blocks
         return blank
 
     def view(self, *, during_fit: bool = False) -> ModelGraph:
@@ -70,7 +72,7 @@ class ShardedGraph(TorchGraph):
         with super().as_default() as graph, contextlib.ExitStack() as fit:
             if self.is_sharded and self._fit is None:
                 self._fit = fit
-                fit.callback(vars(self).update, _fit=None, root=None, has_update=False)
+                fit.callback(self._end_fit)
             yield graph
 
     def create_variables(self, build: Build, features: Any) -> None:
@@ -85,7 +87,8 @@ class ShardedGraph(TorchGraph):
 
         def build_whole(features: Any, context: Context) -> Any:
             with root.process_group():
-                if isinstance(module := build(features, context), nn.Module):
+                module = build(features, context)
+                if isinstance(module, nn.Module):
                     self._has_lost_values |= root.unshard(module)
                 return module
 
@@ -133,6 +136,11 @@ class ShardedGraph(TorchGraph):
             yield
         if self.root:
             self.barrier("finish evaluating")
+
+    def _end_fit(self) -> None:
+        self._fit = None
+        self.root = None
+        self.has_update = False
 
     def _on_device(self, module: nn.Module) -> nn.Module:
         if not (self.is_sharded and self._fit):

@@ -39,10 +39,12 @@ class Peers:
         axis = dtensors.axis_of(parameter)
         whole[dtensors.own_region(parameter)] = dtensors.local(parameter)
         for peer in self._others:
-            if (target := whole[dtensors.region(whole.shape, axis, peer, self._group.num_workers)]).numel():
+            target = whole[dtensors.region(whole.shape, axis, peer, self._group.num_workers)]
+            if target.numel():
                 with self._group.waiting("send a slice", [peer]):
                     dist.send(torch.tensor([number]), peer, tag=_REQUEST)
-                    dist.recv(received := target.new_empty(target.shape), peer, tag=_REPLY)
+                    received = target.new_empty(target.shape)
+                    dist.recv(received, peer, tag=_REPLY)
                 target.copy_(received)
         return whole
 
@@ -57,9 +59,10 @@ class Peers:
             yield
             patience = None
         finally:
-            for peer in self._others if dist.is_initialized() else ():
-                with contextlib.suppress(RuntimeError):  # It has gone already.
-                    dist.send(torch.tensor([_DONE]), peer, tag=_REQUEST)
+            if dist.is_initialized():
+                for peer in self._others:
+                    with contextlib.suppress(RuntimeError):  # It has gone already.
+                        dist.send(torch.tensor([_DONE]), peer, tag=_REQUEST)
             for thread in threads:
                 thread.join(patience)
 

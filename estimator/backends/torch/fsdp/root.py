@@ -81,7 +81,8 @@ class Root(nn.Module):
         numbers = np.zeros(self._group.num_workers, np.int32)
         numbers[self._group.rank] = number
         self._group.sum(numbers, "call the next block")
-        if (others := np.flatnonzero(numbers != numbers[0])).size:
+        others = np.flatnonzero(numbers != numbers[0])
+        if others.size:
             raise ConfigError(
                 f"With fsdp, all workers must call the same blocks in the same order, but the chief is at "
                 f"{self._units[numbers[0]]} and the worker of rank {others[0]} at {self._units[numbers[others[0]]]}. "

@@ -78,7 +78,9 @@ class ShardedUpdate(ParallelTorchUpdate):
 
     def __init__(self, graph: ShardedGraph, objective: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         super().__init__(graph, objective, *arguments, **options)
-        self._root, self._parameters, graph.has_update = graph.root, dict(self._module.named_parameters()), True
+        self._root = graph.root
+        self._parameters = dict(self._module.named_parameters())
+        graph.has_update = True
 
     def expect_gradient_norms(self) -> None:
         self._wants_norms = True  # Perhaps on this worker alone, so the others are told during the step.
@@ -120,7 +122,7 @@ class ShardedUpdate(ParallelTorchUpdate):
 
     def _forward(self, batch: Batch, index: int) -> tuple[Objective, Context]:
         forward = super()._forward
-        results = list[Any]()
+        results: list[Any] = []
 
         def loss() -> torch.Tensor:
             results.extend(forward(batch, index))
@@ -135,8 +137,7 @@ class ShardedUpdate(ParallelTorchUpdate):
 
     def _mean_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
         distribution = self.distribution
-        updater = self.updater
-        workers = self.distribution.num_replicas
+        workers = distribution.num_replicas
         self._root.used.clear()
         before = {name: tensor.clone() for name, tensor in self._state().items()}
         rows = [count_rows(*batch) for batch in batches]
@@ -151,15 +152,14 @@ class ShardedUpdate(ParallelTorchUpdate):
         weights = []
         for index, batch in enumerate(batches):
             objective, context = self._forward(batch, index)
-            weight = 0 if distribution.idle else rows[index] if objective.weight is None else objective.weight
             losses.append(objective.loss.to(torch.promote_types(objective.loss.dtype, torch.float32)))
-            weights.append(torch.as_tensor(weight).detach().to(losses[-1], non_blocking=True))
+            weights.append(self._weight_of(objective, rows[index]).to(losses[-1], non_blocking=True))
             if index < len(batches) - 1:  # The total weight is not yet known, so scale by rows for now.
                 self._backward_from(losses[-1] * (weights[-1] * workers / all_rows))
 
         with torch.no_grad():
             total, loss, changes = self._exchange(torch.stack(weights), torch.stack(losses), before)
-            for gradient in updater.gradients().values():
+            for gradient in self.updater.gradients().values():
                 gradient.mul_(all_rows / total)
         self._backward_from(losses[-1] * (weights[-1] * workers / total))
         self._settle_gradients()
