@@ -58,6 +58,7 @@ nav:
   - Project:
       - benchmarks.md
       - architecture.md
+      - Changelog: repository/CHANGELOG-md.md
       - Contributing: repository/CONTRIBUTING-md.md
 
 not_in_nav: /repository/
@@ -107,7 +108,7 @@ plugins:
             show_bases: false
             show_labels: false
             members_order: source
-            filters: ["!^_", "^__call__$"]
+            members: false  # A member is public only if its class's entry in docs/api lists it.
             merge_init_into_class: true
             separate_signature: true
             line_length: 80

@@ -20,7 +20,7 @@ import pytest
 import estimator
 from estimator.errors import Interrupted
 from monitors import ProgressBar
-from tests.test_public_api import HANDED_OUT, members_of, public_modules
+from tests.test_public_api import documented_members, public_modules
 
 ROOT = Path(__file__).parent.parent
 README, DOCS = ROOT / "README.md", ROOT / "docs"
@@ -145,7 +145,7 @@ def test_the_fine_tuning_tutorial_survives_sigterm(tmp_path, monkeypatch):
     assert len({Path(run, "pretrained/model.safetensors").read_bytes() for run in ("resumed", "unbroken")}) == 1
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=name_of)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=name_of)
 def test_relative_links_resolve(page):
     links = re.findall(r"\]\(([^)\s]+)", re.sub(r"`[^`\n]*`", "", prose_of(page)))
 
@@ -185,10 +185,7 @@ def is_documented(cls, member):
 
 def test_every_public_name_has_a_docstring():
     names = public_names()
-    classes = {name: value for name, value in names.items() if inspect.isclass(value) and "feature_column" not in name}
-    pinned = {line.partition("(")[0] for line in (ROOT / "tests/public_api.txt").read_text("utf-8").splitlines()}
-    members = [(cls, each) for name, cls in classes.items() for each in members_of(cls) if f"{name}.{each}" in pinned]
-    members += [(cls, each) for cls, public in HANDED_OUT.values() for each in public.split()]
+    members = [(cls, member) for cls, documented in documented_members().items() for member in documented]
 
     # A dataclass or a named tuple without a docstring is given its signature as one.
     assert [name for name, value in names.items() if re.fullmatch(r"(\w+\(.*)?", value.__doc__ or "")] == []

@@ -1,39 +1,65 @@
-"""Pins what programs may rely on. After adding to it, run `python -m tests.test_public_api` and review the diff."""
+"""Pins what the API reference documents. After adding to it, run `python -m tests.test_public_api` and review the diff.
+
+A member is documented if its class's entry in docs/api lists it under `members`, or if that class's docstring has it
+under "Attributes". Any other may come and go.
+"""
 
 import argparse
 import ast
+import collections
+import functools
 import importlib
 import inspect
+import pkgutil
 import re
+import textwrap
 from pathlib import Path
+
+import yaml
 
 import estimator.cli
 import estimator.crashtest.__main__
 from estimator import Context, Dataset
-from estimator.backends.torch.graph import TorchGraph
-from estimator.distribute import Distribution
-from estimator.optimizers.base import BoundOptimizer, Chunk
-from estimator.run.outcome import Outcome
-from estimator.run_config import RuntimeSettings
-from estimator.serving import Export
-from estimator.training.replay.result import Replay
 
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_api.txt")
 
 NO_CONSTRUCTOR = (Context, Dataset)  # Public classes of which only the framework makes objects.
 
-# Objects that callers are given, whose classes are private. Only these members of them are public.
+# Objects that callers are given, whose classes are private: each heading in docs/api, and how a program reaches it.
 HANDED_OUT = {
-    "estimator.Estimator.outcome": (Outcome, "step steps_run reason diverged"),
-    "estimator.Estimator.replay()": (Replay, " ".join([*Replay.__annotations__, "report"])),
-    "estimator.RunConfig.tf_config": (RuntimeSettings, " ".join(RuntimeSettings.__annotations__)),
-    "estimator.Step.distribution": (Distribution, "rank num_replicas is_chief mean"),
-    "estimator.load_export()": (Export, "path global_step predict columns classes threshold training_data"),
-    "estimator.backends.torch.TorchEstimator.graph": (TorchGraph, "place"),
-    "estimator.optimizers.Optimizer.bind()": (BoundOptimizer, "apply state_dict load_state_dict"),
-    "estimator.optimizers.Optimizer.update(chunk)": (Chunk, "weights gradient slots"),
+    "Estimator.outcome": "estimator.Estimator.outcome",
+    "Estimator.replay()": "estimator.Estimator.replay()",
+    "RunConfig.tf_config": "estimator.RunConfig.tf_config",
+    "Step.distribution": "estimator.Step.distribution",
+    "load_export()": "estimator.load_export()",
+    "TorchEstimator.graph.place": "estimator.backends.torch.TorchEstimator.graph.place",
+    "Optimizer.bind()": "estimator.optimizers.Optimizer.bind()",
+    "Optimizer.update(chunk)": "estimator.optimizers.Optimizer.update(chunk)",
 }
+
+
+def reference_entries():
+    """Yields each object in docs/api, with the options that it is shown with."""
+    for page in sorted((ROOT / "docs/api").glob("*.md")):
+        for name, options in re.findall(r"^::: (.+)\n((?:    .+\n)*)", page.read_text("utf-8"), re.MULTILINE):
+            yield pkgutil.resolve_name(name), yaml.safe_load(textwrap.dedent(options))["options"] if options else {}
+
+
+def attributes_in_docstring(cls):
+    section = inspect.cleandoc(cls.__doc__ or "").partition("\nAttributes:\n")[2].partition("\n\n")[0]
+    return [name for names in re.findall(r"^    (\w[\w, ]*):", section, re.MULTILINE) for name in names.split(", ")]
+
+
+@functools.cache
+def documented_members():
+    """By the class that defines them, so that a method shown for one classifier counts for all that share it."""
+    members = collections.defaultdict(set)
+    for cls, options in reference_entries():
+        if inspect.isclass(cls):
+            for name in [*options.get("members", ()), *attributes_in_docstring(cls)]:
+                members[next((owner for owner in cls.__mro__ if name in vars(owner)), cls)].add(name)
+    return members
 
 
 def is_ours(value):
@@ -55,14 +81,12 @@ def signature_of(function):
 
 
 def members_of(cls):
-    """Returns the names that our code gives a class or its objects, and so not those that scikit-learn adds."""
+    """Returns the documented names that a class or its objects really have."""
     names = set()
     for owner in filter(is_ours, cls.__mro__):
-        names |= {name for name in vars(owner) if not re.fullmatch(r"set_\w+_request", name)}
-        names |= set(inspect.get_annotations(owner))
-        stores = (node for node in ast.walk(ast.parse(inspect.getsource(owner))) if is_stored_attribute(node))
-        names |= {node.attr for node in stores}
-    return {name for name in names if not name.startswith("_") or name == "__call__"}
+        names |= {*vars(owner), *inspect.get_annotations(owner)}
+        names |= {node.attr for node in ast.walk(ast.parse(inspect.getsource(owner))) if is_stored_attribute(node)}
+    return names & {name for owner in cls.__mro__ for name in documented_members()[owner]}
 
 
 def is_stored_attribute(node):
@@ -105,9 +129,14 @@ def describe_modules():
 
 
 def describe_objects():
-    for name, (cls, members) in HANDED_OUT.items():
-        for member in sorted(members_of(cls) & set(members.split())):
-            yield describe_member(name, cls, member)
+    for value, options in reference_entries():
+        if "heading" not in options:
+            continue
+        name = HANDED_OUT[options["heading"]]
+        if inspect.isclass(value):
+            yield from (describe_member(name, value, member) for member in sorted(members_of(value)))
+        else:
+            yield name + signature_of(value)
 
 
 def describe_commands():
