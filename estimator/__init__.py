@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if (_monitors := find_spec("monitors")) and _monitors.submodule_search_locations is None:
     raise ImportError(f"{_monitors.origin} hides the package `monitors`, which is part of estimator. Rename that file.")

@@ -1,41 +1,49 @@
 """Estimator: the model methods that a subclass writes, and `fit`, `evaluate`, `predict` and `export` to run them."""
 
+import contextlib
 import copy
+import dataclasses
 import logging
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from estimator import habits, storage
+from estimator import combinations, storage
 from estimator.backends.numpy.graph import NumpyGraph
 from estimator.backends.numpy.step import StandardSingleLossStep
 from estimator.data import Batch, InputFn, as_input_fn, count_rows, records
-from estimator.data.loaders import LoaderInput
 from estimator.distribute import Distribution
-from estimator.errors import ConfigError, check_count, check_number, check_optional_counts
-from estimator.inference import evaluation
+from estimator.errors import CheckpointError, ConfigError, check_count, check_number, check_optional_counts
+from estimator.inference import evaluation, export, variables, weights
+from estimator.inference.predictor import Predictor
+from estimator.inference.result import Result
 from estimator.metrics import Metric, TorchMetric
-from estimator.model.batch_errors import checked_features, explaining_batch_errors
+from estimator.model import checks
 from estimator.model.context import Context, Objective
-from estimator.model.feed import Rewindable
 from estimator.model.graph import create_global_step
 from estimator.model.model_graph import ModelGraph
-from estimator.model.protocol import Schema
+from estimator.model.protocol import live_session
 from estimator.model.step import Step
+from estimator.model.warm_start import Translation
 from estimator.model.warm_start.settings import WarmStartSettings, as_settings
 from estimator.optimizers import Adam, ByPrefix, Optimizer
 from estimator.optimizers.gradients import Gradients
+from estimator.run import Outcome, Run
 from estimator.run.checkpoints import exports
-from estimator.run.outcome import Outcome
+from estimator.run.checkpoints.format import Checkpoint
+from estimator.run.readers.base import CheckpointReader
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
-from estimator.training import epochs, skipping
+from estimator.training.evaluator import Evaluator
+from estimator.training.fit import fit
+from estimator.training.replay.replayer import Replayer
 from estimator.training.replay.result import Replay
-from estimator.training.runner import Runner
+from estimator.training.request import FitRequest
+from estimator.training.session import TrainingSession
 from monitors import BaseMonitor
 
 Self = TypeVar("Self", bound="Estimator")
@@ -65,8 +73,23 @@ class Estimator:
     """
 
     _graph_type: type[ModelGraph] = NumpyGraph
-    _runner_type: type[Runner] = Runner
-    ema_decay: float | None = None
+
+    # For the rest of this package, like the methods at the end of the class. The names are long, so that none is a
+    # subclass's own.
+    fit_session: TrainingSession | None = None  # The `fit` in progress, in any thread.
+    loaded_predictor: tuple[Any, Predictor] | None = None  # The last one, with the version of its weights.
+    resolved_yaml: str | None = None  # The config that the model is trained from.
+    reader_options: Mapping[str, Any] = {}  # How that config reads files, so that `estimator predict` reads alike.
+    initial_step = 0  # Of a run that has no checkpoint yet.
+    builds_from_batch = True  # Whether `build` needs features to look at.
+    steps_per_validation: int | None = None  # In an Ensemble. None is once an epoch.
+    prediction_task: str | None = None  # "classification" or "regression", if the class decides it.
+    validates_itself = False  # Whether it scores and stops its own training, on rows that it holds out.
+    adjustable_settings: tuple[str, ...] = ()  # Those that apply to trained weights as they are.
+    training_only_settings: tuple[str, ...] = (  # The endings of the names of those that bear on no prediction.
+        *("optimizer", "scheduler", "scheduler_interval", "learning_rate", "weight_decay", "dropout", "ema_decay"),
+        *("gradient_clip_norm", "accumulate_steps", "weight_column_name", "class_weight"),
+    )
 
     def __init__(
         self,
@@ -84,16 +107,14 @@ class Estimator:
         if isinstance(model_dir, RunConfig) or not isinstance(config, RunConfig | None):
             raise ConfigError("Give the run's settings as config=RunConfig(...). The first argument is model_dir.")
         config = config or RunConfig()
-        given = _given_model_dir(model_dir, config)
-        self.model_dir = given or Path(tempfile.gettempdir(), f"estimator-{os.urandom(8).hex()}")
-        self.config = config.replace(model_dir=self.model_dir)
+        self._move_to(config, _given_model_dir(model_dir, config))
         self.params = dict(params or {})
         if gradient_clip_norm is not None:
             check_number("gradient_clip_norm", gradient_clip_norm, positive=True)
         check_count("accumulate_steps", accumulate_steps)
-        if ema_decay is not None:  # Otherwise an attribute of this name is the subclass's own.
+        if ema_decay is not None:
             check_number("ema_decay", ema_decay, below=1)
-            self.ema_decay = ema_decay = float(ema_decay)
+        self.ema_decay = None if ema_decay is None else float(ema_decay)
         self.optimizer: Any = optimizer
         self.weight_column_name = weight_column_name
         self.warm_start_from = as_settings(warm_start_from)
@@ -102,13 +123,11 @@ class Estimator:
         self.graph: ModelGraph = self._graph_type(settings=config.tf_config)
         create_global_step(self.graph)
         self.outcome: Outcome | None = None
-        self._runner = self._runner_type(self, self._make_schema(), is_temporary=given is None, ema_decay=ema_decay)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Keeps the arguments as given, whatever a subclass makes of them, for SKCompat to build another model."""
-        habits.check_arguments(cls.__init__, cls.__name__, kwargs)
+        """Keeps the arguments as given, whatever a subclass makes of them. They are the model's settings."""
         model = super().__new__(cls)
-        vars(model)["_arguments"] = args, kwargs
+        vars(model)["constructor_call"] = args, kwargs
         return model
 
     vars(__new__)["__wrapped__"] = __init__  # Keeps the class's signature that of __init__.
@@ -116,15 +135,6 @@ class Estimator:
     def __repr__(self) -> str:
         where = f" in {self.model_dir}" if "model_dir" in vars(self) else ""  # A debugger may ask before __init__.
         return f"<{type(self).__name__}{where}>"
-
-    if not TYPE_CHECKING:  # With it, mypy would take any name for an attribute.
-
-        def __getattr__(self, name: str) -> Any:
-            if inherited := getattr(super(), "__getattr__", None):
-                return inherited(name)
-            if habits.is_habit(name) and not hasattr(type(self), name):
-                habits.no_attribute(f"{type(self).__name__!r} object", name)
-            return object.__getattribute__(self, name)  # Raises Python's error, or a property's own.
 
     # The mathematics.
 
@@ -146,13 +156,13 @@ class Estimator:
 
     def objective(self, variables: Any, features: Any, labels: Any, context: Context) -> Objective:
         """Composes `forward`, `loss` and `penalty`. A model that computes its own loss overrides this instead."""
-        predictions = evaluation.check_predictions(self.forward(variables, features, context))
+        predictions = checks.check_predictions(self.forward(variables, features, context))
         losses = self.loss(predictions, labels)
         rows = count_rows(features, labels, losses)
         shape = tuple(getattr(losses, "shape", ()))
         if rows == 1 and hasattr(losses, "shape") and not shape:  # `squeeze()` takes a lone row's axis too.
             losses = losses.reshape(1)
-            predictions = evaluation.with_row_axis(predictions)
+            predictions = checks.with_row_axis(predictions)
         elif shape not in ((rows,), (rows, 1)):
             raise ConfigError(
                 f"loss must return one value for each of {rows} examples, but returned shape {shape}. "
@@ -162,9 +172,9 @@ class Estimator:
             loss = losses.mean()
             weight = rows
         else:
-            weights = evaluation.example_weights(features, self.weight_column_name, rows)
-            weight = weights.sum()
-            loss = (losses.reshape(-1) * weights).sum() / (weight + (weight == 0))
+            by_example = checks.example_weights(features, self.weight_column_name, rows)
+            weight = by_example.sum()
+            loss = (losses.reshape(-1) * by_example).sum() / (weight + (weight == 0))
         if context.training and (penalty := self.penalty(variables)) is not None:
             loss = loss + penalty
         return Objective(loss, weight=weight, predictions=predictions)
@@ -185,18 +195,18 @@ class Estimator:
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         """Returns the Step that `fit` repeats. Override it for an algorithm that is not one loss and one optimizer."""
-        optimizer = self.optimizer or Adam()
+        optimizer = self.optimizer or self._default_optimizer()
         if not isinstance(optimizer, Optimizer | ByPrefix):
             raise ConfigError(
                 f"optimizer must be an object such as estimator.optimizers.Adam(), not {optimizer!r}. "
-                f"For TensorFlow's optimizers and their names, see {habits.PAGE}."
+                f"For TensorFlow's optimizers and their names, see docs/migration.md."
             )
         gradients = type(self).gradients if self._gradients_are_current() else Estimator.gradients
 
         def gradients_fn(context: Context, batch: Batch) -> tuple[Objective, Gradients]:
             features, labels = batch
-            with explaining_batch_errors(features, self.graph.trained_shapes, lacks_labels=labels is None):
-                return gradients(self, context.variables, checked_features(features), labels, context)
+            with checks.explaining_batch_errors(features, self.graph.trained_shapes, lacks_labels=labels is None):
+                return gradients(self, context.variables, checks.checked_features(features), labels, context)
 
         return StandardSingleLossStep(
             dataset_fn,
@@ -226,7 +236,6 @@ class Estimator:
 
     # Running the model.
 
-    @habits.explained
     def fit(
         self: Self,
         x: Any = None,
@@ -247,28 +256,13 @@ class Estimator:
         `input_fn`, repeats until `max_steps` or `steps`, and without those is read once.
         The steps in `skip_steps` read their batch, and make no forward pass and no update.
         """
-        if steps is not None and max_steps is not None:
-            raise ConfigError(f"fit got both steps={steps} and max_steps={max_steps}. Give only one of them.")
-        check_optional_counts(0, steps=steps, max_steps=max_steps)
-        check_optional_counts(1, num_epochs=num_epochs)
-        monitors = [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())
+        request = FitRequest.of(
+            x, y, input_fn, batch_size, monitors, skip_steps, steps=steps, max_steps=max_steps, num_epochs=num_epochs
+        )
         if self.config.task_type == "evaluator":
-            self._runner.evaluator(monitors).run(max_steps)
-            return self
-        source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
-        has_limit = steps is not None or max_steps is not None
-        is_loader = isinstance(source, LoaderInput)
-        passes: int | None = num_epochs or (None if is_loader and has_limit else 1)
-        if input_fn is None and not is_loader:
-            passes = 1  # The Dataset over the arrays repeats them itself.
-            if not (monitors or has_limit or num_epochs or self._runner.stops_by_itself):
-                _log.warning(
-                    "fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted."
-                )
-        skips = {} if skip_steps is None else {"skip_steps": skipping.checked(skip_steps)}
-        self._runner.fit(monitors, Rewindable(source), steps=steps, max_steps=max_steps, num_epochs=passes, **skips)
-        if has_limit and not (input_fn is None or is_loader or num_epochs) and self.config.is_chief:
-            epochs.warn_if_short(self.outcome, f"steps={steps}" if max_steps is None else f"max_steps={max_steps}")
+            Evaluator(self, request.monitors).run(max_steps)
+        else:
+            self.run_fit(request)
         return self
 
     def partial_fit(
@@ -282,8 +276,9 @@ class Estimator:
         monitors: Sequence[BaseMonitor] | None = None,
     ) -> Self:
         """Takes `steps` more steps, usually on data that has just arrived."""
-        with self._runner.fitting_with(validates_last_step=False):
-            return self.fit(x, y, input_fn, steps=steps, batch_size=batch_size, monitors=monitors)
+        request = FitRequest.of(x, y, input_fn, batch_size, monitors, steps=steps)
+        self.run_fit(dataclasses.replace(request, validates_last_step=False))
+        return self
 
     def replay(
         self,
@@ -300,12 +295,9 @@ class Estimator:
         Give it the input that `fit` had. It trains up to that step from the nearest earlier checkpoint, or from the
         start, and checks each loss against the record. It writes nothing, so it is safe beside the live run.
         """
-        check_optional_counts(1, num_epochs=num_epochs)
-        source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=True, num_epochs=num_epochs)
-        passes = num_epochs if isinstance(source, LoaderInput) else 1 if input_fn is None else num_epochs or 1
-        return self._runner.replay(check_count("step", step), source, passes)
+        request = FitRequest.of(x, y, input_fn, batch_size, max_steps=check_count("step", step), num_epochs=num_epochs)
+        return Replayer(self).replay(step, request.input_fn, request.passes)
 
-    @habits.explained
     def evaluate(
         self,
         x: Any = None,
@@ -325,9 +317,16 @@ class Estimator:
         check_optional_counts(0, steps=steps)
         evaluation.check_name(name)
         source = as_input_fn(x, y, input_fn, batch_size=batch_size, training=False)
-        return self._runner.inference.evaluate(source, checkpoint_path, steps, metrics, name)
+        predictor = self.load_predictor(checkpoint_path, source)
+        if isinstance(predictor.weights, weights.LiveWeights):
+            return live_session(self).validate(predictor, source, steps, metrics, name)
+        results = predictor.evaluate(source, steps, metrics)
+        is_writer = self.config.is_chief or self.config.task_type == "evaluator"
+        is_for_chief = getattr(checkpoint_path, "parent", None) == self.stored_run.validation_dir  # It logs those.
+        if is_writer and not is_for_chief and not live_session(self):
+            self._log_results(name, results)
+        return results
 
-    @habits.explained
     def predict(
         self,
         x: Any = None,
@@ -343,10 +342,11 @@ class Estimator:
         `x` may also be one record (a dict of single values, or a DataFrame's row) or a list of them.
         """
         if records.is_labelled_series(x):  # Only the model's features tell a row from a column.
-            x = records.series_as_input(x, self._runner.inference.features(checkpoint_path))
+            known = () if self.builds_from_batch else self.load_predictor(checkpoint_path).metadata.input_types
+            x = records.series_as_input(x, list(known))
         source = as_input_fn([x] if records.is_record(x) else x, None, input_fn, batch_size=batch_size, training=False)
         names = [outputs] if isinstance(outputs, str) else outputs
-        return self._runner.inference.predict(source, checkpoint_path, names, iterate_batches)
+        return self.load_predictor(checkpoint_path, source).predict(source, names, by_batch=iterate_batches)
 
     def export(
         self, export_dir: PathArg, *, checkpoint_path: PathArg | None = None, exports_to_keep: int | None = None
@@ -361,20 +361,123 @@ class Estimator:
         if not self.config.is_chief:
             _log.info("Leaving the export to the chief.")
             return storage.resolve(export_dir)
-        if checkpoint_path is None:
-            self._runner.inference.mention_best("export")
-        return exports.write(storage.resolve(export_dir), self._runner.export_content(checkpoint_path), exports_to_keep)
+        content = export.content_of(self.load_predictor(checkpoint_path, stored=True))
+        return exports.write(storage.resolve(export_dir), content, exports_to_keep)
 
     def get_variable_names(self) -> list[str]:
         """Returns the names that `get_variable_value` accepts, sorted."""
-        return sorted(self._runner.inference.variable_names())
+        return sorted(variables.names(self))
 
     def get_variable_value(self, name: str) -> np.ndarray:
         """Returns a copy of a variable's latest value."""
-        return np.array(self._runner.inference.variable(name))
+        return np.array(variables.value(self, name))
 
-    def _make_schema(self) -> Schema:
-        return Schema()
+    # For the rest of this package. A ready-made model or a back end may override these.
+
+    def run_fit(self, request: FitRequest) -> None:
+        """Carries out `fit`, and sets `outcome`."""
+        combinations.check(self.options_in_use() | request.options_in_use())
+        if request.repeats_itself and not (request.monitors or request.has_limit or request.num_epochs):
+            _log.warning("fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted.")
+        with self._training():
+            fit(self, request)
+
+    def options_in_use(self) -> set[str]:
+        """Returns those of the model's and the config's options that `combinations` knows of."""
+        options = {
+            combinations.OWN_MODEL: True,
+            "ema_decay": self.ema_decay is not None,
+            "optimizer": self.optimizer is not None,
+            "gradient_clip_norm": self.gradient_clip_norm is not None,
+            "accumulate_steps": self.accumulate_steps > 1,
+            "warm_start_from": self.warm_start_from is not None,
+        }
+        return self.config.options_in_use() | {name for name, is_used in options.items() if is_used}
+
+    def load_predictor(
+        self, checkpoint_path: PathArg | None = None, input_fn: InputFn = list, *, stored: bool = False
+    ) -> Predictor:
+        """Returns the model with the weights that `checkpoint_path` means. See `weights.load` for `input_fn`.
+
+        Inside `fit` the latest are the live ones, unless they must be `stored`.
+        """
+        which = checkpoint_path or "latest"
+        if session := live_session(self):
+            if which == "latest" and not stored:
+                return self.make_predictor(weights.LiveWeights(self.graph, session))
+            session.wait_for_saves()
+        if self.loaded_predictor and self.loaded_predictor[0] is None:
+            return self.loaded_predictor[1]
+        version = self.stored_run.version(which)
+        if not self.loaded_predictor or self.loaded_predictor[0] != version:
+            self.loaded_predictor = None  # Frees its memory first.
+            self.loaded_predictor = version, self.make_predictor(weights.load(self, which, input_fn))
+        return self.loaded_predictor[1]
+
+    def load_exported(self, content: Checkpoint) -> Predictor:
+        """Makes an export's weights the model's only ones."""
+        self.reader_options = content.manifest.sections[exports.SECTION]["reading"]
+        self.loaded_predictor = None, self.make_predictor(weights.of_export(self, export.as_checkpoint(content)))
+        return self.loaded_predictor[1]
+
+    def make_predictor(self, held: weights.Weights) -> Predictor:
+        """The model has the state that goes with the weights."""
+        return Predictor(self, held)
+
+    def translate_warm_start(self, source: CheckpointReader, input_fn: InputFn | None) -> Translation:
+        """Readies the model to take the weights of `source`. `input_fn` is given only if `prepare` has not run."""
+        if input_fn and source.state and any(cls.__name__ == source.model_type for cls in type(self).__mro__):
+            self.load_state_dict(source.state)
+        elif input_fn:
+            self.prepare(input_fn)
+        return Translation(source)
+
+    def export_arguments(self) -> dict[str, Any] | None:
+        """Returns JSON data from which an export can rebuild the model, or None if that takes the user's code."""
+        return None
+
+    def own_result(self) -> Result:
+        """Returns how the last `fit` ended, with whatever the model has scored by itself."""
+        return Result(self.outcome)
+
+    def untrained_copy(self: Self, config: RunConfig | None = None) -> Self:
+        """Returns a model with the same settings, and perhaps with another config and that config's model_dir."""
+        left_out = {id(self.loaded_predictor): None, id(self.stored_run): None, id(self.graph): self.graph.blank()}
+        twin = copy_sharing_modules(self, self.graph, left_out)  # Loaded weights cannot always be copied.
+        create_global_step(twin.graph)
+        twin.stored_run = Run(twin.model_dir)
+        if config:
+            twin._move_to(config, storage.resolve(config.model_dir or ""))  # noqa: SLF001
+            twin.graph.settings = config.tf_config
+        return twin
+
+    def _move_to(self, config: RunConfig, model_dir: Path | None) -> None:
+        self.has_temporary_dir = model_dir is None
+        self.model_dir = model_dir or Path(tempfile.gettempdir(), f"estimator-{os.urandom(8).hex()}")
+        self.config = config.replace(model_dir=self.model_dir)
+        self.stored_run = Run(self.model_dir)
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        """Training changes the model's state, so no Predictor outlasts its start or its end."""
+        if self.has_temporary_dir:
+            self.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
+        self.loaded_predictor = None
+        try:
+            yield
+        finally:
+            self.loaded_predictor = None
+
+    def _default_optimizer(self) -> Optimizer | ByPrefix:
+        return Adam()
+
+    def _log_results(self, name: str | None, results: Mapping[str, Any]) -> None:
+        loggers = self.config.loggers if self.config.is_chief else ()
+        try:
+            with contextlib.closing(self.stored_run.open_logger(loggers)) as logger:
+                evaluation.log_results(logger, name, results)
+        except CheckpointError as error:  # A read-only model_dir can still be evaluated.
+            _log.warning("The evaluation is not in TensorBoard. %s", error)
 
     def _gradients_are_current(self) -> bool:
         """Tells whether no subclass has overridden the loss's methods since `gradients` was written for them."""
@@ -389,24 +492,9 @@ class Estimator:
         return not changed
 
 
-def runner_of(model: Estimator) -> Runner:
-    """Gives the rest of this package what it needs of a model beyond the public methods."""
-    return model._runner  # noqa: SLF001
-
-
 def copy_sharing_modules(value: Any, graph: ModelGraph, replaced: Mapping[int, Any] | None = None) -> Any:
     """Returns a deep copy in which the user's torch modules are the same objects. `replaced` is by `id`."""
     return copy.deepcopy(value, {**{id(each): each for each in graph.modules_in(value)}, **(replaced or {})})
-
-
-def untrained_copy(model: Estimator) -> Estimator:
-    """Returns a model with the same settings. Loaded weights are left out, as they cannot always be copied."""
-    runner = runner_of(model)
-    loaded = {id(part): None for part in (runner.finder, runner.loader, runner.inference)}
-    twin = copy_sharing_modules(model, model.graph, loaded | {id(model.graph): model.graph.blank()})
-    create_global_step(twin.graph)
-    runner_of(twin).forget_weights()
-    return twin
 
 
 def _given_model_dir(model_dir: PathArg | None, config: RunConfig) -> Path | None:

@@ -1,31 +1,38 @@
 """Experiment: an Estimator with its inputs, and the schedules on which it is trained and evaluated."""
 
 import contextlib
+import dataclasses
+import json
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from estimator import storage
 from estimator.data import Dataset, InputFn, open_cursor
 from estimator.data.loaders import callable_input
-from estimator.errors import ConfigError, EstimatorError, check_optional_counts, failing_to
-from estimator.estimator import Estimator, runner_of
+from estimator.errors import ConfigError, EstimatorError, check_optional_counts
+from estimator.estimator import Estimator
 from estimator.inference.evaluation import log_results
-from estimator.loggers import tensorboard
-from estimator.metrics import TorchMetric, charts, torch_metric
+from estimator.inference.result import Result
+from estimator.inference.weights import changes_since
+from estimator.metrics import charts
 from estimator.metrics import resolve as resolve_metrics
 from estimator.metrics.baselines import BASELINE
-from estimator.run.checkpoints import directory, exports
-from estimator.run.checkpoints.directory import best_pin, pinned_checkpoints
-from estimator.run.outcome import Ending, recorded_outcome
-from estimator.run.record import RunRecord
+from estimator.model import loading
+from estimator.model.protocol import is_overridden
+from estimator.run import Ending, Run, Setup
+from estimator.run.checkpoints import exports
+from estimator.run.setup import code, settings
+from estimator.run.setup.changes import Effect
 from estimator.storage import PathArg
-from estimator.training import changes, skipping
-from estimator.training.held_out import checksum_of
-from estimator.training.old_settings import settings_of
-from monitors import BaseMonitor, ExportMonitor, ValidationMonitor
+from estimator.training.evaluator import Evaluator
+from estimator.training.request import checked_skips
+from estimator.training.run_watcher import follow
+from estimator.training.validation_data import checksum_of
+from monitors import BaseMonitor, ValidationMonitor
+from monitors.export import exporters
 
 _FINAL = "one_pass"
 _KEPT_CHARTS = (charts.CONFUSION, BASELINE)  # Those that the command prints.
@@ -80,7 +87,7 @@ class Experiment:
         self.min_eval_frequency = min_eval_frequency
         self.export_dir = None if export_dir is None else storage.resolve(export_dir)
         self.exports_to_keep = exports_to_keep
-        self._skips = {} if skip_steps is None else {"skip_steps": skipping.checked(skip_steps)}
+        self.skip_steps = checked_skips(skip_steps)
         self._check_exports()
 
     def train(self, delay_secs: float | None = None) -> Estimator:
@@ -96,7 +103,7 @@ class Experiment:
     ) -> Metrics:
         """Evaluates the best checkpoint if there is one, else the latest. `checkpoint_path` may also be "latest"."""
         time.sleep(self.eval_delay_secs if delay_secs is None else delay_secs)
-        return self._evaluate(name or _FINAL, choose_checkpoint(self.estimator.model_dir, checkpoint_path))
+        return self._evaluate(name or _FINAL, choose_checkpoint(self.estimator.stored_run, checkpoint_path))
 
     def train_and_evaluate(self) -> tuple[Metrics, list[Path]]:
         """Trains, evaluates like `evaluate`, and returns the metrics and the exports. A rerun does what is missing.
@@ -104,6 +111,12 @@ class Experiment:
         The metrics are empty if there is no `eval_input_fn`, or if training diverged. Then nothing is exported either.
         In a cluster, only the chief evaluates and exports; an evaluator returns the last checkpoint's metrics.
         """
+        result = self.run()
+        return cast(Metrics, result.metrics), list(result.exports)
+
+    def run(self, *, with_importance: bool = False) -> Result:
+        """Does what `train_and_evaluate` does, and returns all that there is to report."""
+        model = self.estimator
         monitors = list(self.train_monitors)
         if self.min_eval_frequency:
             monitors.append(
@@ -114,16 +127,26 @@ class Experiment:
                     metrics=self.eval_metrics,
                 )
             )
-        data, dataset = self._open_eval_input() if self.eval_input_fn is not None else ({}, None)
-        if self.estimator.config.task_type == "evaluator":
-            return self._follow(monitors), []
-        final = {"input_fn": dataset, "steps": self.eval_steps, "metrics": self.eval_metrics}
-        with runner_of(self.estimator).fitting_with(held_out={"eval.input": final} if dataset else {}):
-            outcome = self._fit(monitors).outcome
-        if not self.estimator.config.is_chief or (outcome and outcome.diverged):
-            return {}, []
-        metrics = {} if self.eval_input_fn is None else self._evaluate_once(data, is_whole=dataset is not None)
-        return metrics, [self._export_once(self.export_dir)] if self.export_dir else []
+        checksum, dataset = self._open_eval_input() if self.eval_input_fn is not None else (None, None)
+        if model.config.task_type == "evaluator":
+            metrics = self._follow(monitors)
+            return self._scored(Result(model.outcome), metrics)
+        if dataset:
+            monitors.append(_TryOut({"input_fn": dataset, "steps": self.eval_steps, "metrics": self.eval_metrics}))
+
+        outcome = self._fit(monitors).outcome
+        if not model.config.is_chief or (outcome and outcome.diverged):
+            return Result(outcome)
+        result = model.own_result()
+        if self.eval_input_fn is not None:
+            result = self._evaluate_once(result, checksum, dataset, with_importance=with_importance)
+        return dataclasses.replace(result, exports=[self._export_once(self.export_dir)] if self.export_dir else [])
+
+    def report(self, checkpoint_path: PathArg | None = None, *, with_importance: bool = False) -> Result:
+        """Evaluates as `evaluate` does, and returns all that there is to report."""
+        which = choose_checkpoint(self.estimator.stored_run, checkpoint_path)
+        result = self._scored(Result(), self._evaluate(_FINAL, which))
+        return self._with_importance(result, which) if with_importance else result
 
     def continuous_eval(
         self,
@@ -141,37 +164,29 @@ class Experiment:
         self._require_eval_input()
         time.sleep(self.eval_delay_secs if delay_secs is None else delay_secs)
         period = self.continuous_eval_throttle_secs if throttle_delay_secs is None else throttle_delay_secs
-        model_dir = self.estimator.model_dir
+        predicate = continuous_eval_predicate_fn or (lambda result: True)
+        run = self.estimator.stored_run
         last: Metrics | None = None
         result: Metrics | None = None
-        seen = None
-        due = time.monotonic()
-        while continuous_eval_predicate_fn is None or continuous_eval_predicate_fn(result):
-            time.sleep(max(0, due - time.monotonic()))
-            due = time.monotonic() + period
+        for is_new in follow(run, self._has_ended, period, lambda: predicate(result)):  # noqa: B023
             result = {}
-            has_ended = self._has_ended()  # Asked first, so that the checkpoint found next is then the last.
-            checkpoint = directory.latest_checkpoint(model_dir)
-            if checkpoint is None:
-                _log.info("Waiting for a checkpoint in %s.", model_dir)
-            elif checkpoint != seen or not evaluate_checkpoint_only_once:
-                # Naming the folder, not the checkpoint, leaves the trainer free to rotate that one away meanwhile.
-                seen = checkpoint
-                last = self._evaluate(name, model_dir)
-                result = last
-            if has_ended or (last and self.train_steps is not None and last["global_step"] >= self.train_steps):
+            if run.latest() is None:
+                _log.info("Waiting for a checkpoint in %s.", run.path)
+            elif is_new or not evaluate_checkpoint_only_once:
+                last = result = self._evaluate(name, "latest")
+            if last and self.train_steps is not None and last["global_step"] >= self.train_steps:
                 break
         return last
 
     def _fit(self, monitors: Sequence[BaseMonitor]) -> Estimator:
         if self.train_input_fn is None:
             raise ConfigError("This Experiment cannot train, because its train_input_fn is None.")
-        with runner_of(self.estimator).fitting_with(**self._skips):
-            return self.estimator.fit(input_fn=self.train_input_fn, max_steps=self.train_steps, monitors=monitors)
+        skips: dict[str, Any] = {"skip_steps": self.skip_steps} if self.skip_steps else {}
+        return self.estimator.fit(input_fn=self.train_input_fn, max_steps=self.train_steps, monitors=monitors, **skips)
 
     def _follow(self, monitors: Sequence[BaseMonitor]) -> Metrics:
         held_out = {"input_fn": self.eval_input_fn, "steps": self.eval_steps, "metrics": self.eval_metrics}
-        evaluator = runner_of(self.estimator).evaluator(monitors, None if self.eval_input_fn is None else held_out)
+        evaluator = Evaluator(self.estimator, monitors, None if self.eval_input_fn is None else held_out)
         return evaluator.run(self.train_steps)
 
     def _evaluate(self, name: str, checkpoint: PathArg | None) -> Metrics:
@@ -183,87 +198,98 @@ class Experiment:
             checkpoint_path=checkpoint,
         )
 
-    def _evaluate_once(self, data: Mapping[str, Any], *, is_whole: bool) -> Metrics:
-        """Makes the final evaluation, unless the same weights, metrics and data, known whole, have had it already."""
-        model_dir = self.estimator.model_dir
-        checkpoint = choose_checkpoint(model_dir)
-        record = RunRecord(model_dir)
-        asked = {"metrics": {name: _describe(metric) for name, metric in self.eval_metrics.items()}}
-        key = self._model_key() | asked | {"checksum": data["checksum"]}
-        outcome = self.estimator.outcome
-        is_rerun = is_whole and outcome is not None and not outcome.steps_run
-        if not is_rerun or (metrics := record.done("evaluation", key)) is None:
-            metrics = self._evaluate(_FINAL, checkpoint)
-            last = record.key_of("evaluation")
-            if any(last.get(name, value) != value for name, value in data.items()):
-                self._replace_last_evaluation(metrics)
-            if record.done("evaluation", self._first_release_key() | asked | {"input": data.get("input")}) != metrics:
-                for name in _KEPT_CHARTS:
-                    self._mark_done(name, key, charts.charts_of(metrics).get(name))
-                self._mark_done("evaluation", key, metrics)
-            return metrics
-        results = charts.Results(metrics)
-        results.charts = {name: kept for name in _KEPT_CHARTS if (kept := record.done(name, key))}
-        return results
+    def _scored(self, result: Result, metrics: Metrics) -> Result:
+        found = charts.charts_of(metrics)
+        return dataclasses.replace(
+            result, metrics=metrics, charts=found, threshold=metrics.get("threshold"), importance=None
+        )
 
-    def _replace_last_evaluation(self, metrics: Metrics) -> None:
-        """Drops the points from other data. It takes the new result, so that data that is refused drops nothing."""
-        _log.warning("The evaluation data has changed. The last result is dropped, and the model is scored anew.")
-        tensorboard.clear(self.estimator.model_dir / f"eval_{_FINAL}")
-        with contextlib.closing(tensorboard.TensorBoard(self.estimator.model_dir, None)) as logger:
-            log_results(logger, _FINAL, metrics)
+    def _with_importance(self, result: Result, which: PathArg) -> Result:
+        predictor = self.estimator.load_predictor(which)
+        if not (names := list(predictor.metadata.input_types)):
+            return result
+        from estimator.tabular import importance
+
+        rows = importance.HeldOut(predictor.forward, self._require_eval_input(), result.metrics.get("examples", 0))
+        found = importance.permutation_importance(predictor, [rows], names, result.charts)
+        return dataclasses.replace(result, importance=found)
+
+    def _evaluate_once(
+        self, result: Result, checksum: str | None, dataset: Dataset | None, *, with_importance: bool
+    ) -> Result:
+        """Makes the final evaluation, unless the ended run has had one, and all that decides it is the same."""
+        run = self.estimator.stored_run
+        which = choose_checkpoint(run)
+        key = self._evaluation_key(checksum, dataset)
+        kept = run.record().results.get("evaluation", {})
+        if key and kept.get("key") == key and (kept["importance"] is not None or not with_importance):
+            metrics = charts.Results(kept["metrics"])
+            metrics.charts = kept["charts"]
+            return dataclasses.replace(self._scored(result, metrics), importance=kept["importance"])
+
+        result = self._scored(result, self._evaluate(_FINAL, which))
+        if with_importance:
+            result = self._with_importance(result, which)
+        numbers = {name: value for name, value in result.metrics.items() if isinstance(value, int | float)}
+        if json.dumps(kept.get("metrics")) != json.dumps(numbers):
+            if kept:
+                _log.info("The evaluation has changed, so these scores replace the last ones.")
+                run.clear_curves(f"eval_{_FINAL}")
+                with contextlib.closing(run.open_logger()) as logger:
+                    log_results(logger, _FINAL, result.metrics)
+            shown = {name: result.charts[name] for name in _KEPT_CHARTS if name in result.charts}
+            importance = result.importance or ({} if with_importance else None)
+            run.keep_result("evaluation", {"key": key, "metrics": numbers, "charts": shown, "importance": importance})
+        return result
+
+    def _evaluation_key(self, checksum: str | None, dataset: Dataset | None) -> list[Any] | None:
+        """Returns None if the user's code makes the data or a metric, as not all that it reads can be seen."""
+        model = self.estimator
+        if not dataset or dataset.spec.maps or is_overridden(model, "evaluate"):
+            return None
+        if code.fingerprint({"metrics": self.eval_metrics, "defaults": model.default_metrics}):
+            return None
+        environment = loading.setup_of(model, 0).environment
+        return [checksum, settings.describe(self.eval_metrics), self._changes(every=True), dict(environment)]
+
+    def _changes(self, *, every: bool = False) -> list[list[str]]:
+        """Returns how the model now differs from the one that was trained: at all, or in what it predicts."""
+        model = self.estimator
+        saved = model.stored_run.setup() or Setup(0)
+        changes = saved.diff(loading.setup_of(model, saved.seed)) if every else changes_since(model, saved)
+        return [[change.key, change.new] for change in changes if change.effect is not Effect.BITS]
 
     def _export_once(self, export_dir: Path) -> Path:
         """Exports, unless this run's export is there already, even if others have come after it."""
-        model_dir = self.estimator.model_dir
-        key = self._model_key() | {"to": storage.relative(export_dir, model_dir)}
-        record = RunRecord(model_dir)
-        older = self._first_release_key() | {"to": [key["to"], self.exports_to_keep]}
-        if noted := record.done("export", key) or record.done("export", older):
+        run = self.estimator.stored_run
+        key = {"to": storage.relative(export_dir, run.path), "changes": self._changes()}
+        kept = run.record().results.get("export", {})
+        if kept.get("key") == key:
             with contextlib.suppress(EstimatorError):
-                if exports.read(export_dir / noted["name"]).manifest.files == noted["files"]:
-                    return export_dir / noted["name"]
-        best = best_pin(model_dir) or "latest"
+                if exports.read(export_dir / kept["name"]).manifest.files == kept["files"]:
+                    return export_dir / kept["name"]
+        best = run.best_pin() or "latest"
         folder = self.estimator.export(export_dir, checkpoint_path=best, exports_to_keep=self.exports_to_keep)
-        self._mark_done("export", key, {"name": folder.name, "files": exports.read(folder).manifest.files})
+        run.keep_result("export", {"key": key, "name": folder.name, "files": exports.read(folder).manifest.files})
         return folder
 
     def _check_exports(self) -> None:
         """Finds now what an export would find only after training."""
         check_optional_counts(1, exports_to_keep=self.exports_to_keep)
-        folders = [storage.resolve(each.export_dir) for each in self.train_monitors if isinstance(each, ExportMonitor)]
+        folders = [storage.resolve(each.export_dir) for each in exporters(self.train_monitors)]
         folders += [self.export_dir] if self.export_dir else []
         for folder in folders:
             exports.check_folder(folder, self.estimator.model_dir)
             if folders.count(folder) > 1:
                 raise ConfigError(f"Two exporters would take turns in {folder}. Give each an export_dir of its own.")
 
-    def _model_key(self) -> dict[str, Any]:
-        newest = next((manifest for _, manifest in directory.manifests(self.estimator.model_dir)), None)
-        weights = newest and [newest.step, directory.pins_of(self.estimator.model_dir, newest), newest.files]
-        return {"weights": weights, "model": changes.model_key(self.estimator)}
-
-    def _first_release_key(self) -> dict[str, Any]:
-        """Returns `_model_key` as the first release wrote it, so that a rerun leaves its finished runs as they are."""
-        return self._model_key() | {"model": settings_of(self.estimator)}
-
-    def _mark_done(self, action: str, key: Any, result: Any) -> None:
-        with failing_to(f"write to the model_dir {self.estimator.model_dir}"):
-            RunRecord(self.estimator.model_dir).mark_done(action, key, result)
-
-    def _open_eval_input(self) -> tuple[dict[str, Any], Dataset | None]:
-        """Returns what the evaluation input is known by, and itself if it is a Dataset. Refuses one that cannot serve.
-
-        Today's records hold its "checksum", and those of the first release held "input".
-        """
+    def _open_eval_input(self) -> tuple[str | None, Dataset | None]:
+        """Returns the evaluation input's checksum, and itself if it is a Dataset. Refuses one that cannot serve."""
         batches = self._require_eval_input()()
         with contextlib.closing(open_cursor(lambda: batches, seed=0)) as cursor:
             if cursor.endless and not self.eval_steps:
                 raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give eval_steps.")
-            data: dict[str, Any] = {"checksum": checksum_of(cursor, self.eval_steps)}
-            if not isinstance(batches, Dataset):
-                return data, None
-            return data | {"input": [cursor.identity, self.eval_steps]}, batches
+            return (checksum_of(cursor, self.eval_steps), batches) if isinstance(batches, Dataset) else (None, None)
 
     def _require_eval_input(self) -> InputFn:
         if self.eval_input_fn is None:
@@ -272,21 +298,28 @@ class Experiment:
 
     def _has_ended(self) -> bool:
         """A run that was interrupted or failed will be restarted, and so will one that is short of today's total."""
-        if not (ended := recorded_outcome(self.estimator.model_dir)) or ended.is_cut_short:
+        if not (ended := self.estimator.stored_run.outcome()) or ended.is_cut_short:
             return False
         return not (ended.ending is Ending.LAST_STEP and ended.step < (self.train_steps or 0))
 
 
-def choose_checkpoint(model_dir: Path, wanted: PathArg | None = None) -> PathArg:
+class _TryOut(BaseMonitor):
+    """Refuses, before the first step, evaluation data or metrics that would be refused after the last."""
+
+    is_passive = True
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._arguments = arguments
+
+    def begin(self, max_steps: int | None = None) -> None:
+        self.estimator.fit_session.try_out(self._arguments, "eval.input")
+        super().begin(max_steps)
+
+
+def choose_checkpoint(run: Run, wanted: PathArg | None = None) -> PathArg:
     """Returns the `checkpoint_path` for `wanted`, by default the best or else the latest, and logs the choice."""
-    wanted = wanted or best_pin(model_dir) or "latest"
-    found = (pinned_checkpoints(model_dir) | {"latest": directory.latest_checkpoint(model_dir)}).get(str(wanted))
-    if found:
+    wanted = wanted or run.best_pin() or "latest"
+    if found := (run.pins() | {"latest": run.latest()}).get(str(wanted)):
         _log.info("Using the %s checkpoint, %s.", wanted, found.name)
     return wanted
-
-
-def _describe(metric: object) -> list[Any]:
-    if isinstance(metric, TorchMetric):
-        return torch_metric.describe(metric)
-    return [type(metric).__name__, settings_of(metric)]

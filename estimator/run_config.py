@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from estimator import habits, storage
+from estimator import combinations, storage
 from estimator.distribute.cluster import Cluster, current_task_id, read_tf_config
 from estimator.errors import ConfigError, is_count, is_number
 from estimator.loggers import Logger
@@ -22,6 +22,7 @@ class _Unset:
 
 
 _UNSET: Any = _Unset()
+_UNRECORDED = ("master", "evaluation_master", "model_dir", "loggers", "tf_random_seed")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,6 @@ class RuntimeSettings:
     per_process_gpu_memory_fraction: float
 
 
-@habits.explained_init
 @dataclass(frozen=True)
 class RunConfig:
     """The settings of a run, and its cluster as TF_CONFIG gave it at construction. Immutable: see `replace`.
@@ -151,6 +151,33 @@ class RunConfig:
         """This process's job, such as "worker", or None without a cluster."""
         return self._cluster.task_type
 
+    @property
+    def cluster(self) -> Cluster:
+        """The cluster that was found at construction, with the settings for joining it."""
+        return replace(
+            self._cluster,
+            master=self.master,
+            timeout_secs=self.cluster_timeout_secs,
+            virtual_workers=self.virtual_workers,
+        )
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """Returns the settings that a run records. It leaves out places, and the seed, which may be drawn."""
+        return {
+            each.name: getattr(self, each.name) for each in fields(self) if each.init and each.name not in _UNRECORDED
+        }
+
+    def options_in_use(self) -> set[str]:
+        """Returns those that `combinations` knows of."""
+        options = {
+            "virtual_workers": self.virtual_workers,
+            "evaluation_master": self.evaluation_master,
+            combinations.SERVERS: self.num_ps_replicas,
+            combinations.WORKERS: self.num_worker_replicas > 1,
+            combinations.EVALUATOR: self.task_type == "evaluator",
+        }
+        return {name for name, is_used in options.items() if is_used}
+
     @staticmethod
     def get_task_id() -> int:
         """Returns the task index that TF_CONFIG holds now, or else torchrun's rank, or else 0."""
@@ -173,19 +200,12 @@ class RunConfig:
                 f"RunConfig got both save_checkpoints_secs={self.save_checkpoints_secs} and "
                 f"save_checkpoints_steps={self.save_checkpoints_steps}. Give only one of them."
             )
+        combinations.check(self.options_in_use())
         if self.virtual_workers:
-            _check_cluster_fits(self.virtual_workers, self.num_worker_replicas or 1, self.num_ps_replicas)
+            _check_cluster_fits(self.virtual_workers, self.num_worker_replicas or 1)
 
 
-def cluster_of(config: RunConfig) -> Cluster:
-    """Returns the cluster that `config` found when it was made, with the settings for joining it."""
-    cluster = replace(config._cluster, master=config.master, timeout_secs=config.cluster_timeout_secs)  # noqa: SLF001
-    return replace(cluster, virtual_workers=config.virtual_workers)
-
-
-def _check_cluster_fits(virtual_workers: int, processes: int, servers: int) -> None:
-    if servers:
-        raise ConfigError("virtual_workers cannot go with parameter servers. Remove it, or take 'ps' out of TF_CONFIG.")
+def _check_cluster_fits(virtual_workers: int, processes: int) -> None:
     if virtual_workers % processes:
         divisors = ", ".join(str(count) for count in range(1, virtual_workers + 1) if not virtual_workers % count)
         raise ConfigError(

@@ -17,14 +17,14 @@ from estimator.data.batches import normalise
 from estimator.data.containers import frame_columns, is_data_frame, to_array
 from estimator.data.loaders import callable_input, is_loader
 from estimator.errors import ConfigError, DataError, install_command, listed
-from estimator.estimator import Estimator, copy_sharing_modules, runner_of
-from estimator.run.checkpoints.directory import best_pin
+from estimator.estimator import Estimator, copy_sharing_modules
+from estimator.inference import export
 from estimator.run_config import RunConfig
-from estimator.search.ensemble import Ensemble
 from estimator.serving import Export
 from estimator.storage import scratch
 from estimator.tabular.model import Classifier, Regressor
 from monitors import BaseMonitor, ValidationMonitor
+from monitors.validation import validators
 
 try:
     from sklearn.base import BaseEstimator
@@ -110,12 +110,11 @@ class SKCompat(BaseEstimator):
                 cleanup.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
             model = _clone(self.estimator, changes)
             monitors = copy.deepcopy(self.monitors)
-            for monitor in monitors or ():
-                if isinstance(monitor, ValidationMonitor):
-                    self._adapt(monitor, weighted=sample_weight is not None)
+            for validator in validators(monitors or ()).values():
+                self._adapt(validator, weighted=sample_weight is not None)
             options = {name: getattr(self, name) for name in ("batch_size", "max_steps", "num_epochs")}
             model.fit(features, labels, monitors=monitors, **options)
-            content = runner_of(model).export_content(best_pin(model.model_dir))
+            content = export.content_of(model.load_predictor(model.stored_run.best_pin()))
             self._export = Export(copy.deepcopy(content), _clone(self.estimator, changes))
         return self
 
@@ -172,15 +171,15 @@ class SKCompat(BaseEstimator):
         return tags
 
     def _classifies(self) -> bool:
-        return isinstance(_first_member(self.estimator), Classifier) or self.task == "classification"
+        return "classification" in (getattr(self.estimator, "prediction_task", None), self.task)
 
     def _check_settings(self) -> None:
         if not isinstance(self.estimator, Estimator):
             raise ConfigError(f"SKCompat needs an Estimator, such as DNNClassifier([32]), not {self.estimator!r}.")
         name = type(self.estimator).__name__
         tasks: list[str | None] = ["classification", "regression"]
-        if isinstance(model := _first_member(self.estimator), Classifier | Regressor):
-            tasks = [None, tasks[isinstance(model, Regressor)]]
+        if self.estimator.prediction_task:
+            tasks = [None, self.estimator.prediction_task]
         if self.task not in tasks:
             raise ConfigError(f"For {name}, task must be {tasks[0]!r} or {tasks[1]!r}, not {self.task!r}.")
         if "config" not in _defaults(type(self.estimator)) | _arguments(self.estimator):
@@ -248,13 +247,13 @@ class SKCompat(BaseEstimator):
 
     def _weights_by_id(self, model: Estimator) -> dict[str, Any]:
         """Returns the arguments to change so that a `class_weight`, which names classes as y does, names their ids."""
-        if isinstance(model, Ensemble):
-            changed = [(member, self._weights_by_id(member)) for member in model.members]
+        if model.validates_itself:
+            changed = [(member, self._weights_by_id(member)) for member in vars(model)["members"]]
             members = [type(each)(**_arguments(each) | changes) if changes else each for each, changes in changed]
             return {"members": members} if any(changes for _, changes in changed) else {}
         given = _arguments(model).get("class_weight")
-        if not isinstance(given, Mapping) or given != getattr(runner_of(model).schema, "class_weight", None):
-            return {}  # A subclass may have an argument of its own by that name.
+        if not (isinstance(model, Classifier) and isinstance(given, Mapping)):
+            return {}
         ids = {label: index for index, label in enumerate(self.classes_.tolist())}
         if unknown := [label for label in given if label not in ids]:
             raise ConfigError(f"class_weight names {unknown[0]!r}, but the classes in y are {listed(ids)}.")
@@ -275,11 +274,6 @@ class SKCompat(BaseEstimator):
         return np.concatenate([batch[name] for batch in batches], dtype=np.float64)
 
 
-def _first_member(model: Estimator) -> Estimator:
-    """Returns the model that tells the task. An Ensemble's members all have the same one."""
-    return model.members[0] if isinstance(model, Ensemble) else model
-
-
 def _checked_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:
     weights = check_array(sample_weight, ensure_2d=False, input_name=_WEIGHTS)
     if weights.shape != (len(labels),):
@@ -291,7 +285,7 @@ def _checked_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:
 
 def _arguments(model: Estimator) -> dict[str, Any]:
     """Returns what the model's constructor was given, all by name."""
-    args, kwargs = vars(model)["_arguments"]
+    args, kwargs = vars(model)["constructor_call"]
     inherited = (inspect.signature(vars(cls)["__init__"]) for cls in type(model).__mro__ if "__init__" in vars(cls))
     names: list[str] = []
     while len(names) < len(args):  # What a constructor takes as *args, it passes on to the next.

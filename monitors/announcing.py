@@ -1,7 +1,9 @@
 """Messages that the user should see, even if they have not set logging up. `estimator` uses this too."""
 
+import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 
 from monitors.terminal import has_handlers, printable
 
@@ -10,5 +12,29 @@ def announce(log: logging.Logger, message: str) -> None:
     """Logs at INFO something the user should see, and prints it where nobody has set logging up."""
     if has_handlers(log):
         log.info("%s", message)
-    elif log.getEffectiveLevel() <= logging.WARNING:
+    elif log.getEffectiveLevel() <= logging.WARNING and log.filter(
+        logging.makeLogRecord({"msg": "%s", "args": (message,)})
+    ):
         print(printable(message), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def saying_each_once(*packages: str) -> Iterator[None]:
+    """For many runs of one job: within the block, each thing that these packages log is said only the first time.
+
+    Two messages are the same if they differ only in numbers, or in the details after a colon.
+    """
+    said = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        subjects = [each.partition(":")[0] for each in record.args or () if isinstance(each, str)]
+        key = (record.msg, *subjects[:1])
+        is_first = key not in said
+        said.add(key)
+        return is_first
+
+    with contextlib.ExitStack() as undo:
+        for name in [name for name in logging.root.manager.loggerDict if name.startswith(packages)]:
+            logging.getLogger(name).addFilter(is_new)
+            undo.callback(logging.getLogger(name).removeFilter, is_new)
+        yield

@@ -39,10 +39,14 @@ class BaseMonitor:
     session: Session = _NoSession()  # type: ignore[assignment]  # Bound before `begin`.
     estimator: Any = None
 
+    # For the run's own use.
+    is_passive = False  # Whether it is no part of the run's setup, as when it only shows or checks what others do.
+    open_epoch: int | None = None  # Set without the hooks too, as a run may resume in mid-epoch.
+    state_at_birth: dict[str, Any] | None = None
+
     _begun = False
     _max_steps: int | None = None
     _current_step: int | None = None
-    _current_epoch: int | None = None
 
     def set_estimator(self, estimator: Any) -> None:
         """Called before `begin` with the model that is being trained, which is kept as `self.estimator`."""
@@ -108,20 +112,25 @@ class BaseMonitor:
         """
 
     def epoch_begin(self, epoch: int) -> None:
-        """Called before the first step of each pass over the input, counted from 0.
-
-        A monitor that its caller has put inside an epoch before `fit` gets neither epoch hook from it.
-        """
-        if self._current_epoch is not None:
-            raise ValueError(f"Epoch {epoch} began before epoch {self._current_epoch} ended.")
-        self._current_epoch = epoch
+        """Called before the first step of each pass over the input, counted from 0."""
+        if self.open_epoch is not None:
+            raise ValueError(f"Epoch {epoch} began before epoch {self.open_epoch} ended.")
+        self.open_epoch = epoch
 
     def epoch_end(self, epoch: int) -> bool | None:
         """Called after the step that completes a pass, and before that step is saved. Returns True to stop."""
-        if self._current_epoch != epoch:
-            raise ValueError(f"Epoch {epoch} ended, but it was epoch {self._current_epoch} that began.")
-        self._current_epoch = None
+        if self.open_epoch != epoch:
+            raise ValueError(f"Epoch {epoch} ended, but it was epoch {self.open_epoch} that began.")
+        self.open_epoch = None
         return None
+
+    def acts_on_epochs(self, has_input: bool) -> bool:
+        """Tells whether the run must call the epoch hooks. A Step may have no input whose passes could be counted."""
+        return has_input and self._has_own_epoch_hooks(BaseMonitor)
+
+    def _has_own_epoch_hooks(self, base: type) -> bool:
+        hooks = ("epoch_begin", "epoch_end")
+        return any(getattr(getattr(self, name), "__func__", None) is not getattr(base, name) for name in hooks)
 
     def check_peers(self, monitors: Sequence["BaseMonitor"]) -> None:
         """Called with all the monitors of a run before it starts, to refuse a combination that cannot work."""
@@ -144,12 +153,3 @@ class BaseMonitor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes back what `state_dict` returned. It is called before `begin`."""
-
-
-def current_epoch(monitor: BaseMonitor) -> int | None:
-    return monitor._current_epoch  # noqa: SLF001
-
-
-def set_current_epoch(monitor: BaseMonitor, epoch: int | None) -> None:
-    """Puts a monitor inside an epoch, or outside all, without calling its hooks: a run may resume in mid-epoch."""
-    monitor._current_epoch = epoch  # noqa: SLF001

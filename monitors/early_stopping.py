@@ -4,7 +4,7 @@ from typing import Any
 
 from monitors.base import BUILT_IN, BaseMonitor
 from monitors.errors import SettingError, check_count
-from monitors.validation import ValidationMonitor, check_metric, improves, read_metric
+from monitors.validation import ValidationMonitor, check_metric, improves, read_metric, validators
 
 _log = logging.getLogger(__name__)
 
@@ -43,15 +43,15 @@ class EarlyStopping(BaseMonitor):
         self._validator: ValidationMonitor | None = None
 
     def check_peers(self, monitors: Sequence[BaseMonitor]) -> None:
-        validators = {peer.name: peer for peer in monitors if isinstance(peer, ValidationMonitor)}
-        if self.name in validators:
-            self._validator = validators[self.name]
+        peers = validators(monitors)
+        if self.name in peers:
+            self._validator = peers[self.name]
             return
         problem = (
             f"EarlyStopping listens to evaluations with name={self.name!r}, but no ValidationMonitor makes them "
-            f"(validators' names: {list(validators) or 'there are none'})."
+            f"(validators' names: {list(peers) or 'there are none'})."
         )
-        if all(type(peer) in BUILT_IN for peer in monitors):
+        if all(type(peer) in BUILT_IN or peer.is_passive for peer in monitors):
             raise SettingError(f"{problem} Add one, or correct the name.")
         _log.warning("%s It will never stop training unless one of your own monitors does.", problem)
 

@@ -1,8 +1,9 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from monitors.base import BaseMonitor
 from monitors.errors import check_count
 from monitors.every_n import EveryN
 from monitors.session import Session
@@ -51,3 +52,7 @@ class ExportMonitor(EveryN):
         self.last_export_dir = estimator.export(
             self.export_dir, checkpoint_path="latest", exports_to_keep=self.exports_to_keep
         )
+
+
+def exporters(monitors: Iterable[BaseMonitor]) -> list[ExportMonitor]:
+    return [each for each in monitors if isinstance(each, ExportMonitor)]

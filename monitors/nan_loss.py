@@ -62,8 +62,10 @@ class NanLoss(BaseMonitor):
         self.fail_on_nan_loss = fail_on_nan_loss
         self.max_skips = max_skips
         self.skipped_steps: list[int] = []
-        self._guarded = bool(max_skips) or not fail_on_nan_loss
-        self._requests = [loss_tensor] * (loss_tensor != "loss") + [GUARD] * self._guarded
+        self.withholds_updates = bool(max_skips) or not fail_on_nan_loss
+        self._requests = [] if loss_tensor == "loss" else [loss_tensor]
+        if self.withholds_updates:
+            self._requests.append(GUARD)
         self._unread: tuple[int, Mapping[str, Any]] | None = None
 
     def step_begin(self, step: int) -> Sequence[str]:
@@ -76,7 +78,7 @@ class NanLoss(BaseMonitor):
             self._catch_up()
         if (step - 1) % self.every_n_steps:
             return False
-        if type(output) is not dict and not self._guarded and getattr(output, "_on_device", False):
+        if type(output) is not dict and not self.withholds_updates and getattr(output, "is_on_device", False):
             self._unread = step, output  # Reading it now would stall the device.
             return False
         return self._check(step, output)
@@ -103,7 +105,7 @@ class NanLoss(BaseMonitor):
             return False
         if culprit and culprit.startswith("the gradient") and not np.isfinite(loss).all():
             culprit = None  # Such a loss spoils every gradient, so none of them is the cause.
-        withheld = self._guarded and output.get(GUARD)
+        withheld = self.withholds_updates and output.get(GUARD)
         bad_variable = None if withheld else self._first_bad_variable()
         if CULPRIT not in output:
             culprit = bad_variable and f"variable {bad_variable!r}"

@@ -29,8 +29,6 @@ class ValidationMonitor(EveryN):
 
     run_on_all_workers = True
 
-    _epoch_interval: int | None = None
-
     def __init__(
         self,
         x: Any = None,
@@ -48,8 +46,9 @@ class ValidationMonitor(EveryN):
         every_n_epochs: int | None = None,
     ) -> None:
         super().__init__(every_n_steps, first_n_steps=0)
+        self.every_n_epochs = every_n_epochs
         if every_n_epochs is not None:
-            self.every_n_epochs = self._epoch_interval = check_count("every_n_epochs", every_n_epochs, of=self)
+            check_count("every_n_epochs", every_n_epochs, of=self)
             if every_n_steps != 100:
                 raise SettingError(
                     f"ValidationMonitor got both every_n_steps={every_n_steps} and every_n_epochs={every_n_epochs}. "
@@ -95,20 +94,21 @@ class ValidationMonitor(EveryN):
         self.early_stopped = False
 
     def step_begin(self, step: int) -> Sequence[str] | None:
-        if self._epoch_interval is None:
+        if self.every_n_epochs is None:
             return super().step_begin(step)
         return BaseMonitor.step_begin(self, step)
 
     def step_end(self, step: int, output: Mapping[str, Any]) -> bool | None:
-        if self._epoch_interval is not None:
+        if self.every_n_epochs is not None:
             self._last_output = output
         return super().step_end(step, output)
 
     def epoch_end(self, epoch: int) -> bool | None:
         super().epoch_end(epoch)
-        if self._epoch_interval is None or (epoch + 1) % self._epoch_interval:
+        if self.every_n_epochs is None or (epoch + 1) % self.every_n_epochs:
             return False
-        if has_validated(self, step := self.session.global_step):  # One step may complete several epochs.
+        step = self.session.global_step
+        if self.has_validated(step):  # One step may complete several epochs.
             return False
         self._last_active = step
         stops = self.every_n_step_end(step, self._last_output)
@@ -116,10 +116,10 @@ class ValidationMonitor(EveryN):
         return stops
 
     def every_n_step_end(self, step: int, output: Mapping[str, Any]) -> bool:
-        metrics = self.session.evaluate(**evaluation_arguments(self))
+        metrics = self.session.evaluate(**self.evaluation_arguments())
         self._first_step = self._first_step or step
-        if keep_if_best(self, step, metrics):
-            self.session.request_checkpoint(keep_as=pin_of(self))
+        if self.keep_if_best(step, metrics):
+            self.session.request_checkpoint(keep_as=self.pin_name)
         self.early_stopped = self.would_stop(step)
         if self.early_stopped:
             since = self.best_step or self._first_step
@@ -130,6 +130,38 @@ class ValidationMonitor(EveryN):
         since = self.best_step or self._first_step
         rounds = self.early_stopping_rounds
         return rounds is not None and since is not None and step - since >= rounds
+
+    def acts_on_epochs(self, has_input: bool) -> bool:
+        if self.every_n_epochs and not has_input:
+            raise SettingError(
+                "ValidationMonitor has every_n_epochs, but the model's Step has no input whose passes could be "
+                "counted. Derive it from StandardInputStep, or validate by every_n_steps."
+            )
+        return bool(self.every_n_epochs) or (has_input and self._has_own_epoch_hooks(ValidationMonitor))
+
+    def evaluation_arguments(self) -> dict[str, Any]:
+        """Returns what the monitor passes to `evaluate`."""
+        data = {"x": self.x, "y": self.y, "input_fn": self.input_fn, "batch_size": self.batch_size}
+        return data | {"steps": self.eval_steps, "metrics": self.metrics, "name": self.name}
+
+    def has_validated(self, step: int) -> bool:
+        return self._last_active == step
+
+    def is_best(self, metrics: Mapping[str, Any]) -> bool:
+        value = read_metric(self, metrics, self.early_stopping_metric)
+        return improves(value, self.best_value, self.early_stopping_metric_minimize)
+
+    def keep_if_best(self, step: int, metrics: dict[str, Any]) -> bool:
+        if not self.is_best(metrics):
+            return False
+        self.best_step = step
+        self.best_value = float(metrics[self.early_stopping_metric])
+        self.best_metrics = metrics
+        return True
+
+    @property
+    def pin_name(self) -> str:
+        return f"best_{self.name}" if self.name else "best"
 
     @property
     def state_key(self) -> str:
@@ -154,36 +186,9 @@ class ValidationMonitor(EveryN):
         self.early_stopped = state["early_stopped"]
 
 
-def evaluation_arguments(monitor: ValidationMonitor) -> dict[str, Any]:
-    """Returns what the monitor passes to `evaluate`."""
-    data = {"x": monitor.x, "y": monitor.y, "input_fn": monitor.input_fn, "batch_size": monitor.batch_size}
-    return data | {"steps": monitor.eval_steps, "metrics": monitor.metrics, "name": monitor.name}
-
-
-def epoch_interval(monitor: ValidationMonitor) -> int | None:
-    """Returns the `every_n_epochs` that the constructor got. A subclass may have an attribute of that name."""
-    return monitor._epoch_interval  # noqa: SLF001
-
-
-def has_validated(monitor: ValidationMonitor, step: int) -> bool:
-    return monitor._last_active == step  # noqa: SLF001
-
-
-def is_best(monitor: ValidationMonitor, metrics: Mapping[str, Any]) -> bool:
-    value = read_metric(monitor, metrics, monitor.early_stopping_metric)
-    return improves(value, monitor.best_value, monitor.early_stopping_metric_minimize)
-
-
-def keep_if_best(monitor: ValidationMonitor, step: int, metrics: dict[str, Any]) -> bool:
-    if kept := is_best(monitor, metrics):
-        monitor.best_step = step
-        monitor.best_metrics = metrics
-        monitor.best_value = float(metrics[monitor.early_stopping_metric])
-    return kept
-
-
-def pin_of(monitor: ValidationMonitor) -> str:
-    return f"best_{monitor.name}" if monitor.name else "best"
+def validators(monitors: Iterable[BaseMonitor]) -> dict[str | None, ValidationMonitor]:
+    """Returns the ValidationMonitors among these, by name."""
+    return {each.name: each for each in monitors if isinstance(each, ValidationMonitor)}
 
 
 def check_metric(owner: object, names: Collection[str] | None, name: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from estimator.cli import common
 from estimator.cli.common import print_table
 from estimator.errors import ConfigError
+from estimator.run import Run
 from estimator.run.comparison import compare
 
 
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if len(arguments.model_dirs) < 2:
         raise ConfigError("compare needs two or more runs. To look at one, use `estimator inspect`.")
-    result = compare(list(map(common.model_dir_of, arguments.model_dirs)))
+    result = compare([Run(common.model_dir_of(word)) for word in arguments.model_dirs])
     if arguments.json:
         print(common.to_json(result))
         return common.OK

@@ -3,7 +3,6 @@
 import argparse
 
 from estimator.cli import common, report
-from estimator.tabular.importance import importance_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,14 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     experiment = common.load_config(arguments.config, arguments.overrides).experiment(training=False)
-    metrics = experiment.evaluate(checkpoint_path=arguments.checkpoint)
+    result = experiment.report(arguments.checkpoint, with_importance=not arguments.json)
     if arguments.json:
-        print(common.to_json(metrics))
-    else:
-        report.print_classes(metrics)
-        report.print_importance(importance_of(experiment, metrics, arguments.checkpoint))
-        common.print_table([*report.scores(metrics), ("global_step", str(metrics["global_step"]))])
-        if notes := report.notes(metrics):
-            print()
-            common.print_table(notes)
+        print(common.to_json(result.metrics))
+        return common.OK
+    report.print_details(result)
+    common.print_table([*report.scores(result), ("global_step", str(result.metrics["global_step"]))])
+    if notes := report.notes(result):
+        print()
+        common.print_table(notes)
     return common.OK

@@ -17,6 +17,6 @@ def run(arguments: argparse.Namespace) -> int:
     estimator = config.estimator()
     # The config's limit is for the config's folder.
     options = {"export_dir": arguments.output} if arguments.output else config.export_options(required=True)
-    checkpoint = choose_checkpoint(estimator.model_dir, arguments.checkpoint)
+    checkpoint = choose_checkpoint(estimator.stored_run, arguments.checkpoint)
     print(common.shown(estimator.export(**options, checkpoint_path=checkpoint)))
     return common.OK

@@ -8,7 +8,7 @@ from typing import Any
 from estimator.cli import common
 from estimator.cli.common import print_table
 from estimator.errors import EstimatorError, listed
-from estimator.run import curves
+from estimator.run import Run, curves
 from estimator.run.checkpoints import exports
 from estimator.run.inspection import describe
 from estimator.training.replay.result import command
@@ -28,9 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     model_dir = common.model_dir_of(arguments.model_dir)
     account = describe(model_dir, verify=arguments.verify)
-    account["evaluations"] = curves.scores(model_dir, account["pins"]) if account["seed"] is not None else {}
-    account["spikes"] = _spikes(model_dir) if account["seed"] is not None else []
-    if account["seed"] is None and (export := _export(model_dir)):
+    account |= {"evaluations": {}, "spikes": []}
+    if account["seed"] is not None:
+        account["evaluations"] = curves.scores(Run(model_dir))
+        account["spikes"] = _spikes(Run(model_dir))
+    elif export := _export(model_dir):
         account["export"] = export
     if arguments.json:
         print(common.to_json(account))
@@ -71,9 +73,9 @@ def _print_export(export: dict[str, Any]) -> None:
         print_table(zip(classes, notes, strict=True), indent="  ")
 
 
-def _spikes(model_dir: Path) -> list[dict[str, Any]]:
-    found = curves.spikes(curves.all_losses(model_dir, curves.scalars(model_dir).get("loss", {})))
-    return [spike | {"replay": command(model_dir, spike["step"])} for spike in found]
+def _spikes(run: Run) -> list[dict[str, Any]]:
+    found = curves.spikes(curves.all_losses(run))
+    return [spike | {"replay": command(run, spike["step"])} for spike in found]
 
 
 def _print(account: dict[str, Any], *, verified: bool) -> None:

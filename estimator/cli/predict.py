@@ -8,10 +8,10 @@ from estimator import storage
 from estimator.cli import common
 from estimator.data import formats
 from estimator.errors import ConfigError
-from estimator.estimator import Estimator, runner_of
+from estimator.estimator import Estimator
 from estimator.experiment import choose_checkpoint
 from estimator.metrics.charts import class_names
-from estimator.serving import load_export, model_of
+from estimator.serving import load_export
 
 if TYPE_CHECKING:
     from estimator.config import Config
@@ -53,14 +53,16 @@ def run(arguments: argparse.Namespace) -> int:
     given = storage.resolve(arguments.config)
     is_export = not given.is_file() if storage.is_url(given) else given.is_dir()
     model, config, checkpoint = (_from_export if is_export else _from_config)(arguments)
-    schema = runner_of(model).schema
+    predictor = model.load_predictor(checkpoint)  # It tells which columns to read.
     own_reader = read_options.own_reader(config.inputs() if config else [], source)
     if own_reader and is_export and arguments.overrides:
         raise ConfigError(f"The input in {arguments.model} reads this file, so set {arguments.overrides[0]} there.")
-    input_fn = own_reader() if own_reader else batch_prediction.read_features(source, schema)
+    input_fn = own_reader() if own_reader else batch_prediction.read_features(source, predictor)
     batches = model.predict(input_fn=input_fn, checkpoint_path=checkpoint, iterate_batches=True)
-    kept = batch_prediction.read_verbatim(source, schema, arguments.keep) if arguments.keep else None
-    tables = batch_prediction.Tables(batches, kept, class_names(schema.classes()), flat=not output_format.is_nested)
+    kept = batch_prediction.read_verbatim(source, predictor, arguments.keep) if arguments.keep else None
+    tables = batch_prediction.Tables(
+        batches, kept, class_names(predictor.metadata.classes), flat=not output_format.is_nested
+    )
     writers.write(output, output_format.write, tables)
     _log.info("Wrote %s predictions to %s.", f"{tables.rows:,}", arguments.output)
     return common.OK
@@ -71,8 +73,7 @@ def _from_config(arguments: argparse.Namespace) -> tuple[Estimator, "Config | No
         raise ConfigError(f"--model is for an export, and {arguments.config} is not a folder.")
     config = common.load_config(arguments.config, arguments.overrides)
     model = config.estimator()
-    checkpoint = choose_checkpoint(model.model_dir, arguments.checkpoint)
-    runner_of(model).inference.restore(checkpoint)  # It tells which columns to read.
+    checkpoint = choose_checkpoint(model.stored_run, arguments.checkpoint)
     return model, config, checkpoint
 
 
@@ -84,5 +85,5 @@ def _from_export(arguments: argparse.Namespace) -> tuple[Estimator, "Config | No
     config = common.load_config(arguments.model) if arguments.model else None
     export = load_export(arguments.config, model=config.estimator() if config else None)
     _log.info("Using the export %s, of step %d.", common.shown(export.path or ""), export.global_step)
-    read_options.override(runner_of(model_of(export)).schema, arguments.overrides)
-    return model_of(export), config, None
+    read_options.override(export.predictor, arguments.overrides)
+    return export.model, config, None

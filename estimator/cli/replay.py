@@ -4,13 +4,11 @@ import argparse
 import os
 import shlex
 
-from estimator import storage
 from estimator.cli import common
 from estimator.distribute import launcher
 from estimator.errors import check_count
-from estimator.run.checkpoints.directory import saved_step
-from estimator.run.record import CONFIG_FILE
-from estimator.training.replay.replayer import recorded_run
+from estimator.run import Run
+from estimator.training.replay.replayer import recorded_setup
 from monitors.terminal import printable
 
 _IN_JSON = ["step", "faithful", "loss", "examples", "gradient_norms", "first_non_finite"]
@@ -31,16 +29,16 @@ def run(arguments: argparse.Namespace) -> int:
     path = arguments.config
     overrides = arguments.overrides
     launcher.end_with_launcher()
-    if os.path.isfile(kept := os.path.join(path, CONFIG_FILE)):  # A model_dir stands for its own config.
-        path = kept
-    source = storage.resolve(common.load_config(path, overrides).model_dir)
+    if os.path.isdir(path) and (kept := Run(path).config_file).is_file():  # A model_dir stands for its own config.
+        path = os.path.join(path, kept.name)
+    source = Run(common.load_config(path, overrides).model_dir)
     cluster = common.cluster()
-    if not cluster.jobs and (then := recorded_run(source, step)).workers > 1 and not then.virtual_workers:
-        options = [f"--step={step}", *["--json"] * arguments.json]
+    if not cluster.jobs and (then := recorded_setup(source, step)).workers > 1 and not then.virtual_workers:
+        options = [f"--step={step}", "--json"] if arguments.json else [f"--step={step}"]
         options += [f"--save-as={arguments.save_as}"] if arguments.save_as else []
         return common.run_workers(["replay", *options, "--", path, *overrides], then.workers)
 
-    target = storage.resolve(arguments.save_as) if arguments.save_as else None
+    target = Run(arguments.save_as) if arguments.save_as else None
     result = replay(path, overrides, step, target)
     if not cluster.is_chief:
         return common.OK
@@ -48,14 +46,15 @@ def run(arguments: argparse.Namespace) -> int:
         print(common.to_json({name: getattr(result, name) for name in _IN_JSON}))
         return common.OK
     print(result.report())
-    if target and saved_step(target) >= step:
-        print(f"\n{common.shown(target)} was made before, and has been trained on to step {saved_step(target)}.")
+    if target and target.saved_step() >= step:
+        print(f"\n{common.shown(target.path)} was made before, and has been trained on to step {target.saved_step()}.")
     elif target:
-        then = recorded_run(source, step)
+        then = recorded_setup(source, step)
         skips = ",".join(map(str, sorted({*then.skip_steps, step})))
         kept_overrides = [each for each in overrides if each.partition("=")[0] not in ("model_dir", "train.skip_steps")]
-        words = [path, *kept_overrides, f"model_dir={common.shown(target)}", f"train.skip_steps=[{skips}]"]
-        words += [f"--workers={then.workers}"] * (then.workers > 1)
-        print(f"\n{common.shown(target)} stands just before step {step}. To go on without that step:")
+        words = [path, *kept_overrides, f"model_dir={common.shown(target.path)}", f"train.skip_steps=[{skips}]"]
+        if then.workers > 1:
+            words.append(f"--workers={then.workers}")
+        print(f"\n{common.shown(target.path)} stands just before step {step}. To go on without that step:")
         print(printable(f"  estimator train {shlex.join(words)}"))
     return common.OK

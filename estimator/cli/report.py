@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from estimator.cli.common import metric_rows, print_table
+from estimator.inference.result import Result
 from estimator.metrics.baselines import BASELINE
-from estimator.metrics.charts import CONFUSION, charts_of
+from estimator.metrics.charts import CONFUSION, class_names
 from monitors.terminal import printable
 
 # The names of tf.contrib.learn. None marks a metric that repeats another, or that the confusion matrix shows.
@@ -23,31 +24,39 @@ _MOST_COLUMNS = 10
 _BAR_WIDTH = 20
 
 
-def scores(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
+def scores(result: Result) -> list[tuple[str, str]]:
     """Returns each metric's name and value. A regressor's include RMSE and R²."""
-    ours = charts_of(metrics).get(BASELINE, {}).get("model", {})
+    metrics = result.metrics
+    ours = result.charts.get(BASELINE, {}).get("model", {})
     found = _shortened({"loss": metrics["loss"], **ours, **metrics} if ours else metrics)
-    if _positive_class(metrics) is not None:
+    if _positive_class(result) is not None:
         found.pop("threshold", None)
     return metric_rows(found)
 
 
-def notes(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
+def notes(result: Result) -> list[tuple[str, str]]:
     """Returns what is needed to read the scores: the positive class and the baseline."""
     rows = []
-    if (positive := _positive_class(metrics)) is not None:
-        above = metrics.get("threshold", 0.5)
+    if (positive := _positive_class(result)) is not None:
+        above = 0.5 if result.threshold is None else result.threshold
         rows.append(("Positive class", f"{positive}, predicted above the threshold {above:.4g}"))
-    if baseline := charts_of(metrics).get(BASELINE):
+    if baseline := result.charts.get(BASELINE):
         found = ", ".join(map(" ".join, metric_rows(baseline["scores"])))
         rows.append(("Baseline", f"{found} (always predicting {baseline['predicts']})"))
     return rows
 
 
-def print_classes(metrics: Mapping[str, Any]) -> None:
-    """Prints a classifier's confusion matrix and each class's scores, and nothing for other models."""
-    if not (matrix := charts_of(metrics).get(CONFUSION)):
-        return
+def print_details(result: Result) -> None:
+    """Prints those of the out-of-fold scores, the confusion matrix and the columns' importance that there are."""
+    if result.cross_validation:
+        _print_cross_validation(result.cross_validation, class_names(result.classes))
+    if matrix := result.charts.get(CONFUSION):
+        _print_classes(matrix)
+    if result.importance:
+        _print_importance(result.importance)
+
+
+def _print_classes(matrix: Mapping[str, Any]) -> None:
     names = [printable(name, one_line=True) for name in matrix["classes"]]
     heads = names = [name if len(name) <= 20 else f"{name[:17]}..." for name in names]
     if sum(map(len, names)) > 70:  # Columns then go by number, to keep a row on one line.
@@ -64,8 +73,7 @@ def print_classes(metrics: Mapping[str, Any]) -> None:
     _print_figures(["class", *names], [["precision", "recall", "f1"], *shares])
 
 
-def print_importance(importance: Mapping[str, Any]) -> None:
-    """Prints the result of `importance_of`, if any column matters."""
+def _print_importance(importance: Mapping[str, Any]) -> None:
     rises = [(name, rise) for name, rise in importance["rises"].items() if rise > 0]
     if not rises:
         return
@@ -73,11 +81,11 @@ def print_importance(importance: Mapping[str, Any]) -> None:
     print(f"Column importance (rise in {importance['metric']} when the column is shuffled)")
     print_table(rows[:_MOST_COLUMNS], indent="  ")
     if others := len(importance["rises"]) - len(rows[:_MOST_COLUMNS]):
-        print(f"  and {others} that matter{'s' * (others == 1)} less, or not at all")
+        print(f"  and {others} that {'matters' if others == 1 else 'matter'} less, or not at all")
     print()
 
 
-def print_cross_validation(report: Mapping[str, Any], classes: Sequence[str]) -> None:
+def _print_cross_validation(report: Mapping[str, Any], classes: Sequence[str]) -> None:
     """Prints `Ensemble.cross_validation`, with a column for each member."""
     columns = [_shortened(each["metrics"]) for each in report.values()]
     rows = [["Out of fold", *report]]
@@ -103,8 +111,8 @@ def _figure(value: float, digits: int) -> str:
     return f"{value:.0f}" if 10**digits <= abs(value) < 1e6 else f"{value:.{digits}g}"
 
 
-def _positive_class(metrics: Mapping[str, Any]) -> str | None:
-    classes = (charts_of(metrics).get(CONFUSION) or {}).get("classes", ())
+def _positive_class(result: Result) -> str | None:
+    classes = (result.charts.get(CONFUSION) or {}).get("classes", ())
     return classes[1] if len(classes) == 2 else None
 
 

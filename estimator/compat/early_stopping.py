@@ -25,7 +25,7 @@ class _StopIf(BaseMonitor):
     of chance.
     """
 
-    _unlisted = True
+    is_passive = True
 
     def __init__(
         self,

@@ -13,7 +13,6 @@ import estimator
 from estimator.compat.tensors import as_arrays
 from estimator.data import SparseTensor
 from estimator.data.batches import leaves, map_leaves, select
-from estimator.data.dataset import spec_of
 from estimator.errors import DataError
 
 _MEMO_BYTES, _LEAF_BYTES = 256 << 20, 150
@@ -54,7 +53,7 @@ class Records(Block):
     """The records or lines of one file."""
 
     def __init__(self, path: str, reader: Any) -> None:
-        self._source = spec_of(estimator.read_batch_examples(path, 1, reader, randomize_input=False)).source
+        self._source = estimator.read_batch_examples(path, 1, reader, randomize_input=False).spec.source
         self.length = len(self._source)
 
     def take(self, rows: list[int]) -> list[Any]:

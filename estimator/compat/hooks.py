@@ -119,7 +119,7 @@ class _Calls:
 class HookMonitor(monitors.BaseMonitor):
     """Runs a hook in training."""
 
-    run_on_all_workers = _unlisted = True
+    run_on_all_workers = is_passive = True
 
     def __init__(self, hook: SessionRunHook, model: Any) -> None:
         self._hook, self._model = hook, model
@@ -165,7 +165,7 @@ def around(batches: Iterable[Any], hooks: Sequence[Any], context: RunContext) ->
 class Listeners(monitors.BaseMonitor):
     """Calls CheckpointSaverListeners. `after_save` comes before the next step, while the weights are those saved."""
 
-    _unlisted = True
+    is_passive = True
 
     def __init__(self, listeners: Sequence[CheckpointSaverListener], model: Any, *, was_killed: bool) -> None:
         self._listeners, self._was_killed = listeners, was_killed

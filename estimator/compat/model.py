@@ -1,6 +1,5 @@
 """What the canned models of tf.estimator and tf.contrib.learn share: one of our models, and the calls to it."""
 
-import dataclasses
 import functools
 import itertools
 import logging
@@ -23,11 +22,12 @@ from estimator.compat.inputs import Input, TrainingInput, UsedUp
 from estimator.compat.tensors import as_arrays, as_text
 from estimator.compat.unsupported import OWN_MODEL, missing_from, refuse, refuse_given
 from estimator.errors import ConfigError, DataError, check_optional_counts, listed, unknown_variable
-from estimator.estimator import runner_of
+from estimator.inference.export import content_of
+from estimator.inference.weights import StoredWeights
+from estimator.model import loading
+from estimator.model.protocol import live_session
 from estimator.run.checkpoints import exports
-from estimator.run.outcome import recorded_outcome
 from estimator.run.readers import tensorflow
-from estimator.training.export import from_checkpoint
 from monitors.announcing import announce
 
 EVALUATION = "evaluation"  # The key in an export's section for the results that it was chosen by.
@@ -95,7 +95,7 @@ class Model:
         return os.path.join(self.model_dir, f"eval_{name}" if name else "eval")
 
     def latest_checkpoint(self) -> str | None:
-        if session := runner_of(self._engine).finder.live:
+        if session := live_session(self._engine):
             session.wait_for_saves()
         return latest_checkpoint(self._engine.model_dir)
 
@@ -113,7 +113,7 @@ class Model:
         return missing_from(type(self).__name__)(name)
 
     def _is_training(self) -> bool:
-        return runner_of(self._engine).finder.live is not None
+        return live_session(self._engine) is not None
 
     def _optimizer(self, tower: str, given: Mapping[str, Any], *, is_alone: bool) -> optimizers.Clipped:
         chosen, is_usual = given[f"{tower}_optimizer"], is_alone or self._is_contrib
@@ -160,7 +160,7 @@ class Model:
                     "Give each form a feature of its own in the input_fn, or train in a new model_dir",
                 )
             engine.warm_start_from = variables.every_variable(theirs, self._names.values())
-            runner_of(engine).loader.first_step = int(estimator.load_variable(theirs, "global_step"))
+            engine.initial_step = int(estimator.load_variable(theirs, "global_step"))
         return engine, "latest"
 
     def _input(self, input_fn: Any, mode: str) -> Input:
@@ -199,12 +199,12 @@ class Model:
             raise ConfigError(f"Got both steps={steps} and max_steps={max_steps}. Give only one of them.")
         steps, max_steps = (None if count is None else math.ceil(count) for count in (steps, max_steps))
         check_optional_counts(1, steps=steps, max_steps=max_steps)
-        engine, runner = self._engine_at(None)[0], runner_of(self._engine)
-        checkpoint = runner.finder.find(None)
-        step, was_killed = runner.loader.first_step, False
+        engine = self._engine_at(None)[0]
+        checkpoint = engine.stored_run.read()
+        step, was_killed = engine.initial_step, False
         if checkpoint:
-            runner.loader.restore_state(checkpoint)
-            ended = recorded_outcome(engine.model_dir)
+            loading.restore_state(engine, checkpoint)
+            ended = engine.stored_run.outcome()
             step, was_killed = checkpoint.manifest.step, ended is None or ended.is_cut_short
 
         # How many batches the input must have left, or else it starts again. A rerun with max_steps never repeats it.
@@ -290,10 +290,10 @@ class Model:
         if not self.config.is_chief:
             return os.fsencode(folder)
         engine, which = self._engine_at(checkpoint_path)
-        checkpoint = runner_of(engine).inference.restore(which or "latest")
+        checkpoint = engine.load_predictor(which, stored=True).weights.checkpoint
         plain = self._class(**self._arguments, model_dir=engine.model_dir)  # `load_export` can rebuild no subclass.
         plain.load_state_dict(engine.state_dict())
-        content = from_checkpoint(plain, runner_of(plain).schema, dataclasses.replace(checkpoint, path=None))
+        content = content_of(plain.make_predictor(StoredWeights(plain, checkpoint)))
         content.manifest.sections[exports.SECTION].update(notes)
         return str(exports.write(storage.resolve(folder), content, keep)).encode()
 

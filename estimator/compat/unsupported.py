@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from estimator.errors import ConfigError
-from estimator.habits import PAGE
 
+PAGE = "docs/migration.md"
 OWN_MODEL = "Subclass estimator.Estimator with build, forward and loss (docs/models.md)"
 
 # The first pattern that is found in a name wins.

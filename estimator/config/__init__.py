@@ -12,10 +12,11 @@ from estimator import storage
 from estimator.config import annotations, checks, column_types, document, names, plan, read_options, resolved
 from estimator.config.plan import Block
 from estimator.data import InputFn
-from estimator.estimator import Estimator, runner_of
+from estimator.estimator import Estimator
 from estimator.experiment import Experiment
 from estimator.metrics import Metric, TorchMetric, resolve
 from estimator.metrics.base import PerExample
+from estimator.run.folder import CONFIG_HEADER, Run
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 from monitors import BaseMonitor, ProgressBar, ValidationMonitor
@@ -75,7 +76,7 @@ class Config:
             for key, value in _TRAINING_INPUT_DEFAULTS.items():
                 batches.arguments.setdefault(key, value)
 
-    def to_yaml(self, folder: PathArg | None = None, header: str = resolved.HEADER) -> str:
+    def to_yaml(self, folder: PathArg | None = None, header: str = CONFIG_HEADER) -> str:
         """Returns the resolved config, with paths relative to the folder where it is kept, by default model_dir."""
         plain = plan.to_plain(self._file, storage.resolve(folder or self.model_dir).resolve())
         return header + yaml.dump(plain, Dumper=resolved.Dumper, sort_keys=False, allow_unicode=True)
@@ -90,7 +91,7 @@ class Config:
                 "that is how it gets model_dir and run_config."
             )
         model = block.build(config=config.replace(model_dir=self.model_dir))
-        runner_of(model).schema.read_options = read_options.of(self.inputs())
+        model.reader_options = read_options.of(self.inputs())
         return model
 
     def experiment(self, *, training: bool = True) -> Experiment:
@@ -101,6 +102,7 @@ class Config:
         model = self.estimator()
         evaluation = _Eval(None)
         if training:
+            model.resolved_yaml = self.to_yaml()
             trained = column_types.types_in_input(self._input("train"), train.input_fn)
         else:
             trained = column_types.types_in_checkpoint(model)
@@ -128,7 +130,7 @@ class Config:
         if "export" not in self._sections and not required:
             return {}
         section = self._sections["export"].build() if "export" in self._sections else _Export()
-        section.export_dir = section.export_dir or storage.resolve(self.model_dir) / "export"
+        section.export_dir = section.export_dir or Run(self.model_dir).export_dir
         return dict(vars(section))  # `dataclasses.asdict` would take a URL apart too.
 
     def inputs(self) -> list[Block]:
@@ -143,7 +145,7 @@ class Config:
                 monitor.check_peers(built)
         if not any(isinstance(monitor, ProgressBar) for monitor in built):
             built.append(ProgressBar())
-        return [*built, resolved.KeepConfig(self.to_yaml())]
+        return built
 
     def _from_eval(self, block: Block, evaluation: _Eval, trained: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what a ValidationMonitor takes from the `eval` section because it does not give its own."""

@@ -14,7 +14,7 @@ from estimator.data.files import BadRowError
 from estimator.data.tabular.columns import IfPresent, key
 from estimator.data.tfrecord import inputs
 from estimator.errors import ConfigError, DataError
-from estimator.model.protocol import Schema
+from estimator.inference.predictor import Predictor
 
 _BATCH_ROWS = 4096
 _MEMORY_MB = 8  # The rows are read once and in order, so holding more of them would gain nothing.
@@ -23,21 +23,21 @@ _PLACES = {"classes": -2, "probabilities": -1}  # What people look for comes fir
 _PER_CLASS = ("probabilities", "logits")
 
 
-def read_features(path: Path, schema: Schema) -> Dataset:
+def read_features(path: Path, predictor: Predictor) -> Dataset:
     """Returns every row in order, without the label. A model that knows its columns gets just those, as in training."""
-    table, options = _table_reading(path, schema)
+    table, options = _table_reading(path, predictor)
     label = options.pop("label", None) or []
     labels = set(map(key, [label] if isinstance(label, str) else label))
-    if records := _records(path, schema):
-        names = [name for name in schema.input_types() or records["features"] if key(name) not in labels]
+    if records := _records(path, predictor):
+        names = [name for name in predictor.metadata.input_types or records["features"] if key(name) not in labels]
         if missing := [name for name in names if name not in records["features"]]:
             raise ConfigError(f"The model reads {missing[0]!r}, which is not among its TFRecord input's features.")
         return inputs.read_described(path, records, names, _BATCH_ROWS)
     if isinstance(options.get("types"), dict):
         options["types"] = {name: kind for name, kind in options["types"].items() if key(name) not in labels}
     if excluded := options.pop("exclude", None):
-        options["exclude"] = [] if schema.input_types() else list(map(IfPresent, excluded))
-    if known := schema.input_types():
+        options["exclude"] = [] if predictor.metadata.input_types else list(map(IfPresent, excluded))
+    if known := predictor.metadata.input_types:
         options |= {"columns": list(known), "types": with_types(options.get("types"), known), "batch_size": _BATCH_ROWS}
         options["types"] = {name: kind for name, kind in options["types"].items() if key(name) in set(map(key, known))}
     try:
@@ -47,25 +47,25 @@ def read_features(path: Path, schema: Schema) -> Dataset:
     return rows.map(lambda columns, _: ({name: columns[name] for name in columns if key(name) not in labels}, None))
 
 
-def read_verbatim(path: Path, schema: Schema, names: Sequence[str]) -> Iterator[pa.Table]:
+def read_verbatim(path: Path, predictor: Predictor, names: Sequence[str]) -> Iterator[pa.Table]:
     """Yields columns as the file has them: a CSV's as text with nothing trimmed, others with their own types."""
     names = list(dict.fromkeys(names))
-    if records := _records(path, schema):
+    if records := _records(path, predictor):
         return _kept_features(path, records, names)
-    table, options = _table_reading(path, schema)
-    options |= {"types": list(schema.input_types()), "batch_size": _BATCH_ROWS, "max_memory_mb": _MEMORY_MB}
+    table, options = _table_reading(path, predictor)
+    options |= {"types": list(predictor.metadata.input_types), "batch_size": _BATCH_ROWS, "max_memory_mb": _MEMORY_MB}
     return table.read_verbatim(path, names, **options)
 
 
-def _table_reading(path: Path, schema: Schema) -> tuple[Any, dict[str, Any]]:
+def _table_reading(path: Path, predictor: Predictor) -> tuple[Any, dict[str, Any]]:
     """Returns the file's Format, which is CSV unless its name says otherwise, and the model's options for that."""
     table = formats.table_format(path) or formats.FORMATS["csv"]
-    return table, {name: value for name, value in schema.read_options.items() if name in table.kept_options}
+    return table, {name: value for name, value in predictor.model.reader_options.items() if name in table.kept_options}
 
 
-def _records(path: Path, schema: Schema) -> Mapping[str, Any] | None:
+def _records(path: Path, predictor: Predictor) -> Mapping[str, Any] | None:
     """Returns the description of the file's records, or None if it is a table."""
-    records = schema.read_options.get("records")
+    records = predictor.model.reader_options.get("records")
     is_named_so = any(suffix.lower().startswith(".tfrec") for suffix in path.suffixes)
     if formats.table_format(path) or (records is None and not is_named_so):
         return None

@@ -13,7 +13,7 @@ from estimator.data import InputFn, SparseTensor, formats
 from estimator.data.dataset import one_pass
 from estimator.data.tabular.columns import key
 from estimator.errors import ConfigError, DataError, NotFittedError
-from estimator.estimator import Estimator, runner_of
+from estimator.estimator import Estimator
 
 Types = Mapping[str, Any]
 
@@ -31,15 +31,14 @@ def types_in_input(block: Block, built: Any) -> dict[str, str]:
 
 def types_in_checkpoint(model: Estimator) -> dict[str, str]:
     """Returns the types that the model was trained on, if it has noted them."""
-    runner = runner_of(model)
     try:
-        runner.inference.restore()
+        metadata = model.load_predictor().metadata
     except NotFittedError:  # The evaluation will say so.
         return {}
-    label = runner.schema.read_options.get("label")
-    classes = runner.schema.classes()
+    label = model.reader_options.get("label")
+    classes = metadata.classes
     has_text_label = isinstance(label, str) and classes and isinstance(classes[0], str)
-    return {**runner.schema.input_types(), **({str(label): "string"} if has_text_label else {})}
+    return {**metadata.input_types, **({str(label): "string"} if has_text_label else {})}
 
 
 def with_types(given: str | Types | None, trained: Types) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from estimator.config.plan import Block
 from estimator.data import InputFn, formats
 from estimator.data.tfrecord import inputs as record_inputs
 from estimator.errors import ConfigError, suggest
-from estimator.model.protocol import Schema
+from estimator.inference.predictor import Predictor
 
 
 def of(inputs: Sequence[Block]) -> dict[str, Any]:
@@ -37,18 +37,20 @@ def own_reader(inputs: Sequence[Block], path: Path) -> Callable[[], InputFn] | N
     return functools.partial(inputs[0].build, path=path if takes_path else str(path))
 
 
-def override(schema: Schema, assignments: Sequence[str]) -> None:
+def override(predictor: Predictor, assignments: Sequence[str]) -> None:
     """Checks and applies `key=value` options of the table readers, and a TFRecord file's `compression`."""
     root = document.Node({}, (), "the command line", Path.cwd())
     for assignment in assignments:
         document.override(root, assignment)
     readers = [(each, annotations.parameters(each.read)[0]) for each in formats.FORMATS.values() if each.read]
     parameters = {name: parameter for _, found in reversed(readers) for name, parameter in found.items()}
-    unneeded = ("batch_size", "columns", "exclude") if schema.input_types() else ()  # The model knows its columns.
+    unneeded = (
+        ("batch_size", "columns", "exclude") if predictor.metadata.input_types else ()
+    )  # The model knows its columns.
     known = dict.fromkeys(
         [*(name for each, _ in readers for name in each.kept_options if name not in unneeded), "compression"]
     )
-    options = dict(schema.read_options)
+    options = dict(predictor.model.reader_options)
     for name, node in root.entries.items():
         if name not in known:
             raise node.error(f"An export takes only options for reading its input. {suggest(name, known)}")
@@ -59,4 +61,4 @@ def override(schema: Schema, assignments: Sequence[str]) -> None:
             options["records"] = options["records"] | {name: value}
         else:
             raise ConfigError("compression is for an export that reads TFRecord. A table's is told by its suffix.")
-    schema.read_options = options
+    predictor.model.reader_options = options

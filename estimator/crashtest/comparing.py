@@ -3,15 +3,15 @@
 import hashlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from estimator import storage
 from estimator.loggers.tensorboard import read_curves
+from estimator.run import Run
 from estimator.run.checkpoints import directory
 from estimator.run.checkpoints.format import Checkpoint
-from estimator.run.record import RunRecord
 
 
 def runs_in(model_dir: Path) -> list[Path]:
@@ -41,15 +41,15 @@ def differences(expected: dict[str, Any], found: dict[str, Any]) -> list[str]:
 
 def _saved_by(model_dir: Path) -> dict[str, Any]:
     latest = directory.read_path(model_dir)
-    pins = directory.pins_of(model_dir, latest.manifest)
+    pins = Run(model_dir).pinned_steps(latest.manifest)
     facts = {
         "the last step": latest.manifest.step,
-        "the ending": RunRecord(model_dir).read().get("ended"),
+        "the ending": Run(model_dir).record().ended,
         "the best step": pins,
         **dict(_contents("latest", latest)),
     }
     for pin in pins:
-        facts.update(_contents(pin, directory.read_named(model_dir, pin)))
+        facts.update(_contents(pin, cast(Checkpoint, Run(model_dir).read(pin))))
     return facts
 
 

@@ -19,8 +19,8 @@ import filelock
 from estimator import storage
 from estimator.crashtest.comparing import differences, result_of, runs_in
 from estimator.errors import ConfigError, EstimatorError, check_count
+from estimator.run import Run
 from estimator.run.checkpoints import directory, format
-from estimator.run.record import RunRecord
 from estimator.storage import PathArg
 
 PLACEHOLDER = "{model_dir}"
@@ -92,7 +92,7 @@ def crash_test(
     while (left := kills - report.kills.total()) > 0:
         report.runs += 1
         run = _Run(argv, root / f"broken-{report.runs}", env)
-        RunRecord(run.model_dir).update(seed=RunRecord(unbroken.model_dir).read()["seed"])  # In case it was drawn.
+        Run(run.model_dir).update(seed=Run(unbroken.model_dir).record().seed)  # In case it was drawn.
         for moment in sorted(rng.random() for _ in range(min(left, _KILLS_PER_RUN))):
             in_restore = rng.random() < _RESTORE_KILL_RATE
             fraction = rng.random()
@@ -130,7 +130,7 @@ class _Run:
 
     def saved_step(self) -> int:
         """Until an Ensemble saves, this is the sum over its runs."""
-        return directory.saved_step(self.model_dir) or sum(map(directory.saved_step, runs_in(self.model_dir)))
+        return Run(self.model_dir).saved_step() or sum(Run(each).saved_step() for each in runs_in(self.model_dir))
 
     def measure(self) -> tuple[float, float]:
         """Runs to the end. Returns the seconds from entering `fit` to its first write, and from there to its end."""
@@ -139,7 +139,7 @@ class _Run:
             entered, written, ended = (self._wait_until(stage, process) for stage in stages)
             process.wait()
         self._check(process.returncode)
-        if not directory.saved_step(self.model_dir):
+        if not Run(self.model_dir).saved_step():
             raise ConfigError(f"The command left no checkpoint in {self.model_dir}. Does it train there, and save?")
         return written - entered, ended - written
 
@@ -214,7 +214,7 @@ class _Run:
         return bool(self._written() - self._written_at_start)
 
     def _has_ended(self) -> bool:
-        return bool(RunRecord(self.model_dir).read().get("ended"))
+        return bool(Run(self.model_dir).record().ended)
 
     def _phase(self) -> str:
         """Infers from the files that a kill left what it interrupted. A background save counts before the step."""
@@ -222,5 +222,5 @@ class _Run:
             return "restore"
         for folder in (each for run in runs_in(self.model_dir) for each in directory.folders(run)):
             if not directory.is_committed(folder) or (folder / format.MARKER).exists():
-                return "rotation" if folder.name < format.folder_name(directory.saved_step(folder.parent)) else "save"
+                return "rotation" if folder.name < format.folder_name(Run(folder.parent).saved_step()) else "save"
         return "validation" if (self.model_dir / VALIDATING).exists() else "step"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -13,8 +12,6 @@ from estimator.data.dataset import Dataset, InputFn
 from estimator.data.iterables import FetchHook, IterableCursor, OpenHook
 from estimator.data.spec import DatasetSpec, PositionedBatch
 from estimator.errors import ConfigError, EndOfInput, check_count
-
-_log = logging.getLogger(__name__)
 
 
 class Cursor(Protocol):
@@ -184,17 +181,6 @@ class DatasetCursor:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._position = state["epoch"] * self._spec.length + state["offset"]
         self.close()
-        now = self.state_dict()
-        for name in ("batch_size", "num_epochs"):
-            if state[name] != now[name]:
-                _log.info(
-                    "The input's %s changed from %s to %s. It continues after example %d of epoch %d.",
-                    name,
-                    state[name],
-                    now[name],
-                    state["offset"],
-                    state["epoch"] + 1,
-                )
 
     def close(self) -> None:
         self._batches.close()

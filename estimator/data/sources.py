@@ -90,6 +90,8 @@ class ArraySource:
 class TableSource:
     """The rows that were read from table files. They are a private copy, so their checksums can be kept."""
 
+    is_converted = False  # Whether any column is not stored as it is read, so that a sample may vary by release.
+
     def __init__(
         self, rows: Rows, name: str, origins: Callable[[np.ndarray], list[str] | None], hints: Mapping[str, Hint]
     ) -> None:

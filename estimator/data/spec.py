@@ -124,6 +124,8 @@ class DatasetSpec:
         return len(range(index, len(self.source), count))
 
     def identity(self) -> str:
+        if getattr(self.source, "is_converted", False):
+            return f"{self.length}-"
         size = len(self.source)
         # Each sampled row of a file costs a block, so there are fewer of them.
         samples = _IDENTITY_ROWS if self.source.block_rows is None else _IDENTITY_ROWS // 8

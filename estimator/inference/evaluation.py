@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from estimator.data import Batch, count_rows
+from estimator.data import Batch, Cursor, count_rows
 from estimator.distribute import Distribution
-from estimator.distribute.virtual import count_workers, own_workers
 from estimator.errors import ConfigError, DataError
 from estimator.inference.logged import LoggedMeans, WithLogged
 from estimator.loggers import Logger
-from estimator.metrics import Metric, TorchMetric, accumulation, charts
-from estimator.model.batch_errors import explaining_batch_errors
+from estimator.metrics import Metric, TorchMetric, accumulation, charts, resolve
+from estimator.model.checks import example_weights, explaining_batch_errors, with_row_axis
 from estimator.model.feed import worker_of
 from estimator.model.model_graph import ModelGraph
+from estimator.model.protocol import Model, is_overridden
 from monitors.session import BOOKKEEPING
 
 _WARN_EVERY_SECS = 30
@@ -36,14 +36,14 @@ def evaluate(
     distribution: Distribution,
 ) -> dict[str, Any]:
     """Returns the loss, the metrics and the logged means that one batch of all the workers' rows would give."""
-    tallies = {worker: _Tally(metrics) for worker in own_workers(distribution)}
+    tallies = {worker: _Tally(metrics) for worker in distribution.own_workers}
     with_logged = WithLogged(objective_fn)
     for batch in batches:
         if graph.is_sharded and distribution.idle:  # It has no rows, but the others need its slices.
             graph.infer(with_logged, *batch)
             continue
         tallies[worker_of(batch, distribution.rank)].add(graph, with_logged, batch, weight_column_name)
-    ours = [tally.summary(shared=count_workers(distribution) > 1) for tally in tallies.values()]
+    ours = [tally.summary(shared=distribution.num_workers > 1) for tally in tallies.values()]
     by_worker = itertools.chain(*distribution.gather(ours, "finish evaluating"))
     losses, weights, counts, everyone, sums = zip(*by_worker, strict=True)
     loss_sum = sum(losses)
@@ -95,15 +95,19 @@ class _Tally:
         return self._loss, self._weight, self._examples, summaries, self._means.sums
 
 
-def example_weights(features: Mapping[str, Any], name: str, rows: int) -> Any:
-    if name not in features:
-        raise DataError(f"weight_column_name is {name!r}, but the features are: {', '.join(features)}.")
-    weights = features[name].reshape(-1)
-    if len(weights) != rows:
-        raise DataError(f"The weight column {name!r} has {len(weights)} values in a batch of {rows}. Give one a row.")
-    if isinstance(weights, np.ndarray) and weights.min(initial=0) < 0:  # On a device, looking would stall the step.
-        raise DataError(f"The weight column {name!r} holds {weights.min()}, but weights are 0 or more.")
-    return weights
+def metric_names(model: Model, metrics: Any) -> list[str] | None:
+    """Returns the keys that a prepared model's `evaluate` would give, or None if only evaluating can tell."""
+    if is_overridden(model, "evaluate"):
+        return None
+    chosen = resolve(model.default_metrics()) | resolve(metrics)
+    if any(isinstance(metric, TorchMetric) for metric in chosen.values()):  # It may give a dict or a vector.
+        return None
+    return ["loss", *chosen, *BOOKKEEPING]
+
+
+def refuse_endless(cursor: Cursor, steps: int | None) -> None:
+    if cursor.endless and not steps:
+        raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
 
 
 def warn_if_endless(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -131,21 +135,10 @@ def log_results(logger: Logger, name: str | None, results: Mapping[str, Any]) ->
         logger.pr_curve(step, f"precision_recall/{label}", np.asarray(curve), run)
 
 
-def check_predictions(predictions: Any) -> Mapping[str, Any]:
-    if not isinstance(predictions, Mapping):
-        raise ConfigError(f"forward must return a dict such as {{'scores': ...}}, not {type(predictions).__name__}.")
-    return predictions
-
-
 def select(predictions: Mapping[str, Any], outputs: Sequence[str] | None) -> dict[str, Any]:
     if unknown := [name for name in outputs or () if name not in predictions]:
         raise ConfigError(f"There is no output {unknown[0]!r}. The model predicts: {', '.join(predictions)}.")
     return {name: predictions[name] for name in outputs or predictions}
-
-
-def with_row_axis(predictions: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives the scalars among the predictions for a batch of one row the axis that `squeeze()` has taken."""
-    return {name: each.reshape(1) if getattr(each, "shape", None) == () else each for name, each in predictions.items()}
 
 
 def split_rows(predictions: Mapping[str, Any], rows: int) -> Iterator[dict[str, Any]]:

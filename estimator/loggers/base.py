@@ -1,7 +1,7 @@
 """The interface of a place that curves go to."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ class Run:
         id: The same for every `fit` and `evaluate` in one model_dir, however often the run is killed.
         settings: The model's, the monitors' and the run's, as text by dotted name. They hold no URL.
         resumed_step: The step that training continues from, 0 for a new run, or None if nothing is being trained.
+        saved_step: Returns the step of the newest checkpoint. No rerun takes an earlier one again.
         started: When this `fit` or `evaluate` began to log, in seconds since the epoch.
     """
 
@@ -27,6 +28,7 @@ class Run:
     settings: Mapping[str, str]
     resumed_step: int | None
     started: float
+    saved_step: Callable[[], int] = dataclasses.field(default=int, repr=False)
 
 
 class Logger:

@@ -19,7 +19,6 @@ from estimator.loggers import tensorboard
 from estimator.loggers.base import Logger, Run, Status
 from estimator.loggers.mlflow_run import Curves, MLflowRun
 from estimator.loggers.uris import masked, without_secrets
-from estimator.run.checkpoints import directory
 from monitors.terminal import printable
 
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
@@ -136,8 +135,7 @@ class _Mirror:
         self._sent_step = step
 
     def _final_step(self) -> int:
-        saved = directory.saved_step(self._run.model_dir)
-        return max(saved, self.finished_step)
+        return max(self._run.saved_step(), self.finished_step)
 
     def _curves(self, final_step: int) -> Curves:
         run = self._run

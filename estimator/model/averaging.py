@@ -5,13 +5,12 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from estimator.errors import ConfigError
 from estimator.model.step import Step
-from estimator.model.update import GradientStep, Update, update_of
+from estimator.model.update import Update
 from estimator.run.checkpoints.format import AVERAGE, Checkpoint, CheckpointFile
 
 _FORGOTTEN = 0.05  # The share of the average below which its starting weights no longer matter.
@@ -86,12 +85,8 @@ class AveragingUpdate:
             )
 
     def added_to(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Returns the checkpoint with the average in it, marked so that a reader that would pass over it refuses."""
-        manifest = dataclasses.replace(
-            checkpoint.manifest,
-            sections=checkpoint.manifest.sections | {AVERAGE: {"start_share": self._start_share}},
-            requires=(*checkpoint.manifest.requires, AVERAGE),
-        )
+        sections = checkpoint.manifest.sections | {AVERAGE: {"start_share": self._start_share}}
+        manifest = dataclasses.replace(checkpoint.manifest, sections=sections)
         return Checkpoint(manifest, {**checkpoint.parts, AVERAGE: CheckpointFile(self.averages.arrays())})
 
     def _start_missing(self) -> None:
@@ -100,21 +95,7 @@ class AveragingUpdate:
                 self.averages.start(name)
 
 
-def add_average(step: Step, averages: Averages, decay: float, checkpoint: Checkpoint | None) -> None:
-    """Makes `step` keep an average, which goes on from the checkpoint's if that has one."""
-    if not isinstance(step, GradientStep):
-        raise ConfigError(
-            f"ema_decay cannot follow the updates of {type(step).__name__}, a Step of your own. "
-            "Remove ema_decay and keep the average in that Step, or return the default Step from make_step."
-        )
-    step.wrap_update(lambda update: cast(Update, AveragingUpdate(update, averages, decay, checkpoint)))
-
-
-def average_of(step: Step) -> AveragingUpdate | None:
-    update: object = update_of(step)
-    return update if isinstance(update, AveragingUpdate) else None
-
-
-def with_average(checkpoint: Checkpoint, step: Step) -> Checkpoint:
-    """Adds the step's average to a checkpoint, if it keeps one."""
-    return average.added_to(checkpoint) if (average := average_of(step)) else checkpoint
+def add_average(step: Step, averages: Averages, decay: float, checkpoint: Checkpoint | None) -> AveragingUpdate:
+    """Makes a GradientStep keep an average, which goes on from the checkpoint's if that has one."""
+    step.gradient_update = AveragingUpdate(step.gradient_update, averages, decay, checkpoint)
+    return step.gradient_update

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, cast
 
@@ -9,10 +10,13 @@ from estimator.data import Cursor, open_cursor
 from estimator.data.batches import Batch, own_labels
 from estimator.data.cursor import DatasetCursor
 from estimator.data.iterables import OpenHook
+from estimator.data.loaders import unreachable_dataset, with_set_epoch
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.distribute.input_sharding import ShardedCursor, VirtualCursor
 from estimator.errors import DataError, EndOfInput
-from estimator.model.row_wise import WindowTransform, is_row_wise
+from estimator.model.row_wise import WindowTransform
+
+_log = logging.getLogger(__name__)
 
 
 def unchanged(features: Any, labels: Any) -> Batch:
@@ -54,6 +58,26 @@ class Rewindable:
 
     def rewind(self, taken: list[Batch], rest: Iterator[Any]) -> None:
         self._rewound = itertools.chain((taken.pop(0) for _ in range(len(taken))), rest)
+
+
+class EpochSetter:
+    """Tells an iterable, its samplers and its datasets their epoch. `is_needed` says whether any has taken it."""
+
+    def __init__(self, *, warns: bool) -> None:
+        self.is_needed = False
+        self._warns = warns
+
+    def __call__(self, batches: Any, epoch: int) -> None:
+        for part in with_set_epoch(batches):
+            part.set_epoch(epoch)
+            self.is_needed = True
+        if epoch and self._warns and (dataset := unreachable_dataset(batches)) is not None:
+            self._warns = False
+            _log.warning(
+                "A DataLoader's persistent workers keep their own copies of %s, which its set_epoch does not reach "
+                "unless it writes to shared memory. Set persistent_workers=False.",
+                type(dataset).__name__,
+            )
 
 
 class Feed:
@@ -126,7 +150,7 @@ class Feed:
         """Returns the cursor that the next `open` will return, so that peeking loses no batch of a one-shot input."""
         if self._unread is None:
             self._unread = self._open_cursor()
-            if isinstance(self._unread, DatasetCursor) and is_row_wise(self.transform):
+            if isinstance(self._unread, DatasetCursor) and hasattr(self.transform, "is_row_wise"):
                 self._windows = self._unread, WindowTransform(self.transform)
             if isinstance(self.distribution, VirtualWorkers):
                 self._unread = VirtualCursor(self._unread, self.distribution)

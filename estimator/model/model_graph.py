@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -12,13 +13,35 @@ import numpy as np
 
 from estimator.data import Batch
 from estimator.model.averaging import Averages
-from estimator.model.batch_errors import FeatureShapes, checked_features, feature_shapes
+from estimator.model.checks import FeatureShapes, checked_features, feature_shapes
 from estimator.model.context import Context
-from estimator.model.frozen import FrozenWeights
 from estimator.model.graph import GLOBAL_STEP, Graph
+from estimator.run.checkpoints.frozen import Fingerprint
 from estimator.run_config import RuntimeSettings
 
 Build = Callable[[Any, Context], Any]  # A model's `build` method.
+
+
+class FrozenWeights:
+    """Keeps never-trained variables out of checkpoints. Each method gets the live ones. This leaves none out."""
+
+    def blank(self) -> "FrozenWeights":
+        """Returns one with the same settings, for another graph."""
+        return self
+
+    def start(self, variables: Any, *, resuming: bool) -> None:
+        """Notes the values that `build` and any warm start gave. With `resuming`, a whole checkpoint comes next."""
+
+    def resume(self, variables: Any, omitted: Mapping[str, Fingerprint]) -> None:
+        """Takes the place of `start` in a run that goes on from a checkpoint that leaves variables out."""
+
+    def omit(self, variables: Any, *, thorough: bool) -> dict[str, Fingerprint]:
+        """Returns what a checkpoint that is taken now leaves out. Only with `thorough` may it read all of that."""
+        return {}
+
+    def originals(self, variables: Any) -> dict[str, np.ndarray]:
+        """Returns the first values of variables that were left out of a checkpoint and have been trained since."""
+        return {}
 
 
 class ModelGraph(Graph, ABC):
@@ -27,15 +50,16 @@ class ModelGraph(Graph, ABC):
     Attributes:
         trained_shapes: The shapes of the features with which the run began, for error messages.
         frozen: Decides which variables a checkpoint leaves out.
-        threshold: The decision threshold that goes with weights that were loaded for inference.
+        libraries: Those beside NumPy that it computes with. A run records their versions.
     """
+
+    libraries: tuple[str, ...] = ()
 
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
         super().__init__(seed=seed)
         self.settings = settings or RuntimeSettings(False, 0, 0, 1)
         self.trained_shapes: FeatureShapes = frozenset()
         self.frozen = FrozenWeights()
-        self.threshold: float | None = None
         self._fitting_shapes: set[FeatureShapes] = set()
 
     @abstractmethod
@@ -138,6 +162,12 @@ class ModelGraph(Graph, ABC):
     def device_of(self, name: str) -> str:
         return "cpu"
 
+    def thread_count(self) -> int | None:
+        """Returns how many threads it computes with, or None if that changes no result. It searches for no pool."""
+        return self.settings.intra_op_parallelism_threads or limited_cores(
+            "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"
+        )
+
     def view(self, *, during_fit: bool = False) -> "ModelGraph":
         """Returns a graph to load other weights into. Building it leaves this one as it is, and the reverse."""
         view = copy.copy(self)
@@ -172,6 +202,13 @@ class ModelGraph(Graph, ABC):
             if threads := self.settings.intra_op_parallelism_threads:
                 stack.enter_context(_thread_pools(len(sys.modules)).limit(limits=threads))
             yield
+
+
+def limited_cores(*variables: str) -> int:
+    """Returns the number of cores that this process may use, or else the first limit in these environment variables."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    values = (os.environ.get(name, "") for name in variables)
+    return min(cores, next((int(value) for value in values if value.isdecimal() and int(value)), cores))
 
 
 @functools.lru_cache(maxsize=1)

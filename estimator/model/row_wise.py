@@ -17,7 +17,6 @@ Transform = Callable[[Any, Any], Batch]
 Method = TypeVar("Method", bound=Callable[..., Batch])
 
 _MAX_BYTES = 4 << 20  # Of transformed rows. One-hot columns can be far larger than the window that they come from.
-_ROW_WISE: set[Callable[..., Batch]] = set()
 
 
 def row_wise(method: Method) -> Method:
@@ -26,12 +25,8 @@ def row_wise(method: Method) -> Method:
     Its features are arrays with a row for each example, or have a method `between(start, stop)` that selects examples.
     An override is not marked, and so gets one batch at a time.
     """
-    _ROW_WISE.add(method)
+    vars(method)["is_row_wise"] = True
     return method
-
-
-def is_row_wise(transform: Transform) -> bool:
-    return getattr(transform, "__func__", None) in _ROW_WISE
 
 
 class WindowTransform:

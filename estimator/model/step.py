@@ -12,6 +12,10 @@ from estimator.model.graph import get_default_graph
 class Step:
     """One update of the variables in the default graph, which is `graph`."""
 
+    input_cursor: Cursor | None = None  # The input, once it has been started. Checkpoints hold its position.
+    gradient_update: Any = None  # The Update of a GradientStep.
+    batches_per_step = 1
+
     def __init__(self, distribution: Distribution | None = None) -> None:
         self._distribution = distribution or Distribution()
         self.graph = get_default_graph()
@@ -43,25 +47,18 @@ class Step:
 class StandardInputStep(Step):
     """A Step that reads `dataset_fn()` through `next_batch`, and resumes where it was."""
 
-    _cursor: Cursor | None = None
-
     def __init__(self, dataset_fn: Callable[[], Any], distribution: Distribution | None = None) -> None:
         super().__init__(distribution)
         self._feed = dataset_fn if isinstance(dataset_fn, Feed) else Feed(dataset_fn, seed=self.graph.seed)
 
     def initialize(self) -> list[Any]:
-        if self._cursor:
-            self._cursor.close()
-        self._cursor = self._feed.open()
+        if self.input_cursor:
+            self.input_cursor.close()
+        self.input_cursor = self._feed.open()
         return []
 
     def next_batch(self) -> Batch:
         """Returns `(features, labels)`, or raises EndOfInput."""
-        if self._cursor is None:
+        if self.input_cursor is None:
             raise RuntimeError(f"Call {type(self).__name__}.initialize() before the first step.")
-        return self._feed.prepare(self._cursor.take())
-
-
-def cursor_of(step: Step) -> Cursor | None:
-    """Returns the input of a Step that has started one. Checkpoints hold its position."""
-    return step._cursor if isinstance(step, StandardInputStep) else None  # noqa: SLF001
+        return self._feed.prepare(self.input_cursor.take())

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from estimator import combinations
 from estimator.data import Batch
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, EndOfInput
 from estimator.model.feed import worker_of
 from estimator.model.requests import ON_REQUEST, batch_outputs, total_norm
-from estimator.model.step import StandardInputStep, Step
+from estimator.model.step import StandardInputStep
 from estimator.optimizers.gradients import Gradients, is_finite
 from monitors.nan_loss import CULPRIT, GUARD
 from monitors.session import GRAD_NORM
@@ -103,20 +104,21 @@ class GradientStep(StandardInputStep):
     """Makes one `update` from every `accumulate_steps` batches."""
 
     graph: Any  # A ModelGraph, which builds on this module.
+    gradient_update: Update
 
     def __init__(
         self, dataset_fn: Callable[[], Any], distribution: Distribution | None, update: Update, accumulate_steps: int
     ) -> None:
         super().__init__(dataset_fn, distribution)
-        self._update = update
-        self._accumulate_steps = accumulate_steps
+        self.gradient_update = update
+        self.batches_per_step = accumulate_steps
         self._is_virtual = isinstance(distribution, VirtualWorkers)
 
     def __call__(self, requests: Sequence[str] = ()) -> Mapping[str, Any]:
-        update = self._update
+        update = self.gradient_update
         guarded = GUARD in requests
         update.before_batches()
-        is_single = self._accumulate_steps == 1 and not self._is_virtual
+        is_single = self.batches_per_step == 1 and not self._is_virtual
         microbatches = [self.next_batch()] if is_single else self._next_microbatches()
         requested: dict[str, Any] = {}
         if wanted := requests and ON_REQUEST.intersection(requests):
@@ -141,14 +143,20 @@ class GradientStep(StandardInputStep):
         return update.outputs(extras)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._update.state_dict()
+        return self.gradient_update.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._update.load_state_dict(state)
+        self.gradient_update.load_state_dict(state)
 
-    def wrap_update(self, wrap: Callable[[Update], Update]) -> None:
-        """Replaces the Update with one that adds something to it, such as averaging."""
-        self._update = wrap(self._update)
+    def check_virtual(self, dataset_fn: Callable[[], Any]) -> None:
+        """Raises unless this Step can act for several virtual workers in turn. `dataset_fn` is what `make_step` got."""
+        if type(self).next_batch is not GradientStep.next_batch:
+            combinations.check({combinations.OWN_STEP, "virtual_workers"})
+        if self._feed is not dataset_fn or not self._is_virtual:
+            raise ConfigError(
+                "With virtual_workers, make_step must pass its `dataset_fn` and `distribution` on to "
+                f"{type(self).__name__} as they are. To change the batches, define `transform`."
+            )
 
     def _next_microbatches(self) -> list[Batch]:
         """Returns fewer at the end of the input. An idle worker's dummy batches are dropped unless it has no others."""
@@ -156,7 +164,7 @@ class GradientStep(StandardInputStep):
             return self._next_virtual_microbatches()
         batches = [(self.next_batch(), self.distribution.idle)]
         with contextlib.suppress(EndOfInput):
-            while len(batches) < self._accumulate_steps:
+            while len(batches) < self.batches_per_step:
                 batches.append((self.next_batch(), self.distribution.idle))
         real = [batch for batch, is_dummy in batches if not is_dummy]
         self.distribution.idle = not real
@@ -164,36 +172,13 @@ class GradientStep(StandardInputStep):
 
     def _next_virtual_microbatches(self) -> list[Batch]:
         """Returns those of all this process's virtual workers, one worker after another. There may be none."""
-        assert self._cursor is not None
-        first = self.graph.steps_done * self._accumulate_steps
-        batches = self._feed.virtual_batches(self._cursor, first)
+        assert self.input_cursor is not None
+        first = self.graph.steps_done * self.batches_per_step
+        batches = self._feed.virtual_batches(self.input_cursor, first)
         with contextlib.suppress(EndOfInput):
-            for number in range(first + 1, first + self._accumulate_steps):
-                batches += self._feed.virtual_batches(self._cursor, number)
+            for number in range(first + 1, first + self.batches_per_step):
+                batches += self._feed.virtual_batches(self.input_cursor, number)
         return sorted(batches, key=worker_of)
-
-
-def check_virtual(step: Step, dataset_fn: Callable[[], Any]) -> None:
-    """Refuses a Step that cannot act for several virtual workers in turn. `dataset_fn` is what `make_step` got."""
-    if not (isinstance(step, GradientStep) and type(step).next_batch is GradientStep.next_batch):
-        raise ConfigError(
-            f"virtual_workers cannot divide the work of {type(step).__name__}, a Step that reads its own batches. "
-            "Remove virtual_workers, or return the default Step from make_step and change batches in `transform`."
-        )
-    if step._feed is not dataset_fn or not step._is_virtual:  # noqa: SLF001
-        raise ConfigError(
-            "With virtual_workers, make_step must pass its `dataset_fn` and `distribution` on to "
-            f"{type(step).__name__} as they are. To change the batches, define `transform`."
-        )
-
-
-def update_of(step: Step) -> Update | None:
-    return step._update if isinstance(step, GradientStep) else None  # noqa: SLF001
-
-
-def batches_per_step(step: Step) -> int:
-    """A user's own Step is taken to read one."""
-    return step._accumulate_steps if isinstance(step, GradientStep) else 1  # noqa: SLF001
 
 
 def average_step(

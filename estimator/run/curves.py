@@ -7,9 +7,9 @@ import numpy as np
 
 from estimator import storage
 from estimator.errors import NotFittedError
-from estimator.loggers.tensorboard import read_curves
+from estimator.loggers import tensorboard
 from estimator.run import losses
-from estimator.run.record import RunRecord
+from estimator.run.folder import Record, Run
 from estimator.storage import PathArg
 
 if TYPE_CHECKING:
@@ -27,51 +27,71 @@ def read_history(model_dir: PathArg) -> "pa.Table":
     """
     import pyarrow as pa
 
-    root = storage.resolve(model_dir)
+    run = Run(model_dir)
     curves = {
-        f"{run}/{tag}" if run else tag: points
-        for run in ["", *evaluations(root)]
-        for tag, points in scalars(root / run).items()
+        f"{name}/{tag}" if name else tag: points
+        for name in ["", *evaluations(run)]
+        for tag, points in scalars(run.path / name).items()
     }
-    if not curves and not RunRecord(root).read():
-        raise NotFittedError(f"There is no run at {root}.")
+    if not curves and run.record() == Record():
+        raise NotFittedError(f"There is no run at {run.path}.")
     columns = {name: (np.array(list(points)), np.array(list(points.values()))) for name, points in curves.items()}
-    columns["loss"] = all_losses(root, curves.get("loss", {}))
+    columns["loss"] = all_losses(run)
     names = sorted(columns)
     places = np.repeat(np.arange(len(names)), [len(columns[name][0]) for name in names])
     steps, values = (np.concatenate([columns[name][index] for name in names]) for index in (0, 1))
     return pa.table({"name": pa.array(names).take(places), "step": steps, "value": values})
 
 
-def all_losses(model_dir: Path, charted: dict[int, float]) -> losses.Losses:
-    """Returns the recorded losses, after the charted ones of any steps that the first release trained."""
-    steps, values = losses.read(model_dir)
+def all_losses(run: Run) -> losses.Losses:
+    """Returns the recorded losses, after the charted ones of any steps that an older release took."""
+    steps, values = recorded = losses.read(run.path)
+    if 1 in steps[:1]:
+        return recorded
+    charted = scalars(run.path).get("loss", {})
     older = {step: value for step, value in charted.items() if not len(steps) or step < steps[0]}
     return losses.Losses(np.append(np.array(list(older), np.int64), steps), np.append(list(older.values()), values))
 
 
-def evaluations(model_dir: Path) -> list[str]:
-    return [name for name in storage.names_in(model_dir) if name.partition("_")[0] == "eval"]
+def evaluations(run: Run) -> list[str]:
+    """Returns the names under which evaluations are charted, such as "eval"."""
+    return [name for name in storage.names_in(run.path) if name.partition("_")[0] == "eval"]
+
+
+def validation_losses(run: Run) -> dict[int, float]:
+    """Returns the loss of each evaluation that has no name, by its step."""
+    return scalars(run.path / "eval").get("loss", {})
+
+
+def copy(source: Run, target: Run, last_step: int) -> None:
+    """Gives `target` the losses and the curves of `source` up to `last_step`."""
+    losses.copy(source.path, target.path, last_step)
+    for name in ["", *evaluations(source)]:
+        tensorboard.copy(source.path / name, target.path / name, last_step)
 
 
 def scalars(folder: Path) -> dict[str, dict[int, float]]:
     """Returns the charted numbers of one TensorBoard run, by tag and step."""
     return {
         tag: {step: point.simple_value for step, point in points}
-        for tag, points in read_curves(folder).items()
+        for tag, points in tensorboard.read_curves(folder).items()
         if points[0][1].HasField("simple_value")
     }
 
 
-def scores(model_dir: Path, pins: dict[str, int]) -> dict[str, dict[str, Any]]:
+def scores(run: Run) -> dict[str, dict[str, Any]]:
     """Returns for each evaluation the `step` and `metrics` of its `last` point, and of its `best` if it pins one."""
+    pins = next((run.pinned_steps(manifest) for _, manifest in run.manifests()), {})
     found: dict[str, dict[str, Any]] = {}
-    for run in evaluations(model_dir):
-        curves = scalars(model_dir / run)
-        steps = {"last": max(map(max, curves.values()), default=None), "best": pins.get(run.replace("eval", "best", 1))}
+    for name in evaluations(run):
+        curves = scalars(run.path / name)
+        steps = {
+            "last": max(map(max, curves.values()), default=None),
+            "best": pins.get(name.replace("eval", "best", 1)),
+        }
         for kind, step in steps.items():
             if metrics := {tag: points[step] for tag, points in curves.items() if step in points}:
-                found.setdefault(run, {})[kind] = {"step": step, "metrics": metrics}
+                found.setdefault(name, {})[kind] = {"step": step, "metrics": metrics}
     return found
 
 

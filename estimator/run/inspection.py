@@ -8,8 +8,8 @@ import numpy as np
 from estimator import storage
 from estimator.errors import NotFittedError
 from estimator.run.checkpoints import directory, format, frozen
+from estimator.run.folder import Record, Run
 from estimator.run.readers import open_reader, own_folder, tensorflow, variables_of
-from estimator.run.record import RunRecord
 from estimator.storage import PathArg
 
 
@@ -39,8 +39,8 @@ def load_variable(path: PathArg, name: str) -> np.ndarray:
 def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
     """Returns a JSON-ready account of a run, or of one checkpoint. With `verify`, every byte is checked."""
     root = storage.resolve(model_dir)
-    record = {} if storage.is_file(root) else RunRecord(root).read()
-    if not record and not own_folder(root):
+    record = Record() if storage.is_file(root) else Run(root).record()
+    if record == Record() and not own_folder(root):
         return _describe_foreign(root, verify)
     entries = []
     newest = None
@@ -56,9 +56,9 @@ def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
             entries.append(entry)
     return {
         "model_dir": str(root),
-        "seed": record.get("seed"),
-        "ended": (ended := record.get("ended")) and {"step": ended["step"], "reason": ended["reason"]},
-        "pins": directory.pins_of(root, newest.manifest) if newest else {},
+        "seed": record.seed,
+        "ended": record.ended and {"step": record.ended["step"], "reason": record.ended["reason"]},
+        "pins": Run(root).pinned_steps(newest.manifest) if newest else {},
         "checkpoints": entries,
         "set_aside": [name for name in storage.names_in(root) if name.startswith(directory.SET_ASIDE_PREFIX)],
         "variables": [

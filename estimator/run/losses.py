@@ -49,7 +49,7 @@ class Losses(NamedTuple):
 
 
 def read(model_dir: Path) -> Losses:
-    """Returns the recorded steps in order. It is safe beside a live run. A run of the first release has none."""
+    """Returns the recorded steps in order. It is safe beside a live run."""
     steps = [np.zeros(0, np.int64)]
     values = [np.zeros(0)]
     files = _files(model_dir)
@@ -112,7 +112,7 @@ class LossRecorder:
         """A loss that is still on its device is read one step late, so that the device never runs out of work."""
         if self._unread is not None:
             self._catch_up()
-        if type(output) is not dict and getattr(output, "_on_device", False):
+        if type(output) is not dict and getattr(output, "is_on_device", False):
             self._unread = output
         elif type(loss := output["loss"]) is float:
             self._values.append(loss)

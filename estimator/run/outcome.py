@@ -1,15 +1,10 @@
-"""How a `fit` ended, and how run.json records that for other processes."""
+"""How a `fit` ended."""
 
 import dataclasses
 import enum
 import signal
 from collections.abc import Mapping
-from pathlib import Path
-
-from estimator.run.record import RunRecord
-from monitors import BaseMonitor, NanLoss
-
-USED_UP = "the input is used up"
+from typing import Any
 
 
 class Ending(enum.Enum):
@@ -39,12 +34,16 @@ class Outcome:
     stopped_by: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # The state keys of the monitors.
 
     @classmethod
-    def stopped(
-        cls, step: int, steps_run: int, reasons: Mapping[str, str], monitors: Mapping[str, BaseMonitor]
-    ) -> "Outcome":
-        """Returns the outcome of a run that monitors stopped. Both mappings are by state key."""
-        ending = Ending.DIVERGED if any(isinstance(monitors.get(key), NanLoss) for key in reasons) else Ending.STOPPED
-        return cls(step, steps_run, "; ".join(reasons.values()), ending, stopped_by=tuple(reasons))
+    def reached(cls, step: int, steps_run: int = 0) -> "Outcome":
+        return cls(step, steps_run, f"reached step {step}", Ending.LAST_STEP)
+
+    @classmethod
+    def used_up(cls, step: int, steps_run: int = 0) -> "Outcome":
+        return cls(step, steps_run, "the input is used up", Ending.END_OF_INPUT)
+
+    @classmethod
+    def interrupted(cls, step: int, steps_run: int, signum: int) -> "Outcome":
+        return cls(step, steps_run, f"interrupted by {signal.Signals(signum).name}", Ending.INTERRUPTED, signum)
 
     @property
     def diverged(self) -> bool:
@@ -56,26 +55,13 @@ class Outcome:
         """Whether running the same command again would train further."""
         return self.ending in (Ending.INTERRUPTED, Ending.FAILED)
 
-    def to_record(self) -> dict[str, object]:
+    def to_json(self) -> dict[str, Any]:
         fields = {"step": self.step, "reason": self.reason, "kind": self.ending.value}
-        return fields | ({"signal": signal.Signals(self.signum).name} if self.signum else {})
+        if self.signum:
+            fields["signal"] = signal.Signals(self.signum).name
+        return fields
 
     @classmethod
-    def from_record(cls, fields: Mapping, steps_run: int = 0) -> "Outcome":
-        fields = fields if "kind" in fields else {**fields, **_parse_first_release(fields["reason"])}
+    def from_json(cls, fields: Mapping[str, Any], steps_run: int = 0) -> "Outcome":
         signum = int(signal.Signals[fields["signal"]]) if "signal" in fields else None
         return cls(fields["step"], steps_run, fields["reason"], Ending(fields["kind"]), signum)
-
-
-def recorded_outcome(model_dir: Path) -> Outcome | None:
-    """Returns how the last `fit` in a model_dir ended, or None if it is still running or was killed."""
-    ended = RunRecord(model_dir).read().get("ended")
-    return Outcome.from_record(ended) if ended else None
-
-
-def _parse_first_release(reason: str) -> dict[str, str]:
-    """The first release recorded only the text."""
-    if reason.startswith("interrupted by SIG") and (name := reason.split()[-1]) in signal.Signals.__members__:
-        return {"kind": "interrupted", "signal": name}
-    openings = {"failed: ": "failed", "diverged: ": "diverged", "reached step ": "last_step", USED_UP: "end_of_input"}
-    return {"kind": next((kind for text, kind in openings.items() if reason.startswith(text)), "stopped")}

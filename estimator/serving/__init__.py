@@ -2,4 +2,3 @@
 
 from estimator.serving.export import Export as Export
 from estimator.serving.export import load_export as load_export
-from estimator.serving.export import model_of as model_of

@@ -6,13 +6,13 @@ from typing import Any
 
 from estimator.data import InputFn
 from estimator.errors import ConfigError
-from estimator.estimator import Estimator, runner_of, untrained_copy
+from estimator.estimator import Estimator
+from estimator.inference import export, weights
 from estimator.metrics.charts import class_names
-from estimator.run.checkpoints import exports, tree
+from estimator.run.checkpoints import exports
 from estimator.run.checkpoints.format import MODEL, Checkpoint
 from estimator.storage import PathArg
 from estimator.tabular.rebuilding import rebuild
-from estimator.training import export
 
 _FOR_DRIFT = ("magnitudes", "hashes", "unseen")
 
@@ -27,20 +27,21 @@ class Export:
         classes: A classifier's classes, in the order of `probabilities`. Of two, the second is the positive one.
         threshold: The probability above which it predicts the positive class, or None if it takes the likeliest.
         training_data: The number of training `rows`, and figures for each of the `columns`, by which `predict` notices
-            drift. It is empty for a model of your own, and for a run that the first release began.
+            drift. It is empty for a model of your own, and for a run that began without them.
     """
 
     def __init__(self, content: Checkpoint, model: Estimator) -> None:
         """Loads `content` into `model`, which the caller must not use afterwards."""
         self.path = content.path
         self.global_step = content.manifest.step
-        self._model = model
-        self._section = content.manifest.sections[exports.SECTION]
-        (runner := runner_of(model)).load_export(content)
-        self.columns: list[str] = list(runner.schema.input_types() or self._section.get("features", ()))
-        self.classes: list[Any] = list(runner.schema.classes())
-        self.threshold = runner.schema.threshold(runner.finder.unsaved)
-        self.training_data: dict[str, Any] = copy.deepcopy(runner.schema.describe_data())
+        self.model = model
+        self.section = content.manifest.sections[exports.SECTION]
+        self.predictor = model.load_exported(content)
+        metadata = self.predictor.metadata
+        self.columns: list[str] = list(metadata.input_types or self.section.get("features", ()))
+        self.classes: list[Any] = list(metadata.classes)
+        self.threshold = metadata.threshold
+        self.training_data: dict[str, Any] = copy.deepcopy(dict(metadata.training_data))
 
     def predict(
         self,
@@ -52,7 +53,7 @@ class Export:
         iterate_batches: bool = False,
     ) -> Iterator[dict[str, Any]]:
         """Yields predictions, as `Estimator.predict` does."""
-        return self._model.predict(x, input_fn, batch_size=batch_size, outputs=outputs, iterate_batches=iterate_batches)
+        return self.model.predict(x, input_fn, batch_size=batch_size, outputs=outputs, iterate_batches=iterate_batches)
 
 
 def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
@@ -61,22 +62,21 @@ def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
     An export holds no code. For a class of your own, pass an object of it as `model`; that object is left as it is.
     """
     content = exports.read(path)
-    section = content.manifest.sections[exports.SECTION]
-    spec = content.parts[MODEL].state()["spec"]
-    name = section["model"]
+    name = content.manifest.sections[exports.SECTION]["model"]
+    spec = export.arguments_in(content)
     if model is None:
         if spec is None:
             raise ConfigError(
                 f"{content.path} holds the weights of {name}, whose code is not part of an export. Pass the model as "
                 f"it was set up in training: load_export(path, model={name}(...)), or --model CONFIG to the command."
             )
-        return Export(content, rebuild(name, tree.copy(spec), model_dir=content.path))
+        return Export(content, rebuild(name, spec, model_dir=content.path))
     if not isinstance(model, Estimator):
         raise ConfigError(f"model must be an Estimator object, such as {name}(...), not {model!r}.")
     if name not in (cls.__name__ for cls in type(model).__mro__):
         raise ConfigError(f"{content.path} holds the weights of {name}, but the model is a {type(model).__name__}.")
-    export.warn_of_changes(section["settings"], model)
-    return Export(content, untrained_copy(model))
+    weights.check_setup(model, content)
+    return Export(content, model.untrained_copy())
 
 
 def describe(path: PathArg) -> dict[str, Any]:
@@ -85,26 +85,17 @@ def describe(path: PathArg) -> dict[str, Any]:
     section = content.manifest.sections[exports.SECTION]
     stored = content.parts[MODEL].state()
     found: dict[str, Any] = {"model": section["model"], "classes": [], "threshold": None, "rows": None}
-    if stored["spec"] is None:  # A subclass of a canned model has the same state as its base.
+    if (spec := export.arguments_in(content)) is None:  # A subclass of a canned model has the same state as its base.
         state = stored["state"]
         data = state.get("training_data", {}) if isinstance(state.get("training_data"), dict) else {}
         names = list(data.get("columns") or section.get("features", ()))
         if data:
             found |= {"classes": state["target"].get("keys", []), "threshold": state.get("threshold", {}).get("value")}
     else:
-        loaded = Export(content, rebuild(section["model"], tree.copy(stored["spec"]), model_dir=content.path))
+        loaded = Export(content, rebuild(section["model"], spec, model_dir=content.path))
         names = loaded.columns
         data = loaded.training_data
         found |= {"classes": loaded.classes, "threshold": loaded.threshold}
     figures = {name: data.get("columns", {}).get(name, {}) for name in names}
     columns = {name: {k: v for k, v in each.items() if k not in _FOR_DRIFT} for name, each in figures.items()}
     return found | {"classes": class_names(found["classes"]), "rows": data.get("rows"), "columns": columns}
-
-
-def model_of(loaded: Export) -> Estimator:
-    """Returns the Estimator that an export predicts with."""
-    return loaded._model  # noqa: SLF001
-
-
-def section_of(loaded: Export) -> dict[str, Any]:
-    return loaded._section  # noqa: SLF001

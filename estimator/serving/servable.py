@@ -11,10 +11,9 @@ import numpy as np
 from estimator.data import SparseTensor, parse_example
 from estimator.data.batches import select
 from estimator.errors import DataError, listed
-from estimator.estimator import runner_of
 from estimator.metrics.charts import class_names
 from estimator.serving import json_tensors
-from estimator.serving.export import Export, model_of, section_of
+from estimator.serving.export import Export
 from estimator.serving.json_tensors import checked_rows, to_array, to_feature, to_lists
 from estimator.serving.signatures import DEFAULT, Signature, Tensor, signatures_of
 
@@ -26,11 +25,10 @@ class Servable:
     """Only one thread at a time may ask it for an answer."""
 
     def __init__(self, export: Export) -> None:
-        runner = runner_of(model_of(export))
-        self._forward = runner.inference.forward
-        self._schema = runner.schema
-        self._signatures = signatures_of(section_of(export), runner.schema)
-        self._is_canned = bool(runner.schema.input_types())  # If so, it checks the shapes itself.
+        self._predictor = export.predictor
+        self._classes = export.classes
+        self._signatures = signatures_of(export.section, export.predictor.metadata)
+        self._is_canned = bool(export.predictor.metadata.input_types)  # If so, it checks the shapes itself.
         self.metadata = {name: self._with_outputs(each).metadata() for name, each in self._signatures.items()}
 
     def answer(self, method: str, body: bytes) -> dict[str, Any]:
@@ -120,15 +118,15 @@ class Servable:
         size = len(next(iter(features.values())))
         starts = range(0, size, _BATCH_SIZE)
         parts = [
-            self._forward(select(features, slice(s, s + _BATCH_SIZE)) if size > _BATCH_SIZE else features)
+            self._predictor.forward(select(features, slice(s, s + _BATCH_SIZE)) if size > _BATCH_SIZE else features)
             for s in starts
         ]
-        self._schema.watch(1).add(features)
+        self._predictor.observe(features)
         raw = {name: np.concatenate([part[name] for part in parts]) for name in parts[0] if np.ndim(parts[0][name])}
-        found = dict(self._schema.decode(raw))
+        found = dict(self._predictor.decode(raw))
         if not signature.outputs:
             return found
-        if classes := self._schema.classes():
+        if classes := self._classes:
             found["class_ids"] = raw["classes"]
             found["all_class_ids"] = np.tile(np.arange(len(classes)), (size, 1))
             found["all_classes"] = np.tile(np.array(classes), (size, 1))
@@ -141,7 +139,7 @@ class Servable:
         if signature.method and "classes" in outputs:
             names = to_lists("classes", outputs["classes"])
         else:
-            names = [class_names(self._schema.classes() or range(scores.shape[1]))] * len(scores)
+            names = [class_names(self._classes or range(scores.shape[1]))] * len(scores)
         return [list(zip(*row, strict=True)) for row in zip(names, scores.tolist(), strict=True)]
 
     def _with_outputs(self, signature: Signature) -> Signature:

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from estimator.data import FixedLenFeature, VarLenFeature
-from estimator.model.protocol import Schema
+from estimator.inference.predictor import Metadata
 
 DEFAULT = "serving_default"
 
@@ -73,14 +73,14 @@ class Signature:
         }
 
 
-def signatures_of(section: Mapping[str, Any], schema: Schema) -> dict[str, Signature]:
+def signatures_of(section: Mapping[str, Any], metadata: Metadata) -> dict[str, Signature]:
     if section.get("signatures"):
         return {name: Signature.from_plain(fields) for name, fields in section["signatures"].items()}
     inputs = {
         name: Tensor(name, "string" if dtype == "object" else dtype, (-1, *shape))
         for name, (dtype, shape) in section.get("features", {}).items()
     }
-    widths = schema.input_widths()
-    for name, dtype in schema.input_types().items():
+    widths = metadata.input_widths
+    for name, dtype in metadata.input_types.items():
         inputs[name] = Tensor(name, dtype, (-1, widths[name]) if name in widths else (-1,))
     return {DEFAULT: Signature(None, inputs, {})}

@@ -1,6 +1,6 @@
 """Wide and deep models (Cheng et al., 2016): a linear model and a network, whose logits are added."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from estimator.errors import ConfigError
@@ -18,26 +18,44 @@ from estimator.tabular.preprocessing.targets import Classes, Scores, Target
 class _Combined(CannedModel):
     _hidden_units_setting = "dnn_hidden_units"
 
-    def __init__(self, target: Target, given: Mapping[str, Any]) -> None:
-        self.linear_feature_columns = given["linear_feature_columns"]
-        self.linear_optimizer = given["linear_optimizer"]
-        self.dnn_feature_columns = given["dnn_feature_columns"]
-        self.dnn_optimizer = given["dnn_optimizer"]
-        layers = given["dnn_hidden_units"], given["dnn_activation_fn"], given["dnn_dropout"]
-        self.dnn_hidden_units, self.dnn_activation_fn, self.dnn_dropout = units, activation, dropout = layers
-        columns: TowerColumns = {"linear": self.linear_feature_columns, "dnn": self.dnn_feature_columns}
+    def __init__(
+        self,
+        target: Target,
+        *,
+        linear_feature_columns: Columns | None,
+        linear_optimizer: Optimizer | None,
+        dnn_feature_columns: Columns | None,
+        dnn_optimizer: Optimizer | None,
+        dnn_hidden_units: Sequence[int] | None,
+        dnn_activation_fn: ActivationName,
+        dnn_dropout: float | None,
+        **options: Any,
+    ) -> None:
+        self.linear_feature_columns = linear_feature_columns
+        self.linear_optimizer = linear_optimizer
+        self.dnn_feature_columns = dnn_feature_columns
+        self.dnn_optimizer = dnn_optimizer
+        self.dnn_hidden_units = dnn_hidden_units
+        self.dnn_activation_fn = dnn_activation_fn
+        self.dnn_dropout = dnn_dropout
+        for name, given in (("linear_optimizer", linear_optimizer), ("dnn_optimizer", dnn_optimizer)):
+            if not isinstance(given, Optimizer | None):
+                raise ConfigError(f"{name} must be an object such as estimator.optimizers.Adam(), not {given!r}.")
+
+        columns: TowerColumns = {"linear": linear_feature_columns, "dnn": dnn_feature_columns}
         columns = {tower: chosen for tower, chosen in columns.items() if chosen} or columns
-        if "linear" not in columns and self.linear_optimizer:
+        if "linear" not in columns and linear_optimizer:
             raise ConfigError("linear_optimizer has nothing to train. Give linear_feature_columns too.")
-        is_set = self.dnn_optimizer or units or dropout or activation != "relu" or given["numeric_embeddings"]
-        if "dnn" not in columns and is_set:
+        network = None
+        if "dnn" in columns:
+            if dnn_hidden_units is None:
+                raise ConfigError("The network needs dnn_hidden_units, such as [128, 64].")
+            network = Network(dnn_hidden_units, dnn_activation_fn, dnn_dropout)
+        elif any(
+            [dnn_optimizer, dnn_hidden_units, dnn_dropout, dnn_activation_fn != "relu", options["numeric_embeddings"]]
+        ):
             raise ConfigError("The network has settings but no columns. Give dnn_feature_columns too.")
-        for name in ("linear_optimizer", "dnn_optimizer"):
-            if not isinstance(given[name], Optimizer | None):
-                raise ConfigError(f"{name} must be an object such as estimator.optimizers.Adam(), not {given[name]!r}.")
-        if "dnn" in columns and units is None:
-            raise ConfigError("The network needs dnn_hidden_units, such as [128, 64].")
-        super().__init__(columns, Network(*layers) if "dnn" in columns else None, target, given)
+        super().__init__(columns, network, target, **options)
 
     def _default_optimizer(self) -> Optimizer | ByPrefix:
         by_prefix = {"dnn/": self.dnn_optimizer or Adagrad()} if self._network else {}
@@ -78,7 +96,28 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
         infer_text: bool = False,
         numeric_embeddings: bool = False,
     ) -> None:
-        super().__init__(Classes(n_classes, label_keys), locals())
+        super().__init__(
+            Classes(n_classes, label_keys),
+            linear_feature_columns=linear_feature_columns,
+            linear_optimizer=linear_optimizer,
+            dnn_feature_columns=dnn_feature_columns,
+            dnn_optimizer=dnn_optimizer,
+            dnn_hidden_units=dnn_hidden_units,
+            dnn_activation_fn=dnn_activation_fn,
+            dnn_dropout=dnn_dropout,
+            numeric_embeddings=numeric_embeddings,
+            model_dir=model_dir,
+            config=config,
+            weight_column_name=weight_column_name,
+            infer_dates=infer_dates,
+            infer_text=infer_text,
+            gradient_clip_norm=gradient_clip_norm,
+            accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
+            ema_decay=ema_decay,
+            class_weight=class_weight,
+            threshold=threshold,
+        )
 
 
 class DNNLinearCombinedRegressor(_Combined, Regressor):
@@ -106,5 +145,24 @@ class DNNLinearCombinedRegressor(_Combined, Regressor):
         infer_text: bool = False,
         numeric_embeddings: bool = False,
     ) -> None:
-        super().__init__(Scores(label_dimension), locals())
+        super().__init__(
+            Scores(label_dimension),
+            linear_feature_columns=linear_feature_columns,
+            linear_optimizer=linear_optimizer,
+            dnn_feature_columns=dnn_feature_columns,
+            dnn_optimizer=dnn_optimizer,
+            dnn_hidden_units=dnn_hidden_units,
+            dnn_activation_fn=dnn_activation_fn,
+            dnn_dropout=dnn_dropout,
+            numeric_embeddings=numeric_embeddings,
+            model_dir=model_dir,
+            config=config,
+            weight_column_name=weight_column_name,
+            infer_dates=infer_dates,
+            infer_text=infer_text,
+            gradient_clip_norm=gradient_clip_norm,
+            accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
+            ema_decay=ema_decay,
+        )
         self.label_dimension = label_dimension

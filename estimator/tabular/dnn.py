@@ -59,7 +59,24 @@ class DNNClassifier(Classifier):
         numeric_embeddings: bool = False,
     ) -> None:
         network = Network(hidden_units, activation_fn, dropout)
-        super().__init__({"dnn": feature_columns}, network, Classes(n_classes, label_keys), locals())
+        super().__init__(
+            {"dnn": feature_columns},
+            network,
+            Classes(n_classes, label_keys),
+            model_dir=model_dir,
+            config=config,
+            weight_column_name=weight_column_name,
+            infer_dates=infer_dates,
+            infer_text=infer_text,
+            gradient_clip_norm=gradient_clip_norm,
+            accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
+            ema_decay=ema_decay,
+            optimizer=optimizer,
+            numeric_embeddings=numeric_embeddings,
+            class_weight=class_weight,
+            threshold=threshold,
+        )
         self.hidden_units = hidden_units
         self.feature_columns = feature_columns
         self.activation_fn = activation_fn
@@ -90,7 +107,22 @@ class DNNRegressor(Regressor):
         numeric_embeddings: bool = False,
     ) -> None:
         network = Network(hidden_units, activation_fn, dropout)
-        super().__init__({"dnn": feature_columns}, network, Scores(label_dimension), locals())
+        super().__init__(
+            {"dnn": feature_columns},
+            network,
+            Scores(label_dimension),
+            model_dir=model_dir,
+            config=config,
+            weight_column_name=weight_column_name,
+            infer_dates=infer_dates,
+            infer_text=infer_text,
+            gradient_clip_norm=gradient_clip_norm,
+            accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
+            ema_decay=ema_decay,
+            optimizer=optimizer,
+            numeric_embeddings=numeric_embeddings,
+        )
         self.hidden_units = hidden_units
         self.feature_columns = feature_columns
         self.activation_fn = activation_fn

@@ -1,64 +1,96 @@
-"""Which columns matter to an experiment's model, on its evaluation input."""
+"""Permutation importance: how much worse a model does on held-out rows when one column's values are shuffled."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from estimator.data import InputFn, count_rows
-from estimator.data.batches import select
-from estimator.data.loaders import callable_input
-from estimator.errors import failing_to
-from estimator.estimator import Estimator, runner_of
-from estimator.experiment import Experiment
-from estimator.metrics import resolve
-from estimator.metrics.charts import charts_of
-from estimator.run.checkpoints.directory import best_pin
-from estimator.run.record import RunRecord
-from estimator.storage import PathArg
-from estimator.training import importance
+import numpy as np
 
-_ACTION = "importance"
+from estimator.data import Batch, InputFn, count_rows
+from estimator.data.batches import select, stack
+from estimator.inference.predictor import Predictions, Predictor
+from estimator.metrics.baselines import BASELINE
+from estimator.model.feed import Feed
+
+_MAX_COLUMNS = 200
+_MAX_PREDICTIONS = 20_000  # For all columns together.
+_MAX_ROWS = 2000  # For each.
 
 
-def importance_of(experiment: Experiment, metrics: Mapping[str, Any], which: PathArg | None = None) -> dict[str, Any]:
-    """Returns the `metric` and its `rises` by column, for the weights and rows that `evaluate` gave `metrics` for."""
-    model = experiment.estimator
-    input_fn = callable_input(experiment.eval_input_fn)
-    metric = importance.metric_for(charts_of(metrics))
-    which = which or best_pin(model.model_dir) or "latest"
-    return {
-        "metric": metric,
-        "rises": permutation_importance(model, input_fn, which, metrics.get("examples", 0), metric),
-    }
+class HeldOut(NamedTuple):
+    """Rows that `forward` was not trained on, of which the first `examples` count."""
 
-
-def final_importance(experiment: Experiment, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """As `importance_of`, for `train_and_evaluate`'s result. It is kept in run.json for as long as that one holds."""
-    record = RunRecord(model_dir := experiment.estimator.model_dir)
-    key = record.key_of("evaluation")
-    is_known = key.get("checksum") is not None  # A run that the first release finished has none, and stays as it is.
-    if is_known and (kept := record.done(_ACTION, key)):
-        return dict(kept)
-    found = importance_of(experiment, metrics)
-    if is_known and found["rises"]:
-        with failing_to(f"write to the model_dir {model_dir}"):
-            record.mark_done(_ACTION, key, found)
-    return found
+    forward: Callable[[Any], Predictions]
+    input_fn: InputFn
+    examples: int
 
 
 def permutation_importance(
-    model: Estimator, input_fn: InputFn, which: PathArg | None, examples: int, metric: str
-) -> dict[str, float]:
-    """Returns the rise in `metric` for each column that the model reads. A date's parts are shuffled with it."""
-    inference = runner_of(model).inference
-    names = inference.features(which)
-    if (sample := importance.sample(input_fn, examples, len(names))) is None:
-        return {}
-    features, labels = sample
-    metrics = resolve(None if metric == "loss" else metric)
-    order = importance.shuffled(count_rows(*sample))
+    judge: Predictor, parts: Sequence[HeldOut], names: Sequence[str], charts: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the `metric`, and its `rises` for each of these columns, largest first.
 
-    def score(changed: dict[str, Any]) -> float:
-        return float(inference.measure(lambda: [(features | changed, labels)], which, None, metrics)[metric])
+    `judge` encodes the labels and has the loss. The metric is "rmse" if the `charts` are a regressor's, or else "loss".
+    There are no rises for one column or too many, or if the rows do not make a batch or cannot be read again.
+    """
+    metric = "rmse" if "model" in charts.get(BASELINE, {}) else "loss"
+    totals = np.zeros(len(names) + 1)  # The last has nothing shuffled.
+    weight = 0.0
+    for part in parts:
+        sample = _sample(part, len(names), len(parts))
+        if sample is None or not isinstance(sample[0], Mapping):
+            return {"metric": metric, "rises": {}}
+        errors, weights = _errors(judge, part.forward, _shuffled_copies(sample, names), metric)
+        totals += (errors * weights).reshape(len(totals), -1).sum(axis=1)
+        weight += weights.sum() / len(totals)
 
-    scores = {name: score({name: select(features[name], order)}) for name in names if name in features}
-    return importance.rises(score({}), scores)
+    with np.errstate(invalid="ignore"):
+        *scores, usual = (np.sqrt(totals / weight) if metric == "rmse" else totals / weight).tolist()
+    rises = {name: score - usual for name, score in zip(names, scores, strict=True)}
+    return {"metric": metric, "rises": dict(sorted(rises.items(), key=lambda item: -item[1]))}
+
+
+def _sample(part: HeldOut, columns: int, parts: int) -> Batch | None:
+    """Returns an even sample of the rows. All `parts` share the allowance."""
+    if not 2 <= columns <= _MAX_COLUMNS or part.examples < 2:
+        return None
+    rows = min(part.examples, max(2, min(_MAX_ROWS, _MAX_PREDICTIONS // columns) // parts))
+    wanted = np.linspace(0, part.examples - 1, rows).astype(int)
+    found: list[Batch] = []
+    start = 0
+    for batch in Feed(part.input_fn, seed=0)():
+        stop = start + count_rows(*batch)
+        found += [select(batch, row - start) for row in wanted[len(found) : wanted.searchsorted(stop)].tolist()]
+        start = stop
+        if start > wanted[-1]:
+            break
+    try:
+        return stack(found) if len(found) == len(wanted) else None
+    except ValueError:  # Each batch is padded to a length of its own.
+        return None
+
+
+def _shuffled_copies(sample: Batch, names: Sequence[str]) -> Batch:
+    """Returns one batch, as a call costs more than its rows: a copy for each column, and then an untouched one."""
+    rows = count_rows(*sample)
+    copies = np.tile(np.arange(rows), (len(names) + 1, 1))
+    features, labels = select(sample, copies.ravel())
+    for block, name in enumerate(names):
+        if name in features:  # A subclass's `transform` may supply it.
+            order = copies.copy()
+            order[block] = np.random.default_rng(0).permutation(rows)
+            features[name] = select(sample[0][name], order.ravel())
+    return features, labels
+
+
+def _errors(judge: Predictor, forward: Callable[[Any], Predictions], batch: Batch, metric: str) -> tuple[Any, Any]:
+    """Returns each row's loss or squared error, and its weight."""
+    model: Any = judge.model
+    predictions = forward(dict(batch[0]))
+    features, labels = model.transform(*batch)
+    if metric == "rmse":
+        scores = np.asarray(predictions["scores"], np.float64).reshape(len(labels), -1)
+        errors = np.square(scores - labels.reshape(scores.shape)).mean(axis=1)
+    else:
+        errors = np.ravel(model.loss(predictions, labels)).astype(np.float64)
+    name = model.weight_column_name
+    return errors, np.ravel(features[name]).astype(np.float64) if name else np.ones(len(errors))

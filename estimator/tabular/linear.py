@@ -38,7 +38,23 @@ class LinearClassifier(Classifier):
         infer_dates: bool = False,
         infer_text: bool = False,
     ) -> None:
-        super().__init__({"linear": feature_columns}, None, Classes(n_classes, label_keys), locals())
+        super().__init__(
+            {"linear": feature_columns},
+            None,
+            Classes(n_classes, label_keys),
+            model_dir=model_dir,
+            config=config,
+            weight_column_name=weight_column_name,
+            infer_dates=infer_dates,
+            infer_text=infer_text,
+            gradient_clip_norm=gradient_clip_norm,
+            accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
+            ema_decay=ema_decay,
+            optimizer=optimizer,
+            class_weight=class_weight,
+            threshold=threshold,
+        )
         self.feature_columns = feature_columns
 
 
@@ -61,6 +77,20 @@ class LinearRegressor(Regressor):
         infer_dates: bool = False,
         infer_text: bool = False,
     ) -> None:
-        super().__init__({"linear": feature_columns}, None, Scores(label_dimension), locals())
+        super().__init__(
+            {"linear": feature_columns},
+            None,
+            Scores(label_dimension),
+            model_dir=model_dir,
+            config=config,
+            weight_column_name=weight_column_name,
+            infer_dates=infer_dates,
+            infer_text=infer_text,
+            gradient_clip_norm=gradient_clip_norm,
+            accumulate_steps=accumulate_steps,
+            warm_start_from=warm_start_from,
+            ema_decay=ema_decay,
+            optimizer=optimizer,
+        )
         self.feature_columns = feature_columns
         self.label_dimension = label_dimension

@@ -1,6 +1,7 @@
 """What all canned models share. A new one chooses its towers and its target, and is listed in `model.registry`."""
 
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,13 +9,16 @@ from typing import Any, cast
 
 import numpy as np
 
+from estimator import combinations
 from estimator.backends.numpy.graph import NumpyGraph
 from estimator.data import Batch, InputFn, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, DataError
 from estimator.estimator import Estimator
+from estimator.inference.predictor import Predictor
+from estimator.inference.weights import Weights
 from estimator.model.context import Context, Objective
-from estimator.model.protocol import Model, Schema, inherits
+from estimator.model.protocol import inherits
 from estimator.model.registry import is_ready_made
 from estimator.model.row_wise import row_wise
 from estimator.model.step import Step
@@ -30,50 +34,22 @@ from estimator.tabular.layers.heads import StandardizedHead, head_for
 from estimator.tabular.layers.network import Network
 from estimator.tabular.layers.numeric_embeddings import ADDED_INPUTS, deep_tower, standardized
 from estimator.tabular.layers.towers import LINEAR_BIAS, InitialValues, LinearTower, Tower
+from estimator.tabular.predictor import TablePredictor
 from estimator.tabular.preprocessing import Preprocessor, checked_weights, class_weights
+from estimator.tabular.preprocessing.class_weights import ClassWeight
 from estimator.tabular.preprocessing.features import FeatureSelection, TowerColumns
 from estimator.tabular.preprocessing.targets import Classes, Target
-from estimator.tabular.threshold import Threshold, ThresholdRunner, ThresholdSchema
+from estimator.tabular.threshold import Threshold
 from estimator.tabular.warm_start.from_canned import FromCanned
 from estimator.tabular.warm_start.state import CannedState, for_prediction, for_training, state_of
 from estimator.tabular.warm_start.tensorflow import FromTensorFlow
+from estimator.training.request import FitRequest
 
 _PREDICTION_SETTINGS = {
     *("feature_columns", "hidden_units", "activation_fn", "label_dimension", "weight_column_name"),
     *("linear_feature_columns", "dnn_feature_columns", "dnn_hidden_units", "dnn_activation_fn"),
 }
 _METHODS_THAT_READ_TABLES = ("build", "forward", "loss", "penalty", "objective", "gradients", "make_step")
-
-
-class _Schema(ThresholdSchema, Preprocessor):
-    builds_from_batch = False
-    network: Network | None = None
-
-    def fit(self, input_fn: InputFn) -> None:
-        super().fit(input_fn)
-        self.decision.check(self.classes())
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.decision.check(self.classes())
-
-    def constructor_arguments(self, model: Model) -> dict[str, Any] | None:
-        if not is_ready_made(type(model)):  # An export cannot rebuild a user's subclass.
-            return None
-        names = inspect.signature(type(model)).parameters.keys() & _PREDICTION_SETTINGS
-        arguments = {name: to_plain(getattr(model, name)) for name in sorted(names)}
-        return arguments if self.robust is None else arguments | {"numeric_embeddings": True}
-
-    def warm_start(self, model: Model, source: CheckpointReader, input_fn: InputFn | None) -> Translation:
-        """Gives the model the source's scaling and columns, and returns how to carry the weights over."""
-        state_for = for_training if input_fn is None else for_prediction
-        model.load_state_dict(state_for(model, self, source))
-        new = CannedState.of(self.state_dict())
-        if old := state_of(source):
-            return FromCanned(new, self.network, source, old)
-        if isinstance(source, TensorFlowCheckpoint):
-            return FromTensorFlow(new, self.network, source, self.features.declared("dnn"))
-        return Translation(source)
 
 
 class _QuietGraph(NumpyGraph):
@@ -96,28 +72,37 @@ class CannedModel(Estimator):
 
     _graph_type = _QuietGraph
     _hidden_units_setting = "hidden_units"
+    builds_from_batch = False
+    adjustable_settings = ("threshold",)
+    training_only_settings = (*Estimator.training_only_settings, "infer_dates", "infer_text")
 
     def __init__(
-        self, columns: TowerColumns, network: Network | None, target: Target, given: Mapping[str, Any]
+        self,
+        columns: TowerColumns,
+        network: Network | None,
+        target: Target,
+        *,
+        infer_dates: bool,
+        infer_text: bool,
+        numeric_embeddings: bool = False,
+        class_weight: ClassWeight | None = None,
+        threshold: float | str | None = None,
+        **options: Any,
     ) -> None:
-        """`given` holds the arguments of a subclass's constructor. Those that Estimator takes are passed on to it."""
-        options = {name: given.get(name, False) for name in ("infer_dates", "infer_text")}
-        if not isinstance(embeds := given.get("numeric_embeddings", False), bool | np.bool_):
-            raise ConfigError(f"numeric_embeddings must be True or False, not {embeds!r}.")
-        if embeds:
+        """`options` are those of Estimator."""
+        if not isinstance(numeric_embeddings, bool | np.bool_):
+            raise ConfigError(f"numeric_embeddings must be True or False, not {numeric_embeddings!r}.")
+        if numeric_embeddings:
             columns = {**columns, "dnn": standardized(columns["dnn"])}
-            self._numeric_embeddings = True
-        selection = FeatureSelection(columns, given["weight_column_name"], **options)
-        self._preprocessor = _Schema(selection, target, numeric_embeddings=bool(embeds))
-        self._network = self._preprocessor.network = network
-        self._preprocessor.decision = Threshold(given.get("threshold"))
-        self._preprocessor.class_weight = class_weights.checked(given.get("class_weight"))
-        super().__init__(**{name: given[name] for name in inspect.signature(Estimator).parameters if name in given})
-        self._runner.servers = parameter_servers.TableServers(
-            self, self._initial_values, self._overridden_method, self._check_training_memory
+        selection = FeatureSelection(
+            columns, options["weight_column_name"], infer_dates=infer_dates, infer_text=infer_text
         )
+        self._preprocessor = Preprocessor(selection, target, numeric_embeddings=bool(numeric_embeddings))
+        self._preprocessor.class_weight = class_weights.checked(class_weight)
+        self._network = network
         self._towers: list[Tower] = []
-        self._chosen_optimizer: Optimizer | ByPrefix | None = None
+        self.decision_threshold = Threshold(threshold)
+        super().__init__(**options)
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
         memory.require(list(self._layout().weights()), "for its weights")
@@ -171,7 +156,7 @@ class CannedModel(Estimator):
         return Objective(losses.sum() / rows, weight=rows), gradients
 
     def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
-        return self._preprocessor.decision.metrics(self._head.metrics())
+        return self.decision_threshold.metrics(self._head.metrics())
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         if self._network:
@@ -183,7 +168,7 @@ class CannedModel(Estimator):
 
     def prepare(self, input_fn: InputFn) -> None:
         self._check_training_memory(none_allocated=True)  # What is declared may be too large already.
-        self._preprocessor.fit(input_fn)
+        self._study(input_fn)
         self._check_training_memory(none_allocated=True)
         self._assemble()
 
@@ -201,15 +186,71 @@ class CannedModel(Estimator):
         return encoded, labels
 
     def state_dict(self) -> dict[str, Any]:
-        decision = self._preprocessor.decision
+        decision = self.decision_threshold
         return self._preprocessor.state_dict() | decision.state(decision.of(None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._preprocessor.load_state_dict(state)
+        self.decision_threshold.check(self._preprocessor.classes())
         self._assemble()
 
-    def _make_schema(self) -> Schema:
-        return self._preprocessor
+    def run_fit(self, request: FitRequest) -> None:
+        train = functools.partial(super().run_fit, request)
+        with self.decision_threshold.chosen_during_fit(self, request.monitors):
+            if not self.config.num_ps_replicas:
+                return train()
+            combinations.check(self.options_in_use())  # Before it joins the other tasks, so that none waits in vain.
+            hooks = parameter_servers.Hooks(self._initial_values, self._bind_optimizer, self._check_training_memory)
+            parameter_servers.fit(self, hooks, train)
+
+    def options_in_use(self) -> set[str]:
+        """A subclass that redefines the computation may read whole tables, as a model of the user's own does."""
+        is_ours = all(inherits(self, CannedModel, name) for name in _METHODS_THAT_READ_TABLES)
+        return super().options_in_use() - ({combinations.OWN_MODEL} if is_ours else set())
+
+    def make_predictor(self, held: Weights) -> Predictor:
+        decision = self.decision_threshold
+        metadata = self._preprocessor.metadata(decision.of(held.checkpoint))
+        return TablePredictor(self, held, metadata, drift=self._preprocessor.drift(), threshold_metric=decision.metric)
+
+    def translate_warm_start(self, source: CheckpointReader, input_fn: InputFn | None) -> Translation:
+        """Gives the model the source's scaling and columns, and returns how to carry the weights over."""
+        preprocessor = self._preprocessor
+        state_for = for_training if input_fn is None else for_prediction
+        self.load_state_dict(state_for(self, preprocessor, source))
+        new = CannedState.of(preprocessor.state_dict())
+        if old := state_of(source):
+            return FromCanned(new, self._network, source, old)
+        if isinstance(source, TensorFlowCheckpoint):
+            return FromTensorFlow(new, self._network, source, preprocessor.features.declared("dnn"))
+        return Translation(source)
+
+    def export_arguments(self) -> dict[str, Any] | None:
+        if not is_ready_made(type(self)):
+            return None
+        names = inspect.signature(type(self)).parameters.keys() & _PREDICTION_SETTINGS
+        arguments = {name: to_plain(getattr(self, name)) for name in sorted(names)}
+        return arguments if self._preprocessor.robust is None else arguments | {"numeric_embeddings": True}
+
+    def join_ensemble(self, labels: np.ndarray | None) -> None:
+        """Readies a copy for one fold, whose rows may lack a class that `labels` has. The threshold is the blend's."""
+        self.decision_threshold = Threshold()
+        if labels is not None and isinstance(self._preprocessor.target, Classes):
+            self._preprocessor.target.also_expected = labels
+
+    def encode_labels(self, labels: Any, rows: int) -> np.ndarray:
+        return self._preprocessor.encode_labels(labels, rows)
+
+    @property
+    def derived_features(self) -> Any:
+        return self._preprocessor.features.derivations
+
+    def _study(self, input_fn: InputFn) -> None:
+        self._preprocessor.fit(input_fn)
+        self.decision_threshold.check(self._preprocessor.classes())
+
+    def _bind_optimizer(self, variables: Any) -> Any:
+        return (self.optimizer or self._default_optimizer()).bind(variables)
 
     def _training_weights(self, features: Any, labels: Any) -> np.ndarray | None:
         own = None if self.weight_column_name is None else features[self.weight_column_name]
@@ -220,23 +261,16 @@ class CannedModel(Estimator):
         built = [tower.build(self._head.units, context.rng) for tower in self._towers]
         return {name: value for variables in built for name, value in variables.items()}
 
-    def _overridden_method(self) -> str | None:
-        """Names a method that a subclass has redefined, and that may therefore read whole tables."""
-        return next((name for name in _METHODS_THAT_READ_TABLES if not inherits(self, CannedModel, name)), None)
-
     def _assemble(self) -> None:
         """Makes the towers and the head, once the columns are known."""
         features = self._preprocessor.features
         self._towers = []
-        vars(self).update({f"_{name}": True for name in features.options})  # Saved columns keep their settings.
         self._head = head_for(self._preprocessor.target)
         if self._network:
             dense = cast(list[DenseColumn], features.columns("dnn"))
             self._towers.append(deep_tower(dense, features.scaling, self._network, self._preprocessor.robust))
         if linear := features.columns("linear"):
             self._towers.append(LinearTower(linear, features.scaling))
-        if self._uses_default_optimizer():  # It depends on the columns.
-            self.optimizer = self._chosen_optimizer = self._default_optimizer()
 
     def _layout(self) -> memory.Layout:
         features = self._preprocessor.features
@@ -255,10 +289,10 @@ class CannedModel(Estimator):
     def _check_training_memory(self, *, none_allocated: bool = False) -> None:
         config = self.config
         servers = self.config.num_ps_replicas
-        optimizer = self._default_optimizer() if self._uses_default_optimizer() else self.optimizer
+        optimizer = self.optimizer or self._default_optimizer()
         is_server = config.task_type == "ps"
         share = is_server / servers if servers else 1
-        averages = self._runner.ema_decay is not None
+        averages = self.ema_decay is not None
         needs = self._layout().for_training(
             optimizer, self._preprocessor.batch_size, saves=config.is_chief, averages=averages, table_share=share
         )
@@ -267,9 +301,6 @@ class CannedModel(Estimator):
             "to train, counting the optimizer's slots" + (" and a checkpoint's copy" if config.is_chief else ""),
             none_allocated=none_allocated,
         )
-
-    def _uses_default_optimizer(self) -> bool:
-        return self.optimizer is None or self.optimizer is self._chosen_optimizer
 
     def _default_optimizer(self) -> Optimizer | ByPrefix:
         return Adagrad() if self._network else self._linear_optimizer()
@@ -284,8 +315,7 @@ class CannedModel(Estimator):
 class Classifier(CannedModel):
     """Predicts `classes`, `probabilities` and `logits`, and for two classes `logistic`."""
 
-    _runner_type = ThresholdRunner
-    _applied_after_training = ("threshold",)
+    prediction_task = "classification"
 
     def predict_classes(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
         """Yields each example's predicted class, spelled as in the labels. The options are those of `predict`."""
@@ -298,6 +328,8 @@ class Classifier(CannedModel):
 
 class Regressor(CannedModel):
     """Predicts `scores`."""
+
+    prediction_task = "regression"
 
     def predict_scores(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
         """Yields a number for each example, or `label_dimension` of them. The options are those of `predict`."""

@@ -8,7 +8,7 @@ import dataclasses
 import logging
 import signal
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,18 +16,17 @@ from estimator.backends.numpy.graph import NumpyGraph
 from estimator.distribute import sharded_tables, signals
 from estimator.distribute.base import require_torch
 from estimator.distribute.rpc import Servers
-from estimator.distribute.sharded_tables import ShardedTable, ShardedUpdater, TableServer
-from estimator.errors import ConfigError, Interrupted, NotFittedError
+from estimator.distribute.sharded_tables import ShardedOptimizer, ShardedTable, TableServer
+from estimator.errors import ConfigError, Interrupted
 from estimator.estimator import Estimator
 from estimator.model.context import Context
 from estimator.model.model_graph import Build, ModelGraph
-from estimator.run.checkpoints import directory, format, large_arrays, tree
+from estimator.run import Run
+from estimator.run.checkpoints import format, large_arrays, tree
 from estimator.run.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
 from estimator.run.outcome import Outcome
-from estimator.run_config import cluster_of
 from estimator.tabular.layers import embeddings
 from estimator.tabular.layers.towers import InitialValues
-from estimator.training.runner import ParameterServers, Runner
 
 if TYPE_CHECKING:
     from estimator.distribute.group import Group
@@ -35,57 +34,55 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass
-class TableServers(ParameterServers):
-    """Runs a canned model's `fit` in a cluster: a ps task serves tables, and a worker trains against them."""
+class Hooks(NamedTuple):
+    """What the tasks need of a canned model, beyond what every Estimator has."""
 
-    model: Estimator
     initial_values: Callable[[Context], InitialValues]
-    overridden: Callable[[], str | None]  # Names a method that a subclass redefines, if there is one.
+    bind_optimizer: Callable[[Any], Any]
     check_memory: Callable[[], None]
 
-    def unsupported_reason(self) -> str | None:
-        return (name := self.overridden()) and f"it redefines {name}, and so may need whole tables on every worker"
 
-    def fit(self, runner: Runner, train: Callable[[], None]) -> None:
-        require_torch()
-        from estimator.distribute.group import Group
+def fit(model: Estimator, hooks: Hooks, train: Callable[[], None]) -> None:
+    """Runs `fit` on this task: a ps task serves tables, and a worker calls `train` against them."""
+    require_torch()
+    from estimator.distribute.group import Group
 
-        group = Group.of(cluster_of(self.model.config))
-        with group.together():
-            if self.model.config.task_type == "ps":
-                _ServerTask(group, self.model, runner, self.check_memory).serve()
-            else:
-                self._work(group, runner, train)
+    group = Group.of(model.config.cluster)
+    with group.together():
+        if model.config.task_type == "ps":
+            _ServerTask(group, model, hooks).serve()
+        else:
+            _work(group, model, hooks, train)
 
-    def _work(self, group: "Group", runner: Runner, train: Callable[[], None]) -> None:
-        def interrupt(signum: int) -> None:
-            if session := runner.finder.session:
-                session.interrupt(signum)
 
-        model = self.model
-        servers = Servers(group, interrupt)
-        local = model.graph
-        earlier_outcome = model.outcome
-        model.graph = _ServedGraph(model, self.initial_values, servers)
-        try:
-            train()
-        except (Interrupted, KeyboardInterrupt) as stop:
-            if model.outcome is not earlier_outcome:  # All workers stopped at one step, with no request under way.
-                self._shut_down(servers, runner, getattr(stop, "signum", int(signal.SIGINT)))
-            raise
-        finally:
-            local.seed = model.graph.seed
-            model.graph = local
-        self._shut_down(servers, runner, None)
+def _work(group: "Group", model: Estimator, hooks: Hooks, train: Callable[[], None]) -> None:
+    def interrupt(signum: int) -> None:
+        if model.fit_session:
+            model.fit_session.interrupt(signum)
 
-    def _shut_down(self, servers: Servers, runner: Runner, signum: int | None) -> None:
-        if self.model.config.is_chief and (outcome := self.model.outcome):
-            finds_weights = servers.ask_all("outcome", outcome.to_record(), outcome.steps_run, signum)
-            for server in range(len(servers)):
-                if not signum and not finds_weights[server]:
-                    _send_weights(servers, server, runner)
-        servers.ask_all("end")
+    servers = Servers(group, interrupt)
+    local = model.graph
+    earlier_outcome = model.outcome
+    model.graph = _ServedGraph(model, hooks.initial_values, servers)
+    try:
+        train()
+    except (Interrupted, KeyboardInterrupt) as stop:
+        if model.outcome is not earlier_outcome:  # All workers stopped at one step, with no request under way.
+            _shut_down(servers, model, getattr(stop, "signum", int(signal.SIGINT)))
+        raise
+    finally:
+        local.seed = model.graph.seed
+        model.graph = local
+    _shut_down(servers, model, None)
+
+
+def _shut_down(servers: Servers, model: Estimator, signum: int | None) -> None:
+    if model.config.is_chief and (outcome := model.outcome):
+        finds_weights = servers.ask_all("outcome", outcome.to_json(), outcome.steps_run, signum)
+        for server in range(len(servers)):
+            if not signum and not finds_weights[server]:
+                _send_weights(servers, server, model.stored_run)
+    servers.ask_all("end")
 
 
 def for_batch(variables: Any, features: Any) -> Any:
@@ -138,7 +135,7 @@ class _ServedGraph(NumpyGraph):
                 sharded[name].fill(table.blocks())
 
     def bind(self, optimizer: Any) -> Any:
-        return ShardedUpdater(self._servers, optimizer.bind, self.variables)
+        return ShardedOptimizer(self._servers, optimizer.bind, self.variables)
 
     def read(self, name: str) -> np.ndarray:
         return super().read(name) if self.is_replicated(name) else self.variables[name].copy()
@@ -150,11 +147,9 @@ class _ServedGraph(NumpyGraph):
         return self._local.running()
 
 
-def _send_weights(servers: Servers, server: int, runner: Runner) -> None:
+def _send_weights(servers: Servers, server: int, run: Run) -> None:
     """Sends the final weights to a server that cannot see the model_dir, so that it can predict after `fit`."""
-    try:
-        checkpoint = runner.inference.checkpoint()
-    except NotFittedError:
+    if not (checkpoint := run.read("latest", (VARIABLES, MODEL))):
         return
     for name, array in checkpoint.parts[VARIABLES].arrays.items():
         for block in large_arrays.blocks(array):
@@ -165,11 +160,10 @@ def _send_weights(servers: Servers, server: int, runner: Runner) -> None:
 class _ServerTask(TableServer):
     """A ps task. Its own copy of the model supplies the optimizer, which is code and so cannot be sent."""
 
-    def __init__(self, group: "Group", model: Estimator, runner: Runner, check_memory: Callable[[], None]) -> None:
-        super().__init__(group, lambda variables: model.optimizer.bind(variables))
+    def __init__(self, group: "Group", model: Estimator, hooks: Hooks) -> None:
+        super().__init__(group, hooks.bind_optimizer)
         self._model = model
-        self._runner = runner
-        self._check_memory = check_memory
+        self._check_memory = hooks.check_memory
         self._spools: dict[str, large_arrays.Spool] = {}
         self._agreed_signum: int | None = None
 
@@ -187,9 +181,9 @@ class _ServerTask(TableServer):
 
     def on_outcome(self, outcome: Mapping[str, Any], steps_run: int, signum: int | None) -> bool:
         """Returns whether this task finds the last step in its model_dir."""
-        self._model.outcome = Outcome.from_record(outcome, steps_run)
+        self._model.outcome = Outcome.from_json(outcome, steps_run)
         self._agreed_signum = signum
-        latest = directory.latest_checkpoint(self._model.model_dir)
+        latest = self._model.stored_run.latest()
         return latest is not None and format.step_of(latest.name) == outcome["step"]
 
     def on_spool(self, name: str, shape: tuple[int, ...], block: np.ndarray) -> None:
@@ -200,4 +194,4 @@ class _ServerTask(TableServer):
     def on_keep(self, manifest: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         variables = CheckpointFile({name: spool.array() for name, spool in self._spools.items()})
         parts = {VARIABLES: variables, MODEL: CheckpointFile.of(tree.copy(state), "model")}
-        self._runner.finder.unsaved = Checkpoint(Manifest(**manifest), parts)
+        self._model.stored_run.unsaved = Checkpoint(Manifest(**manifest), parts)

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from estimator.errors import ConfigError
-from estimator.estimator import Estimator, runner_of
+from estimator.estimator import Estimator
 from estimator.model.registry import READY_MADE, ready_made
 from estimator.tabular.columns.base import from_plain
 
 
 def described(model: Estimator) -> dict[str, Any] | None:
     """Returns what `rebuild` takes, or None if it would take the user's code."""
-    arguments = runner_of(model).schema.constructor_arguments(model)
+    arguments = model.export_arguments()
     return None if arguments is None else {"name": type(model).__name__, "arguments": arguments}
 
 

@@ -4,26 +4,28 @@ A chosen threshold depends only on the weights and the validator's rows. It is w
 evaluated or saved, so each checkpoint has the one that suits it, and a resumed run has nothing to remember.
 """
 
+import contextlib
 import dataclasses
+import functools
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from estimator.data import as_input_fn
-from estimator.errors import ConfigError, failing_to, listed
+from estimator.errors import ConfigError, listed
+from estimator.inference import weights
+from estimator.inference.predictor import Predictor
 from estimator.metrics import resolve
 from estimator.metrics.thresholds import CRITERIA, BestThreshold
-from estimator.model.feed import Rewindable
-from estimator.model.protocol import Schema
-from estimator.run.checkpoints import directory, format
+from estimator.model.protocol import Model, live_session
+from estimator.run import Run
+from estimator.run.checkpoints import format
 from estimator.run.checkpoints.format import Checkpoint
-from estimator.run.record import RunRecord
-from estimator.storage import PathArg
-from estimator.training.remote_validation import Arguments, validations
-from estimator.training.runner import Runner
-from monitors import BaseMonitor
+from monitors import BaseMonitor, ValidationMonitor
+from monitors.validation import validators
 
-KEY = "threshold"  # In a model's state, and in run.json.
+KEY = "threshold"  # In a model's state.
+_NOTE = "thresholds"  # In the run's record: by metric, those of checkpoints that were saved before it was set.
 
 _AT_A_HALF = "_0.500000_"
 
@@ -64,13 +66,18 @@ class Threshold:
             return float(saved["value"])
         if self.metric is None:
             return None
-        noted = RunRecord(checkpoint.path.parent).done(KEY, self.metric) if checkpoint.path else None
-        if (value := (noted or {}).get(_identity(checkpoint))) is None:
+        noted = _noted(Run(checkpoint.path.parent), self.metric) if checkpoint.path else {}
+        if not noted or (value := noted.get(_identity(checkpoint))) is None:
             raise ConfigError(
                 f"threshold={self.metric!r} has not been chosen for {checkpoint.path or 'these weights'}. Run the "
                 "training again, which chooses it even if no step is left, or give a number."
             )
         return float(value)
+
+    def is_settled_in(self, checkpoint: Checkpoint) -> bool:
+        """Tells whether a checkpoint was saved with this very setting."""
+        saved = _saved(checkpoint)
+        return (saved.get("metric") or saved.get("value")) == self.setting
 
     def state(self, value: float | None) -> dict[str, Any]:
         return {} if value is None else {KEY: {"value": value, "metric": self.metric}}
@@ -83,81 +90,53 @@ class Threshold:
         kept |= {name: dataclasses.replace(kept[name], key="probabilities") for name in kept if _AT_A_HALF in name}
         return kept | resolve(["precision", "recall", "f1"])
 
-
-class ThresholdSchema(Schema):
-    """The Schema of a model that may have a threshold."""
-
-    decision = Threshold()
-
-    def threshold(self, checkpoint: Checkpoint | None) -> float | None:
-        return self.decision.of(checkpoint)
-
-    def requires(self) -> tuple[str, ...]:
-        return super().requires() + (() if self.decision.setting is None else (format.THRESHOLD,))
-
-    def export_state(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """The value in force goes along as final, so a model that loads it needs no setting."""
-        state = {name: value for name, value in super().export_state(checkpoint).items() if name != KEY}
-        if (value := self.threshold(checkpoint)) is None:
-            return state
-        return state | {KEY: {"value": value, "metric": self.decision.metric, "is_final": True}}
-
-
-class ThresholdRunner(Runner):
-    """Lends a classifier's Threshold the validator's rows."""
-
-    schema: ThresholdSchema
-
-    def fit(self, monitors: Sequence[BaseMonitor], input_fn: Rewindable, **arguments: Any) -> None:
-        decision = self.schema.decision
-        if (metric := decision.metric) is None:
-            return super().fit(monitors, input_fn, **arguments)
-        held_out = _held_out(monitors, metric)
-        chosen = dict[int, float]()
-
-        def choose() -> float | None:
-            if (session := self.finder.live) and session.global_step not in chosen:
-                chosen[session.global_step] = self._best(metric, held_out, None)
-            return chosen[session.global_step] if session else None
-
-        decision.choose = choose
-        try:
-            super().fit(monitors, input_fn, **arguments)
-        finally:
-            decision.choose = None
-        if self._model.config.is_chief and not self._model.outcome.diverged:
-            self._choose_for_older_checkpoints(metric, held_out)
-
-    def _best(self, metric: str, held_out: Arguments, which: PathArg | None) -> float:
+    @contextlib.contextmanager
+    def chosen_during_fit(self, model: Model, monitors: Sequence[BaseMonitor]) -> Iterator[None]:
+        """Within the block, a metric's threshold is chosen on the rows of the validator among `monitors`."""
+        if (metric := self.metric) is None:
+            yield
+            return
+        validator = _validator(monitors, metric)
         rows = as_input_fn(
-            held_out["x"], held_out["y"], held_out["input_fn"], batch_size=held_out["batch_size"], training=False
+            validator.x, validator.y, validator.input_fn, batch_size=validator.batch_size, training=False
         )
-        return float(self.inference.measure(rows, which, held_out["steps"], {KEY: BestThreshold(metric)})[KEY])
 
-    def _choose_for_older_checkpoints(self, metric: str, held_out: Arguments) -> None:
-        """Serves those that were saved before the metric was set. They cannot change, so run.json has the values."""
-        root = self._model.model_dir
-        decision = self.schema.decision
-        record = RunRecord(root)
-        noted = dict(record.done(KEY, metric) or {})
-        self.schema.decision = Threshold()
+        def best_for(held: weights.Weights) -> float:
+            return float(Predictor(model, held).measure(rows, validator.eval_steps, {KEY: BestThreshold(metric)})[KEY])
+
+        @functools.lru_cache(maxsize=1)
+        def best_at(step: int) -> float:
+            return best_for(weights.LiveWeights(model.graph, model.fit_session))
+
+        self.choose = lambda: best_at(model.graph.steps_done) if live_session(model) else None
         try:
-            for folder in filter(
-                None, [*directory.pinned_checkpoints(root).values(), directory.latest_checkpoint(root)]
-            ):
-                checkpoint = format.read(folder, (format.MODEL,))
-                if _saved(checkpoint).get("metric") != metric and _identity(checkpoint) not in noted:
-                    noted[_identity(checkpoint)] = self._best(metric, held_out, folder)
+            yield
         finally:
-            self.schema.decision = decision
-            self.inference.release()
-        if noted:
-            with failing_to(f"write to the model_dir {root}"):
-                record.mark_done(KEY, metric, noted)
+            self.choose = None
+        if model.config.is_chief and not model.outcome.diverged:
+            _choose_for_older_checkpoints(model, metric, best_for)
 
 
-def _held_out(monitors: Sequence[BaseMonitor], metric: str) -> Arguments:
-    found = validations(monitors)
+def made_final(state: Mapping[str, Any], value: float | None, metric: str | None) -> dict[str, Any]:
+    """Returns a model's state with the value in force, so that a model that loads it needs no setting."""
+    rest = {name: each for name, each in state.items() if name != KEY}
+    return rest if value is None else rest | {KEY: {"value": value, "metric": metric, "is_final": True}}
+
+
+def _choose_for_older_checkpoints(model: Model, metric: str, best_for: Callable[[weights.Weights], float]) -> None:
+    """Serves those that were saved before the metric was set. They cannot change, so the record has the values."""
+    run = model.stored_run
+    noted = _noted(run, metric)
+    for folder in filter(None, [*run.pins().values(), run.latest()]):
+        checkpoint = format.read(folder, (format.MODEL,))
+        if _saved(checkpoint).get("metric") != metric and _identity(checkpoint) not in noted:
+            noted[_identity(checkpoint)] = best_for(weights.load(model, folder, list))
+    if noted:
+        run.keep_note(_NOTE, {metric: noted})
+
+
+def _validator(monitors: Sequence[BaseMonitor], metric: str) -> ValidationMonitor:
+    found = validators(monitors)
     if not found:
         raise ConfigError(
             f"threshold={metric!r} is chosen on held-out rows, and this run has none. Add a ValidationMonitor, "
@@ -169,6 +148,10 @@ def _held_out(monitors: Sequence[BaseMonitor], metric: str) -> Arguments:
             "Leave that one without a name."
         )
     return found.get(None) or found.popitem()[1]
+
+
+def _noted(run: Run, metric: str) -> dict[str, float]:
+    return dict(run.record().notes.get(_NOTE, {}).get(metric, {}))
 
 
 def _saved(checkpoint: Checkpoint) -> Mapping[str, Any]:

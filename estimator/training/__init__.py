@@ -1,1 +1,1 @@
-"""What `fit`, `evaluate`, `predict` and `export` do with a model and its model_dir. Start at `trainer`."""
+"""What `fit` does with a model and its run. Start at `fit`."""

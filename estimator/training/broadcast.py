@@ -2,30 +2,49 @@
 
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from estimator.distribute import Distribution
 from estimator.model.model_graph import ModelGraph
-from estimator.run.checkpoints import directory, format, large_arrays
+from estimator.run import Run
+from estimator.run.checkpoints import format, large_arrays
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
+from estimator.run.checkpoints.shard_writer import ShardWriter
 from estimator.run.checkpoints.slices import Slice
+from estimator.run.checkpoints.writer import Writer
+from estimator.run_config import RunConfig
 
 
-def send_checkpoint(
+def share_checkpoint(
+    checkpoint: Checkpoint | None, distribution: Distribution, graph: ModelGraph, run: Run
+) -> Checkpoint | None:
+    """Gives every worker the chief's checkpoint. Those of a sharded model open it on shared storage, if it is there."""
+    if not graph.is_sharded:
+        return _send_checkpoint(checkpoint, distribution, graph.is_replicated)
+    step = distribution.broadcast(checkpoint.manifest.step if checkpoint and checkpoint.path else None)
+    if step is None:
+        return _send_checkpoint(checkpoint, distribution, graph.is_replicated)
+    return checkpoint if distribution.is_chief else format.read(run.checkpoint_folder(step))
+
+
+def shard_writer(run: Run, config: RunConfig) -> Writer:
+    """Returns a Writer with which each worker saves its own slices."""
+    from estimator.distribute.group import Group  # It brings torch.
+
+    group = Group.of(config.cluster)
+    return ShardWriter(run.path, config.keep_checkpoint_max, group.rank, group.background_gather())
+
+
+def _send_checkpoint(
     checkpoint: Checkpoint | None, distribution: Distribution, is_replicated: Callable[[str], bool]
 ) -> Checkpoint | None:
     """Sends the chief's checkpoint to the other workers, so that they need not see its disk.
 
     Of the variables that parameter servers hold, and of their optimizer slots, they get only the shapes.
     """
-    if distribution.num_replicas == 1:
-        return checkpoint
-    message = (
-        (dataclasses.asdict(checkpoint.manifest), _without_tables(checkpoint, is_replicated)) if checkpoint else None
-    )
+    message: Any = checkpoint and (vars(checkpoint.manifest), _without_tables(checkpoint, is_replicated))
     message = distribution.broadcast(message, "load the checkpoint")
     if distribution.is_chief or message is None:
         return checkpoint
@@ -34,13 +53,6 @@ def send_checkpoint(
         for name, (arrays, shapes, skeleton) in message[1].items()
     }
     return Checkpoint(Manifest(**message[0]), parts)
-
-
-def share_checkpoint(checkpoint: Checkpoint | None, distribution: Distribution, model_dir: Path) -> Checkpoint | None:
-    """Has the other workers open the chief's checkpoint on shared storage, so that none need hold all of it."""
-    if not (name := distribution.broadcast(checkpoint and checkpoint.path and checkpoint.path.name)):
-        return send_checkpoint(checkpoint, distribution, lambda name: True)  # There is none, or it is in memory.
-    return checkpoint if distribution.is_chief else format.read(model_dir / name)
 
 
 def send_tables(checkpoint: Checkpoint, distribution: Distribution, is_replicated: Callable[[str], bool]) -> Checkpoint:
@@ -68,10 +80,9 @@ def _without_tables(checkpoint: Checkpoint, is_replicated: Callable[[str], bool]
 
 def copy_from_chief(distribution: Distribution, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
     """Gives all workers what the chief made on a fresh start, since their data or generators may differ."""
-    if distribution.num_replicas > 1:
-        value = distribution.broadcast(read() if distribution.is_chief else None, "build the model")
-        if value and not distribution.is_chief:
-            write(value)
+    value = distribution.broadcast(read() if distribution.is_chief else None, "build the model")
+    if value and not distribution.is_chief:
+        write(value)
 
 
 def replicated_arrays(graph: ModelGraph) -> dict[str, np.ndarray]:
@@ -79,8 +90,8 @@ def replicated_arrays(graph: ModelGraph) -> dict[str, np.ndarray]:
     return {name: array for name, array in arrays if graph.is_replicated(name) and not isinstance(array, Slice)}
 
 
-def all_see_checkpoint(model_dir: Path, step: int, distribution: Distribution) -> bool:
+def all_see_checkpoint(run: Run, step: int, distribution: Distribution) -> bool:
     """Tells whether every worker finds a checkpoint of `step` in its model_dir, which need not be the chief's disk."""
     distribution.any(False, "commit the last checkpoint")
-    latest = directory.latest_checkpoint(model_dir)
+    latest = run.latest()
     return not distribution.any(latest is None or format.step_of(latest.name) != step)

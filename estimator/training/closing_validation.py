@@ -8,49 +8,35 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from estimator.loggers import Logger
-from estimator.training.session import RunSession
-from monitors import BaseMonitor, ValidationMonitor
+from estimator.training.session import TrainingSession
+from monitors import ValidationMonitor
 from monitors.session import BOOKKEEPING
-from monitors.validation import evaluation_arguments, has_validated, is_best, keep_if_best, pin_of
+
+Validators = Mapping[str, ValidationMonitor]  # By state key, as are the results.
 
 
-def due(monitors: Mapping[str, BaseMonitor], step: int) -> dict[str, ValidationMonitor]:
-    """Returns the validators that have not seen the weights of `step`, by state key."""
-    return {key: each for key, each in _validators(monitors).items() if step and not has_validated(each, step)}
-
-
-def run(session: RunSession, validators: Mapping[str, ValidationMonitor], logger: Logger) -> dict[str, Any]:
-    """Returns the metrics of each validator, by state key."""
-    with session.evaluating_provisionally(logger):
+def run(session: TrainingSession, validators: Validators) -> dict[str, Any]:
+    with session.evaluating_provisionally():
         return {
-            key: session.hook(key, session.evaluate)(**evaluation_arguments(validator))
+            key: session.hook(key, session.evaluate)(**validator.evaluation_arguments())
             for key, validator in validators.items()
         }
 
 
-def has_best(validators: Mapping[str, ValidationMonitor], results: Mapping[str, Any]) -> bool:
-    return any(is_best(validators[key], metrics) for key, metrics in results.items())
-
-
-def show(monitors: Mapping[str, BaseMonitor], results: Mapping[str, Any], step: int) -> dict[str, Any]:
+def show(validators: Validators, results: Mapping[str, Any], step: int) -> dict[str, Any]:
     """Lets the validators' `best_*` attributes include the results. Returns what the `ended` record keeps of them.
 
     Call it only once the monitors' state has been saved. The next `fit` loads that state again.
     """
-    best = {
-        key: validator
-        for key, validator in _validators(monitors).items()
-        if key in results and keep_if_best(validator, step, results[key])
-    }
+    best = [key for key in validators if key in results and validators[key].keep_if_best(step, results[key])]
     if not best:
         return {}
-    return {"pins": sorted(map(pin_of, best.values())), "validations": {key: _numbers(results[key]) for key in best}}
+    return {
+        "pins": sorted(validators[key].pin_name for key in best),
+        "validations": {key: _numbers(results[key]) for key in best},
+    }
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: v if name in BOOKKEEPING else float(v) for name, v in metrics.items() if isinstance(v, Real)}
-
-
-def _validators(monitors: Mapping[str, BaseMonitor]) -> dict[str, ValidationMonitor]:
-    return {key: each for key, each in monitors.items() if isinstance(each, ValidationMonitor)}
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, Real)}
+    return {name: value if name in BOOKKEEPING else float(value) for name, value in numbers.items()}

@@ -7,19 +7,18 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from estimator.distribute import Distribution, signals
+from estimator import combinations
+from estimator.distribute import signals
 from estimator.distribute.base import require_torch
 from estimator.errors import ClusterError, ConfigError, NotFittedError
 from estimator.model.protocol import Model
-from estimator.run.checkpoints import directory
-from estimator.run.inspection import latest_checkpoint
-from estimator.run.outcome import Ending, Outcome
-from estimator.run_config import cluster_of
-from estimator.training import monitor_state, remote_validation
-from estimator.training.remote_validation import Arguments
-from estimator.training.resume import ResumePoint
-from estimator.training.run_info import rank_part
-from estimator.training.run_watcher import RunWatcher
+from estimator.run import Ending, Outcome, Progress, Setup
+from estimator.run.checkpoints.format import rank_part
+from estimator.training import remote_validation
+from estimator.training.decide import Limits, Saved, decide
+from estimator.training.monitor_set import MonitorSet
+from estimator.training.run_watcher import RunWatcher, follow
+from estimator.training.validation_data import Arguments
 from monitors import BaseMonitor
 from monitors.announcing import announce
 from monitors.session import BOOKKEEPING
@@ -34,83 +33,79 @@ class Evaluator:
     """Scores checkpoints on the validators' data, and on `held_out` in place of the unnamed validator's."""
 
     def __init__(self, model: Model, monitors: Sequence[BaseMonitor], held_out: Arguments | None = None) -> None:
+        combinations.check(model.options_in_use())
+        if model.has_temporary_dir:
+            raise ConfigError("An evaluator needs a model_dir, the same as the chief's.")
         if model.config.task_id:
             raise ConfigError(f"This is evaluator {model.config.task_id}, but a cluster has only one. Start no others.")
         self._model = model
-        self._monitors = monitor_state.assemble(monitors, model.config)
-        self._validations = remote_validation.validations(monitors)
-        self._inputs = self._validations | ({None: held_out} if held_out else {})
-        self._scored: object = None
+        self._run = model.stored_run
+        self._monitors = MonitorSet.of(monitors, model.config)
+        self._validations = {each.name: each.evaluation_arguments() for each in self._monitors.validators.values()}
+        self._inputs: dict[str | None, Arguments] = {**self._validations, **({None: held_out} if held_out else {})}
         self._results: dict[str, Any] = {}
 
     def run(self, max_steps: int | None) -> dict[str, Any]:
         """Returns the last checkpoint's metrics and sets the model's `outcome`, or raises if the run was cut short."""
-        model = self._model
         config = self._model.config
-        chief = str(next(iter(cluster_of(config).workers), "the chief"))
+        self._chief = str(next(iter(config.cluster.workers), "the chief"))
         is_final = functools.partial(self._is_final, max_steps)
-        watcher = RunWatcher(model.model_dir, chief, config.cluster_timeout_secs, max_steps, is_final)
+        self._watcher = RunWatcher(self._run, self._chief, config.cluster_timeout_secs, max_steps, is_final)
         if not self._inputs:
             _log.warning("The evaluator has no data to score checkpoints on. Give fit a ValidationMonitor.")
-        ended = self._serve(watcher) if config.evaluation_master else self._follow(watcher)
+        if config.evaluation_master:
+            self._serve()
+            self._score_latest()
+            return self._results
+        for is_new in follow(self._run, self._has_ended, _POLL_SECS):
+            if is_new:
+                self._score_latest()
+        return self._results
 
-        model.outcome = ended
+    def _has_ended(self) -> bool:
+        if not (ended := self._watcher.ending()):
+            return False
+        self._model.outcome = ended
         if ended.signum:
             signals.raise_for(ended.signum)
         if ended.ending is Ending.FAILED:
-            raise ClusterError(f"At step {ended.step}, training on {chief} {ended.reason.partition('. Restart')[0]}")
-        self._score_latest()
-        return self._results
+            raise ClusterError(f"At step {ended.step}, training on {self._chief} {ended.reason}")
+        return True
 
-    def _follow(self, watcher: RunWatcher) -> Outcome:
-        while not (ended := watcher.ending()):
-            if not self._score_latest():
-                time.sleep(_POLL_SECS)
-        return ended
-
-    def _serve(self, watcher: RunWatcher) -> Outcome:
+    def _serve(self) -> None:
         """Answers the workers' requests for validation. It scores no checkpoints meanwhile, as they would wait."""
         require_torch()
         from estimator.distribute import evaluator_rpc
 
         config = self._model.config
-        with contextlib.closing(evaluator_rpc.Mailbox(config.evaluation_master, config.cluster_timeout_secs)) as box:
-            while not (ended := watcher.ending()):
+        with contextlib.closing(evaluator_rpc.Listener(config.evaluation_master, config.cluster_timeout_secs)) as box:
+            while not self._has_ended():
                 due = time.monotonic() + _POLL_SECS
                 while time.monotonic() < due:
-                    if box.has_question():
+                    if box.has_request():
                         with signals.deferred(lambda signum: None):  # The workers cannot save until they have heard.
                             box.answer(self._validate)
                     time.sleep(evaluator_rpc.POLL_SECS)
-        return ended
 
     def _validate(self, question: Mapping[str, Any]) -> dict[str, Any]:
-        model = self._model
         name = question["name"]
         if name not in self._validations:
             raise ConfigError(f"The evaluator has no validator with name={name!r}. Run the same program on all tasks.")
-        folder = model.model_dir / remote_validation.FOLDER / question["checkpoint"]
+        folder = self._run.validation_dir / question["checkpoint"]
         try:
-            results = model.evaluate(**self._validations[name], checkpoint_path=folder)
+            results = self._model.evaluate(**self._validations[name], checkpoint_path=folder)
         except NotFittedError:
             raise ConfigError(f"The evaluator cannot see {folder}. It must share the chief's model_dir.") from None
         self._report(name, results)
         return remote_validation.to_answer(results)
 
-    def _score_latest(self) -> bool:
-        """Evaluates the latest checkpoint if it is new, and tells whether it was."""
-        model = self._model
-        if (latest := latest_checkpoint(model.model_dir)) in (None, self._scored):
-            return False
-        self._scored = latest
-        for name, arguments in self._inputs.items():
+    def _score_latest(self) -> None:
+        for name, arguments in self._inputs.items() if self._run.latest() else ():
             curve = f"{_CURVE}_{name}" if name else _CURVE
-            # Naming the folder, not the checkpoint, leaves the trainer free to rotate that one away meanwhile.
-            results = model.evaluate(**{**arguments, "name": curve}, checkpoint_path=model.model_dir)
+            results = self._model.evaluate(**{**arguments, "name": curve}, checkpoint_path="latest")
             self._report(name, results)
             if name is None or len(self._inputs) == 1:
                 self._results = results
-        return True
 
     def _is_final(self, total: int | None, ended: Outcome) -> bool:
         """Tells whether the chief, with today's `max_steps` and monitors, would find nothing left to train."""
@@ -118,10 +113,13 @@ class Evaluator:
             return False
         if ended.ending is Ending.END_OF_INPUT or (total is not None and ended.step >= total):
             return True
-        checkpoint, _ = directory.read_newest(self._model.model_dir, (rank_part(0),))
-        resume = ResumePoint(checkpoint, 0, Distribution(), None)
-        monitor_state.restore(self._monitors, resume.saved["monitors"])
-        return resume.stop_still_in_force(self._monitors) is not None
+        if not (checkpoint := self._run.read("latest", (rank_part(0),))):
+            return False
+        self._monitors.restore(checkpoint.parts[rank_part(0)].state()["monitors"])
+        saved = Setup.of(checkpoint)
+        today = Setup(saved.seed, self._monitors.settings(self._monitors.values()), environment=saved.environment)
+        verdicts = self._monitors.stop_verdicts(Progress.of(checkpoint).stopped_by, ended.step)
+        return decide(Saved(ended.step, saved), today, Limits(stop_verdicts=verdicts)).ending is not None
 
     def _report(self, name: str | None, results: Mapping[str, Any]) -> None:
         numbers = ", ".join(f"{key} {results[key]:.4g}" for key in results if key not in BOOKKEEPING)

@@ -5,33 +5,16 @@ learned from this step's validation, so it can only be written afterwards.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from estimator.distribute import Distribution
 from estimator.distribute.base import require_torch
 from estimator.distribute.cluster import split_address
 from estimator.errors import CheckpointError
 from estimator.metrics.charts import Results, charts_of
-from estimator.model.protocol import Model
 from estimator.run.checkpoints import directory, format
 from estimator.run.checkpoints.format import Checkpoint
-from monitors import BaseMonitor, ValidationMonitor
-from monitors.validation import evaluation_arguments
-
-FOLDER = ".validation"
-
-Arguments = Mapping[str, Any]  # Those of `evaluate`.
-
-
-def validations(monitors: Iterable[BaseMonitor]) -> dict[str | None, Arguments]:
-    """Returns what each validator evaluates, by its name. The evaluator runs the same program, so it has them too."""
-    return {each.name: evaluation_arguments(each) for each in monitors if isinstance(each, ValidationMonitor)}
-
-
-def is_published(checkpoint_path: object) -> bool:
-    """Tells the weights that the chief has put out for validation from the run's own checkpoints."""
-    return getattr(getattr(checkpoint_path, "parent", None), "name", None) == FOLDER
+from estimator.training.state import TrainState
 
 
 def to_answer(results: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,37 +24,29 @@ def to_answer(results: Mapping[str, Any]) -> dict[str, Any]:
 class RemoteValidator:
     """The workers' side. All of them call `evaluate` together, and the chief does the asking."""
 
-    def __init__(
-        self,
-        model: Model,
-        monitors: Iterable[BaseMonitor],
-        weights: Callable[[], Checkpoint],
-        distribution: Distribution,
-    ) -> None:
-        split_address(model.config.evaluation_master)
+    def __init__(self, state: TrainState) -> None:
+        self._config = state.model.config
+        split_address(self._config.evaluation_master)
         require_torch()
-        self._config = model.config
-        self._folder = model.model_dir / FOLDER
-        self._monitors = list(monitors)
-        self._weights = weights
-        self._distribution = distribution
+        self._state = state
+        self._folder = state.model.stored_run.validation_dir
 
-    def takes(self, arguments: Arguments) -> bool:
+    def takes(self, arguments: Mapping[str, Any]) -> bool:
         """Tells whether these are a ValidationMonitor's arguments. The evaluator has no other data."""
-        known = validations(self._monitors).get(arguments.get("name"))
-        return known is not None and all(arguments.get(key) is value for key, value in known.items())
+        known = (each.evaluation_arguments() for each in self._state.monitors.validators.values())
+        return any(all(arguments.get(key) is value for key, value in own.items()) for own in known)
 
     def evaluate(self, name: str | None) -> Results:
         from estimator.distribute import evaluator_rpc
 
         config = self._config
         answer = None
-        if self._distribution.is_chief:
-            with self._published(weights := self._weights()) as checkpoint:
+        if self._state.workers.is_chief:
+            with self._published(weights := self._state.weights()) as checkpoint:
                 question = {"checkpoint": checkpoint, "name": name}
                 purpose = f"validate step {weights.manifest.step}"
                 answer = evaluator_rpc.ask(config.evaluation_master, question, purpose, config.cluster_timeout_secs)
-        answer = self._distribution.broadcast(answer, "hear from the evaluator")
+        answer = self._state.workers.broadcast(answer, "hear from the evaluator")
         assert answer is not None
         results = Results(answer["metrics"])
         results.charts = answer["charts"]

@@ -1,54 +1,47 @@
 """`skip_steps`: steps that read their batch, and neither compute nor update anything."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from estimator.errors import ConfigError, EndOfInput, check_count
-from estimator.model.step import Step, cursor_of
-from estimator.model.update import batches_per_step, update_of
+from estimator.errors import ConfigError, EndOfInput
+from estimator.model.step import Step
+from estimator.run import Change, Setup
 from estimator.run.losses import ABSENT
-from estimator.training import changes
-from estimator.training.run_info import RunInfo
+from estimator.run.setup.changes import FIT, UNSET
 from monitors.nan_loss import SKIPPED
 
 Compute = Callable[[Sequence[str]], Mapping[str, Any]]
 
 
-def checked(skip_steps: Any) -> list[int]:
-    if isinstance(skip_steps, str) or not isinstance(skip_steps, Collection):
-        raise ConfigError(f"skip_steps must be a list of steps, such as [151], not {skip_steps!r}.")
-    return sorted({check_count("Each of skip_steps", step) for step in skip_steps})
-
-
-def adopt(info: RunInfo, done: int, listed: Sequence[int]) -> None:
-    """Records today's list for the steps after `done`. What was skipped before them stays on record."""
-    if taken := [step for step in listed if step <= done and step not in info.skip_steps]:
+def added_to(setup: Setup, saved: Setup, done: int, listed: Sequence[int]) -> Setup:
+    """Returns `setup` with today's list for the steps after `done`. What was skipped before them stays on record."""
+    new = [step for step in listed if step not in saved.skip_steps]
+    if taken := [step for step in new if step <= done]:
         raise ConfigError(
             f"skip_steps lists step {taken[0]}, but the checkpoint of step {done} already includes its update. "
             f"To go on from just before it, run `estimator replay CONFIG --step {taken[0]} --save-as NEW_DIR`, and "
             "train in that model_dir. Or train from the start in a new one."
         )
-    for step in listed:
-        if step not in info.skip_steps:
-            changes.note(info, step - 1, "setting", f"Step {step} is in skip_steps")
-    info.skip_steps = sorted({step for step in info.skip_steps if step <= done}.union(listed))
+    steps = {step for step in saved.skip_steps if step <= done}.union(listed)
+    history = tuple((step - 1, Change(FIT, "skip_steps", UNSET, str(step))) for step in new)
+    return dataclasses.replace(setup, skip_steps=tuple(sorted(steps)), history=history)
 
 
 def passing_over(steps: Collection[int], train_step: Step, variables: Collection[str]) -> Compute:
     """Returns a function to call in place of the Step. On these steps, each output that is asked for is NaN."""
-    if not (listed := frozenset(steps)):
-        return train_step.__call__
+    listed = frozenset(steps)
 
     def compute(requests: Sequence[str]) -> Mapping[str, Any]:
         if train_step.graph.steps_done + 1 not in listed:
             return train_step(requests)
-        if cursor := cursor_of(train_step):
+        if cursor := train_step.input_cursor:
             with contextlib.suppress(EndOfInput):  # The loop has seen that there is at least one.
-                for _ in range(batches_per_step(train_step)):
+                for _ in range(train_step.batches_per_step):
                     cursor.take()
-        if update := update_of(train_step):
+        if update := train_step.gradient_update:
             update.skip()
         return {name: math.nan for name in requests if name not in variables} | {"loss": ABSENT, SKIPPED: True}
 

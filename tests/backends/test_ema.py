@@ -70,8 +70,7 @@ def test_inference_uses_the_average_and_training_the_weights(tmp_path, twin):
     assert served == scores(model) == scores(twin(tmp_path / "warm", warm_start_from=model.model_dir)) != scores(plain)
     assert model.evaluate(X, Y)["loss"] == pytest.approx(np.mean((np.array(served) - Y) ** 2))
     assert model.evaluate(X, Y, checkpoint_path="best")["loss"] == validation.best_value
-    assert (manifest(model.model_dir)["format"], manifest(model.model_dir)["requires"]) == (2, ["average"])
-    assert manifest(plain.model_dir)["format"] == json.loads((export / "manifest.json").read_text())["format"] == 1
+    assert not (export / "average.safetensors").exists()
 
 
 def test_the_average_resumes_exactly(tmp_path, twin):
@@ -99,7 +98,7 @@ def test_it_can_be_switched_on_and_off_in_mid_run(tmp_path):
     recorder, (_, start) = Recorder(initial()), train(3)
     assert_exports(train(6, [recorder], ema_decay=DECAY)[0], average(start, recorder.steps))
     assert_exports(*train(9))
-    assert manifest(tmp_path / "a")["format"] == 1
+    assert "average" not in manifest(tmp_path / "a")["sections"]
 
 
 def test_a_monitor_predicts_with_the_average_and_reads_the_weights(tmp_path):
@@ -139,25 +138,15 @@ def test_a_step_of_ones_own_is_refused(tmp_path):
         def make_step(self, dataset_fn, distribution):
             return estimator.Step(distribution)
 
-    with pytest.raises(ConfigError, match=r"ema_decay.*a Step of your own"):
+    with pytest.raises(ConfigError, match=r"Step of your own.*ema_decay"):
         Own(tmp_path, ema_decay=DECAY).fit(X, Y, max_steps=1)
 
 
 def test_parameter_servers_are_refused(tmp_path, monkeypatch):
     cluster = {"chief": ["localhost:1"], "ps": ["localhost:2"]}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "chief", "index": 0}}))
-    with pytest.raises(ConfigError, match=r"ema_decay.*parameter servers"):
+    with pytest.raises(ConfigError, match=r"ema_decay.*ps tasks"):
         estimator.LinearRegressor(model_dir=tmp_path, ema_decay=DECAY).fit(X, Y, max_steps=1)
-
-
-def test_a_subclass_keeps_an_attribute_of_that_name_for_itself(tmp_path):
-    class Older(on_numpy().func):
-        def __init__(self, model_dir, ema_decay):
-            self.ema_decay = ema_decay
-            super().__init__(model_dir)
-
-    assert Older(tmp_path, 0.5).fit(X, Y, max_steps=1).ema_decay == 0.5
-    assert manifest(tmp_path)["format"] == 1
 
 
 def test_a_canned_model_averages_from_yaml_and_passes_the_average_to_a_warm_start(tmp_path):
@@ -183,7 +172,6 @@ def test_a_canned_model_validates_with_the_average_that_it_saves(tmp_path):
     validation = ValidationMonitor(rows, labels, every_n_steps=6)
     model = estimator.DNNLinearCombinedClassifier(model_dir=tmp_path, dnn_hidden_units=[4], ema_decay=DECAY)
     model.fit(rows, labels, batch_size=2, max_steps=6, monitors=[validation])
-    assert manifest(tmp_path)["requires"] == ["average"]
     assert model.evaluate(rows, labels)["loss"] == validation.best_value
 
 

@@ -1,6 +1,5 @@
 """`save_frozen=False` and `get_module`."""
 
-import json
 import shutil
 
 import numpy as np
@@ -109,16 +108,6 @@ def test_a_run_without_its_frozen_weights_gives_what_a_whole_one_does(tmp_path, 
     np.testing.assert_equal(scores(lean), scores(whole))
     np.testing.assert_equal(outputs(lean.get_module()), scores(whole))
     np.testing.assert_equal(stored(lean.export(tmp_path / "a")), stored(whole.export(tmp_path / "b")))
-
-
-def test_only_a_checkpoint_that_leaves_weights_out_needs_the_newer_format(tmp_path):
-    class Thawed(Tuned):
-        def make(self):
-            return network().requires_grad_()
-
-    lean, thawed = fit(tuned(tmp_path / "lean"), 2), fit(tuned(tmp_path / "thawed", Thawed), 2)
-    folders = latest_checkpoint(lean.model_dir), latest_checkpoint(thawed.model_dir), lean.export(tmp_path / "export")
-    assert [json.loads((folder / "manifest.json").read_text())["format"] for folder in folders] == [2, 1, 1]
 
 
 @pytest.mark.parametrize(

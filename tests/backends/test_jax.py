@@ -182,7 +182,7 @@ def test_nothing_is_traced_again_and_outputs_can_be_read_late(tmp_path, accumula
     model.fit(**ROWS, max_steps=8, monitors=[validation, outputs, At(3, lambda: counts.append(model.traces))])
 
     assert counts == [model.traces] == [accumulate_steps + 1]
-    assert outputs.kept[0]._on_device and not isinstance(outputs.kept[0], dict)
+    assert outputs.kept[0].is_on_device and not isinstance(outputs.kept[0], dict)
     assert outputs.values("step") == list(range(1, 9))
     assert len(set(outputs.values("noise"))) == 8
     assert outputs.values("weights")[0].tolist() == [1, 1, 1]

@@ -23,8 +23,6 @@ def check(folder, axis_type, **options):
 
     from estimator import RunConfig
     from estimator.backends.jax import JaxEstimator
-    from estimator.model.averaging import average_of
-    from estimator.model.update import update_of
 
     mesh = jax.make_mesh((2,), ("model",), (axis_type,))
     x = np.random.default_rng(0).normal(size=(16, 6)).astype(np.float32)
@@ -59,8 +57,8 @@ def check(folder, axis_type, **options):
     def fit(name, steps, **more):
         model = Sharded(folder / name, RunConfig(tf_random_seed=0), ema_decay=0.5, **options, **more)
         model.fit(x, x.sum(axis=1), batch_size=8, max_steps=steps)
-        assert shards_of(model.graph.variables) == shards_of(average_of(model.step).averages.values) == shards
-        slots = shards_of(dict(enumerate(update_of(model.step)._optimizer.slots)))
+        assert shards_of(model.graph.variables) == shards_of(model.step.gradient_update.averages.values) == shards
+        slots = shards_of(dict(enumerate(model.step.gradient_update._optimizer.slots)))
         assert sorted(slots.values()) == sorted([(), *shards.values(), *shards.values()])
         return model
 

@@ -12,7 +12,6 @@ from torch import nn
 
 from estimator import Estimator, LinearRegressor, RunConfig, optimizers
 from estimator.backends.torch import TorchEstimator
-from estimator.model.update import update_of
 from estimator.optimizers.gradients import SparseRows
 from monitors import BaseMonitor, EveryN, SummarySaver, ValidationMonitor
 from tests.backends.twins import BACK_ENDS, X, Y, initial
@@ -40,7 +39,7 @@ def first_norms(model, x, y, **options):
     make_step, found, asking = model.make_step, [], Asking("grad_norm")
 
     def spying(*arguments):
-        update = update_of(step := make_step(*arguments))
+        update = (step := make_step(*arguments)).gradient_update
         apply = update.apply
         update.apply = lambda: (found.append(update.gradient_norms()), apply())
         return step

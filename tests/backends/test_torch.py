@@ -20,7 +20,7 @@ from estimator import (
     load_variable,
 )
 from estimator.errors import ConfigError, DataError
-from estimator.run.checkpoints.directory import pinned_checkpoints
+from estimator.run import Run
 from estimator.schedules import Cosine
 from monitors import BaseMonitor, NanLoss, ValidationMonitor
 from tests.helpers import At, Crash, Losses, crash_at, make_rows, weights_of
@@ -331,7 +331,7 @@ def gain_of(source, **options):
 def test_closures_and_hooks_see_the_weights_that_are_evaluated(tmp_path, make):
     model = make(tmp_path / "run")
     model.fit(X, 3 * X[:, 0], max_steps=60, monitors=[ValidationMonitor(X, 2 * X[:, 0], every_n_steps=1)])
-    best = float(load_variable(pinned_checkpoints(model.model_dir)["best"], "gain"))
+    best = float(load_variable(Run(model.model_dir).pins()["best"], "gain"))
     assert 1.5 < best < 2.5
 
     for source in (model, make(tmp_path / "run")):

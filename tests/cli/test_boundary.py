@@ -113,10 +113,10 @@ def test_control_codes_are_shown_as_escapes_by_every_command(run):
     ],
 )
 def test_a_failure_in_the_users_code_is_printable(run, monkeypatch, error, words):
-    def fail(self):
+    def fail(self, **options):
         raise error(CODES)
 
-    monkeypatch.setattr(Experiment, "train_and_evaluate", fail)
+    monkeypatch.setattr(Experiment, "run", fail)
     result = run("train", "c.yaml")
     assert result.status == 1 and words in result.text
     assert ("Traceback" in result.text) == (error is ValueError)

@@ -8,7 +8,7 @@ import pytest
 
 from estimator import list_variables, load_variable, read_history
 from estimator.cli import main
-from estimator.run.checkpoints.directory import pinned_checkpoints
+from estimator.run import Run
 from tests.helpers import files_in, make_rows
 
 CONFIG = """
@@ -76,7 +76,7 @@ def test_going_on_from_a_saved_replay_equals_a_run_that_skipped_the_step(estimat
     estimator(printed.splitlines()[-1].strip())
 
     assert variables("new") == variables("straight")
-    assert pinned_checkpoints("new")["best"].name == pinned_checkpoints("straight")["best"].name
+    assert Run("new").pins()["best"].name == Run("straight").pins()["best"].name
     curves = [[row for row in read_history(each).to_pylist() if "loss" in row["name"]] for each in ("new", "straight")]
     assert curves[0] == curves[1]
     if step > 1:

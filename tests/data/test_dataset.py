@@ -1,5 +1,4 @@
 import itertools
-import logging
 import threading
 
 import numpy as np
@@ -104,14 +103,12 @@ def test_resuming_far_into_a_run_reads_only_the_next_window():
     assert cursor.endless and cursor.remaining is None
 
 
-def test_another_batch_size_and_more_epochs_continue_from_the_same_example(caplog):
-    caplog.set_level(logging.INFO, "estimator")
+def test_another_batch_size_and_more_epochs_continue_from_the_same_example():
     first, second = open_cursor(numbers(6).batch(4), seed=0), open_cursor(numbers(6).batch(3), seed=0, num_epochs=2)
     first.take()
     second.load_state_dict(first.state_dict())
     assert first.identity == second.identity != open_cursor(Dataset.from_arrays(np.ones(6)).batch(4), seed=0).identity
     assert drain(second) == [[4, 5], [0, 1, 2], [3, 4, 5]]
-    assert "batch_size changed from 4 to 3" in caplog.text
 
 
 def test_a_map_before_batch_sees_single_examples_and_cannot_harm_the_arrays():

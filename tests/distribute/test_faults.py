@@ -99,7 +99,7 @@ def test_another_number_of_workers_continues_and_says_so(tmp_path, caplog):
     results_of(endings)
     train(tmp_path / "run")
 
-    assert "from 1 worker(s), and there are now 2" in endings["worker0"].log
+    assert "workers changed: 1 -> 2" in endings["worker0"].log
     assert "from 2 worker(s), and there are now 1" in caplog.text
     assert latest_checkpoint(tmp_path / "run").name == "ckpt-00000040"
 

@@ -1,7 +1,6 @@
 """`fsdp=True` on real workers. Starting them is slow, so each launch makes several checks."""
 
 import functools
-import json
 import os
 import shutil
 
@@ -14,7 +13,7 @@ from torch import nn
 import estimator
 from estimator import RunConfig
 from estimator.backends.torch import TorchEstimator
-from estimator.errors import CheckpointError, ClusterError, ConfigError
+from estimator.errors import ClusterError, ConfigError
 from estimator.run.checkpoints import format
 from estimator.run.inspection import describe
 from monitors import BaseMonitor, ExportMonitor, NanLoss, SummarySaver, ValidationMonitor
@@ -220,14 +219,7 @@ def test_each_worker_writes_only_its_slices(runs):
     assert list(safetensors.numpy.load_file(folder / "variables.safetensors")) == ["gain"]
     whole = np.concatenate([each["first.weight"] for each in slices])
     np.testing.assert_array_equal(estimator.load_variable(folder, "first.weight"), whole)
-    assert "sharded" in json.loads((folder / "manifest.json").read_text())["requires"]
     assert len(estimator.list_checkpoints(runs / "broken")) == 2
-
-
-def test_a_release_without_the_feature_refuses_it_by_name(runs, monkeypatch):
-    monkeypatch.setattr(format, "FEATURES", format.FEATURES - {format.SHARDED})
-    with pytest.raises(CheckpointError, match="requires the feature 'sharded'"):
-        estimator.load_variable(runs / "straight", "gain")
 
 
 def test_one_process_reads_a_sharded_checkpoint(runs, tmp_path):
@@ -242,7 +234,7 @@ def test_one_process_reads_a_sharded_checkpoint(runs, tmp_path):
     )
     export = model.export(tmp_path / "export")
     assert model.export(tmp_path / "export") == export
-    assert json.loads((export / "manifest.json").read_text())["format"] == 1
+    assert not list(export.glob("*-shard-*"))
     for name, array in safetensors.numpy.load_file(export / "variables.safetensors").items():
         np.testing.assert_array_equal(array, module.state_dict()[name])
 

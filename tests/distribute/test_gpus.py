@@ -22,7 +22,6 @@ from torch import nn  # noqa: E402
 
 from estimator.backends.torch import devices  # noqa: E402
 from estimator.distribute import connect  # noqa: E402
-from estimator.run_config import cluster_of  # noqa: E402
 from tests.distribute.torch_models import Regressor  # noqa: E402
 
 X, Y = make_rows()
@@ -150,7 +149,7 @@ def ways_of_leaving():
     """Really aborts or destroys a gloo group, which passes for one with NCCL."""
     aborted = []
     for error in (Crash, KeyboardInterrupt, None):
-        workers = connect(cluster_of(RunConfig()))
+        workers = connect(RunConfig().cluster)
         workers.group._has_nccl = True
         workers.gather(None)
         abort = dist.distributed_c10d._abort_process_group

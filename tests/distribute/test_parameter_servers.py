@@ -170,8 +170,8 @@ class Ridge(DNNClassifier):
 
 
 UNFIT = {
-    "LeastSquares cannot use them": lambda folder: LeastSquares(folder, config()),
-    "it redefines penalty": lambda folder: Ridge([2], model_dir=folder, config=config()),
+    "model of your own cannot go with ps tasks": lambda folder: LeastSquares(folder, config()),
+    "only the tables of the canned models": lambda folder: Ridge([2], model_dir=folder, config=config()),
     "has no table for them to hold": lambda folder: DNNClassifier([2], model_dir=folder, config=config()),
 }
 

@@ -141,7 +141,7 @@ def test_an_input_that_the_user_shards_is_refused(tmp_path):
         (0, {}, "whole number above 0"),
         (True, {}, "whole number above 0"),
         (4, {"worker": 3}, "divides it: 1, 2, 4"),
-        (4, {"worker": 2, "ps": 1}, "cannot go with parameter servers"),
+        (4, {"worker": 2, "ps": 1}, "cannot go with ps tasks"),
     ],
 )
 def test_a_count_or_a_cluster_that_cannot_work_is_refused_at_once(monkeypatch, count, jobs, message):

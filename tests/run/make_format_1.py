@@ -1,4 +1,4 @@
-"""Made the folder format_1, with `python -m tests.checkpoints.make_format_1`.
+"""Made the folder format_1, with `python -m tests.run.make_format_1`.
 
 That folder stands for every run that users have on their disks. Never make it again: fix the code that cannot read it.
 """

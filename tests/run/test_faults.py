@@ -13,8 +13,8 @@ import safetensors.numpy
 
 from estimator import load_variable
 from estimator.errors import CheckpointError
+from estimator.run import Run
 from estimator.run.inspection import describe
-from estimator.run.record import RunRecord
 from tests.helpers import Losses, weights_of
 from tests.monitors.scripted import charted_steps
 from tests.run.runs import contents, names_in, train
@@ -49,7 +49,7 @@ def disk_full(*args):
 
 
 def run_script(script, *arguments):
-    words = [sys.executable, "-c", "import os, sys; from tests.checkpoints.runs import train\n" + script, *arguments]
+    words = [sys.executable, "-c", "import os, sys; from tests.run.runs import train\n" + script, *arguments]
     return subprocess.run(words, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
@@ -63,7 +63,7 @@ def assert_a_rerun_ends_well(folder, straight):
     assert charted_steps(folder) == [1, 3]
     assert [path.name for path in folder.glob("*ckpt*")] == ["ckpt-00000004"]
     assert contents(folder / "ckpt-00000004").keys() == contents(straight.model_dir / "ckpt-00000004").keys()
-    assert RunRecord(folder).read()["ended"] == {"step": 4, "reason": "reached step 4", "kind": "last_step"}
+    assert Run(folder).record().ended == {"step": 4, "reason": "reached step 4", "kind": "last_step"}
 
 
 def test_a_kill_before_any_file_operation_of_a_save_or_rotation_loses_nothing(tmp_path, straight, caplog):
@@ -108,7 +108,7 @@ def test_a_failed_background_save_stops_training_and_is_not_the_latest(tmp_path,
         train(tmp_path, 1000, losses)
     assert max(losses.by_step) <= 30
     assert names_in(tmp_path) == ["ckpt-00000010"]
-    assert RunRecord(tmp_path).read()["ended"]["reason"].startswith("failed: Saving step 20")
+    assert Run(tmp_path).record().ended["reason"].startswith("failed: Saving step 20")
 
 
 @pytest.mark.parametrize("room", [0, 400], ids=["for nothing", "for summaries"])
@@ -151,7 +151,7 @@ def fork_and_die():
     os._exit(0)
 train(sys.argv[1], 4, At(2, fork_and_die))
 """
-    words = [sys.executable, "-c", "import os, sys; from tests.checkpoints.runs import train" + script, tmp_path]
+    words = [sys.executable, "-c", "import os, sys; from tests.run.runs import train" + script, tmp_path]
     with subprocess.Popen(words, cwd=Path(__file__).parents[2], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
         assert child.wait() == -9

@@ -8,8 +8,8 @@ import safetensors.numpy
 
 from estimator import DNNClassifier, RunConfig, latest_checkpoint, load_export, load_variable
 from estimator.errors import CheckpointError
+from estimator.run import Run
 from estimator.run.checkpoints import format
-from estimator.run.checkpoints.directory import pinned_checkpoints
 from estimator.run.inspection import describe
 from tests.helpers import files_in, weights_of
 from tests.monitors.scripted import charted_steps
@@ -62,35 +62,22 @@ def test_a_reader_passes_over_damage_and_moves_nothing(folder):
 
 @pytest.mark.parametrize("checksummed", [True, False])
 def test_a_newer_format_is_refused_by_name_and_not_rolled_back(folder, checksummed):
-    rewrite_manifest(folder / "ckpt-00000020", lambda fields: fields.update(format=3))
+    rewrite_manifest(folder / "ckpt-00000020", lambda fields: fields.update(format=4))
     if not checksummed:
-        (folder / "ckpt-00000020/manifest.json").write_text('{"format": 3}')
+        (folder / "ckpt-00000020/manifest.json").write_text('{"format": 4}')
     before = files_in(folder)
 
-    with pytest.raises(CheckpointError, match="is in checkpoint format 3, and this release reads up to format 2"):
+    with pytest.raises(CheckpointError, match="is in checkpoint format 4, and this release reads up to format 3"):
         train(folder, 30)
     assert files_in(folder) == before
-
-
-def test_an_unknown_feature_is_refused_by_name_and_not_rolled_back(folder):
-    manifest = format.Manifest(30, requires=("telepathy",))
-    format.write(folder / "ckpt-00000030", format.Checkpoint(manifest, {}))
-    before = files_in(folder)
-
-    with pytest.raises(CheckpointError, match="requires the feature 'telepathy'"):
-        train(folder, 40)
-    assert files_in(folder) == before
-    plain, later = (json.loads((folder / f"ckpt-000000{step}/manifest.json").read_text()) for step in (20, 30))
-    assert (plain["format"], "requires" in plain, later["format"]) == (1, False, 2)
 
 
 def test_state_beyond_the_header_limit_of_safetensors_is_stored_as_a_tensor(tmp_path):
     state = {"ids": ['"' * 26_000_000], "skeleton": np.arange(3)}  # Quotes are escaped twice, to four bytes each.
     part = format.CheckpointFile.of(state, "model")
 
-    manifest = format.write(tmp_path, format.Checkpoint(format.Manifest(1), {"model": part}))
+    format.write(tmp_path, format.Checkpoint(format.Manifest(1), {"model": part}))
 
-    assert manifest.requires == ("large_state",)
     assert safetensors.numpy.load_file(tmp_path / "model.safetensors")["skeleton"].tolist() == [0, 1, 2]
     assert format.read(tmp_path).parts["model"].skeleton == part.skeleton
 
@@ -109,21 +96,26 @@ def test_a_run_with_large_state_resumes_and_exports(tmp_path, monkeypatch, in_a_
     folder = resumed.export(f"{root}/export")
 
     assert weights_of(resumed) == weights_of(straight)
-    assert format.read_manifest(folder).requires == ("large_state",) and resumed.export(f"{root}/export") == folder
+    assert resumed.export(f"{root}/export") == folder
     assert next(load_export(folder).predict(X))["classes"] == next(straight.predict(X))["classes"]
     assert [entry["problem"] for entry in describe(resumed.model_dir)["checkpoints"]] == [None, None]
 
 
 def test_a_flipped_bit_in_the_version_is_damage_and_not_a_newer_format(folder):
     manifest = folder / "ckpt-00000020/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3'))
+    manifest.write_text(manifest.read_text().replace('"format": 3', '"format": 7'))
 
     assert train(folder, 20).outcome.steps_run == 10
 
 
 def test_keys_and_sections_of_a_later_release_are_passed_over(folder):
     def extend(fields):
-        for place in (fields, fields["sections"], fields["sections"]["run"], fields["files"]["variables.safetensors"]):
+        for place in (
+            fields,
+            fields["sections"],
+            fields["sections"]["setup"],
+            fields["files"]["variables.safetensors"],
+        ):
             place["later"] = {"answer": 42}
 
     rewrite_manifest(folder / "ckpt-00000020", extend)
@@ -161,7 +153,7 @@ def test_a_run_in_format_1_resumes(tmp_path):
     resumed, straight = make_format_1.run(folder, 100), make_format_1.run(tmp_path / "new", 100)
 
     assert (resumed.outcome.steps_run, resumed.outcome.reason) == (7, straight.outcome.reason)
-    assert pinned_checkpoints(folder)["best"].name == "ckpt-00000004"
+    assert Run(folder).pins()["best"].name == "ckpt-00000004"
     assert charted_steps(folder / "eval") == [4, 8, 12, 16, 20]
     # Another machine took the first 13 steps, so the last bits may differ.
     np.testing.assert_allclose(resumed.get_variable_value("w"), straight.get_variable_value("w"), rtol=1e-6)

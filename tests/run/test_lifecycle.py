@@ -10,12 +10,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from estimator import RunConfig, load_variable
+from estimator import load_variable
 from estimator.errors import CheckpointError
+from estimator.run import Run, Setup
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest, folder_name
 from estimator.run.checkpoints.writer import Writer
-from estimator.training.run_dir import RunDirectory
-from estimator.training.run_info import RunInfo
+from estimator.run.recorder import Recorder
 from tests.run.runs import DAMAGE, contents
 
 
@@ -39,10 +39,11 @@ class Lifecycle(RuleBasedStateMachine):
         return {step for step in self.saved if self.path(step).exists()}
 
     def recover(self, keep):
-        with RunDirectory(self.folder, RunConfig(keep_checkpoint_max=keep)) as run:
-            checkpoint, self.writer = run.read_newest(), run.writer
-            run.open_logger(checkpoint.manifest.step if checkpoint else 0, info := RunInfo(seed=0))
-            run.take_over(info)
+        self.writer = Writer(self.folder, keep)
+        with Recorder(Run(self.folder), self.writer, (), None, is_chief=True) as recorder:
+            checkpoint = recorder.read_latest()
+            recorder.open_losses(checkpoint.manifest.step if checkpoint else 0)
+            recorder.take_over(Setup(seed=0))
         return checkpoint
 
     def check_rotation(self, before):

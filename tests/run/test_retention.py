@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 
 from estimator import RunConfig, load_variable
 from estimator.errors import ConfigError
+from estimator.run import Run
 from estimator.run.checkpoints import directory, format
-from estimator.run.checkpoints.directory import pinned_checkpoints
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.run.checkpoints.retention import Rotation
 from estimator.run.checkpoints.writer import Writer
 from estimator.run.inspection import describe
-from estimator.run.record import RunRecord
 from estimator.storage import store
 from monitors import ExportMonitor
 from tests.helpers import LeastSquares, files_in
@@ -113,16 +112,16 @@ def test_a_provisional_pin_serves_every_reader_until_it_is_withdrawn(tmp_path):
     save(writer, 1, 2, 3, best=1)
 
     def best():
-        step = directory.read_named(tmp_path, "best").manifest.step
+        step = Run(tmp_path).read("best").manifest.step
         assert describe(tmp_path)["pins"] == {"best": step}
-        assert load_variable(pinned_checkpoints(tmp_path)["best"], "w")[0] == step
+        assert load_variable(Run(tmp_path).pins()["best"], "w")[0] == step
         return step
 
-    RunRecord(tmp_path).update(ended={"step": 3, "reason": "done", "pins": ["best"]})
+    Run(tmp_path).update(ended={"step": 3, "reason": "done", "pins": ["best"]})
     assert best() == 3
-    RunRecord(tmp_path).update(ended=None)
+    Run(tmp_path).update(ended=None)
     assert best() == 1
-    RunRecord(tmp_path).update(ended={"step": 4, "reason": "its checkpoint was deleted", "pins": ["best"]})
+    Run(tmp_path).update(ended={"step": 4, "reason": "its checkpoint was deleted", "pins": ["best"]})
     assert best() == 1
 
 

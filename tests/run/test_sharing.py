@@ -7,8 +7,8 @@ import pytest
 
 from estimator import latest_checkpoint, list_checkpoints, load_variable
 from estimator.errors import CheckpointError
+from estimator.run import Run
 from estimator.run.checkpoints import directory, format
-from estimator.run.checkpoints.directory import pinned_checkpoints
 from estimator.run.inspection import describe
 from monitors import ValidationMonitor
 from tests.helpers import At, Noisy, files_in
@@ -93,4 +93,4 @@ def test_best_and_latest_both_stay_however_the_folder_is_spelt(tmp_path, spellin
     moved = (tmp_path / "run").rename(tmp_path / "moved")
 
     assert names_in(moved) == ["ckpt-00000003", "ckpt-00000040"]
-    assert pinned_checkpoints(moved) == {"best": moved / "ckpt-00000003"}
+    assert Run(moved).pins() == {"best": moved / "ckpt-00000003"}

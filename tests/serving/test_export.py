@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import os
 import shutil
@@ -110,14 +109,13 @@ def test_rotation_deletes_only_what_an_export_wrote(trained, tmp_path):
 
 def test_what_is_not_a_sound_export_is_refused_by_name(trained, tmp_path):
     folder = trained.export(tmp_path / "export")
-    content = format.read(folder)
-    newer = dataclasses.replace(content.manifest, sections={"export": {"format": 2}})
-    format.write(tmp_path / "newer", format.Checkpoint(newer, content.parts))
+    (tmp_path / "newer").mkdir()
+    (tmp_path / "newer/manifest.json").write_text('{"format": 4}')
     file = folder / "variables.safetensors"
     file.write_bytes(file.read_bytes()[:-2] + b"??")
 
     for path, error, message in [
-        (tmp_path / "newer", CheckpointError, "export format 2"),
+        (tmp_path / "newer", CheckpointError, "format 4"),
         (folder.parent, CheckpointError, "variables.safetensors does not match its checksum"),
         (trained.model_dir, NotFittedError, "It is a model_dir"),
         (latest_checkpoint(trained.model_dir), ConfigError, "a checkpoint, not an export"),

@@ -22,7 +22,6 @@ from estimator import feature_column as fc
 from estimator.config import Config
 from estimator.data import SparseTensor, read_csv
 from estimator.errors import ConfigError, DataError
-from estimator.estimator import runner_of
 from estimator.tabular.warm_start.from_canned import axes_of
 from estimator.tabular.warm_start.state import CannedState
 from tests.helpers import Crash, crash_at, weights_of
@@ -102,7 +101,7 @@ def test_a_crashed_run_resumes_to_the_same_bits(train):
 
 
 def axes_in(model):
-    return axes_of(CannedState.of(model.state_dict()), runner_of(model).schema.network)
+    return axes_of(CannedState.of(model.state_dict()), model._network)
 
 
 def test_an_export_rebuilds_the_model_and_every_axis_is_labelled(train, tmp_path):
@@ -124,7 +123,7 @@ def test_the_input_layer_is_sorted_by_name_and_leaves_explicit_numbers_alone(tmp
     assert model.transform(x, None)[0]["input_layer"].tolist() == rows
     inputs, _ = axes_in(model)["dnn/hiddenlayer_0/weights"]
     assert [name for name, _ in inputs] == ["age", *["age_bucketized"] * 3, *["town_indicator"] * 4, "xy", "xy"]
-    assert runner_of(model).schema.input_types() == {"age": "float64", "town": "string", "xy": "float64"}
+    assert model.load_predictor().metadata.input_types == {"age": "float64", "town": "string", "xy": "float64"}
 
 
 @pytest.mark.parametrize("towns", [[b"12", b"7", b""], np.array(["12", "7", None]), [12, 7, np.nan]], ids=str)
@@ -157,7 +156,7 @@ def test_inference_is_printed_and_warns_of_ids(tmp_path, caplog):
     assert "'age': numbers, standardised, with the mean for 23 missing; 3 buckets" in caplog.text
     assert "'town': 3 categories ('12', '7', 'Zürich')" in caplog.text
     assert "'name' looks like an id" in caplog.text and "'row' looks like an id" in caplog.text
-    assert "name" not in runner_of(model).schema.input_types()
+    assert "name" not in model.load_predictor().metadata.input_types
 
 
 def test_unseen_categories_and_missing_cells_predict_but_a_missing_column_is_named(tmp_path):

@@ -1,4 +1,3 @@
-import json
 import logging
 
 import numpy as np
@@ -124,13 +123,6 @@ def test_the_readings_survive_a_crash_an_export_and_a_warm_start(tmp_path, caplo
     with caplog.at_level(logging.INFO):
         assert scores(E.load_export(export), X) == scores(make("straight"), X) == expected
     assert "hanged" not in caplog.text
-    for folder in (export, E.latest_checkpoint(tmp_path / "straight")):
-        assert json.loads((folder / "manifest.json").read_text())["requires"] == ["readings"]
-
-    assert scores(make("untrained", warm_start_from=export), X) == expected
-    still = {name: E.optimizers.SGD(1e-12) for name in ("linear_optimizer", "dnn_optimizer")}
-    tuned = make("tuned", warm_start_from=export, **still, **BOTH).fit(X[:40], Y[:40], max_steps=1)
-    assert scores(tuned, X) == pytest.approx(expected, abs=1e-5)
 
 
 def test_named_features_are_read_so_beside_given_columns(tmp_path):

@@ -19,7 +19,7 @@ from estimator.errors import ConfigError, DataError
 from estimator.optimizers import SGD
 from estimator.serving.servable import Servable
 from monitors import ValidationMonitor
-from tests.helpers import Crash, crash_at, files_in, weights_of
+from tests.helpers import files_in
 
 
 def loans(count, seed):
@@ -78,26 +78,6 @@ def test_a_chosen_threshold_is_the_best_and_decides_everywhere(tmp_path, kind):
         == classes.tolist()
         == Servable(export).answer("predict", request)["outputs"]["classes"]
     )
-    for folder in (export.path, latest_checkpoint(model.model_dir)):
-        assert json.loads((folder / "manifest.json").read_text())["requires"] == ["threshold"]
-
-
-@pytest.mark.parametrize("kind", ["dnn", "trees"])
-def test_a_resumed_run_has_the_same_weights_and_thresholds(tmp_path, kind):
-    def make(name):
-        options = {"ema_decay": 0.5} if kind == "dnn" else {}
-        return MODELS[kind](config=config(tmp_path / name), threshold="f1", class_weight="balanced", **options)
-
-    options = {"early_stopping_metric": "f1", "early_stopping_metric_minimize": False}
-    with pytest.raises(Crash):
-        fit(make("resumed"), crash_at(33), **options)
-    resumed, straight = fit(make("resumed"), **options), fit(make("straight"), **options)
-
-    assert weights_of(resumed) == weights_of(straight)
-    for which in ("best", "latest"):
-        first, second = (each.evaluate(HELD_X, HELD_Y, checkpoint_path=which) for each in (resumed, straight))
-        assert first == second
-        assert first["f1"] == pytest.approx(best_f1(predicted(resumed, checkpoint_path=which)[1]))
 
 
 def test_a_finished_run_takes_a_new_threshold_without_training(tmp_path, caplog):

@@ -257,7 +257,7 @@ def test_what_trees_cannot_do_is_refused(tmp_path, monkeypatch):
 
     town = fc.categorical_column_with_hash_bucket("town", 10)
     trained = seeded(tmp_path / "trained", BoostedTreesClassifier).fit(X, Z > 0, max_steps=2)
-    with pytest.raises(ConfigError, match="cannot be replayed"):
+    with pytest.raises(ConfigError, match="cannot go with a replay"):
         trained.replay(1, X, Z > 0)
     with pytest.raises(EstimatorError):
         DNNClassifier([2], model_dir=tmp_path / "warm", warm_start_from=trained.model_dir).fit(X, Z > 0, max_steps=1)

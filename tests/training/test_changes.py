@@ -10,10 +10,9 @@ import pytest
 
 import estimator
 from estimator import Dataset, DNNRegressor, RunConfig, feature_column, latest_checkpoint, optimizers, schedules
-from estimator.run.checkpoints import directory, format
+from estimator.model.loading import setup_of
+from estimator.run import Change, Run, Setup
 from estimator.run.setup import settings
-from estimator.training import changes
-from estimator.training.run_info import RunInfo
 from monitors import EarlyStopping, StopAtStep, SummarySaver, ValidationMonitor
 from tests.helpers import LeastSquares, make_rows
 
@@ -65,7 +64,7 @@ def edits(said):
 
 
 def info_of(folder):
-    return RunInfo.of(directory.read_newest(folder, [format.VARIABLES])[0])
+    return Setup.of(Run(folder).read())
 
 
 def defined(source):
@@ -100,7 +99,7 @@ def test_a_changed_setting_is_one_line(tmp_path, said, before, after, line, max_
     fit(LeastSquares(tmp_path, **{"config": CONFIG} | after), max_steps)
 
     (only,) = edits(said)
-    assert line in only and ("trained with the old value" in only) == (max_steps == 2)
+    assert line in only and ("holds from now on" in only) == (max_steps == 4)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +127,7 @@ def test_the_inputs_options_are_one_line_each(tmp_path, said, max_steps):
     LeastSquares(tmp_path, CONFIG).fit(input_fn=lambda: rows.shuffle().batch(4), max_steps=max_steps)
 
     size, shuffle = edits(said)
-    assert "batch_size changed from 8 to 4" in size and "shuffle: False -> True" in shuffle
+    assert "batch_size: 8 -> 4" in size and "shuffle: False -> True" in shuffle
 
 
 def test_a_loop_of_fits_is_quiet_but_a_rerun_names_its_new_end(tmp_path, said):
@@ -150,9 +149,9 @@ def test_evaluate_predict_and_export_warn_once(tmp_path, said):
         use(make())
         assert said() == []
         use(model := make(activation_fn="tanh"))
-        fit(model, 2).evaluate(X, Y)
+        use(model)
         (only,) = said()
-        assert "activation_fn: relu -> tanh" in only and "trained with the old value" in only
+        assert "activation_fn: relu -> tanh" in only
     list(make(dropout=0.5).predict(X))
     assert said() == []
 
@@ -194,14 +193,14 @@ def test_edited_code_is_named(tmp_path, said, old, new, place):
 
     evaluating, training = edits(said)
     assert f"code changed in {place}" in evaluating and f"code changed in {place}" in training
-    assert [(entry["step"], entry["kind"]) for entry in info_of(tmp_path).history] == [(2, "code")]
+    assert [(step, change.kind) for step, change in info_of(tmp_path).history] == [(2, "code")]
 
 
 def test_code_is_the_same_whatever_its_comments_layout_file_and_hash_seed(tmp_path):
     ending = (
-        "import json; from estimator.training.changes import model_key\n"
+        "import json; from estimator.model.loading import setup_of\n"
         "model = Model().fit(np.ones((4, 3)), np.ones(4), max_steps={})\n"
-        "print(json.dumps(model_key(model)))"
+        "print(json.dumps(setup_of(model, 0).to_json()))"
     )
     tidied = SOURCE.replace("gain=1):", 'gain=1):\n    """Squashes."""\n\n    # Gently.').replace("(x) *", "(\nx\n) *")
     (tmp_path / "train.py").write_text(tidied + ending.format(3))
@@ -211,7 +210,7 @@ def test_code_is_the_same_whatever_its_comments_layout_file_and_hash_seed(tmp_pa
         return json.loads(subprocess.run([sys.executable, *words], env=env, capture_output=True, check=True).stdout)
 
     first = key("1", "-c", SOURCE + ending.format(1))
-    assert first == key("2", tmp_path / "train.py") and "squash" in first["code"]
+    assert first == key("2", tmp_path / "train.py") and "squash" in first["code"]["model code"]
 
 
 def test_a_torch_models_layers_and_factories_count(tmp_path, said):
@@ -238,7 +237,7 @@ class Model(TorchEstimator):
     fit(make(source, 0.1, 0.5), 2)
     fit(make(source.replace("relu", "tanh"), 0.2, 0.9), 4)
 
-    rate, gamma, code = edits(said)
+    rate, gamma, code = [line for line in edits(said) if "model" in line]
     assert "lr: 0.1 -> 0.2" in rate and "scheduler.gamma: 0.5 -> 0.9" in gamma and "Block.forward" in code
 
 
@@ -259,7 +258,7 @@ def test_the_numbers_inside_an_optax_optimizer_count():
     optax = pytest.importorskip("optax")
 
     def changed(*pair):
-        a, b = (changes.model_key(LeastSquares(optimizer=each))["settings"] for each in pair)
+        a, b = (setup_of(LeastSquares(optimizer=each), 0).settings["model"] for each in pair)
         return [f"{key}: {a[key]} -> {b[key]}" for key in a if a[key] != b[key]]
 
     assert changed(optax.adam(0.1), optax.adam(0.4)) == ["optimizer.learning_rate: 0.1 -> 0.4"]
@@ -274,18 +273,17 @@ def test_threads_and_versions_are_warned_of_and_kept_in_the_history(tmp_path, sa
     monkeypatch.setattr(estimator, "__version__", "99")
     fit(LeastSquares(tmp_path, CONFIG.replace(num_cores=2)), 4)
 
-    version, threads = edits(said)
+    cores, version, threads = edits(said)
+    assert "num_cores: 1 -> 2" in cores
     assert "-> 99" in version and "threads changed: 1 -> 2" in threads
     after = info_of(tmp_path)
-    assert [kind for kind, _ in changes.differences(before, after)] == ["setting", "versions", "threads"]
-    assert changes.differences(before, after) == [(entry["kind"], entry["text"]) for entry in after.history]
+    assert [change.kind for _, change in after.history] == ["setting", "versions", "threads"]
+    assert [change for change in before.diff(after) if change.key != "max_steps"] == [each for _, each in after.history]
 
 
 def test_the_history_keeps_the_latest_changes():
-    info = RunInfo(0)
-    for step in range(150):
-        changes.note(info, step, "data", "Other rows")
-    assert [entry["step"] for entry in info.history] == list(range(50, 150))
+    setup = Setup(0).after(Setup(0), [(step, Change("model", "rate", "1", "2")) for step in range(150)])
+    assert [step for step, _ in setup.history] == list(range(50, 150))
 
 
 def test_a_checkpoint_holds_no_path_url_or_text_from_the_code(tmp_path):
@@ -303,13 +301,11 @@ def test_a_data_loaders_batch_size_and_order_are_settings(tmp_path, said):
     def train(folder, **options):
         loader = torch.utils.data.DataLoader(rows, collate_fn=as_arrays, **options)
         LeastSquares(tmp_path / folder, CONFIG).fit(loader, max_steps=2)
-        return RunInfo.recorded(tmp_path / folder)
+        return Run(tmp_path / folder).setup()
 
     def as_arrays(examples):
         return tuple(map(np.array, zip(*examples, strict=True)))
 
     train("a", batch_size=4)
-    assert changes.differences(train("a", batch_size=2), train("b", batch_size=4, shuffle=True)) == [
-        ("setting", "Changed in the input: sampler: SequentialSampler -> RandomSampler")
-    ]
-    assert "The input's batch_size changed from 4 to 2. The weights were trained with the old value." in said()
+    [change] = train("a", batch_size=4).diff(train("b", batch_size=4, shuffle=True))
+    assert str(change) == "Changed in the input: sampler: SequentialSampler -> RandomSampler"

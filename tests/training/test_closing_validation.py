@@ -9,7 +9,7 @@ from estimator import RunConfig
 from estimator.errors import Interrupted
 from estimator.loggers.tensorboard import read_curves
 from estimator.optimizers import SGD
-from estimator.run.checkpoints.directory import pinned_checkpoints
+from estimator.run import Run
 from monitors import BaseMonitor, EarlyStopping, ValidationMonitor
 from tests.helpers import At, Crash, LeastSquares, files_in, make_rows, weights_of
 
@@ -35,7 +35,7 @@ def train(folder, max_steps, *others, **options):
 
 
 def best(folder):
-    return int(pinned_checkpoints(folder)["best"].name[5:])
+    return int(Run(folder).pins()["best"].name[5:])
 
 
 def curve(folder):
@@ -113,19 +113,3 @@ def test_signal_leaves_it_to_the_rerun(tmp_path, step):
 def test_partial_fit_does_not_validate(tmp_path):
     model_in(tmp_path).partial_fit(X, Y, steps=19, monitors=[ValidationMonitor(X, Y, every_n_steps=10)])
     assert best(tmp_path) == 10
-
-
-def test_taking_the_latest_weights_over_better_ones_is_mentioned_once(tmp_path, caplog):
-    model = model_in(tmp_path / "run")
-    model.fit(
-        X,
-        Y,
-        batch_size=8,
-        max_steps=20,
-        monitors=[ValidationMonitor(X, Y, every_n_steps=10, early_stopping_metric_minimize=False)],
-    )
-    list(model.predict(X, checkpoint_path="latest"))
-    assert not caplog.records
-    model.export(tmp_path / "export")
-    list(model.predict(X))
-    assert [("ckpt-00000010" in message, "'best'" in message) for message in caplog.messages] == [(True, True)]

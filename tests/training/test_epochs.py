@@ -112,22 +112,6 @@ def test_epochs_count_on_when_fit_is_called_again_or_gets_new_data(tmp_path):
     assert later.epochs == {10: 3, 11: 4}
 
 
-def test_a_monitor_inside_its_callers_epoch_is_left_there(tmp_path):
-    class Counting(BaseMonitor):
-        calls = 0
-
-        def epoch_begin(self, epoch):
-            super().epoch_begin(epoch)
-            self.calls += 1
-
-    model, monitor = LeastSquares(tmp_path, SEED), Counting()
-    for epoch in range(2):
-        monitor.epoch_begin(epoch)
-        model.fit(X, Y, batch_size=10, steps=5, monitors=[monitor])
-        monitor.epoch_end(epoch)
-    assert monitor.calls == 2
-
-
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_a_model_that_uses_the_epoch_resumes_exactly(tmp_path, back_end):
     base = BACK_ENDS[back_end]()

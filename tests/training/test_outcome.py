@@ -59,6 +59,8 @@ def test_a_monitors_stop_is_a_finished_run_whatever_it_says(tmp_path, reason):
 def test_the_first_releases_ending_is_read_from_its_text(tmp_path, reason, is_over):
     (run := experiment(tmp_path, "")).train()
     record = json.loads((tmp_path / "run.json").read_text())
-    (tmp_path / "run.json").write_text(json.dumps(record | {"ended": {"step": 3, "reason": reason}}))
+    (tmp_path / "run.json").write_text(
+        json.dumps({"estimator_format": 1, "seed": record["seed"], "ended": {"step": 3, "reason": reason}})
+    )
 
     assert has_ended(run) is is_over

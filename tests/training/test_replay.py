@@ -170,7 +170,7 @@ def test_an_unfaithful_replay_says_from_where_and_why(tmp_path):
     assert "after step 10" in str(early) and "0.1 -> 0.01" in str(early)
     other = model.replay(25, x, y + 1, batch_size=8)
     assert (other.faithful, other.first_difference) == (False, 22)
-    assert "input differs" in str(other)
+    assert "training data changed" in str(other)
 
 
 def test_after_a_row_is_mended_its_step_still_has_the_same_rows(tmp_path):

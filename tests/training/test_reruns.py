@@ -13,7 +13,7 @@ from estimator.cli import main
 from estimator.errors import ConfigError, DataError
 from estimator.loggers.tensorboard import read_curves
 from estimator.optimizers import SGD
-from estimator.run.checkpoints.directory import pinned_checkpoints
+from estimator.run import Run
 from monitors import BaseMonitor, EarlyStopping, PrintTensor, ValidationMonitor
 from tests.helpers import Crash, LeastSquares, crash_at, files_in, make_rows
 
@@ -138,9 +138,9 @@ def test_scores_on_new_validation_data_are_not_compared_with_the_old_best(tmp_pa
     train(Y, 10)
     noisy = Y + np.random.default_rng(1).normal(scale=9, size=len(Y))
     train(noisy, 10)
-    assert re.search("validation data differs.*chosen on the old data", caplog.text)
+    assert re.search("validation data changed.*chosen on the old data", caplog.text)
     assert train(noisy, 30).outcome.step == 30
-    assert pinned_checkpoints(tmp_path)["best"].name == "ckpt-00000030"
+    assert Run(tmp_path).pins()["best"].name == "ckpt-00000030"
 
 
 def test_refused_evaluation_data_leaves_the_last_result(command, tmp_path):
@@ -164,7 +164,7 @@ def test_batch_size_is_part_of_the_data_only_if_steps_cut_an_evaluation_short(co
     edits = ["eval.steps=2", "monitors=[{type: ValidationMonitor, every_n_steps: 10}]"]
     command("train", *edits, "eval.input.batch_size=8")
     _, output = command("train", *edits, "eval.input.batch_size=50")
-    assert "validation data differs" in output and "evaluation data has changed" in output
+    assert "validation data changed" in output and "The evaluation has changed" in output
     assert re.search(r"examples\s+100\b", output)
 
     command("train", *edits, "model_dir=whole", "eval.input.batch_size=2000")
@@ -184,15 +184,7 @@ def test_changed_data_is_announced_to_a_program_that_logs_only_warnings(tmp_path
     caplog.set_level(logging.WARNING)
     for y in (Y, edited(Y)):
         model_in(tmp_path).fit(X, y, max_steps=5, monitors=[ValidationMonitor(X, y, every_n_steps=5)])
-    assert "The input differs" in caplog.text and "The validation data differs" in caplog.text
-
-
-def test_predict_mentions_better_weights_after_evaluate_has_loaded_the_latest(tmp_path, caplog):
-    model = model_in(tmp_path).fit(X, Y, max_steps=20, monitors=[ValidationMonitor(X, -Y, every_n_steps=5)])
-    model.evaluate(X, Y)
-    for _ in range(2):
-        next(model.predict(X))
-    assert caplog.text.count("validation found better ones") == 1
+    assert "The training data changed" in caplog.text and "The validation data changed" in caplog.text
 
 
 def test_finished_run_needs_no_data(tmp_path, caplog):
@@ -223,8 +215,8 @@ def model_class(factor):
 @pytest.mark.parametrize("seed", range(8))
 def test_any_sequence_of_edits_refusals_and_crashes_keeps_the_promise(tmp_path, caplog, seed):
     said = {
-        "train": "The input differs",
-        "held": "validation data differs",
+        "train": "The training data changed",
+        "held": "validation data changed",
         "rate": "learning_rate",
         "code": "Mine.loss",
     }

@@ -113,7 +113,7 @@ def test_edited_settings_take_effect_and_are_listed(tmp_path, caplog):
 
     np.testing.assert_array_equal(before, after)
     assert "optimizer.learning_rate: 0.01 -> 0.0" in caplog.text
-    assert "batch_size changed from 8 to 4" in caplog.text
+    assert "batch_size: 8 -> 4" in caplog.text
 
 
 def test_more_epochs_continue_and_a_later_call_starts_a_new_pass(tmp_path):
@@ -148,7 +148,7 @@ def test_a_different_input_keeps_the_weights_and_restarts_the_monitors(tmp_path,
     model = train(tmp_path, validator, x=OTHER_X, y=OTHER_Y, max_steps=500)
 
     assert (validator.best_step, model.outcome.step) == (20, 30)
-    assert "The input differs" in caplog.text
+    assert "The training data changed" in caplog.text
 
 
 def test_a_model_that_no_longer_fits_is_an_error(tmp_path):

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from estimator import RunConfig
 from estimator.errors import CheckpointError, Interrupted
-from estimator.run.record import RunRecord
+from estimator.run import Run
 from monitors import ValidationMonitor
 from tests.helpers import At, Crash, LeastSquares, crash_at, weights_of
 from tests.monitors.scripted import charted_steps, saved_steps
@@ -34,7 +34,7 @@ def _earlier_handlers_come_back():
 def start_child(script, folder):
     imports = """
 import signal, sys, threading, safetensors.numpy
-from tests.checkpoints.runs import train
+from tests.run.runs import train
 from tests.helpers import At
 signal.signal(signal.SIGINT, signal.default_int_handler)
 """
@@ -73,7 +73,7 @@ def test_a_signal_saves_at_the_next_step_boundary(tmp_path, monkeypatch, signum,
         run("broken")
 
     assert saved_steps(tmp_path / "broken")[-1] == stops_at
-    assert RunRecord(tmp_path / "broken").read()["ended"]["reason"] == f"interrupted by {signum.name}"
+    assert Run(tmp_path / "broken").record().ended["reason"] == f"interrupted by {signum.name}"
     assert charted_steps(tmp_path / "broken") == list(range(1, stops_at + 1, 2))
     assert weights_of(run("broken")) == weights_of(run("straight"))
     assert charted_steps(tmp_path / "broken/eval") == [4, 8, 12, 16, 20]
@@ -140,7 +140,7 @@ def test_a_signal_on_the_last_batch_leaves_a_run_that_a_rerun_calls_finished(tmp
         run()
     run()
 
-    assert RunRecord(tmp_path).read()["ended"] == {"step": 5, "reason": "the input is used up", "kind": "end_of_input"}
+    assert Run(tmp_path).record().ended == {"step": 5, "reason": "the input is used up", "kind": "end_of_input"}
 
 
 def test_earlier_handlers_come_back_after_an_error(tmp_path):

@@ -7,12 +7,12 @@ from estimator.data import Batch
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
-from estimator.model import batch_errors
+from estimator.model import checks
 from estimator.model.context import Context, Objective
 from estimator.model.feed import Feed
 from estimator.model.step import Step
 from estimator.model.update import GradientStep
-from estimator.run_config import RunConfig, cluster_of
+from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 
 with needs_extra("jax"):
@@ -54,12 +54,12 @@ class JaxEstimator(Estimator):
         if type(self).gradients is not Estimator.gradients:
             raise ConfigError(f"{type(self).__name__} defines `gradients`, but JAX derives them. Use jax.custom_vjp.")
         super().__init__(model_dir, config, params, optimizer=optimizer, **options)
-        claim_gpu(cluster_of(self.config))
+        claim_gpu(self.config.cluster)
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         def loss_fn(context: Context, batch: Batch) -> Objective:
             features, labels = batch
-            with batch_errors.explaining_batch_errors(features, self.graph.trained_shapes, lacks_labels=labels is None):
+            with checks.explaining_batch_errors(features, self.graph.trained_shapes, lacks_labels=labels is None):
                 return self.objective(context.variables, features, labels, context)
 
         update_type: Any = VirtualJaxUpdate if isinstance(distribution, VirtualWorkers) else JaxUpdate

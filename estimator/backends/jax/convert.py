@@ -11,7 +11,7 @@ import numpy as np
 from estimator.data import SparseTensor
 from estimator.data.batches import is_dataclass
 from estimator.errors import DataError
-from estimator.model.batch_errors import MissingFeatureError
+from estimator.model.checks import MissingFeatureError
 
 
 class Columns(dict[str, Any]):

@@ -23,7 +23,7 @@ from estimator.distribute.cluster import Cluster
 from estimator.distribute.gpus import local_rank
 from estimator.errors import ConfigError
 from estimator.model.context import Context, Objective
-from estimator.model.model_graph import Build, ModelGraph
+from estimator.model.model_graph import Build, ModelGraph, limited_cores
 from estimator.run_config import RuntimeSettings
 
 _log = logging.getLogger(__name__)
@@ -36,6 +36,8 @@ class JaxGraph(ModelGraph):
         trained: The leaves of the model's pytree that get gradients.
         untrained: Its other arrays: integers, PRNG keys, and Flax NNX variables that are not parameters.
     """
+
+    libraries = ("jax", "optax")
 
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
         super().__init__(seed=seed, settings=settings)
@@ -94,6 +96,9 @@ class JaxGraph(ModelGraph):
 
     def make_averages(self) -> JaxAverages:
         return JaxAverages(self.trained)
+
+    def thread_count(self) -> int:
+        return self.settings.intra_op_parallelism_threads or limited_cores("PJRT_NPROC")
 
     def device_of(self, name: str) -> str:
         return ", ".join(sorted(map(str, self._on_device(name).devices())))

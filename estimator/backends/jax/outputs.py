@@ -23,7 +23,7 @@ class Report(NamedTuple):
 class Outputs(LazyOutputs):
     """A step's outputs. Reading one waits for that step, and for no later one."""
 
-    _on_device = True
+    is_on_device = True
 
     def __init__(
         self, report: Report, names: Sequence[str], microbatches: Sequence[Batch], extras: dict[str, Any]

@@ -7,7 +7,7 @@ import numpy as np
 
 from estimator.backends.numpy.averages import NumpyAverages
 from estimator.errors import ConfigError
-from estimator.model.batch_errors import checked_features
+from estimator.model.checks import checked_features
 from estimator.model.model_graph import Build, ModelGraph
 
 

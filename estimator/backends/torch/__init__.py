@@ -5,13 +5,14 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
+from estimator import combinations
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, needs_extra
-from estimator.estimator import Estimator, runner_of, untrained_copy
+from estimator.estimator import Estimator
 from estimator.model.protocol import inherits
 from estimator.model.step import Step
 from estimator.model.update import GradientStep
-from estimator.run_config import RunConfig, cluster_of
+from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 
 with needs_extra("torch"):
@@ -25,7 +26,7 @@ with needs_extra("torch"):
     from estimator.backends.torch.fsdp.blocks import repeated_blocks
     from estimator.backends.torch.graph import TorchGraph
     from estimator.backends.torch.module import load_module
-    from estimator.backends.torch.optimizer import FullUpdater, Updater
+    from estimator.backends.torch.optimizer import Updater
     from estimator.backends.torch.parallel import ParallelTorchUpdate
     from estimator.backends.torch.step import TorchUpdate
     from estimator.backends.torch.virtual import VirtualTorchUpdate
@@ -63,6 +64,7 @@ class TorchEstimator(Estimator):
 
     _graph_type = TorchGraph
     graph: TorchGraph
+    training_only_settings = (*Estimator.training_only_settings, "device", "compile", "save_frozen", "fsdp")
 
     def __init__(
         self,
@@ -82,10 +84,10 @@ class TorchEstimator(Estimator):
     ) -> None:
         if not isinstance(fsdp, bool):
             raise ConfigError(f"fsdp must be True or False, not {fsdp!r}.")
-        if fsdp:  # Otherwise an attribute of this name is the subclass's own.
+        self.fsdp = fsdp
+        if fsdp:
             from estimator.backends.torch.fsdp.graph import ShardedGraph  # FSDP is slow to import.
 
-            self.fsdp = fsdp
             self._graph_type = ShardedGraph
         super().__init__(model_dir, config, params, **options)
         if autocast not in _PRECISIONS:
@@ -94,20 +96,19 @@ class TorchEstimator(Estimator):
             raise ConfigError(f"{type(self).__name__} defines `gradients`, but torch derives them. Remove it.")
         if scheduler_interval not in ("step", "epoch"):
             raise ConfigError(f"scheduler_interval must be 'step' or 'epoch', not {scheduler_interval!r}.")
-        self.__by_epoch = scheduler_interval == "epoch"
-        if self.__by_epoch:  # Otherwise an attribute of this name is the subclass's own.
-            self.scheduler_interval = scheduler_interval
+        self.scheduler_interval = scheduler_interval
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.autocast = autocast
         self.compile = compile
-        self.graph.device = choose_device(device, cluster_of(self.config))
+        self.graph.device = choose_device(device, self.config.cluster)
         self.graph.precision = _PRECISIONS[autocast]
         if not isinstance(save_frozen, bool | None):
             raise ConfigError(f"save_frozen must be True or False, not {save_frozen!r}.")
+        self.save_frozen = save_frozen
         if fsdp:
-            _check_fsdp(self.config, save_frozen)
-            vars(self.graph).update(cluster=cluster_of(self.config), choose_blocks=self.fsdp_blocks)
+            combinations.check(self.options_in_use())
+            vars(self.graph).update(cluster=self.config.cluster, choose_blocks=self.fsdp_blocks)
         suggests = save_frozen is None and self.config.is_chief and not fsdp
         self.graph.frozen = FrozenParameters(omits=save_frozen is False, suggests=suggests)
 
@@ -116,9 +117,7 @@ class TorchEstimator(Estimator):
 
         With `ema_decay` they are the average. If `build` reuses one module, it is that one which is filled.
         """
-        if checkpoint_path is None:
-            runner_of(self).inference.mention_best("get_module")
-        return load_module(cast(Estimator, self), runner_of(self), checkpoint_path)
+        return load_module(self, checkpoint_path)
 
     def make_optimizer(self, module: torch.nn.Module) -> _Optimizer | Sequence[_Optimizer]:
         """Returns the `optimizer` argument. Override it for parameter groups, or for a list of optimizers."""
@@ -143,7 +142,7 @@ class TorchEstimator(Estimator):
         check_devices(self.graph.device, distribution)
         module = self.graph.variables
         objective = self.objective
-        updater_type: Any = FullUpdater
+        updater_type: Any = Updater
         update_type: Any = ParallelTorchUpdate if distribution.num_replicas > 1 else TorchUpdate
         if isinstance(distribution, VirtualWorkers):
             update_type = VirtualTorchUpdate
@@ -158,23 +157,18 @@ class TorchEstimator(Estimator):
             self.scheduler,
             gradient_clip_norm=self.gradient_clip_norm,
             loss_scaling=self.autocast == "float16",
-            by_epoch=self.__by_epoch,
         )
+        if self.scheduler_interval == "epoch":
+            updater.count_in_epochs()
         if self.compile:
             objective = torch.compile(objective, backend="inductor" if self.compile is True else self.compile)
         options: Any = {"accumulate_steps": self.accumulate_steps, "reseed": not inherits(self, Estimator, "transform")}
         update = update_type(self.graph, objective, updater, distribution, **options)
         return GradientStep(dataset_fn, distribution, update, self.accumulate_steps)
 
+    def options_in_use(self) -> set[str]:
+        options = {"fsdp": self.fsdp, "save_frozen=False": self.save_frozen is False}
+        return super().options_in_use() | {name for name, is_used in options.items() if is_used}
+
     def __sklearn_clone__(self) -> Estimator:
-        return untrained_copy(self)  # scikit-learn's own way would deep-copy the user's module.
-
-
-def _check_fsdp(config: RunConfig, save_frozen: bool | None) -> None:
-    for is_given, name, reason in [
-        (config.virtual_workers, "virtual_workers", "FSDP adds gradients up in an order that depends on the workers"),
-        (config.evaluation_master, "evaluation_master", "no worker has the whole model to hand to the evaluator"),
-        (save_frozen is False, "save_frozen=False", "no worker has a whole parameter to take the checksum of"),
-    ]:
-        if is_given:
-            raise ConfigError(f"fsdp cannot go with {name}, as {reason}. Remove one of them.")
+        return self.untrained_copy()  # scikit-learn's own way would deep-copy the user's module.

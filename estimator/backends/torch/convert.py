@@ -85,8 +85,8 @@ class Outputs(LazyOutputs):
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = {name: v.detach() if getattr(v, "requires_grad", False) else v for name, v in values.items()}
         loss = self._values.get("loss")
-        self._on_device = isinstance(loss, torch.Tensor) and loss.is_cuda
-        if self._on_device:
+        self.is_on_device = isinstance(loss, torch.Tensor) and loss.is_cuda
+        if self.is_on_device:
             # NanLoss reads the loss a step late. An ordinary copy would then wait for that later step as well.
             self._values["loss"] = values["loss"].detach().to("cpu", non_blocking=True)
             self._copied = torch.cuda.current_stream(values["loss"].device).record_event()
@@ -95,7 +95,7 @@ class Outputs(LazyOutputs):
         value = self._values[name]
         if not isinstance(value, torch.Tensor):
             return value
-        if self._on_device:
+        if self.is_on_device:
             self._copied.synchronize()
         return to_host(value) if value.ndim else value.item()
 

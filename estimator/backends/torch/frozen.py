@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from estimator.backends.torch.convert import to_array
 from estimator.backends.torch.packing import is_native
-from estimator.model.frozen import FrozenWeights
+from estimator.model.model_graph import FrozenWeights
 from estimator.run.checkpoints.frozen import Fingerprint
 
 _LARGE_BYTES = 50_000_000

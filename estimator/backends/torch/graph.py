@@ -27,7 +27,7 @@ from estimator.backends.torch.managed_optimizer import ManagedOptimizer
 from estimator.backends.torch.packing import is_packed, unpack
 from estimator.data import Batch
 from estimator.errors import ConfigError, listed
-from estimator.model.batch_errors import checked_features
+from estimator.model.checks import checked_features
 from estimator.model.context import Context, Objective
 from estimator.model.graph import GLOBAL_STEP
 from estimator.model.model_graph import Build, ModelGraph
@@ -46,6 +46,7 @@ class TorchGraph(ModelGraph):
         optimizers_with_modes: Those of the `fit` under way whose `eval` moves the weights, as schedule-free ones do.
     """
 
+    libraries = ("torch",)
     device = _CPU
     precision: torch.dtype | None = None
 
@@ -156,6 +157,9 @@ class TorchGraph(ModelGraph):
 
     def device_of(self, name: str) -> str:
         return str(getattr(self._tensor(name), "device", _CPU))
+
+    def thread_count(self) -> int:
+        return self.settings.intra_op_parallelism_threads or torch.get_num_threads()
 
     def view(self, *, during_fit: bool = False) -> ModelGraph:
         view = super().view()

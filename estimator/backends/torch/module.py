@@ -1,38 +1,34 @@
 """`get_module`: loads weights into a module that the caller can keep."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from estimator.backends.torch import frozen, sharing
 from estimator.errors import ConfigError
+from estimator.estimator import Estimator
+from estimator.model import loading
 from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import Model
+from estimator.run import Progress, Setup
 from estimator.storage import PathArg
-from estimator.training import dummy_batch
-from estimator.training.run_info import RunInfo
-from estimator.training.runner import Runner
 
 
-def load_module(model: Model, runner: Runner, which: PathArg | None) -> nn.Module:
+def load_module(model: Estimator, which: PathArg | None) -> nn.Module:
     """Returns a module from `build`, in eval mode, with the weights that `evaluate` would use."""
-    session = runner.finder.session
-    inference = runner.inference
-    live = runner.finder.live if which in (None, "latest") else None
-    if live:
-        checkpoint = None
-        info = live.info
-    else:
-        info = RunInfo.of(checkpoint := inference.restore(which))
+    session = model.fit_session
+    weights = model.load_predictor(which).weights
+    checkpoint = weights.checkpoint
     # Not torch's kind of view, which may only borrow its module. Outside `fit`, later views see that `build` has run.
     graph = ModelGraph.view(model.graph.blank() if session else model.graph)
-    graph.seed = info.seed
-    with dummy_batch.features(info) as features:
+    graph.seed = Setup.of(checkpoint).seed if checkpoint else model.graph.seed
+    progress = session.progress if session and not checkpoint else Progress.of(cast(Any, checkpoint))
+    with loading.dummy_features(progress) as features:
         if session:
             model.graph.locked(_refuse_shared)(model, graph, features)
-        runner.loader.build(graph, features, checkpoint)
-    if live:
-        with inference.running(model.graph):
+        loading.build(model, graph, features, checkpoint)
+    if not checkpoint:
+        with weights.running(model.graph):
             graph.assign(model.graph.arrays())
     frozen.note_use(graph.variables)
     return graph.variables.eval()

@@ -13,7 +13,7 @@ from estimator.backends.torch.optimizer import Updater, entries_of
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
-from estimator.model import batch_errors
+from estimator.model import checks
 from estimator.model.context import Context, Objective, as_objective
 from estimator.model.update import Update, first_non_finite
 
@@ -138,7 +138,7 @@ class TorchUpdate(Update):
             with graph.autocast():
                 objective = as_objective(self._objective(self._module, features, labels, context))
         except Exception:  # Entered only now, so that a step that works pays nothing for it.
-            with batch_errors.explaining_batch_errors(features, graph.trained_shapes, lacks_labels=labels is None):
+            with checks.explaining_batch_errors(features, graph.trained_shapes, lacks_labels=labels is None):
                 raise
         if not isinstance(objective.loss, torch.Tensor) or objective.loss.ndim:
             found = getattr(objective.loss, "shape", type(objective.loss).__name__)

@@ -21,6 +21,8 @@ from estimator.errors import check_count
 class TableReader:
     """One call of a `read_` function. Give the files to `text` or `typed`, and what that returns to `dataset`."""
 
+    _is_converted = False
+
     def __init__(
         self,
         label: str | list[str] | None,
@@ -55,6 +57,9 @@ class TableReader:
         """Reads files whose columns have types of their own."""
         self._paths = [file.path for file in files]
         self._schema = files[0].schema
+        self._is_converted = hasattr(files[0], "partitions") and bool(
+            files[0].partitions or any(map(pa.types.is_decimal, self._schema.types))
+        )
         self.request = self.request.with_features_from(typed_reader.header(files[0]))
         return typed_reader.read(files, self.request, self._bad_rows, self._kept)
 
@@ -66,5 +71,6 @@ class TableReader:
         origins = functools.partial(self._kept.origins, files=self._paths)
         hints = hints_in(self._schema, self.request)
         source = TableSource(self._selection.apply(rows), name_of(self._paths), origins, hints)
+        source.is_converted = self._is_converted
         dataset = Dataset(source).batch(batch_size).repeat(num_epochs)
         return dataset.shuffle() if shuffle else dataset

@@ -19,7 +19,6 @@ from estimator.run.checkpoints import directory, format, retention
 from estimator.run.checkpoints.format import Checkpoint, Manifest
 from estimator.storage import PathArg
 
-FORMAT = 1
 SECTION = "export"
 
 _RECHECKED = 8  # So many of the newest exports are looked at before each rotation, and older ones only once.
@@ -85,8 +84,6 @@ def read(path: PathArg) -> Checkpoint:
 def _check_section(folder: Path, manifest: Manifest) -> None:
     if SECTION not in manifest.sections:
         raise ConfigError(f"{folder} is a checkpoint, not an export. Export the model first.")
-    if (version := manifest.sections[SECTION]["format"]) > FORMAT:
-        raise format.too_new(folder, f"export format {version}", FORMAT)
 
 
 def _newest(export_dir: Path) -> Path | None:
@@ -106,12 +103,15 @@ def _survey(export_dir: Path, names: list[str]) -> tuple[Path | None, list[Path]
 
 
 def _holds(folder: Path | None, content: Checkpoint) -> bool:
+    """Tells whether an export predicts as `content` would. How the model was set up for training does not count."""
+
     def described(export: Checkpoint) -> Any:
         parts = {
             name: (part.skeleton, {key: (array.dtype, array.shape) for key, array in part.arrays.items()})
             for name, part in export.parts.items()
         }
-        return export.manifest.step, json.dumps(export.manifest.sections, sort_keys=True), parts  # As text, NaN == NaN.
+        section = {key: value for key, value in export.manifest.sections[SECTION].items() if key != "features"}
+        return export.manifest.step, json.dumps(section, sort_keys=True), parts  # As text, NaN equals NaN.
 
     with contextlib.suppress(CheckpointError, ConfigError):
         if folder and described(found := read(folder)) == described(content):

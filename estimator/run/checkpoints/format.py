@@ -12,7 +12,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,20 +24,14 @@ from estimator import storage
 from estimator.errors import CheckpointError
 from estimator.run.checkpoints import large_arrays, tree
 from estimator.run.checkpoints.slices import Joined
+from estimator.run.upgrade import FORMAT, upgrade
 
-FORMAT = 1
-FEATURE_FORMAT = 2  # Format 1 with a list of the features that a reader needs.
-LARGE_STATE = "large_state"  # A skeleton that does not fit in its file's header is stored as a tensor.
-AVERAGE = "average"  # A part with moving averages, which stand in for their variables outside training.
-FROZEN = "frozen"  # Variables that were never trained are left out, and a section has their fingerprints.
-READINGS = "readings"  # A canned model derives features from its input, such as the calendar parts of a date.
-SHARDED = "sharded"  # Some arrays are in slices, with a file for each part and worker.
-THRESHOLD = "threshold"  # A classifier predicts its second class above a probability other than 0.5.
-# The names in `Manifest.requires` that this release can read.
-FEATURES = frozenset({AVERAGE, FROZEN, LARGE_STATE, READINGS, SHARDED, THRESHOLD})
 MANIFEST = "manifest.json"
 MARKER = ".incomplete"
+
+# The parts of a checkpoint, each a file. `rank_part` and `shard_name` name the others.
 VARIABLES = "variables"
+AVERAGE = "average"  # Moving averages, which stand in for their variables outside training.
 OPTIMIZER = "optimizer"
 MODEL = "model"
 
@@ -54,7 +48,7 @@ _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
     for bits in (8, 16, 32, 64)
 }
 
-Written = tuple[dict[str, dict[str, int]], list[str]]  # Entries for `Manifest.files`, and the features that they need.
+Files = dict[str, dict[str, int]]  # The size and checksum of each file, by its name.
 
 
 class Damaged(CheckpointError):
@@ -68,8 +62,7 @@ class Manifest:
     scheduled: bool = True  # False if it was saved only to be pinned.
     milestone: bool = False  # Kept for good by keep_checkpoint_every_n_hours.
     sections: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON that belongs to other modules.
-    files: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # Size and checksum by file name.
-    requires: tuple[str, ...] = ()  # Features without which a reader would misread it. Any makes it format 2.
+    files: Files = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,6 +128,11 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def rank_part(rank: int) -> str:
+    """Names the part that holds a worker's input position and monitor state."""
+    return f"rank-{rank}"
+
+
 def shard_name(part: str, rank: int) -> str:
     """Names the part with one worker's slices of `part`. Its skeleton has the axis of each."""
     return f"{part}{_SHARD}{rank}"
@@ -152,7 +150,7 @@ def write(folder: Path, checkpoint: Checkpoint, *, marker: bytes = b"") -> Manif
     begin(folder, marker)
     with _deleting_on_failure(folder):
         written = write_parts(folder, checkpoint.parts)
-    manifest = commit(folder, checkpoint.manifest, [written])
+    manifest = commit(folder, checkpoint.manifest, written)
     if not marker:
         (folder / MARKER).unlink()
     return manifest
@@ -168,31 +166,21 @@ def begin(folder: Path, marker: bytes) -> None:
         storage.sync(folder)  # Or a power cut could leave files without their marker, which would pass for damage.
 
 
-def write_parts(folder: Path, parts: Mapping[str, CheckpointFile]) -> Written:
+def write_parts(folder: Path, parts: Mapping[str, CheckpointFile]) -> Files:
     """The second stage, which several workers may share."""
     files = {}
-    requires = set()
     for name, part in parts.items():
         path = folder / f"{name}.safetensors"
-        arrays, metadata = part.stored()
-        if _SKELETON_TENSOR in (metadata or {}):
-            requires.add(LARGE_STATE)
-        if _SHARD in name:
-            requires.add(SHARDED)
-        size, crc = storage.write_with(functools.partial(_write_file, arrays, metadata), path, large_arrays.checksum)
+        size, crc = storage.write_with(functools.partial(_write_file, *part.stored()), path, large_arrays.checksum)
         files[path.name] = {"bytes": size, "crc32c": crc}
-    return files, sorted(requires)
+    return files
 
 
-def commit(folder: Path, manifest: Manifest, written: Sequence[Written]) -> Manifest:
-    """The last stage: writes the manifest. A copy of a sharded checkpoint has been written whole."""
-    files = {name: file for own, _ in written for name, file in own.items()}
-    requires = (set(manifest.requires) - {SHARDED}).union(*(features for _, features in written))
-    manifest = dataclasses.replace(manifest, files=files, requires=tuple(sorted(requires)))
+def commit(folder: Path, manifest: Manifest, files: Files) -> Manifest:
+    """The last stage: writes the manifest."""
+    manifest = dataclasses.replace(manifest, files=files)
     # The checksum is of what a reader will see: JSON turns keys into text, which sorts differently.
-    fields = json.loads(json.dumps({"format": _format_for(manifest.requires), **dataclasses.asdict(manifest)}))
-    if not manifest.requires:
-        del fields["requires"]
+    fields = json.loads(json.dumps({"format": FORMAT, **vars(manifest)}))
     with _deleting_on_failure(folder):
         storage.write_atomically(folder / MANIFEST, json.dumps(fields | {"crc32c": _crc(fields)}, indent=1).encode())
         storage.sync(folder.parent)
@@ -233,29 +221,30 @@ def too_new(path: Path, found: str, newest: int) -> CheckpointError:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    return _read_manifest(folder)[0]
+
+
+def _read_manifest(folder: Path) -> tuple[Manifest, int]:
+    """Returns the manifest, upgraded, and the format that it is stored in."""
     path = folder / MANIFEST
     try:
         fields = json.loads(path.read_bytes())
         version = fields["format"]
         crc = fields.pop("crc32c", None)
-        requires = tuple(map(str, fields.get("requires", ())))
-        ours = crc == _crc(fields | {"format": _format_for(requires)})
+        known = range(FORMAT, 0, -1)
+        checked_version = next((each for each in known if crc == _crc(fields | {"format": each})), None)
     except FileNotFoundError:
         raise Damaged(f"{folder} has no {MANIFEST}") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise Damaged(f"{path} is not a manifest") from None
     # A newer format may checksum itself in another way, and taking it for damage would roll the run back. But if the
-    # checksum fits our own format, it is only the version's digit that was damaged.
-    if isinstance(version, int) and version > FEATURE_FORMAT and not ours:
-        raise too_new(folder, f"checkpoint format {version}", FEATURE_FORMAT)
-    if not ours or version != _format_for(requires):
+    # checksum fits a known format, it is only the version's digit that was damaged.
+    if isinstance(version, int) and version > FORMAT and not checked_version:
+        raise too_new(folder, f"checkpoint format {version}", FORMAT)
+    if not checked_version or version != checked_version:
         raise Damaged(f"{path} does not match its checksum")
-    if unknown := [name for name in requires if name not in FEATURES]:
-        raise CheckpointError(
-            f"{folder} requires the feature {unknown[0]!r}, which this release does not have. Upgrade estimator-kit."
-        )
     try:
-        manifest = Manifest(**known_fields(Manifest, fields | {"requires": requires}))
+        manifest = Manifest(**known_fields(Manifest, upgrade("manifest", fields, version)))
         numbers = [file[key] for file in manifest.files.values() for key in ("bytes", "crc32c")]
         sound = all(isinstance(number, int) for number in (manifest.step, *manifest.pins.values(), *numbers))
     except (TypeError, KeyError, AttributeError):
@@ -264,7 +253,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"{path} is not a manifest")
     if strays := [name for name in manifest.files if not _PART.fullmatch(name)]:
         raise Damaged(f"{path} names {strays[0]!r}, which is not a checkpoint's file")
-    return manifest
+    return manifest, version
 
 
 def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = True) -> Checkpoint:
@@ -272,7 +261,7 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
 
     An array that was saved in slices comes back in its own part, as Joined.
     """
-    manifest = read_manifest(folder)
+    manifest, version = _read_manifest(folder)
     parts = {}
     for file_name, expected in manifest.files.items():
         name = file_name.removesuffix(".safetensors")
@@ -280,8 +269,7 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
         if only is not None and name.partition(_SHARD)[0] not in only:
             continue
         try:
-            is_whole = verify or (LARGE_STATE in manifest.requires and name != VARIABLES)
-            content = storage.view(path) if is_whole else outline(path)
+            content = storage.view(path) if verify else outline(path)
         except FileNotFoundError:
             raise Damaged(f"{path} is missing") from None
         if len(content) != expected["bytes"]:
@@ -289,9 +277,11 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
         if verify and large_arrays.checksum(content) != expected["crc32c"]:
             raise Damaged(f"{path} does not match its checksum")
         try:
-            parts[name] = view_part(content)
+            parts[name] = view_part(content, is_outline=not verify)
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{path} is not a safetensors file") from None
+    if MODEL in parts:
+        parts[MODEL] = CheckpointFile(parts[MODEL].arrays, upgrade("model state", parts[MODEL].skeleton, version))
     return Checkpoint(manifest, _joined(parts), folder)
 
 
@@ -302,11 +292,6 @@ def _joined(parts: dict[str, CheckpointFile]) -> dict[str, CheckpointFile]:
         for key, axis in shards[0].skeleton.items() if shards else ():
             part.arrays[key] = Joined([each.arrays[key] for each in shards], axis)  # type: ignore[assignment]
     return whole
-
-
-def _format_for(features: Collection[str]) -> int:
-    """Readers of format 1 pass over keys that they do not know, so only another number makes them refuse."""
-    return FEATURE_FORMAT if features else FORMAT
 
 
 def _crc(fields: dict[str, Any]) -> int:
@@ -322,7 +307,7 @@ def _write_file(arrays: tree.Arrays, metadata: dict[str, str] | None, path: Path
         raise OSError(str(error)) from error
 
 
-def view_part(content: memoryview) -> CheckpointFile:
+def view_part(content: memoryview, *, is_outline: bool = False) -> CheckpointFile:
     """Lays arrays over a file's bytes. The library's loader would copy them all, doubling a restore's memory."""
     header, start = _header(content)
     metadata = header.pop("__metadata__", {})
@@ -333,7 +318,7 @@ def view_part(content: memoryview) -> CheckpointFile:
         count = math.prod(entry["shape"])
         offset = start + entry["data_offsets"][0]
         arrays[name] = np.frombuffer(content, _DTYPES[entry["dtype"]], count, offset).reshape(entry["shape"])
-    if _SKELETON_TENSOR in metadata:
+    if _SKELETON_TENSOR in metadata and not is_outline:
         return CheckpointFile(arrays, json.loads(arrays.pop(metadata[_SKELETON_TENSOR]).tobytes()))
     return CheckpointFile(arrays, json.loads(metadata.get("skeleton", "null")))
 

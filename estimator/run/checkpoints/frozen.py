@@ -8,7 +8,9 @@ import numpy as np
 
 from estimator.errors import ConfigError, listed
 from estimator.run.checkpoints import large_arrays
-from estimator.run.checkpoints.format import FROZEN, VARIABLES, Checkpoint, CheckpointFile, Manifest
+from estimator.run.checkpoints.format import VARIABLES, Checkpoint, CheckpointFile, Manifest
+
+SECTION = "frozen"
 
 
 class Fingerprint(NamedTuple):
@@ -26,16 +28,8 @@ class Fingerprint(NamedTuple):
 
 def omitted(manifest: Manifest) -> dict[str, Fingerprint]:
     """Returns the variables that a checkpoint leaves out, by name."""
-    entries = manifest.sections.get(FROZEN, {}).items()
+    entries = manifest.sections.get(SECTION, {}).items()
     return {name: Fingerprint(tuple(entry["shape"]), entry["dtype"], entry["crc32c"]) for name, entry in entries}
-
-
-def marked(manifest: Manifest, fingerprints: Mapping[str, Fingerprint]) -> Manifest:
-    """Returns a manifest that says which variables are left out. With none, it stays in its old format."""
-    if not fingerprints:
-        return manifest
-    sections = manifest.sections | {FROZEN: {name: each._asdict() for name, each in fingerprints.items()}}
-    return dataclasses.replace(manifest, sections=sections, requires=(*manifest.requires, FROZEN))
 
 
 def recover(checkpoint: Checkpoint, sources: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
@@ -69,9 +63,6 @@ def completed(checkpoint: Checkpoint, values: Mapping[str, np.ndarray]) -> Check
     """Returns a whole checkpoint. `values` has the variables that were left out, and perhaps others."""
     old = checkpoint.manifest
     arrays = checkpoint.parts[VARIABLES].arrays | {name: values[name] for name in omitted(old) if name in values}
-    manifest = dataclasses.replace(
-        old,
-        sections={name: section for name, section in old.sections.items() if name != FROZEN},
-        requires=tuple(name for name in old.requires if name != FROZEN),
-    )
+    sections = {name: section for name, section in old.sections.items() if name != SECTION}
+    manifest = dataclasses.replace(old, sections=sections)
     return Checkpoint(manifest, {**checkpoint.parts, VARIABLES: CheckpointFile(arrays)}, checkpoint.path)

@@ -5,7 +5,6 @@ the one before. So the marker is there before any slice, and the manifest appear
 """
 
 import contextlib
-import itertools
 import secrets
 import time
 from collections.abc import Callable
@@ -85,15 +84,16 @@ class ShardWriter(Writer):
             self._prepared_rotation()
             format.begin(folder, marker)
 
-        def write() -> list[format.Written]:
-            own = []
+        def write() -> format.Files:
+            own: format.Files = {}
             for name, part in checkpoint.parts.items():
-                own.append(format.write_parts(folder, {name: part}))
+                own |= format.write_parts(folder, {name: part})
                 part.arrays.clear()
             return own
 
         def commit() -> None:
-            self._rotate(folder, format.commit(folder, checkpoint.manifest, list(itertools.chain(*written))))
+            files = {name: file for own in written for name, file in own.items()}
+            self._rotate(folder, format.commit(folder, checkpoint.manifest, files))
 
         self._stage(lambda: before_commit(checkpoint))
         self._stage(begin if is_chief else None)

@@ -32,6 +32,9 @@ class Writer:
     def busy(self) -> bool:
         return not self._idle.is_set()
 
+    def check_storage(self) -> None:
+        """Raises if the folder cannot take this writer's saves. It is called once the lock is held."""
+
     def finish_interrupted(self) -> None:
         """Completes the rotation, and removes the half-made save, that a kill left. Otherwise it changes no file."""
         retention.finish_rotation(self._model_dir)

@@ -14,6 +14,7 @@ from estimator.run.checkpoints.format import AVERAGE, MODEL, VARIABLES, Checkpoi
 from estimator.run.checkpoints.slices import Joined
 from estimator.run.readers import tensorflow
 from estimator.run.readers.base import Block, CheckpointReader, Tensor
+from estimator.run.setup import Setup
 from estimator.storage import PathArg
 
 
@@ -89,12 +90,8 @@ class _NativeReader(_SafetensorsReader):
         self.omitted = frozen.omitted(manifest)
         self.tensors = {**self.tensors, **{name: Tensor(each.shape, each.dtype) for name, each in self.omitted.items()}}
         state = tree.copy(checkpoint.parts[MODEL].state()) if MODEL in checkpoint.parts else {}
-        if export := manifest.sections.get("export"):
-            self.state = state.get("state", {})
-            self.owners = [export["model"]]
-        else:
-            self.state = state
-            self.owners = list(manifest.sections.get("run", {}).get("settings", ()))
+        self.state = state.get("state", {}) if "export" in manifest.sections else state
+        self.model_type = Setup.of(checkpoint).model_type if "setup" in manifest.sections else None
         self._averages: CheckpointReader | None = None
         if part := checkpoint.parts.get(AVERAGE):
             file = checkpoint.path / f"{AVERAGE}.safetensors"

@@ -1,7 +1,7 @@
 """The interface for reading saved weights, in any format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,14 +23,14 @@ class CheckpointReader(ABC):
 
     Attributes:
         state: The `state_dict` of the model that they belong to, if it is known.
-        owners: The names of the classes whose settings were saved with the tensors, including the model's.
+        model_type: The name of that model's class.
         omitted: Those of `tensors` that cannot be read, because `save_frozen=False` left them out.
     """
 
     path: Path
     tensors: Mapping[str, Tensor]
     state: Mapping[str, Any] = {}
-    owners: Collection[str] = ()
+    model_type: str | None = None
     omitted: Mapping[str, Fingerprint] = {}
 
     @abstractmethod

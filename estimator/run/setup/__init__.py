@@ -1,1 +1,208 @@
-"""Setup."""
+"""A run is a pure function of its setup: seed, settings, code and data. Every comparison of two is `Setup.diff`."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from estimator.run.checkpoints.format import Checkpoint, known_fields
+from estimator.run.setup import settings
+from estimator.run.setup.changes import (
+    DATA,
+    ENVIRONMENT,
+    FIT,
+    INPUT,
+    MODEL,
+    RUN_CONFIG,
+    SEED,
+    TYPE,
+    UNSET,
+    Change,
+    Effect,
+)
+from estimator.run.setup.code import INTERPRETER
+
+Texts = Mapping[str, str]
+
+_MOST_HISTORY = 100
+_OWNERS = (MODEL, INPUT, FIT, RUN_CONFIG)
+_EFFECTS = {
+    (INPUT, "num_epochs"): Effect.NONE,
+    (INPUT, "set_epoch"): Effect.BITS,
+    (RUN_CONFIG, "virtual_workers"): Effect.BITS,
+}
+_OWNERS_EFFECTS = {MODEL: Effect.WEIGHTS, INPUT: Effect.WEIGHTS, FIT: Effect.NONE}
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """What a training input is known by. See `Cursor` for the members."""
+
+    identity: str | None
+    checksum: str | None
+    description: str
+
+    def differs_from(self, other: "Data") -> bool:
+        """Tells whether the content is known to differ. Not every input has a checksum."""
+        if (self.identity is None) != (other.identity is None):  # Only one is a Dataset.
+            return True
+        if self.checksum and other.checksum:
+            return self.checksum != other.checksum
+        return not (self.identity or "").startswith(other.identity or "")  # Today's may be only the number of rows.
+
+    def __str__(self) -> str:
+        return f"{self.description} (#{(self.checksum or self.identity or 'unknown')[-8:]})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """How a run is set up. A part that is empty is unknown, and so is never a difference.
+
+    Attributes:
+        settings: Text by owner and dotted path.
+        code: A digest of each of the user's functions and constants, by owner and name.
+        environment: The versions of the libraries, and the numbers of threads and workers.
+        defaults: The value, in this run, of each of the model's arguments that is left at None.
+        adjustable: The names of the model's settings that apply to weights as they are, such as a threshold.
+        is_partial: Whether `settings` may lack any key, so that a missing one says nothing.
+        skip_steps: Those that were skipped, or are still to be.
+        guards_updates: Whether a NanLoss has ever had updates withheld if they were not finite.
+        history: The changes that the run has gone through, each with the step after which it holds.
+    """
+
+    seed: int
+    settings: Mapping[str, Texts] = dataclasses.field(default_factory=dict)
+    code: Mapping[str, Texts] = dataclasses.field(default_factory=dict)
+    data: Data | None = None
+    environment: Texts = dataclasses.field(default_factory=dict)
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    adjustable: tuple[str, ...] = ()
+    is_partial: bool = False
+    skip_steps: tuple[int, ...] = ()
+    guards_updates: bool = False
+    history: tuple[tuple[int, Change], ...] = ()
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Setup":
+        return cls.from_json(checkpoint.manifest.sections["setup"])
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Setup":
+        plain = cls(**known_fields(cls, fields))
+        return dataclasses.replace(
+            plain,
+            data=Data(**fields["data"]) if plain.data else None,
+            adjustable=tuple(plain.adjustable),
+            skip_steps=tuple(plain.skip_steps),
+            history=tuple((step, Change(*change)) for step, *change in fields.get("history", ())),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        history = [[step, each.owner, each.key, each.old, each.new] for step, each in self.history]
+        return vars(self) | {"data": self.data and vars(self.data), "history": history}
+
+    @property
+    def model_type(self) -> str | None:
+        return self.settings.get(MODEL, {}).get(TYPE)
+
+    @property
+    def workers(self) -> int:
+        return int(self.environment.get("workers", 1))
+
+    @property
+    def virtual_workers(self) -> int | None:
+        text = self.settings.get(RUN_CONFIG, {}).get("virtual_workers", "None")
+        return None if text == "None" else int(text)
+
+    def flat_settings(self) -> dict[str, str]:
+        """Returns the seed and all settings by dotted name, such as "model.optimizer.learning_rate"."""
+        return {f"{RUN_CONFIG}.{SEED}": str(self.seed)} | {
+            f"{owner}.{key.replace(TYPE, 'type')}": text
+            for owner, texts in self.settings.items()
+            for key, text in texts.items()
+        }
+
+    def after(self, saved: "Setup", changes: Iterable[tuple[int, Change]]) -> "Setup":
+        """Returns this setup as the successor of `saved`, whose history it goes on with."""
+        history = dict.fromkeys([*saved.history, *changes])
+        return dataclasses.replace(
+            self,
+            defaults=saved.defaults,
+            guards_updates=self.guards_updates or saved.guards_updates,
+            history=tuple(history)[-_MOST_HISTORY:],
+        )
+
+    def diff(self, now: "Setup") -> list[Change]:
+        """Returns how `now` differs from this setup."""
+        changes = [*self._diff_settings(now), *self._diff_code(now), *self._diff_environment(now)]
+        if self.data and now.data and self.data.differs_from(now.data):
+            changes.insert(0, Change(DATA, "content", str(self.data), str(now.data), Effect.WEIGHTS))
+        if self.seed != now.seed:
+            changes.insert(0, Change(RUN_CONFIG, SEED, str(self.seed), str(now.seed), Effect.WEIGHTS))
+        return changes
+
+    def _diff_settings(self, now: "Setup") -> Iterator[Change]:
+        before = _with_monitors_renamed(self.settings, now.settings)
+        knows_monitors = FIT in before and FIT in now.settings and not self._is_upgraded("estimator", now)
+        for owner in {**now.settings, **before}:
+            if owner in before and owner in now.settings:
+                for key, old, new in self._diff_owner(owner, before[owner], now):
+                    yield Change(owner, key, old, new, _effect_of(owner, key, now.adjustable))
+            elif owner not in _OWNERS and knows_monitors:
+                old, new = (owner, UNSET) if owner in before else (UNSET, owner)
+                yield Change(owner, "", old, new)
+
+    def _diff_owner(self, owner: str, before: Texts, now: "Setup") -> list[tuple[str, str, str]]:
+        """Returns an owner's changed settings, less those that only follow from another change."""
+        after = now.settings[owner]
+        if owner == MODEL:
+            before, after = settings.with_defaults(before, after, self.defaults)
+        found = settings.compare(before, after)
+        keys = {key for key, _, _ in found}
+        if self.is_partial or TYPE in keys or owner == INPUT:  # A Dataset and a DataLoader have different options.
+            found = [each for each in found if UNSET not in each]
+        if self._is_upgraded("estimator", now):  # Our classes may have gained or lost arguments.
+            found = [each for each in found if UNSET not in each or "." in each[0]]
+        if self._is_upgraded("optax", now):  # Its closures may be others.
+            found = [each for each in found if each[0] != "optimizer" and UNSET not in each]
+        if {"save_checkpoints_secs", "save_checkpoints_steps"} <= keys:  # Setting one clears the other.
+            found = [each for each in found if not (each[0].startswith("save_checkpoints") and each[2] == "None")]
+        if owner == FIT and all("num_epochs" in each.settings.get(INPUT, ()) for each in (self, now)):
+            found = [each for each in found if each[0] != "num_epochs"]  # A Dataset counts them in its own.
+        return found
+
+    def _diff_code(self, now: "Setup") -> Iterator[Change]:
+        """Which names are found can depend on what has been imported, so only those on both sides count."""
+        for owner, digests in now.code.items():
+            before = self.code.get(owner, {})
+            if before.get(INTERPRETER) == digests.get(INTERPRETER):  # Another compiles the same source otherwise.
+                for name, new in digests.items():
+                    if before.get(name, new) != new:
+                        yield Change(owner, name, before[name], new, Effect.WEIGHTS)
+
+    def _diff_environment(self, now: "Setup") -> Iterator[Change]:
+        changed = [key for key, new in now.environment.items() if self.environment.get(key, new) != new]
+        if "workers" in changed:  # Virtual workers hide their number, and else it explains that of the threads.
+            explained = "workers" if self.virtual_workers or now.virtual_workers else "threads"
+            changed = [key for key in changed if key != explained]
+        for key in changed:
+            yield Change(ENVIRONMENT, key, self.environment[key], now.environment[key], Effect.BITS)
+
+    def _is_upgraded(self, library: str, now: "Setup") -> bool:
+        return self.environment.get(library) != now.environment.get(library)
+
+
+def _effect_of(owner: str, key: str, adjustable: tuple[str, ...]) -> Effect:
+    if owner == MODEL and key.rpartition(".")[2] in adjustable:
+        return Effect.NONE
+    return _EFFECTS.get((owner, key)) or _OWNERS_EFFECTS.get(owner, Effect.COURSE)
+
+
+def _with_monitors_renamed(before: Mapping[str, Texts], now: Mapping[str, Texts]) -> dict[str, Texts]:
+    """A monitor's key says what it measures. One that measures something else now is changed, and not replaced."""
+    renamed = dict(before)
+    for new in (key for key in now if key not in before):
+        gone = (key for key in renamed if key not in now and key.partition("(")[0] == new.partition("(")[0])
+        old = next(gone, None)
+        if old and settings.compare(before[old], now[new]):
+            renamed[new] = renamed.pop(old)
+    return renamed

@@ -1,4 +1,4 @@
-"""What decides a run's bits beside its seed, data and settings: the user's code, libraries, and the thread count."""
+"""Fingerprints the user's code: the functions, classes and constants of theirs that a model or an input reaches."""
 
 import argparse
 import contextlib
@@ -15,50 +15,22 @@ from typing import Any
 import numpy as np
 
 from estimator import storage
-from estimator.model.protocol import Model
 from estimator.run.setup.bytecode import Summary, digest, summarize
 
 INTERPRETER = "<python>"  # The key in a fingerprint that says which compiler's bytecode it is of.
 
 _OURS = [Path(__file__).parents[2], Path(__file__).parents[3] / "monitors"]
-_BACK_ENDS = {"TorchGraph": ["torch"], "JaxGraph": ["jax", "optax"], "ForestGraph": ["lightgbm"]}
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
 _MOST_ITEMS = 256
 
 
-def versions(model: Model) -> dict[str, str]:
-    """Returns the versions of Python and of the libraries that the model computes with, which are loaded already."""
-    libraries = {name: str(sys.modules[name].__version__) for name in ("estimator", "numpy", *back_end(model))}
-    return libraries | {"Python": "{}.{}".format(*sys.version_info)}
+def fingerprint(values: Mapping[str, Any], owner: type = object) -> dict[str, str]:
+    """Returns a digest of each of the user's functions and constants that `values` reach, by name.
 
-
-def back_end(model: Model) -> list[str]:
-    return [name for cls in type(model.graph).__mro__ for name in _BACK_ENDS.get(cls.__name__, ())]
-
-
-def threads(model: Model) -> int:
-    """Returns how many threads the model's library computes with, without the slow search for loaded thread pools."""
-    if "lightgbm" in back_end(model):
-        return 0  # Not recorded, as it changes no tree.
-    if limit := model.config.tf_config.intra_op_parallelism_threads:
-        return limit
-    if "torch" in (libraries := back_end(model)):
-        return int(sys.modules["torch"].get_num_threads())
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    variables = ["PJRT_NPROC"] if libraries else ["OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"]
-    limits = [int(value) for name in variables if (value := os.environ.get(name, "")).isdecimal() and int(value)]
-    return min([cores, *limits[:1]])
-
-
-def fingerprint(model: object, arguments: Mapping[str, Any]) -> dict[str, str]:
-    """Returns a digest of each of the user's functions that the model or its `arguments` reach, and their constants.
-
-    Which names are found can depend on what has been imported so far, so compare only those that both sides have.
+    If `owner` is a class of an installed package, that package's code counts as the user's.
     """
-    walk = _Walk({_origin(function) for function in functions_of(type(model))})
-    walk.visit(type(model).__name__, type(model))
-    overrides = {name: value for name, value in vars(model).items() if callable(getattr(type(model), name, None))}
-    for name, value in (overrides | dict(arguments)).items():
+    walk = _Walk({_origin(function) for function in functions_of(owner)})
+    for name, value in values.items():
         walk.visit(name, value)
     found = walk.result()
     return found and found | {INTERPRETER: f"{sys.implementation.cache_tag}-O{min(sys.flags.optimize, 1)}"}

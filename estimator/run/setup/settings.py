@@ -1,4 +1,4 @@
-"""Spells out settings in full, as text by dotted path that is the same in every process, and compares two such sets."""
+"""The one reader of settings. It writes them as text by dotted path, which is the same in every process."""
 
 import contextlib
 import dataclasses
@@ -14,9 +14,9 @@ import numpy as np
 
 from estimator.run.setup import code
 from estimator.run.setup.bytecode import digest
-from estimator.training.old_settings import NOT_SETTINGS, kept_arguments
+from estimator.run.setup.changes import UNSET
 
-UNSET = "(not set)"
+_NOT_SETTINGS = {"self", "model_dir", "config", "warm_start_from", "x", "y", "input_fn"}
 
 _LOCATION = "(a path or URL)"
 _MAPPING = "{...}"
@@ -28,25 +28,60 @@ _DEEPEST = 8
 
 def arguments_of(owner: object) -> dict[str, Any]:
     """Returns constructor arguments: as `owner` keeps them, or as it was given them if it drops or changes them."""
-    given: dict[str, Any] = {}
-    if "_arguments" in vars(owner):  # An Estimator has them.
-        args, kwargs = vars(owner)["_arguments"]
-        with contextlib.suppress(TypeError):
-            bound = inspect.signature(type(owner).__init__).bind(owner, *args, **kwargs)
-            bound.apply_defaults()
-            for name, value in list(bound.arguments.items())[1:]:
-                given |= (
-                    value if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}
-                )
+    given = _given_arguments(owner)
     state = code.state_of(owner)
-    kept = {name: value for name, value in kept_arguments(owner).items() if not state & {name, f"_{name}"}}
+    kept = {name: value for name, value in _kept_arguments(owner).items() if not state & {name, f"_{name}"}}
     if given:  # What a subclass hands to its base, and the base keeps privately, only follows from the rest.
         kept = {name: value for name, value in kept.items() if name in given or name in vars(owner)}
-    return {name: value for name, value in (given | kept).items() if name not in NOT_SETTINGS}
+    return {name: value for name, value in (given | kept).items() if name not in _NOT_SETTINGS}
+
+
+def _given_arguments(owner: object) -> dict[str, Any]:
+    """Only an Estimator remembers them."""
+    if "constructor_call" not in vars(owner):
+        return {}
+    args, kwargs = vars(owner)["constructor_call"]
+    try:
+        bound = inspect.signature(type(owner).__init__).bind(owner, *args, **kwargs)
+    except TypeError:
+        return {}
+    bound.apply_defaults()
+    given: dict[str, Any] = {}
+    for name, value in list(bound.arguments.items())[1:]:
+        is_kwargs = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        given |= value if is_kwargs else {name: value}
+    return given
+
+
+def _kept_arguments(owner: object) -> dict[str, Any]:
+    """Returns the arguments of any base's constructor that `owner` keeps under their own names."""
+    found: dict[str, Any] = {}
+    for cls in type(owner).__mro__[:-1]:
+        with contextlib.suppress(ValueError):  # A built-in base has no signature.
+            for name in sorted(inspect.signature(cls.__init__).parameters):  # type: ignore[misc]
+                for attribute in (f"_{name}", name):
+                    if attribute in vars(owner):
+                        found[name] = vars(owner)[attribute]
+    return found
 
 
 def describe(values: Mapping[str, Any]) -> dict[str, str]:
     return {path: text for name, value in values.items() for path, text in _describe(name, value, 0)}
+
+
+def with_defaults(
+    before: Mapping[str, str], now: Mapping[str, str], defaults: Mapping[str, Any]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns both with each argument that is None as the run's default for it. A default has no parts to compare."""
+    before = dict(before)
+    now = dict(now)
+    for name in defaults.keys() & now.keys():
+        if now[name] == "None":
+            now[name] = str(defaults[name])
+            before = {path: text for path, text in before.items() if not path.startswith(f"{name}.")}
+        if before.get(name, "None") == "None":
+            before[name] = str(defaults[name])
+    return before, now
 
 
 def compare(before: Mapping[str, str], now: Mapping[str, str]) -> list[tuple[str, str, str]]:
@@ -153,7 +188,7 @@ def _split_object(value: Any) -> tuple[str, Mapping[Any, Any]]:
     if dataclasses.is_dataclass(value):
         state = code.state_of(value) if attributes else set()
         names = [field.name for field in dataclasses.fields(value) if field.init and field.name not in state]
-        return cls.__name__, {name: getattr(value, name, None) for name in names if name not in NOT_SETTINGS}
+        return cls.__name__, {name: getattr(value, name, None) for name in names if name not in _NOT_SETTINGS}
     if cls.__name__ in ("Namespace", "SimpleNamespace"):
         return _MAPPING, attributes
     if {"defaults", "param_groups"} <= attributes.keys():  # A torch optimizer, whose groups a scheduler changes.

@@ -10,65 +10,26 @@ from typing import Any
 
 import numpy as np
 
+from estimator import combinations
 from estimator.data import Batch
 from estimator.errors import ConfigError, check_count, listed
-from estimator.estimator import Estimator, runner_of
-from estimator.metrics import Metric
+from estimator.estimator import Estimator
+from estimator.inference.predictor import Predictor
+from estimator.inference.result import Result
+from estimator.inference.weights import Weights
 from estimator.model.context import Context
-from estimator.model.protocol import Model, Schema, Watch, inherits
+from estimator.model.protocol import inherits
 from estimator.run_config import RunConfig
+from estimator.search.ensemble import training
 from estimator.search.ensemble.blend import Blend
-from estimator.search.ensemble.training import BLEND, EnsembleRunner
 from estimator.storage import PathArg
-from estimator.tabular.drift import Drift
-from estimator.tabular.preprocessing import Preprocessor
+from estimator.tabular.model import CannedModel
+from estimator.tabular.predictor import TablePredictor
 from estimator.tabular.rebuilding import described
-from estimator.tabular.threshold import Threshold, ThresholdSchema
+from estimator.tabular.threshold import Threshold
+from estimator.training.request import FitRequest
 
 _log = logging.getLogger(__name__)
-
-
-class _Schema(ThresholdSchema):
-    builds_from_batch = False
-    blend: Blend
-    _drift = Drift({})
-
-    def input_types(self) -> dict[str, Any]:
-        return {name: kind for schema in self.blend.schemas() for name, kind in schema.input_types().items()}
-
-    def input_widths(self) -> dict[str, int]:
-        return {name: width for schema in self.blend.schemas() for name, width in schema.input_widths().items()}
-
-    def requires(self) -> tuple[str, ...]:
-        return tuple(sorted({*self.blend.requires(), *super().requires()}))
-
-    def charts(self) -> dict[str, Metric]:
-        return self.blend.schemas()[0].charts()
-
-    def describe_data(self) -> dict[str, Any]:
-        columns = {key: column.trained for key, column in self._drift.columns.items()}
-        return {"rows": self._drift.training_rows, "columns": columns} if columns else {}
-
-    def watch(self, batches: int | None) -> Watch:
-        return self._drift.watch(batches)
-
-    def load(self, blend: Blend) -> None:
-        """A feature that has drifted is not reported again, unless the training data was another."""
-        before = (self.describe_data(), self._drift)
-        self.blend = blend
-        self._drift = Drift.merged([each.drift() for each in blend.schemas() if isinstance(each, Preprocessor)])
-        if self.describe_data() == before[0]:
-            self._drift = before[1]
-
-    def classes(self) -> list[Any]:
-        return self.blend.schemas()[0].classes()
-
-    def decode(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self.blend.schemas()[0].decode(predictions)
-
-    def constructor_arguments(self, model: Model) -> dict[str, Any] | None:
-        members = list(map(described, self.blend.one_of_each()))
-        return {"members": members} if type(model) is Ensemble and all(members) else None
 
 
 class Ensemble(Estimator):
@@ -86,7 +47,11 @@ class Ensemble(Estimator):
         patience: How many validations without improvement end a run. One comes every epoch, or every 10 trees.
     """
 
-    _runner_type = EnsembleRunner
+    builds_from_batch = False
+    validates_itself = True
+    adjustable_settings = ("threshold",)
+    training_only_settings = ("members", "folds", "split_group", "split_time", "patience")  # Its state has them whole.
+    _blend: Blend
 
     def __init__(
         self,
@@ -106,8 +71,8 @@ class Ensemble(Estimator):
             raise ConfigError("A group's rows may be both early and late, so give split_group or split_time, not both.")
         self.split_group = split_group
         self.split_time = split_time
-        self._schema = _Schema()
-        self._schema.decision = _shared_threshold(self.members)
+        self.prediction_task = self.members[0].prediction_task
+        self.decision_threshold = _shared_threshold(self.members)
         super().__init__(model_dir, config, weight_column_name=self.members[0].weight_column_name)
 
     @property
@@ -116,32 +81,58 @@ class Ensemble(Estimator):
 
         Each metric has its `mean` and its standard deviation `std` over the folds, and its values in `folds`.
         """
-        runner_of(self).inference.restore()
-        return self._schema.blend.report
+        self.load_predictor()
+        return self._blend.report
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
-        return {BLEND: self._schema.blend.weights}
+        return {training.BLEND: self._blend.weights}
 
     def forward(self, variables: Any, features: Any, context: Context) -> Mapping[str, Any]:
-        return self._schema.blend.predict(features)
+        return self._blend.predict(features)
 
     def loss(self, predictions: Any, labels: Any) -> Any:
-        return self._schema.blend.loss(predictions, labels)
+        return self._blend.loss(predictions, labels)
 
     def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
-        return self._schema.decision.metrics(self._schema.blend.default_metrics())
+        return self.decision_threshold.metrics(self._blend.default_metrics())
 
     def transform(self, features: Any, labels: Any) -> Batch:
-        return features, None if labels is None else self._schema.blend.encode_labels(features, labels)
+        return features, None if labels is None else self._blend.encode_labels(features, labels)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._schema.blend.state_dict()
+        return self._blend.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._schema.load(Blend.from_state(state, self.members))
+        self._blend = Blend.from_state(state, self.members)
 
-    def _make_schema(self) -> Schema:
-        return self._schema
+    def run_fit(self, request: FitRequest) -> None:
+        combinations.check(self.options_in_use() | request.options_in_use())
+        with self._training():
+            training.fit(self, request)
+
+    def options_in_use(self) -> set[str]:
+        return {combinations.ENSEMBLE, *self.config.options_in_use()}
+
+    def make_predictor(self, held: Weights) -> Predictor:
+        decision = self.decision_threshold
+        metadata = self._blend.metadata(decision.of(held.checkpoint))
+        return TablePredictor(self, held, metadata, drift=self._blend.drift, threshold_metric=decision.metric)
+
+    def export_arguments(self) -> dict[str, Any] | None:
+        members = list(map(described, self._blend.one_of_each()))
+        return {"members": members} if type(self) is Ensemble and all(members) else None
+
+    def own_result(self) -> Result:
+        classes = self.load_predictor().metadata.classes
+        findings = self._blend.findings
+        return Result(
+            self.outcome,
+            cross_validation=self._blend.report,
+            classes=classes,
+            charts=findings.get("charts", {}),
+            threshold=findings.get("threshold"),
+            importance=findings.get("importance"),
+        )
 
 
 def _checked(members: Any) -> list[Estimator]:
@@ -151,7 +142,7 @@ def _checked(members: Any) -> list[Estimator]:
     if len({each.weight_column_name for each in members}) > 1:
         raise ConfigError("The members must all have the same weight_column_name, or their losses cannot be compared.")
     for member in members:
-        if not runner_of(member).is_temporary:
+        if not member.has_temporary_dir:
             _log.warning("A member trains in the Ensemble's own model_dir, so %s is not used.", member.model_dir)
         if len(members) > 1 and inherits(member, Estimator, "loss"):
             raise ConfigError(f"A blend is chosen by its loss, so {type(member).__name__} must define `loss`.")
@@ -159,8 +150,7 @@ def _checked(members: Any) -> list[Estimator]:
 
 
 def _shared_threshold(members: Sequence[Estimator]) -> Threshold:
-    schemas = [runner_of(member).schema for member in members]
-    settings = {each.decision.setting for each in schemas if isinstance(each, ThresholdSchema)} - {None}
+    settings = {each.decision_threshold.setting for each in members if isinstance(each, CannedModel)} - {None}
     if len(settings) > 1:
         raise ConfigError(
             f"A blend has one threshold, but the members have {listed(sorted(settings, key=str))}. "

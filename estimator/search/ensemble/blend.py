@@ -8,15 +8,18 @@ import numpy as np
 
 from estimator.data import count_rows
 from estimator.errors import ConfigError
-from estimator.estimator import Estimator, runner_of, untrained_copy
+from estimator.estimator import Estimator
+from estimator.inference import export
+from estimator.inference.predictor import Metadata, Predictor
+from estimator.inference.weights import check_setup
 from estimator.model.graph import Graph
-from estimator.model.protocol import Schema
 from estimator.run.checkpoints import exports
 from estimator.run.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
-from estimator.tabular.preprocessing import Preprocessor, derived_features
+from estimator.tabular.model import CannedModel
+from estimator.tabular.predictor import TablePredictor
+from estimator.tabular.preprocessing import derived_features
+from estimator.tabular.preprocessing.drift import Drift
 from estimator.tabular.rebuilding import rebuild
-from estimator.tabular.threshold import Threshold, ThresholdSchema
-from estimator.training import export
 
 Predictions = dict[str, np.ndarray]
 
@@ -29,24 +32,25 @@ class Trained:
     share: float
     content: Checkpoint
     model: Estimator
+    predictor: Predictor
 
     @classmethod
     def load(cls, member: int, share: float, content: Checkpoint, patterns: Sequence[Estimator]) -> "Trained":
-        section = content.manifest.sections[exports.SECTION]
-        spec = content.parts[MODEL].state()["spec"]
-        if spec is not None:
-            model = rebuild(section["model"], spec)
-        elif member < len(patterns) and type(patterns[member]).__name__ == section["model"]:
-            export.warn_of_changes(section["settings"], model := untrained_copy(patterns[member]))
+        name = content.manifest.sections[exports.SECTION]["model"]
+        if (arguments := export.arguments_in(content)) is not None:
+            model = rebuild(name, arguments)
+        elif member < len(patterns) and type(patterns[member]).__name__ == name:
+            check_setup(patterns[member], content)
+            model = patterns[member].untrained_copy()
         else:
-            raise ConfigError(f"The Ensemble was trained with a {section['model']} as member {member}. Give it one.")
-        set_threshold(model, None)
-        runner_of(model).load_export(content)
-        return cls(member, share, content, model)
+            raise ConfigError(f"The Ensemble was trained with a {name} as member {member}. Give it one.")
+        if isinstance(model, CannedModel):
+            model.join_ensemble(None)
+        return cls(member, share, content, model, model.load_exported(content))
 
     def predict(self, features: Any) -> Predictions:
         """A canned classifier's `classes` are left as ids."""
-        return runner_of(self.model).inference.forward(features)
+        return dict(self.predictor.forward(features))
 
 
 class Blend:
@@ -61,19 +65,24 @@ class Blend:
         self.report = report
         self.findings: dict[str, Any] = {}
         self._judge = runs[0].model  # The first member's loss and metrics are the blend's.
-        if len({tuple(schema.classes()) for schema in self.schemas() if schema.classes()}) > 1:
+        if len({tuple(run.predictor.metadata.classes) for run in runs} - {()}) > 1:
             raise ConfigError(
                 "The members have different classes, or another order of them. Give all the same label_keys."
             )
-        derived_features.warn_as_one(
-            each.features.readings for each in self.schemas() if isinstance(each, Preprocessor)
+        derived_features.warn_as_one(run.model.derived_features for run in runs if isinstance(run.model, CannedModel))
+        self.drift = Drift.merged([run.predictor.drift for run in runs if isinstance(run.predictor, TablePredictor)])
+
+    def metadata(self, threshold: float | None = None) -> Metadata:
+        """The blend reads every member's columns."""
+        members = [run.predictor.metadata for run in self.runs]
+        columns = {key: column.trained for key, column in self.drift.columns.items()}
+        return dataclasses.replace(
+            members[0],
+            input_types={name: kind for each in members for name, kind in each.input_types.items()},
+            input_widths={name: width for each in members for name, width in each.input_widths.items()},
+            threshold=threshold,
+            training_data={"rows": self.drift.training_rows, "columns": columns} if columns else {},
         )
-
-    def schemas(self) -> list[Schema]:
-        return [runner_of(run.model).schema for run in self.runs]
-
-    def requires(self) -> set[str]:
-        return {feature for schema in self.schemas() for feature in schema.requires()}
 
     def one_of_each(self) -> list[Estimator]:
         return list({run.member: run.model for run in self.runs}.values())
@@ -83,8 +92,8 @@ class Blend:
         return mix([run.predict(features) for run, _ in used], [weight for _, weight in used])
 
     def encode_labels(self, features: Any, labels: Any) -> Any:
-        if isinstance(schema := runner_of(self._judge).schema, Preprocessor):
-            return schema.encode_labels(labels, count_rows(features))
+        if isinstance(self._judge, CannedModel):
+            return self._judge.encode_labels(labels, count_rows(features))
         return self._judge.graph.to_host(self._judge.transform(features, labels)[1])
 
     def loss(self, predictions: Predictions, labels: Any) -> np.ndarray:
@@ -117,13 +126,6 @@ class Blend:
         blend = cls(list(map(load, state["runs"])), state["weights"], state["report"])
         blend.findings = state.get("findings", {})
         return blend
-
-
-def set_threshold(run: Estimator, value: float | None) -> None:
-    """A run has no threshold of its own. It is only scored with the blend's."""
-    if isinstance(schema := runner_of(run).schema, ThresholdSchema):
-        schema.decision = Threshold(value)
-        runner_of(run).inference.release()
 
 
 def mix(predictions: Sequence[Predictions], weights: Sequence[float]) -> Predictions:

@@ -1,6 +1,5 @@
 """Divides a Dataset into folds. They depend on its rows alone, and on no seed."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +8,6 @@ import numpy as np
 
 from estimator.data import Batch, Dataset, splits
 from estimator.data.batches import fingerprint
-from estimator.data.dataset import from_spec, spec_of
 from estimator.data.sources import RowSource
 from estimator.data.spec import DatasetSpec
 from estimator.errors import DataError, listed
@@ -22,7 +20,7 @@ class Fold(NamedTuple):
 
 def make_folds(dataset: Dataset, count: int, group: str | None, time: str | None, classes: Any) -> list[Fold]:
     """`classes` has each row's class, for the folds to share them out evenly, or is None."""
-    spec = spec_of(dataset)
+    spec = dataset.spec
     shards, index = spec.shard or (1, 0)
     rows = np.arange(index, len(spec.source), shards)
     if time is not None:  # The first period is only trained on.
@@ -39,9 +37,7 @@ def make_folds(dataset: Dataset, count: int, group: str | None, time: str | None
     checksum = functools.cache(spec.checksum)
 
     def part(chosen: np.ndarray, **changes: Any) -> Dataset:
-        return from_spec(
-            dataclasses.replace(spec, source=_Part(spec.source, rows[chosen], checksum), shard=None, **changes)
-        )
+        return dataset.with_spec(source=_Part(spec.source, rows[chosen], checksum), shard=None, **changes)
 
     once: Any = {"shuffle": False, "epochs": 1, "drop_remainder": False, "span_epochs": False}
     return [

@@ -5,14 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimator.data import Batch, Dataset, count_rows
-from estimator.data.batches import select
-from estimator.data.dataset import spec_of
+from estimator.data import Batch, count_rows
 from estimator.metrics import accumulation, resolve
 from estimator.metrics.charts import PR_CURVES
 from estimator.metrics.thresholds import BestThreshold, with_threshold
 from estimator.search.ensemble.blend import Blend, Predictions, Trained, mix
-from estimator.training import importance
 from monitors.session import BOOKKEEPING
 
 _ROUNDS = 20
@@ -61,34 +58,8 @@ def score(blend: Blend, batches: Sequence[HeldOut], metrics: Any, threshold: flo
 
 def charts(blend: Blend, batches: Sequence[HeldOut], threshold: float | None) -> dict[str, Any]:
     """Returns the confusion matrix and the baseline, if the members have them."""
-    wanted = {name: chart for name, chart in blend.schemas()[0].charts().items() if name != PR_CURVES}
+    wanted = {name: chart for name, chart in blend.metadata().charts.items() if name != PR_CURVES}
     return {name: found for name, found in _measure(blend, batches, wanted, threshold).items() if found is not None}
-
-
-def permutation_importance(
-    blend: Blend, folds: Sequence[tuple[Sequence[Trained], Dataset]], weight_column_name: str | None, metric: str
-) -> dict[str, float]:
-    """Returns the rise in `metric` for each column, when each fold's runs meet their held-out rows with it shuffled."""
-    names = list(dict.fromkeys(name for schema in blend.schemas() for name in schema.input_types()))
-    blocks: list[list[HeldOut]] = [[] for _ in range(len(names) + 1)]  # The last has nothing shuffled.
-    for runs, held_out in folds:
-        sample = importance.sample(held_out, spec_of(held_out).length, len(names), parts=len(folds))
-        if sample is None or not isinstance(sample[0], Mapping) or not set(names) <= set(sample[0]):
-            return {}
-        rows = count_rows(*sample)  # All copies go in one batch, as a call costs more than its rows.
-        copies = np.tile(np.arange(rows), (len(blocks), 1))
-        features, labels = select(sample, copies.ravel())
-        for block, name in enumerate(names):
-            order = copies.copy()
-            order[block] = importance.shuffled(rows)
-            features[name] = select(sample[0][name], order.ravel())
-        [found] = predict(blend, runs, [(features, labels)], weight_column_name)
-        for block, batches in enumerate(blocks):
-            part = slice(block * rows, (block + 1) * rows)
-            predictions = [select(each, part) for each in found.predictions]
-            batches.append(HeldOut(predictions, found.labels[part], found.weights[part]))
-    *scores, usual = (score(blend, each, None if metric == "loss" else metric, None)[metric] for each in blocks)
-    return importance.rises(usual, dict(zip(names, scores, strict=True)))
 
 
 def spread(folds: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -14,15 +14,14 @@ from estimator.config.document import Node
 from estimator.errors import suggest
 from estimator.estimator import Estimator
 from estimator.experiment import Experiment
-from estimator.search.ensemble import Ensemble
+from estimator.inference.evaluation import metric_names
 from estimator.search.sweep.record import Trial
 from estimator.search.sweep.space import RANGE_KEYS, Space, Values, to_data
 from estimator.search.sweep.trial import validator_of
 from estimator.storage import PathArg
-from estimator.training.session import metric_names
 from monitors import EarlyStopping, ValidationMonitor
 from monitors.session import LOGGED
-from monitors.validation import epoch_interval
+from monitors.validation import validators
 
 MAX_GRID = 100_000
 
@@ -131,14 +130,14 @@ class Definition:
         steps = experiment.train_steps
         if experiment.estimator.config.num_worker_replicas > 1:
             raise self.node.error("A sweep runs on one machine, with one process for each trial. Unset TF_CONFIG.")
-        if isinstance(experiment.estimator, Ensemble):
+        if experiment.estimator.validates_itself:
             if self.pruner:
                 raise self.pruner.error("An Ensemble has a score only at its end, so it cannot be pruned. Remove this.")
         elif validator is None and experiment.eval_input_fn is None:
             raise self.node.error("Trials need a score. Add a ValidationMonitor without a name, or eval.input.")
         if validator is None and self.pruner:
             raise self.pruner.error("A pruner judges a trial by its validations. Add a ValidationMonitor.")
-        if validator and not epoch_interval(validator) and steps is not None and steps < validator.every_n_steps:
+        if validator and not validator.every_n_epochs and steps is not None and steps < validator.every_n_steps:
             raise self.node.error(
                 f"A trial of {steps} steps would get no score, as the first validation is at step "
                 f"{validator.every_n_steps}. Lower the ValidationMonitor's every_n_steps."
@@ -148,7 +147,7 @@ class Definition:
 
     def _check_metrics(self, tree: Node, experiment: Experiment, model: Estimator) -> None:
         """Refuses a name that the sweep or a monitor would look for in vain in `model`'s evaluations."""
-        if isinstance(model, Ensemble):  # Its metrics are those of its trained members, so only a trial can tell.
+        if model.validates_itself:  # Its metrics are those of its trained members, so only a trial can tell.
             return
         watched = [each for each in self._watched_metrics(tree, experiment) if _needs_model(each[1])]
         if watched:
@@ -165,14 +164,14 @@ class Definition:
         if self._wanted_metric:
             extra_metrics = validator.metrics if validator else experiment.eval_metrics
             yield self._given["metric"], self._wanted_metric, extra_metrics
-        validators = {each.name: each for each in monitors if isinstance(each, ValidationMonitor)}
+        by_name = validators(monitors)
         listed = tree.entries["monitors"].value if "monitors" in tree.entries else None
         for node, monitor in zip(listed if isinstance(listed, list) else [], monitors, strict=False):  # Ours follow.
             keys = node.value if isinstance(node.value, dict) else {}
             if isinstance(monitor, ValidationMonitor):
                 yield keys.get("early_stopping_metric", node), monitor.early_stopping_metric, monitor.metrics
-            elif isinstance(monitor, EarlyStopping) and monitor.name in validators:
-                yield keys.get("metric", node), monitor.metric, validators[monitor.name].metrics
+            elif isinstance(monitor, EarlyStopping) and monitor.name in by_name:
+                yield keys.get("metric", node), monitor.metric, by_name[monitor.name].metrics
 
     def _goal(self, experiment: Experiment, block: _SweepSection) -> tuple[str, bool]:
         validator = validator_of(experiment)

@@ -26,13 +26,13 @@ from estimator.config.document import Node
 from estimator.distribute.launcher import end_with_launcher, shared_environment
 from estimator.errors import EstimatorError, out_of_memory
 from estimator.experiment import Experiment
-from estimator.search.ensemble import Ensemble
 from estimator.storage import scratch
-from monitors import BaseMonitor, ExportMonitor, NanLossDuringTrainingError, ValidationMonitor
+from monitors import BaseMonitor, NanLossDuringTrainingError, ValidationMonitor
 from monitors.errors import SettingError
+from monitors.export import exporters
 from monitors.session import BOOKKEEPING
 from monitors.terminal import printable
-from monitors.validation import read_metric
+from monitors.validation import read_metric, validators
 
 LOG_NAME = "train.log"
 
@@ -100,6 +100,8 @@ class Pruning(BaseMonitor):
     The curve is saved in checkpoints, so a resumed trial is judged on its steps before the restart too.
     """
 
+    is_passive = True  # The sweep adds it, so it is no part of the trial's setup.
+
     def __init__(self, metric: str, name: str | None, should_prune: Callable[[list[list[Any]]], bool]) -> None:
         super().__init__()
         self.metric = metric
@@ -141,16 +143,10 @@ def main(descriptor: int) -> None:
 
 def validator_of(experiment: Experiment) -> ValidationMonitor | None:
     """Returns the validator whose best checkpoint the commands use: the one without a name, or else the only one."""
-    if isinstance(experiment.estimator, Ensemble):  # Its monitors watch the members' runs, and never the blend.
+    if experiment.estimator.validates_itself:  # Its monitors watch its parts, and never the whole.
         return None
-    validators = {each.name: each for each in experiment.train_monitors if isinstance(each, ValidationMonitor)}
-    return next(iter(validators.values())) if len(validators) == 1 else validators.get(None)
-
-
-def _out_of_fold(ensemble: Ensemble) -> dict[str, float]:
-    """Returns the blend's mean scores over the folds, or the only member's."""
-    *_, last = ensemble.cross_validation.values()
-    return {name: scores["mean"] for name, scores in last["metrics"].items()}
+    found = validators(experiment.train_monitors)
+    return next(iter(found.values())) if len(found) == 1 else found.get(None)
 
 
 def _describe_failure(error: Exception) -> str:
@@ -188,7 +184,8 @@ def _train(experiment: Experiment, metric: str, sweep: Connection) -> dict[str, 
         return bool(_receive(sweep))
 
     experiment.export_dir = None  # All trials would share the folder.
-    experiment.train_monitors = [each for each in experiment.train_monitors if not isinstance(each, ExportMonitor)]
+    for exporter in exporters(experiment.train_monitors):
+        experiment.train_monitors.remove(exporter)
     validator = validator_of(experiment)
     monitor = Pruning(metric, validator.name if validator else None, should_prune)
     try:
@@ -197,9 +194,7 @@ def _train(experiment: Experiment, metric: str, sweep: Connection) -> dict[str, 
             experiment.train()
             metrics = validator.best_metrics or {}
         else:
-            metrics, _ = experiment.train_and_evaluate()
-            if isinstance(experiment.estimator, Ensemble) and experiment.eval_input_fn is None:
-                metrics = _out_of_fold(experiment.estimator)
+            metrics = dict(experiment.run().scores)
     except NanLossDuringTrainingError as error:
         logging.getLogger(__name__).error("%s", error)
         return {"state": "diverged", "curve": monitor.curve}

@@ -11,15 +11,14 @@ from estimator.data import Dataset, InputFn, count_rows
 from estimator.data.batches import Batch, leaves
 from estimator.data.dataset import one_pass
 from estimator.errors import ConfigError, DataError, listed
+from estimator.inference.predictor import Metadata
 from estimator.metrics import Metric
 from estimator.metrics.baselines import BASELINE, MajorityBaseline, MeanBaseline
-from estimator.metrics.charts import class_names
+from estimator.metrics.charts import class_names, for_classes
 from estimator.model.feed import Feed, Rewindable
-from estimator.model.protocol import Schema, Watch
-from estimator.run.checkpoints.format import READINGS
 from estimator.tabular.columns.base import NumericColumn
-from estimator.tabular.drift import Drift
 from estimator.tabular.preprocessing import class_weights, robust_scaling, training_data
+from estimator.tabular.preprocessing.drift import Drift
 from estimator.tabular.preprocessing.features import FeatureSelection, by_column
 from estimator.tabular.preprocessing.numeric import Scaling
 from estimator.tabular.preprocessing.targets import Classes, Target
@@ -27,12 +26,12 @@ from estimator.tabular.preprocessing.targets import Classes, Target
 # How much `fit` reads of an input that may never end.
 _MAX_SCAN_EXAMPLES = 50_000
 _MAX_SCAN_BYTES = 256 << 20
-_FINDINGS = ("class_totals", "training_data")  # The first release has neither, and passes over both.
+_FINDINGS = ("class_totals", "training_data")  # A state may lack either.
 
 _log = logging.getLogger(__name__)
 
 
-class Preprocessor(Schema):
+class Preprocessor:
     """Gets its columns, scaling and classes from the training data in `fit`, or from `load_state_dict`."""
 
     always_scales_labels = False  # Otherwise a model with declared columns leaves them as they are, as TensorFlow did.
@@ -84,35 +83,27 @@ class Preprocessor(Schema):
     def describe_data(self) -> dict[str, Any]:
         return self._findings.get("training_data", {})
 
-    def watch(self, batches: int | None) -> Watch:
-        return self.drift().watch(batches)
-
-    def charts(self) -> dict[str, Metric]:
+    def metadata(self, threshold: float | None) -> Metadata:
         names = class_names(self.classes())
-        return super().charts() | {BASELINE: MajorityBaseline(names) if names else MeanBaseline(names)}
+        columns = [*self.features.columns("linear"), *self.features.columns("dnn")]
+        return Metadata(
+            input_types=self.features.types(),
+            input_widths={
+                each.key: each.width for each in columns if isinstance(each, NumericColumn) and each.width > 1
+            },
+            classes=self.classes(),
+            threshold=threshold,
+            charts=for_classes(self.classes()) | {BASELINE: MajorityBaseline(names) if names else MeanBaseline(names)},
+            training_data=self.describe_data(),
+        )
 
     def encode_labels(self, labels: Any, rows: int) -> np.ndarray:
         if len(encoded := self.target.encode(labels)) != rows:
             raise DataError(f"A batch has {rows} rows of features, but {len(encoded)} labels.")
         return encoded
 
-    def input_types(self) -> dict[str, Any]:
-        return self.features.types()
-
-    def requires(self) -> tuple[str, ...]:
-        return (READINGS,) if any(each.is_essential for each in self.features.readings.values()) else ()
-
-    def input_widths(self) -> dict[str, int]:
-        columns = [*self.features.columns("linear"), *self.features.columns("dnn")]
-        return {each.key: each.width for each in columns if isinstance(each, NumericColumn) and each.width > 1}
-
     def classes(self) -> list[Any]:
         return self.target.keys if isinstance(self.target, Classes) else []
-
-    def decode(self, predictions: Mapping[str, Any]) -> Mapping[str, Any]:
-        if self.classes() and "classes" in predictions:
-            return {**predictions, "classes": np.array(self.classes())[predictions["classes"]]}
-        return predictions
 
     def state_dict(self) -> dict[str, Any]:
         state = {"columns": self.features.state_dict(), "target": self.target.state_dict()}

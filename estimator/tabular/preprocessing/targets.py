@@ -23,8 +23,6 @@ _MAX_PLAIN_RATIO = 10  # Between two outputs' spreads. Above it, the larger one 
 _MIN_SPREAD = 1e-150
 _MAX_SPREAD = 1e150
 
-# The first release would round an offset to float32 without a word. It fails on this text instead, and shows it.
-_NOT_FOR_FIRST_RELEASE = "this model's labels are standardized. Upgrade estimator-kit"
 
 _log = logging.getLogger(__name__)
 
@@ -88,12 +86,11 @@ class Scores:
         self._checks_next_batch = False
 
     def state_dict(self) -> dict[str, Any]:
-        if self.standardized:
-            return {"mean": self.offset.tolist(), "scale": self.scale.tolist(), "offset": _NOT_FOR_FIRST_RELEASE}
-        return {"offset": self.offset.tolist(), "scale": self.scale.tolist()}
+        state: dict[str, Any] = {"offset": self.offset.tolist(), "scale": self.scale.tolist()}
+        return state | {"standardized": True} if self.standardized else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._set_scaling(state.get("mean", state["offset"]), state["scale"], standardized="mean" in state)
+        self._set_scaling(state["offset"], state["scale"], standardized="standardized" in state)
         self._checks_next_batch = not self.standardized  # `finish` may have warned in another process, or not at all.
 
     def _set_scaling(self, offset: Any, scale: Any, *, standardized: bool) -> None:

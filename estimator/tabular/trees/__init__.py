@@ -6,12 +6,13 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from estimator import combinations
 from estimator.data import Batch, InputFn
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from estimator.model.context import Context
 from estimator.model.feed import Feed
-from estimator.model.protocol import inherits
+from estimator.model.protocol import inherits, live_session
 from estimator.model.step import Step
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
@@ -26,12 +27,10 @@ from estimator.tabular.trees.encoding import Encoder, check_columns
 from estimator.tabular.trees.forest import Forest, ForestGraph, import_lightgbm
 from estimator.tabular.trees.inputs import MATRIX, HeldOutBatches
 from estimator.tabular.trees.step import BoostingStep, Settings, Table
+from estimator.training.request import FitRequest
 from monitors import BaseMonitor, ProgressBar
 
-Self = TypeVar("Self", bound="BoostedTrees")
-
 _FIXED_METHODS = ("build", "loss", "penalty", "objective", "gradients")
-_NOT_FOR_TREES = {"optimizer": None, "gradient_clip_norm": None, "accumulate_steps": 1, "warm_start_from": None}
 
 
 class BoostedTrees(CannedModel):
@@ -39,49 +38,39 @@ class BoostedTrees(CannedModel):
 
     _graph_type = ForestGraph  # type: ignore[assignment]
 
-    def __init__(self, target: Target, given: Mapping[str, Any]) -> None:
+    steps_per_validation = 10
+    training_only_settings = (
+        *CannedModel.training_only_settings,
+        *(each.name for each in dataclasses.fields(Settings)),
+    )
+
+    def __init__(self, feature_columns: Columns | None, target: Target, booster: Settings, **options: Any) -> None:
         import_lightgbm()
-        super().__init__({"trees": given["feature_columns"]}, None, target, given)
-        self.feature_columns = given["feature_columns"]
-        vars(self).update({field.name: given[field.name] for field in dataclasses.fields(Settings)})
-        self._settings()
+        super().__init__({"trees": feature_columns}, None, target, **options)
+        self.feature_columns = feature_columns
+        vars(self).update(vars(booster))
         check_columns(self._preprocessor.features.declared("trees"))
-        schema = self._preprocessor
-        schema.steps_per_validation = 10
-        schema.always_scales_labels = True
-        schema.replay_obstacle = "a boosting round has no batch and no gradients of variables to show"
+        self._preprocessor.always_scales_labels = True
         self._held_out: HeldOutBatches | None = None
-        self._counts_epochs = self._can_end = False
 
-    def fit(
-        self: Self,
-        x: Any = None,
-        y: Any = None,
-        input_fn: InputFn | None = None,
-        *,
-        steps: int | None = None,
-        batch_size: int | None = None,
-        monitors: Sequence[BaseMonitor] | None = None,
-        max_steps: int | None = None,
-        num_epochs: int | None = None,
-        **options: Any,
-    ) -> Self:
-        """As `Estimator.fit`, but the input is read once and held in memory, and each step is an epoch over it.
-
-        So `batch_size` and shuffling change no tree, and an input of one pass serves for any number of steps.
-        """
-        self._check_run()
-        monitors = [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ())
-        may_stop = any(not (isinstance(each, ProgressBar) or getattr(each, "_unlisted", False)) for each in monitors)
-        self._counts_epochs = num_epochs is not None
-        self._can_end = may_stop or (steps, max_steps) != (None, None)
-        limits: dict[str, Any] = {"steps": steps, "max_steps": max_steps, "num_epochs": num_epochs}
+    def run_fit(self, request: FitRequest) -> None:
+        """The input is read once and held in memory, and each step is an epoch over it."""
+        if changed := [method for method in _FIXED_METHODS if not inherits(self, BoostedTrees, method)]:
+            raise ConfigError(
+                f"{type(self).__name__} overrides {changed[0]}, which boosting would ignore. Subclass a network."
+            )
+        self._counts_epochs = request.num_epochs is not None
+        self._can_end = request.has_limit or not all(each.is_passive for each in request.monitors)
         try:
-            return super().fit(x, y, input_fn, batch_size=batch_size, monitors=monitors, **limits, **options)
+            super().run_fit(request)
         finally:
             self._held_out = None
             if isinstance(self.graph.variables, Forest):
                 self.graph.variables.stop_growing()
+
+    def options_in_use(self) -> set[str]:
+        options = super().options_in_use() - {combinations.OWN_MODEL} | {combinations.TREES}
+        return options - {"virtual_workers"} if self.config.virtual_workers == 1 else options
 
     def build(self, features: Any, context: Context) -> Any:
         return Forest(self._encoder.width, self._head.units, self.config.tf_config.intra_op_parallelism_threads)
@@ -113,11 +102,11 @@ class BoostedTrees(CannedModel):
         return BoostingStep(table, self._head, self._settings(), epochs)
 
     def prepare(self, input_fn: InputFn) -> None:
-        self._preprocessor.fit(input_fn)
+        self._study(input_fn)
         self._assemble()
 
     def transform(self, features: Any, labels: Any) -> Batch:
-        if self._held_out and labels is not None and self._runner.finder.live:
+        if self._held_out and labels is not None and live_session(self):
             return self._held_out.encode(features, labels)
         return self._encode(features, labels)
 
@@ -133,33 +122,18 @@ class BoostedTrees(CannedModel):
 
     def _assemble(self) -> None:
         features = self._preprocessor.features
-        vars(self).update({f"_{name}": True for name in features.options})  # Saved columns keep their settings.
         self._head = head_for(self._preprocessor.target)
         self._encoder = Encoder(features.columns("trees"), features.scaling)
 
     def _settings(self) -> Settings:
         return Settings(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Settings)})
 
-    def _check_run(self) -> None:
-        config = self.config
-        name = type(self).__name__
-        if config.num_worker_replicas > 1 or config.num_ps_replicas or (config.virtual_workers or 1) > 1:
-            raise ConfigError(
-                f"{name} trains in one process, and uses its cores by itself. "
-                "Start it without other workers, ps tasks and virtual_workers."
-            )
-        if changed := [method for method in _FIXED_METHODS if not inherits(self, BoostedTrees, method)]:
-            raise ConfigError(
-                f"{name} overrides {changed[0]}, which boosting would ignore. Subclass a network instead."
-            )
-        if given := [setting for setting, default in _NOT_FOR_TREES.items() if getattr(self, setting) != default]:
-            raise ConfigError(f"{name} cannot use {given[0]}, as trees have no weights to train. Leave it unset.")
-
 
 class BoostedTreesClassifier(BoostedTrees, Classifier):
     """Gradient-boosted trees that assign each example to one class. It needs the extra `trees`.
 
-    Each step adds one tree, or with more than two classes one for each class. Arguments that are not listed here are
+    Each step adds one tree, or with more than two classes one for each class. `fit` reads its input once and holds
+    it in memory, so `batch_size` and shuffling change no tree. Arguments that are not listed here are
     as in DNNClassifier.
 
     Args:
@@ -199,7 +173,30 @@ class BoostedTreesClassifier(BoostedTrees, Classifier):
         infer_dates: bool = False,
         infer_text: bool = False,
     ) -> None:
-        super().__init__(Classes(n_classes, label_keys), locals())
+        booster = Settings(
+            learning_rate=learning_rate,
+            num_leaves=num_leaves,
+            max_depth=max_depth,
+            min_child_samples=min_child_samples,
+            min_child_weight=min_child_weight,
+            reg_lambda=reg_lambda,
+            max_delta_step=max_delta_step,
+            subsample=subsample,
+            colsample_bynode=colsample_bynode,
+            max_bin=max_bin,
+        )
+        super().__init__(
+            feature_columns,
+            Classes(n_classes, label_keys),
+            booster,
+            model_dir=model_dir,
+            config=config,
+            weight_column_name=weight_column_name,
+            infer_dates=infer_dates,
+            infer_text=infer_text,
+            class_weight=class_weight,
+            threshold=threshold,
+        )
 
 
 class BoostedTreesRegressor(BoostedTrees, Regressor):
@@ -229,5 +226,26 @@ class BoostedTreesRegressor(BoostedTrees, Regressor):
         infer_dates: bool = False,
         infer_text: bool = False,
     ) -> None:
-        super().__init__(Scores(label_dimension), locals())
+        booster = Settings(
+            learning_rate=learning_rate,
+            num_leaves=num_leaves,
+            max_depth=max_depth,
+            min_child_samples=min_child_samples,
+            min_child_weight=min_child_weight,
+            reg_lambda=reg_lambda,
+            max_delta_step=max_delta_step,
+            subsample=subsample,
+            colsample_bynode=colsample_bynode,
+            max_bin=max_bin,
+        )
+        super().__init__(
+            feature_columns,
+            Scores(label_dimension),
+            booster,
+            model_dir=model_dir,
+            config=config,
+            weight_column_name=weight_column_name,
+            infer_dates=infer_dates,
+            infer_text=infer_text,
+        )
         self.label_dimension = label_dimension

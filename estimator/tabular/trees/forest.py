@@ -134,6 +134,11 @@ class Forest:
 class ForestGraph(ModelGraph):
     """Its `variables` are a Forest, which a checkpoint holds as one array of bytes that grows with each step."""
 
+    libraries = ("lightgbm",)
+
+    def thread_count(self) -> None:
+        return None  # It changes no tree.
+
     def create_variables(self, build: Build, features: Any) -> None:
         self.variables = build(features, self.context(training=False, step=0))
 

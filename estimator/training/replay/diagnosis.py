@@ -4,11 +4,11 @@ import contextlib
 import logging
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from estimator.model.feed import Rewindable
 from estimator.model.protocol import Model
-from estimator.run.checkpoints import directory
-from estimator.training.replay.observation import SPOILED_EARLIER
+from estimator.training.replay.replayer import Replayer
 from estimator.training.replay.result import Replay, command
 
 LIMIT_SECS = 60.0
@@ -16,20 +16,27 @@ LIMIT_SECS = 60.0
 _log = logging.getLogger(__name__)
 
 
-def diagnose(model: Model, step: int, seconds: float, replay: Callable[[int, float], Replay] | None) -> str:
-    """`seconds` is how long the `fit` took. `replay` takes a step and a deadline, and is None if there can be none."""
-    saved = next((each.step for _, each in directory.manifests(model.model_dir) if each.step < step), 0)
-    if replay and seconds / max(model.outcome.steps_run, 1) * (step - saved) < LIMIT_SECS:
-        deadline = time.monotonic() + LIMIT_SECS
+def diagnose(model: Model, step: int, seconds: float, input_fn: Rewindable, passes: int | None) -> str:
+    """`seconds` is how long the `fit` took."""
+    run = model.stored_run
+    deadline = time.monotonic() + LIMIT_SECS
+
+    def replay(step: int) -> Replay:
+        return Replayer(model, deadline=deadline).replay(step, input_fn.repeatable(), passes)
+
+    saved = next((each.step for _, each in run.manifests() if each.step < step), 0)
+    is_quick = seconds / max(model.outcome.steps_run, 1) * (step - saved) < LIMIT_SECS
+    is_alone = len(model.config.cluster.members) < 2  # A cluster's tasks have parted by now.
+    if is_quick and is_alone:
         try:
             with _quietly():
-                found = replay(step, deadline)
-                if SPOILED_EARLIER in (found.first_non_finite or ""):  # By a gradient, while the loss was finite.
-                    found = replay(step - 1, deadline)
-            return f"{found.report(most=3)}\n\nTo see more: {command(model.model_dir, found.step)}"
+                found = replay(step)
+                if found.was_spoiled_earlier:  # By a gradient, while the loss was finite.
+                    found = replay(step - 1)
+            return f"{found.report(most=3)}\n\nTo see more: {command(run, found.step)}"
         except Exception:  # The divergence is the error to report.
             _log.debug("The step could not be replayed.", exc_info=True)
-    return f"To see which examples and which layer caused it: {command(model.model_dir, step)}"
+    return f"To see which examples and which layer caused it: {command(run, step)}"
 
 
 @contextlib.contextmanager

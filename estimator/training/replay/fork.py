@@ -2,51 +2,52 @@
 
 import contextlib
 from collections.abc import Sequence
-from pathlib import Path
 
 from estimator import storage
 from estimator.errors import ConfigError, failing_to
-from estimator.loggers import tensorboard
-from estimator.run import curves, losses
+from estimator.run import Run, curves
 from estimator.run.checkpoints import directory, format
 from estimator.run.checkpoints.format import Checkpoint
-from estimator.run.record import RunRecord
-from estimator.training.replay.replayer import checkpoint_before, recorded_run
-from monitors import BaseMonitor, ExportMonitor
+from estimator.training.replay.replayer import recorded_setup
+from monitors import BaseMonitor
+from monitors.export import exporters
 from monitors.session import Session
 
+_ORIGIN = "forked_from"
 
-def copy_start(source: Path, target: Path, step: int) -> None:
+
+def copy_start(source: Run, target: Run, step: int) -> None:
     """Gives `target` the run as of its nearest checkpoint before `step`. After a kill it can be called again."""
-    seed = recorded_run(source, step).seed
-    record = RunRecord(target)
-    origin = {"model_dir": storage.relative(source, target), "step": step}
-    is_same_kind = storage.is_url(source) == storage.is_url(target)
-    if is_same_kind and (target.is_relative_to(source) or source.is_relative_to(target)):
-        raise ConfigError(f"--save-as needs a folder apart from the run's own, {source}.")
-    with failing_to(f"make the model_dir {target}"):
-        if record.read().get("forked_from") != origin and any(n[0] != "." for n in storage.names_in(target)):
-            raise ConfigError(f"{target} already holds files. Give --save-as a new folder.")
-        if "seed" in record.read():  # It is written last.
+    seed = recorded_setup(source, step).seed
+    origin = {"model_dir": storage.relative(source.path, target.path), "step": step}
+    is_same_kind = storage.is_url(source.path) == storage.is_url(target.path)
+    if is_same_kind and (target.path.is_relative_to(source.path) or source.path.is_relative_to(target.path)):
+        raise ConfigError(f"--save-as needs a folder apart from the run's own, {source.path}.")
+
+    with failing_to(f"make the model_dir {target.path}"):
+        record = target.record()
+        if record.notes.get(_ORIGIN) != origin and any(name[0] != "." for name in storage.names_in(target.path)):
+            raise ConfigError(f"{target.path} already holds files. Give --save-as a new folder.")
+        if record.seed is not None:  # It is written last.
             return
-        with storage.exclusive(target):
-            record.update(forked_from=origin)
-            for folder in directory.folders(target):
+        with target.locked():
+            target.keep_note(_ORIGIN, origin)
+            for folder in directory.folders(target.path):
                 format.delete(folder)
-            if checkpoint := checkpoint_before(source, step):
+            if checkpoint := source.read_before(step):
                 _copy_up_to(checkpoint, source, target)
-            record.update(seed=seed)
+            target.update(seed=seed)
 
 
 def monitors_for(monitors: Sequence[BaseMonitor], step: int) -> list[BaseMonitor]:
     """Returns the monitors with which to train up to the step: none that exports, and one that saves for certain."""
-    return [*(each for each in monitors if not isinstance(each, ExportMonitor)), _LastSave(step - 1)]
+    return [*(each for each in monitors if each not in exporters(monitors)), _LastSave(step - 1)]
 
 
 class _LastSave(BaseMonitor):
-    _unlisted = True
+    is_passive = True
 
-    def __init__(self, step: int, /) -> None:
+    def __init__(self, step: int) -> None:
         super().__init__()
         self._step = step
 
@@ -55,12 +56,10 @@ class _LastSave(BaseMonitor):
             session.request_checkpoint()
 
 
-def _copy_up_to(checkpoint: Checkpoint, source: Path, target: Path) -> None:
+def _copy_up_to(checkpoint: Checkpoint, source: Run, target: Run) -> None:
     done = checkpoint.manifest.step
-    for name in map(format.folder_name, set(checkpoint.manifest.pins.values()) - {done}):
+    for step in set(checkpoint.manifest.pins.values()) - {done}:
         with contextlib.suppress(format.Damaged):  # It was rotated away once a better one was pinned.
-            format.write(target / name, format.read(source / name))
-    format.write(target / format.folder_name(done), checkpoint)
-    losses.copy(source, target, done)
-    for run in ["", *curves.evaluations(source)]:
-        tensorboard.copy(source / run, target / run, done)
+            format.write(target.checkpoint_folder(step), format.read(source.checkpoint_folder(step)))
+    format.write(target.checkpoint_folder(done), checkpoint)
+    curves.copy(source, target, done)

@@ -5,23 +5,21 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from estimator.data import Batch, count_rows
-from estimator.data.batches import fields_of, is_dataclass
-from estimator.data.rows import part_of
+from estimator.data.batches import fields_of, is_dataclass, part_of
 from estimator.model.context import Context, as_objective
 from estimator.model.protocol import Model
 from estimator.model.step import Step
-from estimator.model.update import GradientStep, Update
+from estimator.model.update import Update
 from estimator.optimizers.gradients import is_finite
 from estimator.training.replay.result import Replay, falling
 from estimator.training.replay.watched_feed import Microbatch, WatchedFeed, joined
 from monitors.nan_loss import CULPRIT, GUARD
 
-SPOILED_EARLIER = ", which an earlier step spoiled"
 _ALONE = "The model's objective gives only a mean, so each example's loss is that of a batch of one, in eval mode."
 _OTHER_LOSS = "The Step's loss is not the model's objective, so the loss of each example is unknown."
 
@@ -32,8 +30,9 @@ def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
     distribution = train_step.distribution
     spoiled = next((name for name in graph.trainable_names() if not is_finite(graph.array(name))), None)
     norms: dict[str, float] = {}
-    if is_ours := isinstance(train_step, GradientStep):
-        train_step.wrap_update(lambda update: cast(Update, _Withheld(update, norms)))
+    is_ours = train_step.gradient_update is not None
+    if is_ours:
+        train_step.gradient_update = _Withheld(train_step.gradient_update, norms)
     feed.taken = []
     with contextlib.nullcontext([]) if is_ours else graph.watching_layers() as layers:
         output = train_step([GUARD] if is_ours else [])
@@ -59,7 +58,7 @@ def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
     if not (math.isfinite(loss) and all(map(math.isfinite, norms.values()))):
         bad_rows = np.flatnonzero(~np.isfinite([] if losses is None else losses))
         suspects = [
-            spoiled and f"variable {spoiled!r}{SPOILED_EARLIER}",
+            spoiled and f"variable {spoiled!r}, which an earlier step spoiled",
             _first_in_input(model, parts, sources),
             next(iter(layers), None),
             f"the loss of {sources[bad_rows[0]]}" if len(bad_rows) else None,
@@ -68,7 +67,7 @@ def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
     ours = list(zip(sources, [None] * len(sources) if losses is None else losses.tolist(), strict=True))
     everyones, all_suspects = zip(*distribution.gather((ours, suspects)), strict=True)
     examples = sorted((each for own in everyones for each in own), key=lambda each: falling(each[1]))
-    return Replay(
+    result = Replay(
         step=graph.steps_done + 1,
         batch=joined([each.raw for each in parts]) if parts else None,
         loss=loss,
@@ -79,6 +78,8 @@ def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
         outputs=outputs,
         notes=notes,
     )
+    result.was_spoiled_earlier = any(own[0] for own in all_suspects)
+    return result
 
 
 class _Withheld:

@@ -1,239 +1,215 @@
-"""Rebuilds the state before a step, with the training loop itself, and checks each loss against the record.
+"""Restores the TrainState before a step, takes the steps up to it, and checks each loss against the record.
 
-Nothing here takes the lock or writes: the loop gets no CheckpointSaver, a Logger that does nothing, and none of the
-run's monitors. What those did to training is taken from the record instead.
+Nothing here takes the lock or writes, and none of the run's monitors runs. What those did to training is taken from the
+record instead.
 """
 
-import contextlib
+import dataclasses
 import math
 import time
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
 
+from estimator import combinations
 from estimator.data import Cursor, InputFn
-from estimator.data.cursor import peek_or_none
 from estimator.data.origins import watched
 from estimator.distribute import connect
 from estimator.errors import ConfigError, DataError, NotFittedError
-from estimator.loggers import Logger, tensorboard
-from estimator.model.feed import Feed
+from estimator.model import loading
+from estimator.model.graph import get_or_create_global_step
 from estimator.model.protocol import Model
-from estimator.model.step import Step, cursor_of
-from estimator.model.update import update_of
-from estimator.run import losses
-from estimator.run.checkpoints import directory, format
-from estimator.run.checkpoints.format import Checkpoint
-from estimator.run.checkpoints.writer import Writer
-from estimator.run.outcome import Ending, recorded_outcome
-from estimator.run_config import cluster_of
-from estimator.training import changes, loop
-from estimator.training.epochs import Epochs
-from estimator.training.loader import Loader
+from estimator.run import Ending, Run, Setup, curves, losses
+from estimator.run.setup import Data, settings
+from estimator.run.setup.changes import INPUT, Effect
+from estimator.training import skipping
+from estimator.training.monitor_set import MonitorSet
 from estimator.training.replay.observation import observe
 from estimator.training.replay.result import Replay
 from estimator.training.replay.watched_feed import WatchedFeed
-from estimator.training.resume import ResumePoint
-from estimator.training.run_info import RunInfo
-from estimator.training.saver import Saver
-from estimator.training.session import RunSession
-from estimator.training.start import FitOptions, Start
-from monitors import BaseMonitor, ProgressBar
+from estimator.training.state import TrainState
 from monitors.nan_loss import GUARD
+from monitors.progress_display import ProgressDisplay
 
 
 class GivenUp(Exception):
     """A replay with a deadline has passed it, or has turned out not to be faithful."""
 
 
-def recorded_run(model_dir: Path, step: int) -> RunInfo:
+def recorded_setup(run: Run, step: int) -> Setup:
     """Returns how the run was set up at `step`, as far as is known, and refuses a step that it never reached."""
-    if (info := RunInfo.recorded(model_dir, step)) is None:
-        raise NotFittedError(f"There is no run in {model_dir} to replay. Train the model first, or check model_dir.")
-    ended = recorded_outcome(model_dir)
-    saved = next(directory.manifests(model_dir), None)
-    last = max(*losses.read(model_dir).steps[-1:], saved[1].step if saved else 0, ended.step if ended else 0)
-    if step > last + (ended is None or ended.ending is Ending.FAILED):  # The next step may be the one that failed.
+    if (setup := run.setup(step)) is None:
+        raise NotFittedError(f"There is no run in {run.path} to replay. Train the model first, or check model_dir.")
+    ended = run.outcome()
+    last = max(*losses.read(run.path).steps[-1:], run.saved_step(), ended.step if ended else 0)
+    may_have_tried_next = ended is None or ended.ending is Ending.FAILED
+    if step > (last + 1 if may_have_tried_next else last):
         raise ConfigError(
-            f"Step {step} cannot be replayed, because the run in {model_dir} has reached only step {last}."
+            f"Step {step} cannot be replayed, because the run in {run.path} has reached only step {last}."
         )
-    return info
+    return setup
 
 
-def checkpoint_before(model_dir: Path, step: int) -> Checkpoint | None:
-    for folder, manifest in directory.manifests(model_dir):
-        if manifest.step < step:
-            with contextlib.suppress(format.Damaged):  # Or just rotated away by the live run.
-                return format.read(folder)
-    return None
+def check_replayable(model: Model) -> None:
+    combinations.check({combinations.REPLAY, *model.options_in_use()})
+    if model.fit_session:
+        raise ConfigError("This Estimator is training. Make another with the same model_dir, and replay with that.")
 
 
 class Replayer:
     """Serves one replay. In a cluster every worker has one.
 
     Args:
-        run_dir: The run whose record counts. The checkpoints are those of the model's own model_dir.
+        source: The run whose record counts, if the model's own is a fork of it.
         deadline: A `time.monotonic`. With one, the replay shows no progress, and may raise GivenUp.
     """
 
-    def __init__(
-        self, model: Model, loader: Loader, options: FitOptions, run_dir: Path, deadline: float | None = None
-    ) -> None:
-        if model.config.num_ps_replicas or model.config.task_type == "evaluator":
-            raise ConfigError("A replay runs on workers alone. Take the ps and evaluator tasks out of TF_CONFIG.")
+    def __init__(self, model: Model, *, source: Run | None = None, deadline: float | None = None) -> None:
+        check_replayable(model)
+        model.loaded_predictor = None
         self._model = model
-        self._run_dir = run_dir
+        self._source = source or model.stored_run
         self._deadline = deadline
-        self._distribution = connect(cluster_of(model.config))
-        self._resources = contextlib.ExitStack()
-        self._loader = loader
-        self._start = Start(model, loader, options, self._distribution, self._resources)
+        self._workers = connect(model.config.cluster)
+        self._state = TrainState(model, self._workers, MonitorSet())
 
-    def replay(self, step: int, input_fn: InputFn) -> Replay:
+    def replay(self, step: int, input_fn: InputFn, passes: int | None) -> Replay:
         model = self._model
-        distribution = self._distribution
-        with self._resources, distribution.together(), np.errstate(all="ignore"):
-            checkpoint = checkpoint_before(model.model_dir, step) if distribution.is_chief else None
-            then, checker = self._read_record(step, checkpoint.manifest.step if checkpoint else 0)
+        with self._state as state, self._workers.together(), np.errstate(all="ignore"):
+            checkpoint = model.stored_run.read_before(step) if self._workers.is_chief else None
+            then = self._read_record(step, checkpoint.manifest.step if checkpoint else 0)
+            today = loading.setup_of(model, then.seed)
             has_kept = self._keep_weights()
-            resume = self._start.at(checkpoint, then.seed, None)
-            resume.info.skip_steps = then.skip_steps
-            resume.info.sets_epoch = then.sets_epoch
-            feed = cast(WatchedFeed, self._start.open_feed(watched(input_fn), WatchedFeed))
-            cursor = feed.preview()
-            changed = changes.since(then, 0 if checker.first_difference else resume.step, model, cursor)
-            same_input = resume.is_same_input(cursor, adds_steps=False) or _was_edited_since(then, resume, cursor)
-            same_input = distribution.broadcast(same_input)
-            train_step = self._start.make_step(feed)
-            if not (checkpoint or has_kept):
+            state.restore(checkpoint, then.seed)
+            state.restore_model(input_fn)
+            state.open_input(watched(input_fn), passes, WatchedFeed)
+            today = _with_input(today, state.feed.preview())
+            changes = _changes(then, today, after=0 if self._first_difference else state.first_step)
+            state.build(ema_decay=None)  # A moving average has no part in a step.
+            if not (state.checkpoint or has_kept):
                 self._keep_weights()
-            if same_input:
-                resume.continue_input(train_step, feed)
-            checker.update = update_of(train_step)
+            if self._workers.broadcast(_has_position(state.setup, then, today)):
+                state.seek()
+            self._advance(then, step)
+            result = model.graph.locked(observe)(model, state.step, cast(WatchedFeed, state.feed))
 
-            self._advance(train_step, feed, checker, step)
-            result = model.graph.locked(observe)(model, train_step, feed)
-        checker.check(step, result.loss)
-        result.rebuilt_from = resume.step
-        result.first_difference = checker.first_difference
-        if checker.first_difference is not None:
+        self._check(step, result.loss)
+        result.rebuilt_from = state.first_step
+        result.first_difference = self._first_difference
+        if self._first_difference is not None:
             result.faithful = False
-        elif step in checker.recorded or (step in then.skip_steps and step - 1 in checker.recorded):
+        elif step in self._losses or (step in then.skip_steps and step - 1 in self._losses):
             result.faithful = True
-        result.changes = [] if result.faithful else changed
+        result.changes = [] if result.faithful else changes
         if step in then.skip_steps:
             result.notes.append("The run skipped this step. This is what it would have been.")
         return result
 
-    def _read_record(self, step: int, start: int) -> tuple[RunInfo, "_Checker"]:
+    def _read_record(self, step: int, start: int) -> Setup:
         """The chief reads it for all, since the others need not see its disk."""
         record: Any = None
-        if self._distribution.is_chief:
-            then = recorded_run(self._run_dir, step)
-            is_validated = any(owner.startswith("ValidationMonitor") for owner in then.setup or then.settings)
-            points = tensorboard.read_scalars(self._run_dir / "eval") if is_validated else ()
-            validations = [(at, value) for tag, at, value, _ in points if tag == "loss" and start < at < step]
-            recorded = losses.read(self._run_dir)
+        if self._workers.is_chief:
+            then = recorded_setup(self._source, step)
+            is_validated = any(owner.startswith("ValidationMonitor") for owner in then.settings)
+            validations = curves.validation_losses(self._source) if is_validated else {}
+            recorded = losses.read(self._source.path)
             parted = recorded.between(1, start).first_difference(losses.read(self._model.model_dir))  # Only a fork can.
-            record = then.sections(), tuple(recorded.between(start, step)), validations, parted
-        sections, recorded, validations, parted = self._distribution.broadcast(record, "read the run's record")
-        then = RunInfo.from_sections(sections)
-        workers = self._distribution.num_replicas
+            record = then.to_json(), tuple(recorded.between(start, step)), validations, parted
+        fields, (steps, values), self._validations, self._first_difference = self._workers.broadcast(
+            record, "read the run's record"
+        )
+        self._losses = dict(zip(steps.tolist(), values.tolist(), strict=True))
+
+        then = Setup.from_json(fields)
         if then.virtual_workers != (today := self._model.config.virtual_workers):
             raise ConfigError(
                 f"Step {step} was taken with virtual_workers={then.virtual_workers}, so it cannot be replayed with "
                 f"{today}. Give the old value to RunConfig, or override run_config.virtual_workers."
             )
-        if then.workers != workers and not then.virtual_workers:
+        if then.workers != self._workers.num_replicas and not then.virtual_workers:
             raise ConfigError(
-                f"Step {step} was taken by {then.workers} worker(s), so it takes as many to replay it, not {workers}. "
-                "Start this program as the run was started. `estimator replay` does so by itself."
+                f"Step {step} was taken by {then.workers} worker(s), so it takes as many to replay it, not "
+                f"{self._workers.num_replicas}. Start this program as the run was started. `estimator replay` does so "
+                "by itself."
             )
-        checker = _Checker(losses.Losses(*recorded), dict(validations), then.guards, self._deadline)
-        checker.first_difference = parted
-        return then, checker
+        return then
 
     def _keep_weights(self) -> bool:
         """A torch module that `build` keeps is the user's own object, so it gets these weights back at the end."""
         graph = self._model.graph
-        if is_module := not graph.is_sharded and bool(graph.modules_in(graph.variables)):
-            self._resources.callback(graph.assign, {name: array.copy() for name, array in graph.arrays().items()})
+        is_module = not graph.is_sharded and bool(graph.modules_in(graph.variables))
+        if is_module:
+            self._state.callback(graph.assign, {name: array.copy() for name, array in graph.arrays().items()})
         return is_module
 
-    def _advance(self, train_step: Step, feed: Feed, checker: "_Checker", step: int) -> None:
-        """Takes the steps before `step`, and leaves the input and the epoch ready for that one."""
-        model = self._model
-        resume = self._start.resume
-        monitors: dict[str, BaseMonitor] = {"checker": checker}
-        if self._deadline is None and train_step.distribution.is_chief:
-            monitors["progress"] = ProgressBar()
-        writer = Writer(model.model_dir, None)
-        logger = Logger()
-        unopened = losses.LossRecorder(model.model_dir, resume.step)
-        saver = Saver(model, train_step, monitors, resume.info, {}, writer, logger, unopened, self._loader.requires())
-        session = RunSession(model, train_step, monitors, resume.info, logger, writer, unopened)
-        session.total_steps = step - 1
-        for monitor in monitors.values():
-            monitor.session = session
-        with loop.monitored(session, step - 1):
-            while True:
-                cursor = self._cursor_with_a_batch(train_step, feed)
-                epochs = Epochs(train_step, session, resume.info)
-                if session.global_step == step - 1:
-                    return epochs.enter(cursor.epoch) if cursor else None
-                if not loop.run(train_step, session, saver, epochs, step - 1, lambda: None).steps_run:
-                    raise DataError(f"The Step has no batch for step {session.global_step + 1}.")
+    def _advance(self, then: Setup, last: int) -> None:
+        """Takes the steps before `last`, and leaves the input and the epoch ready for that one."""
+        state = self._state
+        take_step = state.graph.locked(skipping.passing_over(then.skip_steps, state.step, ()))
+        global_step = get_or_create_global_step(state.graph)
+        is_shown = self._deadline is None and self._workers.is_chief
+        with ProgressDisplay(state.first_step, last - 1) as display:
+            for step in range(state.first_step + 1, last):
+                self._fetch()
+                output = take_step([GUARD] if then.guards_updates else [])
+                global_step[()] = step
+                self._check(step, _loss_in(output))
+                if state.step.gradient_update and step in self._validations:
+                    state.step.gradient_update.validation_end(self._validations[step])
+                if is_shown and display.is_due():
+                    display.show(step, [f"step {step:,}/{last - 1:,}"])
+        self._fetch()
 
-    def _cursor_with_a_batch(self, train_step: Step, feed: Feed) -> Cursor | None:
+    def _fetch(self) -> None:
         """A program that calls `fit` in a loop starts a used-up input again, and so must its replay."""
-        for is_last_try in (False, True):
-            cursor = cursor_of(train_step)
-            if cursor is None or self._distribution.any(peek_or_none(cursor) is not None):
-                return cursor
-            if not is_last_try:
-                self._start.resume.start_input_again(train_step, feed, cursor.state_dict())
-        raise DataError(
-            f"The input ends at step {self._model.graph.steps_done}, so it cannot be the one that the run read."
-        )
+        state = self._state
+        if state.cursor and not state.has_batch():
+            state.start_input_again(state.cursor.state_dict())
+            if not state.has_batch():
+                raise DataError(
+                    f"The input ends at step {state.graph.steps_done}, so it cannot be the one that the run read."
+                )
+        if state.cursor:
+            state.enter_epoch(state.cursor.epoch)
 
-
-def _was_edited_since(then: RunInfo, resume: ResumePoint, cursor: Cursor) -> bool:
-    """Tells whether the run used one input from the checkpoint on, so that any difference is a later edit.
-
-    The checkpoint's position then still finds the step's rows, as after one of them was mended.
-    """
-    saved = resume.info
-    is_kept = (then.input, then.input_checksum) == (saved.input, saved.input_checksum)
-    return is_kept and None not in (resume.checkpoint, saved.input, cursor.identity)
-
-
-class _Checker(BaseMonitor):
-    """Compares each loss with the record, and does to the Step what the run's NanLoss and validation did."""
-
-    def __init__(
-        self, recorded: losses.Losses, validations: Mapping[int, float], guards: bool, deadline: float | None
-    ) -> None:
-        super().__init__()
-        self.recorded = dict(zip(recorded.steps.tolist(), recorded.values.tolist(), strict=True))
-        self._validations = validations
-        self._guards = guards
-        self._deadline = deadline
-        self.first_difference: int | None = None
-        self.update: Any = None
-
-    def step_begin(self, step: int) -> Sequence[str]:
-        return [GUARD] if self._guards or step not in self.recorded else []  # The first release recorded neither.
-
-    def step_end(self, step: int, output: Mapping[str, Any]) -> None:
-        self.check(step, float(np.mean(np.asarray(output["loss"], np.float64))))
-        if self.update and step in self._validations:
-            self.update.validation_end(self._validations[step])
-
-    def check(self, step: int, loss: float) -> None:
-        recorded = self.recorded.get(step, loss)
-        if self.first_difference is None and recorded != loss and not (math.isnan(recorded) and math.isnan(loss)):
-            self.first_difference = step
-        if self._deadline is not None and (self.first_difference or time.monotonic() > self._deadline):
+    def _check(self, step: int, loss: float) -> None:
+        recorded = self._losses.get(step, loss)
+        if self._first_difference is None and recorded != loss and not (math.isnan(recorded) and math.isnan(loss)):
+            self._first_difference = step
+        if self._deadline is not None and (self._first_difference or time.monotonic() > self._deadline):
             raise GivenUp
+
+
+def _loss_in(output: Mapping[str, Any]) -> float:
+    return float(np.mean(np.asarray(output["loss"], np.float64)))
+
+
+def _with_input(setup: Setup, cursor: Cursor) -> Setup:
+    return dataclasses.replace(
+        setup,
+        settings={**setup.settings, INPUT: settings.describe(cursor.settings())},
+        data=Data(cursor.identity, cursor.checksum, cursor.description),
+    )
+
+
+def _changes(then: Setup, today: Setup, after: int) -> list[str]:
+    """Returns why today's model and input may not repeat the steps that followed `after`."""
+    during = [(step, change) for step, change in then.history if step > after and change.key != "skip_steps"]
+    since = [change for change in then.diff(today) if change.effect is not Effect.NONE]
+    return [
+        *(f"In the run, after step {step}: {change}" for step, change in during),
+        *(f"Since the run: {change}" for change in since),
+    ]
+
+
+def _has_position(saved: Setup, then: Setup, today: Setup) -> bool:
+    """Tells whether the checkpoint's position finds the step's rows in today's input.
+
+    It does if the run used one input from the checkpoint on, even if that was edited later, as when a row was mended.
+    """
+    if not (saved.data and today.data and (saved.data.identity or today.data.identity)):
+        return True
+    if not saved.data.differs_from(today.data):
+        return True
+    return bool(saved.data.identity and today.data.identity and then.data and not saved.data.differs_from(then.data))

@@ -11,7 +11,7 @@ import numpy as np
 
 from estimator import storage
 from estimator.data import Batch
-from estimator.run.record import CONFIG_FILE
+from estimator.run import Run
 from monitors.terminal import printable
 
 
@@ -48,6 +48,7 @@ class Replay:
     first_difference: int | None = None
     changes: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    was_spoiled_earlier = False  # Whether a variable was not finite before the step.
 
     def __repr__(self) -> str:
         return self.report()
@@ -69,7 +70,9 @@ class Replay:
             return ["The replay is faithful: every loss has the bits that the run recorded."]
         if self.faithful is None:
             opening = "Whether the replay is faithful is unknown, as the run recorded no loss for this step."
-            return [opening + " What has changed:" * bool(self.changes), *(f"  {each}" for each in self.changes)]
+            if self.changes:
+                opening += " What has changed:"
+            return [opening, *(f"  {each}" for each in self.changes)]
         unknown = (
             "Nothing on record. Look for a monitor that changes the model (a replay runs none), a module that `build` "
             "does not make anew, randomness outside context.rng, or kernels that are not deterministic."
@@ -86,9 +89,10 @@ def falling(value: float | None) -> tuple[bool, float]:
     return (False, 0) if value is None or math.isnan(value) else (True, -value)
 
 
-def command(model_dir: Path, step: int) -> str:
+def command(run: Run, step: int) -> str:
     """Returns what a user types to replay a step: a command if the run came from a config, and else Python."""
-    if not (config := model_dir / CONFIG_FILE).exists():
+    config = run.config_file
+    if not config.exists():
         return f"model.replay({step}, ...) with the input that fit had"
     if storage.is_url(config):  # A config must be a local file.
         return f"estimator replay CONFIG --step {step}"

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from estimator.errors import DataError, listed
-from estimator.model.protocol import Watch
 from estimator.tabular.columns.values import feature
 from estimator.tabular.preprocessing import training_data
 from estimator.tabular.preprocessing.features import FeatureSelection, by_column
@@ -150,8 +149,9 @@ class Drift:
     def training_rows(self) -> int:
         return max((column.training_rows for column in self.columns.values()), default=0)
 
-    def watch(self, batches: int | None) -> Watch:
-        return _Input(self, batches) if self.columns else Watch()
+    def watch(self, batches: int | None) -> "Watch":
+        """Returns what looks for drift in an input of so many batches. None is an unknown number."""
+        return Watch(self, batches)
 
     def add_to_block(self, columns: Mapping[str, Part]) -> None:
         self._block.add(columns)
@@ -170,13 +170,17 @@ class Drift:
                     continue
 
 
-class _Input(Watch):
+class Watch:
+    """Sees the features of one input that is being predicted, batch by batch."""
+
     def __init__(self, drift: Drift, batches: int | None) -> None:
         self._drift = drift
         self._batches_left = batches
         self._sample = RowSample()
 
     def add(self, features: Any) -> None:
+        if not self._drift.columns:
+            return
         features = by_column(features)
         if not self._drift.columns.keys() <= features.keys():  # A subclass's `transform` supplies the others.
             return

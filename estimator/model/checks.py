@@ -1,10 +1,12 @@
-"""Turns a failure in a model's code into a clear DataError when the batch is its cause."""
+"""Checks what goes into a model and what comes out, and explains a failure whose cause is the batch."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from estimator.errors import DataError, EstimatorError
+import numpy as np
+
+from estimator.errors import ConfigError, DataError, EstimatorError
 
 FeatureShapes = frozenset[tuple[str, tuple[int, ...]]]  # Each feature's name, and its shape for one example.
 
@@ -38,6 +40,28 @@ def describe_shape_changes(features: Any, trained_shapes: FeatureShapes | None) 
         for name, shape in sorted(feature_shapes(features), key=str)
         if before.get(name, shape) != shape
     )
+
+
+def example_weights(features: Mapping[str, Any], name: str, rows: int) -> Any:
+    if name not in features:
+        raise DataError(f"weight_column_name is {name!r}, but the features are: {', '.join(features)}.")
+    weights = features[name].reshape(-1)
+    if len(weights) != rows:
+        raise DataError(f"The weight column {name!r} has {len(weights)} values in a batch of {rows}. Give one a row.")
+    if isinstance(weights, np.ndarray) and weights.min(initial=0) < 0:  # On a device, looking would stall the step.
+        raise DataError(f"The weight column {name!r} holds {weights.min()}, but weights are 0 or more.")
+    return weights
+
+
+def check_predictions(predictions: Any) -> Mapping[str, Any]:
+    if not isinstance(predictions, Mapping):
+        raise ConfigError(f"forward must return a dict such as {{'scores': ...}}, not {type(predictions).__name__}.")
+    return predictions
+
+
+def with_row_axis(predictions: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the scalars among the predictions for a batch of one row the axis that `squeeze()` has taken."""
+    return {name: each.reshape(1) if getattr(each, "shape", None) == () else each for name, each in predictions.items()}
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The data that a run is validated on: checked before the first step, and recognised by a rerun.
 
-RunInfo.validation has a record for each validator, by its name: the `checksum` of its data, how many `reads` gave that
+Progress.validation has a record for each validator, by its name: the `checksum` of its data, how many `reads` gave that
 checksum, and whether it is `stable`, so that another checksum means other data. A function that returns different
 batches each time by design never gets a stable record, and is called only to validate.
 """
@@ -8,7 +8,7 @@ batches each time by design never gets a stable record, and is called only to va
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from estimator.data import Cursor, Dataset, InputFn, as_input_fn, open_cursor
@@ -19,9 +19,10 @@ from estimator.inference import evaluation
 from estimator.metrics import Metric, TorchMetric, accumulation, resolve
 from estimator.model.feed import Feed
 from estimator.model.protocol import Model, is_overridden
-from estimator.training.remote_validation import Arguments, validations
-from estimator.training.run_info import RunInfo
-from monitors import BaseMonitor
+from estimator.run import Progress
+from estimator.training.monitor_set import MonitorSet
+
+Arguments = Mapping[str, Any]  # Those of `evaluate`.
 
 _ENOUGH_READS = 2
 
@@ -34,12 +35,14 @@ def checksum_of(cursor: Cursor, steps: int | None) -> str | None:
     return f"{cursor.checksum}{batching}[:{steps}]"
 
 
-def find_changed(info: RunInfo, monitors: Iterable[BaseMonitor]) -> dict[str | None, str]:
-    """Records today's data in `info`. Returns a description of each validator's that is not the checkpoint's."""
+def find_changed(progress: Progress, monitors: MonitorSet) -> dict[str | None, str]:
+    """Records today's data in `progress`. Returns a description of each validator's that is not the checkpoint's."""
     changed = {}
     records = {}
-    for name, arguments in validations(monitors).items():
-        record = info.validation.get(name or "")
+    for validator in monitors.validators.values():
+        name = validator.name
+        arguments = validator.evaluation_arguments()
+        record = progress.validation.get(name or "")
         is_stable = record is not None and record["stable"]
         if input_fn := _dataset(arguments) or (_input_fn(arguments) if is_stable else None):
             with contextlib.closing(open_cursor(input_fn, seed=0)) as cursor:
@@ -49,48 +52,44 @@ def find_changed(info: RunInfo, monitors: Iterable[BaseMonitor]) -> dict[str | N
             record = {"checksum": checksum, "reads": _ENOUGH_READS, "stable": checksum is not None}
         if record:
             records[name or ""] = record
-    info.validation |= records
+    progress.validation |= records
     return changed
 
 
-def note_read(info: RunInfo, name: str | None, cursor: Cursor, steps: int | None) -> None:
+def note_read(progress: Progress, name: str | None, cursor: Cursor, steps: int | None) -> None:
     """Learns from a validation what an `input_fn` returns, and whether it returns the same each time."""
-    record = info.validation.get(name or "", {"reads": 0})
+    record = progress.validation.get(name or "", {"reads": 0})
     if record["reads"] < _ENOUGH_READS:
         checksum = checksum_of(cursor, steps)
         stable = record["checksum"] == checksum if record["reads"] else isinstance(cursor, DatasetCursor)
-        info.validation[name or ""] = {
+        progress.validation[name or ""] = {
             "checksum": checksum,
             "reads": record["reads"] + 1,
             "stable": stable and checksum is not None,
         }
 
 
-def check(model: Model, monitors: Iterable[BaseMonitor], others: Mapping[str, Arguments], *, alone: bool) -> None:
-    """Raises now what evaluating on the validators' data, or on `others`, would raise after hours of training.
+def try_out(model: Model, arguments: Arguments, title: str, *, alone: bool) -> None:
+    """Raises now what `evaluate(**arguments)` would raise after hours of training. `title` names the data.
 
     Every batch goes through the model's `transform`. The first also goes through its `objective` and the metrics, if
     this process is `alone`. Only arrays and Datasets are read, since reading anything else may use it up.
     """
-    named = {f"the data of ValidationMonitor(name={name!r})": each for name, each in validations(monitors).items()}
-    seen = set()
-    for owner, arguments in {**others, **named}.items():
-        evaluation.check_name(arguments.get("name"))
-        metrics = {} if is_overridden(model, "evaluate") else resolve(arguments.get("metrics"))
-        if (dataset := _dataset(arguments)) is None or (key := (dataset, arguments["steps"], *metrics)) in seen:
-            continue
-        seen.add(key)
+    evaluation.check_name(arguments.get("name"))
+    metrics = {} if is_overridden(model, "evaluate") else resolve(arguments.get("metrics"))
+    if dataset := _dataset(arguments):
         try:
-            _try_out(model, dataset, arguments["steps"], metrics, alone=alone)
+            _evaluate_first_batch(model, dataset, arguments["steps"], metrics, alone=alone)
         except (ConfigError, DataError) as error:
-            raise type(error)(f"In {owner.replace('(name=None)', '')}: {error}") from error
+            raise type(error)(f"In {title}: {error}") from error
 
 
-def _try_out(model: Model, dataset: InputFn, steps: int | None, metrics: Mapping[str, Any], *, alone: bool) -> None:
+def _evaluate_first_batch(
+    model: Model, dataset: InputFn, steps: int | None, metrics: Mapping[str, Any], *, alone: bool
+) -> None:
     feed = Feed(dataset, seed=0, transform=model.transform)
     with contextlib.closing(feed), contextlib.closing(feed()) as everything:
-        if feed.preview().endless and not steps:
-            raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
+        evaluation.refuse_endless(feed.preview(), steps)
         batches = itertools.islice(everything, steps or None)
         first = list(itertools.islice(batches, 1))  # A worker's shard may be empty.
         if is_overridden(model, "transform"):

@@ -1,0 +1,52 @@
+"""What goes into an export, and how it comes out again. `run.checkpoints.exports` has the folders."""
+
+from typing import Any
+
+from estimator.inference.predictor import Predictor
+from estimator.inference.weights import StoredWeights, bears_on_predictions
+from estimator.model import loading
+from estimator.model.protocol import is_overridden
+from estimator.run import Progress, Setup
+from estimator.run.checkpoints import exports, tree
+from estimator.run.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
+from estimator.run.setup import changes
+
+
+def content_of(predictor: Predictor) -> Checkpoint:
+    """Returns all that an export holds. The weights must be stored ones."""
+    assert isinstance(predictor.weights, StoredWeights)
+    model = predictor.model
+    name = type(model).__name__
+    checkpoint = predictor.weights.whole()
+
+    section: dict[str, Any] = {"model": name, "reading": dict(model.reader_options)}
+    if not is_overridden(model, "transform") and not Setup.of(checkpoint).is_partial:  # For a server.
+        progress = Progress.of(checkpoint)
+        section["features"] = {
+            key: [progress.feature_types.get(key, "float64"), list(shape)]
+            for key, shape in progress.feature_shapes.items()
+            if key not in ("labels", model.weight_column_name)
+        }
+
+    today = loading.setup_of(model, Setup.of(checkpoint).seed)
+    settings = {key: text for key, text in today.settings[changes.MODEL].items() if bears_on_predictions(model, key)}
+    setup = Setup(today.seed, {changes.MODEL: settings}, environment=today.environment)
+    described = tree.copy(
+        {"spec": model.export_arguments(), "state": predictor.export_state()}, f"description of {name}"
+    )
+    parts = {VARIABLES: checkpoint.parts[VARIABLES], MODEL: CheckpointFile.of(described, "model")}
+    sections = {exports.SECTION: section, "setup": setup.to_json()}
+    return Checkpoint(Manifest(checkpoint.manifest.step, sections=sections), parts)
+
+
+def as_checkpoint(content: Checkpoint) -> Checkpoint:
+    """Returns an export's weights and state in the form that a model loads."""
+    parts = {VARIABLES: content.parts[VARIABLES]}
+    if state := content.parts[MODEL].state()["state"]:
+        parts[MODEL] = CheckpointFile.of(state, "model")
+    return Checkpoint(content.manifest, parts, content.path)
+
+
+def arguments_in(content: Checkpoint) -> dict[str, Any] | None:
+    """Returns the `export_arguments` of the model that an export was made of."""
+    return tree.copy(content.parts[MODEL].state()["spec"])

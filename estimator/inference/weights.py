@@ -1,0 +1,165 @@
+"""The weights that a Predictor has: those of a checkpoint, of a warm start, or of the `fit` that the caller is in."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from estimator.data import InputFn
+from estimator.errors import DataError, NotFittedError, listed
+from estimator.model import loading
+from estimator.model.checks import describe_shape_changes, explaining_batch_errors
+from estimator.model.model_graph import ModelGraph
+from estimator.model.protocol import FitSession, Model
+from estimator.model.warm_start import Translation
+from estimator.run import Change, Progress, Setup
+from estimator.run.checkpoints import format, frozen
+from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
+from estimator.run.setup.changes import MODEL, MODEL_CODE, Effect
+from estimator.storage import PathArg
+
+PARTS = (format.VARIABLES, format.AVERAGE, format.MODEL)  # All that inference reads of a checkpoint.
+
+_log = logging.getLogger(__name__)
+
+
+class Weights(Protocol):
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """None for the weights in training."""
+
+    def graph_for(self, features: Any) -> ModelGraph:
+        """Returns the graph that holds them. The first call may build it, for which it takes a batch's features."""
+
+    def running(self, graph: ModelGraph) -> contextlib.AbstractContextManager[None]:
+        """Holds the graph ready to compute, for the length of a block."""
+
+
+class LiveWeights:
+    """Those of the `fit` that the caller is inside."""
+
+    checkpoint = None
+
+    def __init__(self, graph: ModelGraph, session: FitSession) -> None:
+        self._graph = graph
+        self._session = session
+
+    def graph_for(self, features: Any) -> ModelGraph:
+        return self._graph
+
+    def running(self, graph: ModelGraph) -> contextlib.AbstractContextManager[None]:
+        return self._session.running_for_inference()
+
+
+class StoredWeights:
+    """Those of a checkpoint, with any moving averages in their place, or else those that a warm start gives."""
+
+    def __init__(self, model: Model, source: Checkpoint | Translation) -> None:
+        self._model = model
+        self._source = source
+        self._graph: ModelGraph | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        if isinstance(self._source, Translation) and self._model.builds_from_batch:
+            raise NotFittedError(
+                f"There is no checkpoint in {self._model.model_dir}, and a warm start needs a batch to build the model "
+                "from. Call fit, evaluate or predict first."
+            )
+        return self._checkpoint_for({})
+
+    def whole(self) -> Checkpoint:
+        """Returns the checkpoint with the frozen weights that it leaves out. If there are any, that takes a `build`."""
+        checkpoint = self.checkpoint
+        if not frozen.omitted(checkpoint.manifest):
+            return checkpoint
+        with loading.dummy_features(Progress.of(checkpoint)) as features:
+            return frozen.completed(checkpoint, self.graph_for(features).arrays())
+
+    def graph_for(self, features: Any) -> ModelGraph:
+        with explaining_batch_errors(features, self._trained_shapes):
+            if self._graph is None:
+                self._graph = self._build(features)
+            elif not self._graph.fits(self._model.build, features):
+                misfit = describe_shape_changes(features, self._graph.trained_shapes) or f"it has {listed(features)}"
+                raise DataError(f"The input does not fit the model's trained variables: {misfit}.")
+        return self._graph
+
+    @contextlib.contextmanager
+    def running(self, graph: ModelGraph) -> Iterator[None]:
+        with graph.running(), graph.evaluating():
+            yield
+
+    @functools.cached_property
+    def _trained_shapes(self) -> Any:
+        return Progress.of(self._source).trained_shapes() if isinstance(self._source, Checkpoint) else None
+
+    def _build(self, features: Any) -> ModelGraph:
+        checkpoint = self._checkpoint_for(features)
+        graph = self._model.graph.view(during_fit=self._model.fit_session is not None)
+        graph.seed = Setup.of(checkpoint).seed
+        graph.epoch = Progress.of(checkpoint).epoch
+        loading.build(self._model, graph, features, checkpoint)
+        return graph
+
+    def _checkpoint_for(self, features: Any) -> Checkpoint:
+        """A warm start's weights become a checkpoint that is not saved, so a later `fit` starts afresh."""
+        if isinstance(self._source, Translation):
+            model = self._model
+            graph = model.graph.view()
+            seed = model.config.tf_random_seed
+            graph.seed = (model.stored_run.record().seed or 0) if seed is None else seed
+            loading.build(model, graph, features, self._source)
+            progress = Progress(feature_shapes=dict(graph.trained_shapes))
+            sections = {"setup": Setup(graph.seed).to_json(), "progress": progress.to_json()}
+            arrays = {name: np.array(array) for name, array in graph.arrays().items()}
+            parts = {format.VARIABLES: CheckpointFile(arrays)} | loading.state_part(model)
+            self._source = Checkpoint(Manifest(model.initial_step, sections=sections), parts)
+        return self._source
+
+
+def load(model: Model, which: PathArg, input_fn: InputFn) -> StoredWeights:
+    """Reads a checkpoint, and gives the model the state in it unless it is training.
+
+    Before the first checkpoint, a warm start serves. If that brings no state, the model studies `input_fn`.
+    """
+    is_training = model.fit_session is not None
+    if checkpoint := model.stored_run.read(which, PARTS):
+        if not is_training:
+            if model.stored_run.owns(checkpoint):  # Another run's weights are expected to have other settings.
+                check_setup(model, checkpoint)
+            loading.restore_state(model, checkpoint)
+            model.graph.seed = Setup.of(checkpoint).seed  # The input's randomness is then as in validation.
+        return StoredWeights(model, format.averaged(checkpoint))
+    if not is_training and (warm_start := loading.start_afresh(model, input_fn, training=False)):
+        return StoredWeights(model, warm_start)
+    raise NotFittedError(f"There is no checkpoint in {model.model_dir}. Train the model first, or check model_dir.")
+
+
+def of_export(model: Model, checkpoint: Checkpoint) -> StoredWeights:
+    loading.restore_state(model, checkpoint)
+    return StoredWeights(model, checkpoint)
+
+
+def changes_since(model: Model, saved: Setup) -> list[Change]:
+    """Returns how the model's code, and those of its settings that bear on predictions, differ from `saved`."""
+    changes = saved.diff(loading.setup_of(model, saved.seed))
+    return [
+        change
+        for change in changes
+        if change.owner == MODEL_CODE or (change.owner == MODEL and bears_on_predictions(model, change.key))
+    ]
+
+
+def bears_on_predictions(model: Model, key: str) -> bool:
+    return not any(name.endswith(tuple(model.training_only_settings)) for name in key.split("."))
+
+
+def check_setup(model: Model, checkpoint: Checkpoint) -> None:
+    if model.config.is_chief or model.config.task_type == "evaluator":
+        for change in changes_since(model, Setup.of(checkpoint)):
+            if change.effect is Effect.WEIGHTS:
+                _log.warning("%s. The weights were trained before that.", change)

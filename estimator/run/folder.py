@@ -1,0 +1,301 @@
+"""Run: one model_dir. Nothing outside this package builds a path inside it.
+
+Reading takes no lock and is safe beside a live trainer, which writes through a `Recorder`.
+"""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from estimator import storage
+from estimator.errors import CheckpointError, NotFittedError, failing_to
+from estimator.loggers import base as logging_to
+from estimator.loggers import tensorboard
+from estimator.loggers.base import Logger, Status
+from estimator.run.checkpoints import directory, format
+from estimator.run.checkpoints.format import Checkpoint, Manifest
+from estimator.run.outcome import Ending, Outcome
+from estimator.run.setup import Setup
+from estimator.run.upgrade import FORMAT, upgrade
+from estimator.storage import PathArg
+
+Parts = tuple[str, ...] | None  # Those of a checkpoint to read. None is all.
+
+CONFIG_HEADER = "# Resolved by `estimator train`, which rewrites this file. Paths are relative to this folder.\n"
+
+_STATUSES: dict[Ending, Status] = {
+    Ending.INTERRUPTED: "interrupted",
+    Ending.FAILED: "failed",
+    Ending.DIVERGED: "failed",
+}
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """`run.json`: the little that a run must remember outside its checkpoints, as JSON data.
+
+    Attributes:
+        setup: That of the last `fit`, so that a run that dies before its next checkpoint can still be explained.
+        ended: The last `fit`'s Outcome, with the `pins` and `validations` of its last weights. None until it ends.
+        results: What was made of the ended run, such as its scores. Training that goes on withdraws them.
+        notes: What a model or a command keeps for as long as the run lasts, under a name of its own.
+    """
+
+    seed: int | None = None
+    setup: dict[str, Any] | None = None
+    ended: dict[str, Any] | None = None
+    results: dict[str, Any] = dataclasses.field(default_factory=dict)
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Run:
+    """A run's folder, which need not exist yet.
+
+    Attributes:
+        unsaved: The last step of a `fit` whose checkpoint this process cannot read, as when saving is off.
+    """
+
+    def __init__(self, path: PathArg) -> None:
+        self.path = storage.resolve(path)
+        self.unsaved: Checkpoint | None = None
+
+    # Places.
+
+    @property
+    def config_file(self) -> Path:
+        """The resolved YAML config, if the run came from one."""
+        return self.path / "resolved.yaml"
+
+    @property
+    def export_dir(self) -> Path:
+        """Where a config's exports go by default."""
+        return self.path / "export"
+
+    @property
+    def validation_dir(self) -> Path:
+        """Where the chief puts weights out for the evaluator."""
+        return self.path / ".validation"
+
+    def checkpoint_folder(self, step: int) -> Path:
+        return self.path / format.folder_name(step)
+
+    def child(self, *names: str) -> "Run":
+        """Returns a run that is part of this one, such as a fold of an Ensemble."""
+        return Run(self.path / "/".join(names))
+
+    def with_children(self) -> list["Run"]:
+        """Returns this run and, if it is an Ensemble's, those of its members and folds."""
+        members = [name for name in storage.names_in(self.path) if name.partition("-")[0].isdecimal()]
+        return [self, *(self.child(name, fold) for name in members for fold in storage.names_in(self.path / name))]
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Makes this process the folder's only trainer for the length of a block."""
+        return storage.exclusive(self.path)
+
+    def reporting_faults(self) -> contextlib.AbstractContextManager[None]:
+        return failing_to(f"use the model_dir {self.path}")
+
+    # The record.
+
+    def record(self) -> Record:
+        path = self._record_file
+        try:
+            stored = json.loads(path.read_bytes())
+            if (version := stored["estimator_format"]) > FORMAT:
+                raise format.too_new(path, f"format {version}", FORMAT)
+            return Record(**format.known_fields(Record, upgrade("record", stored, version)))
+        except FileNotFoundError:
+            return Record()
+        except (ValueError, KeyError, TypeError):
+            raise CheckpointError(
+                f"{path} is damaged, or belongs to another program. "
+                "Move it away: checkpoints hold all that a rerun needs."
+            ) from None
+
+    def update(self, **fields: Any) -> None:
+        """Replaces some fields of the record. Writing what is there already changes no file."""
+        with self.reporting_faults():
+            before = vars(self.record())
+            if json.dumps(before | fields) != json.dumps(before):  # As text, NaN equals NaN and a tuple a list.
+                stored = {"estimator_format": FORMAT} | before | fields
+                storage.write_atomically(self._record_file, json.dumps(stored, indent=1).encode())
+
+    def keep_result(self, name: str, result: Any) -> None:
+        self.update(results=self.record().results | {name: result})
+
+    def keep_note(self, name: str, note: Any) -> None:
+        self.update(notes=self.record().notes | {name: note})
+
+    def keep_config(self, text: str) -> None:
+        path = self.config_file
+        present = path.read_bytes() if path.exists() else CONFIG_HEADER.encode()
+        if not present.startswith(CONFIG_HEADER.encode()):
+            _log.warning("%s is not ours, so it stays as it is. Move it away to have the config kept there.", path)
+        elif present != text.encode():
+            storage.write_atomically(path, text.encode())
+
+    def discard_drafts(self) -> None:
+        """Removes what a kill left of a new record or config."""
+        storage.discard_draft(self._record_file)
+        storage.discard_draft(self.config_file)
+
+    def outcome(self) -> Outcome | None:
+        """Returns how the last `fit` ended, or None if it is still running or was killed."""
+        ended = self.record().ended
+        return Outcome.from_json(ended) if ended else None
+
+    def setup(self, step: float = math.inf) -> Setup | None:
+        """Returns how the run was set up when it took `step`, or else last. None if there is no run."""
+        record = self.record()
+        found = record.setup
+        for _, manifest in self.manifests():
+            if found and manifest.step < step:
+                break
+            found = manifest.sections["setup"]
+        if found:
+            return Setup.from_json(found)
+        return None if record.seed is None else Setup(record.seed)
+
+    @property
+    def _record_file(self) -> Path:
+        return self.path / "run.json"
+
+    # Checkpoints and pins.
+
+    def manifests(self) -> Iterator[tuple[Path, Manifest]]:
+        """Yields the checkpoints whose manifest is sound, newest first."""
+        return directory.manifests(self.path)
+
+    def saved_step(self) -> int:
+        """Returns the step of the newest checkpoint whose manifest is sound, or 0 if there is none."""
+        return next((manifest.step for _, manifest in self.manifests()), 0)
+
+    def latest(self) -> Path | None:
+        """Returns the folder of the newest complete checkpoint."""
+        return directory.latest_checkpoint(self.path)
+
+    def pinned_steps(self, manifest: Manifest) -> dict[str, int]:
+        """Returns the steps that a checkpoint pins, by name, as every reader must see them.
+
+        If the run ended at this checkpoint, the record may pin it too, over the manifest's own pins. That is
+        provisional: training that goes on withdraws it, so resuming and rotation look at the manifest alone.
+        """
+        ended = self.record().ended or {}
+        provisional = ended.get("pins", ()) if ended.get("step") == manifest.step else ()
+        return manifest.pins | dict.fromkeys(provisional, manifest.step)
+
+    def pins(self) -> dict[str, Path]:
+        """Returns the checkpoints that the latest one pins, such as `best`, by name."""
+        for _, manifest in directory.complete(self.path):
+            folders = {name: self.checkpoint_folder(step) for name, step in self.pinned_steps(manifest).items()}
+            return {name: folder for name, folder in folders.items() if folder.exists()}
+        return {}
+
+    def best_pin(self) -> str | None:
+        """Returns "best" if it is pinned, or else the pin of the only validator that has a name."""
+        pins = [name for name in self.pins() if name.partition("_")[0] == "best"]
+        if "best" in pins:
+            return "best"
+        return pins[0] if len(pins) == 1 else None
+
+    def read_latest(self, only: Parts = None) -> tuple[Checkpoint | None, list[Path]]:
+        """Returns the newest checkpoint that verifies, on disk or `unsaved`, and the damaged ones after it."""
+        saved, damaged = directory.read_newest(self.path, only)
+        if self.unsaved and (not saved or self.unsaved.manifest.step > saved.manifest.step):
+            return self.unsaved, damaged
+        return saved, damaged
+
+    def read(self, which: PathArg = "latest", only: Parts = None) -> Checkpoint | None:
+        """Reads "latest", a pin such as "best", a checkpoint's folder, or the latest checkpoint of any model_dir.
+
+        Only "latest" may be None, as before the first save.
+        """
+        if which == "latest":
+            return self.read_latest(only)[0]
+        if not (isinstance(which, str) and self._is_pin(which)):
+            return directory.read_path(which, only)
+        checkpoint, _ = directory.read_newest(self.path, only, lambda: self._ever_pinned(which), f"{which} checkpoint")
+        if checkpoint is None:
+            pins = ", ".join(self.pins()) or "none; a ValidationMonitor pins the best"
+            raise NotFittedError(f"No checkpoint in {self.path} is pinned as {which!r} (pins: {pins}).")
+        return checkpoint
+
+    def read_before(self, step: int) -> Checkpoint | None:
+        """Reads the newest sound checkpoint that does not include `step`."""
+        for folder, manifest in self.manifests():
+            if manifest.step < step:
+                with contextlib.suppress(format.Damaged):  # Or just rotated away by the live run.
+                    return format.read(folder)
+        return None
+
+    def version(self, which: PathArg) -> list[Any]:
+        """Returns a value that changes whenever `read(which)` may give other weights, without reading any."""
+        found = [which, id(self.unsaved), next(self.manifests(), None)]
+        if which != "latest":
+            folder = storage.resolve(which)
+            found.append(next(directory.manifests(folder), None))
+            with contextlib.suppress(format.Damaged, OSError):
+                found.append((folder, format.read_manifest(folder)))
+        return found
+
+    def owns(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.path is None or checkpoint.path.parent == self.path
+
+    def _is_pin(self, word: str) -> bool:
+        is_no_path = word.isidentifier() and not storage.resolve(word).exists()
+        return is_no_path or word == "best" or word in self.pins()
+
+    def _ever_pinned(self, pin: str) -> Iterator[Path]:
+        """Yields the folders that have had this pin, newest first. The older ones serve if the newest is damaged."""
+        seen: set[int | None] = {None}
+        for age, (_, manifest) in enumerate(self.manifests()):
+            for pins in [self.pinned_steps(manifest), manifest.pins] if age == 0 else [manifest.pins]:
+                if pins.get(pin) not in seen:
+                    seen.add(pins[pin])
+                    yield self.checkpoint_folder(pins[pin])
+
+    # Curves.
+
+    def open_logger(self, others: Sequence[Logger] = (), resumed_step: int | None = None) -> Logger:
+        """Returns a logger that writes to TensorBoard, and to `others`. Training gives the step that it resumes."""
+        own = tensorboard.TensorBoard(self.path, resumed_step)
+        if not others:
+            return own
+        from estimator.loggers.tee import Tee
+
+        try:
+            setup = self.setup()
+            settings = setup.flat_settings() if setup else {}
+            told = logging_to.Run(self._id(), self.path, settings, resumed_step, time.time(), self.saved_step)
+        except (OSError, ValueError, CheckpointError) as error:
+            _log.warning("The loggers are left out, as they need the file %s: %s", self.path / "run_id", error)
+            return own
+        return cast(Logger, Tee(own, others, told, lambda: self._status(resumed_step)))
+
+    def clear_curves(self, name: str) -> None:
+        """Deletes the points of one evaluation, such as "eval_one_pass"."""
+        tensorboard.clear(self.path / name)
+
+    def _id(self) -> str:
+        """The id is on the disk before any logger hears of it, so no kill can give a run two."""
+        path = self.path / "run_id"
+        if not path.exists():
+            if not storage.is_url(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+            storage.write_atomically(path, f"{uuid.uuid4().hex}\n".encode())
+        return uuid.UUID(path.read_bytes().decode().strip()).hex
+
+    def _status(self, resumed_step: int | None) -> tuple[int, Status] | None:
+        with contextlib.suppress(OSError, CheckpointError):
+            if outcome := self.outcome():
+                return outcome.step, _STATUSES.get(outcome.ending, "finished")
+        return None if resumed_step is None else (resumed_step, "interrupted")  # As by a second Ctrl-C.

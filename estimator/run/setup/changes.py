@@ -1,0 +1,82 @@
+"""One difference between two setups. It is data, and is put into words only when it is printed."""
+
+import dataclasses
+import enum
+
+# The owners of settings. Every other owner is a monitor, by its state key.
+MODEL = "model"
+INPUT = "input"
+FIT = "fit"
+RUN_CONFIG = "run_config"
+# The owners of the other changes.
+MODEL_CODE = "model code"
+INPUT_CODE = "input code"
+DATA = "data"
+ENVIRONMENT = "environment"
+NOTE = "note"  # Text that an older release recorded. The key is its kind.
+
+TYPE = "(type)"  # The key of the model's class, which no argument can have.
+SEED = "tf_random_seed"
+UNSET = "(not set)"
+
+_TITLES = {MODEL: "the model", INPUT: "the input", RUN_CONFIG: "RunConfig"}
+
+
+class Effect(enum.Enum):
+    """What a change does to a run."""
+
+    WEIGHTS = "weights"  # It decides what is learned.
+    BITS = "bits"  # The same is learned, but sums may round in another way.
+    COURSE = "course"  # It acts on later steps, and leaves the earlier ones valid, as a monitor's setting does.
+    NONE = "none"  # It changes no step, as when it only moves the end of the run.
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """`key` is a dotted path within `owner`, or empty for a monitor that was added or removed."""
+
+    owner: str
+    key: str
+    old: str
+    new: str
+    effect: Effect = dataclasses.field(default=Effect.COURSE, compare=False)
+
+    @property
+    def kind(self) -> str:
+        """One of seed, data, setting, code, versions, threads and workers."""
+        if self.owner == NOTE:
+            return self.key
+        if self.owner == ENVIRONMENT:
+            return self.key if self.key in ("threads", "workers") else "versions"
+        if self.owner == RUN_CONFIG:
+            return {SEED: "seed", "virtual_workers": "workers"}.get(self.key, "setting")
+        return {DATA: "data", MODEL_CODE: "code", INPUT_CODE: "code"}.get(self.owner, "setting")
+
+    def __str__(self) -> str:
+        """Words it as a change over time."""
+        if self.owner == NOTE:
+            return self.new
+        if self.key == "skip_steps":
+            return f"Step {self.new} is in skip_steps"
+        if not self.key:
+            return f"The monitor {self.owner} was {'added' if self.old == UNSET else 'removed'}"
+        return self._worded("changed", "->")
+
+    def as_difference(self) -> str:
+        """Words it as a difference between two runs."""
+        if not self.key:
+            return f"The monitor {self.owner} is in only one of them"
+        return self._worded("differs", "against")
+
+    def _worded(self, verb: str, link: str) -> str:
+        values = f": {self.old} {link} {self.new}"
+        if self.owner == DATA:
+            return f"The training data {verb}{values}"
+        if self.owner == ENVIRONMENT:
+            what = {"versions": "version of", "threads": "number of", "workers": "number of"}[self.kind]
+            return f"The {what} {self.key} {verb}{values}"
+        if self.kind == "code":
+            name = self.key.removeprefix("value ")
+            is_number = name != self.key and "#" not in values  # Of all else, only a digest is recorded.
+            return f"The {self.owner.split()[0]}'s code {verb} in {name}{values if is_number else ''}"
+        return f"{verb.capitalize()} in {_TITLES.get(self.owner, self.owner)}: {self.key.strip('()')}{values}"

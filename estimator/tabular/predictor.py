@@ -1,0 +1,59 @@
+"""The Predictor of a canned model or an Ensemble: it names the classes, applies the threshold and watches for drift."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from estimator.inference.predictor import Predictions, Predictor
+from estimator.metrics.thresholds import with_threshold
+from estimator.model.context import Objective
+from estimator.model.feed import Feed
+from estimator.model.model_graph import ModelGraph
+from estimator.tabular import threshold
+from estimator.tabular.preprocessing.drift import Drift
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TablePredictor(Predictor):
+    """`threshold_metric` is the metric by which the threshold was chosen, if it was."""
+
+    drift: Drift
+    threshold_metric: str | None
+
+    def decode(self, predictions: Predictions) -> Predictions:
+        if self.metadata.classes and "classes" in predictions:
+            return {**predictions, "classes": np.array(self.metadata.classes)[predictions["classes"]]}
+        return predictions
+
+    def observe(self, features: Any) -> None:
+        self.drift.watch(1).add(features)
+
+    def evaluate(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        results = super().evaluate(*arguments, **options)
+        if self.metadata.threshold is not None:
+            results.setdefault("threshold", self.metadata.threshold)
+        return results
+
+    @property
+    def objective(self) -> Callable[..., Any]:
+        def deciding(*arguments: Any) -> Objective:
+            found = self.model.objective(*arguments)
+            predictions = with_threshold(found.predictions or {}, self.metadata.threshold)
+            return dataclasses.replace(found, predictions=predictions)
+
+        return self.model.objective if self.metadata.threshold is None else deciding
+
+    def export_state(self) -> dict[str, Any]:
+        return threshold.made_final(super().export_state(), self.metadata.threshold, self.threshold_metric)
+
+    def _predict_batches(self, feed: Feed) -> Any:
+        with contextlib.closing(self.drift.watch(feed.preview().remaining)) as watch:
+            for given, features, predictions in super()._predict_batches(feed):
+                watch.add(given)
+                yield given, features, predictions
+
+    def _infer(self, graph: ModelGraph, features: Any, batch_index: int) -> Predictions:
+        return with_threshold(super()._infer(graph, features, batch_index), self.metadata.threshold)

@@ -1,0 +1,69 @@
+"""What `fit` tells the user about the changes that it has found."""
+
+import logging
+from collections.abc import Mapping
+
+from estimator.run import Change, Ending, Outcome
+from estimator.run.setup.changes import DATA, FIT, INPUT, Effect
+from estimator.training.decide import Decision
+from monitors.announcing import announce
+
+_TO_GO_ON = {Ending.LAST_STEP: "raise max_steps", Ending.END_OF_INPUT: "raise num_epochs"}
+
+_log = logging.getLogger(__name__)
+
+
+def before_training(decision: Decision, validation: Mapping[str | None, str], *, is_looping: bool) -> None:
+    """`validation` describes the validators' changed data. A program that loops over `fit` may vary its input."""
+    for change in decision.changes:
+        if change.owner == DATA:
+            position = "Weights go on; input and monitors start afresh"
+            if decision.keeps_position:
+                position = "Training goes on from the same position in it"
+            _log.log(logging.INFO if is_looping else logging.WARNING, "%s. %s.", change, position)
+        elif is_looping and change.owner in (FIT, INPUT):
+            continue
+        elif change.effect is Effect.NONE:
+            announce(_log, f"{change}.")
+        elif change.kind in ("setting", "seed") and change.effect is not Effect.BITS:
+            announce(_log, f"{change}. This holds from now on.")
+        else:
+            _log.warning("%s. Training goes on, but will not match an unbroken run bit for bit.", change)
+    for name, description in validation.items():
+        _log.warning(
+            "%s Earlier scores cannot be compared with new ones, so the best checkpoint and early stopping start "
+            "afresh. To keep them, restore the old data.",
+            _validation_changed(name, description),
+        )
+
+
+def nothing_to_train(outcome: Outcome, changes: list[Change], validation: Mapping[str | None, str]) -> None:
+    for change in changes:
+        if change.effect is Effect.WEIGHTS:
+            _log.warning("%s. The weights were trained before that.", change)
+        elif change.effect is Effect.COURSE:
+            announce(_log, f"{change}.")
+    for name, description in validation.items():
+        _log.warning("%s The best checkpoint was chosen on the old data.", _validation_changed(name, description))
+    cure = _TO_GO_ON.get(outcome.ending, "change or remove the monitor that stopped it")
+    announce(
+        _log,
+        f"Nothing to train at step {outcome.step} ({outcome.reason}). To go on, {cure}. "
+        "To start afresh, use another model_dir.",
+    )
+
+
+def input_ran_short(outcome: Outcome, limit: str) -> None:
+    """`limit` is such as "max_steps=100"."""
+    _log.warning(
+        "The input was used up at step %d, short of %s, because an input_fn is read only once. To go on, give "
+        "num_epochs to fit or to the file reader (None there repeats without end), call repeat() on a Dataset, "
+        "or pass a DataLoader itself in place of a function that returns it.",
+        outcome.step,
+        limit,
+    )
+
+
+def _validation_changed(name: str | None, description: str) -> str:
+    whose = f" of {name!r}" if name else ""
+    return f"The validation data{whose} changed (now {description})."

@@ -1,0 +1,251 @@
+"""TrainState: all that a checkpoint holds, as live objects. Training and replaying both restore one, and step it."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from estimator import combinations
+from estimator.data import Cursor, InputFn
+from estimator.data.batches import fingerprint
+from estimator.data.cursor import peek_or_none
+from estimator.distribute import Distribution, signals
+from estimator.errors import ConfigError, DataError
+from estimator.model import loading
+from estimator.model.averaging import AveragingUpdate, add_average
+from estimator.model.feed import EpochSetter, Feed
+from estimator.model.graph import get_or_create_global_step
+from estimator.model.protocol import Model, inherits
+from estimator.model.step import Step
+from estimator.model.update import GradientStep
+from estimator.model.warm_start import Translation
+from estimator.run import Progress, Setup
+from estimator.run.checkpoints import format, frozen, tree
+from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
+from estimator.run.checkpoints.slices import Slice
+from estimator.training import broadcast
+from estimator.training.monitor_set import MonitorSet
+
+
+class TrainState(contextlib.ExitStack):
+    """The model, its Step, the input's position and the monitors. It closes what it has opened when its block ends.
+
+    A state comes back in stages, so that a run with nothing to do pays only for the first ones: `restore`,
+    `restore_model`, `open_input`, `build` and `seek`. Every worker goes through them together.
+
+    Attributes:
+        checkpoint: What it is being restored from, or None for a new run.
+        first_step: The step that it was restored to.
+        setup: What a snapshot says of the run.
+    """
+
+    def __init__(self, model: Model, workers: Distribution, monitors: MonitorSet) -> None:
+        super().__init__()
+        self.model = model
+        self.graph = model.graph
+        self.workers = workers
+        self.monitors = monitors
+        self.progress = Progress()
+        self.pins: dict[str, int] = {}
+        self.average: AveragingUpdate | None = None
+        self.position: Mapping[str, Any] | None = None  # The input's, as it was saved.
+        self.epoch_setter = EpochSetter(warns=workers.is_chief)
+        self._warm_start: Translation | None = None
+
+    # Restoring.
+
+    def restore(self, checkpoint: Checkpoint | None, seed: int) -> None:
+        """Puts the step, the progress and the monitors at a checkpoint, or at the start. Only the chief's count."""
+        if self.workers.num_replicas > 1:
+            checkpoint = broadcast.share_checkpoint(checkpoint, self.workers, self.graph, self.model.stored_run)
+        self.checkpoint = checkpoint
+        self.graph.seed = self.workers.broadcast(seed)
+        self.setup = Setup.of(checkpoint) if checkpoint else Setup(self.graph.seed)
+        self.first_step = checkpoint.manifest.step if checkpoint else self.model.initial_step
+        monitor_states = {}
+        if checkpoint:
+            self.progress = Progress(**tree.copy(vars(Progress.of(checkpoint))))
+            self.pins = dict(checkpoint.manifest.pins)
+            rank = self.workers.rank if self.setup.workers == self.workers.num_replicas else 0
+            own = checkpoint.parts[format.rank_part(rank)].state()
+            self.position = own["input"]
+            monitor_states = own["monitors"]
+        self.monitors.restore(monitor_states)
+
+        get_or_create_global_step(self.graph)[()] = self.first_step
+        self.graph.epoch = self.progress.epoch
+        self.enter_context(self.graph.as_default())
+        self.enter_context(self.graph.running())
+        self.enter_context(signals.sparing_loader_workers())
+
+    def restore_model(self, input_fn: InputFn) -> None:
+        """Gives the model its saved state, or else has it study the data."""
+        if self.checkpoint:
+            loading.restore_state(self.model, self.checkpoint)
+            return
+        self._warm_start = loading.start_afresh(self.model, input_fn, training=True)
+        if self.workers.num_replicas > 1:
+            broadcast.copy_from_chief(self.workers, self.model.state_dict, self.model.load_state_dict)
+
+    def open_input(self, input_fn: InputFn, passes: int | None, feed_type: type[Feed] = Feed) -> None:
+        """Makes the `feed`, at the input's start."""
+        self.feed = feed_type(
+            input_fn,
+            seed=self._input_seed,
+            num_epochs=passes,
+            transform=self.model.transform,
+            before_fetch=self.graph.before_fetch,
+            distribution=self.workers,
+            first_epoch=self.progress.first_epoch,
+            set_epoch=self.epoch_setter,
+        )
+        self.callback(self.feed.close)
+
+    def build(self, ema_decay: float | None) -> None:
+        """Builds the model on the first batch, and makes its `step` with the optimizer restored."""
+        graph = self.graph
+        checkpoint = self.checkpoint
+        batch = peek_or_none(self.feed.preview()) or ({}, None)
+        if not batch[0] and batch[1] is None:
+            raise DataError("The training input has no batches.")
+        features, _ = self.feed.transform(*batch)
+        loading.build(self.model, graph, features, checkpoint or self._warm_start)
+        self._warm_start = None
+        if self.workers.num_replicas > 1 and (not checkpoint or frozen.omitted(checkpoint.manifest)):
+            broadcast.copy_from_chief(self.workers, lambda: broadcast.replicated_arrays(graph), graph.assign)
+        self.progress.feature_shapes = dict(sorted(graph.trained_shapes, key=str))
+        self.progress.feature_types = loading.feature_types(features)
+
+        self.step = step = self._make_step()
+        if checkpoint:
+            saved = checkpoint.parts[format.OPTIMIZER].state()
+            # GradientStep copies out of the file's read-only memory, whereas a user's Step may keep what it is given.
+            step.load_state_dict(saved if inherits(step, GradientStep, "load_state_dict") else tree.copy(saved))
+        elif self.model.warm_start_from and step.gradient_update:
+            step.gradient_update.warm_start()
+        if ema_decay is not None:
+            self.average = add_average(step, graph.make_averages(), ema_decay, checkpoint)
+
+        loading.state_part(self.model)  # State that cannot be saved fails now, and not at the first save.
+        if not inherits(step, GradientStep, "state_dict"):
+            self._step_part()
+        self._started = time.monotonic() - self.progress.seconds
+
+    def seek(self) -> bool:
+        """Moves the input to its saved position, and tells whether anything is left of it."""
+        if self.cursor is None or self.position is None:
+            return True
+        self.cursor.load_state_dict(self.position)
+        return self.has_batch("find its place in the input")
+
+    def _make_step(self) -> Step:
+        step = self.model.make_step(self.feed, self.workers)
+        if not isinstance(step, Step):
+            raise ConfigError(f"make_step must return a Step, not {type(step).__name__}.")
+        if step.distribution.num_replicas != self.workers.num_replicas:
+            raise ConfigError(f"make_step must pass its `distribution` on to {type(step).__name__}.")
+        if not isinstance(step, GradientStep):
+            combinations.check({combinations.OWN_STEP, *self.model.options_in_use()})
+        elif self.model.config.virtual_workers:
+            step.check_virtual(self.feed)
+        step.initialize()
+        self.callback(lambda: step.input_cursor.close() if step.input_cursor else None)
+        return step
+
+    # The input.
+
+    @property
+    def cursor(self) -> Cursor | None:
+        return self.step.input_cursor
+
+    def has_batch(self, purpose: str = "agree") -> bool:
+        return self.cursor is None or self.workers.any(peek_or_none(self.cursor) is not None, purpose)
+
+    def enter_epoch(self, cursor_epoch: int) -> None:
+        """Called before a step, with the epoch of the batch that has been fetched for it."""
+        self.progress.epoch = self.graph.epoch = self.progress.epoch_number(cursor_epoch)
+
+    def begins_otherwise(self, cursor: Cursor) -> bool:
+        """Tells whether an iterable that is at its start has another first batch than the saved one had."""
+        first = peek_or_none(cursor) if self.position and self.position["epoch"] == 0 else None
+        differs = first is not None and self.position is not None and self.position["first_batch"] != fingerprint(first)
+        return self.workers.any(differs)
+
+    def count_passes(self, position: Mapping[str, Any]) -> None:
+        """Numbers the passes over an input that starts again after those that it has had by `position`."""
+        is_within_pass = position.get("index") or position.get("offset")
+        passes = position["epoch"] + 1 if is_within_pass else position["epoch"]
+        self.progress.first_epoch += max(self.workers.gather(passes, "start"))
+
+    def start_input_again(self, position: Mapping[str, Any]) -> None:
+        """Starts another pass, shuffled differently, over an input that is used up at `position`."""
+        self.progress.passes += 1
+        self.count_passes(position)
+        self.feed.seed = self._input_seed
+        self.feed.first_epoch = self.progress.first_epoch
+        self.step.initialize()
+
+    def replace_input(self) -> None:
+        """Forgets all that belongs to the old input: what the monitors have learned, and its epochs."""
+        self.monitors.restore({})
+        self.progress.epoch_hooks = {}
+        self.progress.earlier_epochs = self.progress.epoch + 1 - self.progress.first_epoch
+
+    @property
+    def _input_seed(self) -> int:
+        return self.graph.seed + (self.progress.passes << 32)
+
+    # Saving.
+
+    def snapshot(self, *, scheduled: bool, omitted: Mapping[str, frozen.Fingerprint]) -> Checkpoint:
+        """Returns the state as a checkpoint, less the `omitted` variables. Its arrays are the live ones, not copies."""
+        progress = self.progress
+        progress.seconds = time.monotonic() - self._started
+        period = self.model.config.keep_checkpoint_every_n_hours * 3600
+        is_milestone = scheduled and progress.seconds > progress.milestone_seconds + period
+        if is_milestone:
+            progress.milestone_seconds += period
+
+        own = {"input": self.cursor and self.cursor.state_dict(), "monitors": self.monitors.state_dict()}
+        parts = {
+            format.VARIABLES: CheckpointFile(self.graph.arrays_except(omitted)),
+            format.OPTIMIZER: self._step_part(),
+        }
+        for rank, state in enumerate(self.workers.gather(own, "send their state for a checkpoint")):
+            parts[format.rank_part(rank)] = CheckpointFile.of(state, "state of the input and the monitors")
+        manifest = Manifest(self.graph.steps_done, dict(self.pins), scheduled, is_milestone, self._sections())
+        if omitted:
+            manifest.sections[frozen.SECTION] = {name: each._asdict() for name, each in omitted.items()}
+        return self._with_model_state(manifest, parts)
+
+    def weights(self) -> Checkpoint:
+        """Returns a copy of as much of a snapshot as evaluation needs. The other workers take no part."""
+        manifest = Manifest(self.graph.steps_done, sections=self._sections())
+        return self.copied(self._with_model_state(manifest, {format.VARIABLES: CheckpointFile(self.graph.arrays())}))
+
+    def copied(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns a snapshot with whole arrays of its own."""
+
+        def copy(array: np.ndarray) -> np.ndarray:
+            if isinstance(array, Slice):
+                return np.concatenate(self.workers.gather(array.local, "send a slice"), array.axis)
+            return array.copy()
+
+        parts = {
+            name: dataclasses.replace(part, arrays={key: copy(array) for key, array in part.arrays.items()})
+            for name, part in checkpoint.parts.items()
+        }
+        return Checkpoint(checkpoint.manifest, parts)
+
+    def _sections(self) -> dict[str, Any]:
+        return {"setup": self.setup.to_json(), "progress": self.progress.to_json()}
+
+    def _step_part(self) -> CheckpointFile:
+        return CheckpointFile.of(self.step.state_dict(), f"state of {type(self.step).__name__}")
+
+    def _with_model_state(self, manifest: Manifest, parts: dict[str, CheckpointFile]) -> Checkpoint:
+        checkpoint = Checkpoint(manifest, parts | loading.state_part(self.model))
+        return self.average.added_to(checkpoint) if self.average else checkpoint
