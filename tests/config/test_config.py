@@ -197,6 +197,22 @@ def test_a_fault_in_the_users_file_gives_its_line(load, tmp_path):
         load(text=own_config())
 
 
+@pytest.mark.parametrize(
+    ("error", "place"),
+    [
+        ("ConfigError('Too strong.', argument='strength')", "c.yaml:4: estimator.strength: Too strong"),
+        ("ConfigError('The strength is fine, the rest is not.')", "c.yaml:2: estimator: The strength"),
+    ],
+)
+def test_an_error_points_to_the_key_that_it_says_it_is_about(load, tmp_path, error, place):
+    (tmp_path / "fussy.py").write_text(
+        f"from estimator.errors import ConfigError\ndef Fussy(strength, **options):\n    raise {error}\n"
+    )
+
+    with pytest.raises(ConfigError, match=place):
+        load(text="model_dir: run\nestimator:\n  type: fussy.py:Fussy\n  strength: 9\n").estimator()
+
+
 def test_a_file_named_like_a_package_does_not_hide_it(load, tmp_path):
     (tmp_path / "monitors.py").write_text("from monitors import BaseMonitor\nclass Mine(BaseMonitor): pass\n")
 
