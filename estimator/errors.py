@@ -20,6 +20,7 @@ __all__ = [
     "EstimatorError",
     "Interrupted",
     "NotFittedError",
+    "SetupChanged",
 ]
 
 
@@ -40,6 +41,14 @@ class ConfigError(EstimatorError, ValueError):
     def __init__(self, *args: object, argument: str | None = None) -> None:
         super().__init__(*args)
         self.argument = argument
+
+
+class SetupChanged(ConfigError):
+    """The model, its seed or its training input is not that of the run in the folder. No file has been touched."""
+
+    @classmethod
+    def listing(cls, opening: str, changes: Iterable[object], ways_out: Iterable[str]) -> "SetupChanged":
+        return cls("\n".join([opening, *(f"  {change}" for change in changes), *ways_out]))
 
 
 class DataError(EstimatorError, ValueError):

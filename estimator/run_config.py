@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from estimator import combinations, storage
 from estimator.distribute.cluster import Cluster, current_task_id, read_tf_config
@@ -22,7 +22,9 @@ class _Unset:
 
 
 _UNSET: Any = _Unset()
-_UNRECORDED = ("master", "evaluation_master", "model_dir", "loggers", "tf_random_seed")
+_UNRECORDED = ("master", "evaluation_master", "model_dir", "loggers", "tf_random_seed", "on_change")
+
+ON_CHANGE = ("refuse", "restart", "continue")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class RunConfig:
         loggers: Where curves go beside TensorBoard, such as `estimator.loggers.MLflow()`.
         virtual_workers: The run computes as if on this many workers, with the same bits on any number of processes
             that divides it. Each process then uses one thread, unless `num_cores` says otherwise.
+        on_change: What `fit` does if anything that decides the weights differs from the run in `model_dir`. It may
+            "refuse", "restart" once that run is moved to `previous/N`, or "continue" from its weights.
     """
 
     master: str | None = None
@@ -81,6 +85,7 @@ class RunConfig:
     cluster_timeout_secs: float = 600
     loggers: Sequence[Logger] = ()
     virtual_workers: int | None = None
+    on_change: Literal["refuse", "restart", "continue"] = "refuse"
     _cluster: Cluster = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -242,6 +247,7 @@ _RULES = {
     "keep_checkpoint_every_n_hours": ("a number above 0", _is_positive),
     "virtual_workers": ("None or a whole number above 0", lambda v: v is None or is_count(v)),
     "cluster_timeout_secs": ("a number above 0", _is_positive),
+    "on_change": ("'refuse', 'restart' or 'continue'", lambda v: isinstance(v, str) and v in ON_CHANGE),
     "evaluation_master": ("a string", lambda v: isinstance(v, str)),
     "model_dir": ("None or a path", lambda v: v is None or (isinstance(v, str | os.PathLike) and v != "")),
 }

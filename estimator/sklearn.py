@@ -110,6 +110,7 @@ class SKCompat(BaseEstimator):
                 cleanup.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
             model = _clone(self.estimator, changes)
             monitors = copy.deepcopy(self.monitors)
+            model.graph.needs_untrained = True
             for validator in validators(monitors or ()).values():
                 self._adapt(validator, weighted=sample_weight is not None)
             options = {name: getattr(self, name) for name in ("batch_size", "max_steps", "num_epochs")}

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from estimator.distribute import launcher
 from estimator.distribute.cluster import Cluster, read_tf_config
 from estimator.errors import install_command
+from estimator.run_config import ON_CHANGE
 from estimator.storage import PathArg, is_url, resolve
 from monitors.terminal import printable
 
@@ -33,6 +34,19 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="dotted.key=value",
         help="changes to the config, such as train.max_steps=500",
     )
+
+
+def add_on_change_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--on-change",
+        choices=ON_CHANGE,
+        help="what to do if the model, the seed or the training data has changed (default: run_config.on_change)",
+    )
+
+
+def overrides_of(arguments: argparse.Namespace) -> list[str]:
+    """Returns the overrides, with --on-change as one of them."""
+    return [*arguments.overrides, *([f"run_config.on_change={arguments.on_change}"] if arguments.on_change else [])]
 
 
 def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:

@@ -12,13 +12,14 @@ _SCORES_ON_A_LINE = 4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_config_arguments(parser)
+    common.add_on_change_argument(parser)
     parser.add_argument("--workers", type=int, default=1, metavar="N", help="train in N processes on this machine")
 
 
 def run(arguments: argparse.Namespace) -> int:
     check_count("--workers", arguments.workers)
     launcher.end_with_launcher()
-    config = common.load_config(arguments.config, arguments.overrides)
+    config = common.load_config(arguments.config, common.overrides_of(arguments))
     if arguments.workers > 1:
         return _run_workers(arguments)
     experiment = config.experiment()
@@ -53,4 +54,4 @@ def run(arguments: argparse.Namespace) -> int:
 def _run_workers(arguments: argparse.Namespace) -> int:
     if common.cluster().jobs:
         raise ConfigError("--workers starts a cluster, but TF_CONFIG or torchrun has made one already. Leave one out.")
-    return common.run_workers(["train", "--", arguments.config, *arguments.overrides], arguments.workers)
+    return common.run_workers(["train", "--", arguments.config, *common.overrides_of(arguments)], arguments.workers)

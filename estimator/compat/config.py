@@ -75,4 +75,4 @@ class RunConfig:
 
 
 def ours(config: RunConfig) -> estimator.RunConfig:
-    return config._ours  # noqa: SLF001
+    return config._ours.replace(on_change="continue")  # noqa: SLF001

@@ -32,7 +32,7 @@ _HEAD = """\
 # Paths are relative to this file. Any key can be changed for one run, as in:
 #   estimator train experiment.yaml estimator.folds=10 model_dir=ten-folds
 model_dir: run
-run_config: {{tf_random_seed: 1, keep_checkpoint_max: 1}}
+run_config: {{tf_random_seed: 1, keep_checkpoint_max: 1, on_change: restart}}  # An edit starts a new run.
 
 estimator:
   type: Ensemble  # Trains each member on each fold, stops it early on the rest, and blends them.

@@ -26,6 +26,7 @@ def replay(path: str, overrides: Sequence[str], step: int, save_as: Run | None) 
                 fork.copy_start(source, save_as, step)
             skips = workers.broadcast(list(recorded_setup(source, step).skip_steps) if workers.is_chief else None)
         moved = [f"model_dir={json.dumps(str(save_as.path))}", f"train.skip_steps={skips}", "run_config.loggers=[]"]
+        moved.append("run_config.on_change=continue")  # The replay says what has changed.
         experiment = Config(path, [*overrides, *moved]).experiment()
         if workers.broadcast(save_as.saved_step() < step - 1):
             _train_up_to(experiment, step)

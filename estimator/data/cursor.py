@@ -46,6 +46,9 @@ class Cursor(Protocol):
     def epoch(self) -> int:
         """The epoch, from 0, in which the batch that `peek` has just returned begins."""
 
+    def functions(self) -> dict[str, Any]:
+        """Returns what of the user's makes or changes the examples, by name: each `map`, or a DataLoader's parts."""
+
     def epochs_done(self) -> int:
         """Counts the epochs whose every batch has been taken. It may read ahead, but keeps the saved position."""
 
@@ -173,6 +176,9 @@ class DatasetCursor:
             "seed": spec.seed,
             "drop_remainder": spec.drop_remainder,
         }
+
+    def functions(self) -> dict[str, Any]:
+        return {"map": [each.fn for each in self._spec.maps]}
 
     def state_dict(self) -> dict[str, Any]:
         epoch, offset = divmod(self._position, self._spec.length or 1)

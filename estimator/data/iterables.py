@@ -155,6 +155,10 @@ class IterableCursor:
         """Returns this epoch's iterable, and the number in it of the batch that was last peeked at or taken."""
         return self._epoch.batches, self._epoch.fetched - 1
 
+    def functions(self) -> dict[str, Any]:
+        loader = self._epoch.batches
+        return {"dataset": type(loader.dataset), "collate_fn": loader.collate_fn} if is_loader(loader) else {}
+
     def epochs_done(self) -> int:
         """Reads ahead, as no length can be trusted, but never into the next epoch, which may depend on this one's end.
 

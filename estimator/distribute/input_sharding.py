@@ -112,6 +112,9 @@ class ShardedCursor:
             return origins(self._cursor)
         return origins(self._cursor, functools.partial(self._rows_of, self._distribution.rank))
 
+    def functions(self) -> dict[str, Any]:
+        return self._cursor.functions()
+
     def settings(self) -> dict[str, Any]:
         return self._cursor.settings()
 

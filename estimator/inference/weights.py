@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from estimator.data import InputFn
-from estimator.errors import DataError, NotFittedError, listed
+from estimator.errors import DataError, NotFittedError, SetupChanged, listed
 from estimator.model import loading
 from estimator.model.checks import describe_shape_changes, explaining_batch_errors
 from estimator.model.model_graph import ModelGraph
@@ -127,11 +127,13 @@ def load(model: Model, which: PathArg, input_fn: InputFn) -> StoredWeights:
     Before the first checkpoint, a warm start serves. If that brings no state, the model studies `input_fn`.
     """
     is_training = model.fit_session is not None
-    if checkpoint := model.stored_run.read(which, PARTS):
+    checkpoint = model.stored_run.read(which, PARTS)
+    if checkpoint and not (model.stored_run.owns(checkpoint) and model.stored_run.unfinished_move()):
         if not is_training:
             if model.stored_run.owns(checkpoint):  # Another run's weights are expected to have other settings.
                 check_setup(model, checkpoint)
-            loading.restore_state(model, checkpoint)
+            with loading.noting_own_changes(model):
+                loading.restore_state(model, checkpoint)
             model.graph.seed = Setup.of(checkpoint).seed  # The input's randomness is then as in validation.
         return StoredWeights(model, format.averaged(checkpoint))
     if not is_training and (warm_start := loading.start_afresh(model, input_fn, training=False)):
@@ -155,11 +157,30 @@ def changes_since(model: Model, saved: Setup) -> list[Change]:
 
 
 def bears_on_predictions(model: Model, key: str) -> bool:
-    return not any(name.endswith(tuple(model.training_only_settings)) for name in key.split("."))
+    """`key` is a setting's dotted path. A name counts with any prefix, so `dnn_optimizer` is an optimizer."""
+    endings = tuple(f"_{name}" for name in model.training_only_settings)
+    return not any(f"_{name}".endswith(endings) for name in key.split("."))
 
 
 def check_setup(model: Model, checkpoint: Checkpoint) -> None:
-    if model.config.is_chief or model.config.task_type == "evaluator":
-        for change in changes_since(model, Setup.of(checkpoint)):
-            if change.effect is Effect.WEIGHTS:
-                _log.warning("%s. The weights were trained before that.", change)
+    """Refuses a changed setting that bears on predictions, and warns of edited code."""
+    saved = Setup.of(checkpoint)
+    edits = [change for change in changes_since(model, saved) if change.effect is Effect.WEIGHTS]
+    refused = [change for change in edits if change.owner == MODEL]
+    if refused and model.config.on_change == "continue":  # Each phase's model may use the weights of any other.
+        history = (model.stored_run.setup() or saved).history
+        used = {(change.key, value) for _, change in history for value in (change.old, change.new)}
+        refused = [change for change in refused if (change.key, change.new) not in used]
+    if refused:
+        raise SetupChanged.listing(
+            f"The weights in {checkpoint.path or model.model_dir} were trained for another model:",
+            refused,
+            [
+                "Set the model up as it was. Or train this one, with "
+                'RunConfig(on_change="restart") or --on-change restart.',
+                "To try these weights in it all the same, give them as warm_start_from, with a new model_dir.",
+            ],
+        )
+    for change in edits if model.config.is_chief or model.config.task_type == "evaluator" else ():
+        if change.owner == MODEL_CODE:
+            _log.warning("%s. The weights were trained before that.", change)

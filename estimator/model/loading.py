@@ -20,7 +20,7 @@ from estimator.run.checkpoints import format, frozen, tree
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile
 from estimator.run.readers import open_reader, tensorflow
 from estimator.run.setup import code, settings
-from estimator.run.setup.changes import MODEL, MODEL_CODE, TYPE
+from estimator.run.setup.changes import MODEL, MODEL_CODE, TYPE, UNSET
 from monitors.announcing import announce
 
 _DUMMY_ROWS = 2  # Batch norm refuses one.
@@ -38,13 +38,37 @@ def setup_of(model: Model, seed: int) -> Setup:
     overrides = {key: value for key, value in vars(model).items() if callable(getattr(type(model), key, None))}
     libraries = ("estimator", "numpy", *model.graph.libraries)
     versions = {library: str(sys.modules[library].__version__) for library in libraries}
+    texts = {
+        MODEL: settings.describe(arguments) | {TYPE: name},
+        MODEL_CODE: code.fingerprint({name: type(model)} | overrides | arguments, type(model)),
+    }
+    for (owner, key), (before, after) in model.changed_by_training.items():
+        if texts[owner].get(key, UNSET) == after:
+            texts[owner][key] = before
     return Setup(
         seed,
-        settings={MODEL: settings.describe(arguments) | {TYPE: name}},
-        code={MODEL_CODE: code.fingerprint({name: type(model)} | overrides | arguments, type(model))},
+        settings={MODEL: {key: text for key, text in texts[MODEL].items() if text != UNSET}},
+        code={MODEL_CODE: {key: text for key, text in texts[MODEL_CODE].items() if text != UNSET}},
         environment=versions | {"Python": "{}.{}".format(*sys.version_info)},
         adjustable=tuple(model.adjustable_settings),
     )
+
+
+@contextlib.contextmanager
+def noting_own_changes(model: Model) -> Iterator[None]:
+    """What the block changes of a model's settings, as a monitor may, is no edit: `setup_of` keeps their old values."""
+    before = setup_of(model, 0)
+    try:
+        yield
+    finally:
+        model.changed_by_training = {}
+        after = setup_of(model, 0)
+        sides = {MODEL: (before.settings, after.settings), MODEL_CODE: (before.code, after.code)}
+        model.changed_by_training = {
+            (owner, key): (old[owner].get(key, UNSET), new[owner].get(key, UNSET))
+            for owner, (old, new) in sides.items()
+            for key, _ in old[owner].items() ^ new[owner].items()
+        }
 
 
 def state_part(model: Model) -> dict[str, CheckpointFile]:

@@ -51,9 +51,13 @@ class ModelGraph(Graph, ABC):
         trained_shapes: The shapes of the features with which the run began, for error messages.
         frozen: Decides which variables a checkpoint leaves out.
         libraries: Those beside NumPy that it computes with. A run records their versions.
+        can_set_threads: Whether their number can still be changed once the library has computed anything.
+        needs_untrained: Whether `build` must refuse a module that was made outside it and has been trained since.
     """
 
     libraries: tuple[str, ...] = ()
+    can_set_threads = True
+    needs_untrained = False
 
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
         super().__init__(seed=seed)

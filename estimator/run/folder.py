@@ -8,6 +8,7 @@ import dataclasses
 import json
 import logging
 import math
+import re
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,12 @@ Parts = tuple[str, ...] | None  # Those of a checkpoint to read. None is all.
 
 CONFIG_HEADER = "# Resolved by `estimator train`, which rewrites this file. Paths are relative to this folder.\n"
 
+_PREVIOUS = "previous"
+_MOVING = ".moving"  # It holds the pattern of the names that are to be moved.
+_OWN_FILES = re.compile(
+    r"(damaged-)?ckpt-\d{8,}(\.\d+)?|run\.json|run_id|resolved\.yaml|losses|events\.out\.tfevents\..*"
+    r"|eval(_[^.]*)?|\d+-[A-Za-z_]\w*"
+)
 _STATUSES: dict[Ending, Status] = {
     Ending.INTERRUPTED: "interrupted",
     Ending.FAILED: "failed",
@@ -103,6 +110,37 @@ class Run:
 
     def reporting_faults(self) -> contextlib.AbstractContextManager[None]:
         return failing_to(f"use the model_dir {self.path}")
+
+    # Earlier runs.
+
+    def previous_runs(self) -> list["Run"]:
+        """Returns those that restarts have moved away, oldest first."""
+        numbers = sorted(int(name) for name in storage.names_in(self.path / _PREVIOUS) if name.isdecimal())
+        return [self.child(_PREVIOUS, str(number)) for number in numbers]
+
+    def unfinished_move(self) -> "Run | None":
+        """Returns where this run was being moved to, if a kill cut that short. What is left here is then no run."""
+        return next((run for run in self.previous_runs()[-1:] if (run.path / _MOVING).exists()), None)
+
+    def move_to_previous(self, names: re.Pattern[str] = _OWN_FILES) -> Path:
+        """Moves the run's own files to a new folder, and leaves exports and the user's files. Hold the lock first.
+
+        The marker in that folder is the commit point: from then on, the next trainer finishes the move.
+        """
+        if not (target := self.unfinished_move()):
+            last = max((int(run.path.name) for run in self.previous_runs() if storage.names_in(run.path)), default=0)
+            target = self.child(_PREVIOUS, str(last + 1))
+            target.path.mkdir(parents=True, exist_ok=True)
+            storage.write_atomically(target.path / _MOVING, names.pattern.encode())
+        pattern = (target.path / _MOVING).read_bytes().decode()
+        for name in storage.names_in(self.path):
+            if re.fullmatch(pattern, name):
+                storage.move(self.path / name, target.path / name)
+        storage.sync(target.path)
+        storage.sync(self.path)
+        (target.path / _MOVING).unlink()
+        self.unsaved = None
+        return target.path
 
     # The record.
 

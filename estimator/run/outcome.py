@@ -32,6 +32,7 @@ class Outcome:
     ending: Ending = dataclasses.field(repr=False)  # Code decides by this, never by `reason`.
     signum: int | None = dataclasses.field(default=None, repr=False)  # The signal that interrupted it.
     stopped_by: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # The state keys of the monitors.
+    phase: int | None = dataclasses.field(default=None, repr=False)  # The earlier phase that this call repeated.
 
     @classmethod
     def reached(cls, step: int, steps_run: int = 0) -> "Outcome":

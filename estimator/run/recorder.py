@@ -41,6 +41,7 @@ class Recorder:
         self._config_text = config_text
         self._is_chief = is_chief
         self._damaged: list[Path] = []
+        self._on_move: Callable[[Path], None] | None = None
         self._deferred = _DeferredLogger()
         self.logger = cast(Logger, self._deferred)
 
@@ -48,6 +49,8 @@ class Recorder:
         with self.run.reporting_faults(), contextlib.ExitStack() as held:
             if self._is_chief:
                 held.enter_context(self.run.locked())
+                if self.run.unfinished_move():
+                    self.run.move_to_previous()
             self.writer.check_storage()
             self.held = held.pop_all()  # What stays open for as long as a save in flight may need it.
         return self
@@ -78,6 +81,11 @@ class Recorder:
             earlier = Setup.of(checkpoint).seed if checkpoint else self.run.record().seed
         return secrets.randbits(31) if earlier is None else earlier
 
+    def replace_run(self, on_move: Callable[[Path], None]) -> None:
+        """Has the first write move the run that is here to `previous`, and tell `on_move` where."""
+        self._on_move = on_move
+        self._damaged = []
+
     def open_losses(self, resumed_step: int) -> LossRecorder:
         self._resumed_step = resumed_step
         self.losses = self.held.enter_context(contextlib.closing(LossRecorder(self.run.path, resumed_step)))
@@ -90,8 +98,11 @@ class Recorder:
         if self.is_taken_over:
             return
         self.is_taken_over = True
+        if self._on_move:
+            self.run.unsaved = None
         if not self._is_chief:
             return
+        self._move_old_run()
         self.run.update(seed=setup.seed, setup=setup.to_json(), ended=None, results={})
         with self.run.reporting_faults():
             tensorboard.withdraw_provisional(self.run.path)
@@ -107,6 +118,7 @@ class Recorder:
     def finish_interrupted(self) -> None:
         """For a run with nothing to train: completes only what a kill left half done."""
         if self._is_chief:
+            self._move_old_run()
             with self.run.reporting_faults():
                 self.run.discard_drafts()
                 self.writer.finish_interrupted()
@@ -124,6 +136,12 @@ class Recorder:
     def end(self, outcome: Outcome, closing: Mapping[str, Any]) -> None:
         if self._is_chief:
             self.run.update(ended=outcome.to_json() | dict(closing))
+
+    def _move_old_run(self) -> None:
+        if self._on_move:
+            with self.run.reporting_faults():
+                self._on_move(self.run.move_to_previous())
+            self._on_move = None
 
     def _before_commit(self, trainable: Collection[str], checkpoint: Checkpoint) -> None:
         parts = [part.arrays for name, part in checkpoint.parts.items() if name.startswith(format.VARIABLES)]

@@ -99,6 +99,7 @@ class CannedModel(Estimator):
         )
         self._preprocessor = Preprocessor(selection, target, numeric_embeddings=bool(numeric_embeddings))
         self._preprocessor.class_weight = class_weights.checked(class_weight)
+        self.infers_columns = None in columns.values()
         self._network = network
         self._towers: list[Tower] = []
         self.decision_threshold = Threshold(threshold)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from estimator.model.protocol import Model
 from estimator.training.session import TrainingSession
 from monitors import ValidationMonitor
 from monitors.session import BOOKKEEPING
@@ -35,6 +36,14 @@ def show(validators: Validators, results: Mapping[str, Any], step: int) -> dict[
         "pins": sorted(validators[key].pin_name for key in best),
         "validations": {key: _numbers(results[key]) for key in best},
     }
+
+
+def score_best_again(model: Model, validators: Validators) -> None:
+    """Gives validators whose data has changed the scores on it of the weights that they chose."""
+    for validator in validators.values():
+        if validator.pin_name in model.stored_run.pins():
+            metrics = model.evaluate(**validator.evaluation_arguments(), checkpoint_path=validator.pin_name)
+            validator.keep_if_best(metrics["global_step"], metrics)
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,31 +1,55 @@
 """What a rerun does, as a pure function of what was saved and what is asked. The manual has the same table."""
 
 import dataclasses
-from collections.abc import Mapping
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from estimator.run import Change, Ending, Setup
-from estimator.run.setup.changes import DATA
+from estimator.errors import SetupChanged
+from estimator.run import Change, Setup
+from estimator.run.setup.changes import DATA, INPUT, INPUT_CODE, MODEL, WARM_START, Effect
+
+RESTART = (
+    'To train from the start, give RunConfig(on_change="restart"), or --on-change restart to the command. '
+    "The old run then moves to the subfolder `previous`."
+)
+_CONTINUE = 'To go on from its weights, give RunConfig(on_change="continue"), or --on-change continue to the command.'
+
+
+class Action(enum.Enum):
+    TRAIN = "train"
+    FINISH = "finish"  # There is nothing left to train, but a kill may have cut the closing actions short.
+    SKIP = "skip"  # This is an earlier phase of the run, which has gone on since.
+    RESTART = "restart"
+    REFUSE = "refuse"
 
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """Where a run stands. A new one stands at step 0, with today's setup."""
+    """Where a run stands. A new one stands at step 0, with today's setup. See Progress for `phases`."""
 
     step: int
     setup: Setup
+    phases: Sequence[Mapping[str, Any]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """What may end the run.
+    """What may end the run, or keep it from going on.
 
     Attributes:
         stop_verdicts: For each monitor that stopped the run, whether it would today, or None if it cannot tell.
+        first_phase: The first of the saved phases that the caller has not gone past.
+        is_repeating: Whether the caller has been through a phase that was done, as a script is that is run again.
     """
 
     steps: int | None = None
     max_steps: int | None = None
+    on_change: str = "refuse"
     stop_verdicts: Mapping[str, bool | None] = dataclasses.field(default_factory=dict)
+    first_phase: int = 0
+    is_repeating: bool = False
 
     def last_step(self, saved_step: int) -> int | None:
         return self.max_steps if self.steps is None else saved_step + self.steps
@@ -36,30 +60,73 @@ class Decision:
     """What to do.
 
     Attributes:
-        ending: Why there is nothing to train, or None if there is something.
+        changes: All that differs, or for a refusal or a restart, what that is for.
         stopped_by: The state key of the monitor whose stop still holds.
         keeps_position: Whether the input goes on from where it was. If not, it and the monitors start afresh.
+        phase: The earlier phase that has today's setup, if any.
     """
 
+    action: Action
     changes: list[Change]
-    last_step: int | None
-    ending: Ending | None = None
+    last_step: int | None = None
     stopped_by: str | None = None
     keeps_position: bool = True
+    phase: int | None = None
 
 
 def decide(saved: Saved, setup: Setup, limits: Limits) -> Decision:
     changes = saved.setup.diff(setup)
+    edits = [change for change in changes if _is_edit(change, limits)]
+    if edits and limits.on_change != "continue":
+        return Decision(Action(limits.on_change), edits)
+
     last_step = limits.last_step(saved.step)
     is_reached = last_step is not None and saved.step >= last_step
-    keeps_position = _keeps_position(saved.setup, setup, changes, limits)
+    phase = _earlier_phase(saved, setup, limits) if limits.on_change == "continue" else None
+    if phase is not None and (edits or limits.is_repeating):
+        return Decision(Action.SKIP, changes, phase=phase)
+    if edits and last_step is not None and saved.step > last_step:
+        return Decision(Action.SKIP, changes, phase=limits.first_phase)
+    if too_late := [change for change in edits if _is_too_late(change)]:
+        return Decision(Action.REFUSE, too_late)
 
+    keeps_position = _keeps_position(saved.setup, setup, changes, limits)
     stopper = _stopper(limits.stop_verdicts, changes)
-    if stopper and (keeps_position or is_reached):
-        return Decision(changes, last_step, Ending.STOPPED, stopper)
-    if is_reached:
-        return Decision(changes, last_step, Ending.LAST_STEP)
-    return Decision(changes, last_step, keeps_position=keeps_position)
+    if is_reached or (stopper and keeps_position):
+        return Decision(Action.FINISH, changes, last_step, stopper, phase=phase)
+    return Decision(Action.TRAIN, changes, last_step, keeps_position=keeps_position, phase=phase)
+
+
+def refusal(folder: object, changes: Sequence[object], *, can_continue: bool) -> SetupChanged:
+    if can_continue:
+        return SetupChanged.listing(f"This is not the run that is in {folder}:", changes, [RESTART, _CONTINUE])
+    opening = f"The run in {folder} cannot go on with these changes, as they act only at its start:"
+    return SetupChanged.listing(opening, changes, [RESTART, "Or undo them."])
+
+
+def _is_edit(change: Change, limits: Limits) -> bool:
+    """`steps` is made for new data."""
+    is_new_data = limits.steps is not None and change.owner in (DATA, INPUT, INPUT_CODE)
+    return change.effect is Effect.WEIGHTS and not is_new_data
+
+
+def _is_too_late(change: Change) -> bool:
+    """A warm start that is only left out has done its work."""
+    return change.owner == MODEL and change.key.startswith(WARM_START) and change.new != "None"
+
+
+def _earlier_phase(saved: Saved, setup: Setup, limits: Limits) -> int | None:
+    """Returns the first phase, from where the caller is, that had this setup and went at least as far."""
+    if limits.steps is not None or (limits.max_steps or 0) > saved.step:
+        return None
+    today = setup.as_phase()
+    for index in range(limits.first_phase, len(saved.phases)):
+        phase = saved.phases[index]
+        if phase["digest"] == today["digest"] and (phase["num_epochs"] or math.inf) >= (
+            today["num_epochs"] or math.inf
+        ):
+            return index
+    return None
 
 
 def _keeps_position(saved: Setup, setup: Setup, changes: list[Change], limits: Limits) -> bool:

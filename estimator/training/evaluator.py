@@ -11,11 +11,13 @@ from estimator import combinations
 from estimator.distribute import signals
 from estimator.distribute.base import require_torch
 from estimator.errors import ClusterError, ConfigError, NotFittedError
+from estimator.model import loading
 from estimator.model.protocol import Model
 from estimator.run import Ending, Outcome, Progress, Setup
 from estimator.run.checkpoints.format import rank_part
+from estimator.run.setup.changes import Effect
 from estimator.training import remote_validation
-from estimator.training.decide import Limits, Saved, decide
+from estimator.training.decide import Action, Limits, Saved, decide
 from estimator.training.monitor_set import MonitorSet
 from estimator.training.run_watcher import RunWatcher, follow
 from estimator.training.validation_data import Arguments
@@ -50,7 +52,8 @@ class Evaluator:
         config = self._model.config
         self._chief = str(next(iter(config.cluster.workers), "the chief"))
         is_final = functools.partial(self._is_final, max_steps)
-        self._watcher = RunWatcher(self._run, self._chief, config.cluster_timeout_secs, max_steps, is_final)
+        total = None if config.on_change == "restart" else max_steps  # Only the chief can tell if the data is new.
+        self._watcher = RunWatcher(self._run, self._chief, config.cluster_timeout_secs, total, is_final)
         if not self._inputs:
             _log.warning("The evaluator has no data to score checkpoints on. Give fit a ValidationMonitor.")
         if config.evaluation_master:
@@ -58,9 +61,19 @@ class Evaluator:
             self._score_latest()
             return self._results
         for is_new in follow(self._run, self._has_ended, _POLL_SECS):
-            if is_new:
-                self._score_latest()
+            if is_new and not self._is_replaced():
+                with contextlib.suppress(
+                    *([NotFittedError] if config.on_change == "restart" else [])
+                ):  # It has just moved.
+                    self._score_latest()
         return self._results
+
+    def _is_replaced(self) -> bool:
+        """Tells whether the folder still holds a run of another model, which the chief is about to move or to edit."""
+        saved = self._run.setup()
+        if saved is None or self._model.config.on_change == "refuse":
+            return False
+        return any(change.effect is Effect.WEIGHTS for change in saved.diff(loading.setup_of(self._model, saved.seed)))
 
     def _has_ended(self) -> bool:
         if not (ended := self._watcher.ending()):
@@ -109,7 +122,8 @@ class Evaluator:
 
     def _is_final(self, total: int | None, ended: Outcome) -> bool:
         """Tells whether the chief, with today's `max_steps` and monitors, would find nothing left to train."""
-        if ended.is_cut_short or ended.diverged:
+        will_restart = self._model.config.on_change == "restart" and self._is_replaced()
+        if ended.is_cut_short or ended.diverged or will_restart:
             return False
         if ended.ending is Ending.END_OF_INPUT or (total is not None and ended.step >= total):
             return True
@@ -119,7 +133,7 @@ class Evaluator:
         saved = Setup.of(checkpoint)
         today = Setup(saved.seed, self._monitors.settings(self._monitors.values()), environment=saved.environment)
         verdicts = self._monitors.stop_verdicts(Progress.of(checkpoint).stopped_by, ended.step)
-        return decide(Saved(ended.step, saved), today, Limits(stop_verdicts=verdicts)).ending is not None
+        return decide(Saved(ended.step, saved), today, Limits(stop_verdicts=verdicts)).action is Action.FINISH
 
     def _report(self, name: str | None, results: Mapping[str, Any]) -> None:
         numbers = ", ".join(f"{key} {results[key]:.4g}" for key in results if key not in BOOKKEEPING)

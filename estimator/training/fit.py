@@ -5,6 +5,7 @@ In a cluster every worker goes through the same calls in the same order.
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Iterator
@@ -17,12 +18,12 @@ from estimator.model import loading
 from estimator.model.feed import Rewindable
 from estimator.model.protocol import Model
 from estimator.run import Ending, Outcome, Setup, heartbeat
+from estimator.run.checkpoints.format import Checkpoint
 from estimator.run.checkpoints.writer import Writer
 from estimator.run.recorder import Recorder
-from estimator.run.setup import Data, settings
-from estimator.run.setup.changes import FIT, INPUT, RUN_CONFIG, Effect
-from estimator.training import broadcast, closing_validation, loop, notices, skipping, validation_data
-from estimator.training.decide import Decision, Limits, Saved, decide
+from estimator.run.setup.changes import DATA, INPUT, Effect
+from estimator.training import broadcast, closing_validation, describe, loop, notices, skipping, validation_data
+from estimator.training.decide import Action, Decision, Limits, Saved, decide, refusal
 from estimator.training.monitor_set import MonitorSet
 from estimator.training.request import FitRequest
 from estimator.training.session import TrainingSession
@@ -44,7 +45,8 @@ def fit(model: Model, request: FitRequest) -> None:
         return diagnosis.diagnose(model, step, time.monotonic() - started, input_fn, request.passes)
 
     try:
-        _Fit(model, request, input_fn).run()
+        with loading.noting_own_changes(model):
+            _Fit(model, request, input_fn).run()
     except NanLossDuringTrainingError as error:
         if error.step and model.outcome and model.outcome.diverged:
             error.diagnosis = diagnose(error.step)
@@ -65,7 +67,9 @@ class _Fit:
         self._model = model
         self._request = request
         self._input_fn = input_fn
-        self._previous: Outcome | None = model.outcome  # With one, the caller is a program that loops over `fit`.
+        self._last_phase = model.outcome and model.outcome.phase
+        # With one, the caller is a program that loops over `fit`.
+        self._previous: Outcome | None = model.outcome if self._last_phase is None else None
         self._is_chief = model.config.is_chief
         everyone = MonitorSet.of(request.monitors, model.config)
         self._monitors = everyone.only(key for key in everyone if self._is_chief or everyone[key].run_on_all_workers)
@@ -77,14 +81,19 @@ class _Fit:
         with contextlib.ExitStack() as resources:
             with self._workers.together():
                 self._recorder = self._open_recorder(resources)
-                self._state = resources.enter_context(TrainState(model, self._workers, self._monitors))
                 checkpoint = self._recorder.read_latest()
-                self._state.restore(checkpoint, self._recorder.choose_seed(model.config.tf_random_seed, checkpoint))
+                seed = self._recorder.choose_seed(model.config.tf_random_seed, checkpoint)
+                self._restore(resources, checkpoint, seed)
                 del checkpoint
-                self._check_agreement()
-                self._train_or_finish()
+                decision = self._decide()
+                if decision.action is Action.RESTART:
+                    self._restart(resources, decision)
+                    decision = self._decide()
+                self._carry_out(decision)
+            model.outcome = dataclasses.replace(model.outcome, phase=decision.phase)
             # Also after a run that had nothing to do: an earlier process may have been killed just before this.
-            if self._is_chief and model.outcome.step and not model.outcome.diverged:
+            is_trained = model.outcome.step and not model.outcome.diverged
+            if self._is_chief and is_trained and decision.action is not Action.SKIP:
                 for monitor in self._monitors.values():
                     monitor.after_training(model)
 
@@ -100,7 +109,9 @@ class _Fit:
             recorder.held.enter_context(heartbeat.beating(run.path, config.cluster_timeout_secs))
         return recorder
 
-    def _check_agreement(self) -> None:
+    def _restore(self, resources: contextlib.ExitStack, checkpoint: Checkpoint | None, seed: int) -> None:
+        self._state = resources.enter_context(TrainState(self._model, self._workers, self._monitors))
+        self._state.restore(checkpoint, seed)
         limits = self._workers.gather(self._limits().last_step(self._state.first_step), "start")
         if len(set(limits)) > 1:
             raise ConfigError(f"The workers must all train to the same step, but their last steps are {limits}.")
@@ -108,46 +119,104 @@ class _Fit:
         if len(set(counts)) > 1:
             raise ConfigError(f"The workers must all have the same virtual_workers, but theirs are {counts}.")
 
-    def _limits(self) -> Limits:
-        return Limits(self._request.steps, self._request.max_steps)
+    def _restart(self, resources: contextlib.ExitStack, decision: Decision) -> None:
+        """Goes back to step 0. The old run moves only once the new one has taken a step, as it may yet be refused."""
+        self._state.close()
+        self._recorder.replace_run(functools.partial(notices.restarted, decision.changes))
+        self._previous = None
+        self._changed_validation = {}
+        self._restore(resources, None, self._model.graph.seed)
+        self._state.must_be_untrained()
 
     # Deciding.
 
-    def _train_or_finish(self) -> None:
+    def _limits(self) -> Limits:
+        return Limits(
+            self._request.steps,
+            self._request.max_steps,
+            self._model.config.on_change,
+            first_phase=len(self._state.progress.phases) if self._previous else self._last_phase or 0,
+            is_repeating=self._last_phase is not None,
+        )
+
+    def _decide(self) -> Decision:
+        """Opens the input, and finds today's `_setup`."""
         state = self._state
-        last_step = self._limits().last_step(state.first_step)
+        limits = self._limits()
+        last_step = limits.last_step(state.first_step)
         is_reached = last_step is not None and state.first_step >= last_step
         if is_reached and not state.checkpoint:
-            return self._finish(Outcome.reached(0), Decision([], last_step))
+            return Decision(Action.FINISH, [], last_step)
 
-        own = loading.setup_of(self._model, state.graph.seed)
-        state.restore_model(self._input_fn)
-        starts_again = self._has_seen_input_end()
-        if starts_again and state.position:
+        # The input may need what the model has learned, but a model that is another now must not be given that.
+        is_edited = any(change.effect is Effect.WEIGHTS for change in state.setup.diff(self._own_setup))
+        may_be_replaced = limits.on_change == "restart" or (limits.on_change == "refuse" and is_edited)
+        is_restored = not (state.checkpoint and may_be_replaced)
+        if is_restored:
+            state.restore_model(self._input_fn)
+        self._starts_again = self._has_seen_input_end()
+        if self._starts_again and state.position:
             state.count_passes(state.position)
         state.open_input(self._input_fn, self._request.passes)
-        cursor = self._look_at_data(may_be_gone=is_reached)
-        setup = self._describe(own, cursor)
-        saved = Saved(state.first_step, state.setup if state.checkpoint else setup)
-        decision = decide(saved, setup, dataclasses.replace(self._limits(), stop_verdicts=self._stop_verdicts()))
-        if key := decision.stopped_by:
-            reasons = {key: state.progress.stopped_by[key]}
-            return self._finish(self._monitors.stopped(saved.step, 0, reasons), decision)
-        if decision.ending or cursor is None:
-            return self._finish(Outcome.reached(saved.step), decision)
+        self._setup = self._describe(self._look_at_data(may_be_gone=is_reached))
 
-        if decision.keeps_position and self._brings_new_batches(cursor, starts_again):
+        saved = Saved(state.first_step, state.setup if state.checkpoint else self._setup, state.progress.phases)
+        decision = decide(saved, self._setup, dataclasses.replace(limits, stop_verdicts=self._stop_verdicts()))
+        if decision.action is Action.REFUSE:
+            raise refusal(self._model.model_dir, decision.changes, can_continue=limits.on_change != "continue")
+        if decision.action is not Action.RESTART and not is_restored:
+            state.restore_model(self._input_fn)
+        return decision
+
+    def _carry_out(self, decision: Decision) -> None:
+        state = self._state
+        step = state.first_step if state.checkpoint else 0
+        if decision.action is Action.SKIP:
+            self._model.outcome = Outcome.reached(step)
+            if self._is_chief:
+                notices.skipped_phase(step)
+        elif key := decision.stopped_by:
+            self._finish(self._monitors.stopped(step, 0, {key: state.progress.stopped_by[key]}), decision)
+        elif decision.action is Action.FINISH:
+            self._finish(Outcome.reached(step), decision)
+        else:
+            self._go_on(decision)
+
+    def _go_on(self, decision: Decision) -> None:
+        """Builds the model and finds the next batch, and trains if there is one."""
+        state = self._state
+        self._add_skips()
+        if any(change.owner == DATA for change in decision.changes) and self._request.steps is None:
+            self._refuse_new_columns()
+        if decision.keeps_position and self._brings_new_batches(state.feed.preview()):
             decision = dataclasses.replace(decision, keeps_position=False)
         state.build(self._model.ema_decay)
         if not decision.keeps_position:
             state.replace_input()
-        elif not starts_again and not state.seek():
+        elif not self._starts_again and not state.seek():
             if not self._previous:
-                return self._finish(Outcome.used_up(saved.step), decision)
+                return self._finish(Outcome.used_up(state.first_step), decision)
             state.start_input_again(state.position or {})
-        lasting = [(saved.step, change) for change in decision.changes if change.effect is not Effect.NONE]
-        state.setup = setup.after(state.setup, [*setup.history, *lasting])
+
+        lasting = [change for change in decision.changes if change.effect is not Effect.NONE]
+        if self._request.steps is None and any(change.effect is Effect.WEIGHTS for change in lasting):
+            state.progress.phases.append(state.setup.as_phase())
+        history = [*self._setup.history, *((state.first_step, change) for change in lasting)]
+        state.setup = self._setup.after(state.setup, history)
         self._train(decision)
+
+    def _add_skips(self) -> None:
+        skips = self._workers.broadcast(list(self._request.skip_steps))
+        if skips or self._state.setup.skip_steps:
+            self._setup = skipping.added_to(self._setup, self._state.setup, self._state.first_step, skips)
+
+    def _refuse_new_columns(self) -> None:
+        """A model that chose its columns when the run began would pass over them."""
+        known = self._state.progress.input_columns
+        new = [name for name in self._state.input_columns() if name not in known]
+        if known and new and self._model.infers_columns:
+            changes = [f"The training data has a new column, {name!r}" for name in new]
+            raise refusal(self._model.model_dir, changes, can_continue=False)
 
     def _has_seen_input_end(self) -> bool:
         """Seeking in an iterable that this object saw run out would only confirm that, and might use it up."""
@@ -156,10 +225,10 @@ class _Fit:
         data = self._state.setup.data
         return bool(ran_out) and not (data and data.identity)
 
-    def _brings_new_batches(self, cursor: Cursor, starts_again: bool) -> bool:
+    def _brings_new_batches(self, cursor: Cursor) -> bool:
         """`partial_fit` usually gets new data. If an iterable has no checksum to show that, its first batch may."""
         is_suspect = self._request.steps is not None and self._previous and cursor.identity is None
-        is_next_epoch = starts_again and cursor.checksum
+        is_next_epoch = self._starts_again and cursor.checksum
         return bool(is_suspect) and not is_next_epoch and self._state.begins_otherwise(cursor)
 
     def _look_at_data(self, *, may_be_gone: bool) -> Cursor | None:
@@ -170,7 +239,7 @@ class _Fit:
             _ = cursor.identity, cursor.checksum  # Reads the data now.
             changed = {}
             if self._is_chief and self._monitors.validators:
-                changed = validation_data.find_changed(state.progress, self._monitors)
+                changed = validation_data.find_changed(state.progress, self._monitors, self._model)
         except (DataError, OSError) as error:
             if not may_be_gone or self._workers.num_replicas > 1:  # A finished run needs no data.
                 raise
@@ -180,31 +249,24 @@ class _Fit:
         self._monitors.listening_to(self._changed_validation).restore({})
         return cursor
 
-    def _describe(self, own: Setup, cursor: Cursor | None) -> Setup:
-        """Returns the whole of today's setup, as the chief has it. `own` is the model's part."""
-        request = self._request
-        described = {
-            RUN_CONFIG: settings.describe(self._model.config.recorded_settings()),
-            FIT: settings.describe({"max_steps": request.max_steps, "num_epochs": request.passes}),
-        }
+    @functools.cached_property
+    def _own_setup(self) -> Setup:
+        """The model's part of today's setup, from before anything was restored into it."""
+        own = loading.setup_of(self._model, self._state.graph.seed)
+        return describe.with_warm_start(own, self._model, self._state.setup)
+
+    def _describe(self, cursor: Cursor | None) -> Setup:
+        """Returns the whole of today's setup, as the chief has it."""
+        setup = describe.with_run(self._own_setup, self._model, self._request, self._workers.num_replicas)
         if cursor:
-            options = cursor.settings()
-            if self._state.epoch_setter.is_needed:
-                options |= {"set_epoch": True}
-            described[INPUT] = settings.describe(options)
-        environment = {"workers": str(self._workers.num_replicas)}
-        if threads := self._model.graph.thread_count():
-            environment["threads"] = str(threads)
+            setup = describe.with_input(setup, cursor, self._request.input_fn)
+        if self._state.epoch_setter.is_needed:
+            setup = describe.with_settings(setup, INPUT, {"set_epoch": True})
         setup = dataclasses.replace(
-            own,
-            settings={**own.settings, **described, **self._monitors.settings(request.monitors)},
-            data=Data(cursor.identity, cursor.checksum, cursor.description) if cursor else None,
-            environment={**own.environment, **environment},
+            setup,
+            settings={**setup.settings, **self._monitors.settings(self._request.monitors)},
             guards_updates=self._monitors.guards_updates,
         )
-        skips = self._workers.broadcast(list(request.skip_steps))
-        if skips or self._state.setup.skip_steps:
-            setup = skipping.added_to(setup, self._state.setup, self._state.first_step, skips)
         return Setup.from_json(self._workers.broadcast(setup.to_json()))
 
     def _stop_verdicts(self) -> dict[str, bool | None]:
@@ -293,6 +355,8 @@ class _Fit:
         """Ends a `fit` that has nothing to train."""
         run = self._model.stored_run
         checkpoint = self._state.checkpoint
+        if checkpoint and self._request.skip_steps:
+            self._add_skips()  # Which refuses a step that was taken.
         if self._is_chief and not self._request.is_quiet:
             notices.nothing_to_train(outcome, decision.changes, self._changed_validation)
         self._recorder.finish_interrupted()
@@ -303,6 +367,10 @@ class _Fit:
             self._finish_cut_short(outcome)
         else:
             closing_validation.show(self._unaffected_monitors().validators, ended.get("validations", {}), outcome.step)
+        if self._is_chief and self._changed_validation:
+            closing_validation.score_best_again(
+                self._model, self._monitors.listening_to(self._changed_validation).validators
+            )
 
         if checkpoint and not self._all_see_checkpoint(outcome.step, outcome.step):
             whole = broadcast.send_tables(checkpoint, self._workers, self._model.graph.is_replicated)

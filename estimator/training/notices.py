@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 
 from estimator.run import Change, Ending, Outcome
-from estimator.run.setup.changes import DATA, FIT, INPUT, Effect
+from estimator.run.setup.changes import DATA, FIT, INPUT, INPUT_CODE, Effect
 from estimator.training.decide import Decision
 from monitors.announcing import announce
 
@@ -16,19 +17,19 @@ _log = logging.getLogger(__name__)
 def before_training(decision: Decision, validation: Mapping[str | None, str], *, is_looping: bool) -> None:
     """`validation` describes the validators' changed data. A program that loops over `fit` may vary its input."""
     for change in decision.changes:
+        if is_looping and change.owner in (FIT, INPUT, INPUT_CODE, DATA):
+            continue
         if change.owner == DATA:
             position = "Weights go on; input and monitors start afresh"
             if decision.keeps_position:
                 position = "Training goes on from the same position in it"
-            _log.log(logging.INFO if is_looping else logging.WARNING, "%s. %s.", change, position)
-        elif is_looping and change.owner in (FIT, INPUT):
-            continue
+            announce(_log, f"{change}. {position}.")
         elif change.effect is Effect.NONE:
             announce(_log, f"{change}.")
-        elif change.kind in ("setting", "seed") and change.effect is not Effect.BITS:
-            announce(_log, f"{change}. This holds from now on.")
-        else:
+        elif change.effect is Effect.BITS:
             _log.warning("%s. Training goes on, but will not match an unbroken run bit for bit.", change)
+        else:
+            announce(_log, f"{change}. This holds from now on.")
     for name, description in validation.items():
         _log.warning(
             "%s Earlier scores cannot be compared with new ones, so the best checkpoint and early stopping start "
@@ -40,17 +41,29 @@ def before_training(decision: Decision, validation: Mapping[str | None, str], *,
 def nothing_to_train(outcome: Outcome, changes: list[Change], validation: Mapping[str | None, str]) -> None:
     for change in changes:
         if change.effect is Effect.WEIGHTS:
-            _log.warning("%s. The weights were trained before that.", change)
+            _log.warning("%s. That takes no effect, as no step is left.", change)
         elif change.effect is Effect.COURSE:
             announce(_log, f"{change}.")
     for name, description in validation.items():
-        _log.warning("%s The best checkpoint was chosen on the old data.", _validation_changed(name, description))
+        _log.warning(
+            "%s The best checkpoint was chosen on the old data, and is scored anew.",
+            _validation_changed(name, description),
+        )
     cure = _TO_GO_ON.get(outcome.ending, "change or remove the monitor that stopped it")
     announce(
         _log,
         f"Nothing to train at step {outcome.step} ({outcome.reason}). To go on, {cure}. "
         "To start afresh, use another model_dir.",
     )
+
+
+def restarted(changes: list[Change], folder: Path) -> None:
+    listed = "".join(f"\n  {change}" for change in changes)
+    announce(_log, f"Starting afresh, as this is another run:{listed}\nThe old one is now in {folder}.")
+
+
+def skipped_phase(step: int) -> None:
+    announce(_log, f"Nothing to train: this phase is done, and the run has gone on to step {step}.")
 
 
 def input_ran_short(outcome: Outcome, limit: str) -> None:

@@ -18,6 +18,7 @@ from estimator.model import loading
 from estimator.model.averaging import AveragingUpdate, add_average
 from estimator.model.feed import EpochSetter, Feed
 from estimator.model.graph import get_or_create_global_step
+from estimator.model.model_graph import limited_cores
 from estimator.model.protocol import Model, inherits
 from estimator.model.step import Step
 from estimator.model.update import GradientStep
@@ -77,9 +78,25 @@ class TrainState(contextlib.ExitStack):
 
         get_or_create_global_step(self.graph)[()] = self.first_step
         self.graph.epoch = self.progress.epoch
+        self._adopt_thread_count()
         self.enter_context(self.graph.as_default())
         self.enter_context(self.graph.running())
         self.enter_context(signals.sparing_loader_workers())
+
+    def _adopt_thread_count(self) -> None:
+        """The number of threads decides how sums round, so a run keeps its own, as far as there are cores."""
+        graph = self.graph
+        given = graph.settings
+        recorded = int(self.setup.environment.get("threads", 0))
+        is_free = graph.can_set_threads and not given.intra_op_parallelism_threads
+        if is_free and recorded not in (0, graph.thread_count()) and self.setup.workers == self.workers.num_replicas:
+            self.callback(setattr, graph, "settings", given)
+            graph.settings = dataclasses.replace(given, intra_op_parallelism_threads=min(recorded, limited_cores()))
+
+    def must_be_untrained(self) -> None:
+        """Has `build` refuse a module that an earlier run has trained."""
+        self.callback(setattr, self.graph, "needs_untrained", self.graph.needs_untrained)
+        self.graph.needs_untrained = True
 
     def restore_model(self, input_fn: InputFn) -> None:
         """Gives the model its saved state, or else has it study the data."""
@@ -111,6 +128,7 @@ class TrainState(contextlib.ExitStack):
         batch = peek_or_none(self.feed.preview()) or ({}, None)
         if not batch[0] and batch[1] is None:
             raise DataError("The training input has no batches.")
+        self.progress.input_columns = self.progress.input_columns or self.input_columns()
         features, _ = self.feed.transform(*batch)
         loading.build(self.model, graph, features, checkpoint or self._warm_start)
         self._warm_start = None
@@ -160,6 +178,11 @@ class TrainState(contextlib.ExitStack):
     @property
     def cursor(self) -> Cursor | None:
         return self.step.input_cursor
+
+    def input_columns(self) -> list[str]:
+        """Returns the names of the features in the first batch. Call it before `build` ends."""
+        features, _ = peek_or_none(self.feed.preview()) or ({}, None)
+        return list(map(str, features)) if isinstance(features, Mapping) else []
 
     def has_batch(self, purpose: str = "agree") -> bool:
         return self.cursor is None or self.workers.any(peek_or_none(self.cursor) is not None, purpose)

@@ -2,7 +2,8 @@
 
 Progress.validation has a record for each validator, by its name: the `checksum` of its data, how many `reads` gave that
 checksum, and whether it is `stable`, so that another checksum means other data. A function that returns different
-batches each time by design never gets a stable record, and is called only to validate.
+batches each time by design never gets a stable record, and is called only to validate. Its `code`
+fingerprints the metric that is watched, and any `map`.
 """
 
 import collections
@@ -20,11 +21,14 @@ from estimator.metrics import Metric, TorchMetric, accumulation, resolve
 from estimator.model.feed import Feed
 from estimator.model.protocol import Model, is_overridden
 from estimator.run import Progress
+from estimator.run.setup import code, settings
 from estimator.training.monitor_set import MonitorSet
+from monitors import ValidationMonitor
 
 Arguments = Mapping[str, Any]  # Those of `evaluate`.
 
 _ENOUGH_READS = 2
+_UNREAD: dict[str, Any] = {"checksum": None, "reads": 0, "stable": False}
 
 
 def checksum_of(cursor: Cursor, steps: int | None) -> str | None:
@@ -35,7 +39,7 @@ def checksum_of(cursor: Cursor, steps: int | None) -> str | None:
     return f"{cursor.checksum}{batching}[:{steps}]"
 
 
-def find_changed(progress: Progress, monitors: MonitorSet) -> dict[str | None, str]:
+def find_changed(progress: Progress, monitors: MonitorSet, model: Model) -> dict[str | None, str]:
     """Records today's data in `progress`. Returns a description of each validator's that is not the checkpoint's."""
     changed = {}
     records = {}
@@ -50,19 +54,22 @@ def find_changed(progress: Progress, monitors: MonitorSet) -> dict[str | None, s
                 if record and record["stable"] and record["checksum"] != checksum:
                     changed[name] = cursor.description
             record = {"checksum": checksum, "reads": _ENOUGH_READS, "stable": checksum is not None}
-        if record:
-            records[name or ""] = record
+        functions = _functions_behind(validator, model)
+        before = progress.validation.get(name or "", {}).get("code", {})
+        if edited := [key for key in functions if before.get(key, functions[key]) != functions[key]]:
+            changed[name] = f"with an edit in {edited[0]}"
+        records[name or ""] = (record or _UNREAD) | {"code": functions}
     progress.validation |= records
     return changed
 
 
 def note_read(progress: Progress, name: str | None, cursor: Cursor, steps: int | None) -> None:
     """Learns from a validation what an `input_fn` returns, and whether it returns the same each time."""
-    record = progress.validation.get(name or "", {"reads": 0})
+    record = progress.validation.get(name or "", _UNREAD)
     if record["reads"] < _ENOUGH_READS:
         checksum = checksum_of(cursor, steps)
         stable = record["checksum"] == checksum if record["reads"] else isinstance(cursor, DatasetCursor)
-        progress.validation[name or ""] = {
+        progress.validation[name or ""] = record | {
             "checksum": checksum,
             "reads": record["reads"] + 1,
             "stable": stable and checksum is not None,
@@ -100,7 +107,22 @@ def _evaluate_first_batch(
             evaluation.evaluate(model.graph, model.objective, first, trials, model.weight_column_name, Distribution())
 
 
-def _dataset(arguments: Arguments) -> InputFn | None:
+def _functions_behind(validator: ValidationMonitor, model: Model) -> dict[str, str]:
+    """Fingerprints what decides the watched score beside the rows: the metric, and any `map` of the data."""
+    name = validator.early_stopping_metric
+    dataset = _dataset(validator.evaluation_arguments())
+    functions: dict[str, Any] = {"map": [each.fn for each in dataset.spec.maps]} if dataset else {}
+    if isinstance(validator.metrics, Mapping) and name in validator.metrics:
+        functions[name] = validator.metrics[name]
+    described = settings.describe(functions)
+    if name != "loss" and name not in functions:
+        functions["default_metrics"] = model.default_metrics
+    found = code.fingerprint(functions, with_arrays=True)
+    compiler = found.pop(code.INTERPRETER, "")
+    return described | {f"{key} ({compiler})": digest for key, digest in found.items()}
+
+
+def _dataset(arguments: Arguments) -> Dataset | None:
     """Returns an evaluation's input if it is known without calling a function of the user's."""
     return input_fn if isinstance(input_fn := _input_fn(arguments), Dataset) else None
 

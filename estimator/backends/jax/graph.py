@@ -38,6 +38,7 @@ class JaxGraph(ModelGraph):
     """
 
     libraries = ("jax", "optax")
+    can_set_threads = False
 
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
         super().__init__(seed=seed, settings=settings)

@@ -70,6 +70,11 @@ class TorchGraph(ModelGraph):
                 context = self._context(_CPU, False, 0, 0, 0)  # On the CPU, any device starts from the same weights.
                 module = build(_convert(as_views(features), _CPU, torch.get_default_dtype()), context)
             module_state.adopt(module)
+            if sharing.has_been_trained(module) and self.needs_untrained and not self._is_view:
+                raise ConfigError(
+                    "build returns layers that were made outside it, and that an earlier run or fold has trained, so "
+                    "this one cannot start afresh. Make them anew in `build`, or make a new module and a new Estimator."
+                )
             state.update(context.state)
             return module
 

@@ -12,6 +12,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+_SAMPLED = 16
+_FIRST_VALUES = WeakIdKeyDictionary()
 
 
 def is_kept(make: Callable[[], nn.Module]) -> bool:
@@ -20,6 +24,17 @@ def is_kept(make: Callable[[], nn.Module]) -> bool:
     if any(reference() is not None for reference in references):
         gc.collect()  # A closure over `self` makes a reference cycle.
     return any(reference() is not None for reference in references)
+
+
+def has_been_trained(module: nn.Module) -> bool:
+    """Tells whether any parameter has changed since a `build` first returned it. A few of its values stand for each."""
+    has_changed = False
+    for parameter in module.parameters():
+        if type(parameter) is nn.Parameter and parameter.layout is torch.strided and not parameter.is_meta:
+            values = parameter.detach().reshape(-1)
+            sample = values[:: max(1, len(values) // _SAMPLED)].tolist()
+            has_changed |= _FIRST_VALUES.setdefault(parameter, sample) != sample
+    return has_changed
 
 
 def modules_in(root: Any) -> list[Any]:

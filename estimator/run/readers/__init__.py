@@ -74,11 +74,16 @@ class _SafetensorsReader(CheckpointReader):
         if self._crc is not None and self._checksum(stop, len(content), crc) != self._crc:
             raise Damaged(f"{self._file} does not match its checksum")
 
-    def _checksum(self, start: int, stop: int, crc: int) -> int:
-        if self._crc is not None:
-            for chunk in storage.chunks(self._file, start, stop):
-                crc = crc32.iscsi(chunk, crc)
+    def fingerprint(self) -> str:
+        return f"{self._checksum_of(0, self._file.stat().st_size, 0):08x}"
+
+    def _checksum_of(self, start: int, stop: int, crc: int) -> int:
+        for chunk in storage.chunks(self._file, start, stop):
+            crc = crc32.iscsi(chunk, crc)
         return crc
+
+    def _checksum(self, start: int, stop: int, crc: int) -> int:
+        return crc if self._crc is None else self._checksum_of(start, stop, crc)
 
 
 class _NativeReader(_SafetensorsReader):
@@ -87,6 +92,7 @@ class _NativeReader(_SafetensorsReader):
         file = checkpoint.path / f"{VARIABLES}.safetensors"
         manifest = checkpoint.manifest
         super().__init__(checkpoint.path, file, variables_of(checkpoint), manifest.files[file.name]["crc32c"])
+        self._files = manifest.files
         self.omitted = frozen.omitted(manifest)
         self.tensors = {**self.tensors, **{name: Tensor(each.shape, each.dtype) for name, each in self.omitted.items()}}
         state = tree.copy(checkpoint.parts[MODEL].state()) if MODEL in checkpoint.parts else {}
@@ -110,6 +116,12 @@ class _NativeReader(_SafetensorsReader):
         if self._averages and name in self._averages.tensors:
             return self._averages.blocks(name, rows)
         return super().blocks(name, rows)
+
+    def fingerprint(self) -> str:
+        checksums = [
+            file["crc32c"] for name, file in sorted(self._files.items()) if name.startswith((VARIABLES, AVERAGE))
+        ]
+        return f"{crc32.iscsi(repr(checksums).encode()):08x}"
 
     def _joined_blocks(self, name: str, rows: int) -> Iterator[Block]:
         array = open_reader(self.path, averaged=self._averages is not None).read(name)  # This one may be unverified.

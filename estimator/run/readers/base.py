@@ -44,6 +44,10 @@ class CheckpointReader(ABC):
         Damage may only show once the last block has been yielded.
         """
 
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Returns a checksum of the weights, which is the same wherever they are moved. It need not read them all."""
+
     def find(self, name: str) -> str | None:
         """Returns the key in `tensors` that `name` stands for."""
         return name if name in self.tensors else None

@@ -1,6 +1,7 @@
 """Reads TensorFlow's checkpoints without TensorFlow. One is a prefix: `<prefix>.index` and `<prefix>.data-*`."""
 
 import contextlib
+import hashlib
 import itertools
 import math
 import re
@@ -94,6 +95,10 @@ class TensorFlowCheckpoint(CheckpointReader):
         file = next(filter(storage.is_file, files), None)
         with self._reading("the graph"):
             return bool(file and re.search(re.escape(text.encode()), storage.view(file)))
+
+    def fingerprint(self) -> str:
+        """The index has a checksum of each tensor."""
+        return hashlib.blake2b((self.path.parent / f"{self.path.name}.index").read_bytes(), digest_size=4).hexdigest()
 
     def size(self) -> int:
         """Returns the bytes of all tensors, having checked that the shards are long enough to hold them."""

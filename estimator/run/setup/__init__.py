@@ -6,6 +6,7 @@ from typing import Any
 
 from estimator.run.checkpoints.format import Checkpoint, known_fields
 from estimator.run.setup import settings
+from estimator.run.setup.bytecode import digest
 from estimator.run.setup.changes import (
     DATA,
     ENVIRONMENT,
@@ -16,6 +17,7 @@ from estimator.run.setup.changes import (
     SEED,
     TYPE,
     UNSET,
+    WARM_START,
     Change,
     Effect,
 )
@@ -28,6 +30,11 @@ _OWNERS = (MODEL, INPUT, FIT, RUN_CONFIG)
 _EFFECTS = {
     (INPUT, "num_epochs"): Effect.NONE,
     (INPUT, "set_epoch"): Effect.BITS,
+    (INPUT, "num_workers"): Effect.BITS,
+    (MODEL, "device"): Effect.BITS,
+    (MODEL, "compile"): Effect.BITS,
+    (MODEL, "fsdp"): Effect.BITS,
+    (MODEL, "save_frozen"): Effect.NONE,
     (RUN_CONFIG, "virtual_workers"): Effect.BITS,
 }
 _OWNERS_EFFECTS = {MODEL: Effect.WEIGHTS, INPUT: Effect.WEIGHTS, FIT: Effect.NONE}
@@ -113,6 +120,21 @@ class Setup:
         text = self.settings.get(RUN_CONFIG, {}).get("virtual_workers", "None")
         return None if text == "None" else int(text)
 
+    def as_phase(self) -> dict[str, Any]:
+        """Returns what a later `fit` recognises this one by, in a script that trains in several phases."""
+        deciding = [
+            (owner, key, text)
+            for owner in (MODEL, INPUT)
+            for key, text in sorted(self.settings.get(owner, {}).items())
+            if _effect_of(owner, key, self.adjustable) is Effect.WEIGHTS
+        ]
+        code = [sorted(self.code[owner].items()) for owner in sorted(self.code) if self.code[owner]]
+        epochs = self.settings.get(INPUT, {}).get("num_epochs") or self.settings.get(FIT, {}).get("num_epochs", "None")
+        return {
+            "digest": digest(repr([self.seed, deciding, code, self.data and self.data.checksum])),
+            "num_epochs": None if epochs == "None" else int(epochs),
+        }
+
     def flat_settings(self) -> dict[str, str]:
         """Returns the seed and all settings by dotted name, such as "model.optimizer.learning_rate"."""
         return {f"{RUN_CONFIG}.{SEED}": str(self.seed)} | {
@@ -156,6 +178,8 @@ class Setup:
         after = now.settings[owner]
         if owner == MODEL:
             before, after = settings.with_defaults(before, after, self.defaults)
+            if WARM_START not in after:  # Only `fit` looks at its source.
+                before = {key: text for key, text in before.items() if WARM_START not in key}
         found = settings.compare(before, after)
         keys = {key for key, _, _ in found}
         if self.is_partial or TYPE in keys or owner == INPUT:  # A Dataset and a DataLoader have different options.

@@ -17,6 +17,7 @@ NOTE = "note"  # Text that an older release recorded. The key is its kind.
 
 TYPE = "(type)"  # The key of the model's class, which no argument can have.
 SEED = "tf_random_seed"
+WARM_START = "warm_start_from"
 UNSET = "(not set)"
 
 _TITLES = {MODEL: "the model", INPUT: "the input", RUN_CONFIG: "RunConfig"}

@@ -7,7 +7,8 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -22,17 +23,20 @@ INTERPRETER = "<python>"  # The key in a fingerprint that says which compiler's 
 _OURS = [Path(__file__).parents[2], Path(__file__).parents[3] / "monitors"]
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
 _MOST_ITEMS = 256
+_AFTER_TRAINING = {"default_metrics", "predict", "export"}  # An Estimator's methods that decide no weight.
+_LAYERS: Any = weakref.WeakKeyDictionary()  # Each torch module as it was first seen, before a `build` could adapt it.
 
 
-def fingerprint(values: Mapping[str, Any], owner: type = object) -> dict[str, str]:
+def fingerprint(values: Mapping[str, Any], owner: type = object, *, with_arrays: bool = False) -> dict[str, str]:
     """Returns a digest of each of the user's functions and constants that `values` reach, by name.
 
     If `owner` is a class of an installed package, that package's code counts as the user's.
+    `with_arrays` also covers arrays of any size, whatever their order, as an input may shuffle them in place.
     """
     walk = _Walk({_origin(function) for function in functions_of(owner)})
     for name, value in values.items():
         walk.visit(name, value)
-    found = walk.result()
+    found = walk.result(_spell_array if with_arrays else _spell)
     return found and found | {INTERPRETER: f"{sys.implementation.cache_tag}-O{min(sys.flags.optimize, 1)}"}
 
 
@@ -79,16 +83,17 @@ class _Walk:
         self._classes: dict[str, list[str]] = {}
         self._constants: list[tuple[str, Any]] = []
         self._summaries: list[Summary] = []
+        self._is_in_module = False
 
-    def result(self) -> dict[str, str]:
+    def result(self, spell: Callable[[Any], str | None]) -> dict[str, str]:
         assigned = {name for each in self._summaries for name in each.assigned}
         mutated = {name for each in self._summaries for name in each.mutated}
         found = dict(self._code)
         for name, members in self._classes.items():
-            found[f"class {name}"] = digest(repr(sorted(set(members) - assigned)))
+            found[name] = digest(repr(sorted(set(members) - assigned)))
         for name, value in self._constants:
             state = assigned | mutated if isinstance(value, list | dict | set | np.ndarray) else assigned
-            if name.rpartition(".")[2] not in state and (text := _spell(value)):
+            if name.rpartition(".")[2] not in state and (text := spell(value)):
                 # Only numbers are stored as they are, since text may be a secret.
                 found.setdefault(f"value {name}", text if isinstance(value, int | float) else f"#{digest(text)}")
         return found
@@ -114,7 +119,14 @@ class _Walk:
             attributes = _attributes(value)
             is_open = dataclasses.is_dataclass(type(value)) or self._is_users(type(value))
             parts = {key: each for key, each in attributes.items() if is_open and callable(each)}
-            parts = {**parts, **attributes.get("_modules", {})}  # The layers of a torch module.
+            if "_modules" in attributes:  # A torch module.
+                parts = {**parts, **attributes["_modules"]}
+                if not self._is_in_module:
+                    self._code[f"the layers of {name}"] = _LAYERS.setdefault(value, digest(repr(value)))
+                    self._is_in_module = True
+                    for key, part in parts.items():
+                        self.visit(f"{name}.{key}", part, depth + 1)
+                    self._is_in_module = False
         for key, part in list(parts.items()):
             self.visit(
                 f"{name}.{key}" if isinstance(key, int | str) and not is_location(key) else name, part, depth + 1
@@ -126,11 +138,15 @@ class _Walk:
     def _visit_class(self, cls: type) -> None:
         members = dict(vars(cls))
         origins = {_origin(function) for member in members.values() for function in _unwrapped(member)}
-        if cls.__name__ in self._classes and id(cls.__mro__) in self._seen:
+        if id(cls.__mro__) in self._seen:
             return
         if origins and not origins & self._origins:
             return
         self._seen[id(cls.__mro__)] = cls.__mro__
+        title = f"class {cls.__name__}"
+        if hasattr(cls, "fit_session") and _AFTER_TRAINING & members.keys():
+            members = {key: member for key, member in members.items() if key not in _AFTER_TRAINING}
+            title = f"the methods of {cls.__name__}"
         names = []
         for key, member in members.items():
             is_method = any(_origin(function) in self._origins for function in _unwrapped(member))
@@ -139,7 +155,7 @@ class _Walk:
                 self._constants += [] if is_method else [(f"{cls.__name__}.{key}", member)]
                 self.visit(f"{cls.__name__}.{key}", member)
         if names or origins:
-            self._classes.setdefault(cls.__name__, []).extend([*names, *(base.__name__ for base in cls.__bases__)])
+            self._classes.setdefault(title, []).extend([*names, *(base.__name__ for base in cls.__bases__)])
 
     def _visit_function(self, name: str, function: FunctionType, depth: int) -> None:
         closure = closure_of(function)
@@ -202,6 +218,12 @@ def _spell(value: Any, depth: int = 0) -> str | None:
         items = [_spell(item, depth + 1) or "?" for item in (value.items() if isinstance(value, dict) else value)]
         return repr(items if isinstance(value, list | tuple) else sorted(items))
     return None
+
+
+def _spell_array(value: Any) -> str | None:
+    if type(value) is not np.ndarray or value.dtype.kind not in "biuf" or value.itemsize > 8:
+        return _spell(value)
+    return f"{value.shape} {np.ascontiguousarray(value).view(f'u{value.itemsize}').sum(dtype=np.uint64)}"
 
 
 def _unwrapped(member: Any) -> Iterator[FunctionType]:

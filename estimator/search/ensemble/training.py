@@ -9,23 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from estimator.data import Dataset
+from estimator.data import Dataset, open_cursor
 from estimator.data.dataset import one_pass
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator
 from estimator.inference import export
 from estimator.metrics import resolve
 from estimator.model import loading
-from estimator.run import Ending, Outcome, Run
+from estimator.run import Change, Ending, Outcome, Run, Setup
 from estimator.run.checkpoints import directory, format
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
+from estimator.run.setup.changes import DATA, MODEL, SEED, Effect
 from estimator.run_config import RunConfig
 from estimator.search.ensemble import out_of_fold
 from estimator.search.ensemble.blend import Blend, Trained, mix
 from estimator.search.ensemble.folds import Fold, make_folds
+from estimator.storage import scratch
 from estimator.tabular import importance
 from estimator.tabular.model import CannedModel
 from estimator.tabular.threshold import Threshold
+from estimator.training import describe, notices
+from estimator.training.decide import refusal
 from estimator.training.request import FitRequest
 from monitors import BaseMonitor, ValidationMonitor
 from monitors.announcing import announce, saying_each_once
@@ -55,8 +59,13 @@ def fit(ensemble: Any, request: FitRequest) -> None:
     with contextlib.ExitStack() as held:
         with ensemble.stored_run.reporting_faults():
             held.enter_context(ensemble.stored_run.locked())
+            if ensemble.stored_run.unfinished_move():
+                ensemble.stored_run.move_to_previous()
         held.enter_context(saying_each_once("estimator.tabular", "estimator.training"))
-        _Training(ensemble, dataset, request).run()
+        training = _Training(ensemble, dataset, request)
+        with ensemble.stored_run.reporting_faults():
+            training.settle_changes()
+        training.run()
 
 
 class _Training:
@@ -67,7 +76,6 @@ class _Training:
         self._members: list[Estimator] = ensemble.members
         self._are_canned = all(isinstance(member, CannedModel) for member in self._members)
         self._decision: Threshold = ensemble.decision_threshold
-        self._modules: list[Any] = []
 
         self._labels = _labels_if_classes(self._members, dataset)
         strata = None
@@ -78,14 +86,45 @@ class _Training:
         self._folds = make_folds(dataset, ensemble.folds, ensemble.split_group, ensemble.split_time, strata)
         self._division = [fold.held_out.spec.checksum() for fold in self._folds]
 
+        self._dataset = dataset
         record = self._run.record()
         seeds = ensemble.config.tf_random_seed, record.seed, secrets.randbits(31)
-        self._setup = loading.setup_of(ensemble, next(seed for seed in seeds if seed is not None))
-        if record.notes.get("folds") != self._division and any(run.latest() for run in self._run.with_children()):
-            raise ConfigError(
-                f"The data or the folds differ from those that {self._run.path} was trained on, so rows that are now "
-                "held out may have been trained on. Use a new model_dir, or restore the data and the settings."
-            )
+        self._seed: int = next(seed for seed in seeds if seed is not None)
+
+    def settle_changes(self) -> None:
+        """Refuses or restarts as a whole, before any of the runs is touched."""
+        run = self._run
+        on_change = self._ensemble.config.on_change
+        saved = run.setup() if any(each.latest() for each in run.with_children()) else None
+        self._setup = self._describe(saved or Setup(self._seed))
+        if saved is None:
+            return
+        edits: list[Any] = [change for change in saved.diff(self._setup) if change.effect is Effect.WEIGHTS]
+        too_late = [change for change in edits if change.owner == DATA or _is_removal(change)]
+        if run.record().notes.get("folds") != self._division and not too_late:
+            too_late = edits = edits or ["The training data or its division into folds changed"]
+        if edits and on_change == "restart":
+            self._try_members()
+            notices.restarted(edits, run.move_to_previous())
+        elif edits and on_change == "refuse":
+            raise refusal(run.path, edits, can_continue=not too_late)
+        elif too_late:
+            raise refusal(run.path, too_late, can_continue=False)
+
+    def _describe(self, saved: Setup) -> Setup:
+        setup = loading.setup_of(self._ensemble, self._seed)
+        for index, member in enumerate(self._members):
+            setup = describe.with_warm_start(setup, member, saved, f"members.{index}.")
+            setup = describe.with_settings(setup, MODEL, {f"members.{index}.{SEED}": member.config.tf_random_seed})
+        with contextlib.closing(open_cursor(self._dataset, seed=0)) as cursor:
+            return describe.with_input(setup, cursor, self._dataset)
+
+    def _try_members(self) -> None:
+        """Takes a step with each in a scratch folder, so that one that is refused costs the old run nothing."""
+        with scratch.folder("restart") as folder:
+            for member in range(len(self._members)):
+                request = FitRequest(self._folds[0].train, max_steps=1, is_quiet=True)
+                self._copy(member, 0, Run(folder)).run_fit(request)
 
     def run(self) -> None:
         run = self._run
@@ -114,7 +153,7 @@ class _Training:
     # The runs.
 
     def _train(self, member: int, fold: int) -> Estimator:
-        model = self._copy(member, fold)
+        model = self._copy(member, fold, self._run)
         rows = self._folds[fold]
         train = rows.train.spec
         epoch = -(-train.length // ((train.batch_size or 1) * model.accumulate_steps))
@@ -125,7 +164,7 @@ class _Training:
             early_stopping_rounds=interval * self._ensemble.patience,
         )
         passed_on = [each for each in self._request.monitors if not each.is_passive]
-        monitors = [validator, _AtFirstStep(functools.partial(self._begin, model)), *passed_on]
+        monitors = [validator, _AtFirstStep(self._begin), *passed_on]
         passes = None if self._request.passes == 1 else self._request.passes
         model.run_fit(
             FitRequest(rows.train, monitors, max_steps=self._request.max_steps, num_epochs=passes, is_quiet=True)
@@ -138,13 +177,18 @@ class _Training:
             announce(_log, f"{_name(self._members, member)}, fold {fold + 1} of {len(self._folds)}: {best}")
         return model
 
-    def _copy(self, member: int, fold: int) -> Estimator:
+    def _copy(self, member: int, fold: int, parent: Run) -> Estimator:
         pattern = self._members[member]
-        folder = self._run.child(f"{member}-{type(pattern).__name__}", f"fold-{fold}").path
+        folder = parent.child(f"{member}-{type(pattern).__name__}", f"fold-{fold}").path
         has_own = pattern.config != RunConfig(model_dir=pattern.model_dir)
         config = pattern.config if has_own else self._ensemble.config.replace(loggers=())
-        seed = self._setup.seed + member if pattern.config.tf_random_seed is None else pattern.config.tf_random_seed
-        model = pattern.untrained_copy(config.replace(model_dir=folder, tf_random_seed=seed + 1000 * fold))
+        seed = self._seed + member if pattern.config.tf_random_seed is None else pattern.config.tf_random_seed
+        model = pattern.untrained_copy(
+            config.replace(
+                model_dir=folder, tf_random_seed=seed + 1000 * fold, on_change=self._ensemble.config.on_change
+            )
+        )
+        model.graph.needs_untrained = True
         if isinstance(model, CannedModel):
             model.join_ensemble(self._labels)
         return model
@@ -154,15 +198,7 @@ class _Training:
         takes_any_batch = self._are_canned and not fold.held_out.spec.maps
         return fold.held_out.batch(_CANNED_BATCH) if takes_any_batch else fold.held_out
 
-    def _begin(self, model: Estimator) -> None:
-        parts = model.graph.modules_in(model.graph.variables)
-        trainable = [each for each in parts if getattr(each, "requires_grad", False)]
-        if any(each is earlier for each in trainable for earlier in self._modules):
-            raise ConfigError(
-                f"The `build` of {type(model).__name__} returns layers that an earlier fold has trained, so this one "
-                "would be validated on rows that they have seen. Make them anew in `build`."
-            )
-        self._modules = trainable
+    def _begin(self) -> None:
         notes = self._run.record().notes | {"folds": self._division}
         self._run.update(seed=self._setup.seed, setup=self._setup.to_json(), ended=None, results={}, notes=notes)
 
@@ -261,6 +297,11 @@ class _AtFirstStep(BaseMonitor):
         super().step_end(step, output)
         if self._actions:
             self._actions.pop()()
+
+
+def _is_removal(change: Change) -> bool:
+    """Runs are filed by their member's place in the list, so only adding to its end can take effect."""
+    return change.key == "members" and not change.new.startswith(change.old.removesuffix("]"))
 
 
 def _name(members: Sequence[Estimator], index: int) -> str:

@@ -4,7 +4,6 @@ Nothing here takes the lock or writes, and none of the run's monitors runs. What
 record instead.
 """
 
-import dataclasses
 import math
 import time
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from estimator import combinations
-from estimator.data import Cursor, InputFn
+from estimator.data import InputFn
 from estimator.data.origins import watched
 from estimator.distribute import connect
 from estimator.errors import ConfigError, DataError, NotFittedError
@@ -21,9 +20,8 @@ from estimator.model import loading
 from estimator.model.graph import get_or_create_global_step
 from estimator.model.protocol import Model
 from estimator.run import Ending, Run, Setup, curves, losses
-from estimator.run.setup import Data, settings
-from estimator.run.setup.changes import INPUT, Effect
-from estimator.training import skipping
+from estimator.run.setup.changes import Effect
+from estimator.training import describe, skipping
 from estimator.training.monitor_set import MonitorSet
 from estimator.training.replay.observation import observe
 from estimator.training.replay.result import Replay
@@ -84,7 +82,7 @@ class Replayer:
             state.restore(checkpoint, then.seed)
             state.restore_model(input_fn)
             state.open_input(watched(input_fn), passes, WatchedFeed)
-            today = _with_input(today, state.feed.preview())
+            today = describe.with_input(today, state.feed.preview(), input_fn)
             changes = _changes(then, today, after=0 if self._first_difference else state.first_step)
             state.build(ema_decay=None)  # A moving average has no part in a step.
             if not (state.checkpoint or has_kept):
@@ -183,14 +181,6 @@ class Replayer:
 
 def _loss_in(output: Mapping[str, Any]) -> float:
     return float(np.mean(np.asarray(output["loss"], np.float64)))
-
-
-def _with_input(setup: Setup, cursor: Cursor) -> Setup:
-    return dataclasses.replace(
-        setup,
-        settings={**setup.settings, INPUT: settings.describe(cursor.settings())},
-        data=Data(cursor.identity, cursor.checksum, cursor.description),
-    )
 
 
 def _changes(then: Setup, today: Setup, after: int) -> list[str]:

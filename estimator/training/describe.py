@@ -1,0 +1,58 @@
+"""Adds to a model's Setup what only training has: the input, the warm start, the limits and the environment."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from estimator import storage
+from estimator.data import Cursor, InputFn
+from estimator.errors import EstimatorError
+from estimator.model.protocol import Model
+from estimator.run import Setup
+from estimator.run.readers import open_reader
+from estimator.run.setup import Data, code, settings
+from estimator.run.setup.changes import FIT, INPUT, INPUT_CODE, MODEL, RUN_CONFIG, WARM_START
+from estimator.training.request import FitRequest
+
+
+def with_settings(setup: Setup, owner: str, values: Mapping[str, Any]) -> Setup:
+    texts = {**setup.settings.get(owner, {}), **settings.describe(values)}
+    return dataclasses.replace(setup, settings={**setup.settings, owner: texts})
+
+
+def with_input(setup: Setup, cursor: Cursor, input_fn: InputFn) -> Setup:
+    """If the input has no checksum, as a generator has none, `input_fn` and the arrays that it reads stand in."""
+    functions = cursor.functions()
+    options = cursor.settings() | functions
+    if cursor.checksum is None:
+        functions = functions | {"input_fn": input_fn}
+    return dataclasses.replace(
+        with_settings(setup, INPUT, options),
+        code={**setup.code, INPUT_CODE: code.fingerprint(functions, with_arrays=True)},
+        data=Data(cursor.identity, cursor.checksum, cursor.description),
+    )
+
+
+def with_run(setup: Setup, model: Model, request: FitRequest, workers: int) -> Setup:
+    setup = with_settings(setup, RUN_CONFIG, model.config.recorded_settings())
+    setup = with_settings(setup, FIT, {"max_steps": request.max_steps, "num_epochs": request.passes})
+    environment = {**setup.environment, "workers": str(workers)}
+    if threads := model.graph.thread_count():
+        environment["threads"] = str(threads)
+    return dataclasses.replace(setup, environment=environment)
+
+
+def with_warm_start(setup: Setup, model: Model, saved: Setup, prefix: str = "") -> Setup:
+    """A source is known by its content, so it may move. One that is gone is taken to be the one that was used."""
+    key = prefix + WARM_START
+    if not (start := model.warm_start_from):
+        return with_settings(setup, MODEL, {key: None})
+    source = "this run"
+    if not storage.resolve(start.ckpt_to_initialize_from).is_relative_to(model.model_dir):
+        try:
+            source = f"weights #{open_reader(start.ckpt_to_initialize_from, verify=False).fingerprint()}"
+        except EstimatorError:
+            recorded = saved.settings.get(MODEL, {}).get(key, "None")
+            source = "weights that cannot be read" if recorded == "None" else recorded
+    options = {f"{key}.{name}": value for name, value in vars(start).items() if name != "ckpt_to_initialize_from"}
+    return with_settings(setup, MODEL, {key: source} | options)
