@@ -62,4 +62,4 @@ def check(options: Collection[str]) -> None:
         if one in options and other in options:
             cure = _CURES.get(other, f"Remove {other}.")
             subject = one.capitalize()[0] + one[1:] if " " in one else one
-            raise ConfigError(f"{subject} cannot go with {other}: {reason}. {cure}".rstrip())
+            raise ConfigError(f"{subject} cannot go with {other}: {reason}. {cure}".rstrip(), argument=other)

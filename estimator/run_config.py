@@ -197,7 +197,7 @@ class RunConfig:
         vars(self).update(loggers=_checked_loggers(self.loggers))
         for name, (allowed, accepts) in _RULES.items():
             if not accepts(value := getattr(self, name)):
-                raise ConfigError(f"RunConfig's {name} must be {allowed}, not {value!r}.")
+                raise ConfigError(f"RunConfig's {name} must be {allowed}, not {value!r}.", argument=name)
             if is_number(value):  # NumPy's scalars cannot be written as JSON.
                 vars(self)[name] = int(value) if isinstance(value, Integral) else float(value)
         if self.save_checkpoints_secs is not None and self.save_checkpoints_steps is not None:
@@ -215,18 +215,23 @@ def _check_cluster_fits(virtual_workers: int, processes: int) -> None:
         divisors = ", ".join(str(count) for count in range(1, virtual_workers + 1) if not virtual_workers % count)
         raise ConfigError(
             f"virtual_workers={virtual_workers} cannot be shared equally among {processes} processes. "
-            f"Start a number of workers that divides it: {divisors}."
+            f"Start a number of workers that divides it: {divisors}.",
+            argument="virtual_workers",
         )
 
 
 def _checked_loggers(loggers: Any) -> tuple[Logger, ...]:
     """The messages name only types, as a wrong value may be a URI with a password in it."""
     if not isinstance(loggers, list | tuple):
-        raise ConfigError(f"RunConfig's loggers must be a list, such as [MLflow()], not {type(loggers).__name__}.")
+        raise ConfigError(
+            f"RunConfig's loggers must be a list, such as [MLflow()], not {type(loggers).__name__}.", argument="loggers"
+        )
     for logger in loggers:
         if not isinstance(logger, Logger):
             given = f"the class {logger.__name__}" if isinstance(logger, type) else type(logger).__name__
-            raise ConfigError(f"RunConfig's loggers must be instances of estimator.loggers.Logger, not {given}.")
+            raise ConfigError(
+                f"RunConfig's loggers must be instances of estimator.loggers.Logger, not {given}.", argument="loggers"
+            )
     return tuple({id(logger): logger for logger in loggers}.values())
 
 

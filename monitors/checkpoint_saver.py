@@ -15,7 +15,9 @@ class CheckpointSaver(BaseMonitor):
         if save_secs is None:
             check_count("save_steps", save_steps, of=self)
         elif not isinstance(save_secs, int | float) or not save_secs > 0:
-            raise SettingError(f"CheckpointSaver: save_secs must be a number above 0, but is {save_secs!r}.")
+            raise SettingError(
+                f"CheckpointSaver: save_secs must be a number above 0, but is {save_secs!r}.", argument="save_secs"
+            )
         self.save_secs = save_secs
         self.save_steps = save_steps
         self._saved_at = 0.0

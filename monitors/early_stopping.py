@@ -31,7 +31,9 @@ class EarlyStopping(BaseMonitor):
         super().__init__()
         check_count("patience", patience, of=self)
         if not min_delta >= 0:
-            raise SettingError(f"EarlyStopping: min_delta must be 0 or more, but is {min_delta!r}.")
+            raise SettingError(
+                f"EarlyStopping: min_delta must be 0 or more, but is {min_delta!r}.", argument="min_delta"
+            )
         self.metric = metric
         self.patience = patience
         self.minimize = minimize
@@ -52,7 +54,7 @@ class EarlyStopping(BaseMonitor):
             f"(validators' names: {list(peers) or 'there are none'})."
         )
         if all(type(peer) in BUILT_IN or peer.is_passive for peer in monitors):
-            raise SettingError(f"{problem} Add one, or correct the name.")
+            raise SettingError(f"{problem} Add one, or correct the name.", argument="name")
         _log.warning("%s It will never stop training unless one of your own monitors does.", problem)
 
     def begin(self, max_steps: int | None = None) -> None:

@@ -18,7 +18,9 @@ class LoggingTrainable(EveryN):
         try:
             self._pattern = re.compile(scope or "")
         except re.error as error:
-            raise SettingError(f"LoggingTrainable: scope {scope!r} is not a regular expression: {error}.") from None
+            raise SettingError(
+                f"LoggingTrainable: scope {scope!r} is not a regular expression: {error}.", argument="scope"
+            ) from None
         self.scope = scope
         self._names: list[str] = []
 

@@ -56,7 +56,9 @@ class NanLoss(BaseMonitor):
         check_count("every_n_steps", every_n_steps, of=self)
         check_count("max_skips", max_skips, least=0, of=self)
         if max_skips and every_n_steps > 1:
-            raise SettingError("NanLoss can only skip bad updates if it sees them all: set every_n_steps=1.")
+            raise SettingError(
+                "NanLoss can only skip bad updates if it sees them all: set every_n_steps=1.", argument="every_n_steps"
+            )
         self.loss_tensor = loss_tensor
         self.every_n_steps = every_n_steps
         self.fail_on_nan_loss = fail_on_nan_loss

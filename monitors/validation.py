@@ -85,7 +85,8 @@ class ValidationMonitor(EveryN):
         if sum(isinstance(peer, ValidationMonitor) and peer.name == self.name for peer in monitors) > 1:
             raise SettingError(
                 f"Two ValidationMonitors have name={self.name!r}, so they would share one curve and one best "
-                "checkpoint. Give each its own name."
+                "checkpoint. Give each its own name.",
+                argument="name",
             )
 
     def begin(self, max_steps: int | None = None) -> None:

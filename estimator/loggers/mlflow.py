@@ -48,7 +48,7 @@ class MLflow(Logger):
         for name, value in (("tracking_uri", tracking_uri), ("experiment", experiment)):
             if value is not None and not (isinstance(value, str) and value):
                 given = "empty" if value == "" else f"of type {type(value).__name__}"
-                raise ConfigError(f"MLflow's {name} must be text or None, but it is {given}.")
+                raise ConfigError(f"MLflow's {name} must be text or None, but it is {given}.", argument=name)
         for name, default in _ENVIRONMENT.items():
             os.environ.setdefault(name, default)
         try:

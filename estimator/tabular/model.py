@@ -91,7 +91,9 @@ class CannedModel(Estimator):
     ) -> None:
         """`options` are those of Estimator."""
         if not isinstance(numeric_embeddings, bool | np.bool_):
-            raise ConfigError(f"numeric_embeddings must be True or False, not {numeric_embeddings!r}.")
+            raise ConfigError(
+                f"numeric_embeddings must be True or False, not {numeric_embeddings!r}.", argument="numeric_embeddings"
+            )
         if numeric_embeddings:
             columns = {**columns, "dnn": standardized(columns["dnn"])}
         selection = FeatureSelection(

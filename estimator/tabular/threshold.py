@@ -42,7 +42,8 @@ class Threshold:
         is_number = isinstance(setting, numbers.Real) and not isinstance(setting, bool) and 0 <= float(setting) <= 1
         if not (setting is None or is_number or (isinstance(setting, str) and setting in CRITERIA)):
             raise ConfigError(
-                f"threshold must be a probability from 0 to 1, or one of {', '.join(CRITERIA)}, not {setting!r}."
+                f"threshold must be a probability from 0 to 1, or one of {', '.join(CRITERIA)}, not {setting!r}.",
+                argument="threshold",
             )
         self.setting: float | str | None = float(setting) if is_number else setting
         self.metric: str | None = None if is_number else setting

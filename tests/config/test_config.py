@@ -213,6 +213,21 @@ def test_an_error_points_to_the_key_that_it_says_it_is_about(load, tmp_path, err
         load(text="model_dir: run\nestimator:\n  type: fussy.py:Fussy\n  strength: 9\n").estimator()
 
 
+@pytest.mark.parametrize(
+    ("section", "place"),
+    [
+        ("run_config:\n  num_cores: 1\n  keep_checkpoint_max: -1", "c.yaml:6: run_config.keep_checkpoint_max:"),
+        ("monitors:\n- type: EarlyStopping\n  patience: 0", "c.yaml:6: monitors.0.patience:"),
+        ("monitors:\n- type: LoggingTrainable\n  scope: (", "c.yaml:6: monitors.0.scope:"),
+    ],
+)
+def test_an_error_of_the_run_config_or_a_monitor_points_to_its_key(load, section, place):
+    start = "model_dir: run\nestimator: LinearRegressor\ntrain: {input: {type: csv, path: rows.csv, label: y}}\n"
+
+    with pytest.raises(ConfigError, match=place):
+        load(text=start + section).experiment()
+
+
 def test_a_file_named_like_a_package_does_not_hide_it(load, tmp_path):
     (tmp_path / "monitors.py").write_text("from monitors import BaseMonitor\nclass Mine(BaseMonitor): pass\n")
 

@@ -83,7 +83,7 @@ class TorchEstimator(Estimator):
         **options: Any,
     ) -> None:
         if not isinstance(fsdp, bool):
-            raise ConfigError(f"fsdp must be True or False, not {fsdp!r}.")
+            raise ConfigError(f"fsdp must be True or False, not {fsdp!r}.", argument="fsdp")
         self.fsdp = fsdp
         if fsdp:
             from estimator.backends.torch.fsdp.graph import ShardedGraph  # FSDP is slow to import.
@@ -91,11 +91,14 @@ class TorchEstimator(Estimator):
             self._graph_type = ShardedGraph
         super().__init__(model_dir, config, params, **options)
         if autocast not in _PRECISIONS:
-            raise ConfigError(f"autocast must be 'bfloat16', 'float16' or None, not {autocast!r}.")
+            raise ConfigError(f"autocast must be 'bfloat16', 'float16' or None, not {autocast!r}.", argument="autocast")
         if type(self).gradients is not Estimator.gradients:
             raise ConfigError(f"{type(self).__name__} defines `gradients`, but torch derives them. Remove it.")
         if scheduler_interval not in ("step", "epoch"):
-            raise ConfigError(f"scheduler_interval must be 'step' or 'epoch', not {scheduler_interval!r}.")
+            raise ConfigError(
+                f"scheduler_interval must be 'step' or 'epoch', not {scheduler_interval!r}.",
+                argument="scheduler_interval",
+            )
         self.scheduler_interval = scheduler_interval
         self.optimizer = optimizer
         self.scheduler = scheduler
@@ -104,7 +107,7 @@ class TorchEstimator(Estimator):
         self.graph.device = choose_device(device, self.config.cluster)
         self.graph.precision = _PRECISIONS[autocast]
         if not isinstance(save_frozen, bool | None):
-            raise ConfigError(f"save_frozen must be True or False, not {save_frozen!r}.")
+            raise ConfigError(f"save_frozen must be True or False, not {save_frozen!r}.", argument="save_frozen")
         self.save_frozen = save_frozen
         if fsdp:
             combinations.check(self.options_in_use())

@@ -39,7 +39,10 @@ class VocabInfo:
         check_count("VocabInfo: axis", self.axis, least=0)
         check_count("VocabInfo: old_vocab_size", self.old_vocab_size, least=-1)
         if not (isinstance(backup := self.backup_initializer, numbers.Real | None) or callable(backup)):
-            raise ConfigError(f"backup_initializer must be a number or a function of a shape, not {backup!r}.")
+            raise ConfigError(
+                f"backup_initializer must be a number or a function of a shape, not {backup!r}.",
+                argument="backup_initializer",
+            )
         _resolve_paths(self, "new_vocab", "old_vocab")
 
 
@@ -65,13 +68,16 @@ class WarmStartSettings:
         for field, kind in (("var_name_to_vocab_info", VocabInfo), ("var_name_to_prev_var_name", str)):
             given = getattr(self, field) or {}
             if not isinstance(given, Mapping) or not all(isinstance(value, kind) for value in given.values()):
-                raise ConfigError(f"{field} must map each variable's name to a {kind.__name__}, but is {given!r}.")
+                raise ConfigError(
+                    f"{field} must map each variable's name to a {kind.__name__}, but is {given!r}.", argument=field
+                )
         try:
             for pattern in patterns_of(self):
                 re.match(pattern, "")
         except (re.error, TypeError) as error:
             raise ConfigError(
-                f"vars_to_warm_start must be regular expressions, and {self.vars_to_warm_start!r} is not: {error}."
+                f"vars_to_warm_start must be regular expressions, and {self.vars_to_warm_start!r} is not: {error}.",
+                argument="vars_to_warm_start",
             ) from None
 
 
@@ -99,5 +105,5 @@ def chosen_by(settings: WarmStartSettings, names: Collection[str]) -> list[str]:
 def _resolve_paths(settings: Any, *fields: str) -> None:
     for field in fields:
         if not isinstance(path := getattr(settings, field), str | os.PathLike) or not path:
-            raise ConfigError(f"{field} must be a path, not {path!r}.")
+            raise ConfigError(f"{field} must be a path, not {path!r}.", argument=field)
         vars(settings)[field] = storage.resolve(path)

@@ -145,7 +145,10 @@ class Classes:
         if label_keys is not None:
             keys = [key.item() if isinstance(key, np.generic) else key for key in label_keys]
             if isinstance(label_keys, str) or not 2 <= len(set(keys)) == len(keys) or len(set(map(type, keys))) > 1:
-                raise ConfigError(f"label_keys must list two or more distinct classes of one type, not {label_keys!r}.")
+                raise ConfigError(
+                    f"label_keys must list two or more distinct classes of one type, not {label_keys!r}.",
+                    argument="label_keys",
+                )
             if n_classes not in (None, len(keys)):
                 raise ConfigError(f"n_classes is {n_classes}, but label_keys lists {len(keys)}. Leave n_classes out.")
         self._n_classes = n_classes
