@@ -2,30 +2,32 @@
 
 Checkpoints store them, so the same data must give the same checksum in every process and every release. Each column
 has a running CRC-32C, which makes the result independent of the order of the columns and of how the rows are batched.
+
+Data with a large memory map has two, as "SAMPLE/WHOLE". The first is quick, and is all that version 0.1 stored.
+So compare checksums with `is_same`, and make one from others with `derive`.
 """
 
 import dataclasses
 import datetime
 import enum
 import hashlib
-import itertools
-import mmap
 import numbers
 import pathlib
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from fastcrc import crc32
 
+from estimator.data import memory_maps
 from estimator.data.batches import SparseTensor, row_lengths
 from estimator.data.containers import frame_columns, is_data_frame
 
 _WINDOW_BYTES = 1 << 20
 _WINDOW_OBJECTS = 4096
 _WINDOW_ITEMS = 256
-_MAX_MAPPED_BYTES = 1 << 30  # A larger memory map is sampled.
+_LARGE_MAP_BYTES = 1 << 30
 _SAMPLED_WINDOWS = 64
 _ALL = slice(None)
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
@@ -33,24 +35,53 @@ _PRINTABLE = (numbers.Number, datetime.date, datetime.time, datetime.timedelta, 
 
 
 def checksum_of(batches: Iterable[Any], rows: slice = _ALL) -> str:
-    """Returns the checksum of these rows of each batch. Of an object of an unknown kind, only the type counts."""
-    columns = _Columns()
-    for batch in batches:
-        columns.add("", batch, rows)
-    return columns.hexdigest()
+    """Returns the checksum of these rows of each batch. Of an object of an unknown kind, only the type counts.
+
+    Batches that hold a large memory map may be read twice, so an iterator must not yield any.
+    """
+
+    def read(columns: _Columns) -> str:
+        for batch in batches:
+            columns.add("", batch, rows)
+        return columns.hexdigest()
+
+    return _checksum(read)
 
 
-def checksum_of_many(items: Iterable[Any]) -> str:
+def checksum_of_many(items: Sequence[Any]) -> str:
     """As `checksum_of`, but faster for many small items that are in memory, as it takes them column by column."""
-    columns = _Columns()
-    rest = iter(items)
-    while window := list(itertools.islice(rest, _WINDOW_ITEMS)):
-        columns.add_each("", window)
-    return columns.hexdigest()
+
+    def read(columns: _Columns) -> str:
+        for start in range(0, len(items), _WINDOW_ITEMS):
+            columns.add_each("", items[start : start + _WINDOW_ITEMS])
+        return columns.hexdigest()
+
+    return _checksum(read)
+
+
+def is_same(stored: str | None, now: str | None) -> bool:
+    return (stored or "").rpartition("/")[2] in (now or "").split("/")
+
+
+def derive(combine: Callable[[list[Any]], str], checksums: Iterable[str | None]) -> str:
+    """Returns the checksum that `combine` makes of others."""
+    versions: list[Any] = [each.split("/") if each else [None] for each in checksums]
+    return "/".join(dict.fromkeys(combine([each[index] for each in versions]) for index in (0, -1)))
+
+
+def _checksum(read: Callable[["_Columns"], str]) -> str:
+    columns = _Columns(samples_maps=True)
+    quick = read(columns)
+    if not columns.sampled:
+        return quick
+    whole = memory_maps.remembered(quick, columns.sampled, lambda: read(_Columns(samples_maps=False)))
+    return f"{quick}/{whole}"
 
 
 class _Columns:
-    def __init__(self) -> None:
+    def __init__(self, *, samples_maps: bool) -> None:
+        self.sampled: list[np.ndarray] = []
+        self._samples_maps = samples_maps
         self._crcs: dict[str, int] = {}
         self._layouts: dict[str, object] = {}
 
@@ -60,7 +91,7 @@ class _Columns:
     def add(self, name: str, value: Any, rows: slice = _ALL) -> None:
         if isinstance(value, np.ndarray):
             array = np.atleast_1d(np.asarray(value))
-            for window in _windows(array[rows]):
+            for window in self._windows(array[rows]):
                 self._add_array(name, window)
         elif type(value) in _SCALARS or (type(value) is list and _SCALARS.issuperset(map(type, value))):
             self._update(name, ascii(value).encode() + b"\n")
@@ -95,6 +126,18 @@ class _Columns:
         else:
             for value in values:
                 self.add(name, value)
+
+    def _windows(self, array: np.ndarray) -> Iterator[np.ndarray]:
+        """Yields all the rows in small views or, of a map that is sampled, some from the first row to the last."""
+        size = _WINDOW_OBJECTS * 8 if array.dtype.hasobject else _WINDOW_BYTES
+        step = max(1, size * len(array) // max(array.nbytes, 1))
+        starts: Iterable[int] = range(0, len(array), step)
+        if self._samples_maps and array.nbytes > _LARGE_MAP_BYTES and memory_maps.is_mapped(array):
+            self.sampled.append(array)
+            starts = sorted({(len(array) - step) * i // (_SAMPLED_WINDOWS - 1) for i in range(_SAMPLED_WINDOWS)})
+            yield np.full((1,) * array.ndim, len(array))
+        for start in starts:
+            yield array[start : start + step]
 
     def _add_array(self, name: str, array: np.ndarray) -> None:
         """Adds values in a form that does not depend on the defaults of a platform or of a version of pandas."""
@@ -136,24 +179,6 @@ class _Columns:
 
     def _update(self, name: str, data: bytes | memoryview) -> None:
         self._crcs[name] = crc32.iscsi(data, self._crcs.get(name, 0))
-
-
-def _windows(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Yields all the rows in small views or, of a large memory map, some from the first row to the last."""
-    size = _WINDOW_OBJECTS * 8 if array.dtype.hasobject else _WINDOW_BYTES
-    step = max(1, size * len(array) // max(array.nbytes, 1))
-    starts: Iterable[int] = range(0, len(array), step)
-    if array.nbytes > _MAX_MAPPED_BYTES and _is_mapped(array):
-        starts = sorted({(len(array) - step) * each // (_SAMPLED_WINDOWS - 1) for each in range(_SAMPLED_WINDOWS)})
-        yield np.full((1,) * array.ndim, len(array))
-    for start in starts:
-        yield array[start : start + step]
-
-
-def _is_mapped(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
 
 
 def _as_text(item: Any) -> str:

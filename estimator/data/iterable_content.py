@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from estimator.data.batches import normalise
-from estimator.data.checksum import checksum_of, checksum_of_many
+from estimator.data.checksum import checksum_of, checksum_of_many, derive
 from estimator.data.files import counted
 
 _log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class IterableContent:
         self._dataset = None
         try:
             if batches is not None:
-                return checksum_of_many(map(normalise, batches))
+                return checksum_of_many(list(map(normalise, batches)))
             checksum = None if dataset is None else self._dataset_checksum(dataset)
             return checksum if self._indices is None else _subset_checksum(checksum, self._indices)
         except Exception:  # These are the user's objects. If they are faulty too, reading them will say so.
@@ -69,7 +69,7 @@ class IterableContent:
         if isinstance(dataset, torch.utils.data.Subset):
             return _subset_checksum(self._dataset_checksum(dataset.dataset), dataset.indices)
         if isinstance(dataset, torch.utils.data.ConcatDataset):
-            return checksum_of(map(self._dataset_checksum, dataset.datasets))
+            return derive(checksum_of, map(self._dataset_checksum, dataset.datasets))
         if isinstance(dataset, list | tuple):
             return checksum_of_many(dataset)
         if isinstance(dataset, np.ndarray | torch.Tensor):
@@ -79,7 +79,7 @@ class IterableContent:
 
 
 def _subset_checksum(checksum: str | None, indices: Any) -> str:
-    return checksum_of([(checksum, np.sort(np.asarray(indices)))])
+    return derive(lambda whole: checksum_of([(*whole, np.sort(np.asarray(indices)))]), [checksum])
 
 
 def _hugging_face_fingerprint(dataset: Any) -> str | None:

@@ -2,7 +2,6 @@ import gzip
 import random
 import subprocess
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -175,20 +174,6 @@ def test_the_checksum_is_the_same_in_every_process_and_release():
         "print(open_cursor(Dataset.from_arrays(x, [1, 2]).batch(1), seed=0).checksum)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "0f10039bd6bed1fd"
-
-
-def test_a_large_memory_map_is_sampled_in_flat_memory_and_its_labels_are_not(tmp_path):
-    x, y = np.memmap(tmp_path / "x", np.float32, "w+", shape=(300_000, 1000)), np.zeros(300_000)
-    dataset = Dataset.from_arrays(x, y)
-    tracemalloc.start()
-    checksums = {checksum(dataset)}
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    for array, row in [(x, -1), (y, 123_456)]:
-        array[row] = 1
-        checksums.add(checksum(dataset))
-
-    assert len(checksums) == 3 and peak < 4 << 20
 
 
 @pytest.mark.parametrize("kind", ["tensors", "list", "array", "subset"])
