@@ -12,6 +12,7 @@ from typing import Any
 
 from estimator.data import Cursor, count_rows
 from estimator.data.batches import Batch, fingerprint, part_of
+from estimator.data.checksum import derive
 from estimator.data.cursor import DatasetCursor, peek_or_none
 from estimator.data.iterables import IterableCursor
 from estimator.data.origins import origins
@@ -191,4 +192,4 @@ class VirtualCursor(ShardedCursor):
 
 
 def _combined(hashes: Sequence[str | None]) -> str | None:
-    return fingerprint(hashes) if all(hashes) else None
+    return derive(fingerprint, hashes) if all(hashes) else None

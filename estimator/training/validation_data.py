@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from estimator.data import Cursor, Dataset, InputFn, as_input_fn, open_cursor
+from estimator.data.checksum import derive, is_same
 from estimator.data.cursor import DatasetCursor
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, DataError
@@ -36,7 +37,7 @@ def checksum_of(cursor: Cursor, steps: int | None) -> str | None:
     if not (cursor.checksum and steps) or (cursor.remaining is not None and cursor.remaining <= steps):
         return cursor.checksum
     batching = sorted(cursor.settings().items()) if isinstance(cursor, DatasetCursor) else ""
-    return f"{cursor.checksum}{batching}[:{steps}]"
+    return derive(lambda whole: f"{whole[0]}{batching}[:{steps}]", [cursor.checksum])
 
 
 def find_changed(progress: Progress, monitors: MonitorSet, model: Model) -> dict[str | None, str]:
@@ -51,7 +52,7 @@ def find_changed(progress: Progress, monitors: MonitorSet, model: Model) -> dict
         if input_fn := _dataset(arguments) or (_input_fn(arguments) if is_stable else None):
             with contextlib.closing(open_cursor(input_fn, seed=0)) as cursor:
                 checksum = checksum_of(cursor, arguments["steps"])
-                if record and record["stable"] and record["checksum"] != checksum:
+                if record and record["stable"] and not is_same(record["checksum"], checksum):
                     changed[name] = cursor.description
             record = {"checksum": checksum, "reads": _ENOUGH_READS, "stable": checksum is not None}
         functions = _functions_behind(validator, model)

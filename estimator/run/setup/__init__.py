@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from estimator.data.checksum import is_same
 from estimator.run.checkpoints.format import Checkpoint, known_fields
 from estimator.run.setup import settings
 from estimator.run.setup.bytecode import digest
@@ -53,7 +54,7 @@ class Data:
         if (self.identity is None) != (other.identity is None):  # Only one is a Dataset.
             return True
         if self.checksum and other.checksum:
-            return self.checksum != other.checksum
+            return not is_same(self.checksum, other.checksum)
         return not (self.identity or "").startswith(other.identity or "")  # Today's may be only the number of rows.
 
     def __str__(self) -> str:

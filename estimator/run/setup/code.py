@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from estimator import storage
+from estimator.data.checksum import checksum_of
 from estimator.run.setup.bytecode import Summary, digest, summarize
 
 INTERPRETER = "<python>"  # The key in a fingerprint that says which compiler's bytecode it is of.
@@ -221,7 +222,9 @@ def _spell(value: Any, depth: int = 0) -> str | None:
 
 
 def _spell_array(value: Any) -> str | None:
-    if type(value) is not np.ndarray or value.dtype.kind not in "biuf" or value.itemsize > 8:
+    if isinstance(value, np.memmap) and not value.flags.writeable:
+        return checksum_of([value])
+    if type(value) not in (np.ndarray, np.memmap) or value.dtype.kind not in "biuf" or value.itemsize > 8:
         return _spell(value)
     return f"{value.shape} {np.ascontiguousarray(value).view(f'u{value.itemsize}').sum(dtype=np.uint64)}"
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from estimator.data import Batch, Dataset, splits
 from estimator.data.batches import fingerprint
+from estimator.data.checksum import derive
 from estimator.data.sources import RowSource
 from estimator.data.spec import DatasetSpec
 from estimator.errors import DataError, listed
@@ -65,7 +66,7 @@ class _Part:
         return self._source.read(self._rows[rows])
 
     def checksum(self, rows: slice) -> str:
-        return fingerprint((self._whole_checksum(), self._rows[rows]))
+        return derive(lambda whole: fingerprint((whole, self._rows[rows])), [self._whole_checksum()])
 
     def origins(self, rows: np.ndarray) -> list[str] | None:
         return getattr(self._source, "origins", lambda rows: None)(self._rows[rows])

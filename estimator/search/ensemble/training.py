@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from estimator.data import Dataset, open_cursor
+from estimator.data.checksum import is_same
 from estimator.data.dataset import one_pass
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator
@@ -101,7 +102,9 @@ class _Training:
             return
         edits: list[Any] = [change for change in saved.diff(self._setup) if change.effect is Effect.WEIGHTS]
         too_late = [change for change in edits if change.owner == DATA or _is_removal(change)]
-        if run.record().notes.get("folds") != self._division and not too_late:
+        folds = run.record().notes.get("folds", [])
+        is_divided_alike = len(folds) == len(self._division) and all(map(is_same, folds, self._division))
+        if not is_divided_alike and not too_late:
             too_late = edits = edits or ["The training data or its division into folds changed"]
         if edits and on_change == "restart":
             self._try_members()
@@ -205,8 +208,8 @@ class _Training:
     # The blend.
 
     def _is_blended(self, weights: list[Any], step: int) -> bool:
-        is_same = self._run.record().notes.get(BLEND) == weights and self._run.saved_step() == step
-        checkpoint = self._run.read("latest", (format.MODEL,)) if is_same and self._run.latest() else None
+        is_current = self._run.record().notes.get(BLEND) == weights and self._run.saved_step() == step
+        checkpoint = self._run.read("latest", (format.MODEL,)) if is_current and self._run.latest() else None
         return checkpoint is not None and self._decision.is_settled_in(checkpoint)
 
     def _blend(self, models: list[list[Estimator]]) -> tuple[Blend, float | None]:
