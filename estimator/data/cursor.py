@@ -11,6 +11,7 @@ from estimator.data.batches import Batch, part_of
 from estimator.data.dataset import Dataset, InputFn
 from estimator.data.iterables import FetchHook, IterableCursor, OpenHook
 from estimator.data.spec import DatasetSpec, PositionedBatch
+from estimator.data.table_split import TableSplit
 from estimator.errors import ConfigError, EndOfInput, check_count
 
 
@@ -33,6 +34,10 @@ class Cursor(Protocol):
     @property
     def description(self) -> str:
         """What messages call the input, such as "train.csv, 5,000 rows"."""
+
+    @property
+    def split(self) -> TableSplit | None:
+        """The part of a table that the examples are from, if a reader's `split` has chosen one."""
 
     @property
     def endless(self) -> bool:
@@ -104,6 +109,7 @@ def open_cursor(
 class DatasetCursor:
     def __init__(self, spec: DatasetSpec, seed: int) -> None:
         self._spec = spec
+        self.split: TableSplit | None = getattr(spec.source, "split", None)
         self._seed = seed
         self._position = 0
         self._batches = spec.run(seed, 0)

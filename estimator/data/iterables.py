@@ -102,6 +102,7 @@ class _Epoch:
 
 class IterableCursor:
     identity = None
+    split = None
 
     def __init__(
         self,

@@ -37,6 +37,7 @@ class RowSource(Rows, Protocol):
 
     A source may also have `origins(rows)`, which returns a label such as "train.csv:123" for each of these rows, or
     None if it cannot tell. Only a replay calls it, so it may be slow.
+    And it may have the `split` of a table that its rows are from.
     """
 
     name: str
@@ -97,6 +98,7 @@ class TableSource:
     ) -> None:
         """`origins` labels rows by their numbers before any split. `hints` are for features, by name."""
         self._rows = rows
+        self.split = rows if isinstance(rows, Split) else None
         self.name = name
         self._origins = origins
         self._hints = hints
@@ -126,26 +128,23 @@ class TableSource:
         return self._checksums[numbers]
 
     def origins(self, rows: np.ndarray) -> list[str] | None:
-        return self._origins(self._rows.source_rows(rows) if isinstance(self._rows, Split) else rows)
+        return self._origins(self.split.rows[rows] if self.split else rows)
 
 
 class Split:
-    """Some rows of a source, which are about `fraction` of them."""
+    """Some rows of a table, which are about `fraction` of them."""
 
-    def __init__(self, source: Rows, rows: np.ndarray, fraction: float) -> None:
-        self._source = source
-        self._rows = rows
-        self.window_rows = max(1, int(source.window_rows * fraction))
-        self.block_rows = source.block_rows and max(1, int(source.block_rows * fraction))
+    def __init__(self, table: Rows, rows: np.ndarray, fraction: float) -> None:
+        self.table = table
+        self.rows = rows
+        self.window_rows = max(1, int(table.window_rows * fraction))
+        self.block_rows = table.block_rows and max(1, int(table.block_rows * fraction))
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def read(self, rows: np.ndarray) -> Batch:
-        return self._source.read(self.source_rows(rows))
-
-    def source_rows(self, rows: np.ndarray) -> np.ndarray:
-        return self._rows[rows]
+        return self.table.read(self.rows[rows])
 
 
 def _arrays(value: Any, name: str) -> Any:

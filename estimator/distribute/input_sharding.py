@@ -44,6 +44,7 @@ class ShardedCursor:
         self.identity = cursor.identity if look_alike else _combined(identities)
         self.checksum = cursor.checksum if len(set(checksums)) == 1 else _combined(checksums)
         self.description = cursor.description if same_content else f"{cursor.description} on worker {distribution.rank}"
+        self.split = cursor.split
         self.endless = any(endless)
         if isinstance(distribution, VirtualWorkers) and not self._same_input:
             raise ConfigError(

@@ -17,6 +17,7 @@ from estimator.model.feed import Feed
 from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import Model
 from estimator.run.checkpoints import format
+from estimator.run.leakage import refuse_trained_rows
 
 Predictions = Mapping[str, Any]
 
@@ -94,6 +95,7 @@ class Predictor:
         with graph.running(), contextlib.closing(feed), contextlib.closing(own):
             cursor = feed.preview()
             evaluation.refuse_endless(cursor, steps)
+            refuse_trained_rows(self.weights.setup, cursor)
             if on_open:
                 on_open(cursor)
             batches = own if steps or cursor.remaining is not None else evaluation.warn_if_endless(own)

@@ -31,6 +31,10 @@ class Weights(Protocol):
     def checkpoint(self) -> Checkpoint | None:
         """None for the weights in training."""
 
+    @property
+    def setup(self) -> Setup:
+        """That of the run which has trained them."""
+
     def graph_for(self, features: Any) -> ModelGraph:
         """Returns the graph that holds them. The first call may build it, for which it takes a batch's features."""
 
@@ -46,6 +50,7 @@ class LiveWeights:
     def __init__(self, graph: ModelGraph, session: FitSession) -> None:
         self._graph = graph
         self._session = session
+        self.setup = session.setup
 
     def graph_for(self, features: Any) -> ModelGraph:
         return self._graph
@@ -70,6 +75,10 @@ class StoredWeights:
                 "from. Call fit, evaluate or predict first."
             )
         return self._checkpoint_for({})
+
+    @property
+    def setup(self) -> Setup:
+        return Setup.of(self._source) if isinstance(self._source, Checkpoint) else Setup(0)
 
     def whole(self) -> Checkpoint:
         """Returns the checkpoint with the frozen weights that it leaves out. If there are any, that takes a `build`."""

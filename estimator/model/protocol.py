@@ -12,7 +12,7 @@ from estimator.model.model_graph import ModelGraph
 from estimator.model.step import Step
 from estimator.model.warm_start import Translation
 from estimator.model.warm_start.settings import WarmStartSettings
-from estimator.run import Progress, Run
+from estimator.run import Progress, Run, Setup
 from estimator.run.readers.base import CheckpointReader
 from estimator.run_config import RunConfig
 
@@ -26,6 +26,9 @@ class FitSession(Protocol):
 
     @property
     def progress(self) -> Progress: ...
+
+    @property
+    def setup(self) -> Setup: ...
 
     def running_for_inference(self) -> AbstractContextManager[None]:
         """Gives the graph in training any moving average as its weights, for the length of a block."""

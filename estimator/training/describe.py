@@ -29,7 +29,7 @@ def with_input(setup: Setup, cursor: Cursor, input_fn: InputFn) -> Setup:
     return dataclasses.replace(
         with_settings(setup, INPUT, options),
         code={**setup.code, INPUT_CODE: code.fingerprint(functions, with_arrays=True)},
-        data=Data(cursor.identity, cursor.checksum, cursor.description),
+        data=Data(cursor.identity, cursor.checksum, cursor.description, cursor.split.sample if cursor.split else {}),
     )
 
 

@@ -41,6 +41,7 @@ class TrainingSession:
 
     def __init__(self, state: TrainState, recorder: Recorder) -> None:
         self.state = state
+        self.setup = state.setup
         self.recorder = recorder
         self.losses = recorder.open_losses(state.first_step)
         self.highest_loss = self.losses.maximum

@@ -22,6 +22,7 @@ from estimator.metrics import Metric, TorchMetric, accumulation, resolve
 from estimator.model.feed import Feed
 from estimator.model.protocol import Model, is_overridden
 from estimator.run import Progress
+from estimator.run.leakage import refuse_trained_rows
 from estimator.run.setup import code, settings
 from estimator.training.monitor_set import MonitorSet
 from monitors import ValidationMonitor
@@ -98,6 +99,7 @@ def _evaluate_first_batch(
     feed = Feed(dataset, seed=0, transform=model.transform)
     with contextlib.closing(feed), contextlib.closing(feed()) as everything:
         evaluation.refuse_endless(feed.preview(), steps)
+        refuse_trained_rows(model.fit_session.setup, feed.preview())
         batches = itertools.islice(everything, steps or None)
         first = list(itertools.islice(batches, 1))  # A worker's shard may be empty.
         if is_overridden(model, "transform"):

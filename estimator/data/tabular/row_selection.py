@@ -1,12 +1,14 @@
 """The `split`, `split_group` and `split_time` arguments of a table reader."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from estimator.data import splits
-from estimator.data.sources import Rows, Split
+from estimator.data.sources import Rows
+from estimator.data.table_split import TableSplit
 from estimator.data.tabular.columns import ColumnRequest
 from estimator.errors import ConfigError, DataError
 
@@ -44,7 +46,7 @@ class RowSelection:
         if not len(chosen):
             cause = f", as {self._option} has only {len(np.unique(positions)):,} different values" if self._keys else ""
             raise DataError(f"split {self._split} holds none of the table's {len(rows)} rows{cause}. Widen it.")
-        return Split(rows, chosen, self._split[1] - self._split[0])
+        return TableSplit(rows, chosen, self._split[1] - self._split[0], functools.partial(self._positions, len(rows)))
 
     def _keys_of(self, column: pa.ChunkedArray) -> np.ndarray:
         """Returns a few bytes for each row: its position if the split is by group, or else its time."""

@@ -27,6 +27,7 @@ from estimator.run.setup.code import INTERPRETER
 Texts = Mapping[str, str]
 
 _MOST_HISTORY = 100
+_MOST_EARLIER_DATA = 10
 _OWNERS = (MODEL, INPUT, FIT, RUN_CONFIG)
 _EFFECTS = {
     (INPUT, "num_epochs"): Effect.NONE,
@@ -43,11 +44,21 @@ _OWNERS_EFFECTS = {MODEL: Effect.WEIGHTS, INPUT: Effect.WEIGHTS, FIT: Effect.NON
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """What a training input is known by. See `Cursor` for the members."""
+    """What a training input is known by. See `Cursor` for the members.
+
+    Attributes:
+        sample: Some of its rows, as `TableSplit` knows them. It is empty if there is no split, and None if unknown.
+    """
 
     identity: str | None
     checksum: str | None
     description: str
+    sample: Mapping[str, Any] | None = None
+
+    @property
+    def rows(self) -> int | None:
+        count, dash, _ = (self.identity or "").partition("-")
+        return int(count) if dash else None
 
     def differs_from(self, other: "Data") -> bool:
         """Tells whether the content is known to differ. Not every input has a checksum."""
@@ -68,6 +79,7 @@ class Setup:
     Attributes:
         settings: Text by owner and dotted path.
         code: A digest of each of the user's functions and constants, by owner and name.
+        earlier_data: The inputs that the run has gone on from: the first, and the latest few.
         environment: The versions of the libraries, and the numbers of threads and workers.
         defaults: The value, in this run, of each of the model's arguments that is left at None.
         adjustable: The names of the model's settings that apply to weights as they are, such as a threshold.
@@ -88,6 +100,7 @@ class Setup:
     skip_steps: tuple[int, ...] = ()
     guards_updates: bool = False
     history: tuple[tuple[int, Change], ...] = ()
+    earlier_data: tuple[Data, ...] = ()
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Setup":
@@ -99,6 +112,7 @@ class Setup:
         return dataclasses.replace(
             plain,
             data=Data(**fields["data"]) if plain.data else None,
+            earlier_data=tuple(Data(**each) for each in fields.get("earlier_data", ())),
             adjustable=tuple(plain.adjustable),
             skip_steps=tuple(plain.skip_steps),
             history=tuple((step, Change(*change)) for step, *change in fields.get("history", ())),
@@ -106,7 +120,8 @@ class Setup:
 
     def to_json(self) -> dict[str, Any]:
         history = [[step, each.owner, each.key, each.old, each.new] for step, each in self.history]
-        return vars(self) | {"data": self.data and vars(self.data), "history": history}
+        data = {"data": self.data and vars(self.data), "earlier_data": list(map(vars, self.earlier_data))}
+        return vars(self) | data | {"history": history}
 
     @property
     def model_type(self) -> str | None:
@@ -147,8 +162,13 @@ class Setup:
     def after(self, saved: "Setup", changes: Iterable[tuple[int, Change]]) -> "Setup":
         """Returns this setup as the successor of `saved`, whose history it goes on with."""
         history = dict.fromkeys([*saved.history, *changes])
+        earlier = list(saved.earlier_data)
+        if saved.data and self.data and saved.data.differs_from(self.data):
+            earlier.append(saved.data)
+        del earlier[1:-_MOST_EARLIER_DATA]
         return dataclasses.replace(
             self,
+            earlier_data=tuple(earlier),
             defaults=saved.defaults,
             guards_updates=self.guards_updates or saved.guards_updates,
             history=tuple(history)[-_MOST_HISTORY:],

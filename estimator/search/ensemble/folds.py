@@ -36,13 +36,14 @@ def make_folds(dataset: Dataset, count: int, group: str | None, time: str | None
         raise DataError(f"The input has too few {what} to fill {count} folds. Lower `folds`.")
 
     checksum = functools.cache(spec.checksum)
+    split = getattr(spec.source, "split", None)  # A named validator must avoid all of it, as the blend has seen all.
 
-    def part(chosen: np.ndarray, **changes: Any) -> Dataset:
-        return dataset.with_spec(source=_Part(spec.source, rows[chosen], checksum), shard=None, **changes)
+    def part(chosen: np.ndarray, split: Any = None, **changes: Any) -> Dataset:
+        return dataset.with_spec(source=_Part(spec.source, rows[chosen], checksum, split), shard=None, **changes)
 
     once: Any = {"shuffle": False, "epochs": 1, "drop_remainder": False, "span_epochs": False}
     return [
-        Fold(part(numbers != fold if time is None else numbers < fold), part(numbers == fold, **once))
+        Fold(part(numbers != fold if time is None else numbers < fold, split), part(numbers == fold, **once))
         for fold in range(count)
     ]
 
@@ -50,7 +51,8 @@ def make_folds(dataset: Dataset, count: int, group: str | None, time: str | None
 class _Part:
     """Some of a source's rows."""
 
-    def __init__(self, source: RowSource, rows: np.ndarray, whole_checksum: Callable[[], str]) -> None:
+    def __init__(self, source: RowSource, rows: np.ndarray, whole_checksum: Callable[[], str], split: Any) -> None:
+        self.split = split
         self._source = source
         self._rows = rows
         self._whole_checksum = whole_checksum
