@@ -12,11 +12,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from estimator.data.files import counted
 from estimator.distribute import launcher
 from estimator.distribute.cluster import Cluster, read_tf_config
 from estimator.errors import install_command
+from estimator.run import Run
 from estimator.run_config import ON_CHANGE
-from estimator.storage import PathArg, is_url, resolve
+from estimator.storage import PathArg, is_url, resolve, size_of
 from monitors.terminal import printable
 
 if TYPE_CHECKING:
@@ -94,6 +96,32 @@ def tensorboard_rows(title: str, folder: PathArg) -> list[tuple[str, str]]:
     rows = [(title, f"tensorboard --logdir {shlex.quote(shown(folder))}")]
     if not (find_spec("tensorboard") or shutil.which("tensorboard")):
         rows.append(("", f"(after {install_command('tensorboard')})"))
+    return rows
+
+
+def earlier_rows(run: Run) -> list[tuple[str, str]]:
+    """Says what restarts have put aside, since nothing deletes it."""
+    if not (earlier := run.previous_runs()):
+        return []
+    folder = earlier[0].path.parent
+    return [
+        ("Earlier", f"{counted(len(earlier), 'run', 'runs')} in {shown(folder)}, {size_text(size_of(folder))} on disk")
+    ]
+
+
+def size_text(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)
+
+
+def score_rows(evaluations: Mapping[str, Any]) -> dict[str, str]:
+    """Returns each evaluation's metrics at its best step, or else at its last."""
+    rows = {}
+    for name, points in evaluations.items():
+        kind = "best" if "best" in points else "last"
+        rows[f"{name} step"] = f"{points[kind]['step']} ({kind})"
+        rows |= {f"{name}/{metric}": text for metric, text in metric_rows(points[kind]["metrics"])}
     return rows
 
 

@@ -10,7 +10,7 @@ from estimator.cli.common import print_table
 from estimator.errors import EstimatorError, listed
 from estimator.run import Run, curves
 from estimator.run.checkpoints import exports
-from estimator.run.inspection import describe
+from estimator.run.inspection import describe, earlier_runs
 from estimator.training.replay.result import command
 from monitors.terminal import printable
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     model_dir = common.model_dir_of(arguments.model_dir)
     account = describe(model_dir, verify=arguments.verify)
-    account |= {"evaluations": {}, "spikes": []}
+    account |= {"evaluations": {}, "spikes": [], "previous": earlier_runs(Run(model_dir))}
     if account["seed"] is not None:
         account["evaluations"] = curves.scores(Run(model_dir))
         account["spikes"] = _spikes(Run(model_dir))
@@ -73,14 +73,27 @@ def _print_export(export: dict[str, Any]) -> None:
         print_table(zip(classes, notes, strict=True), indent="  ")
 
 
+def _print_earlier(runs: list[dict[str, Any]]) -> None:
+    print(f"\nEarlier runs ({common.size_text(sum(run['bytes'] for run in runs))} on disk)")
+    rows = []
+    for run in runs:
+        scores = common.score_rows(run["evaluations"])
+        loss = next((f"{name} {text}" for name, text in scores.items() if name.endswith("/loss")), "")
+        what = "a sweep" if run["is_sweep"] else f"step {run['step']}"
+        first, *others = run["changes"] or [""]
+        rows.append(
+            (common.shown(run["model_dir"]), what, loss, common.size_text(run["bytes"]), first and f"Then: {first}")
+        )
+        rows += [("", "", "", "", f"      {change}") for change in others]
+    print_table(rows, indent="  ")
+
+
 def _spikes(run: Run) -> list[dict[str, Any]]:
     found = curves.spikes(curves.all_losses(run))
     return [spike | {"replay": command(run, spike["step"])} for spike in found]
 
 
 def _print(account: dict[str, Any], *, verified: bool) -> None:
-    from rich.filesize import decimal
-
     ended = account["ended"]
     rows = [("Run", common.shown(account["model_dir"]))]
     if "export" in account:
@@ -102,7 +115,7 @@ def _print(account: dict[str, Any], *, verified: bool) -> None:
         notes += ["latest"] if entry in sound[-1:] and not given_alone else []
         notes += [f"DAMAGED: {entry['problem']}"] if entry["problem"] else ["verified"] if verified else []
         at = "" if entry["step"] is None else f"step {entry['step']}"
-        rows_of_checkpoints.append((entry["name"], at, decimal(entry["bytes"]), ", ".join(notes)))
+        rows_of_checkpoints.append((entry["name"], at, common.size_text(entry["bytes"]), ", ".join(notes)))
     print("\nCheckpoints")
     print_table(rows_of_checkpoints or [("none",)], indent="  ")
 
@@ -112,6 +125,9 @@ def _print(account: dict[str, Any], *, verified: bool) -> None:
         metrics = dict.fromkeys(metric for column in columns.values() for metric in column)
         table = [[metric, *(column.get(metric, "-") for column in columns.values())] for metric in metrics]
         print_table([["", *columns], *table], indent="  ")
+
+    if account["previous"]:
+        _print_earlier(account["previous"])
 
     if account["spikes"]:
         print("\nSpikes of the loss")

@@ -45,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
             rows += [("Evaluation", weights), *(("", score) for score in scores)]
     rows += report.notes(result)
     rows += [("Export", shown(path)) for path in result.exports]
+    rows += common.earlier_rows(trained)
     rows += tensorboard_rows("Curves", trained.path)
     report.print_details(result)
     print_table(rows)

@@ -78,7 +78,9 @@ class Config:
 
     def to_yaml(self, folder: PathArg | None = None, header: str = CONFIG_HEADER) -> str:
         """Returns the resolved config, with paths relative to the folder where it is kept, by default model_dir."""
-        plain = plan.to_plain(self._file, storage.resolve(folder or self.model_dir).resolve())
+        place = storage.resolve(folder or self.model_dir).resolve()
+        plain = plan.to_plain(self._file, Run(place).original_path())  # See `document.read`.
+        plain["model_dir"] = plan.to_plain(self._sections["model_dir"], place)
         return header + yaml.dump(plain, Dumper=resolved.Dumper, sort_keys=False, allow_unicode=True)
 
     def estimator(self) -> Estimator:

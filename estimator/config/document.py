@@ -14,11 +14,15 @@ import yaml
 from estimator import storage
 from estimator.errors import ConfigError
 from estimator.loggers.uris import without_secrets
+from estimator.run.folder import CONFIG_HEADER, Run
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 50
 MAX_VALUES = 100_000  # With every alias expanded.
 
+BEST_HEADER = "# The sweep's best trial. `estimator sweep` rewrites this file, so edit a copy. Paths start from here.\n"
+
+_OUR_HEADERS = CONFIG_HEADER.strip().encode(), BEST_HEADER.strip().encode()
 _TAG = "tag:yaml.org,2002:"
 _TYPE_NAME = re.compile(r"[A-Z]\w*|.+:[^\W\d]\w*")
 _TOO_DEEP = f"The nesting is deeper than {MAX_DEPTH} levels, or an alias refers to itself."
@@ -51,6 +55,7 @@ class Node:
 
 
 def read(source: storage.PathArg) -> Node:
+    """A restart moves the configs that we have written as they are, so their paths start from where they were."""
     if storage.is_url(source):
         raise ConfigError(f"A config must be a local file, and {storage.resolve(source)} is a URL. Download it first.")
     path = Path(source)
@@ -65,9 +70,13 @@ def read(source: storage.PathArg) -> Node:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a config. Is it the right file?")
-    root = _Reader(content, str(path), path.absolute().parent.resolve(), numbered=True).tree(())
+    folder = path.absolute().parent.resolve()
+    is_ours = content.startswith(_OUR_HEADERS)
+    root = _Reader(content, str(path), Run(folder).original_path() if is_ours else folder, numbered=True).tree(())
     if not isinstance(root.value, dict):
         raise root.error("A config is a block of keys such as model_dir, estimator and train.")
+    if is_ours and "model_dir" in root.value:  # It alone has moved with the file.
+        root.value["model_dir"] = dataclasses.replace(root.value["model_dir"], folder=folder)
     return root
 
 

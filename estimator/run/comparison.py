@@ -9,9 +9,10 @@ import numpy as np
 from estimator.errors import NotFittedError
 from estimator.run import curves, losses
 from estimator.run.folder import Run
+from estimator.run.inspection import summary
 from estimator.run.losses import Losses
 from estimator.run.setup import Setup
-from estimator.run.setup.changes import Effect
+from estimator.run.setup.changes import NOTE, UNSET, Change, Effect
 
 
 class _Account(NamedTuple):
@@ -28,15 +29,17 @@ def compare(runs: Sequence[Run]) -> dict[str, Any]:
     keys = dict.fromkeys(itertools.chain(*settings))
     differing = [key for key in keys if len({own.get(key) for own in settings}) > 1]
     summaries = [
-        _summary(run) | {"settings": {key: own.get(key) for key in differing}}
-        for run, own in zip(runs, settings, strict=True)
+        summary(each.run)
+        | {"data": each.setup.data and str(each.setup.data), "settings": {key: own.get(key) for key in differing}}
+        for each, own in zip(accounts, settings, strict=True)
     ]
 
     partings = [(step, a, b) for a, b in itertools.combinations(accounts, 2) if (step := _parting(a, b))]
     if not partings:
         return {"runs": summaries, "first_difference": None}
-    step, a, b = min(partings, key=lambda parting: parting[0])
-    return {"runs": summaries, "first_difference": {"step": step, "causes": _causes(a, b, step)}}
+    step, a, b = min(reversed(partings), key=lambda parting: parting[0])  # In a tie, the runs that are named last.
+    first = {"step": step, "between": [str(a.run.path), str(b.run.path)], "causes": _causes(a, b, step)}
+    return {"runs": summaries, "first_difference": first}
 
 
 def _read(run: Run) -> _Account:
@@ -44,16 +47,6 @@ def _read(run: Run) -> _Account:
         raise NotFittedError(f"There is no run at {run.path}.")
     exact_from = min(losses.read(run.path).steps[:1], default=np.inf)
     return _Account(run, setup, curves.all_losses(run), exact_from)
-
-
-def _summary(run: Run) -> dict[str, Any]:
-    outcome = run.outcome()
-    return {
-        "model_dir": str(run.path),
-        "step": run.saved_step(),
-        "ended": outcome and outcome.reason,
-        "evaluations": curves.scores(run),
-    }
 
 
 def _parting(a: _Account, b: _Account) -> int | None:
@@ -72,17 +65,35 @@ def _parting(a: _Account, b: _Account) -> int | None:
 def _causes(a: _Account, b: _Account, step: int) -> list[str]:
     """Lists what differed by that step, each as "kind: text". A change that a run made later cannot be the cause."""
     edits = [
-        (after, change, own.run.path.name)
-        for own, other in ((a, b), (b, a))
+        (after, change, name)
+        for own, other, name in ((a, b, "the first"), (b, a, "the second"))
         for after, change in own.setup.history
         if after >= step or (after, change) not in other.setup.history
     ]
     edits.sort(key=lambda edit: -edit[0])
     causes = [
-        f"{change.kind}: in {name}, after step {after}: {change}" for after, change, name in edits if after < step
+        f"{change.kind}: in {name}, after step {after}: {_worded(change, '->')}"
+        for after, change, name in edits
+        if after < step
     ]
     explained = {(change.owner, change.key) for _, change, _ in edits}
     for change in a.setup.diff(b.setup):
         if change.effect is not Effect.NONE and (change.owner, change.key) not in explained:
-            causes.append(f"{change.kind}: {change.as_difference()}")
+            causes.append(f"{change.kind}: {_worded(change, 'against')}")
     return causes
+
+
+def _worded(change: Change, link: str) -> str:
+    """Leaves out what the change's kind has said, and names a setting as the table of runs does."""
+    if change.owner == NOTE:
+        return change.new
+    if change.key == "skip_steps":
+        return f"step {change.new} is in skip_steps"
+    if not change.key:
+        return f"the monitor {change.owner}: " + (
+            f"absent {link} present" if change.old == UNSET else f"present {link} absent"
+        )
+    if change.kind == "code":
+        return f"{change.key.removeprefix('value ')}, in the {change.owner}"
+    names = {"setting": f"{change.owner}.{change.key.strip('()')}: ", "versions": f"{change.key} "}
+    return f"{names.get(change.kind, '')}{change.old} {link} {change.new}"

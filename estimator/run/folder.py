@@ -118,6 +118,20 @@ class Run:
         numbers = sorted(int(name) for name in storage.names_in(self.path / _PREVIOUS) if name.isdecimal())
         return [self.child(_PREVIOUS, str(number)) for number in numbers]
 
+    def holds(self, path: Path) -> bool:
+        """Tells whether a path is in this run's folder, and is not one of its earlier runs."""
+        is_inside = storage.is_url(path) == storage.is_url(self.path) and path.is_relative_to(self.path)
+        return is_inside and not path.is_relative_to(self.path / _PREVIOUS)
+
+    def original_path(self) -> Path:
+        """Returns where this folder was before restarts moved it, or a folder around it, to `previous`."""
+        for folder in () if storage.is_url(self.path) else (self.path, *self.path.parents):
+            home = folder.parent.parent
+            is_numbered = folder.name.isdecimal() and folder.parent.name == _PREVIOUS
+            if is_numbered and {"run.json", "sweep"} & set(storage.names_in(home)):
+                return Run(home).original_path() / self.path.relative_to(folder)
+        return self.path
+
     def unfinished_move(self) -> "Run | None":
         """Returns where this run was being moved to, if a kill cut that short. What is left here is then no run."""
         return next((run for run in self.previous_runs()[-1:] if (run.path / _MOVING).exists()), None)

@@ -7,10 +7,12 @@ import numpy as np
 
 from estimator import storage
 from estimator.errors import NotFittedError
+from estimator.run import curves
 from estimator.run.checkpoints import directory, format, frozen
 from estimator.run.folder import Record, Run
 from estimator.run.readers import open_reader, own_folder, tensorflow, variables_of
-from estimator.storage import PathArg
+from estimator.run.setup.changes import Effect
+from estimator.storage import PathArg, size_of
 
 
 def latest_checkpoint(model_dir: PathArg) -> Path | None:
@@ -40,7 +42,7 @@ def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
     """Returns a JSON-ready account of a run, or of one checkpoint. With `verify`, every byte is checked."""
     root = storage.resolve(model_dir)
     record = Record() if storage.is_file(root) else Run(root).record()
-    if record == Record() and not own_folder(root):
+    if record == Record() and not (own_folder(root) or Run(root).previous_runs()):
         return _describe_foreign(root, verify)
     entries = []
     newest = None
@@ -51,7 +53,7 @@ def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
             entry["step"] = newest.manifest.step
         except format.Damaged as problem:
             entry["problem"] = str(problem)
-        entry["bytes"] = _size(folder)
+        entry["bytes"] = size_of(folder)
         if directory.is_committed(folder):  # A live run may have rotated it away meanwhile.
             entries.append(entry)
     return {
@@ -66,6 +68,32 @@ def describe(model_dir: PathArg, verify: bool = False) -> dict[str, Any]:
             for name, each in sorted((variables_of(newest) | frozen.omitted(newest.manifest)).items() if newest else [])
         ],
     }
+
+
+def summary(run: Run) -> dict[str, Any]:
+    """Returns how a run ended and what it scored, as JSON data. Its `bytes` leave out its earlier runs."""
+    outcome = run.outcome()
+    return {
+        "model_dir": str(run.path),
+        "step": run.saved_step(),
+        "ended": outcome and outcome.reason,
+        "evaluations": curves.scores(run),
+        "bytes": size_of(run.path) - sum(size_of(each.path) for each in run.previous_runs()),
+    }
+
+
+def earlier_runs(run: Run) -> list[dict[str, Any]]:
+    """Returns a `summary` of what each restart has moved away, oldest first, with the `changes` that followed."""
+    found = []
+    setup = run.setup()
+    for earlier in reversed(run.previous_runs()):
+        own = earlier.setup()
+        changes = (
+            [str(change) for change in own.diff(setup) if change.effect is Effect.WEIGHTS] if own and setup else []
+        )
+        found.append(summary(earlier) | {"is_sweep": earlier.child("sweep").path.exists(), "changes": changes})
+        setup = own or setup
+    return found[::-1]
 
 
 def _describe_foreign(root: Path, verify: bool) -> dict[str, Any]:
@@ -90,10 +118,3 @@ def _describe_foreign(root: Path, verify: bool) -> dict[str, Any]:
     ]
     run: dict[str, Any] = {"model_dir": str(root), "seed": None, "ended": None, "pins": {}, "set_aside": []}
     return run | {"checkpoints": [entry], "variables": variables}
-
-
-def _size(folder: Path) -> int:
-    try:
-        return sum((folder / name).stat().st_size for name in storage.names_in(folder))
-    except FileNotFoundError:
-        return 0

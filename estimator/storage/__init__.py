@@ -268,6 +268,18 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+def size_of(path: Path) -> int:
+    """Returns the bytes in a file or a folder. Links, and what a live run has just deleted, count as nothing."""
+    try:
+        if isinstance(path, Url):
+            return path.total_size()
+        if path.is_symlink():
+            return 0
+        return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
+    except (FileNotFoundError, PermissionError):
+        return 0
+
+
 def matching(pattern: Path) -> list[Path]:
     """Returns the file of that name, or else the files that match it, in the order of their names."""
     if isinstance(pattern, Url):

@@ -92,6 +92,10 @@ class Url:
         """Returns this file, or all the files under this folder."""
         return self._files_among(lambda fs, key: fs.find(key, detail=True))
 
+    def total_size(self) -> int:
+        """Returns the bytes in `files`, by one listing."""
+        return sum(each["size"] or 0 for each in self._ask("list", lambda fs, key: fs.find(key, detail=True)).values())
+
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
         return self._ask("read", lambda fs, key: fs.cat_file(key, start=start, end=end))
 

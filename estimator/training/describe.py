@@ -48,7 +48,7 @@ def with_warm_start(setup: Setup, model: Model, saved: Setup, prefix: str = "") 
     if not (start := model.warm_start_from):
         return with_settings(setup, MODEL, {key: None})
     source = "this run"
-    if not storage.resolve(start.ckpt_to_initialize_from).is_relative_to(model.model_dir):
+    if not model.stored_run.holds(storage.resolve(start.ckpt_to_initialize_from)):
         try:
             source = f"weights #{open_reader(start.ckpt_to_initialize_from, verify=False).fingerprint()}"
         except EstimatorError:

@@ -11,6 +11,7 @@ RUN_CONFIG = "run_config"
 # The owners of the other changes.
 MODEL_CODE = "model code"
 INPUT_CODE = "input code"
+SCORE_CODE = "score code"  # The metrics and the validation input's functions, which only a sweep records.
 DATA = "data"
 ENVIRONMENT = "environment"
 NOTE = "note"  # Text that an older release recorded. The key is its kind.
@@ -51,33 +52,25 @@ class Change:
             return self.key if self.key in ("threads", "workers") else "versions"
         if self.owner == RUN_CONFIG:
             return {SEED: "seed", "virtual_workers": "workers"}.get(self.key, "setting")
-        return {DATA: "data", MODEL_CODE: "code", INPUT_CODE: "code"}.get(self.owner, "setting")
+        if self.owner in (MODEL_CODE, INPUT_CODE, SCORE_CODE):
+            return "code"
+        return "data" if self.owner == DATA else "setting"
 
     def __str__(self) -> str:
-        """Words it as a change over time."""
         if self.owner == NOTE:
             return self.new
         if self.key == "skip_steps":
             return f"Step {self.new} is in skip_steps"
         if not self.key:
             return f"The monitor {self.owner} was {'added' if self.old == UNSET else 'removed'}"
-        return self._worded("changed", "->")
-
-    def as_difference(self) -> str:
-        """Words it as a difference between two runs."""
-        if not self.key:
-            return f"The monitor {self.owner} is in only one of them"
-        return self._worded("differs", "against")
-
-    def _worded(self, verb: str, link: str) -> str:
-        values = f": {self.old} {link} {self.new}"
+        values = f": {self.old} -> {self.new}"
         if self.owner == DATA:
-            return f"The training data {verb}{values}"
+            return f"The training data changed{values}"
         if self.owner == ENVIRONMENT:
-            what = {"versions": "version of", "threads": "number of", "workers": "number of"}[self.kind]
-            return f"The {what} {self.key} {verb}{values}"
+            what = "version" if self.kind == "versions" else "number"
+            return f"The {what} of {self.key} changed{values}"
         if self.kind == "code":
             name = self.key.removeprefix("value ")
             is_number = name != self.key and "#" not in values  # Of all else, only a digest is recorded.
-            return f"The {self.owner.split()[0]}'s code {verb} in {name}{values if is_number else ''}"
-        return f"{verb.capitalize()} in {_TITLES.get(self.owner, self.owner)}: {self.key.strip('()')}{values}"
+            return f"The {self.owner.split()[0]}'s code changed in {name}{values if is_number else ''}"
+        return f"Changed in {_TITLES.get(self.owner, self.owner)}: {self.key.strip('()')}{values}"

@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from estimator import storage
 from estimator.config import Config
+from estimator.config.document import BEST_HEADER
 from estimator.errors import is_number
 from estimator.loggers.tensorboard import TensorBoard
 from estimator.search.sweep.definition import Definition
@@ -17,7 +18,6 @@ from estimator.search.sweep.record import State, Trial
 from estimator.search.sweep.space import to_text
 
 BEST = "best.yaml"
-_HEADER = "# The sweep's best trial. `estimator sweep` rewrites this file, so edit a copy. Paths start from here.\n"
 
 
 def ranked(definition: Definition, trials: Iterable[Trial]) -> list[Trial]:
@@ -33,7 +33,7 @@ def write_best(definition: Definition, trials: Iterable[Trial]) -> Path | None:
         return None
     path = definition.folder / BEST
     config = Config(definition.tree(best.values, definition.folder / best.name))
-    content = config.to_yaml(definition.folder, _HEADER).encode()
+    content = config.to_yaml(definition.folder, BEST_HEADER).encode()
     if not path.exists() or path.read_bytes() != content:
         storage.write_atomically(path, content)
     return path
