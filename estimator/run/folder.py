@@ -132,29 +132,35 @@ class Run:
                 return Run(home).original_path() / self.path.relative_to(folder)
         return self.path
 
-    def unfinished_move(self) -> "Run | None":
+    def unfinished_move(self, part: str = "") -> "Run | None":
         """Returns where this run was being moved to, if a kill cut that short. What is left here is then no run."""
-        return next((run for run in self.previous_runs()[-1:] if (run.path / _MOVING).exists()), None)
+        targets = self.previous_runs() if part else self.previous_runs()[-1:]
+        return next((run for run in targets if (run.path / f"{_MOVING}{part}").exists()), None)
 
-    def move_to_previous(self, names: re.Pattern[str] = _OWN_FILES) -> Path:
+    def move_to_previous(self, names: re.Pattern[str] = _OWN_FILES, part: str = "") -> Path:
         """Moves the run's own files to a new folder, and leaves exports and the user's files. Hold the lock first.
 
         The marker in that folder is the commit point: from then on, the next trainer finishes the move.
+        A `part` is a subfolder with a lock of its own, as a sweep's is. Its files move in place of the run's.
         """
-        if not (target := self.unfinished_move()):
+        marker = f"{_MOVING}{part}"
+        if not (target := self.unfinished_move(part)):
             last = max((int(run.path.name) for run in self.previous_runs() if storage.names_in(run.path)), default=0)
             target = self.child(_PREVIOUS, str(last + 1))
             target.path.mkdir(parents=True, exist_ok=True)
-            storage.write_atomically(target.path / _MOVING, names.pattern.encode())
-        pattern = (target.path / _MOVING).read_bytes().decode()
-        for name in storage.names_in(self.path):
+            storage.write_atomically(target.path / marker, names.pattern.encode())
+        pattern = (target.path / marker).read_bytes().decode()
+        old_place = self.child(part).path
+        new_place = target.child(part).path
+        new_place.mkdir(exist_ok=True)
+        for name in storage.names_in(old_place):
             if re.fullmatch(pattern, name):
-                storage.move(self.path / name, target.path / name)
-        storage.sync(target.path)
-        storage.sync(self.path)
-        (target.path / _MOVING).unlink()
+                storage.move(old_place / name, new_place / name)
+        storage.sync(new_place)
+        storage.sync(old_place)
+        (target.path / marker).unlink()
         self.unsaved = None
-        return target.path
+        return new_place
 
     # The record.
 
