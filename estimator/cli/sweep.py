@@ -5,19 +5,21 @@ import logging
 
 from estimator.cli import common
 from estimator.cli.common import print_table, shown, tensorboard_rows
+from estimator.run import Run
 
 _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_config_arguments(parser)
+    common.add_on_change_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from estimator.search.sweep import results, runner  # These bring pydantic, which --help does not need.
     from estimator.search.sweep.definition import Definition
 
-    definition = Definition(arguments.config, arguments.overrides)
+    definition = Definition(arguments.config, common.overrides_of(arguments))
     report = runner.run(definition)
 
     table = [["trial", "state", definition.metric, "step", *results.labels(definition)]]
@@ -27,6 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     print_table(table)
     print()
     rows = [("Best", shown(report.best_config))] if report.best_config else []
+    rows += common.earlier_rows(Run(definition.folder.parent))
     print_table(rows + tensorboard_rows("HParams", definition.folder))
 
     if any(trial.state == "failed" and trial.values in definition.space for trial in report.trials):

@@ -15,9 +15,12 @@ from estimator.errors import suggest
 from estimator.estimator import Estimator
 from estimator.experiment import Experiment
 from estimator.inference.evaluation import metric_names
+from estimator.run import Setup
+from estimator.run_config import ON_CHANGE
+from estimator.search.sweep import setups
 from estimator.search.sweep.record import Trial
+from estimator.search.sweep.setups import validator_of
 from estimator.search.sweep.space import RANGE_KEYS, Space, Values, to_data
-from estimator.search.sweep.trial import validator_of
 from estimator.storage import PathArg
 from monitors import EarlyStopping, ValidationMonitor
 from monitors.session import LOGGED
@@ -51,6 +54,7 @@ class Definition:
         if "sweep" not in self._root.entries:
             raise self._root.error("This command needs the section 'sweep', with `parameters`.")
         self.node = self._root.entries.pop("sweep")
+        self.on_change = self._take_on_change()
         self._given = given = {key: node for key, node in self.node.entries.items() if not node.is_null}
         unread = {key: self.node.child(key, "") for key in ("parameters", "sampler", "pruner")}
         block = checks.check(dataclasses.replace(self.node, value=given | unread), _SweepSection).build()
@@ -70,6 +74,8 @@ class Definition:
         self._wanted_metric: str | None = block.metric
         experiment = self._dry_run()
         self.folder: Path = experiment.estimator.model_dir / "sweep"
+        self.has_only_datasets = setups.has_only_datasets(experiment)
+        self.inputs: dict[str, Setup] = {}  # Those that `setup` has read, by the values that bear on them.
         self.metric, self.minimize = self._goal(experiment, block)
 
     def tree(self, values: Values, model_dir: Path | None = None) -> Node:
@@ -82,10 +88,34 @@ class Definition:
             root.entries["model_dir"] = root.child("model_dir", str(model_dir))
         return root
 
+    def setup(self, trial: Trial, saved: Setup | None) -> Setup | None:
+        """Returns a trial's setup as it is today, or None if its values do not work and so fail only that trial."""
+        key = repr(sorted(each for each in trial.values.items() if _bears_on_inputs(each[0])))
+        try:
+            config = Config(self.tree(trial.values, self.folder / trial.name))
+            if key not in self.inputs:
+                self.inputs[key] = setups.of_inputs(config.experiment())
+            return setups.with_model(self.inputs[key], config.estimator(), saved or Setup(0))
+        except Exception:
+            if trial.has_ended and trial.values in self.space:
+                raise
+            return None
+
     def constants(self) -> dict[str, Any]:
-        """Returns what trials must have in common for their scores to be comparable, by dotted key."""
+        """Returns the sweep's goal, and the keys of the config that all its trials share, by dotted key."""
         goal = {"sweep.parameters": sorted(self.space.parameters), "sweep.metric": self.metric}
         return goal | {"sweep.minimize": self.minimize} | dict(self._leaves(self._root, ()))
+
+    def _take_on_change(self) -> str:
+        """It is for the sweep as a whole. In a trial's config, it would let `train` replace a trial that is ranked."""
+        section = self._root.entries.get("run_config")
+        if not (section and isinstance(section.value, dict) and (node := section.value.pop("on_change", None))):
+            return "refuse"
+        if node.value not in ON_CHANGE:
+            raise node.error(f"Expected one of {', '.join(ON_CHANGE)}.")
+        if not section.value:
+            del self._root.entries["run_config"]
+        return str(node.value)
 
     def _leaves(self, node: Node, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         if self.space.covers(keys) or keys[:1] in (("model_dir",), ("export",)):
@@ -116,7 +146,7 @@ class Definition:
         for key, parameter in self.space.parameters.items():
             for value in parameter.examples()[1:]:
                 tree = self.tree(first | {key: value})
-                if key.partition(".")[0] not in ("estimator", "run_config"):
+                if _bears_on_inputs(key):
                     self._checked(tree)
                     continue
                 model = Config(tree).estimator()  # The inputs are unchanged, so do not read them again.
@@ -204,6 +234,10 @@ class Search:
 
     def tell(self, trial: Trial) -> None:
         """Records a trial's result."""
+
+
+def _bears_on_inputs(key: str) -> bool:
+    return key.partition(".")[0] not in ("estimator", "run_config")
 
 
 def _regroup(keys: tuple[str, ...]) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from estimator.search.sweep.record import State, Trial
 from estimator.search.sweep.space import to_text
 
 BEST = "best.yaml"
+CURVES = "score"
 
 
 def ranked(definition: Definition, trials: Iterable[Trial]) -> list[Trial]:
@@ -46,8 +47,8 @@ def log_hparams(definition: Definition, trial: Trial) -> None:
         value = trial.values[key]
         row[label] = value if all(map(is_number, [value, *parameter.examples()])) else to_text(value)
     with contextlib.closing(TensorBoard(definition.folder / trial.name, None)) as summaries:
-        summaries.hparams(trial.name, row, "score")
-        summaries.scalars(trial.step or 0, trial.metrics, "score")
+        summaries.hparams(trial.name, row, CURVES)
+        summaries.scalars(trial.step or 0, trial.metrics, CURVES)
 
 
 def labels(definition: Definition) -> Sequence[str]:

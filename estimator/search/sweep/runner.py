@@ -5,15 +5,15 @@ import dataclasses
 import logging
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
 from estimator import storage
 from estimator.distribute import signals
-from estimator.errors import ConfigError, failing_to, install_command
-from estimator.search.sweep import results
+from estimator.errors import ConfigError, SetupChanged, failing_to, install_command
+from estimator.search.sweep import edits, results
 from estimator.search.sweep.definition import Definition, Search
 from estimator.search.sweep.record import FILE_NAME, Record, Trial
 from estimator.search.sweep.trial import LOG_NAME, TrialProcess
@@ -37,7 +37,7 @@ def run(definition: Definition) -> Report:
         raise ConfigError("A sweep needs POSIX pipes and signals, which Windows does not have. Run it under WSL.")
     search = _search_for(definition)
     with failing_to(f"run the sweep in {definition.folder}"), storage.exclusive(definition.folder):
-        record = Record(definition.folder, definition.constants())
+        record = edits.settled_record(definition)
         if not storage.is_url(definition.folder):  # With the lock held, any draft is that of a killed sweep.
             for name in (FILE_NAME, results.BEST):
                 storage.draft_of(definition.folder / name).unlink(missing_ok=True)
@@ -78,6 +78,7 @@ class _Runner:
         self._running: list[_Running] = []
         self._failures = 0
         self._is_interrupted = False
+        self._edits: Sequence[object] = ()
         if outside:
             _log.info(
                 "%d earlier trial(s) have values outside the current sweep.parameters. They stay in the table, "
@@ -101,6 +102,8 @@ class _Runner:
                 connection.wait([each.process.connection for each in self._running], _POLL_SECS)
                 for running in list(self._running):
                     self._poll(running)
+        if started:
+            self._refuse_edits()
         if self._all_failing():
             _log.warning("The sweep stops here, as %d trials have failed and none has ended.", self._failures)
         elif any(trial.state == "failed" and trial not in self._out_of_range for trial in self._record.trials):
@@ -110,14 +113,13 @@ class _Runner:
             _log.info("There is no trial left to run. To go on, %s.", hint)
 
     def _upcoming(self) -> Iterator[Trial]:
-        """Yields the trials that an earlier run left, and then new ones. Each is on record before it is yielded."""
+        """Yields the trials that an earlier run left, and then new ones."""
         trials = self._record.trials
         if self._waiting or self._has_budget():
             self._search.replay(trials)
         yield from self._waiting
         while self._has_budget() and (values := self._search.propose(trials)):
             trials.append(Trial(len(trials), values))
-            self._record.save()
             yield trials[-1]
 
     def _has_budget(self) -> bool:
@@ -125,7 +127,21 @@ class _Runner:
         return limit is None or len(self._record.trials) - len(self._out_of_range) < limit
 
     def _can_start(self) -> bool:
-        return len(self._running) < self._definition.parallel and not self._is_interrupted and not self._all_failing()
+        is_ending = self._is_interrupted or self._edits or self._all_failing()
+        return len(self._running) < self._definition.parallel and not is_ending
+
+    def _refuse_edits(self) -> None:
+        """A trial sees an edit of what the sweep has read, but swept inputs are read only as they are needed."""
+        definition = self._definition
+        if len(definition.inputs) > 1 and not self._edits:
+            definition.inputs.clear()
+            self._edits = edits.find(definition, self._record, [each for each in self._record.trials if each.has_ended])
+        if self._edits:
+            raise SetupChanged.listing(
+                "The sweep stops, as its trials would not be comparable. Since it began:",
+                self._edits,
+                ["Undo that and run it again, or give --on-change restart. If data is drawn at random, seed it."],
+            )
 
     def _all_failing(self) -> bool:
         return self._failures >= _MAX_INITIAL_FAILURES and not any(trial.has_ended for trial in self._record.trials)
@@ -133,9 +149,13 @@ class _Runner:
     def _start(self, trial: Trial, restarts: int = 0) -> None:
         definition = self._definition
         folder = self._definition.folder / trial.name
+        job: dict[str, Any] = {"config": definition.tree(trial.values, folder), "metric": definition.metric}
+        if setup := definition.setup(trial, self._record.setups.get(trial.name)):
+            self._record.setups[trial.name] = setup
+            job["setup"] = setup.to_json()
+        self._record.save()
         pairs = zip(results.labels(definition), results.describe(definition, trial), strict=True)
         _log.info("%s %s: %s", trial.name, "resumes" if folder.exists() else "starts", ", ".join(map(" ".join, pairs)))
-        job = {"config": definition.tree(trial.values, folder), "metric": definition.metric}
         self._running.append(_Running(trial, TrialProcess(folder, job, definition.parallel), restarts))
 
     def _poll(self, running: _Running) -> None:
@@ -146,6 +166,9 @@ class _Runner:
         if message := process.receive():
             if "curve" in message:
                 process.send(self._search.should_prune(running.trial, message["curve"]))
+            elif "edits" in message:
+                running.has_reported = True
+                self._edits = message["edits"]
             else:
                 running.has_reported = True
                 self._record_result(running, message)

@@ -1,10 +1,12 @@
 """A trial's process: `TrialProcess` is the sweep's handle on it, and `main` trains in it like `estimator train`.
 
 The two exchange JSON. The sweep sends the job, and answers each {"curve"} with whether to prune. The last message is
-{"result"} or {"problem"}. A process that is interrupted or killed sends neither.
+{"result"}, {"problem"}, or {"edits"} if the data or code is not the sweep's. A process that is interrupted or
+killed sends none.
 """
 
 import contextlib
+import dataclasses
 import json
 import logging
 import math
@@ -26,13 +28,16 @@ from estimator.config.document import Node
 from estimator.distribute.launcher import end_with_launcher, shared_environment
 from estimator.errors import EstimatorError, out_of_memory
 from estimator.experiment import Experiment
+from estimator.run import Setup
+from estimator.run.setup.changes import WARM_START
+from estimator.search.sweep import setups
 from estimator.storage import scratch
-from monitors import BaseMonitor, NanLossDuringTrainingError, ValidationMonitor
+from monitors import BaseMonitor, NanLossDuringTrainingError
 from monitors.errors import SettingError
 from monitors.export import exporters
 from monitors.session import BOOKKEEPING
 from monitors.terminal import printable
-from monitors.validation import read_metric, validators
+from monitors.validation import read_metric
 
 LOG_NAME = "train.log"
 
@@ -131,7 +136,9 @@ def main(descriptor: int) -> None:
     sweep = Connection(descriptor)
     job = _receive(sweep)
     try:
-        message: dict[str, Any] = {"result": _train(Config(job["config"]).experiment(), job["metric"], sweep)}
+        experiment = Config(job["config"]).experiment()
+        edits = _edits_since(Setup.from_json(job["setup"]), experiment) if "setup" in job else []
+        message: dict[str, Any] = {"edits": edits} if edits else {"result": _train(experiment, job["metric"], sweep)}
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     except Exception as error:
@@ -141,12 +148,15 @@ def main(descriptor: int) -> None:
     _send(sweep, message)
 
 
-def validator_of(experiment: Experiment) -> ValidationMonitor | None:
-    """Returns the validator whose best checkpoint the commands use: the one without a name, or else the only one."""
-    if experiment.estimator.validates_itself:  # Its monitors watch its parts, and never the whole.
-        return None
-    found = validators(experiment.train_monitors)
-    return next(iter(found.values())) if len(found) == 1 else found.get(None)
+def _edits_since(expected: Setup, experiment: Experiment) -> list[str]:
+    """This process has read the data and the code anew, perhaps hours after the sweep's did."""
+    found = setups.with_model(setups.of_inputs(experiment, calls_functions=False), experiment.estimator, expected)
+    edits = setups.edits(dataclasses.replace(expected, is_partial=True), found)
+    return [
+        str(each)
+        for each in edits
+        if each.kind != "setting" or each.owner == setups.SCORED_ROWS or WARM_START in each.key
+    ]
 
 
 def _describe_failure(error: Exception) -> str:
@@ -186,7 +196,7 @@ def _train(experiment: Experiment, metric: str, sweep: Connection) -> dict[str, 
     experiment.export_dir = None  # All trials would share the folder.
     for exporter in exporters(experiment.train_monitors):
         experiment.train_monitors.remove(exporter)
-    validator = validator_of(experiment)
+    validator = setups.validator_of(experiment)
     monitor = Pruning(metric, validator.name if validator else None, should_prune)
     try:
         if validator:  # Then eval.input is a test set, and must not influence the ranking.

@@ -111,7 +111,7 @@ def test_a_sampler_takes_over_with_a_new_range_once_there_are_trials_to_spare(st
     "edit, named",
     [
         ("train.max_steps=40", "train.max_steps: 30 -> 40"),
-        ("estimator.gradient_clip_norm=1", "estimator.gradient_clip_norm: not set -> 1"),
+        ("estimator.gradient_clip_norm=1", "estimator.gradient_clip_norm: (not set) -> 1"),
         ("sweep.minimize=false", "sweep.minimize: true -> false"),
         ("sweep.parameters.estimator.accumulate_steps=[1, 2]", "sweep.parameters: "),
     ],
