@@ -199,7 +199,7 @@ class Setup:
         after = now.settings[owner]
         if owner == MODEL:
             before, after = settings.with_defaults(before, after, self.defaults)
-            if WARM_START not in after:  # Only `fit` looks at its source.
+            if not any(WARM_START in key for key in after):  # Only `fit` looks at its source.
                 before = {key: text for key, text in before.items() if WARM_START not in key}
         found = settings.compare(before, after)
         keys = {key for key, _, _ in found}
