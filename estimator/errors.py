@@ -23,6 +23,11 @@ __all__ = [
     "SetupChanged",
 ]
 
+TO_RESTART = (
+    'To train from the start, give RunConfig(on_change="restart"), or --on-change restart to the command. '
+    "The old run then moves to the subfolder `previous`."
+)
+
 
 class EstimatorError(Exception):
     """A failure that its message explains in full, so the command line shows no traceback for it."""
@@ -139,6 +144,10 @@ def check_number(
 def _wrong_value(name: str, owner: object, expected: str, value: object) -> ConfigError:
     whose = "" if owner is None else f"{type(owner).__name__}'s "
     return ConfigError(f"{whose}{name} must be {expected}, not {value!r}.", argument=name)
+
+
+def counted(count: int, singular: str, plural: str) -> str:
+    return f"{count:,} {singular if count == 1 else plural}"
 
 
 def listed(values: Collection[object], most: int = 12) -> str:

@@ -80,7 +80,7 @@ class Estimator:
     loaded_predictor: tuple[Any, Predictor] | None = None  # The last one, with the version of its weights.
     resolved_yaml: str | None = None  # The config that the model is trained from.
     reader_options: Mapping[str, Any] = {}  # How that config reads files, so that `estimator predict` reads alike.
-    changed_by_training: Mapping[tuple[str, str], tuple[str, str]] = {}  # See `loading.noting_own_changes`.
+    changed_by_training: Mapping[tuple[str, str], tuple[Any, Any]] = {}  # See `loading.noting_own_changes`.
     infers_columns = False  # Whether it reads every column that its first input had, and no other.
     initial_step = 0  # Of a run that has no checkpoint yet.
     builds_from_batch = True  # Whether `build` needs features to look at.
@@ -89,17 +89,8 @@ class Estimator:
     validates_itself = False  # Whether it scores and stops its own training, on rows that it holds out.
     adjustable_settings: tuple[str, ...] = ()  # Those that apply to trained weights as they are.
     training_only_settings: tuple[str, ...] = (  # The endings of the names of those that bear on no prediction.
-        *(
-            "optimizer",
-            "scheduler",
-            "scheduler_interval",
-            "learning_rate",
-            "lr",
-            "weight_decay",
-            "dropout",
-            "ema_decay",
-        ),
-        *("gradient_clip_norm", "accumulate_steps", "weight_column_name", "class_weight"),
+        *("optimizer", "scheduler", "scheduler_interval", "learning_rate", "lr", "weight_decay", "dropout"),
+        *("ema_decay", "gradient_clip_norm", "accumulate_steps", "weight_column_name", "class_weight"),
         *("warm_start_from", "warmup_steps", "batch_size", "momentum", "epochs", "label_smoothing"),
     )
 

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from estimator import Estimator
+from estimator import Estimator, RunConfig
 from monitors import BaseMonitor
+
+CONTINUE = RunConfig(on_change="continue")  # An edit takes effect.
 
 
 class LeastSquares(Estimator):

@@ -12,10 +12,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from estimator.data.files import counted
 from estimator.distribute import launcher
 from estimator.distribute.cluster import Cluster, read_tf_config
-from estimator.errors import install_command
+from estimator.errors import counted, install_command
 from estimator.run import Run
 from estimator.run_config import ON_CHANGE
 from estimator.storage import PathArg, is_url, resolve, size_of

@@ -52,7 +52,7 @@ class Cursor(Protocol):
         """The epoch, from 0, in which the batch that `peek` has just returned begins."""
 
     def functions(self) -> dict[str, Any]:
-        """Returns what of the user's makes or changes the examples, by name: each `map`, or a DataLoader's parts."""
+        """Returns what of the user's makes or changes the examples, by name: a `map`, a parser, a loader's parts."""
 
     def epochs_done(self) -> int:
         """Counts the epochs whose every batch has been taken. It may read ahead, but keeps the saved position."""
@@ -184,7 +184,7 @@ class DatasetCursor:
         }
 
     def functions(self) -> dict[str, Any]:
-        return {"map": [each.fn for each in self._spec.maps]}
+        return self._spec.functions()
 
     def state_dict(self) -> dict[str, Any]:
         epoch, offset = divmod(self._position, self._spec.length or 1)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from estimator import storage
-from estimator.errors import DataError
+from estimator.errors import DataError, counted
 from estimator.storage import PathArg
 
 Patterns = PathArg | Sequence[PathArg]
@@ -47,10 +47,6 @@ def short_names(files: Sequence[Path]) -> dict[Path, str]:
     endings = {file: ["/".join(each[-count:]) for count in range(1, len(each) + 1)] for file, each in parts.items()}
     uses = Counter(ending for each in endings.values() for ending in each)
     return {file: next((name for name in each if uses[name] == 1), str(file)) for file, each in endings.items()}
-
-
-def counted(count: int, singular: str, plural: str) -> str:
-    return f"{count:,} {singular if count == 1 else plural}"
 
 
 def are_common(words: int, values: int) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from estimator.data.batches import normalise
 from estimator.data.checksum import checksum_of, checksum_of_many, derive
-from estimator.data.files import counted
+from estimator.errors import counted
 
 _log = logging.getLogger(__name__)
 

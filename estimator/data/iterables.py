@@ -5,11 +5,10 @@ They resume through their own state if they offer one, and otherwise by reading 
 
 import contextlib
 import logging
-import operator
 import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from estimator.data.batches import Batch, check_index, fingerprint, has_index, n
 from estimator.data.containers import is_data_frame, is_loader
 from estimator.data.dataset import InputFn
 from estimator.data.iterable_content import IterableContent
-from estimator.data.loaders import given_generator, set_state, state_of, torch_generators
+from estimator.data.loaders import given_generator, set_state, state_of, torch_generators, user_parts
 from estimator.errors import ConfigError, EndOfInput
 
 _log = logging.getLogger(__name__)
@@ -158,7 +157,7 @@ class IterableCursor:
 
     def functions(self) -> dict[str, Any]:
         loader = self._epoch.batches
-        return {"dataset": type(loader.dataset), "collate_fn": loader.collate_fn} if is_loader(loader) else {}
+        return user_parts(loader) if is_loader(loader) else {}
 
     def epochs_done(self) -> int:
         """Reads ahead, as no length can be trusted, but never into the next epoch, which may depend on this one's end.
@@ -183,6 +182,8 @@ class IterableCursor:
             "batch_size": getattr(batcher, "batch_size", None),
             "drop_last": getattr(batcher, "drop_last", None),
             "num_workers": loader.num_workers,  # Workers draw the order, and any augmentation, from other seeds.
+            "dataset": type(loader.dataset).__name__,
+            "generator": [each.initial_seed() for each in torch_generators(loader)],
             "sampler": type(batcher.sampler).__name__ if hasattr(batcher, "sampler") else None,
         }
 
@@ -193,7 +194,7 @@ class IterableCursor:
         """Only notes the position, so that a run with nothing left to do replays nothing."""
         at_start = all((each["epoch"], each["index"]) == (0, 0) for each in (state, self.state_dict()))
         if not at_start:
-            self._saved = operator.itemgetter(*_FIELDS)({"generator": None, **state})
+            self._saved = cast(_Position, tuple(map(state.get, _FIELDS)))
             self._next = None
             self._must_seek = True
             self._failure = None

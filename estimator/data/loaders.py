@@ -53,6 +53,16 @@ def with_set_epoch(batches: Any) -> list[Any]:
     return list(found.values())
 
 
+def user_parts(loader: Any) -> dict[str, Any]:
+    """Returns what makes and orders a DataLoader's examples, by name."""
+    found = {"collate_fn": loader.collate_fn, "dataset": list(_parts(loader.dataset, _MAX_WRAPPERS))}
+    found["sampler"] = list(_parts(loader.batch_sampler, _MAX_WRAPPERS)) if loader.batch_size is None else []
+    found["sampler"].append(loader.sampler)
+    for name in ("transform", "target_transform"):  # As torchvision calls them.
+        found[name] = [vars(each)[name] for each in found["dataset"] if name in getattr(each, "__dict__", ())]
+    return found
+
+
 def unreachable_dataset(loader: Any) -> Any:
     """Returns a dataset with `set_epoch` of which workers hold lasting copies. Hugging Face's share their epoch."""
     if not (is_loader(loader) and loader.persistent_workers):

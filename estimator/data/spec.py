@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from estimator.data.batches import Batch, fingerprint, normalise, select, stack
-from estimator.data.files import counted
 from estimator.data.sources import RowSource
+from estimator.errors import counted
 
 _IDENTITY_ROWS = 256
 _SHUFFLE, _WINDOW, _MAP = range(3)  # What a random generator is for.
@@ -136,6 +136,10 @@ class DatasetSpec:
     def checksum(self) -> str:
         count, index = self.shard or (1, 0)
         return self.source.checksum(slice(index, None, count))
+
+    def functions(self) -> dict[str, Any]:
+        """Returns what of the user's makes or changes the examples, by name."""
+        return {"map": [each.fn for each in self.maps], **getattr(self.source, "parsing", {})}
 
     def description(self) -> str:
         return f"{self.source.name}, {counted(self.length, 'row', 'rows')}"

@@ -29,8 +29,9 @@ def content_of(predictor: Predictor) -> Checkpoint:
         }
 
     today = loading.setup_of(model, Setup.of(checkpoint).seed)
-    settings = {key: text for key, text in today.settings[changes.MODEL].items() if bears_on_predictions(model, key)}
-    setup = Setup(today.seed, {changes.MODEL: settings}, environment=today.environment)
+    settings = {key: text for key, text in today.deciding(changes.MODEL).items() if bears_on_predictions(model, key)}
+    contents = {changes.MODEL: Setup.of(checkpoint).contents.get(changes.MODEL, {})}
+    setup = Setup(today.seed, {changes.MODEL: settings}, environment=today.environment, contents=contents)
     described = tree.copy(
         {"spec": model.export_arguments(), "state": predictor.export_state()}, f"description of {name}"
     )

@@ -18,7 +18,7 @@ from estimator.model.warm_start import Translation
 from estimator.run import Change, Progress, Setup
 from estimator.run.checkpoints import format, frozen
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
-from estimator.run.setup.changes import MODEL, MODEL_CODE, Effect
+from estimator.run.setup.changes import MODEL, MODEL_CODE, TYPE, Effect
 from estimator.storage import PathArg
 
 PARTS = (format.VARIABLES, format.AVERAGE, format.MODEL)  # All that inference reads of a checkpoint.
@@ -175,7 +175,8 @@ def check_setup(model: Model, checkpoint: Checkpoint) -> None:
     """Refuses a changed setting that bears on predictions, and warns of edited code."""
     saved = Setup.of(checkpoint)
     edits = [change for change in changes_since(model, saved) if change.effect is Effect.WEIGHTS]
-    refused = [change for change in edits if change.owner == MODEL]
+    in_code = [change for change in edits if _is_in_code(model, change)]
+    refused = [change for change in edits if change not in in_code]
     if refused and model.config.on_change == "continue":  # Each phase's model may use the weights of any other.
         history = (model.stored_run.setup() or saved).history
         used = {(change.key, value) for _, change in history for value in (change.old, change.new)}
@@ -190,6 +191,11 @@ def check_setup(model: Model, checkpoint: Checkpoint) -> None:
                 "To try these weights in it all the same, give them as warm_start_from, with a new model_dir.",
             ],
         )
-    for change in edits if model.config.is_chief or model.config.task_type == "evaluator" else ():
-        if change.owner == MODEL_CODE:
-            _log.warning("%s. The weights were trained before that.", change)
+    for change in in_code if model.config.is_chief or model.config.task_type == "evaluator" else ():
+        _log.warning("%s. The weights were trained before that.", change)
+
+
+def _is_in_code(model: Model, change: Change) -> bool:
+    """A subclass of the trained model is edited code too, and so is a lambda, which has no name to be known by."""
+    is_subclass = change.key == TYPE and change.old in (cls.__name__ for cls in type(model).__mro__)
+    return change.owner == MODEL_CODE or is_subclass or "<lambda>" in (change.old, change.new)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from estimator import storage
 from estimator.data import InputFn
-from estimator.errors import ConfigError, EstimatorError, NotFittedError, listed
+from estimator.errors import TO_RESTART, ConfigError, EstimatorError, NotFittedError, SetupChanged, listed
 from estimator.model import warm_start
 from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import Model
@@ -20,7 +21,7 @@ from estimator.run.checkpoints import format, frozen, tree
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile
 from estimator.run.readers import open_reader, tensorflow
 from estimator.run.setup import code, settings
-from estimator.run.setup.changes import MODEL, MODEL_CODE, TYPE, UNSET
+from estimator.run.setup.changes import MODEL, MODEL_CODE, TYPE
 from monitors.announcing import announce
 
 _DUMMY_ROWS = 2  # Batch norm refuses one.
@@ -33,42 +34,58 @@ _log = logging.getLogger(__name__)
 
 def setup_of(model: Model, seed: int) -> Setup:
     """Returns the model's settings, its code, and the versions of what it computes with."""
+    setup = _as_it_is(model, seed)
+    for (part, key), (before, after) in model.changed_by_training.items():
+        texts = _parts(setup)[part]
+        if texts.get(key) == after:
+            texts.pop(key, None)
+            texts.update({key: before} if before else {})
+    return setup
+
+
+@contextlib.contextmanager
+def noting_own_changes(model: Model) -> Iterator[Setup]:
+    """Yields `setup_of`. What the block changes of it, as a monitor may, is no edit: that keeps the old values."""
+    before = setup_of(model, 0)
+    try:
+        yield before
+    finally:
+        after = _parts(_as_it_is(model, 0))
+        model.changed_by_training = {
+            (part, key): (old.get(key), after[part].get(key))
+            for part, old in _parts(before).items()
+            for key, _ in old.items() ^ after[part].items()
+        }
+
+
+def _parts(setup: Setup) -> dict[str, Any]:
+    return {"settings": setup.settings[MODEL], "code": setup.code[MODEL_CODE], "contents": setup.contents[MODEL]}
+
+
+def _as_it_is(model: Model, seed: int) -> Setup:
     name = type(model).__name__
     arguments = settings.arguments_of(model)
     overrides = {key: value for key, value in vars(model).items() if callable(getattr(type(model), key, None))}
     libraries = ("estimator", "numpy", *model.graph.libraries)
     versions = {library: str(sys.modules[library].__version__) for library in libraries}
-    texts = {
-        MODEL: settings.describe(arguments) | {TYPE: name},
-        MODEL_CODE: code.fingerprint({name: type(model)} | overrides | arguments, type(model)),
-    }
-    for (owner, key), (before, after) in model.changed_by_training.items():
-        if texts[owner].get(key, UNSET) == after:
-            texts[owner][key] = before
-    return Setup(
+    given = settings.flatten(arguments)
+    walk = code.Walk({name: type(model)} | overrides | arguments, type(model))
+    of_run = {key.rpartition(".")[2] for key, _, value in given if _is_of_run(model, key, value)}
+    setup = Setup(
         seed,
-        settings={MODEL: {key: text for key, text in texts[MODEL].items() if text != UNSET}},
-        code={MODEL_CODE: {key: text for key, text in texts[MODEL_CODE].items() if text != UNSET}},
+        settings={MODEL: {key: text for key, text, _ in given} | {TYPE: name}},
+        code={MODEL_CODE: walk.fingerprint()},
         environment=versions | {"Python": "{}.{}".format(*sys.version_info)},
-        adjustable=tuple(model.adjustable_settings),
+        adjustable=(*model.adjustable_settings, *sorted(of_run)),
     )
+    large = [(key, value) for key, text, value in given if not text.startswith("[")]  # Else the text has it all.
+    return setup.with_contents(MODEL, [*large, *(each for each in walk.constants if not code.is_array(each[1]))])
 
 
-@contextlib.contextmanager
-def noting_own_changes(model: Model) -> Iterator[None]:
-    """What the block changes of a model's settings, as a monitor may, is no edit: `setup_of` keeps their old values."""
-    before = setup_of(model, 0)
-    try:
-        yield
-    finally:
-        model.changed_by_training = {}
-        after = setup_of(model, 0)
-        sides = {MODEL: (before.settings, after.settings), MODEL_CODE: (before.code, after.code)}
-        model.changed_by_training = {
-            (owner, key): (old[owner].get(key, UNSET), new[owner].get(key, UNSET))
-            for owner, (old, new) in sides.items()
-            for key, _ in old[owner].items() ^ new[owner].items()
-        }
+def _is_of_run(model: Model, key: str, value: Any) -> bool:
+    """Tells an argument that only says how or where the run is carried out, such as one that goes to its RunConfig."""
+    is_own_folder = isinstance(value, str) and os.path.abspath(value) == str(model.model_dir)
+    return is_own_folder or key.rpartition(".")[2] in vars(model.config)
 
 
 def state_part(model: Model) -> dict[str, CheckpointFile]:
@@ -204,10 +221,9 @@ def _load_variables(graph: ModelGraph, checkpoint: Checkpoint) -> None:
             problems.append(f"{name!r} was saved with shape {saved[name].shape}, but is built as {np.shape(array)}")
     if problems:
         more = f"; and {len(problems) - _MOST_PROBLEMS} more" if len(problems) > _MOST_PROBLEMS else ""
-        raise ConfigError(
+        raise SetupChanged(
             f"The model, as built for this input, does not fit {checkpoint.path or 'its last weights'}: "
-            f"{'; '.join(problems[:_MOST_PROBLEMS])}{more}. "
-            "If the input is right, train the changed model in a new model_dir."
+            f"{'; '.join(problems[:_MOST_PROBLEMS])}{more}. Check the input. {TO_RESTART}"
         )
     graph.assign(saved)
     assert graph.global_step is not None

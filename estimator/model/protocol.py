@@ -53,7 +53,7 @@ class Model(Protocol):
     loaded_predictor: Any
     resolved_yaml: str | None
     reader_options: Mapping[str, Any]
-    changed_by_training: Mapping[tuple[str, str], tuple[str, str]]
+    changed_by_training: Mapping[tuple[str, str], tuple[Any, Any]]
     initial_step: int
     infers_columns: bool
     builds_from_batch: bool

@@ -33,10 +33,12 @@ CONFIG_HEADER = "# Resolved by `estimator train`, which rewrites this file. Path
 
 _PREVIOUS = "previous"
 _MOVING = ".moving"  # It holds the pattern of the names that are to be moved.
-_OWN_FILES = re.compile(
-    r"(damaged-)?ckpt-\d{8,}(\.\d+)?|run\.json|run_id|resolved\.yaml|losses|events\.out\.tfevents\..*"
-    r"|eval(_[^.]*)?|\d+-[A-Za-z_]\w*"
-)
+_OWN_FILES = re.compile(r"(damaged-)?ckpt-\d{8,}(\.\d+)?|run\.json|run_id|events\.out\.tfevents\..*")
+_OWN_FOLDERS = {  # The user's may have such names too, so they are known by what they hold.
+    r"eval(_.*)?": r"events\.out\.tfevents\..*",
+    r"\d+-\w+": r"fold-\d+",
+    r"losses": r"\d+\.f64",
+}
 _STATUSES: dict[Ending, Status] = {
     Ending.INTERRUPTED: "interrupted",
     Ending.FAILED: "failed",
@@ -137,7 +139,7 @@ class Run:
         targets = self.previous_runs() if part else self.previous_runs()[-1:]
         return next((run for run in targets if (run.path / f"{_MOVING}{part}").exists()), None)
 
-    def move_to_previous(self, names: re.Pattern[str] = _OWN_FILES, part: str = "") -> Path:
+    def move_to_previous(self, names: re.Pattern[str] | None = None, part: str = "") -> Path:
         """Moves the run's own files to a new folder, and leaves exports and the user's files. Hold the lock first.
 
         The marker in that folder is the commit point: from then on, the next trainer finishes the move.
@@ -148,7 +150,7 @@ class Run:
             last = max((int(run.path.name) for run in self.previous_runs() if storage.names_in(run.path)), default=0)
             target = self.child(_PREVIOUS, str(last + 1))
             target.path.mkdir(parents=True, exist_ok=True)
-            storage.write_atomically(target.path / marker, names.pattern.encode())
+            storage.write_atomically(target.path / marker, (names.pattern if names else self._own_names()).encode())
         pattern = (target.path / marker).read_bytes().decode()
         old_place = self.child(part).path
         new_place = target.child(part).path
@@ -161,6 +163,16 @@ class Run:
         (target.path / marker).unlink()
         self.unsaved = None
         return new_place
+
+    def _own_names(self) -> str:
+        """Returns a pattern that matches what the run has written in its folder, other than exports."""
+        own = [self.config_file.name] if self._config_is_ours() else []
+        for name in storage.names_in(self.path):
+            for folder, inside in _OWN_FOLDERS.items():
+                held = storage.names_in(self.path / name) if re.fullmatch(folder, name) else []
+                if any(re.fullmatch(inside, each) for each in held):
+                    own.append(name)
+        return "|".join([_OWN_FILES.pattern, *map(re.escape, own)])
 
     # The record.
 
@@ -195,11 +207,13 @@ class Run:
 
     def keep_config(self, text: str) -> None:
         path = self.config_file
-        present = path.read_bytes() if path.exists() else CONFIG_HEADER.encode()
-        if not present.startswith(CONFIG_HEADER.encode()):
+        if not self._config_is_ours():
             _log.warning("%s is not ours, so it stays as it is. Move it away to have the config kept there.", path)
-        elif present != text.encode():
+        elif not path.exists() or path.read_bytes() != text.encode():
             storage.write_atomically(path, text.encode())
+
+    def _config_is_ours(self) -> bool:
+        return not self.config_file.exists() or self.config_file.read_bytes().startswith(CONFIG_HEADER.encode())
 
     def discard_drafts(self) -> None:
         """Removes what a kill left of a new record or config."""

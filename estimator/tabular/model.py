@@ -74,7 +74,11 @@ class CannedModel(Estimator):
     _hidden_units_setting = "hidden_units"
     builds_from_batch = False
     adjustable_settings = ("threshold",)
-    training_only_settings = (*Estimator.training_only_settings, "infer_dates", "infer_text")
+    # Predictions follow the saved state, which refuses any of these that contradicts it.
+    training_only_settings = (
+        *Estimator.training_only_settings,
+        *("feature_columns", "infer_dates", "infer_text", "label_keys", "n_classes"),
+    )
 
     def __init__(
         self,

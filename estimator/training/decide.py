@@ -6,14 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from estimator.errors import SetupChanged
+from estimator.errors import TO_RESTART, SetupChanged
 from estimator.run import Change, Setup
-from estimator.run.setup.changes import DATA, INPUT, INPUT_CODE, MODEL, WARM_START, Effect
+from estimator.run.setup.changes import DATA, INPUT, INPUT_CODE, MODEL, UNSET, WARM_START, Effect
 
-RESTART = (
-    'To train from the start, give RunConfig(on_change="restart"), or --on-change restart to the command. '
-    "The old run then moves to the subfolder `previous`."
-)
 _CONTINUE = 'To go on from its weights, give RunConfig(on_change="continue"), or --on-change continue to the command.'
 
 
@@ -32,6 +28,7 @@ class Saved:
     step: int
     setup: Setup
     phases: Sequence[Mapping[str, Any]] = ()
+    is_resumable: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +61,7 @@ class Decision:
         stopped_by: The state key of the monitor whose stop still holds.
         keeps_position: Whether the input goes on from where it was. If not, it and the monitors start afresh.
         phase: The earlier phase that has today's setup, if any.
+        can_continue: For a refusal, whether going on from the saved weights is a way out.
     """
 
     action: Action
@@ -72,22 +70,24 @@ class Decision:
     stopped_by: str | None = None
     keeps_position: bool = True
     phase: int | None = None
+    can_continue: bool = False
 
 
 def decide(saved: Saved, setup: Setup, limits: Limits) -> Decision:
     changes = saved.setup.diff(setup)
     edits = [change for change in changes if _is_edit(change, limits)]
+    too_late = [change for change in edits if _is_too_late(change) or not saved.is_resumable]
     if edits and limits.on_change != "continue":
-        return Decision(Action(limits.on_change), edits)
+        return Decision(Action(limits.on_change), edits, can_continue=not too_late)
 
     last_step = limits.last_step(saved.step)
     is_reached = last_step is not None and saved.step >= last_step
     phase = _earlier_phase(saved, setup, limits) if limits.on_change == "continue" else None
     if phase is not None and (edits or limits.is_repeating):
         return Decision(Action.SKIP, changes, phase=phase)
-    if edits and last_step is not None and saved.step > last_step:
+    if edits and saved.is_resumable and last_step is not None and saved.step > last_step:
         return Decision(Action.SKIP, changes, phase=limits.first_phase)
-    if too_late := [change for change in edits if _is_too_late(change)]:
+    if too_late:
         return Decision(Action.REFUSE, too_late)
 
     keeps_position = _keeps_position(saved.setup, setup, changes, limits)
@@ -99,9 +99,9 @@ def decide(saved: Saved, setup: Setup, limits: Limits) -> Decision:
 
 def refusal(folder: object, changes: Sequence[object], *, can_continue: bool) -> SetupChanged:
     if can_continue:
-        return SetupChanged.listing(f"This is not the run that is in {folder}:", changes, [RESTART, _CONTINUE])
-    opening = f"The run in {folder} cannot go on with these changes, as they act only at its start:"
-    return SetupChanged.listing(opening, changes, [RESTART, "Or undo them."])
+        return SetupChanged.listing(f"This is not the run that is in {folder}:", changes, [TO_RESTART, _CONTINUE])
+    opening = f"This is not the run that is in {folder}, which cannot go on with these changes:"
+    return SetupChanged.listing(opening, changes, [TO_RESTART, "Or undo them."])
 
 
 def _is_edit(change: Change, limits: Limits) -> bool:
@@ -112,7 +112,7 @@ def _is_edit(change: Change, limits: Limits) -> bool:
 
 def _is_too_late(change: Change) -> bool:
     """A warm start that is only left out has done its work."""
-    return change.owner == MODEL and change.key.startswith(WARM_START) and change.new != "None"
+    return change.owner == MODEL and change.key.startswith(WARM_START) and change.new not in ("None", UNSET)
 
 
 def _earlier_phase(saved: Saved, setup: Setup, limits: Limits) -> int | None:
@@ -122,9 +122,8 @@ def _earlier_phase(saved: Saved, setup: Setup, limits: Limits) -> int | None:
     today = setup.as_phase()
     for index in range(limits.first_phase, len(saved.phases)):
         phase = saved.phases[index]
-        if phase["digest"] == today["digest"] and (phase["num_epochs"] or math.inf) >= (
-            today["num_epochs"] or math.inf
-        ):
+        went_as_far = (phase["num_epochs"] or math.inf) >= (today["num_epochs"] or math.inf)
+        if phase["digest"] == today["digest"] and went_as_far:
             return index
     return None
 

@@ -1,7 +1,7 @@
 """Adds to a model's Setup what only training has: the input, the warm start, the limits and the environment."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from estimator import storage
@@ -20,15 +20,17 @@ def with_settings(setup: Setup, owner: str, values: Mapping[str, Any]) -> Setup:
     return dataclasses.replace(setup, settings={**setup.settings, owner: texts})
 
 
-def with_input(setup: Setup, cursor: Cursor, input_fn: InputFn) -> Setup:
+def with_input(setup: Setup, cursor: Cursor, input_fn: InputFn, monitors: Iterable[object] = ()) -> Setup:
     """If the input has no checksum, as a generator has none, `input_fn` and the arrays that it reads stand in."""
     functions = cursor.functions()
-    options = cursor.settings() | functions
+    options = functions | cursor.settings()
     if cursor.checksum is None:
         functions = functions | {"input_fn": input_fn}
+    walk = code.Walk(functions, with_arrays=True)
+    setup = setup.with_contents(INPUT, [each for each in walk.constants if not code.is_array(each[1])])
     return dataclasses.replace(
         with_settings(setup, INPUT, options),
-        code={**setup.code, INPUT_CODE: code.fingerprint(functions, with_arrays=True)},
+        code={**setup.code, INPUT_CODE: walk.fingerprint(monitors)},
         data=Data(cursor.identity, cursor.checksum, cursor.description, cursor.split.sample if cursor.split else {}),
     )
 
@@ -55,4 +57,5 @@ def with_warm_start(setup: Setup, model: Model, saved: Setup, prefix: str = "") 
             recorded = saved.settings.get(MODEL, {}).get(key, "None")
             source = "weights that cannot be read" if recorded == "None" else recorded
     options = {f"{key}.{name}": value for name, value in vars(start).items() if name != "ckpt_to_initialize_from"}
+    setup = setup.with_contents(MODEL, [(name, value) for name, _, value in settings.flatten(options)])
     return with_settings(setup, MODEL, {key: source} | options)

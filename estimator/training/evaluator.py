@@ -62,10 +62,11 @@ class Evaluator:
             return self._results
         for is_new in follow(self._run, self._has_ended, _POLL_SECS):
             if is_new and not self._is_replaced():
-                with contextlib.suppress(
-                    *([NotFittedError] if config.on_change == "restart" else [])
-                ):  # It has just moved.
+                try:
                     self._score_latest()
+                except NotFittedError:
+                    if config.on_change != "restart":  # Else the chief has just moved the old run.
+                        raise
         return self._results
 
     def _is_replaced(self) -> bool:

@@ -8,12 +8,10 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Iterator
-from typing import Any
 
 from estimator.data import Cursor
 from estimator.distribute import connect
-from estimator.errors import CheckpointError, ConfigError, DataError
+from estimator.errors import ConfigError, DataError
 from estimator.model import loading
 from estimator.model.feed import Rewindable
 from estimator.model.protocol import Model
@@ -22,14 +20,14 @@ from estimator.run.checkpoints.format import Checkpoint
 from estimator.run.checkpoints.writer import Writer
 from estimator.run.recorder import Recorder
 from estimator.run.setup.changes import DATA, INPUT, Effect
-from estimator.training import broadcast, closing_validation, describe, loop, notices, skipping, validation_data
+from estimator.training import broadcast, describe, loop, notices, skipping, validation_data
 from estimator.training.decide import Action, Decision, Limits, Saved, decide, refusal
+from estimator.training.ending import Closer
 from estimator.training.monitor_set import MonitorSet
 from estimator.training.request import FitRequest
 from estimator.training.session import TrainingSession
 from estimator.training.state import TrainState
 from monitors import NanLossDuringTrainingError
-from monitors.errors import SettingError
 
 _log = logging.getLogger(__name__)
 
@@ -45,8 +43,8 @@ def fit(model: Model, request: FitRequest) -> None:
         return diagnosis.diagnose(model, step, time.monotonic() - started, input_fn, request.passes)
 
     try:
-        with loading.noting_own_changes(model):
-            _Fit(model, request, input_fn).run()
+        with loading.noting_own_changes(model) as own_setup:
+            _Fit(model, request, input_fn, own_setup).run()
     except NanLossDuringTrainingError as error:
         if error.step and model.outcome and model.outcome.diverged:
             error.diagnosis = diagnose(error.step)
@@ -63,8 +61,9 @@ def fit(model: Model, request: FitRequest) -> None:
 
 
 class _Fit:
-    def __init__(self, model: Model, request: FitRequest, input_fn: Rewindable) -> None:
+    def __init__(self, model: Model, request: FitRequest, input_fn: Rewindable, own_setup: Setup) -> None:
         self._model = model
+        self._own_setup = own_setup  # The model's part of today's setup, from before anything is restored into it.
         self._request = request
         self._input_fn = input_fn
         self._last_phase = model.outcome and model.outcome.phase
@@ -112,6 +111,7 @@ class _Fit:
     def _restore(self, resources: contextlib.ExitStack, checkpoint: Checkpoint | None, seed: int) -> None:
         self._state = resources.enter_context(TrainState(self._model, self._workers, self._monitors))
         self._state.restore(checkpoint, seed)
+        self._closer = Closer(self._state, self._recorder, validates=self._request.validates_last_step)
         limits = self._workers.gather(self._limits().last_step(self._state.first_step), "start")
         if len(set(limits)) > 1:
             raise ConfigError(f"The workers must all train to the same step, but their last steps are {limits}.")
@@ -149,8 +149,11 @@ class _Fit:
             return Decision(Action.FINISH, [], last_step)
 
         # The input may need what the model has learned, but a model that is another now must not be given that.
-        is_edited = any(change.effect is Effect.WEIGHTS for change in state.setup.diff(self._own_setup))
-        may_be_replaced = limits.on_change == "restart" or (limits.on_change == "refuse" and is_edited)
+        own = dataclasses.replace(self._own_setup, seed=state.graph.seed)
+        own = describe.with_warm_start(own, self._model, state.setup)
+        is_edited = any(change.effect is Effect.WEIGHTS for change in state.setup.diff(own))
+        may_go_on = limits.on_change == "continue" and state.is_resumable
+        may_be_replaced = limits.on_change == "restart" or (is_edited and not may_go_on)
         is_restored = not (state.checkpoint and may_be_replaced)
         if is_restored:
             state.restore_model(self._input_fn)
@@ -158,12 +161,13 @@ class _Fit:
         if self._starts_again and state.position:
             state.count_passes(state.position)
         state.open_input(self._input_fn, self._request.passes)
-        self._setup = self._describe(self._look_at_data(may_be_gone=is_reached))
+        self._setup = self._describe(own, self._look_at_data(may_be_gone=is_reached))
 
-        saved = Saved(state.first_step, state.setup if state.checkpoint else self._setup, state.progress.phases)
+        recorded = state.setup if state.checkpoint else self._setup
+        saved = Saved(state.first_step, recorded, state.progress.phases, state.is_resumable)
         decision = decide(saved, self._setup, dataclasses.replace(limits, stop_verdicts=self._stop_verdicts()))
         if decision.action is Action.REFUSE:
-            raise refusal(self._model.model_dir, decision.changes, can_continue=limits.on_change != "continue")
+            raise refusal(self._model.model_dir, decision.changes, can_continue=decision.can_continue)
         if decision.action is not Action.RESTART and not is_restored:
             state.restore_model(self._input_fn)
         return decision
@@ -249,17 +253,11 @@ class _Fit:
         self._monitors.listening_to(self._changed_validation).restore({})
         return cursor
 
-    @functools.cached_property
-    def _own_setup(self) -> Setup:
-        """The model's part of today's setup, from before anything was restored into it."""
-        own = loading.setup_of(self._model, self._state.graph.seed)
-        return describe.with_warm_start(own, self._model, self._state.setup)
-
-    def _describe(self, cursor: Cursor | None) -> Setup:
+    def _describe(self, own: Setup, cursor: Cursor | None) -> Setup:
         """Returns the whole of today's setup, as the chief has it."""
-        setup = describe.with_run(self._own_setup, self._model, self._request, self._workers.num_replicas)
+        setup = describe.with_run(own, self._model, self._request, self._workers.num_replicas)
         if cursor:
-            setup = describe.with_input(setup, cursor, self._request.input_fn)
+            setup = describe.with_input(setup, cursor, self._request.input_fn, self._request.monitors)
         if self._state.epoch_setter.is_needed:
             setup = describe.with_settings(setup, INPUT, {"set_epoch": True})
         setup = dataclasses.replace(
@@ -267,15 +265,11 @@ class _Fit:
             settings={**setup.settings, **self._monitors.settings(self._request.monitors)},
             guards_updates=self._monitors.guards_updates,
         )
-        return Setup.from_json(self._workers.broadcast(setup.to_json()))
+        return dataclasses.replace(Setup.from_json(self._workers.broadcast(setup.to_json())), places=setup.places)
 
     def _stop_verdicts(self) -> dict[str, bool | None]:
-        verdicts = self._unaffected_monitors().stop_verdicts(self._state.progress.stopped_by, self._state.first_step)
-        return self._workers.broadcast(verdicts)
-
-    def _unaffected_monitors(self) -> MonitorSet:
-        affected = self._monitors.listening_to(self._changed_validation)
-        return self._monitors.only(key for key in self._monitors if key not in affected)
+        monitors = self._monitors.deaf_to(self._changed_validation)
+        return self._workers.broadcast(monitors.stop_verdicts(self._state.progress.stopped_by, self._state.first_step))
 
     # Training.
 
@@ -296,12 +290,12 @@ class _Fit:
             session.bind_monitors(decision.last_step)
             if decision.last_step is not None:
                 self._warn_if_short(decision.last_step)
-            with self._recording_failure():
+            with self._closer.recording_failure():
                 with loop.monitored(session, decision.last_step):
                     outcome = loop.run(session, decision.last_step)
                     session.take_over()
-                    outcome, closing = self._close(outcome, session)
-                self._end(outcome, closing)
+                    outcome, closing = self._closer.close(outcome, session)
+                self._closer.end(outcome, closing)
             if not (outcome.is_cut_short or outcome.diverged):
                 self._warn_if_short(outcome.step)
 
@@ -310,90 +304,9 @@ class _Fit:
         if self._state.average and self._is_chief and not self._previous:
             self._state.average.warn_if_short(last_step - self._state.graph.steps_done)
 
-    @contextlib.contextmanager
-    def _recording_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            ending = Ending.DIVERGED if isinstance(error, NanLossDuringTrainingError) else Ending.FAILED
-            done = self._state.graph.steps_done
-            outcome = Outcome(
-                done, done - self._state.first_step, f"{ending.value}: {getattr(error, 'cause', error)}", ending
-            )
-            self._model.outcome = outcome
-            is_refusal = isinstance(error, ConfigError | DataError | SettingError)
-            if self._recorder.is_taken_over or not is_refusal:
-                with contextlib.suppress(CheckpointError):  # The first error is the one to report.
-                    self._recorder.take_over(self._state.setup)
-                    self._end(outcome, {})
-            raise
-
-    # Ending.
-
-    def _close(self, outcome: Outcome, session: TrainingSession) -> tuple[Outcome, dict[str, Any]]:
-        """Validates the last weights, and keeps them in memory if they are not on the disk."""
-        due = {} if session.withheld or outcome.is_cut_short else self._closing_validators(outcome)
-        if due and session.agreed_signum:  # It came with the last step. A rerun validates.
-            outcome = Outcome.interrupted(outcome.step, outcome.steps_run, session.agreed_signum)
-            due = {}
-        results = closing_validation.run(session, due) if due else {}
-        is_best = any(due[key].is_best(metrics) for key, metrics in results.items())
-        if session.saved_step < outcome.step and self._workers.any(is_best):
-            session.save(scheduled=False, is_last=True)
-            session.wait_for_saves()
-        if not self._all_see_checkpoint(outcome.step, session.saved_step) and not session.withheld:
-            self._model.stored_run.unsaved = session.copy_of_state()
-        return outcome, closing_validation.show(due, results, outcome.step) if results else {}
-
-    def _closing_validators(self, outcome: Outcome) -> dict[str, Any]:
-        """Returns the validators that have not seen the last weights, by state key."""
-        if outcome.diverged or not outcome.step or not self._request.validates_last_step:
-            return {}
-        return {key: each for key, each in self._monitors.validators.items() if not each.has_validated(outcome.step)}
-
     def _finish(self, outcome: Outcome, decision: Decision) -> None:
-        """Ends a `fit` that has nothing to train."""
-        run = self._model.stored_run
-        checkpoint = self._state.checkpoint
-        if checkpoint and self._request.skip_steps:
+        if self._state.checkpoint and self._request.skip_steps:
             self._add_skips()  # Which refuses a step that was taken.
         if self._is_chief and not self._request.is_quiet:
             notices.nothing_to_train(outcome, decision.changes, self._changed_validation)
-        self._recorder.finish_interrupted()
-
-        with run.reporting_faults():
-            ended = self._workers.broadcast(run.record().ended if self._is_chief else None) or {}
-        if outcome.step and (ended.get("step") != outcome.step or Outcome.from_json(ended).is_cut_short):
-            self._finish_cut_short(outcome)
-        else:
-            closing_validation.show(self._unaffected_monitors().validators, ended.get("validations", {}), outcome.step)
-        if self._is_chief and self._changed_validation:
-            closing_validation.score_best_again(
-                self._model, self._monitors.listening_to(self._changed_validation).validators
-            )
-
-        if checkpoint and not self._all_see_checkpoint(outcome.step, outcome.step):
-            whole = broadcast.send_tables(checkpoint, self._workers, self._model.graph.is_replicated)
-            if not self._is_chief:
-                run.unsaved = whole
-        self._model.outcome = outcome
-
-    def _finish_cut_short(self, outcome: Outcome) -> None:
-        """Does what was left of a run that was killed after its last save."""
-        due = self._closing_validators(outcome)
-        results = {}
-        if self._workers.broadcast(bool(due)):
-            if not hasattr(self._state, "step"):
-                self._state.build(self._model.ema_decay)
-            with TrainingSession.open(self._state, self._recorder) as session:
-                results = closing_validation.run(session, due)
-        self._end(outcome, closing_validation.show(due, results, outcome.step))
-
-    def _all_see_checkpoint(self, step: int, saved_step: int) -> bool:
-        if self._workers.num_replicas == 1:
-            return saved_step >= step
-        return broadcast.all_see_checkpoint(self._model.stored_run, step, self._workers)
-
-    def _end(self, outcome: Outcome, closing: dict[str, Any]) -> None:
-        self._model.outcome = outcome
-        self._recorder.end(outcome, closing)
+        self._closer.finish(outcome, self._changed_validation)

@@ -51,6 +51,11 @@ class MonitorSet(dict[str, BaseMonitor]):
         listeners = [key for key in self if key in self.validators or is_overridden(self[key], "evaluation_end")]
         return self.only(key for key in listeners if getattr(self[key], "name", ...) in list(names))
 
+    def deaf_to(self, names: Collection[str | None]) -> "MonitorSet":
+        """Returns all but those that are `listening_to` these names."""
+        listeners = self.listening_to(names)
+        return self.only(key for key in self if key not in listeners)
+
     def settings(self, given: Collection[BaseMonitor]) -> dict[str, dict[str, str]]:
         """Returns the settings of those that the user gave. RunConfig speaks for the default ones."""
         found = {}

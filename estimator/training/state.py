@@ -40,6 +40,7 @@ class TrainState(contextlib.ExitStack):
     Attributes:
         checkpoint: What it is being restored from, or None for a new run.
         first_step: The step that it was restored to.
+        is_resumable: Whether training can go on from it. An Ensemble's checkpoint has only weights.
         setup: What a snapshot says of the run.
     """
 
@@ -67,7 +68,8 @@ class TrainState(contextlib.ExitStack):
         self.setup = Setup.of(checkpoint) if checkpoint else Setup(self.graph.seed)
         self.first_step = checkpoint.manifest.step if checkpoint else self.model.initial_step
         monitor_states = {}
-        if checkpoint:
+        self.is_resumable = not checkpoint or format.rank_part(0) in checkpoint.parts
+        if checkpoint and self.is_resumable:
             self.progress = Progress(**tree.copy(vars(Progress.of(checkpoint))))
             self.pins = dict(checkpoint.manifest.pins)
             rank = self.workers.rank if self.setup.workers == self.workers.num_replicas else 0
@@ -264,6 +266,7 @@ class TrainState(contextlib.ExitStack):
         return Checkpoint(checkpoint.manifest, parts)
 
     def _sections(self) -> dict[str, Any]:
+        self.setup = self.setup.without_outputs()
         return {"setup": self.setup.to_json(), "progress": self.progress.to_json()}
 
     def _step_part(self) -> CheckpointFile:

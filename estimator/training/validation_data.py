@@ -114,7 +114,7 @@ def _functions_behind(validator: ValidationMonitor, model: Model) -> dict[str, s
     """Fingerprints what decides the watched score beside the rows: the metric, and any `map` of the data."""
     name = validator.early_stopping_metric
     dataset = _dataset(validator.evaluation_arguments())
-    functions: dict[str, Any] = {"map": [each.fn for each in dataset.spec.maps]} if dataset else {}
+    functions: dict[str, Any] = dataset.spec.functions() if dataset else {}
     if isinstance(validator.metrics, Mapping) and name in validator.metrics:
         functions[name] = validator.metrics[name]
     described = settings.describe(functions)

@@ -11,6 +11,7 @@ from estimator import latest_checkpoint, load_experiment, load_export, load_vari
 from estimator.errors import ConfigError
 from monitors import BaseMonitor, NanLoss, ValidationMonitor
 from tests.backends.twins import BACK_ENDS, X, Y, initial, on_numpy
+from tests.helpers import CONTINUE
 
 DECAY = 0.6
 CLOSE = {"rtol": 1e-5, "atol": 1e-6}
@@ -92,7 +93,8 @@ def test_a_skipped_step_does_not_move_the_average(tmp_path, twin):
 
 def test_it_can_be_switched_on_and_off_in_mid_run(tmp_path):
     def train(steps, monitors=(), **options):
-        model = on_numpy()(tmp_path / "a", **options).fit(X, Y, batch_size=8, max_steps=steps, monitors=monitors)
+        model = on_numpy()(tmp_path / "a", config=CONTINUE, **options)
+        model.fit(X, Y, batch_size=8, max_steps=steps, monitors=monitors)
         return model, {name: model.get_variable_value(name) for name in initial()}
 
     recorder, (_, start) = Recorder(initial()), train(3)

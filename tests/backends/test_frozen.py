@@ -70,8 +70,8 @@ class At(BaseMonitor):
             self._do(self._model)
 
 
-def tuned(folder, kind=Tuned, seed=1, **options):
-    config = RunConfig(tf_random_seed=seed, save_checkpoints_steps=2, keep_checkpoint_max=None)
+def tuned(folder, kind=Tuned, seed=1, on_change="refuse", **options):
+    config = RunConfig(on_change=on_change, tf_random_seed=seed, save_checkpoints_steps=2, keep_checkpoint_max=None)
     return kind(folder, config, **{"save_frozen": False, **options})
 
 
@@ -122,7 +122,7 @@ def test_another_frozen_value_is_refused_and_nothing_is_lost(tmp_path, call):
 
     fit(tuned(tmp_path), 2)
     with pytest.raises(ConfigError, match=r"save_frozen=False.*other values for '0.weight'\."):
-        call(tuned(tmp_path, Other))
+        call(tuned(tmp_path, Other, on_change="continue"))
     assert fit(tuned(tmp_path), 4).outcome.steps_run == 2
 
 

@@ -278,8 +278,10 @@ def test_an_optimizer_with_a_line_search_gets_the_loss(tmp_path):
 
 
 def test_a_changed_optimizer_keeps_the_state_that_still_applies(tmp_path, caplog):
+    config = SEEDED.replace(on_change="continue")
+
     def train(folder, optimizer, max_steps):
-        return values_of(Line(tmp_path / folder, SEEDED, optimizer=optimizer).fit(**ROWS, max_steps=max_steps))["w"]
+        return values_of(Line(tmp_path / folder, config, optimizer=optimizer).fit(**ROWS, max_steps=max_steps))["w"]
 
     train("edited", optax.adam(0.1), 3)
     longer_chain = optax.chain(optax.clip(1e9), optax.adam(0.1))
@@ -303,7 +305,7 @@ def test_text_stays_outside_jit_and_columns_keep_their_order(tmp_path):
 
     assert list(next(model.predict(x=features))) == ["scores", "a"]
     with pytest.raises(DataError, match=r"reads 'id'.*`transform`"):
-        next(Ordered(tmp_path, params={"echo": "id"}).predict(x=features))
+        Ordered(tmp_path / "echo", params={"echo": "id"}).fit(x=features, y=Y, max_steps=1)
     with pytest.raises(DataError, match=r"labels.*`transform`"):
         model.evaluate(x=features, y=features["id"])
 

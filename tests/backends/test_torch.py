@@ -23,7 +23,7 @@ from estimator.errors import ConfigError, DataError
 from estimator.run import Run
 from estimator.schedules import Cosine
 from monitors import BaseMonitor, NanLoss, ValidationMonitor
-from tests.helpers import At, Crash, Losses, crash_at, make_rows, weights_of
+from tests.helpers import CONTINUE, At, Crash, Losses, crash_at, make_rows, weights_of
 
 torch = pytest.importorskip("torch")
 
@@ -212,7 +212,7 @@ def test_a_shuffled_loader_resumes_exactly(tmp_path, caplog, kind, made):
 def test_fit_lets_go_of_its_loader_at_once(tmp_path):
     """A loader's workers end with it, and hang for seconds if that is left to the garbage collector."""
     loaders = [DataLoader(PAIRS, 8)]
-    alive, model = weakref.ref(loaders[0]), Net(tmp_path).fit(**ROWS, max_steps=1)
+    alive, model = weakref.ref(loaders[0]), Net(tmp_path, config=CONTINUE).fit(**ROWS, max_steps=1)
     gc.disable()
     try:
         model.fit(input_fn=partial(iter, loaders.pop()))
@@ -379,7 +379,8 @@ def test_an_edited_rate_takes_effect(tmp_path, caplog, scheduler, factor):
     caplog.set_level(logging.INFO)
     Net(tmp_path, optimizer=partial(Adam, lr=0.1), scheduler=scheduler).fit(**ROWS, max_steps=3)
     rates = Seen("learning_rate")
-    Net(tmp_path, optimizer=partial(Adam, lr=0.4), scheduler=scheduler).fit(**ROWS, max_steps=4, monitors=[rates])
+    edited = Net(tmp_path, config=CONTINUE, optimizer=partial(Adam, lr=0.4), scheduler=scheduler)
+    edited.fit(**ROWS, max_steps=4, monitors=[rates])
 
     assert rates.values == [0.4 * factor] and "lr: 0.1 -> 0.4" in caplog.text
 
@@ -387,7 +388,8 @@ def test_an_edited_rate_takes_effect(tmp_path, caplog, scheduler, factor):
 def test_another_optimizer_starts_afresh_and_says_so(tmp_path, caplog):
     Net(tmp_path, optimizer=partial(SGD, momentum=0.9)).fit(**ROWS, max_steps=2)
 
-    assert Net(tmp_path).fit(**ROWS, max_steps=4).outcome.step == 4 and "was SGD and is now Adam" in caplog.text
+    assert Net(tmp_path, config=CONTINUE).fit(**ROWS, max_steps=4).outcome.step == 4
+    assert "was SGD and is now Adam" in caplog.text
 
 
 def test_state_that_an_optimizer_keeps_in_its_groups_survives(tmp_path):

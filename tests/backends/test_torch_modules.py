@@ -9,7 +9,7 @@ from estimator import load_export
 from estimator.errors import ConfigError
 from monitors import NanLoss, ValidationMonitor
 from tests.backends.test_torch import ROWS, Net, X, Y, assert_resumes_exactly, nn, torch
-from tests.helpers import weights_of
+from tests.helpers import CONTINUE, weights_of
 
 
 class Mixing(nn.Linear):
@@ -133,7 +133,7 @@ def test_a_buffer_that_the_user_has_resized_is_refused(tmp_path):
 
     Net(tmp_path, partial(make, 2)).fit(**ROWS, max_steps=1)
     with pytest.raises(ConfigError, match="'table' was saved with shape"):
-        Net(tmp_path, partial(make, 3)).fit(**ROWS, max_steps=2)
+        Net(tmp_path, partial(make, 3), CONTINUE).fit(**ROWS, max_steps=2)
 
 
 def test_state_that_needs_pickle_is_refused_before_training(tmp_path):

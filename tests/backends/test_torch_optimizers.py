@@ -9,7 +9,7 @@ from estimator import load_export
 from estimator.errors import ConfigError
 from monitors import ValidationMonitor
 from tests.backends.test_torch import ROWS, Net, Seen, X, Y, assert_resumes_exactly, line, nn, torch
-from tests.helpers import At, weights_of
+from tests.helpers import CONTINUE, At, weights_of
 
 schedulefree = pytest.importorskip("schedulefree")
 
@@ -181,7 +181,7 @@ def test_objects_that_outlive_a_fit_keep_their_added_groups(tmp_path):
     model = Staged(tmp_path / "kept", EVENTS, lambda: module, optimizer=adam, scheduler=HALVING(adam))
     for stop in (3, 7, 8):
         model.fit(**ROWS, max_steps=stop)
-    resumed = Staged(tmp_path / "kept", EVENTS, scheduler=HALVING).fit(**ROWS, max_steps=10)
+    resumed = Staged(tmp_path / "kept", EVENTS, config=CONTINUE, scheduler=HALVING).fit(**ROWS, max_steps=10)
 
     assert weights_of(resumed) == weights_of(Staged(tmp_path / "a", EVENTS, scheduler=HALVING).fit(**ROWS, steps=10))
 
@@ -200,7 +200,7 @@ def test_a_list_in_another_order_keeps_each_optimizers_state(tmp_path):
         return [Adam([each], lr=0.1) for each in parameters][::order]
 
     Net(tmp_path / "a", line, optimizer=adams).fit(**ROWS, max_steps=3)
-    resumed = Net(tmp_path / "a", line, optimizer=partial(adams, order=-1)).fit(**ROWS, max_steps=6)
+    resumed = Net(tmp_path / "a", line, CONTINUE, optimizer=partial(adams, order=-1)).fit(**ROWS, max_steps=6)
 
     assert weights_of(resumed) == weights_of(Net(tmp_path / "b", line, optimizer=adams).fit(**ROWS, max_steps=6))
 
@@ -239,7 +239,7 @@ def test_taking_parameters_out_of_an_optimizer_is_refused(tmp_path):
 def test_a_run_that_outlasts_its_one_cycle_schedule_is_told_how_to_go_on(tmp_path):
     def train(total_steps, max_steps):
         scheduler = partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=total_steps)
-        return Net(tmp_path, scheduler=scheduler).fit(X, Y, max_steps=max_steps)
+        return Net(tmp_path, config=CONTINUE, scheduler=scheduler).fit(X, Y, max_steps=max_steps)
 
     train(total_steps=4, max_steps=4)
     with pytest.raises(ConfigError, match="OneCycleLR has total_steps=4, and the run is longer"):

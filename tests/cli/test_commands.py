@@ -141,9 +141,9 @@ def test_edited_settings_are_listed_and_kept(run):
     run(*TRAIN)
     edits = "estimator.optimizer.learning_rate=5e-3", "monitors.0.early_stopping_rounds=900", "train.input.batch_size=8"
 
-    result = run(*TRAIN, "train.max_steps=210", *edits)
+    result = run(*TRAIN, "train.max_steps=210", *edits, "--on-change", "continue")
 
-    for change in ("learning_rate: 0.01 -> 0.005", "early_stopping_rounds: 500 -> 900", "from 64 to 8"):
+    for change in ("learning_rate: 0.01 -> 0.005", "early_stopping_rounds: 500 -> 900", "batch_size: 64 -> 8"):
         assert change in result.err
     assert "learning_rate: 0.005" in Path("run/resolved.yaml").read_text()
     assert run("train", "run/resolved.yaml").out == result.out

@@ -67,7 +67,7 @@ def test_one_workers_error_reaches_the_others(tmp_path):
 
 
 def read_slowly(folder, max_steps, pause):
-    config = RunConfig(cluster_timeout_secs=2 if pause else 30)
+    config = RunConfig(cluster_timeout_secs=2 if pause else 30, on_change="continue")
 
     def batches():  # A generator resumes by replay.
         for row in range(100):
@@ -100,7 +100,7 @@ def test_another_number_of_workers_continues_and_says_so(tmp_path, caplog):
     train(tmp_path / "run")
 
     assert "workers changed: 1 -> 2" in endings["worker0"].log
-    assert "from 2 worker(s), and there are now 1" in caplog.text
+    assert "workers changed: 2 -> 1" in caplog.text
     assert latest_checkpoint(tmp_path / "run").name == "ckpt-00000040"
 
 

@@ -27,7 +27,7 @@ RATE = "model.optimizer.learning_rate"
 
 
 def train(folder, uri, *monitors, max_steps=30, rate=0.01, every=10, **settings):
-    settings = {"save_checkpoints_steps": 10} | settings
+    settings = {"save_checkpoints_steps": 10, "on_change": "continue"} | settings
     config = RunConfig(tf_random_seed=1, save_summary_steps=2, loggers=[MLflow(uri, folder.name)], **settings)
     monitors = [ValidationMonitor(X, Y, every_n_steps=every), *monitors]
     return LeastSquares(folder, config, optimizer=SGD(rate)).fit(X, Y, max_steps=max_steps, monitors=monitors)

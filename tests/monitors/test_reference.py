@@ -58,7 +58,8 @@ def run_fit(given, fit, model_dir, watching):
         model.graph.global_step += given.get("increment", 1) - 1
         return {name: float(given.get(f"{name}_at", {}).get(str(step), 1)) for name in ("loss", "probe")}
 
-    model, witness, result = Scripted(model_dir, script, **given.get("config", {})), Witness(), {}
+    model = Scripted(model_dir, script, on_change="continue", **given.get("config", {}))  # As TensorFlow did.
+    witness, result = Witness(), {}
     try:
         model.fit(
             input_fn=lambda: itertools.repeat((ROW, np.zeros(1)), fit.get("batches", 1000)),

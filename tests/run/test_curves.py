@@ -15,7 +15,7 @@ X, Y = make_rows(400)
 
 
 def train(folder, max_steps=30, *monitors, y=Y, seed=0, rate=0.01):
-    config = RunConfig(tf_random_seed=seed, save_checkpoints_steps=10, save_summary_steps=10)
+    config = RunConfig(tf_random_seed=seed, save_checkpoints_steps=10, save_summary_steps=10, on_change="continue")
     monitors = [ValidationMonitor(X, Y, every_n_steps=10), *monitors]
     LeastSquares(folder, config, optimizer=SGD(rate)).fit(X, y, batch_size=8, max_steps=max_steps, monitors=monitors)
     return folder

@@ -154,7 +154,7 @@ def test_a_torch_member_blends_with_a_canned_one_unless_the_folds_would_share_it
     model = make(tmp_path / "a", [Torch(), LinearRegressor(optimizer=Adam(0.1))]).fit(x, y, max_steps=60)
     assert model.evaluate(x, y)["loss"] < 0.1
     assert load_variable(tmp_path / "a", "blend").sum() == pytest.approx(1)
-    with pytest.raises(ConfigError, match="an earlier fold has trained"):
+    with pytest.raises(ConfigError, match="an earlier run or fold has trained"):
         make(tmp_path / "b", [Torch(params={"net": nn.Linear(3, 1)})]).fit(x, y, max_steps=2)
 
 

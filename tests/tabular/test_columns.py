@@ -140,8 +140,10 @@ def test_a_checkpoint_holds_a_vocabulary_file_and_notices_a_change(tmp_path):
     (file := tmp_path / "towns.txt").write_bytes("\ufeffZürich\r\n7\r\n".encode())
     expected = predicted(make().fit(X, CLASSES, max_steps=3))
     file.write_text("7\n12\n")
-    with pytest.raises(ConfigError, match="differ from the saved model's in 'town'"):
+    with pytest.raises(ConfigError, match=r"vocabulary_list: \[Zürich, 7\] -> \[7, 12\]"):
         make().fit(X, CLASSES, max_steps=4)
+    with pytest.raises(ConfigError, match="differ from the saved model's in 'town'"):
+        predicted(make())
     file.unlink()
     model = LinearClassifier(model_dir=tmp_path / "run")
     assert predicted(model) == expected

@@ -7,7 +7,7 @@ import pytest
 import estimator as E
 from estimator import feature_column as fc
 from estimator.errors import ConfigError, DataError
-from tests.helpers import Crash, crash_at, weights_of
+from tests.helpers import CONTINUE, Crash, crash_at, weights_of
 
 SEEDED = E.RunConfig(tf_random_seed=0)
 DAYS, LATER = pd.date_range("2019-01-01", periods=400), pd.date_range("2031-03-01", periods=60)
@@ -135,7 +135,7 @@ def test_named_features_are_read_so_beside_given_columns(tmp_path):
 def test_an_option_that_could_have_no_effect_is_refused(tmp_path):
     linear(tmp_path, X)
     with pytest.raises(ConfigError, match="infer_dates is set, but the saved model's columns were inferred without"):
-        E.LinearRegressor(model_dir=tmp_path, infer_dates=True).fit(X, Y, max_steps=3)
+        E.LinearRegressor(model_dir=tmp_path, config=CONTINUE, infer_dates=True).fit(X, Y, max_steps=3)
     with pytest.raises(ConfigError, match="infer_text acts on inferred columns"):
         E.LinearRegressor([fc.numeric_column("size")], infer_text=True)
 

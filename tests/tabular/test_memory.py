@@ -8,6 +8,7 @@ from estimator import DNNClassifier, DNNLinearCombinedClassifier, LinearClassifi
 from estimator import feature_column as fc
 from estimator.errors import ConfigError
 from estimator.tabular import memory
+from tests.helpers import CONTINUE
 
 X, Y = {"town": np.array(["u", "v"] * 4), "code": np.arange(8)}, np.arange(8) % 2
 HUGE = 10**14
@@ -58,7 +59,9 @@ def test_the_setting_at_fault_is_named_and_nothing_is_written(tmp_path, cls, set
 
 def test_the_optimizers_slots_count_on_a_resumed_run_too(tmp_path, container):
     def fit(folder, optimizer):
-        return LinearClassifier([hashed(10**7)], tmp_path / folder, optimizer=optimizer).fit(X, Y, steps=1)
+        return LinearClassifier([hashed(10**7)], tmp_path / folder, config=CONTINUE, optimizer=optimizer).fit(
+            X, Y, steps=1
+        )
 
     assert fit("run", optimizers.SGD()).outcome.step == 1
     for folder in ("new", "run"):
@@ -69,7 +72,7 @@ def test_the_optimizers_slots_count_on_a_resumed_run_too(tmp_path, container):
 def test_a_layer_widened_between_runs_is_refused_before_it_is_built(tmp_path):
     DNNClassifier([8], model_dir=tmp_path).fit(X, Y, max_steps=1)
     with pytest.raises(ConfigError, match=r"memory.*hidden_units"):
-        DNNClassifier([HUGE], model_dir=tmp_path).fit(X, Y, max_steps=2)
+        DNNClassifier([HUGE], model_dir=tmp_path, config=CONTINUE).fit(X, Y, max_steps=2)
 
 
 def test_the_estimate_has_the_names_and_shapes_of_the_real_weights(tmp_path):

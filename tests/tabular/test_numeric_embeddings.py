@@ -24,7 +24,7 @@ Y = np.sin(3 * X["point"][:, 0]) + (X["town"] == "Lima")
 
 def regressor(folder, columns=None, cls=DNNRegressor, **options):
     options = {"optimizer": Adam(0.01), "numeric_embeddings": True} | options
-    return cls([32], columns, folder, config=RunConfig(tf_random_seed=1), **options)
+    return cls([32], columns, folder, config=RunConfig(tf_random_seed=1, on_change="continue"), **options)
 
 
 def weights(model):
@@ -120,7 +120,7 @@ def test_a_warm_start_keeps_the_scaling_and_follows_each_number(tmp_path):
 def test_switching_takes_a_warm_start_and_not_the_same_model_dir(tmp_path, before):
     columns = [fc.numeric_column("point", [2]), "town"]
     source = regressor(tmp_path / "old", columns, numeric_embeddings=before).fit(X, Y, batch_size=64, max_steps=5)
-    with pytest.raises(ConfigError, match=f"numeric_embeddings is {not before}.*new model_dir"):
+    with pytest.raises(ConfigError, match=f"numeric_embeddings is {not before}.*--on-change restart"):
         regressor(tmp_path / "old", columns, numeric_embeddings=not before).fit(X, Y, max_steps=6)
 
     options = {"numeric_embeddings": not before, "warm_start_from": tmp_path / "old", "optimizer": SGD(0)}

@@ -273,7 +273,7 @@ def test_what_trees_cannot_do_is_refused(tmp_path, monkeypatch):
         seeded(tmp_path / "c", feature_columns=[town]).fit({"town": np.tile(X["town"], (2, 1)).T}, Z, max_steps=1)
     cluster = {"worker": ["localhost:1", "localhost:2"]}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}}))
-    with pytest.raises(ConfigError, match="trains in one process"):
+    with pytest.raises(ConfigError, match="train in one process"):
         seeded(tmp_path / "d").fit(X, Z, max_steps=1)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import estimator
 from estimator import Dataset, DNNRegressor, RunConfig, feature_column, latest_checkpoint, optimizers, schedules
+from estimator.errors import SetupChanged
 from estimator.model.loading import setup_of
 from estimator.run import Change, Run, Setup
 from estimator.run.setup import settings
@@ -17,7 +18,7 @@ from monitors import EarlyStopping, StopAtStep, SummarySaver, ValidationMonitor
 from tests.helpers import LeastSquares, make_rows
 
 X, Y = make_rows()
-CONFIG = RunConfig(tf_random_seed=0)
+CONFIG = RunConfig(tf_random_seed=0, on_change="continue")
 
 SOURCE = """
 import time
@@ -140,19 +141,15 @@ def test_a_loop_of_fits_is_quiet_but_a_rerun_names_its_new_end(tmp_path, said):
     assert said() == ["Changed in fit: max_steps: 3 -> 5."]
 
 
-def test_evaluate_predict_and_export_warn_once(tmp_path, said):
+def test_evaluate_predict_and_export_refuse_only_what_bears_on_predictions(tmp_path, said):
     def make(**options):
         return DNNRegressor([2], [feature_column.numeric_column("x", shape=3)], tmp_path / "run", **options)
 
     fit(make(), 2)
     for use in (lambda m: m.evaluate(X, Y), lambda m: list(m.predict(X)), lambda m: m.export(tmp_path / "out")):
-        use(make())
-        assert said() == []
-        use(model := make(activation_fn="tanh"))
-        use(model)
-        (only,) = said()
-        assert "activation_fn: relu -> tanh" in only
-    list(make(dropout=0.5).predict(X))
+        with pytest.raises(SetupChanged, match="activation_fn: relu -> tanh"):
+            use(make(activation_fn="tanh"))
+        use(make(dropout=0.5, optimizer=optimizers.SGD()))
     assert said() == []
 
 
@@ -169,9 +166,8 @@ def test_an_argument_that_the_model_drops_counts_and_state_does_not(tmp_path, sa
 
     fit(Annealed(tmp_path, 1.0, 1), 2).evaluate(X, Y)
     assert said() == []
-    Annealed(tmp_path, 1.0, gain=3).evaluate(X, Y)
-    (only,) = said()
-    assert "gain: 1 -> 3" in only
+    with pytest.raises(SetupChanged, match="model:\n  Changed in the model: gain: 1 -> 3\nSet"):
+        Annealed(tmp_path, 1.0, gain=3).evaluate(X, Y)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +228,8 @@ class Model(TorchEstimator):
 
     def make(source, rate, gamma):
         scheduler = functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=gamma)
-        return defined(source)(tmp_path, optimizer=functools.partial(torch.optim.Adam, lr=rate), scheduler=scheduler)
+        optimizer = functools.partial(torch.optim.Adam, lr=rate)
+        return defined(source)(tmp_path, CONFIG, optimizer=optimizer, scheduler=scheduler)
 
     fit(make(source, 0.1, 0.5), 2)
     fit(make(source.replace("relu", "tanh"), 0.2, 0.9), 4)

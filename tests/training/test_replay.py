@@ -61,8 +61,8 @@ def Canned(**options):
 BACK_ENDS = pytest.mark.parametrize("model_type", [Noisy, Canned, Torch, Jax])
 
 
-def make(model_type, folder, **options):
-    config = RunConfig(tf_random_seed=3, save_checkpoints_steps=7, keep_checkpoint_max=2)
+def make(model_type, folder, on_change="refuse", **options):
+    config = RunConfig(tf_random_seed=3, save_checkpoints_steps=7, keep_checkpoint_max=2, on_change=on_change)
     return model_type(model_dir=folder, config=config, **options)
 
 
@@ -162,7 +162,7 @@ def test_updates_that_nanloss_withheld_are_withheld_again(tmp_path, model_type):
 def test_an_unfaithful_replay_says_from_where_and_why(tmp_path):
     x, y = make_rows()
     make(LeastSquares, tmp_path, optimizer=Adam(0.1)).fit(x, y, batch_size=8, max_steps=10)
-    model = make(LeastSquares, tmp_path, optimizer=Adam(0.01)).fit(x, y, batch_size=8, max_steps=28)
+    model = make(LeastSquares, tmp_path, "continue", optimizer=Adam(0.01)).fit(x, y, batch_size=8, max_steps=28)
     assert model.replay(25, x, y, batch_size=8).faithful
 
     early = model.replay(12, x, y, batch_size=8)

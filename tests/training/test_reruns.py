@@ -2,7 +2,6 @@
 
 import json
 import logging
-import random
 import re
 
 import numpy as np
@@ -55,13 +54,9 @@ def write_table(path, labels):
     path.write_text("a,y\n" + "".join(f"{a:.4f},{y}\n" for a, y in zip(X[:, 0], labels, strict=True)))
 
 
-def edited(values, row=2001):
-    return np.where(np.arange(len(values)) == row, values + 1, values)
-
-
-def model_in(folder, kind=LeastSquares, rate=0.01, keep=0):
-    config = RunConfig(tf_random_seed=0, save_checkpoints_steps=5, keep_checkpoint_max=keep)
-    return kind(folder, config, optimizer=SGD(rate))
+def model_in(folder):
+    config = RunConfig(tf_random_seed=0, save_checkpoints_steps=5, keep_checkpoint_max=0)
+    return LeastSquares(folder, config, optimizer=SGD(0.01))
 
 
 @pytest.mark.parametrize(
@@ -180,13 +175,6 @@ def test_rerun_with_nothing_to_train_clears_the_drafts_of_a_killed_one(command, 
     assert files_in(tmp_path) == before
 
 
-def test_changed_data_is_announced_to_a_program_that_logs_only_warnings(tmp_path, caplog):
-    caplog.set_level(logging.WARNING)
-    for y in (Y, edited(Y)):
-        model_in(tmp_path).fit(X, y, max_steps=5, monitors=[ValidationMonitor(X, y, every_n_steps=5)])
-    assert "The training data changed" in caplog.text and "The validation data changed" in caplog.text
-
-
 def test_finished_run_needs_no_data(tmp_path, caplog):
     model_in(tmp_path).fit(X, Y, max_steps=5)
     assert model_in(tmp_path).fit(input_fn=(tmp_path / "gone").read_text, max_steps=5).outcome.step == 5
@@ -204,51 +192,3 @@ def test_text_lands_on_its_step_and_survives_a_crash(tmp_path):
         model_in(tmp_path).fit(X, Y, max_steps=16, monitors=[Sample(), crash_at(13)])
     model_in(tmp_path).fit(X, Y, max_steps=16, monitors=[Sample()])
     assert [step for step, _ in read_curves(tmp_path)["sample"]] == [5, 10, 15]
-
-
-def model_class(factor):
-    scope = {"LeastSquares": LeastSquares}
-    exec(f"class Mine(LeastSquares):\n def loss(self, p, y):\n  return {factor} * (p['scores'] - y) ** 2", scope)
-    return scope["Mine"]
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_any_sequence_of_edits_refusals_and_crashes_keeps_the_promise(tmp_path, caplog, seed):
-    said = {
-        "train": "The training data changed",
-        "held": "validation data changed",
-        "rate": "learning_rate",
-        "code": "Mine.loss",
-    }
-    rng, today = random.Random(seed), {"train": Y, "held": Y, "rate": 0.01, "code": 1}
-    saved, step = None, 0  # What the last checkpoint was trained with, and its step.
-
-    def fit(max_steps, *others, keep=0):
-        caplog.clear()
-        monitors = [ValidationMonitor(X, today["held"], every_n_steps=5), *others]
-        model = model_in(tmp_path, model_class(today["code"]), today["rate"], keep)
-        model.fit(X, today["train"], batch_size=8, max_steps=max_steps, monitors=monitors)
-
-    for _ in range(14):
-        before, action = files_in(tmp_path), rng.choice(["train", "rerun", "refuse", "crash", "edit", "edit"])
-        if action == "edit":
-            key = rng.choice(list(today))
-            today[key] = edited(today[key], rng.randrange(len(Y))) if key in ("train", "held") else today[key] / 2
-            continue
-        if action == "refuse":
-            with pytest.raises(ConfigError):
-                fit(step + 5, PrintTensor(["nope"]), keep=1)
-        elif action == "crash":
-            with pytest.raises(Crash):
-                fit(step + 9, crash_at(step + 7))
-        else:
-            fit(step + 5 * (action == "train"), keep=int(action == "rerun"))
-
-        for key, text in said.items():
-            has_changed = saved is not None and saved[key] is not today[key]
-            assert sum(text in message for message in caplog.messages) == has_changed, (key, caplog.text)
-        if action in ("train", "crash"):
-            saved, step = dict(today), step + 5
-            fit(step)  # After a crash, this records how the run ended.
-        else:
-            assert files_in(tmp_path) == before

@@ -10,7 +10,7 @@ from estimator.data.sources import ArraySource
 from estimator.errors import CheckpointError
 from estimator.run.checkpoints import directory, format
 from monitors import BaseMonitor, EarlyStopping, ValidationMonitor
-from tests.helpers import Crash, LeastSquares, Losses, Noisy, crash_at, files_in, make_rows, weights_of
+from tests.helpers import CONTINUE, Crash, LeastSquares, Losses, Noisy, crash_at, files_in, make_rows, weights_of
 
 X, Y = make_rows()
 OTHER_X, OTHER_Y = make_rows(seed=1)
@@ -109,7 +109,7 @@ def test_a_custom_stop_stands_until_its_settings_change(tmp_path):
 
 def test_edited_settings_take_effect_and_are_listed(tmp_path, caplog):
     before = train(tmp_path, max_steps=3).get_variable_value("w")
-    after = train(tmp_path, rate=0, batch_size=4, max_steps=6).get_variable_value("w")
+    after = train(tmp_path, config=CONTINUE, rate=0, batch_size=4, max_steps=6).get_variable_value("w")
 
     np.testing.assert_array_equal(before, after)
     assert "optimizer.learning_rate: 0.01 -> 0.0" in caplog.text
@@ -145,7 +145,7 @@ def test_partial_fit_skips_nothing_of_a_new_chunk(tmp_path):
 def test_a_different_input_keeps_the_weights_and_restarts_the_monitors(tmp_path, caplog):
     validator = ValidationMonitor(X, Y, every_n_steps=5, early_stopping_metric="examples", early_stopping_rounds=10)
     train(tmp_path, validator, max_steps=500)
-    model = train(tmp_path, validator, x=OTHER_X, y=OTHER_Y, max_steps=500)
+    model = train(tmp_path, validator, config=CONTINUE, x=OTHER_X, y=OTHER_Y, max_steps=500)
 
     assert (validator.best_step, model.outcome.step) == (20, 30)
     assert "The training data changed" in caplog.text
@@ -156,7 +156,7 @@ def test_a_model_that_no_longer_fits_is_an_error(tmp_path):
     before = files_in(tmp_path)
 
     with pytest.raises(ValueError, match=r"'w' was saved with shape \(3,\), but is built as \(2,\)"):
-        train(tmp_path, x=X[:, :2], max_steps=6)
+        train(tmp_path, config=CONTINUE, x=X[:, :2], max_steps=6)
     assert files_in(tmp_path) == before
 
 

@@ -23,7 +23,7 @@ from estimator.backends.torch.convert import map_leaves, to_array, to_tensor
 from estimator.backends.torch.packing import is_native, pack, unpack
 from estimator.backends.torch.scheduler import SCHEDULED, Schedule, options_of
 from estimator.errors import ConfigError
-from monitors.announcing import announce
+from estimator.run.setup.settings import register
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +39,25 @@ class _History:
 
 
 _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+
+
+@register(torch.optim.Optimizer)
+def _settings_of(optimizer: Any) -> tuple[str, dict[str, Any]]:
+    """Lists the defaults, and the other numbers that the user has given a group, less what training did to them."""
+    groups = optimizer.param_groups
+    if history := _histories.get(optimizer):
+        given = history.settings[: len(history.settings) - len(history.added)]
+        groups = [
+            first | {key: value for key, value in group.items() if value is not left.get(key)}
+            for first, group, left in zip(given, groups, history.left, strict=False)
+        ]
+    found = {key: value for key, value in optimizer.defaults.items() if key != "differentiable"}
+    for index, group in enumerate(groups):
+        options = group | {"lr": group.get("initial_lr", group.get("lr"))}  # From before a scheduler.
+        for key, default in optimizer.defaults.items():
+            if isinstance(options.get(key), float) and options[key] != default:
+                found[f"param_groups.{index}.{key}"] = options[key]
+    return type(optimizer).__name__, found
 
 
 class ManagedOptimizer:
@@ -236,17 +255,11 @@ class ManagedOptimizer:
         if len(groups) != len(self._history.settings):
             return
         today = map_leaves(to_array, self._history.settings)
-        edits = []
         for group, before, now, saved in zip(self.optimizer.param_groups, settings, today, groups, strict=True):
             for key, value in saved.items():
-                if not _same(before.get(key), now.get(key)):
-                    is_edit = key in before and key in now and key != "initial_lr"  # A scheduler's copy of lr.
-                    if is_edit:
-                        edits.append(f"{key}: {before[key]} -> {now[key]}")
-                elif not _same(value, group.get(key)) and not self._is_scheduled(key):
+                is_unedited = _same(before.get(key), now.get(key))
+                if is_unedited and not _same(value, group.get(key)) and not self._is_scheduled(key):
                     group[key] = map_leaves(to_tensor, value)
-        for edit in dict.fromkeys(edits):
-            announce(_log, f"Changed in the optimizer: {edit}. This holds from now on.")
 
     def _try_plain_step(self) -> bool:
         """Steps without a closure. If the optimizer fails, undoes whatever it had done by then and returns False."""

@@ -44,7 +44,7 @@ class Schedule:
         if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps:
             raise ConfigError(
                 f"OneCycleLR has total_steps={scheduler.total_steps}, and the run is longer than that. Raise it to the "
-                "run's length, and run again: training goes on from the last checkpoint, on the longer schedule."
+                'run\'s length, and give RunConfig(on_change="continue") to go on from the last checkpoint.'
             )
         if metric == (None,):
             scheduler.best = float("inf")

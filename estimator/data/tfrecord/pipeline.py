@@ -27,6 +27,7 @@ class RecordDecoder:
     """Gives records as they are, or what `parse_fn` makes of each."""
 
     def __init__(self, parse_fn: ParseFn | None, threads: int) -> None:
+        self.parsing = {"parse_fn": parse_fn}
         self._parse_fn = parse_fn
         self._threads = threads
 
@@ -53,6 +54,7 @@ class ExampleDecoder:
     def __init__(
         self, features: Mapping[str, FeatureSpec], label: str | list[str] | None, parse_fn: ParseFn | None, threads: int
     ) -> None:
+        self.parsing = {"parse_fn": parse_fn, "features": features, "label": label}
         self._parser = Parser(features, threads)
         self._parse_fn = parse_fn
         self._threads = threads
@@ -93,6 +95,7 @@ def make_dataset(decoder: RecordDecoder | ExampleDecoder, settings: ReadSettings
         return (features | {KEY: source.keys(decoded[KEY], names)} if settings.keyed else features), labels
 
     source = RecordSource(paths, decode, settings)
+    source.parsing = decoder.parsing
     dataset = Dataset(source).repeat(settings.num_epochs).batch(settings.batch_size).map(finish)
     # The window that is being decoded and the batches that wait share the capacity.
     window = max(source.window_rows, settings.batch_size)

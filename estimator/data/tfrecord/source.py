@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -19,11 +19,11 @@ import numpy as np
 from estimator import storage
 from estimator.data.batches import Batch
 from estimator.data.checksum import checksum_of
-from estimator.data.files import Patterns, counted, name_of, short_names
+from estimator.data.files import Patterns, name_of, short_names
 from estimator.data.tfrecord.record_checksums import RecordChecksums
 from estimator.data.tfrecord.record_formats import Reader, Unreadable, read_chunks
 from estimator.data.tfrecord.records import PADDING, BadRecords, Records, map_in_threads
-from estimator.errors import ConfigError, DataError, check_count, check_optional_counts
+from estimator.errors import ConfigError, DataError, check_count, check_optional_counts, counted
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +81,12 @@ class RecordSource:
     """The records of some files, numbered consecutively. `decode(records, rows)` turns them into a batch.
 
     With `skip_bad_records`, all are decoded once beforehand, as a position must mean the same record in every run.
+
+    Attributes:
+        parsing: The user's arguments that decide what a record becomes. The checksum covers only its bytes.
     """
+
+    parsing: Mapping[str, Any] = {}
 
     def __init__(self, paths: Sequence[Path], decode: Callable[..., Batch], settings: ReadSettings) -> None:
         self._reader: Reader = settings.reader

@@ -113,8 +113,12 @@ def _holds(folder: Path | None, content: Checkpoint) -> bool:
         section = {key: value for key, value in export.manifest.sections[SECTION].items() if key != "features"}
         return export.manifest.step, json.dumps(section, sort_keys=True), parts  # As text, NaN equals NaN.
 
+    def is_set_up_alike(export: Checkpoint) -> bool:
+        old, new = (each.manifest.sections["setup"]["settings"]["model"] for each in (export, content))
+        return all(old[key] == new[key] for key in old.keys() & new.keys())
+
     with contextlib.suppress(CheckpointError, ConfigError):
-        if folder and described(found := read(folder)) == described(content):
+        if folder and described(found := read(folder)) == described(content) and is_set_up_alike(found):
             return all(
                 np.asarray(array).tobytes() == found.parts[name].arrays[key].tobytes()
                 for name, part in content.parts.items()

@@ -1,12 +1,15 @@
 """A run is a pure function of its setup: seed, settings, code and data. Every comparison of two is `Setup.diff`."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePath
 from typing import Any
 
-from estimator.data.checksum import is_same
+from estimator import storage
+from estimator.data.checksum import checksum_of, is_same
 from estimator.run.checkpoints.format import Checkpoint, known_fields
-from estimator.run.setup import settings
+from estimator.run.setup import code, files, settings
 from estimator.run.setup.bytecode import digest
 from estimator.run.setup.changes import (
     DATA,
@@ -22,12 +25,13 @@ from estimator.run.setup.changes import (
     Change,
     Effect,
 )
-from estimator.run.setup.code import INTERPRETER
 
 Texts = Mapping[str, str]
 
 _MOST_HISTORY = 100
 _MOST_EARLIER_DATA = 10
+_LIKE_A_PATH = re.compile(r"[/\\]|\w\.\w+$")
+_WITH_CLASSES = ("estimator", "torch")  # The libraries whose objects' arguments are settings.
 _OWNERS = (MODEL, INPUT, FIT, RUN_CONFIG)
 _EFFECTS = {
     (INPUT, "num_epochs"): Effect.NONE,
@@ -79,6 +83,8 @@ class Setup:
     Attributes:
         settings: Text by owner and dotted path.
         code: A digest of each of the user's functions and constants, by owner and name.
+        contents: A checksum of each file and large array that the model or the input names, by owner and name.
+        places: Where this process finds those files, by owner and name. It is not stored.
         earlier_data: The inputs that the run has gone on from: the first, and the latest few.
         environment: The versions of the libraries, and the numbers of threads and workers.
         defaults: The value, in this run, of each of the model's arguments that is left at None.
@@ -101,6 +107,8 @@ class Setup:
     guards_updates: bool = False
     history: tuple[tuple[int, Change], ...] = ()
     earlier_data: tuple[Data, ...] = ()
+    contents: Mapping[str, Texts] = dataclasses.field(default_factory=dict)
+    places: Mapping[tuple[str, str], Path] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Setup":
@@ -121,7 +129,7 @@ class Setup:
     def to_json(self) -> dict[str, Any]:
         history = [[step, each.owner, each.key, each.old, each.new] for step, each in self.history]
         data = {"data": self.data and vars(self.data), "earlier_data": list(map(vars, self.earlier_data))}
-        return vars(self) | data | {"history": history}
+        return {name: value for name, value in vars(self).items() if name != "places"} | data | {"history": history}
 
     @property
     def model_type(self) -> str | None:
@@ -136,18 +144,40 @@ class Setup:
         text = self.settings.get(RUN_CONFIG, {}).get("virtual_workers", "None")
         return None if text == "None" else int(text)
 
+    def with_contents(self, owner: str, values: Iterable[tuple[str, Any]]) -> "Setup":
+        """Adds the checksums of those of the named values that are arrays or local files."""
+        found = dict(self.contents.get(owner, {}))
+        places = dict(self.places)
+        for name, value in values:
+            if code.is_array(value):
+                found[name] = f"an array (#{checksum_of([value])[-8:]})"
+            elif isinstance(value, str | PurePath) and _LIKE_A_PATH.search(str(value)) and not storage.is_url(value):
+                for key, path in files.inputs_at(name, value):
+                    if content := files.content_of(path):
+                        found[key] = content
+                        places[owner, key] = path
+        return dataclasses.replace(self, contents={**self.contents, owner: found}, places=places)
+
+    def without_outputs(self) -> "Setup":
+        """Forgets the files that have been written since this was made, as a log is."""
+        contents = {owner: dict(texts) for owner, texts in self.contents.items()}
+        for (owner, name), path in self.places.items():
+            if name in contents[owner] and contents[owner][name] != files.content_of(path):
+                del contents[owner][name]
+        return dataclasses.replace(self, contents=contents)
+
+    def deciding(self, owner: str) -> dict[str, str]:
+        """Returns those of an owner's settings that decide the weights."""
+        texts = self.settings.get(owner, {})
+        return {key: text for key, text in texts.items() if _effect_of(owner, key, self.adjustable) is Effect.WEIGHTS}
+
     def as_phase(self) -> dict[str, Any]:
         """Returns what a later `fit` recognises this one by, in a script that trains in several phases."""
-        deciding = [
-            (owner, key, text)
-            for owner in (MODEL, INPUT)
-            for key, text in sorted(self.settings.get(owner, {}).items())
-            if _effect_of(owner, key, self.adjustable) is Effect.WEIGHTS
-        ]
-        code = [sorted(self.code[owner].items()) for owner in sorted(self.code) if self.code[owner]]
+        deciding = [sorted(self.deciding(owner).items()) for owner in (MODEL, INPUT)]
+        digests = [sorted(self.code[owner].items()) for owner in sorted(self.code) if self.code[owner]]
         epochs = self.settings.get(INPUT, {}).get("num_epochs") or self.settings.get(FIT, {}).get("num_epochs", "None")
         return {
-            "digest": digest(repr([self.seed, deciding, code, self.data and self.data.checksum])),
+            "digest": digest(repr([self.seed, deciding, digests, self.data and self.data.checksum])),
             "num_epochs": None if epochs == "None" else int(epochs),
         }
 
@@ -166,8 +196,13 @@ class Setup:
         if saved.data and self.data and saved.data.differs_from(self.data):
             earlier.append(saved.data)
         del earlier[1:-_MOST_EARLIER_DATA]
+        contents = {  # A file that the run began without is one that it writes.
+            owner: {name: now.get(name, old) for name, old in saved.contents.get(owner, now).items()}
+            for owner, now in self.contents.items()
+        }
         return dataclasses.replace(
             self,
+            contents=contents,
             earlier_data=tuple(earlier),
             defaults=saved.defaults,
             guards_updates=self.guards_updates or saved.guards_updates,
@@ -177,6 +212,14 @@ class Setup:
     def diff(self, now: "Setup") -> list[Change]:
         """Returns how `now` differs from this setup."""
         changes = [*self._diff_settings(now), *self._diff_code(now), *self._diff_environment(now)]
+        for owner, contents in now.contents.items():
+            for name, old in self.contents.get(owner, {}).items():
+                if name in contents:  # The content counts, and not what the file is called.
+                    changes = [each for each in changes if each.key.removeprefix("value ") != name]
+                    if old != contents[name]:
+                        changes.append(
+                            Change(owner, name, old, contents[name], _effect_of(owner, name, now.adjustable))
+                        )
         if self.data and now.data and self.data.differs_from(now.data):
             changes.insert(0, Change(DATA, "content", str(self.data), str(now.data), Effect.WEIGHTS))
         if self.seed != now.seed:
@@ -189,7 +232,7 @@ class Setup:
         for owner in {**now.settings, **before}:
             if owner in before and owner in now.settings:
                 for key, old, new in self._diff_owner(owner, before[owner], now):
-                    yield Change(owner, key, old, new, _effect_of(owner, key, now.adjustable))
+                    yield Change(owner, key, old, new, _effect_of(owner, key, self.adjustable + now.adjustable))
             elif owner not in _OWNERS and knows_monitors:
                 old, new = (owner, UNSET) if owner in before else (UNSET, owner)
                 yield Change(owner, "", old, new)
@@ -203,10 +246,12 @@ class Setup:
                 before = {key: text for key, text in before.items() if WARM_START not in key}
         found = settings.compare(before, after)
         keys = {key for key, _, _ in found}
-        if self.is_partial or TYPE in keys or owner == INPUT:  # A Dataset and a DataLoader have different options.
+        if self.is_partial or TYPE in keys:
             found = [each for each in found if UNSET not in each]
-        if self._is_upgraded("estimator", now):  # Our classes may have gained or lost arguments.
-            found = [each for each in found if UNSET not in each or "." in each[0]]
+        if owner == INPUT:  # A Dataset and a DataLoader have different options.
+            found = [each for each in found if each[0].partition(".")[0] in before.keys() & after.keys()]
+        if any(self._is_upgraded(library, now) for library in _WITH_CLASSES):  # They may have gained or lost arguments.
+            found = [each for each in found if UNSET not in each or settings.is_entry(each[0], before, after)]
         if self._is_upgraded("optax", now):  # Its closures may be others.
             found = [each for each in found if each[0] != "optimizer" and UNSET not in each]
         if {"save_checkpoints_secs", "save_checkpoints_steps"} <= keys:  # Setting one clears the other.
@@ -219,9 +264,10 @@ class Setup:
         """Which names are found can depend on what has been imported, so only those on both sides count."""
         for owner, digests in now.code.items():
             before = self.code.get(owner, {})
-            if before.get(INTERPRETER) == digests.get(INTERPRETER):  # Another compiles the same source otherwise.
+            if before.get(code.INTERPRETER) == digests.get(code.INTERPRETER):  # Another compiles a source otherwise.
                 for name, new in digests.items():
-                    if before.get(name, new) != new:
+                    is_reworded = name.startswith(code.LAYERS) and self._is_upgraded("torch", now)
+                    if before.get(name, new) != new and not is_reworded:
                         yield Change(owner, name, before[name], new, Effect.WEIGHTS)
 
     def _diff_environment(self, now: "Setup") -> Iterator[Change]:
@@ -237,7 +283,7 @@ class Setup:
 
 
 def _effect_of(owner: str, key: str, adjustable: tuple[str, ...]) -> Effect:
-    if owner == MODEL and key.rpartition(".")[2] in adjustable:
+    if owner == MODEL and not set(adjustable).isdisjoint(key.split(".")):
         return Effect.NONE
     return _EFFECTS.get((owner, key)) or _OWNERS_EFFECTS.get(owner, Effect.COURSE)
 

@@ -30,6 +30,7 @@ class Summary(NamedTuple):
     names: tuple[str, ...]  # The attributes that it reads, or imports from a module.
     assigned: frozenset[str]  # Variables and attributes that it rebinds, or compares with a clock.
     mutated: frozenset[str]  # Those that it may change in place, if they are containers.
+    shuffled: frozenset[str]  # Those that it may reorder in place.
 
 
 class _Instruction(NamedTuple):
@@ -51,6 +52,7 @@ def summarize(code: CodeType) -> Summary:
     reads = []
     assigned = set()
     mutated = set()
+    shuffled: set[str] = set()
     statement: list[str] = []
     for index, (name, argument) in enumerate(everything):
         if name in _VARIABLE_LOADS:
@@ -67,10 +69,12 @@ def summarize(code: CodeType) -> Summary:
             mutated.update(statement)
         if name.startswith(("STORE_", "POP_", "RETURN_", "DELETE_")):
             assigned.update(statement if _CLOCKS.intersection(statement) else ())
+            shuffled.update(statement if "shuffle" in " ".join(statement) else ())
             statement = []
     imports = [argument for name, argument in everything if name == "IMPORT_NAME"]
     names = [argument for name, argument in everything if name in ("LOAD_ATTR", "IMPORT_FROM")]
-    return Summary(digest(text), _once(reads), _once(imports), _once(names), frozenset(assigned), frozenset(mutated))
+    changed = frozenset(assigned), frozenset(mutated), frozenset(shuffled)
+    return Summary(digest(text), _once(reads), _once(imports), _once(names), *changed)
 
 
 def _once(items: list[Any]) -> tuple[Any, ...]:

@@ -6,9 +6,10 @@ import dataclasses
 import functools
 import inspect
 import os
+import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -16,37 +17,36 @@ from typing import Any
 import numpy as np
 
 from estimator import storage
-from estimator.data.checksum import checksum_of
+from estimator.data.checksum import checksum_of, checksum_of_many
+from estimator.data.containers import is_data_frame
 from estimator.run.setup.bytecode import Summary, digest, summarize
 
 INTERPRETER = "<python>"  # The key in a fingerprint that says which compiler's bytecode it is of.
+LAYERS = "the layers of"  # How the keys of torch modules begin.
 
 _OURS = [Path(__file__).parents[2], Path(__file__).parents[3] / "monitors"]
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
 _MOST_ITEMS = 256
+_UNFIXED = ("requires_grad", "is_meta")
 _AFTER_TRAINING = {"default_metrics", "predict", "export"}  # An Estimator's methods that decide no weight.
+_CONSTRUCTORS = ("__init__", "__post_init__")
 _LAYERS: Any = weakref.WeakKeyDictionary()  # Each torch module as it was first seen, before a `build` could adapt it.
 
 
-def fingerprint(values: Mapping[str, Any], owner: type = object, *, with_arrays: bool = False) -> dict[str, str]:
-    """Returns a digest of each of the user's functions and constants that `values` reach, by name.
-
-    If `owner` is a class of an installed package, that package's code counts as the user's.
-    `with_arrays` also covers arrays of any size, whatever their order, as an input may shuffle them in place.
-    """
-    walk = _Walk({_origin(function) for function in functions_of(owner)})
-    for name, value in values.items():
-        walk.visit(name, value)
-    found = walk.result(_spell_array if with_arrays else _spell)
-    return found and found | {INTERPRETER: f"{sys.implementation.cache_tag}-O{min(sys.flags.optimize, 1)}"}
+def fingerprint(values: Mapping[str, Any], *, with_arrays: bool = False) -> dict[str, str]:
+    return Walk(values, with_arrays=with_arrays).fingerprint()
 
 
 def state_of(owner: object) -> set[str]:
     """Returns the attributes that the user's methods change after construction. They are state, and not settings."""
-    methods = (each for each in functions_of(type(owner)) if each.__name__ not in ("__init__", "__post_init__"))
-    summaries = [summarize(each.__code__) for each in methods if _origin(each) == "user"]
     mutable = {name for name, value in vars(owner).items() if not isinstance(value, (*_SCALARS, tuple))}
-    return {name for each in summaries for name in each.assigned | (each.mutated & mutable)}
+    return {name for each in _methods_of(owner) for name in each.assigned | (each.mutated & mutable)}
+
+
+def _methods_of(owner: object, *, constructors: bool = False) -> list[Summary]:
+    """Returns those that the user wrote: the constructors, or all the others."""
+    chosen = (each for each in functions_of(type(owner)) if (each.__name__ in _CONSTRUCTORS) == constructors)
+    return [summarize(each.__code__) for each in chosen if _origin(each) == "user"]
 
 
 def is_third_party(value: Any) -> bool:
@@ -62,6 +62,12 @@ def is_location(value: Any) -> bool:
     )
 
 
+def is_array(value: Any) -> bool:
+    """Tells an array, a table or a tensor that is in memory and is not trained."""
+    is_fixed = hasattr(type(value), "shape") and not any(getattr(value, name, False) is True for name in _UNFIXED)
+    return is_fixed and (hasattr(type(value), "tolist") or is_data_frame(value))
+
+
 def functions_of(cls: type) -> list[FunctionType]:
     return [function for base in cls.__mro__ for member in vars(base).values() for function in _unwrapped(member)]
 
@@ -74,30 +80,50 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-class _Walk:
-    """Follows references from the user's code to more of it. `origins` has the model's, which may be installed."""
+class Walk:
+    """Follows references from `values` to the user's code, and from that to more of it.
 
-    def __init__(self, origins: set[str]) -> None:
-        self._origins = {"user"} | origins - {"ours", "python", "torch", "jax", "sklearn"}
+    Args:
+        owner: If it is a class of an installed package, that package's code counts as the user's.
+        with_arrays: Also covers what an input is made of: arrays of any size, and the attributes of the user's objects.
+
+    Attributes:
+        constants: The values that the code reads, each with its name.
+    """
+
+    def __init__(self, values: Mapping[str, Any], owner: type = object, *, with_arrays: bool = False) -> None:
+        installed = set(map(_origin, functions_of(owner))) - {"ours", "python", "torch", "jax", "sklearn"}
+        self._origins = {"user"} | installed
+        self._with_arrays = with_arrays
         self._seen: dict[int, Any] = {}  # Holds the objects, so that no `id` is reused.
         self._code: dict[str, str] = {}
         self._classes: dict[str, list[str]] = {}
-        self._constants: list[tuple[str, Any]] = []
+        self.constants: list[tuple[str, Any]] = []
+        self._given: set[str] = set()  # The constants that are an object's own, which its constructor may assign.
         self._summaries: list[Summary] = []
         self._is_in_module = False
+        for name, value in values.items():
+            self.visit(name, value)
 
-    def result(self, spell: Callable[[Any], str | None]) -> dict[str, str]:
+    def fingerprint(self, monitors: Iterable[object] = ()) -> dict[str, str]:
+        """Returns a digest of each function and constant, by name. What the code or `monitors` change is left out."""
+        outside = [summary for monitor in monitors for summary in _methods_of(monitor)]
         assigned = {name for each in self._summaries for name in each.assigned}
         mutated = {name for each in self._summaries for name in each.mutated}
+        shuffled = {name for each in self._summaries for name in each.shuffled}
         found = dict(self._code)
         for name, members in self._classes.items():
             found[name] = digest(repr(sorted(set(members) - assigned)))
-        for name, value in self._constants:
-            state = assigned | mutated if isinstance(value, list | dict | set | np.ndarray) else assigned
-            if name.rpartition(".")[2] not in state and (text := spell(value)):
+        for name, value in self.constants:
+            own_name = name.rpartition(".")[2]
+            is_container = isinstance(value, list | dict | set | np.ndarray)
+            is_state = name not in self._given and (own_name in assigned or (is_container and own_name in mutated))
+            if is_state or any(own_name in each.assigned | each.mutated for each in outside):
+                continue
+            if text := _spell_data(value, in_any_order=own_name in shuffled) if self._with_arrays else _spell(value):
                 # Only numbers are stored as they are, since text may be a secret.
                 found.setdefault(f"value {name}", text if isinstance(value, int | float) else f"#{digest(text)}")
-        return found
+        return found and found | {INTERPRETER: f"{sys.implementation.cache_tag}-O{min(sys.flags.optimize, 1)}"}
 
     def visit(self, name: str, value: Any, depth: int = 0) -> None:
         if isinstance(value, (*_SCALARS, ModuleType, np.ndarray)) or id(value) in self._seen or depth > 8:
@@ -110,8 +136,11 @@ class _Walk:
         elif functions := list(_unwrapped(value)):
             for function in functions:
                 self._visit_function(name, function, depth)
+            if self._with_arrays and isinstance(value, MethodType):
+                self.visit(f"{name}.self", value.__self__, depth + 1)
         elif isinstance(value, functools.partial):
             parts = {"func": value.func, **dict(enumerate(value.args)), **value.keywords}
+            self._note_given(name, {key: part for key, part in parts.items() if key != "func"})
         elif isinstance(value, dict | list | tuple):
             if len(value) <= _MOST_ITEMS:
                 parts = value if isinstance(value, dict) else dict(enumerate(value))
@@ -120,10 +149,13 @@ class _Walk:
             attributes = _attributes(value)
             is_open = dataclasses.is_dataclass(type(value)) or self._is_users(type(value))
             parts = {key: each for key, each in attributes.items() if is_open and callable(each)}
+            if self._with_arrays and is_open and attributes:
+                self._note_given(name, _set_by_constructor(value))
             if "_modules" in attributes:  # A torch module.
                 parts = {**parts, **attributes["_modules"]}
                 if not self._is_in_module:
-                    self._code[f"the layers of {name}"] = _LAYERS.setdefault(value, digest(repr(value)))
+                    layers = _LAYERS.get(value) or digest(re.sub(" at 0x[0-9a-fA-F]+", "", repr(value)))
+                    self._code[f"{LAYERS} {name}"] = _LAYERS[value] = layers
                     self._is_in_module = True
                     for key, part in parts.items():
                         self.visit(f"{name}.{key}", part, depth + 1)
@@ -132,6 +164,12 @@ class _Walk:
             self.visit(
                 f"{name}.{key}" if isinstance(key, int | str) and not is_location(key) else name, part, depth + 1
             )
+
+    def _note_given(self, name: str, parts: Mapping[Any, Any]) -> None:
+        """A model's are among its settings."""
+        for key, part in parts.items() if self._with_arrays else ():
+            self.constants.append((f"{name}.{key}", part))
+            self._given.add(f"{name}.{key}")
 
     def _is_users(self, cls: type) -> bool:
         return any(_origin(function) in self._origins for function in functions_of(cls))
@@ -153,7 +191,7 @@ class _Walk:
             is_method = any(_origin(function) in self._origins for function in _unwrapped(member))
             if is_method or (not key.startswith("__") and (isinstance(member, type) or _spell(member))):
                 names.append(key)
-                self._constants += [] if is_method else [(f"{cls.__name__}.{key}", member)]
+                self.constants += [] if is_method else [(f"{cls.__name__}.{key}", member)]
                 self.visit(f"{cls.__name__}.{key}", member)
         if names or origins:
             self._classes.setdefault(title, []).extend([*names, *(base.__name__ for base in cls.__bases__)])
@@ -193,7 +231,7 @@ class _Walk:
                 break
             name = f"{name}.{attribute}"
             value = _attributes(value)[attribute]
-        self._constants.append((name, value))
+        self.constants.append((name, value))
         self.visit(name, value)
 
 
@@ -203,6 +241,14 @@ def _attributes(value: Any) -> Mapping[str, Any]:
         return dict(object.__getattribute__(value, "__dict__"))
     except (AttributeError, TypeError):
         return {}
+
+
+def _set_by_constructor(owner: object) -> dict[str, Any]:
+    """Returns the attributes that the user's constructor has set, and that none of their other methods changes."""
+    names = {name for each in _methods_of(owner, constructors=True) for name in each.assigned}
+    names |= getattr(type(owner), "__dataclass_fields__", {}).keys()
+    names -= state_of(owner)
+    return {name: value for name, value in _attributes(owner).items() if name in names}
 
 
 def _spell(value: Any, depth: int = 0) -> str | None:
@@ -221,12 +267,21 @@ def _spell(value: Any, depth: int = 0) -> str | None:
     return None
 
 
-def _spell_array(value: Any) -> str | None:
-    if isinstance(value, np.memmap) and not value.flags.writeable:
+def _spell_data(value: Any, depth: int = 0, *, in_any_order: bool = False) -> str | None:
+    """Like `_spell`, but covers arrays, tables and lists of any size."""
+    if in_any_order and isinstance(value, list):
+        return repr(sorted(_spell_data(item, depth + 1) or "?" for item in value)) if value else None
+    if in_any_order and isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
+        value = np.sort(value, axis=None)
+    if is_array(value):
         return checksum_of([value])
-    if type(value) not in (np.ndarray, np.memmap) or value.dtype.kind not in "biuf" or value.itemsize > 8:
-        return _spell(value)
-    return f"{value.shape} {np.ascontiguousarray(value).view(f'u{value.itemsize}').sum(dtype=np.uint64)}"
+    if not isinstance(value, dict | list | tuple) or not value or depth > 4:
+        return _spell(value, depth)
+    items = list(value.items()) if isinstance(value, dict) else value
+    if len(items) > _MOST_ITEMS:
+        first = items[0] if isinstance(items[0], tuple) else items[:1]
+        return str(len(items)) if any(map(is_location, first)) else checksum_of_many(items)
+    return repr([_spell_data(item, depth + 1) or "?" for item in items])
 
 
 def _unwrapped(member: Any) -> Iterator[FunctionType]:

@@ -66,7 +66,17 @@ def _kept_arguments(owner: object) -> dict[str, Any]:
 
 
 def describe(values: Mapping[str, Any]) -> dict[str, str]:
-    return {path: text for name, value in values.items() for path, text in _describe(name, value, 0)}
+    return {path: text for path, text, _ in flatten(values)}
+
+
+def flatten(values: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
+    """Returns the path, the text and the value of each setting, and of each one inside it."""
+    return [each for name, value in values.items() for each in _describe(name, value, 0)]
+
+
+def is_entry(path: str, *texts: Mapping[str, str]) -> bool:
+    """Tells an entry of a dict, which only the user adds, from an argument, which a new release may."""
+    return any(each.get(path.rpartition(".")[0]) == _MAPPING for each in texts)
 
 
 def with_defaults(
@@ -108,9 +118,9 @@ def _same(old: str, new: str) -> bool:
     return old == new or old == f"{new}.0" or new == f"{old}.0"
 
 
-def _describe(path: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
+def _describe(path: str, value: Any, depth: int) -> Iterator[tuple[str, str, Any]]:
     text, parts = _split(value)
-    yield path, shortened(text)
+    yield path, shortened(text), value
     for key, part in parts.items() if depth < _DEEPEST else ():
         yield from _describe(f"{path}.{shortened(_split(key)[0])}", part, depth + 1)
 
@@ -178,6 +188,7 @@ def _split_items(items: Any) -> tuple[str, Mapping[Any, Any]]:
     return text, {key: item for key, item, (_, parts) in zip(keys, items, split, strict=True) if parts}
 
 
+@functools.singledispatch
 def _split_object(value: Any) -> tuple[str, Mapping[Any, Any]]:
     cls = type(value)
     attributes = getattr(value, "__dict__", {})
@@ -191,13 +202,16 @@ def _split_object(value: Any) -> tuple[str, Mapping[Any, Any]]:
         return cls.__name__, {name: getattr(value, name, None) for name in names if name not in _NOT_SETTINGS}
     if cls.__name__ in ("Namespace", "SimpleNamespace"):
         return _MAPPING, attributes
-    if {"defaults", "param_groups"} <= attributes.keys():  # A torch optimizer, whose groups a scheduler changes.
-        return cls.__name__, {name: each for name, each in attributes["defaults"].items() if name != "differentiable"}
     if "last_epoch" in attributes:  # A torch scheduler.
         return cls.__name__, {k: v for k, v in arguments_of(value).items() if k not in ("last_epoch", "optimizer")}
     # Other libraries' objects, such as a log writer, may hold something new in each process. Layers and losses do not.
     is_open = attributes and (callable(value) or not code.is_third_party(cls))
     return cls.__name__, arguments_of(value) if is_open else {}
+
+
+register = (
+    _split_object.register
+)  # Lets a back end say what to call an object of its library, and what settings it has.
 
 
 def _split_closure(function: FunctionType) -> tuple[str, Mapping[Any, Any]]:

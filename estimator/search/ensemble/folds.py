@@ -53,6 +53,7 @@ class _Part:
 
     def __init__(self, source: RowSource, rows: np.ndarray, whole_checksum: Callable[[], str], split: Any) -> None:
         self.split = split
+        self.parsing = getattr(source, "parsing", {})
         self._source = source
         self._rows = rows
         self._whole_checksum = whole_checksum

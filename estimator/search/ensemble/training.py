@@ -100,12 +100,12 @@ class _Training:
         self._setup = self._describe(saved or Setup(self._seed))
         if saved is None:
             return
-        edits: list[Any] = [change for change in saved.diff(self._setup) if change.effect is Effect.WEIGHTS]
+        edits: list[Any] = [change for change in saved.diff(self._setup) if _is_edit(change)]
         too_late = [change for change in edits if change.owner == DATA or _is_removal(change)]
         folds = run.record().notes.get("folds", [])
         is_divided_alike = len(folds) == len(self._division) and all(map(is_same, folds, self._division))
-        if not is_divided_alike and not too_late:
-            too_late = edits = edits or ["The training data or its division into folds changed"]
+        if not is_divided_alike:
+            too_late = edits = [*edits, "The folds hold other rows, so those now held out may have been trained on"]
         if edits and on_change == "restart":
             self._try_members()
             notices.restarted(edits, run.move_to_previous())
@@ -113,6 +113,10 @@ class _Training:
             raise refusal(run.path, edits, can_continue=not too_late)
         elif too_late:
             raise refusal(run.path, too_late, can_continue=False)
+        else:
+            self._setup = self._setup.after(saved, [(run.saved_step(), change) for change in edits])
+            for change in edits:
+                _log.warning("%s. That takes effect only in the runs that have steps left.", change)
 
     def _describe(self, saved: Setup) -> Setup:
         setup = loading.setup_of(self._ensemble, self._seed)
@@ -120,7 +124,7 @@ class _Training:
             setup = describe.with_warm_start(setup, member, saved, f"members.{index}.")
             setup = describe.with_settings(setup, MODEL, {f"members.{index}.{SEED}": member.config.tf_random_seed})
         with contextlib.closing(open_cursor(self._dataset, seed=0)) as cursor:
-            return describe.with_input(setup, cursor, self._dataset)
+            return describe.with_input(setup, cursor, self._dataset, self._request.monitors)
 
     def _try_members(self) -> None:
         """Takes a step with each in a scratch folder, so that one that is refused costs the old run nothing."""
@@ -143,7 +147,7 @@ class _Training:
             run.discard_drafts()
             blended = [_best_weights(model.stored_run) for member in models for model in member]
             if not self._is_blended(blended, step):
-                run.update(results={})
+                self._begin()
                 self._save(*self._blend(models), step)
                 run.keep_note(BLEND, blended)
             elif not steps_run:
@@ -202,6 +206,7 @@ class _Training:
         return fold.held_out.batch(_CANNED_BATCH) if takes_any_batch else fold.held_out
 
     def _begin(self) -> None:
+        self._setup = self._setup.without_outputs()
         notes = self._run.record().notes | {"folds": self._division}
         self._run.update(seed=self._setup.seed, setup=self._setup.to_json(), ended=None, results={}, notes=notes)
 
@@ -300,6 +305,12 @@ class _AtFirstStep(BaseMonitor):
         super().step_end(step, output)
         if self._actions:
             self._actions.pop()()
+
+
+def _is_edit(change: Change) -> bool:
+    """More patience only raises a limit."""
+    is_more_patient = change.key == "patience" and int(change.new) > int(change.old)
+    return change.effect is Effect.WEIGHTS and not is_more_patient
 
 
 def _is_removal(change: Change) -> bool:

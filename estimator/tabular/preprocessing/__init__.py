@@ -10,7 +10,7 @@ import numpy as np
 from estimator.data import Dataset, InputFn, count_rows
 from estimator.data.batches import Batch, leaves
 from estimator.data.dataset import one_pass
-from estimator.errors import ConfigError, DataError, listed
+from estimator.errors import TO_RESTART, ConfigError, DataError, SetupChanged, listed
 from estimator.inference.predictor import Metadata
 from estimator.metrics import Metric
 from estimator.metrics.baselines import BASELINE, MajorityBaseline, MeanBaseline
@@ -112,9 +112,9 @@ class Preprocessor:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         robust = robust_scaling.from_state(state)
         if (robust is None) != (self.robust is None):
-            raise ConfigError(
+            raise SetupChanged(
                 f"numeric_embeddings is {self.robust is not None}, but the saved model was trained with "
-                f"{robust is not None}. To train the changed model, use a new model_dir."
+                f"{robust is not None}. {TO_RESTART}"
             )
         self.robust = robust
         self.features.load_state_dict(state["columns"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from estimator.data.records import unpack_records
 from estimator.data.tabular.columns import ColumnType
-from estimator.errors import ConfigError, DataError, listed
+from estimator.errors import TO_RESTART, ConfigError, DataError, SetupChanged, listed
 from estimator.tabular.columns import base as fc
 from estimator.tabular.columns.base import Column, NumericColumn, from_plain, to_plain
 from estimator.tabular.columns.categorical import VocabularyColumn
@@ -143,18 +143,17 @@ class FeatureSelection:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["given"].keys() != self._given.keys():
-            raise ConfigError(
+            raise SetupChanged(
                 f"This model has the towers {listed(self._given)}, but the saved one has {listed(state['given'])}. "
-                "To train another kind of model, use a new model_dir."
+                f"{TO_RESTART}"
             )
         given = {tower: from_plain(state["given"][tower]) for tower in self._given}
         inferred = {tower: from_plain(state["inferred"][tower]) for tower in self._given}
         saved_derivations = derived_features.from_plain(state.get("readings", ()))
         options = state.get("options", [])
         if added := [name for name in self._requested if name not in options]:
-            raise ConfigError(
-                f"{added[0]} is set, but the saved model's columns were inferred without it. "
-                "To train on other columns, use a new model_dir."
+            raise SetupChanged(
+                f"{added[0]} is set, but the saved model's columns were inferred without it. {TO_RESTART}"
             )
         for tower, names in self.names.items():
             if names is not None:
@@ -162,9 +161,8 @@ class FeatureSelection:
                 keys = [derived_features.source_of(column.features[0], saved_derivations) for column in inferred[tower]]
                 saved = _by_name(keys, given[tower])
                 if changed := sorted(name for name in now.keys() | saved.keys() if now.get(name) != saved.get(name)):
-                    raise ConfigError(
-                        f"The feature columns differ from the saved model's in {listed(changed)}. "
-                        "To train on other columns, use a new model_dir."
+                    raise SetupChanged(
+                        f"The feature columns differ from the saved model's in {listed(changed)}. {TO_RESTART}"
                     )
         self._given_in_use = given
         self._inferred = inferred

@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 
 from estimator.data.containers import is_missing
-from estimator.errors import ConfigError, DataError, check_count, check_optional_counts, listed
+from estimator.errors import (
+    TO_RESTART,
+    ConfigError,
+    DataError,
+    SetupChanged,
+    check_count,
+    check_optional_counts,
+    listed,
+)
 from estimator.tabular.columns.values import truth_value
 from estimator.tabular.preprocessing.profiles import Moments
 from monitors.announcing import announce
@@ -206,9 +214,7 @@ class Classes:
         keys = state["keys"]
         if self._label_keys not in (None, keys) or self._n_classes not in (None, len(keys)):
             setting = f"label_keys is {self._label_keys}" if self._label_keys else f"n_classes is {self._n_classes}"
-            raise ConfigError(
-                f"{setting}, but the saved model has the classes {listed(keys)}. To change them, use a new model_dir."
-            )
+            raise SetupChanged(f"{setting}, but the saved model has the classes {listed(keys)}. {TO_RESTART}")
         self._set_keys(keys)
 
     def _id_of(self, label: Any) -> int:
