@@ -16,7 +16,7 @@ from estimator.data.batches import Batch, check_index, fingerprint, has_index, n
 from estimator.data.containers import is_data_frame, is_loader
 from estimator.data.dataset import InputFn
 from estimator.data.iterable_content import IterableContent
-from estimator.data.loaders import given_generator, set_state, state_of, torch_generators, user_parts
+from estimator.data.loaders import given_generator, rewind, set_state, state_of, torch_generators, user_parts
 from estimator.errors import ConfigError, EndOfInput
 
 _log = logging.getLogger(__name__)
@@ -203,6 +203,8 @@ class IterableCursor:
         self._saved = self._saved or self._epoch.position()
         self._next = None
         self._failure = ValueError("The input has been closed.")
+        if not (self._epoch.number or self._epoch.fetched):  # It was only looked at, as before a restart.
+            rewind(self._epoch.batches, self._epoch.generators)
         self._epoch.close()
 
     def _fetch(self) -> Batch:

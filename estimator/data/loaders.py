@@ -47,6 +47,14 @@ def set_state(generator: Any, state: bytes) -> None:
     generator.set_state(sys.modules["torch"].ByteTensor(list(state)))
 
 
+def rewind(loader: Any, states: list[bytes]) -> None:
+    """Takes back what `iter` has drawn from a DataLoader's generators, with any persistent workers that it seeded."""
+    for generator, state in zip(torch_generators(loader), states, strict=False):
+        set_state(generator, state)
+    if is_loader(loader) and loader.persistent_workers:
+        vars(loader)["_iterator"] = None
+
+
 def with_set_epoch(batches: Any) -> list[Any]:
     """Returns those of an iterable, its samplers and its datasets that have `set_epoch`, outermost first."""
     found = {id(part): part for part in _parts(batches, _MAX_WRAPPERS) if callable(getattr(part, "set_epoch", None))}

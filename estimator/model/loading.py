@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -84,8 +83,7 @@ def _as_it_is(model: Model, seed: int) -> Setup:
 
 def _is_of_run(model: Model, key: str, value: Any) -> bool:
     """Tells an argument that only says how or where the run is carried out, such as one that goes to its RunConfig."""
-    is_own_folder = isinstance(value, str) and os.path.abspath(value) == str(model.model_dir)
-    return is_own_folder or key.rpartition(".")[2] in vars(model.config)
+    return settings.is_model_dir(model, value) or key.rpartition(".")[2] in vars(model.config)
 
 
 def state_part(model: Model) -> dict[str, CheckpointFile]:

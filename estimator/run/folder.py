@@ -147,6 +147,8 @@ class Run:
         """
         marker = f"{_MOVING}{part}"
         if not (target := self.unfinished_move(part)):
+            for run in self.previous_runs()[-1:]:
+                storage.discard_draft(run.path / marker)  # A kill came before the commit point.
             last = max((int(run.path.name) for run in self.previous_runs() if storage.names_in(run.path)), default=0)
             target = self.child(_PREVIOUS, str(last + 1))
             target.path.mkdir(parents=True, exist_ok=True)

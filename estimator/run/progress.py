@@ -21,7 +21,7 @@ class Progress:
         epoch_hooks: For each monitor that acts on epochs, the `epoch` that it is in, and whether that has `begun`.
         validation: What is known of each validator's data, by its name.
         stopped_by: Why each monitor stopped the run at this step, by its state key.
-        phases: The earlier setups that the run has gone on from: the `digest` of each, and its `num_epochs`.
+        phases: The earlier setups that the run has gone on from, each as `Setup.as_phase` gives it.
         input_columns: The names of the features in the run's first batch, as the input gave them.
         seconds: The time spent training, over all restarts.
         milestone_seconds: When the last checkpoint that is kept for good was due.
@@ -36,7 +36,7 @@ class Progress:
     epoch_hooks: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     validation: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     stopped_by: dict[str, str] = dataclasses.field(default_factory=dict)
-    phases: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    phases: list[str] = dataclasses.field(default_factory=list)
     input_columns: list[str] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
     milestone_seconds: float = 0.0

@@ -2,9 +2,7 @@
 
 import dataclasses
 import enum
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from estimator.errors import TO_RESTART, SetupChanged
 from estimator.run import Change, Setup
@@ -27,7 +25,7 @@ class Saved:
 
     step: int
     setup: Setup
-    phases: Sequence[Mapping[str, Any]] = ()
+    phases: Sequence[str] = ()
     is_resumable: bool = True
 
 
@@ -83,7 +81,7 @@ def decide(saved: Saved, setup: Setup, limits: Limits) -> Decision:
     last_step = limits.last_step(saved.step)
     is_reached = last_step is not None and saved.step >= last_step
     phase = _earlier_phase(saved, setup, limits) if limits.on_change == "continue" else None
-    if phase is not None and (edits or limits.is_repeating):
+    if phase is not None and (limits.is_repeating or saved.setup.as_phase() != setup.as_phase()):
         return Decision(Action.SKIP, changes, phase=phase)
     if edits and saved.is_resumable and last_step is not None and saved.step > last_step:
         return Decision(Action.SKIP, changes, phase=limits.first_phase)
@@ -116,16 +114,12 @@ def _is_too_late(change: Change) -> bool:
 
 
 def _earlier_phase(saved: Saved, setup: Setup, limits: Limits) -> int | None:
-    """Returns the first phase, from where the caller is, that had this setup and went at least as far."""
+    """Returns the first phase, from where the caller is, that had this setup and these epochs."""
     if limits.steps is not None or (limits.max_steps or 0) > saved.step:
         return None
+    ahead = saved.phases[limits.first_phase :]
     today = setup.as_phase()
-    for index in range(limits.first_phase, len(saved.phases)):
-        phase = saved.phases[index]
-        went_as_far = (phase["num_epochs"] or math.inf) >= (today["num_epochs"] or math.inf)
-        if phase["digest"] == today["digest"] and went_as_far:
-            return index
-    return None
+    return limits.first_phase + ahead.index(today) if today in ahead else None
 
 
 def _keeps_position(saved: Setup, setup: Setup, changes: list[Change], limits: Limits) -> bool:

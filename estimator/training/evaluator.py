@@ -13,11 +13,11 @@ from estimator.distribute.base import require_torch
 from estimator.errors import ClusterError, ConfigError, NotFittedError
 from estimator.model import loading
 from estimator.model.protocol import Model
-from estimator.run import Ending, Outcome, Progress, Setup
+from estimator.run import Change, Ending, Outcome, Progress, Setup
 from estimator.run.checkpoints.format import rank_part
 from estimator.run.setup.changes import Effect
 from estimator.training import remote_validation
-from estimator.training.decide import Action, Limits, Saved, decide
+from estimator.training.decide import Action, Limits, Saved, decide, refusal
 from estimator.training.monitor_set import MonitorSet
 from estimator.training.run_watcher import RunWatcher, follow
 from estimator.training.validation_data import Arguments
@@ -50,6 +50,8 @@ class Evaluator:
     def run(self, max_steps: int | None) -> dict[str, Any]:
         """Returns the last checkpoint's metrics and sets the model's `outcome`, or raises if the run was cut short."""
         config = self._model.config
+        if config.on_change == "refuse" and (edits := [each for each in self._edits() if each.kind != "code"]):
+            raise refusal(self._run.path, edits, can_continue=True)  # Code may differ by task, so the chief judges it.
         self._chief = str(next(iter(config.cluster.workers), "the chief"))
         is_final = functools.partial(self._is_final, max_steps)
         total = None if config.on_change == "restart" else max_steps  # Only the chief can tell if the data is new.
@@ -61,7 +63,7 @@ class Evaluator:
             self._score_latest()
             return self._results
         for is_new in follow(self._run, self._has_ended, _POLL_SECS):
-            if is_new and not self._is_replaced():
+            if is_new and (config.on_change == "refuse" or not self._edits()):
                 try:
                     self._score_latest()
                 except NotFittedError:
@@ -69,12 +71,13 @@ class Evaluator:
                         raise
         return self._results
 
-    def _is_replaced(self) -> bool:
-        """Tells whether the folder still holds a run of another model, which the chief is about to move or to edit."""
-        saved = self._run.setup()
-        if saved is None or self._model.config.on_change == "refuse":
-            return False
-        return any(change.effect is Effect.WEIGHTS for change in saved.diff(loading.setup_of(self._model, saved.seed)))
+    def _edits(self) -> list[Change]:
+        """Returns how the model differs from the one in the folder, which the chief is about to move or to edit."""
+        if not (self._run.latest() and (saved := self._run.setup())):
+            return []
+        seed = self._model.config.tf_random_seed
+        changes = saved.diff(loading.setup_of(self._model, saved.seed if seed is None else seed))
+        return [change for change in changes if change.effect is Effect.WEIGHTS]
 
     def _has_ended(self) -> bool:
         if not (ended := self._watcher.ending()):
@@ -123,7 +126,7 @@ class Evaluator:
 
     def _is_final(self, total: int | None, ended: Outcome) -> bool:
         """Tells whether the chief, with today's `max_steps` and monitors, would find nothing left to train."""
-        will_restart = self._model.config.on_change == "restart" and self._is_replaced()
+        will_restart = self._model.config.on_change == "restart" and self._edits()
         if ended.is_cut_short or ended.diverged or will_restart:
             return False
         if ended.ending is Ending.END_OF_INPUT or (total is not None and ended.step >= total):

@@ -203,7 +203,7 @@ class _Fit:
             state.start_input_again(state.position or {})
 
         lasting = [change for change in decision.changes if change.effect is not Effect.NONE]
-        if self._request.steps is None and any(change.effect is Effect.WEIGHTS for change in lasting):
+        if state.checkpoint and self._request.steps is None and state.setup.as_phase() != self._setup.as_phase():
             state.progress.phases.append(state.setup.as_phase())
         history = [*self._setup.history, *((state.first_step, change) for change in lasting)]
         state.setup = self._setup.after(state.setup, history)

@@ -14,6 +14,7 @@ from estimator import FixedLenFeature, TFRecordWriter, list_checkpoints, load_ex
 from estimator.cli import main
 from estimator.crashtest import crash_test
 from estimator.errors import CheckpointError, DataError, EstimatorError
+from estimator.loggers.tensorboard import read_curves
 from estimator.run.inspection import describe
 from monitors import ValidationMonitor
 from tests.helpers import At, Crash, Noisy, crash_at, weights_of
@@ -45,6 +46,24 @@ def test_a_run_in_a_bucket_resumes_pins_rotates_and_serves_like_one_on_a_disk(bu
     assert list(exported.predict(X)) == list(local.predict(X))
     warm = Noisy(tmp_path / "warm", optimizer=estimator.optimizers.Adam(1e-30), warm_start_from=f"{bucket}/run")
     np.testing.assert_array_equal(warm.fit(X, Y, steps=1).get_variable_value("w"), load_variable(tmp_path, "w"))
+
+
+@pytest.mark.parametrize("store", ["s3", "memory"])
+def test_an_edit_is_refused_in_a_store_and_a_restart_moves_the_old_run(bucket, tmp_path, store):
+    def fit(folder, y, on_change="refuse"):
+        config = estimator.RunConfig(tf_random_seed=0, on_change=on_change)
+        return Noisy(folder, config).fit(X, y, max_steps=2, monitors=[ValidationMonitor(X, y)])
+
+    folder = bucket.replace("s3", store, 1) + "/run"
+    old = weights_of(fit(folder, Y))
+    with pytest.raises(estimator.errors.SetupChanged, match="The training data changed"):
+        fit(folder, -Y)
+
+    assert weights_of(fit(folder, -Y, "restart")) == weights_of(fit(tmp_path, -Y))
+    assert weights_of(Noisy(f"{folder}/previous/1")) == old
+    assert [
+        len(read_curves(estimator.storage.resolve(f"{each}/eval"))["loss"]) for each in (folder, f"{folder}/previous/1")
+    ] == [1, 1]
 
 
 def test_a_damaged_checkpoint_is_set_aside_and_a_second_trainer_is_refused(s3, bucket):

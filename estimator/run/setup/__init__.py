@@ -171,15 +171,12 @@ class Setup:
         texts = self.settings.get(owner, {})
         return {key: text for key, text in texts.items() if _effect_of(owner, key, self.adjustable) is Effect.WEIGHTS}
 
-    def as_phase(self) -> dict[str, Any]:
+    def as_phase(self) -> str:
         """Returns what a later `fit` recognises this one by, in a script that trains in several phases."""
         deciding = [sorted(self.deciding(owner).items()) for owner in (MODEL, INPUT)]
         digests = [sorted(self.code[owner].items()) for owner in sorted(self.code) if self.code[owner]]
-        epochs = self.settings.get(INPUT, {}).get("num_epochs") or self.settings.get(FIT, {}).get("num_epochs", "None")
-        return {
-            "digest": digest(repr([self.seed, deciding, digests, self.data and self.data.checksum])),
-            "num_epochs": None if epochs == "None" else int(epochs),
-        }
+        epochs = self.settings.get(INPUT, {}).get("num_epochs") or self.settings.get(FIT, {}).get("num_epochs")
+        return digest(repr([self.seed, deciding, digests, self.data and self.data.checksum, epochs]))
 
     def flat_settings(self) -> dict[str, str]:
         """Returns the seed and all settings by dotted name, such as "model.optimizer.learning_rate"."""

@@ -6,7 +6,9 @@ import enum
 import functools
 import inspect
 import math
+import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -36,6 +38,10 @@ def arguments_of(owner: object) -> dict[str, Any]:
     return {name: value for name, value in (given | kept).items() if name not in _NOT_SETTINGS}
 
 
+def is_model_dir(model: object, value: object) -> bool:
+    return isinstance(value, str) and os.path.abspath(value) == str(vars(model).get("model_dir"))
+
+
 def _given_arguments(owner: object) -> dict[str, Any]:
     """Only an Estimator remembers them."""
     if "constructor_call" not in vars(owner):
@@ -48,8 +54,10 @@ def _given_arguments(owner: object) -> dict[str, Any]:
     bound.apply_defaults()
     given: dict[str, Any] = {}
     for name, value in list(bound.arguments.items())[1:]:
-        is_kwargs = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-        given |= value if is_kwargs else {name: value}
+        kind = bound.signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_POSITIONAL:  # The model_dir may be among them.
+            value = [Path(each) if is_model_dir(owner, each) else each for each in value]
+        given |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
     return given
 
 
@@ -115,6 +123,8 @@ def compare(before: Mapping[str, str], now: Mapping[str, str]) -> list[tuple[str
 def _same(old: str, new: str) -> bool:
     if _LOCATION in (old, new):  # The other may be the same place, as a relative path.
         return not {old, new} & {UNSET, "None"}
+    if _LOCATION in old + new and old.count(", ") == new.count(", ") and old[:1] == new[:1] == "[":
+        return all(map(_same, old[1:-1].split(", "), new[1:-1].split(", ")))
     return old == new or old == f"{new}.0" or new == f"{old}.0"
 
 
