@@ -119,7 +119,7 @@ def _functions_behind(validator: ValidationMonitor, model: Model) -> dict[str, s
         functions[name] = validator.metrics[name]
     described = settings.describe(functions)
     if name != "loss" and name not in functions:
-        functions["default_metrics"] = model.default_metrics
+        functions["default_metrics"] = type(model).default_metrics
     found = code.fingerprint(functions, with_arrays=True)
     compiler = found.pop(code.INTERPRETER, "")
     return described | {f"{key} ({compiler})": digest for key, digest in found.items()}

@@ -278,6 +278,41 @@ for max_steps in (2, 4):
     assert run(cell.replace("(2, 4)", "(6, 8)")).outcome.step == 8
 
 
+@pytest.mark.parametrize(
+    "kind", ["dict", "types.SimpleNamespace", "dataclasses.make_dataclass('Options', ['size', 'steps'])"]
+)
+def test_of_a_programs_options_only_those_count_that_its_input_reads(run, kind):
+    cell = f"""
+import dataclasses, types
+OPTIONS = {kind}(size=4, steps=2)
+def cut(options):
+    return ((X[start : start + options.size], Y[start : start + options.size]) for start in range(99))
+def batches():
+    return cut({'types.SimpleNamespace(size=OPTIONS["size"])' if kind == "dict" else "OPTIONS"})
+model = LeastSquares(folder, config).fit(input_fn=batches, max_steps=2)
+"""
+    run(cell)
+    assert run(cell.replace("steps=2", "steps=5")).outcome.steps_run == 3
+    with pytest.raises(SetupChanged, match=r"OPTIONS.size.?: 4 -> 8"):
+        run(cell.replace("size=4", "size=8"))
+
+
+def test_an_edit_that_continues_keeps_the_best_score(tmp_path):
+    class Scored(LeastSquares):
+        def __init__(self, rate):
+            super().__init__(tmp_path, CONTINUE.replace(tf_random_seed=0), optimizer=optimizers.SGD(rate))
+            self.rate = rate
+
+        def default_metrics(self):
+            return ["mae"] if self.rate else []
+
+    for rate, max_steps in ((0.1, 4), (1.5, 8)):
+        validator = ValidationMonitor(X, Y, every_n_steps=2, early_stopping_metric="mae")
+        Scored(rate).fit(X, Y, max_steps=max_steps, monitors=[validator])
+
+    assert validator.best_step == 4
+
+
 def test_an_argument_that_only_says_where_or_how_to_run_is_no_edit(tmp_path, monkeypatch):
     class Model(LeastSquares):
         def __init__(self, folder, **settings):

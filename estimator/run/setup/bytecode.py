@@ -3,7 +3,6 @@
 import dis
 import functools
 import hashlib
-import itertools
 import re
 from collections.abc import Iterator
 from types import CodeType
@@ -25,7 +24,7 @@ class Summary(NamedTuple):
     """What a function does, with the functions and classes nested in it."""
 
     digest: str  # The same whatever the comments, docstrings, layout, file and hash seed.
-    reads: tuple[tuple[str, ...], ...]  # Each global or closure variable, with the attributes taken of it in turn.
+    reads: tuple[tuple[str, ...], ...]  # Each global or closure variable, with the parts taken of it in turn.
     imports: tuple[str, ...]
     names: tuple[str, ...]  # The attributes that it reads, or imports from a module.
     assigned: frozenset[str]  # Variables and attributes that it rebinds, or compares with a clock.
@@ -56,9 +55,7 @@ def summarize(code: CodeType) -> Summary:
     statement: list[str] = []
     for index, (name, argument) in enumerate(everything):
         if name in _VARIABLE_LOADS:
-            rest = (everything[later] for later in range(index + 1, len(everything)))
-            attributes = itertools.takewhile(lambda each: each.name == "LOAD_ATTR", rest)
-            reads.append((argument, *(each.argument for each in attributes)))
+            reads.append((argument, *_parts_taken(everything, index + 1)))
         if name in _VARIABLE_LOADS or name == "LOAD_ATTR":
             if name == "LOAD_ATTR" and argument in _MUTATORS:
                 mutated.update(statement)
@@ -75,6 +72,18 @@ def summarize(code: CodeType) -> Summary:
     names = [argument for name, argument in everything if name in ("LOAD_ATTR", "IMPORT_FROM")]
     changed = frozenset(assigned), frozenset(mutated), frozenset(shuffled)
     return Summary(digest(text), _once(reads), _once(imports), _once(names), *changed)
+
+
+def _parts_taken(instructions: list[_Instruction], start: int) -> Iterator[str]:
+    """Yields ".name" for each attribute, and "[key]" for each entry with a literal key, as in `a.b["c"]`."""
+    for index in range(start, len(instructions) - 1):
+        name, argument = instructions[index]
+        if name == "LOAD_ATTR":
+            yield f".{argument}"
+        elif name == "LOAD_CONST" and isinstance(argument, str) and instructions[index + 1].name == "BINARY_SUBSCR":
+            yield f"[{argument}]"
+        elif name != "BINARY_SUBSCR" or index == start or instructions[index - 1].name != "LOAD_CONST":
+            return
 
 
 def _once(items: list[Any]) -> tuple[Any, ...]:

@@ -26,6 +26,7 @@ LAYERS = "the layers of"  # How the keys of torch modules begin.
 
 _OURS = [Path(__file__).parents[2], Path(__file__).parents[3] / "monitors"]
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
+_NAMESPACES = (argparse.Namespace, SimpleNamespace)
 _MOST_ITEMS = 256
 _UNFIXED = ("requires_grad", "is_meta")
 _AFTER_TRAINING = {"default_metrics", "predict", "export"}  # An Estimator's methods that decide no weight.
@@ -99,11 +100,15 @@ class Walk:
         self._code: dict[str, str] = {}
         self._classes: dict[str, list[str]] = {}
         self.constants: list[tuple[str, Any]] = []
-        self._given: set[str] = set()  # The constants that are an object's own, which its constructor may assign.
+        self._objects: list[tuple[str, Any]] = []  # Those whose attributes are constants too.
+        self._given: set[str] = set()  # The constants that a partial or a constructor was given.
         self._summaries: list[Summary] = []
         self._is_in_module = False
         for name, value in values.items():
             self.visit(name, value)
+        read = {name for each in self._summaries for name in each.names}
+        for name, value in self._objects:  # An object with all of a program's options also has its limits.
+            self._note_given(name, {key: each for key, each in _set_by_constructor(value).items() if key in read})
 
     def fingerprint(self, monitors: Iterable[object] = ()) -> dict[str, str]:
         """Returns a digest of each function and constant, by name. What the code or `monitors` change is left out."""
@@ -115,8 +120,8 @@ class Walk:
         for name, members in self._classes.items():
             found[name] = digest(repr(sorted(set(members) - assigned)))
         for name, value in self.constants:
-            own_name = name.rpartition(".")[2]
-            is_container = isinstance(value, list | dict | set | np.ndarray)
+            own_name = name.partition("[")[0].rpartition(".")[2]
+            is_container = "[" in name or isinstance(value, list | dict | set | np.ndarray)
             is_state = name not in self._given and (own_name in assigned or (is_container and own_name in mutated))
             if is_state or any(own_name in each.assigned | each.mutated for each in outside):
                 continue
@@ -149,8 +154,8 @@ class Walk:
             attributes = _attributes(value)
             is_open = dataclasses.is_dataclass(type(value)) or self._is_users(type(value))
             parts = {key: each for key, each in attributes.items() if is_open and callable(each)}
-            if self._with_arrays and is_open and attributes:
-                self._note_given(name, _set_by_constructor(value))
+            if self._with_arrays and attributes and (is_open or isinstance(value, _NAMESPACES)):
+                self._objects.append((name, value))
             if "_modules" in attributes:  # A torch module.
                 parts = {**parts, **attributes["_modules"]}
                 if not self._is_in_module:
@@ -210,27 +215,31 @@ class Walk:
         self._code[name] = digest(repr((self._code.get(name), summary.digest, spelled)))
         for index, default in enumerate(defaults):
             self.visit(f"{name}.{index}", default)
-        for variable, *attributes in summary.reads:
+        for variable, *parts in summary.reads:
             scope = closure if variable in closure else function.__globals__
             if variable in scope and not variable.startswith("__"):
-                self._follow(variable, scope[variable], attributes)
+                self._follow(variable, scope[variable], parts)
         for module in filter(None, map(sys.modules.get, summary.imports)):
             for attribute in summary.names:
-                self._follow(module.__name__, module, [attribute])
+                self._follow(module.__name__, module, [f".{attribute}"])
 
-    def _follow(self, name: str, value: Any, attributes: list[str]) -> None:
-        """Notes what an expression such as `layers.WIDTH` or `args.scale` refers to."""
-        for attribute in attributes:
+    def _follow(self, name: str, value: Any, parts: list[str]) -> None:
+        """Notes what an expression such as `layers.WIDTH`, `args.scale` or `CONFIG["width"]` refers to."""
+        for part in parts:
+            if type(value) is dict and part[0] == "[" and part[1:-1] in value:
+                name += part
+                value = value[part[1:-1]]
+                continue
             if isinstance(value, ModuleType):
                 file = vars(value).get("__file__")
                 if file and _origin_of_file(file) not in self._origins:
                     return
-            elif not isinstance(value, argparse.Namespace | SimpleNamespace) and not dataclasses.is_dataclass(value):
+            elif not isinstance(value, _NAMESPACES) and not dataclasses.is_dataclass(value):
                 break
-            if attribute not in _attributes(value) or attribute.startswith("__"):
+            if part[1:] not in _attributes(value) or part.startswith(".__"):
                 break
-            name = f"{name}.{attribute}"
-            value = _attributes(value)[attribute]
+            name += part
+            value = _attributes(value)[part[1:]]
         self.constants.append((name, value))
         self.visit(name, value)
 
@@ -246,7 +255,8 @@ def _attributes(value: Any) -> Mapping[str, Any]:
 def _set_by_constructor(owner: object) -> dict[str, Any]:
     """Returns the attributes that the user's constructor has set, and that none of their other methods changes."""
     names = {name for each in _methods_of(owner, constructors=True) for name in each.assigned}
-    names |= getattr(type(owner), "__dataclass_fields__", {}).keys()
+    if dataclasses.is_dataclass(owner) or isinstance(owner, _NAMESPACES):
+        names = set(vars(owner))
     names -= state_of(owner)
     return {name: value for name, value in _attributes(owner).items() if name in names}
 

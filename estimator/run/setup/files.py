@@ -10,7 +10,7 @@ from fastcrc import crc32
 
 # What is called so is written by a run, or only scores it.
 _NO_INPUT = re.compile(
-    r"(^|[\W_])(log|out|output|save|result|report|cache|test|val|valid|validation|eval)s?_?(file|path|dir|to)?$",
+    r"(^|[\W_])(log|out|output|save|result|report|cache|test|val|valid|validation|eval)s?_?(file|path|dir|to)?]?$",
     re.IGNORECASE,
 )
 _OF_A_SAVED_MODEL = ("*.safetensors", "*.bin", "vocab.*", "tokenizer*")
