@@ -183,7 +183,7 @@ class IterableCursor:
             "drop_last": getattr(batcher, "drop_last", None),
             "num_workers": loader.num_workers,  # Workers draw the order, and any augmentation, from other seeds.
             "dataset": type(loader.dataset).__name__,
-            "generator": [each.initial_seed() for each in torch_generators(loader)],
+            "generator": loader.generator and loader.generator.initial_seed(),
             "sampler": type(batcher.sampler).__name__ if hasattr(batcher, "sampler") else None,
         }
 

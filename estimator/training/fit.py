@@ -257,7 +257,9 @@ class _Fit:
         """Returns the whole of today's setup, as the chief has it."""
         setup = describe.with_run(own, self._model, self._request, self._workers.num_replicas)
         if cursor:
-            setup = describe.with_input(setup, cursor, self._request.input_fn, self._request.monitors)
+            is_streaming = self._previous and self._request.steps  # No need to read a generator's arrays each time.
+            input_fn = list if is_streaming else self._request.input_fn
+            setup = describe.with_input(setup, cursor, input_fn, self._request.monitors)
         if self._state.epoch_setter.is_needed:
             setup = describe.with_settings(setup, INPUT, {"set_epoch": True})
         setup = dataclasses.replace(

@@ -173,7 +173,7 @@ def results(model):
         ("torch", "y + 1", "y + 2", "The input's code changed in collate_fn"),
         ("torch", "+Y", "-Y", "The input's code changed in dataset.*y"),
         ("torch", "self.x[index],", "-self.x[index],", "The input's code changed in Rows.__getitem__"),
-        ("torch", "manual_seed(5)", "manual_seed(6)", r"generator: \[5\] -> \[6\]"),
+        ("torch", "manual_seed(5)", "manual_seed(6)", "generator: 5 -> 6"),
         (
             "torch",
             "True, collate",

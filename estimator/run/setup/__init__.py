@@ -209,14 +209,10 @@ class Setup:
     def diff(self, now: "Setup") -> list[Change]:
         """Returns how `now` differs from this setup."""
         changes = [*self._diff_settings(now), *self._diff_code(now), *self._diff_environment(now)]
-        for owner, contents in now.contents.items():
-            for name, old in self.contents.get(owner, {}).items():
-                if name in contents:  # The content counts, and not what the file is called.
-                    changes = [each for each in changes if each.key.removeprefix("value ") != name]
-                    if old != contents[name]:
-                        changes.append(
-                            Change(owner, name, old, contents[name], _effect_of(owner, name, now.adjustable))
-                        )
+        contents = list(self._pair_contents(now))
+        known = {each.key for each in contents}  # Their content counts, and not what a file is called.
+        changes = [each for each in changes if each.key.removeprefix("value ") not in known]
+        changes += [each for each in contents if each.old != each.new]
         if self.data and now.data and self.data.differs_from(now.data):
             changes.insert(0, Change(DATA, "content", str(self.data), str(now.data), Effect.WEIGHTS))
         if self.seed != now.seed:
@@ -266,6 +262,13 @@ class Setup:
                     is_reworded = name.startswith(code.LAYERS) and self._is_upgraded("torch", now)
                     if before.get(name, new) != new and not is_reworded:
                         yield Change(owner, name, before[name], new, Effect.WEIGHTS)
+
+    def _pair_contents(self, now: "Setup") -> Iterator[Change]:
+        """Yields those that both sides know, whether or not they differ."""
+        for owner, contents in now.contents.items():
+            for name, old in self.contents.get(owner, {}).items():
+                if name in contents:
+                    yield Change(owner, name, old, contents[name], _effect_of(owner, name, now.adjustable))
 
     def _diff_environment(self, now: "Setup") -> Iterator[Change]:
         changed = [key for key, new in now.environment.items() if self.environment.get(key, new) != new]
