@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -77,15 +78,16 @@ class Estimator:
     # For the rest of this package, like the methods at the end of the class. The names are long, so that none is a
     # subclass's own.
     fit_session: TrainingSession | None = None  # The `fit` in progress, in any thread.
+    fitting_thread: int | None = None  # It is set from before the session opens until after it closes.
     loaded_predictor: tuple[Any, Predictor] | None = None  # The last one, with the version of its weights.
     resolved_yaml: str | None = None  # The config that the model is trained from.
-    reader_options: Mapping[str, Any] = {}  # How that config reads files, so that `estimator predict` reads alike.
+    config_read_options: Mapping[str, Any] = {}  # How that config reads files, so that `estimator predict` reads alike.
     changed_by_training: Mapping[tuple[str, str], tuple[Any, Any]] = {}  # See `loading.noting_own_changes`.
     infers_columns = False  # Whether it reads every column that its first input had, and no other.
-    initial_step = 0  # Of a run that has no checkpoint yet.
+    step_of_new_run = 0  # Of a run that has no checkpoint yet.
     builds_from_batch = True  # Whether `build` needs features to look at.
     steps_per_validation: int | None = None  # In an Ensemble. None is once an epoch.
-    prediction_task: str | None = None  # "classification" or "regression", if the class decides it.
+    task_of_class: str | None = None  # "classification" or "regression", if the class decides it.
     validates_itself = False  # Whether it scores and stops its own training, on rows that it holds out.
     adjustable_settings: tuple[str, ...] = ()  # Those that apply to trained weights as they are.
     training_only_settings: tuple[str, ...] = (  # The endings of the names of those that bear on no prediction.
@@ -382,7 +384,7 @@ class Estimator:
         combinations.check(self.options_in_use() | request.options_in_use())
         if request.repeats_itself and not (request.monitors or request.has_limit or request.num_epochs):
             _log.warning("fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted.")
-        with self._training():
+        with self._while_fitting():
             fit(self, request)
 
     def options_in_use(self) -> set[str]:
@@ -409,17 +411,18 @@ class Estimator:
             if which == "latest" and not stored:
                 return self.make_predictor(weights.LiveWeights(self.graph, session))
             session.wait_for_saves()
-        if self.loaded_predictor and self.loaded_predictor[0] is None:
-            return self.loaded_predictor[1]
+        loaded = self.loaded_predictor  # Another thread may replace the attribute.
+        if loaded and loaded[0] is None:
+            return loaded[1]
         version = self.stored_run.version(which)
-        if not self.loaded_predictor or self.loaded_predictor[0] != version:
-            self.loaded_predictor = None  # Frees its memory first.
-            self.loaded_predictor = version, self.make_predictor(weights.load(self, which, input_fn))
-        return self.loaded_predictor[1]
+        if not loaded or loaded[0] != version:
+            loaded = self.loaded_predictor = None  # Frees its memory first.
+            loaded = self.loaded_predictor = version, self.make_predictor(weights.load(self, which, input_fn))
+        return loaded[1]
 
     def load_exported(self, content: Checkpoint) -> Predictor:
         """Makes an export's weights the model's only ones."""
-        self.reader_options = content.manifest.sections[exports.SECTION]["reading"]
+        self.config_read_options = content.manifest.sections[exports.SECTION]["reading"]
         self.loaded_predictor = None, self.make_predictor(weights.of_export(self, export.as_checkpoint(content)))
         return self.loaded_predictor[1]
 
@@ -461,15 +464,18 @@ class Estimator:
         self.stored_run = Run(self.model_dir)
 
     @contextlib.contextmanager
-    def _training(self) -> Iterator[None]:
+    def _while_fitting(self) -> Iterator[None]:
         """Training changes the model's state, so no Predictor outlasts its start or its end."""
         if self.has_temporary_dir:
             self.model_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its parent is open to all users.
-        self.loaded_predictor = None
+        with weights.LOADING:
+            self.fitting_thread = threading.get_ident()
+            self.loaded_predictor = None
         try:
             yield
         finally:
             self.loaded_predictor = None
+            self.fitting_thread = None
 
     def _default_optimizer(self) -> Optimizer | ByPrefix:
         return Adam()

@@ -172,15 +172,15 @@ class SKCompat(BaseEstimator):
         return tags
 
     def _classifies(self) -> bool:
-        return "classification" in (getattr(self.estimator, "prediction_task", None), self.task)
+        return "classification" in (getattr(self.estimator, "task_of_class", None), self.task)
 
     def _check_settings(self) -> None:
         if not isinstance(self.estimator, Estimator):
             raise ConfigError(f"SKCompat needs an Estimator, such as DNNClassifier([32]), not {self.estimator!r}.")
         name = type(self.estimator).__name__
         tasks: list[str | None] = ["classification", "regression"]
-        if self.estimator.prediction_task:
-            tasks = [None, self.estimator.prediction_task]
+        if self.estimator.task_of_class:
+            tasks = [None, self.estimator.task_of_class]
         if self.task not in tasks:
             raise ConfigError(f"For {name}, task must be {tasks[0]!r} or {tasks[1]!r}, not {self.task!r}.")
         if "config" not in _defaults(type(self.estimator)) | _arguments(self.estimator):

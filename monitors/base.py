@@ -41,7 +41,7 @@ class BaseMonitor:
 
     # For the run's own use.
     is_passive = False  # Whether it is no part of the run's setup, as when it only shows or checks what others do.
-    open_epoch: int | None = None  # Set without the hooks too, as a run may resume in mid-epoch.
+    epoch_under_way: int | None = None  # Set without the hooks too, as a run may resume in mid-epoch.
     state_at_birth: dict[str, Any] | None = None
 
     _begun = False
@@ -113,15 +113,15 @@ class BaseMonitor:
 
     def epoch_begin(self, epoch: int) -> None:
         """Called before the first step of each pass over the input, counted from 0."""
-        if self.open_epoch is not None:
-            raise ValueError(f"Epoch {epoch} began before epoch {self.open_epoch} ended.")
-        self.open_epoch = epoch
+        if self.epoch_under_way is not None:
+            raise ValueError(f"Epoch {epoch} began before epoch {self.epoch_under_way} ended.")
+        self.epoch_under_way = epoch
 
     def epoch_end(self, epoch: int) -> bool | None:
         """Called after the step that completes a pass, and before that step is saved. Returns True to stop."""
-        if self.open_epoch != epoch:
-            raise ValueError(f"Epoch {epoch} ended, but it was epoch {self.open_epoch} that began.")
-        self.open_epoch = None
+        if self.epoch_under_way != epoch:
+            raise ValueError(f"Epoch {epoch} ended, but it was epoch {self.epoch_under_way} that began.")
+        self.epoch_under_way = None
         return None
 
     def acts_on_epochs(self, has_input: bool) -> bool:

@@ -8,7 +8,17 @@ import pandas as pd
 import pytest
 import threadpoolctl
 
-from estimator import Dataset, NotFittedError, Objective, RunConfig, get_global_step, list_checkpoints, optimizers
+from estimator import (
+    Dataset,
+    LinearRegressor,
+    NotFittedError,
+    Objective,
+    RunConfig,
+    get_global_step,
+    list_checkpoints,
+    load_export,
+    optimizers,
+)
 from monitors import CaptureVariable, ValidationMonitor
 from tests.helpers import At, LeastSquares, Losses, Noisy, make_rows, weights_of
 
@@ -311,3 +321,17 @@ def test_checkpoints_are_named_by_word_or_refused_with_the_pins(model):
     assert model.evaluate(X, Y, checkpoint_path="latest")["global_step"] == 3
     with pytest.raises(NotFittedError, match="pins: best"):
         model.evaluate(X, Y, checkpoint_path="bst")
+
+
+@pytest.mark.parametrize("name", ["initial_step", "decision_threshold", "_training", "reader_options", "encode_labels"])
+def test_a_subclass_may_have_attributes_with_everyday_names(tmp_path, name):
+    class Own(LinearRegressor):
+        def __init__(self, *args):
+            super().__init__(model_dir=args[0] if args else None)
+            setattr(self, name, 3)
+
+    x, y = make_rows()
+    model = Own(tmp_path / "run").fit(x, y, max_steps=5)
+
+    assert model.outcome.steps_run == 5
+    assert load_export(model.export(tmp_path / "exports"), model=Own()).global_step == 5

@@ -1,9 +1,10 @@
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from estimator import Dataset, Experiment, RunConfig
+from estimator import Dataset, Experiment, RunConfig, load_export
 from estimator.errors import ConfigError
 from estimator.optimizers import SGD
 from monitors import StopAtStep
@@ -85,3 +86,21 @@ def test_starting_the_command_line_loads_no_config_or_table_library():
 def test_a_bad_number_of_eval_steps_is_refused_before_training(tmp_path):
     with pytest.raises(ValueError, match="eval_steps must be a whole number"):
         Experiment(LeastSquares(tmp_path), None, None, eval_steps=-1)
+
+
+def test_going_back_to_an_earlier_checkpoint_scores_and_exports_that_one(tmp_path):
+    x, y = make_rows()
+    rows = Dataset.from_arrays(x, y)
+
+    def run(steps):
+        model = LeastSquares(tmp_path / "run", RunConfig(save_checkpoints_steps=5))
+        experiment = Experiment(
+            model, rows.repeat().batch(8), rows.batch(40), train_steps=steps, export_dir=tmp_path / "exports"
+        )
+        return experiment.train_and_evaluate()
+
+    run(10)
+    shutil.rmtree(tmp_path / "run" / "ckpt-00000010")
+
+    assert run(5)[0]["global_step"] == 5
+    assert load_export(tmp_path / "exports", model=LeastSquares()).global_step == 5

@@ -160,7 +160,7 @@ class Model:
                     "Give each form a feature of its own in the input_fn, or train in a new model_dir",
                 )
             engine.warm_start_from = variables.every_variable(theirs, self._names.values())
-            engine.initial_step = int(estimator.load_variable(theirs, "global_step"))
+            engine.step_of_new_run = int(estimator.load_variable(theirs, "global_step"))
         return engine, "latest"
 
     def _input(self, input_fn: Any, mode: str) -> Input:
@@ -201,7 +201,7 @@ class Model:
         check_optional_counts(1, steps=steps, max_steps=max_steps)
         engine = self._engine_at(None)[0]
         checkpoint = engine.stored_run.read()
-        step, was_killed = engine.initial_step, False
+        step, was_killed = engine.step_of_new_run, False
         if checkpoint:
             loading.restore_state(engine, checkpoint)
             ended = engine.stored_run.outcome()

@@ -93,7 +93,7 @@ class Config:
                 "that is how it gets model_dir and run_config."
             )
         model = block.build(config=config.replace(model_dir=self.model_dir))
-        model.reader_options = read_options.of(self.inputs())
+        model.config_read_options = read_options.of(self.inputs())
         return model
 
     def experiment(self, *, training: bool = True) -> Experiment:

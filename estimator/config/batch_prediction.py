@@ -60,12 +60,14 @@ def read_verbatim(path: Path, predictor: Predictor, names: Sequence[str]) -> Ite
 def _table_reading(path: Path, predictor: Predictor) -> tuple[Any, dict[str, Any]]:
     """Returns the file's Format, which is CSV unless its name says otherwise, and the model's options for that."""
     table = formats.table_format(path) or formats.FORMATS["csv"]
-    return table, {name: value for name, value in predictor.model.reader_options.items() if name in table.kept_options}
+    return table, {
+        name: value for name, value in predictor.model.config_read_options.items() if name in table.kept_options
+    }
 
 
 def _records(path: Path, predictor: Predictor) -> Mapping[str, Any] | None:
     """Returns the description of the file's records, or None if it is a table."""
-    records = predictor.model.reader_options.get("records")
+    records = predictor.model.config_read_options.get("records")
     is_named_so = any(suffix.lower().startswith(".tfrec") for suffix in path.suffixes)
     if formats.table_format(path) or (records is None and not is_named_so):
         return None

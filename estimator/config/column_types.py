@@ -35,7 +35,7 @@ def types_in_checkpoint(model: Estimator) -> dict[str, str]:
         metadata = model.load_predictor().metadata
     except NotFittedError:  # The evaluation will say so.
         return {}
-    label = model.reader_options.get("label")
+    label = model.config_read_options.get("label")
     classes = metadata.classes
     has_text_label = isinstance(label, str) and classes and isinstance(classes[0], str)
     return {**metadata.input_types, **({str(label): "string"} if has_text_label else {})}

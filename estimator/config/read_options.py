@@ -50,7 +50,7 @@ def override(predictor: Predictor, assignments: Sequence[str]) -> None:
     known = dict.fromkeys(
         [*(name for each, _ in readers for name in each.kept_options if name not in unneeded), "compression"]
     )
-    options = dict(predictor.model.reader_options)
+    options = dict(predictor.model.config_read_options)
     for name, node in root.entries.items():
         if name not in known:
             raise node.error(f"An export takes only options for reading its input. {suggest(name, known)}")
@@ -61,4 +61,4 @@ def override(predictor: Predictor, assignments: Sequence[str]) -> None:
             options["records"] = options["records"] | {name: value}
         else:
             raise ConfigError("compression is for an export that reads TFRecord. A table's is told by its suffix.")
-    predictor.model.reader_options = options
+    predictor.model.config_read_options = options

@@ -19,7 +19,7 @@ def content_of(predictor: Predictor) -> Checkpoint:
     name = type(model).__name__
     checkpoint = predictor.weights.whole()
 
-    section: dict[str, Any] = {"model": name, "reading": dict(model.reader_options)}
+    section: dict[str, Any] = {"model": name, "reading": dict(model.config_read_options)}
     if not is_overridden(model, "transform") and not Setup.of(checkpoint).is_partial:  # For a server.
         progress = Progress.of(checkpoint)
         section["features"] = {

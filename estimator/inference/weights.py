@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -22,6 +23,8 @@ from estimator.run.setup.changes import MODEL, MODEL_CODE, TYPE, Effect
 from estimator.storage import PathArg
 
 PARTS = (format.VARIABLES, format.AVERAGE, format.MODEL)  # All that inference reads of a checkpoint.
+
+LOADING = threading.RLock()  # Held while a model is given a state, so that no `fit` begins meanwhile.
 
 _log = logging.getLogger(__name__)
 
@@ -126,7 +129,7 @@ class StoredWeights:
             sections = {"setup": Setup(graph.seed).to_json(), "progress": progress.to_json()}
             arrays = {name: np.array(array) for name, array in graph.arrays().items()}
             parts = {format.VARIABLES: CheckpointFile(arrays)} | loading.state_part(model)
-            self._source = Checkpoint(Manifest(model.initial_step, sections=sections), parts)
+            self._source = Checkpoint(Manifest(model.step_of_new_run, sections=sections), parts)
         return self._source
 
 
@@ -135,8 +138,13 @@ def load(model: Model, which: PathArg, input_fn: InputFn) -> StoredWeights:
 
     Before the first checkpoint, a warm start serves. If that brings no state, the model studies `input_fn`.
     """
-    is_training = model.fit_session is not None
     checkpoint = model.stored_run.read(which, PARTS)
+    with LOADING:
+        return _take(model, checkpoint, input_fn)
+
+
+def _take(model: Model, checkpoint: Checkpoint | None, input_fn: InputFn) -> StoredWeights:
+    is_training = model.fit_session is not None or model.fitting_thread not in (None, threading.get_ident())
     if checkpoint and not (model.stored_run.owns(checkpoint) and model.stored_run.unfinished_move()):
         if not is_training:
             if model.stored_run.owns(checkpoint):  # Another run's weights are expected to have other settings.

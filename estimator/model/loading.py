@@ -131,7 +131,7 @@ def build(model: Model, graph: ModelGraph, features: Any, source: Checkpoint | T
             built = graph.arrays()
             graph.assign(
                 warm_start.initial_values(
-                    model.warm_start_from, source, built, graph.takes_any_shape, step=model.initial_step
+                    model.warm_start_from, source, built, graph.takes_any_shape, step=model.step_of_new_run
                 )
             )
         if is_training:

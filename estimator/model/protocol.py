@@ -50,11 +50,12 @@ class Model(Protocol):
     stored_run: Run
     has_temporary_dir: bool
     fit_session: Any  # A FitSession, or None.
+    fitting_thread: int | None
     loaded_predictor: Any
     resolved_yaml: str | None
-    reader_options: Mapping[str, Any]
+    config_read_options: Mapping[str, Any]
     changed_by_training: Mapping[tuple[str, str], tuple[Any, Any]]
-    initial_step: int
+    step_of_new_run: int
     infers_columns: bool
     builds_from_batch: bool
 

@@ -27,7 +27,7 @@ def compare(runs: Sequence[Run]) -> dict[str, Any]:
     accounts = list(map(_read, runs))
     settings = [each.setup.flat_settings() for each in accounts]
     keys = dict.fromkeys(itertools.chain(*settings))
-    differing = [key for key in keys if len({own.get(key) for own in settings}) > 1]
+    differing = [key for key in keys if len({own.get(key, "None") for own in settings}) > 1]
     summaries = [
         summary(each.run)
         | {"data": each.setup.data and str(each.setup.data), "settings": {key: own.get(key) for key in differing}}

@@ -313,8 +313,9 @@ class Run:
 
     def version(self, which: PathArg) -> list[Any]:
         """Returns a value that changes whenever `read(which)` may give other weights, without reading any."""
-        found = [which, id(self.unsaved), next(self.manifests(), None)]
+        found: list[Any] = [which, id(self.unsaved), next(self.manifests(), None)]
         if which != "latest":
+            found.append(self.record().ended)  # Which may pin the last step.
             folder = storage.resolve(which)
             found.append(next(directory.manifests(folder), None))
             with contextlib.suppress(format.Damaged, OSError):

@@ -135,7 +135,7 @@ class Recorder:
 
     def end(self, outcome: Outcome, closing: Mapping[str, Any]) -> None:
         if self._is_chief:
-            self.run.update(ended=outcome.to_json() | dict(closing))
+            self.run.update(ended=outcome.to_json() | dict(closing), results={})
 
     def _move_old_run(self) -> None:
         if self._on_move:

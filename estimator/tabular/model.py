@@ -108,7 +108,7 @@ class CannedModel(Estimator):
         self.infers_columns = None in columns.values()
         self._network = network
         self._towers: list[Tower] = []
-        self.decision_threshold = Threshold(threshold)
+        self.threshold_keeper = Threshold(threshold)
         super().__init__(**options)
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
@@ -163,7 +163,7 @@ class CannedModel(Estimator):
         return Objective(losses.sum() / rows, weight=rows), gradients
 
     def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
-        return self.decision_threshold.metrics(self._head.metrics())
+        return self.threshold_keeper.metrics(self._head.metrics())
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         if self._network:
@@ -193,17 +193,17 @@ class CannedModel(Estimator):
         return encoded, labels
 
     def state_dict(self) -> dict[str, Any]:
-        decision = self.decision_threshold
+        decision = self.threshold_keeper
         return self._preprocessor.state_dict() | decision.state(decision.of(None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._preprocessor.load_state_dict(state)
-        self.decision_threshold.check(self._preprocessor.classes())
+        self.threshold_keeper.check(self._preprocessor.classes())
         self._assemble()
 
     def run_fit(self, request: FitRequest) -> None:
         train = functools.partial(super().run_fit, request)
-        with self.decision_threshold.chosen_during_fit(self, request.monitors):
+        with self.threshold_keeper.chosen_during_fit(self, request.monitors):
             if not self.config.num_ps_replicas:
                 return train()
             combinations.check(self.options_in_use())  # Before it joins the other tasks, so that none waits in vain.
@@ -216,7 +216,7 @@ class CannedModel(Estimator):
         return super().options_in_use() - ({combinations.OWN_MODEL} if is_ours else set())
 
     def make_predictor(self, held: Weights) -> Predictor:
-        decision = self.decision_threshold
+        decision = self.threshold_keeper
         metadata = self._preprocessor.metadata(decision.of(held.checkpoint))
         return TablePredictor(self, held, metadata, drift=self._preprocessor.drift(), threshold_metric=decision.metric)
 
@@ -241,20 +241,20 @@ class CannedModel(Estimator):
 
     def join_ensemble(self, labels: np.ndarray | None) -> None:
         """Readies a copy for one fold, whose rows may lack a class that `labels` has. The threshold is the blend's."""
-        self.decision_threshold = Threshold()
+        self.threshold_keeper = Threshold()
         if labels is not None and isinstance(self._preprocessor.target, Classes):
             self._preprocessor.target.also_expected = labels
 
-    def encode_labels(self, labels: Any, rows: int) -> np.ndarray:
+    def labels_as_targets(self, labels: Any, rows: int) -> np.ndarray:
         return self._preprocessor.encode_labels(labels, rows)
 
     @property
-    def derived_features(self) -> Any:
+    def feature_derivations(self) -> Any:
         return self._preprocessor.features.derivations
 
     def _study(self, input_fn: InputFn) -> None:
         self._preprocessor.fit(input_fn)
-        self.decision_threshold.check(self._preprocessor.classes())
+        self.threshold_keeper.check(self._preprocessor.classes())
 
     def _bind_optimizer(self, variables: Any) -> Any:
         return (self.optimizer or self._default_optimizer()).bind(variables)
@@ -322,7 +322,7 @@ class CannedModel(Estimator):
 class Classifier(CannedModel):
     """Predicts `classes`, `probabilities` and `logits`, and for two classes `logistic`."""
 
-    prediction_task = "classification"
+    task_of_class = "classification"
 
     def predict_classes(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
         """Yields each example's predicted class, spelled as in the labels. The options are those of `predict`."""
@@ -336,7 +336,7 @@ class Classifier(CannedModel):
 class Regressor(CannedModel):
     """Predicts `scores`."""
 
-    prediction_task = "regression"
+    task_of_class = "regression"
 
     def predict_scores(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
         """Yields a number for each example, or `label_dimension` of them. The options are those of `predict`."""

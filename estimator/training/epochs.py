@@ -26,7 +26,7 @@ class EpochHooks:
         saved = state.progress.epoch_hooks
         self._places = state.progress.epoch_hooks = {key: saved[key] for key in saved if key in self._monitors}
         for key, place in self._places.items():
-            self._monitors[key].open_epoch = place["epoch"] if place["begun"] else None
+            self._monitors[key].epoch_under_way = place["epoch"] if place["begun"] else None
 
     def enter(self, cursor_epoch: int) -> None:
         """Called before a step, with the epoch of the batch that has been fetched for it."""
@@ -52,7 +52,7 @@ class EpochHooks:
 
     def close(self) -> None:
         for monitor in self._monitors.values():
-            monitor.open_epoch = None
+            monitor.epoch_under_way = None
 
     def _begin(self, key: str) -> None:
         monitor = self._monitors[key]
@@ -60,7 +60,7 @@ class EpochHooks:
         if not place["begun"]:
             self._session.hook(key, monitor.epoch_begin)(place["epoch"])
             place["begun"] = True
-            monitor.open_epoch = place["epoch"]  # In case its hook does not call super().
+            monitor.epoch_under_way = place["epoch"]  # In case its hook does not call super().
 
     def _end(self, key: str) -> None:
         monitor = self._monitors[key]
@@ -68,4 +68,4 @@ class EpochHooks:
         if self._session.hook(key, monitor.epoch_end)(place["epoch"]):
             self._session.stop(key)
         place.update(epoch=place["epoch"] + 1, begun=False)
-        monitor.open_epoch = None
+        monitor.epoch_under_way = None

@@ -66,7 +66,7 @@ class TrainState(contextlib.ExitStack):
         self.checkpoint = checkpoint
         self.graph.seed = self.workers.broadcast(seed)
         self.setup = Setup.of(checkpoint) if checkpoint else Setup(self.graph.seed)
-        self.first_step = checkpoint.manifest.step if checkpoint else self.model.initial_step
+        self.first_step = checkpoint.manifest.step if checkpoint else self.model.step_of_new_run
         monitor_states = {}
         self.is_resumable = not checkpoint or format.rank_part(0) in checkpoint.parts
         if checkpoint and self.is_resumable:

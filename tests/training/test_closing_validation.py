@@ -113,3 +113,18 @@ def test_signal_leaves_it_to_the_rerun(tmp_path, step):
 def test_partial_fit_does_not_validate(tmp_path):
     model_in(tmp_path).partial_fit(X, Y, steps=19, monitors=[ValidationMonitor(X, Y, every_n_steps=10)])
     assert best(tmp_path) == 10
+
+
+def test_a_best_that_was_read_before_the_run_ended_is_read_again(tmp_path):
+    x, y = make_rows()
+    watcher = LeastSquares(tmp_path)
+    validator = ValidationMonitor(x, y, every_n_steps=4)
+
+    class Late(BaseMonitor):
+        def end(self, session=None):
+            super().end(session)
+            watcher.evaluate(x, y, checkpoint_path="best")
+
+    LeastSquares(tmp_path).fit(x, y, max_steps=10, monitors=[validator, Late()])
+
+    assert watcher.evaluate(x, y, checkpoint_path="best")["global_step"] == validator.best_step == 10

@@ -39,7 +39,12 @@ def arguments_of(owner: object) -> dict[str, Any]:
 
 
 def is_model_dir(model: object, value: object) -> bool:
-    return isinstance(value, str) and os.path.abspath(value) == str(vars(model).get("model_dir"))
+    return isinstance(value, str | Path) and os.path.abspath(value) == str(vars(model).get("model_dir"))
+
+
+def _is_of_base(model: object, value: object) -> bool:
+    """Tells the model_dir and the config among arguments that have no names."""
+    return value is None or is_model_dir(model, value) or type(value) is type(vars(model).get("config"))
 
 
 def _given_arguments(owner: object) -> dict[str, Any]:
@@ -55,8 +60,8 @@ def _given_arguments(owner: object) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for name, value in list(bound.arguments.items())[1:]:
         kind = bound.signature.parameters[name].kind
-        if kind is inspect.Parameter.VAR_POSITIONAL:  # The model_dir may be among them.
-            value = [Path(each) if is_model_dir(owner, each) else each for each in value]
+        if kind is inspect.Parameter.VAR_POSITIONAL:
+            value = [each for each in value if not _is_of_base(owner, each)]
         given |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
     return given
 
@@ -219,9 +224,8 @@ def _split_object(value: Any) -> tuple[str, Mapping[Any, Any]]:
     return cls.__name__, arguments_of(value) if is_open else {}
 
 
-register = (
-    _split_object.register
-)  # Lets a back end say what to call an object of its library, and what settings it has.
+# Lets a back end say what to call an object of its library, and what settings it has.
+register = _split_object.register
 
 
 def _split_closure(function: FunctionType) -> tuple[str, Mapping[Any, Any]]:

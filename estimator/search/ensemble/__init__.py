@@ -71,8 +71,8 @@ class Ensemble(Estimator):
             raise ConfigError("A group's rows may be both early and late, so give split_group or split_time, not both.")
         self.split_group = split_group
         self.split_time = split_time
-        self.prediction_task = self.members[0].prediction_task
-        self.decision_threshold = _shared_threshold(self.members)
+        self.task_of_class = self.members[0].task_of_class
+        self.threshold_keeper = _shared_threshold(self.members)
         super().__init__(model_dir, config, weight_column_name=self.members[0].weight_column_name)
 
     @property
@@ -94,7 +94,7 @@ class Ensemble(Estimator):
         return self._blend.loss(predictions, labels)
 
     def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
-        return self.decision_threshold.metrics(self._blend.default_metrics())
+        return self.threshold_keeper.metrics(self._blend.default_metrics())
 
     def transform(self, features: Any, labels: Any) -> Batch:
         return features, None if labels is None else self._blend.encode_labels(features, labels)
@@ -107,14 +107,14 @@ class Ensemble(Estimator):
 
     def run_fit(self, request: FitRequest) -> None:
         combinations.check(self.options_in_use() | request.options_in_use())
-        with self._training():
+        with self._while_fitting():
             training.fit(self, request)
 
     def options_in_use(self) -> set[str]:
         return {combinations.ENSEMBLE, *self.config.options_in_use()}
 
     def make_predictor(self, held: Weights) -> Predictor:
-        decision = self.decision_threshold
+        decision = self.threshold_keeper
         metadata = self._blend.metadata(decision.of(held.checkpoint))
         return TablePredictor(self, held, metadata, drift=self._blend.drift, threshold_metric=decision.metric)
 
@@ -150,7 +150,7 @@ def _checked(members: Any) -> list[Estimator]:
 
 
 def _shared_threshold(members: Sequence[Estimator]) -> Threshold:
-    settings = {each.decision_threshold.setting for each in members if isinstance(each, CannedModel)} - {None}
+    settings = {each.threshold_keeper.setting for each in members if isinstance(each, CannedModel)} - {None}
     if len(settings) > 1:
         raise ConfigError(
             f"A blend has one threshold, but the members have {listed(sorted(settings, key=str))}. "

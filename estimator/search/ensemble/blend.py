@@ -69,7 +69,9 @@ class Blend:
             raise ConfigError(
                 "The members have different classes, or another order of them. Give all the same label_keys."
             )
-        derived_features.warn_as_one(run.model.derived_features for run in runs if isinstance(run.model, CannedModel))
+        derived_features.warn_as_one(
+            run.model.feature_derivations for run in runs if isinstance(run.model, CannedModel)
+        )
         self.drift = Drift.merged([run.predictor.drift for run in runs if isinstance(run.predictor, TablePredictor)])
 
     def metadata(self, threshold: float | None = None) -> Metadata:
@@ -93,7 +95,7 @@ class Blend:
 
     def encode_labels(self, features: Any, labels: Any) -> Any:
         if isinstance(self._judge, CannedModel):
-            return self._judge.encode_labels(labels, count_rows(features))
+            return self._judge.labels_as_targets(labels, count_rows(features))
         return self._judge.graph.to_host(self._judge.transform(features, labels)[1])
 
     def loss(self, predictions: Predictions, labels: Any) -> np.ndarray:

@@ -76,7 +76,7 @@ class _Training:
         self._run: Run = ensemble.stored_run
         self._members: list[Estimator] = ensemble.members
         self._are_canned = all(isinstance(member, CannedModel) for member in self._members)
-        self._decision: Threshold = ensemble.decision_threshold
+        self._decision: Threshold = ensemble.threshold_keeper
 
         self._labels = _labels_if_classes(self._members, dataset)
         strata = None
@@ -255,14 +255,14 @@ class _Training:
         self, blend: Blend, models: list[list[Estimator]], predicted: list[Any], threshold: float | None
     ) -> dict[str, Any]:
         """Returns `Ensemble.cross_validation`."""
-        are_regressors = all(member.prediction_task == "regression" for member in self._members)
+        are_regressors = all(member.task_of_class == "regression" for member in self._members)
         extra = resolve(["rmse", "r2"] if are_regressors else None)
         scores: dict[str, list[Any]] = {}
         for member, folds in enumerate(models):
             scores[_name(self._members, member)] = found = []
             for model, fold in zip(folds, self._folds, strict=True):
                 if isinstance(model, CannedModel):  # It is scored with the blend's threshold.
-                    model.decision_threshold = Threshold(threshold)
+                    model.threshold_keeper = Threshold(threshold)
                     model.loaded_predictor = None
                 found.append(model.evaluate(input_fn=self._held_out(fold), metrics=extra, checkpoint_path="best"))
         if len(models) > 1:
@@ -324,7 +324,7 @@ def _name(members: Sequence[Estimator], index: int) -> str:
 
 
 def _labels_if_classes(members: Sequence[Estimator], dataset: Dataset) -> np.ndarray | None:
-    if not any(member.prediction_task == "classification" for member in members):
+    if not any(member.task_of_class == "classification" for member in members):
         return None
     labels = [labels for _, labels in one_pass(dataset)]
     are_arrays = all(isinstance(each, np.ndarray) for each in labels)

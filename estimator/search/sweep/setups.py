@@ -38,7 +38,7 @@ def of_inputs(experiment: Experiment, *, calls_functions: bool = True) -> Setup:
     for name, arguments in _evaluations(experiment).items():
         input_fn = arguments["input_fn"]
         functions[f"metrics of {name}"] = arguments["metrics"]
-        functions[name] = [each.fn for each in input_fn.spec.maps] if isinstance(input_fn, Dataset) else input_fn
+        functions[name] = input_fn.spec.functions() if isinstance(input_fn, Dataset) else input_fn
         if calls_functions or isinstance(input_fn, Dataset):
             checksums[name] = str(_read(input_fn, model, arguments["steps"])[1])
 
@@ -69,6 +69,7 @@ def with_model(inputs: Setup, model: Estimator, saved: Setup) -> Setup:
         own,
         settings={**own.settings, **inputs.settings},
         code={**own.code, **inputs.code, SCORE_CODE: metrics},
+        contents={**own.contents, **inputs.contents},
         data=inputs.data,
     )
 

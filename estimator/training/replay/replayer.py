@@ -155,7 +155,7 @@ class Replayer:
                 self._check(step, _loss_in(output))
                 if state.step.gradient_update and step in self._validations:
                     state.step.gradient_update.validation_end(self._validations[step])
-                if is_shown and display.is_due():
+                if is_shown and (display.is_due() or step == last - 1):
                     display.show(step, [f"step {step:,}/{last - 1:,}"])
         self._fetch()
 
