@@ -56,6 +56,10 @@ class SetupChanged(ConfigError):
         return cls("\n".join([opening, *(f"  {change}" for change in changes), *ways_out]))
 
 
+class Misfit(SetupChanged):
+    """The variables that `build` gives are not those in the checkpoint."""
+
+
 class DataError(EstimatorError, ValueError):
     """The input is missing, damaged or not what the model was told to expect."""
 

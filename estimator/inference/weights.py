@@ -165,12 +165,16 @@ def of_export(model: Model, checkpoint: Checkpoint) -> StoredWeights:
 
 def changes_since(model: Model, saved: Setup) -> list[Change]:
     """Returns how the model's code, and those of its settings that bear on predictions, differ from `saved`."""
-    changes = saved.diff(loading.setup_of(model, saved.seed))
-    return [
-        change
-        for change in changes
-        if change.owner == MODEL_CODE or (change.owner == MODEL and bears_on_predictions(model, change.key))
-    ]
+    return [change for change in saved.diff(loading.setup_of(model, saved.seed)) if _alters_model(model, change)]
+
+
+def changes_scores(model: Model, change: Change) -> bool:
+    """Tells whether the same weights may score otherwise after this change."""
+    return change.effect is Effect.WEIGHTS and _alters_model(model, change)
+
+
+def _alters_model(model: Model, change: Change) -> bool:
+    return change.owner == MODEL_CODE or (change.owner == MODEL and bears_on_predictions(model, change.key))
 
 
 def bears_on_predictions(model: Model, key: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from estimator import storage
 from estimator.data import InputFn
-from estimator.errors import TO_RESTART, ConfigError, EstimatorError, NotFittedError, SetupChanged, listed
+from estimator.errors import TO_RESTART, ConfigError, EstimatorError, Misfit, NotFittedError, listed
 from estimator.model import warm_start
 from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import Model
@@ -219,7 +219,7 @@ def _load_variables(graph: ModelGraph, checkpoint: Checkpoint) -> None:
             problems.append(f"{name!r} was saved with shape {saved[name].shape}, but is built as {np.shape(array)}")
     if problems:
         more = f"; and {len(problems) - _MOST_PROBLEMS} more" if len(problems) > _MOST_PROBLEMS else ""
-        raise SetupChanged(
+        raise Misfit(
             f"The model, as built for this input, does not fit {checkpoint.path or 'its last weights'}: "
             f"{'; '.join(problems[:_MOST_PROBLEMS])}{more}. Check the input. {TO_RESTART}"
         )

@@ -134,6 +134,14 @@ class ModelGraph(Graph, ABC):
         """Like `arrays`, for the graph in training. A back end that leaves variables out does not fetch those."""
         return {name: array for name, array in self.arrays().items() if name not in names}
 
+    @property
+    def may_be_held(self) -> bool:
+        """Whether `build` may return a module that the user holds, and so expects to find trained after `fit`."""
+        return False
+
+    def hand_back(self) -> None:
+        """Gives the weights to such a module, if training works on copies."""
+
     def borrows_variables(self) -> bool:
         """Tells whether this is a view that swaps its weights into variables that others use too."""
         return False

@@ -8,7 +8,10 @@ from estimator.errors import TO_RESTART, SetupChanged
 from estimator.run import Change, Setup
 from estimator.run.setup.changes import DATA, INPUT, INPUT_CODE, MODEL, UNSET, WARM_START, Effect
 
-_CONTINUE = 'To go on from its weights, give RunConfig(on_change="continue"), or --on-change continue to the command.'
+_CONTINUE = (
+    'To go on from its weights, if they still fit, give RunConfig(on_change="continue"), '
+    "or --on-change continue to the command."
+)
 
 
 class Action(enum.Enum):

@@ -45,17 +45,21 @@ def with_run(setup: Setup, model: Model, request: FitRequest, workers: int) -> S
 
 
 def with_warm_start(setup: Setup, model: Model, saved: Setup, prefix: str = "") -> Setup:
-    """A source is known by its content, so it may move. One that is gone is taken to be the one that was used."""
+    """A source is known by its content, so it may move. One that is gone, if it is named alike, is the one used."""
     key = prefix + WARM_START
     if not (start := model.warm_start_from):
         return with_settings(setup, MODEL, {key: None})
     source = "this run"
+    name = storage.resolve(start.ckpt_to_initialize_from).name
     if not model.stored_run.holds(storage.resolve(start.ckpt_to_initialize_from)):
         try:
             source = f"weights #{open_reader(start.ckpt_to_initialize_from, verify=False).fingerprint()}"
         except EstimatorError:
+            if saved.source_names.get(key, name) != name:
+                raise
             recorded = saved.settings.get(MODEL, {}).get(key, "None")
             source = "weights that cannot be read" if recorded == "None" else recorded
     options = {f"{key}.{name}": value for name, value in vars(start).items() if name != "ckpt_to_initialize_from"}
     setup = setup.with_contents(MODEL, [(name, value) for name, _, value in settings.flatten(options)])
+    setup = dataclasses.replace(setup, source_names={**setup.source_names, key: name})
     return with_settings(setup, MODEL, {key: source} | options)

@@ -11,15 +11,16 @@ import time
 
 from estimator.data import Cursor
 from estimator.distribute import connect
-from estimator.errors import ConfigError, DataError
+from estimator.errors import ConfigError, DataError, Misfit
+from estimator.inference import weights
 from estimator.model import loading
 from estimator.model.feed import Rewindable
 from estimator.model.protocol import Model
-from estimator.run import Ending, Outcome, Setup, heartbeat
+from estimator.run import Change, Ending, Outcome, Setup, heartbeat
 from estimator.run.checkpoints.format import Checkpoint
 from estimator.run.checkpoints.writer import Writer
 from estimator.run.recorder import Recorder
-from estimator.run.setup.changes import DATA, INPUT, Effect
+from estimator.run.setup.changes import DATA, INPUT, NOTE, Effect
 from estimator.training import broadcast, describe, loop, notices, skipping, validation_data
 from estimator.training.decide import Action, Decision, Limits, Saved, decide, refusal
 from estimator.training.ending import Closer
@@ -84,11 +85,14 @@ class _Fit:
                 seed = self._recorder.choose_seed(model.config.tf_random_seed, checkpoint)
                 self._restore(resources, checkpoint, seed)
                 del checkpoint
-                decision = self._decide()
+                decision = self._decide_and_build()
                 if decision.action is Action.RESTART:
                     self._restart(resources, decision)
-                    decision = self._decide()
-                self._carry_out(decision)
+                    decision = self._decide_and_build()
+                try:
+                    self._carry_out(decision)
+                finally:
+                    model.graph.hand_back()
             model.outcome = dataclasses.replace(model.outcome, phase=decision.phase)
             # Also after a run that had nothing to do: an earlier process may have been killed just before this.
             is_trained = model.outcome.step and not model.outcome.diverged
@@ -139,6 +143,24 @@ class _Fit:
             is_repeating=self._last_phase is not None,
         )
 
+    def _decide_and_build(self) -> Decision:
+        """Weights that do not fit the model show an edit that the setup has missed."""
+        decision = self._decide()
+        try:
+            if decision.action is Action.TRAIN:
+                return self._build(decision)
+            if decision.action is not Action.RESTART and self._owes_weights():
+                self._state.fill_module(has_input=self._has_input)
+        except Misfit:
+            if self._model.config.on_change != "restart":
+                raise
+            return Decision(Action.RESTART, [Change(NOTE, "code", "", "The model's variables are not the saved ones")])
+        return decision
+
+    def _owes_weights(self) -> bool:
+        """A script that is run again goes on to use its module. One that a config made is in nobody's hands."""
+        return bool(self._state.checkpoint) and self._model.graph.may_be_held and not self._model.resolved_yaml
+
     def _decide(self) -> Decision:
         """Opens the input, and finds today's `_setup`."""
         state = self._state
@@ -161,7 +183,9 @@ class _Fit:
         if self._starts_again and state.position:
             state.count_passes(state.position)
         state.open_input(self._input_fn, self._request.passes)
-        self._setup = self._describe(own, self._look_at_data(may_be_gone=is_reached))
+        cursor = self._look_at_data(may_be_gone=is_reached)
+        self._has_input = cursor is not None
+        self._setup = self._describe(own, cursor)
 
         recorded = state.setup if state.checkpoint else self._setup
         saved = Saved(state.first_step, recorded, state.progress.phases, state.is_resumable)
@@ -186,8 +210,7 @@ class _Fit:
         else:
             self._go_on(decision)
 
-    def _go_on(self, decision: Decision) -> None:
-        """Builds the model and finds the next batch, and trains if there is one."""
+    def _build(self, decision: Decision) -> Decision:
         state = self._state
         self._add_skips()
         if any(change.owner == DATA for change in decision.changes) and self._request.steps is None:
@@ -195,6 +218,11 @@ class _Fit:
         if decision.keeps_position and self._brings_new_batches(state.feed.preview()):
             decision = dataclasses.replace(decision, keeps_position=False)
         state.build(self._model.ema_decay)
+        return decision
+
+    def _go_on(self, decision: Decision) -> None:
+        """Finds the next batch, and trains if there is one."""
+        state = self._state
         if not decision.keeps_position:
             state.replace_input()
         elif not self._starts_again and not state.seek():
@@ -202,12 +230,22 @@ class _Fit:
                 return self._finish(Outcome.used_up(state.first_step), decision)
             state.start_input_again(state.position or {})
 
+        if any(weights.changes_scores(self._model, change) for change in decision.changes):
+            self._forget_scores()
         lasting = [change for change in decision.changes if change.effect is not Effect.NONE]
         if state.checkpoint and self._request.steps is None and state.setup.as_phase() != self._setup.as_phase():
             state.progress.phases.append(state.setup.as_phase())
         history = [*self._setup.history, *((state.first_step, change) for change in lasting)]
         state.setup = self._setup.after(state.setup, history)
         self._train(decision)
+
+    def _forget_scores(self) -> None:
+        names = [each.name for each in self._monitors.validators.values()]
+        self._monitors.listening_to(names).restore({})
+        if None in names and self._state.step.gradient_update:
+            self._state.step.gradient_update.validation_changed()
+        if names and self._is_chief:
+            notices.scores_voided()
 
     def _add_skips(self) -> None:
         skips = self._workers.broadcast(list(self._request.skip_steps))

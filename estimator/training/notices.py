@@ -38,6 +38,10 @@ def before_training(decision: Decision, validation: Mapping[str | None, str], *,
         )
 
 
+def scores_voided() -> None:
+    announce(_log, "Earlier scores are those of another model, so the best checkpoint and early stopping start afresh.")
+
+
 def nothing_to_train(outcome: Outcome, changes: list[Change], validation: Mapping[str | None, str]) -> None:
     for change in changes:
         if change.effect is Effect.WEIGHTS:

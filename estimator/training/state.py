@@ -132,10 +132,7 @@ class TrainState(contextlib.ExitStack):
             raise DataError("The training input has no batches.")
         self.progress.input_columns = self.progress.input_columns or self.input_columns()
         features, _ = self.feed.transform(*batch)
-        loading.build(self.model, graph, features, checkpoint or self._warm_start)
-        self._warm_start = None
-        if self.workers.num_replicas > 1 and (not checkpoint or frozen.omitted(checkpoint.manifest)):
-            broadcast.copy_from_chief(self.workers, lambda: broadcast.replicated_arrays(graph), graph.assign)
+        self._build_model(features)
         self.progress.feature_shapes = dict(sorted(graph.trained_shapes, key=str))
         self.progress.feature_types = loading.feature_types(features)
 
@@ -153,6 +150,22 @@ class TrainState(contextlib.ExitStack):
         if not inherits(step, GradientStep, "state_dict"):
             self._step_part()
         self._started = time.monotonic() - self.progress.seconds
+
+    def fill_module(self, *, has_input: bool) -> None:
+        """Takes the place of `build` in a run that has nothing to train."""
+        if batch := has_input and peek_or_none(self.feed.preview()):
+            self._build_model(self.feed.transform(*batch)[0])
+        else:
+            with loading.dummy_features(self.progress) as features:
+                self._build_model(features)
+
+    def _build_model(self, features: Any) -> None:
+        graph = self.graph
+        checkpoint = self.checkpoint
+        loading.build(self.model, graph, features, checkpoint or self._warm_start)
+        self._warm_start = None
+        if self.workers.num_replicas > 1 and (not checkpoint or frozen.omitted(checkpoint.manifest)):
+            broadcast.copy_from_chief(self.workers, lambda: broadcast.replicated_arrays(graph), graph.assign)
 
     def seek(self) -> bool:
         """Moves the input to its saved position, and tells whether anything is left of it."""

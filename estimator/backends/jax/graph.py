@@ -7,6 +7,7 @@ import glob
 import hashlib
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from jax._src.xla_bridge import backends_are_initialized  # Every public way to 
 from estimator.backends.jax import sharding, trees
 from estimator.backends.jax.averages import JaxAverages
 from estimator.backends.jax.convert import for_jit
+from estimator.backends.jax.held import HeldModules
 from estimator.backends.jax.trees import Arrays, Structure
 from estimator.data import Batch
 from estimator.distribute.cluster import Cluster
@@ -43,6 +45,7 @@ class JaxGraph(ModelGraph):
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
         super().__init__(seed=seed, settings=settings)
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._held = HeldModules()
         _configure(self.settings)
 
     @property
@@ -60,7 +63,10 @@ class JaxGraph(ModelGraph):
     def create_variables(self, build: Build, features: Any) -> None:
         self._compiled = {}
         context = self.context(training=False, step=0)
-        self.variables = build(jax.device_put(for_jit(features, copy=True)), context)
+        self.variables = tree = build(jax.device_put(for_jit(features, copy=True)), context)
+        self._held = HeldModules(tree)
+        for name, array in self._held.first_values().items():
+            (self.trained if name in self.trained else self.untrained)[name] = array
         if not self.trained:
             raise ConfigError("build must return a pytree with at least one array of floating-point numbers.")
         self.state = jax.tree.map_with_path(_state_array, context.state)
@@ -69,6 +75,13 @@ class JaxGraph(ModelGraph):
             part.update(sharding.replicated_beside(part, parts))
         if repeated := [name for name, count in collections.Counter(self.names()).items() if count > 1]:
             raise ConfigError(f"The name {repeated[0]!r} is taken twice among the variables and the state. Rename one.")
+
+    @property
+    def may_be_held(self) -> bool:
+        return "flax.nnx" in sys.modules
+
+    def hand_back(self) -> None:
+        self._held.fill(self.trained | self.untrained)
 
     def trainable_names(self) -> list[str]:
         return list(self.trained)

@@ -82,7 +82,7 @@ class Structure:
         trained: Arrays = {}
         untrained: Arrays = {}
         tied: dict[int, str] = {}
-        for path, leaf, box in _leaves(tree):
+        for path, leaf, box in leaves(tree):
             # In a plain dict or list a float is a weight. In a module it is a setting, such as a dropout rate.
             is_weight = isinstance(leaf, float) and all(isinstance(key, _PLAIN_KEYS) for key in path)
             name = (path_name(path) or "variable") if is_weight or isinstance(leaf, _ARRAYS) else None
@@ -119,17 +119,17 @@ class Structure:
         """Returns `before`, with what has been assigned in place to the joined `tree`, as Flax NNX layers do."""
         aliases = dict(zip(self._paths, self.names, strict=True))
         after = dict(before)
-        for path, leaf, _ in _leaves(tree):
+        for path, leaf, _ in leaves(tree):
             if (name := aliases.get(path_name(path))) in before and leaf is not before[name]:
                 after[name] = leaf
         return after
 
     @property
     def _paths(self) -> list[str]:
-        return [path_name(path) for path, _, _ in _leaves(self.treedef.unflatten(range(len(self.names))))]
+        return [path_name(path) for path, _, _ in leaves(self.treedef.unflatten(range(len(self.names))))]
 
 
-def _leaves(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
+def leaves(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
     """Yields each leaf with its path, and with the Flax NNX Variable that holds it and nothing else, if one does."""
     boxes = getattr(sys.modules.get("flax.nnx"), "Variable", ())
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, boxes)):

@@ -47,6 +47,7 @@ class TorchGraph(ModelGraph):
     """
 
     libraries = ("torch",)
+    may_be_held = True
     device = _CPU
     precision: torch.dtype | None = None
 

@@ -85,6 +85,7 @@ class Setup:
         code: A digest of each of the user's functions and constants, by owner and name.
         contents: A checksum of each file and large array that the model or the input names, by owner and name.
         places: Where this process finds those files, by owner and name. It is not stored.
+        source_names: What each warm start's source was last called, by its setting. It counts once that is gone.
         earlier_data: The inputs that the run has gone on from: the first, and the latest few.
         environment: The versions of the libraries, and the numbers of threads and workers.
         defaults: The value, in this run, of each of the model's arguments that is left at None.
@@ -108,6 +109,7 @@ class Setup:
     history: tuple[tuple[int, Change], ...] = ()
     earlier_data: tuple[Data, ...] = ()
     contents: Mapping[str, Texts] = dataclasses.field(default_factory=dict)
+    source_names: Texts = dataclasses.field(default_factory=dict)
     places: Mapping[tuple[str, str], Path] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
