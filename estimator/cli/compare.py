@@ -1,13 +1,17 @@
 """Show runs side by side, and find the first step at which they part."""
 
 import argparse
+import collections
 import itertools
+from typing import Any
 
 from estimator.cli import common
 from estimator.cli.common import print_table
 from estimator.errors import ConfigError
 from estimator.run import Run
 from estimator.run.comparison import compare
+
+_VERDICTS = {True: "verified", False: "with other losses", None: "unchecked"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     rows = [["", *(common.shown(run["model_dir"]) for run in runs)]]
     rows += [[key, *(str(run[key] if run[key] is not None else "-") for run in runs)] for key in ("step", "ended")]
     rows.append(["on disk", *(common.size_text(run["bytes"]) for run in runs)])
+    if any(run["restarts"] for run in runs):
+        rows.append(["resumes", *(_count_resumes(run["restarts"]) for run in runs)])
     if len({run["data"] for run in runs}) > 1:
         rows.append(["data", *(run["data"] or "-" for run in runs)])
     for columns in ([run["settings"] for run in runs], [common.score_rows(run["evaluations"]) for run in runs]):
@@ -52,3 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
     unknown = "none on record: look for randomness outside context.rng, or for kernels that are not deterministic"
     print_table([[cause] for cause in first["causes"] or [unknown]], indent="  ")
     return common.OK
+
+
+def _count_resumes(restarts: list[dict[str, Any]]) -> str:
+    counts = collections.Counter(_VERDICTS[each["verified"]] for each in restarts)
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "-"

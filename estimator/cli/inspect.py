@@ -8,7 +8,7 @@ from typing import Any
 from estimator.cli import common
 from estimator.cli.common import print_table
 from estimator.errors import EstimatorError, listed
-from estimator.run import Run, curves
+from estimator.run import Run, curves, resumes
 from estimator.run.checkpoints import exports
 from estimator.run.inspection import describe, earlier_runs
 from estimator.training.replay.result import command
@@ -28,10 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     model_dir = common.model_dir_of(arguments.model_dir)
     account = describe(model_dir, verify=arguments.verify)
-    account |= {"evaluations": {}, "spikes": [], "previous": earlier_runs(Run(model_dir))}
+    account |= {"evaluations": {}, "spikes": [], "restarts": [], "previous": earlier_runs(Run(model_dir))}
     if account["seed"] is not None:
         account["evaluations"] = curves.scores(Run(model_dir))
         account["spikes"] = _spikes(Run(model_dir))
+        account["restarts"] = resumes.verdicts(Run(model_dir))
     elif export := _export(model_dir):
         account["export"] = export
     if arguments.json:
@@ -101,6 +102,7 @@ def _print(account: dict[str, Any], *, verified: bool) -> None:
     if account["seed"] is not None:
         rows.append(("Seed", str(account["seed"])))
         rows.append(("Ended", f"at step {ended['step']} ({ended['reason']})" if ended else "not yet, or it was killed"))
+        rows += [("Resumed", str(each)) for each in resumes.of(Run(account["model_dir"]))]
     if account["set_aside"]:
         rows.append(("Set aside", ", ".join(account["set_aside"])))
     print_table(rows)

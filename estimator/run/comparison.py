@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from estimator.errors import NotFittedError
-from estimator.run import curves, losses
+from estimator.run import curves, losses, resumes
 from estimator.run.folder import Run
 from estimator.run.inspection import summary
 from estimator.run.losses import Losses
@@ -30,6 +30,7 @@ def compare(runs: Sequence[Run]) -> dict[str, Any]:
     differing = [key for key in keys if len({own.get(key, "None") for own in settings}) > 1]
     summaries = [
         summary(each.run)
+        | {"restarts": resumes.verdicts(each.run)}
         | {"data": each.setup.data and str(each.setup.data), "settings": {key: own.get(key) for key in differing}}
         for each, own in zip(accounts, settings, strict=True)
     ]
@@ -80,6 +81,9 @@ def _causes(a: _Account, b: _Account, step: int) -> list[str]:
     for change in a.setup.diff(b.setup):
         if change.effect is not Effect.NONE and (change.owner, change.key) not in explained:
             causes.append(f"{change.kind}: {_worded(change, 'against')}")
+    for own, name in ((a, "the first"), (b, "the second")):
+        failed = [each for each in resumes.of(own.run) if each.verified is False and each.step < step]
+        causes += [f"resume: {name} was resumed {each}" for each in failed]
     return causes
 
 

@@ -57,6 +57,7 @@ class Record:
         ended: The last `fit`'s Outcome, with the `pins` and `validations` of its last weights. None until it ends.
         results: What was made of the ended run, such as its scores. Training that goes on withdraws them.
         notes: What a model or a command keeps for as long as the run lasts, under a name of its own.
+        restarts: Each time that the run was resumed, as a `Resume`.
     """
 
     seed: int | None = None
@@ -64,6 +65,7 @@ class Record:
     ended: dict[str, Any] | None = None
     results: dict[str, Any] = dataclasses.field(default_factory=dict)
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    restarts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 class Run:

@@ -5,6 +5,7 @@ earlier files say of those steps, so a run in an object store, which cannot appe
 """
 
 import array
+import contextlib
 import math
 import re
 import struct
@@ -12,7 +13,7 @@ import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,13 +28,20 @@ _FILE_NAME = re.compile(r"(\d{12})\.f64")
 _ABSENT_BITS = 0x7FF8_0000_5EED_0001  # A NaN that no arithmetic makes. It stands for a step that has no loss.
 ABSENT: float = struct.unpack("d", struct.pack("Q", _ABSENT_BITS))[0]
 _FLUSH_STEPS = 4096
-_FLUSH_SECS = 2.0
+_FLUSH_SECS = 0.1
+_WRITTEN_SINGLY = 16  # The steps after a checkpoint. A resume needs their losses, however soon a kill comes.
 _KEPT_IN_MEMORY = 1 << 16
 
 
 class Losses(NamedTuple):
     steps: np.ndarray
     values: np.ndarray
+
+    @classmethod
+    def starting_at(cls, first: int, values: np.ndarray) -> "Losses":
+        """Takes a value for each step, and leaves out the absent ones."""
+        present = np.flatnonzero(values.view("<u8") != _ABSENT_BITS)
+        return cls(first + present, values[present])
 
     def between(self, first: int, last: int) -> "Losses":
         start, stop = self.steps.searchsorted([first, last + 1])
@@ -48,21 +56,26 @@ class Losses(NamedTuple):
         return int(differing[0]) if len(differing) else None
 
 
-def read(model_dir: Path) -> Losses:
-    """Returns the recorded steps in order. It is safe beside a live run."""
-    steps = [np.zeros(0, np.int64)]
-    values = [np.zeros(0)]
+class Check(Protocol):
+    """Is shown the losses before they are written, for as long as it has a `last_step`."""
+
+    last_step: int
+
+    def compare(self, retaken: Losses) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def read(model_dir: Path, needed_from: int = 0) -> Losses:
+    """Returns the recorded steps in order, of which it may leave out earlier ones. It is safe beside a live run."""
+    parts = [Losses(np.zeros(0, np.int64), np.zeros(0))]
     files = _files(model_dir)
     for (first, path), (following, _) in zip(files, [*files[1:], (math.inf, None)], strict=False):
-        try:
-            content = path.read_bytes()
-        except FileNotFoundError:
-            continue
-        found = np.frombuffer(content, "<f8", int(min(len(content) // 8, following - first)))
-        present = np.flatnonzero(found.view("<u8") != _ABSENT_BITS)
-        steps.append(first + present)
-        values.append(found[present])
-    return Losses(np.concatenate(steps), np.concatenate(values))
+        with contextlib.suppress(FileNotFoundError):
+            content = path.read_bytes() if following > needed_from else b""
+            count = int(min(len(content) // 8, following - first))
+            parts.append(Losses.starting_at(first, np.frombuffer(content, "<f8", count)))
+    return Losses(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def copy(source: Path, target: Path, last_step: int) -> None:
@@ -84,21 +97,26 @@ class LossRecorder:
         self._first_step = resumed_step + 1  # Of `_values`.
         self._written = 0  # How many of `_values` are in the file.
         self._flush_at = 1
+        self._singly_until = resumed_step + _WRITTEN_SINGLY
+        self._check: Check | None = None
         self._flushed_at = time.monotonic()
         self._unread: Mapping[str, Any] | None = None
         self._file: BinaryIO | GrowingFile | None = None
         self._closing = threading.Lock()
 
-    def open(self) -> None:
+    def open(self, check: Check | None) -> None:
         """Drops what an earlier process recorded after the resumed step, and starts to write."""
+        self._check = check
         with self._reporting():
             files = _files(self._model_dir)
             while files and files[-1][0] >= self._first_step:
                 files.pop()[1].unlink()
+            path = _path(self._model_dir, self._first_step)
             if isinstance(self._model_dir, Url):
+                if files and files[-1][0] + files[-1][1].stat().st_size // 8 > self._first_step:
+                    path.write_bytes(b"")  # Overrides the rest of that file now, as the first upload may never come.
                 self._file = _in_store(self._model_dir, self._first_step)
                 return
-            path = _path(self._model_dir, self._first_step)
             length = 0
             if files and files[-1][1].stat().st_size >= (needed := 8 * (self._first_step - files[-1][0])):
                 path = files[-1][1]
@@ -125,15 +143,18 @@ class LossRecorder:
         """Returns the highest loss of these steps, which is NaN if any is, or None if they have none."""
         self._catch_up()
         recent = np.array(self._values[max(first - self._first_step, 0) : last - self._first_step + 1])
-        values = recent[recent.view(np.uint64) != _ABSENT_BITS]
+        values = Losses.starting_at(first, recent).values
         if first < self._first_step > 1:
             with self._reporting():
                 values = np.append(values, read(self._model_dir).between(first, self._first_step - 1).values)
         return float(values.max()) if len(values) else None
 
     def flush(self) -> None:
+        """Call it before each save."""
         self._catch_up()
         self._write()
+        self._flush_at = len(self._values) + 1
+        self._singly_until = self._last_step + _WRITTEN_SINGLY
 
     def sync(self) -> None:
         """Makes durable what `flush` has written. The checkpoint thread calls it before each commit."""
@@ -146,12 +167,18 @@ class LossRecorder:
     def close(self) -> None:
         try:
             self.flush()
+            if self._check:
+                self._check.close()
         finally:
             with self._closing, self._reporting():
                 file = self._file
                 self._file = None
                 if file:
                     file.close()
+
+    @property
+    def _last_step(self) -> int:
+        return self._first_step + len(self._values) - 1
 
     def _catch_up(self) -> None:
         unread = self._unread
@@ -169,13 +196,17 @@ class LossRecorder:
         now = time.monotonic()
         self._write()
         pace = steps / max(now - self._flushed_at, 1e-9)
-        self._flush_at = len(self._values) + max(1, min(int(pace * _FLUSH_SECS), 4 * steps, _FLUSH_STEPS))
+        most = 1 if self._last_step < self._singly_until else min(4 * steps, _FLUSH_STEPS)
+        self._flush_at = len(self._values) + max(1, min(int(pace * _FLUSH_SECS), most))
         self._flushed_at = now
 
     def _write(self) -> None:
         if self._file:
+            new = np.asarray(self._values[self._written :], "<f8")
+            if self._check and self._check.last_step:
+                self._check.compare(Losses.starting_at(self._first_step + self._written, new))
             with self._reporting():
-                self._file.write(np.asarray(self._values[self._written :], "<f8").tobytes())
+                self._file.write(new.tobytes())
                 self._file.flush()
         if len(self._values) > 2 * _KEPT_IN_MEMORY:
             del self._values[:_KEPT_IN_MEMORY]

@@ -17,6 +17,7 @@ from estimator.run.checkpoints.writer import Writer
 from estimator.run.folder import Run
 from estimator.run.losses import LossRecorder
 from estimator.run.outcome import Outcome
+from estimator.run.resumes import ResumeCheck
 from estimator.run.setup import Setup
 from monitors import NanLossDuringTrainingError
 
@@ -86,8 +87,10 @@ class Recorder:
         self._on_move = on_move
         self._damaged = []
 
-    def open_losses(self, resumed_step: int) -> LossRecorder:
+    def open_losses(self, resumed_step: int, *, is_looping: bool = False) -> LossRecorder:
+        """A program that `is_looping` over `fit` goes on where its last call ended, which is no resume."""
         self._resumed_step = resumed_step
+        self._is_looping = is_looping
         self.losses = self.held.enter_context(contextlib.closing(LossRecorder(self.run.path, resumed_step)))
         if self._config_text:
             self.logger.text(resumed_step + 1, "config", self._config_text)
@@ -103,7 +106,11 @@ class Recorder:
         if not self._is_chief:
             return
         self._move_old_run()
-        self.run.update(seed=setup.seed, setup=setup.to_json(), ended=None, results={})
+        with self.run.reporting_faults():
+            check = None if self._is_looping else ResumeCheck(self.run, self._resumed_step, setup)
+        self.losses.open(check)  # First, so that no kill leaves the old losses under the new setup.
+        restarts = {"restarts": check.entries()} if check else {}
+        self.run.update(seed=setup.seed, setup=setup.to_json(), ended=None, results={}, **restarts)
         with self.run.reporting_faults():
             tensorboard.withdraw_provisional(self.run.path)
             for folder in self._damaged:
@@ -111,7 +118,6 @@ class Recorder:
             self.writer.tidy()
             if self._config_text:
                 self.run.keep_config(self._config_text)
-        self.losses.open()
         logger = self.run.open_logger(self._loggers, self._resumed_step)
         self._deferred.release(self.held.enter_context(contextlib.closing(logger)))
 

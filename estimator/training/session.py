@@ -43,7 +43,9 @@ class TrainingSession:
         self.state = state
         self.setup = state.setup
         self.recorder = recorder
-        self.losses = recorder.open_losses(state.first_step)
+        last = state.model.outcome
+        is_looping = last is not None and not last.is_cut_short and 0 < last.step == state.first_step
+        self.losses = recorder.open_losses(state.first_step, is_looping=is_looping)
         self.highest_loss = self.losses.maximum
         self.wait_for_saves = recorder.writer.wait
         self.is_chief = state.workers.is_chief
