@@ -12,6 +12,7 @@ from estimator.run.setup.changes import Change, Effect
 from monitors.announcing import announce
 
 _MOST_KEPT = 100
+_ENDLESS = 1 << 62
 _USUAL_CAUSES = (
     "State that no checkpoint holds, as in a global or a closure. Keep it in an attribute of the model",
     "Randomness that the run does not seed, in the model or the input. Draw it from context.rng, or from the epoch",
@@ -56,10 +57,13 @@ class ResumeCheck:
     """Make it before the run's record and its losses after `step` are replaced. `setup` is today's."""
 
     def __init__(self, run: Run, step: int, setup: Setup) -> None:
-        before = run.setup() or setup  # That of the last `fit`, which may differ from the checkpoint's.
+        recorded = losses.read(run.path, step + 1).between(step + 1, _ENDLESS)
+        before = setup
+        if len(recorded.steps):
+            before = run.setup() or setup  # That of the last `fit`, which may differ from the checkpoint's.
         self._run = run
         self._changes = before.diff(setup)
-        self._recorded = losses.read(run.path, step + 1).between(step + 1, _last_alike(before, setup, step))
+        self._recorded = recorded.between(step + 1, _last_alike(before, setup, step))
         self._resume = Resume(step)
         self._matched_until = step
         self._is_resume = bool(run.saved_step() or len(self._recorded.steps))
@@ -116,7 +120,7 @@ def _last_alike(before: Setup, setup: Setup, step: int) -> int:
     if is_edited or is_of_several_fits:
         return step
     skipped_by_one = set(before.skip_steps) ^ set(setup.skip_steps)
-    return min((each - 1 for each in skipped_by_one if each > step), default=1 << 62)
+    return min((each - 1 for each in skipped_by_one if each > step), default=_ENDLESS)
 
 
 def _causes(changes: Sequence[Change]) -> Sequence[object]:
