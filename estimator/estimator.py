@@ -126,6 +126,7 @@ class Estimator:
         self.gradient_clip_norm = gradient_clip_norm
         self.accumulate_steps = accumulate_steps
         self.graph: ModelGraph = self._graph_type(settings=config.tf_config)
+        self.graph.deterministic = config.deterministic is not False
         create_global_step(self.graph)
         self.outcome: Outcome | None = None
 
@@ -455,6 +456,7 @@ class Estimator:
         if config:
             twin._move_to(config, storage.resolve(config.model_dir or ""))  # noqa: SLF001
             twin.graph.settings = config.tf_config
+            twin.graph.deterministic = config.deterministic is not False
         return twin
 
     def _move_to(self, config: RunConfig, model_dir: Path | None) -> None:

@@ -22,7 +22,7 @@ class _Unset:
 
 
 _UNSET: Any = _Unset()
-_UNRECORDED = ("master", "evaluation_master", "model_dir", "loggers", "tf_random_seed", "on_change")
+_UNRECORDED = ("master", "evaluation_master", "model_dir", "loggers", "tf_random_seed", "on_change", "deterministic")
 
 ON_CHANGE = ("refuse", "restart", "continue")
 
@@ -67,6 +67,8 @@ class RunConfig:
             that divides it. Each process then uses one thread, unless `num_cores` says otherwise.
         on_change: What `fit` does if anything that decides the weights differs from the run in `model_dir`. It may
             "refuse", "restart" once that run is moved to `previous/N`, or "continue" from its weights.
+        deterministic: Whether kernels are deterministic, and the global random generators follow the run's seed. None
+            means True, except in a run that began before that was the default.
     """
 
     master: str | None = None
@@ -86,6 +88,7 @@ class RunConfig:
     loggers: Sequence[Logger] = ()
     virtual_workers: int | None = None
     on_change: Literal["refuse", "restart", "continue"] = "refuse"
+    deterministic: bool | None = None
     _cluster: Cluster = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -167,7 +170,7 @@ class RunConfig:
         )
 
     def recorded_settings(self) -> dict[str, Any]:
-        """Returns the settings that a run records. It leaves out places, and the seed, which may be drawn."""
+        """Returns the settings that a run records. It leaves out places, and what the run resolves, as the seed."""
         return {
             each.name: getattr(self, each.name) for each in fields(self) if each.init and each.name not in _UNRECORDED
         }
@@ -253,6 +256,7 @@ _RULES = {
     "virtual_workers": ("None or a whole number above 0", lambda v: v is None or is_count(v)),
     "cluster_timeout_secs": ("a number above 0", _is_positive),
     "on_change": ("'refuse', 'restart' or 'continue'", lambda v: isinstance(v, str) and v in ON_CHANGE),
+    "deterministic": ("True, False or None", lambda v: isinstance(v, bool | None)),
     "evaluation_master": ("a string", lambda v: isinstance(v, str)),
     "model_dir": ("None or a path", lambda v: v is None or (isinstance(v, str | os.PathLike) and v != "")),
 }

@@ -228,7 +228,7 @@ class IterableCursor:
         if epoch.is_over:
             return _END
         iterator = epoch.iterator
-        if self._before_fetch:
+        if self._before_fetch and type(epoch.batches) is not list:  # Seeding is slow, and a list draws nothing.
             self._before_fetch(epoch.number, epoch.fetched)
         if (item := next(iterator, _END)) is _END:
             epoch.is_over = True

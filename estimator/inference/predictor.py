@@ -92,7 +92,7 @@ class Predictor:
         workers = workers or Distribution()
         feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=graph.before_fetch, distribution=workers)
         own = feed.own_batches(steps or None, dummies=graph.is_sharded)
-        with graph.running(), contextlib.closing(feed), contextlib.closing(own):
+        with graph.running(), graph.own_generators(), contextlib.closing(feed), contextlib.closing(own):
             cursor = feed.preview()
             evaluation.refuse_endless(cursor, steps)
             refuse_trained_rows(self.weights.setup, cursor)

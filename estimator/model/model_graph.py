@@ -6,12 +6,13 @@ import functools
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from estimator.data import Batch
+from estimator.model import generators
 from estimator.model.averaging import Averages
 from estimator.model.checks import FeatureShapes, checked_features, feature_shapes
 from estimator.model.context import Context
@@ -53,11 +54,15 @@ class ModelGraph(Graph, ABC):
         libraries: Those beside NumPy that it computes with. A run records their versions.
         can_set_threads: Whether their number can still be changed once the library has computed anything.
         needs_untrained: Whether `build` must refuse a module that was made outside it and has been trained since.
+        deterministic: RunConfig's setting, as it holds for this run.
+        seeds_calls: Whether each call to the model seeds the global generators. A canned model does not draw from them.
     """
 
     libraries: tuple[str, ...] = ()
     can_set_threads = True
     needs_untrained = False
+    deterministic = True
+    seeds_calls = True
 
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
         super().__init__(seed=seed)
@@ -112,7 +117,8 @@ class ModelGraph(Graph, ABC):
         self.state = {}
         self.trained_shapes = feature_shapes(features)
         self._fitting_shapes = {self.trained_shapes}
-        self.create_variables(build, features)
+        with self.own_generators() if self.seeds_calls else contextlib.nullcontext():
+            self.create_variables(build, features)
 
     def fits(self, build: Build, features: Any) -> bool:
         """Tells whether `build` would give variables of the present shapes for these features too."""
@@ -180,6 +186,10 @@ class ModelGraph(Graph, ABC):
             "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"
         )
 
+    def kernel_settings(self) -> dict[str, Any]:
+        """Returns the device and the flags that choose its kernels, for a run to record. Call it while `running`."""
+        return {"deterministic": self.deterministic}
+
     def view(self, *, during_fit: bool = False) -> "ModelGraph":
         """Returns a graph to load other weights into. Building it leaves this one as it is, and the reverse."""
         view = copy.copy(self)
@@ -189,6 +199,7 @@ class ModelGraph(Graph, ABC):
     def blank(self) -> "ModelGraph":
         """Returns a graph that is set up like this one, and has no variables."""
         blank = type(self)(settings=self.settings)
+        blank.deterministic = self.deterministic
         blank.frozen = self.frozen.blank()
         return blank
 
@@ -204,13 +215,41 @@ class ModelGraph(Graph, ABC):
         """Returns part of a batch with NumPy arrays in place of the back end's own."""
         return value
 
+    def context(self, *, training: bool, step: int | None = None, rank: int = 0, piece: int = 0) -> Context:
+        context = super().context(training=training, step=step, rank=rank, piece=piece)
+        if self.seeds_calls:
+            self.reseed(training, context.step, rank, piece)
+        return context
+
     def before_fetch(self, epoch: int, index: int) -> None:
-        """Called before each read from an input that is not a Dataset, for a back end to seed its global generator."""
+        """Called before each read that may run the user's code, from an input that is not a Dataset."""
+        self.reseed("input", epoch, index)
+
+    @property
+    def owns_generators(self) -> bool:
+        """Whether the global generators follow the run's seed while the model runs, or are left to the caller."""
+        return self.deterministic
+
+    @property
+    def gpu_generators(self) -> Sequence[Any]:
+        """The global ones of the GPUs that torch computes on."""
+        return ()
+
+    def reseed(self, *key: object) -> None:
+        """Seeds the global generators from the run's seed and `key`, so that no draw depends on an earlier one."""
+        if self.owns_generators:
+            generators.seed(generators.seed_for(self.seed, *key), self.gpu_generators)
+
+    def own_generators(self) -> contextlib.AbstractContextManager[None]:
+        """Gives the caller's generators back as they were, after a block that may `reseed`."""
+        return generators.kept(self.gpu_generators) if self.owns_generators else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Applies the run-time settings while the model computes, and restores the process's own afterwards."""
         with contextlib.ExitStack() as stack:
+            if self.seeds_calls:
+                stack.enter_context(self.own_generators())
             if threads := self.settings.intra_op_parallelism_threads:
                 stack.enter_context(_thread_pools(len(sys.modules)).limit(limits=threads))
             yield

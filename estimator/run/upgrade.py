@@ -22,7 +22,7 @@ _SAME_PROGRESS = (
     *("feature_types", "epoch", "passes", "first_epoch", "earlier_epochs", "epoch_hooks"),
     *("validation", "stopped_by", "seconds", "milestone_seconds"),
 )
-_DEFAULTS = {"scheduler_interval": "step", "ema_decay": None, "fsdp": False}
+_DEFAULTS = {"scheduler_interval": "step", "ema_decay": None, "fsdp": False, "run_config.deterministic": False}
 _LONGEST_TEXT = 120  # Today, a longer setting is shortened.
 
 

@@ -55,6 +55,8 @@ _METHODS_THAT_READ_TABLES = ("build", "forward", "loss", "penalty", "objective",
 class _QuietGraph(NumpyGraph):
     """Silences NumPy's overflow warnings, which would bury the NanLoss monitor's report of a divergence."""
 
+    seeds_calls = False
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with super().running(), np.errstate(over="ignore", invalid="ignore"):

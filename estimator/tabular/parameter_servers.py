@@ -103,6 +103,8 @@ class _ServedVariables(dict[str, Any]):
 class _ServedGraph(NumpyGraph):
     """Replaces a worker's graph for one `fit`, with the tables sharded over the servers."""
 
+    seeds_calls = False
+
     def __init__(self, model: Estimator, initial_values: Callable[[Context], InitialValues], servers: Servers) -> None:
         super().__init__(seed=model.graph.seed, settings=model.graph.settings)
         self._model = model
@@ -110,6 +112,7 @@ class _ServedGraph(NumpyGraph):
         self._servers = servers
         self._local = model.graph
         self.global_step = model.graph.global_step
+        self.deterministic = model.graph.deterministic
 
     def is_replicated(self, name: str) -> bool:
         return not embeddings.is_table(name)

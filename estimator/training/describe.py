@@ -11,7 +11,7 @@ from estimator.model.protocol import Model
 from estimator.run import Setup
 from estimator.run.readers import open_reader
 from estimator.run.setup import Data, code, settings
-from estimator.run.setup.changes import FIT, INPUT, INPUT_CODE, MODEL, RUN_CONFIG, WARM_START
+from estimator.run.setup.changes import FIT, INPUT, INPUT_CODE, KERNELS, MODEL, RUN_CONFIG, WARM_START
 from estimator.training.request import FitRequest
 
 
@@ -38,7 +38,8 @@ def with_input(setup: Setup, cursor: Cursor, input_fn: InputFn, monitors: Iterab
 def with_run(setup: Setup, model: Model, request: FitRequest, workers: int) -> Setup:
     setup = with_settings(setup, RUN_CONFIG, model.config.recorded_settings())
     setup = with_settings(setup, FIT, {"max_steps": request.max_steps, "num_epochs": request.passes})
-    environment = {**setup.environment, "workers": str(workers)}
+    kernels = {KERNELS + key: str(value) for key, value in model.graph.kernel_settings().items()}
+    environment = {**setup.environment, **kernels, "workers": str(workers)}
     if threads := model.graph.thread_count():
         environment["threads"] = str(threads)
     return dataclasses.replace(setup, environment=environment)

@@ -27,7 +27,9 @@ from estimator.run import Progress, Setup
 from estimator.run.checkpoints import format, frozen, tree
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.run.checkpoints.slices import Slice
+from estimator.run.setup.changes import DETERMINISTIC
 from estimator.training import broadcast
+from estimator.training.draws import GlobalDraws
 from estimator.training.monitor_set import MonitorSet
 
 
@@ -55,6 +57,7 @@ class TrainState(contextlib.ExitStack):
         self.average: AveragingUpdate | None = None
         self.position: Mapping[str, Any] | None = None  # The input's, as it was saved.
         self.epoch_setter = EpochSetter(warns=workers.is_chief)
+        self._draws = GlobalDraws(self.graph)
         self._warm_start: Translation | None = None
 
     # Restoring.
@@ -76,24 +79,30 @@ class TrainState(contextlib.ExitStack):
             own = checkpoint.parts[format.rank_part(rank)].state()
             self.position = own["input"]
             monitor_states = own["monitors"]
+            if self.setup.workers == self.workers.num_replicas:
+                self._draws.saved = tree.copy(own.get("generators"))
         self.monitors.restore(monitor_states)
 
         get_or_create_global_step(self.graph)[()] = self.first_step
         self.graph.epoch = self.progress.epoch
-        self._adopt_thread_count()
+        self._adopt_settings()
         self.enter_context(self.graph.as_default())
+        self.enter_context(self.graph.own_generators())
         self.enter_context(self.graph.running())
         self.enter_context(signals.sparing_loader_workers())
 
-    def _adopt_thread_count(self) -> None:
-        """The number of threads decides how sums round, so a run keeps its own, as far as there are cores."""
+    def _adopt_settings(self) -> None:
+        """A run keeps its kernels and, as far as there are cores, its threads, whose number decides how sums round."""
         graph = self.graph
-        given = graph.settings
+        self.callback(setattr, graph, "settings", graph.settings)
+        if self.model.config.deterministic is None and DETERMINISTIC in self.setup.defaults:
+            self.callback(setattr, graph, "deterministic", graph.deterministic)
+            graph.deterministic = self.setup.defaults[DETERMINISTIC]
         recorded = int(self.setup.environment.get("threads", 0))
-        is_free = graph.can_set_threads and not given.intra_op_parallelism_threads
+        is_free = graph.can_set_threads and not graph.settings.intra_op_parallelism_threads
         if is_free and recorded not in (0, graph.thread_count()) and self.setup.workers == self.workers.num_replicas:
-            self.callback(setattr, graph, "settings", given)
-            graph.settings = dataclasses.replace(given, intra_op_parallelism_threads=min(recorded, limited_cores()))
+            threads = min(recorded, limited_cores())
+            graph.settings = dataclasses.replace(graph.settings, intra_op_parallelism_threads=threads)
 
     def must_be_untrained(self) -> None:
         """Has `build` refuse a module that an earlier run has trained."""
@@ -105,6 +114,7 @@ class TrainState(contextlib.ExitStack):
         if self.checkpoint:
             loading.restore_state(self.model, self.checkpoint)
             return
+        self.graph.before_fetch(0, -1)  # It may open the input.
         self._warm_start = loading.start_afresh(self.model, input_fn, training=True)
         if self.workers.num_replicas > 1:
             broadcast.copy_from_chief(self.workers, self.model.state_dict, self.model.load_state_dict)
@@ -116,7 +126,7 @@ class TrainState(contextlib.ExitStack):
             seed=self._input_seed,
             num_epochs=passes,
             transform=self.model.transform,
-            before_fetch=self.graph.before_fetch,
+            before_fetch=self._draws.before_fetch,
             distribution=self.workers,
             first_epoch=self.progress.first_epoch,
             set_epoch=self.epoch_setter,
@@ -149,6 +159,7 @@ class TrainState(contextlib.ExitStack):
         loading.state_part(self.model)  # State that cannot be saved fails now, and not at the first save.
         if not inherits(step, GradientStep, "state_dict"):
             self._step_part()
+        graph.reseed("start", self.first_step, self.workers.rank)
         self._started = time.monotonic() - self.progress.seconds
 
     def fill_module(self, *, has_input: bool) -> None:
@@ -172,7 +183,9 @@ class TrainState(contextlib.ExitStack):
         if self.cursor is None or self.position is None:
             return True
         self.cursor.load_state_dict(self.position)
-        return self.has_batch("find its place in the input")
+        has_batch = self.has_batch("find its place in the input")
+        self._draws.resume()
+        return has_batch
 
     def _make_step(self) -> Step:
         step = self.model.make_step(self.feed, self.workers)
@@ -248,6 +261,7 @@ class TrainState(contextlib.ExitStack):
             progress.milestone_seconds += period
 
         own = {"input": self.cursor and self.cursor.state_dict(), "monitors": self.monitors.state_dict()}
+        own["generators"] = self._draws.state_dict()
         parts = {
             format.VARIABLES: CheckpointFile(self.graph.arrays_except(omitted)),
             format.OPTIMIZER: self._step_part(),

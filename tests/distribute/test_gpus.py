@@ -60,9 +60,9 @@ def machine(monkeypatch):
             monkeypatch.setenv(name, value)
         fakes = {"is_available": lambda: True, "device_count": lambda: count, "init": lambda: None}
         fakes |= {"current_device": lambda: current[0], "set_device": set_device, "device": using}
+        fakes["get_device_name"] = lambda device: "A fake"
         for name, fake in (fakes | {"default_generators": [torch.Generator() for _ in range(count)]}).items():
             monkeypatch.setattr(torch.cuda, name, fake)
-        monkeypatch.setattr(torch.random, "fork_rng", lambda devices: contextlib.nullcontext())
 
     return machine
 

@@ -20,6 +20,7 @@ with needs_extra("torch"):
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
 
+    from estimator.backends.torch.compiling import compiled_by_shape
     from estimator.backends.torch.convert import Outputs
     from estimator.backends.torch.devices import check_devices, choose_device
     from estimator.backends.torch.frozen import FrozenParameters
@@ -163,8 +164,11 @@ class TorchEstimator(Estimator):
         )
         if self.scheduler_interval == "epoch":
             updater.count_in_epochs()
-        if self.compile:
-            objective = torch.compile(objective, backend="inductor" if self.compile is True else self.compile)
+        backend = "inductor" if self.compile is True else self.compile
+        if backend and self.graph.deterministic:
+            objective = compiled_by_shape(objective, backend, self.graph.first_shapes)
+        elif backend:
+            objective = torch.compile(objective, backend=backend)
         options: Any = {"accumulate_steps": self.accumulate_steps, "reseed": not inherits(self, Estimator, "transform")}
         update = update_type(self.graph, objective, updater, distribution, **options)
         return GradientStep(dataset_fn, distribution, update, self.accumulate_steps)

@@ -1,16 +1,11 @@
 """The Graph of an `nn.Module`: its variables are the entries of its `state_dict`, under the same names.
 
-Layers and DataLoaders draw from global generators, whose state no checkpoint holds. Instead, those generators are
-seeded anew for each call to the model and each read from the input, so no draw depends on an earlier one.
-
 A view, which evaluates other weights than those in training, loads them into a module of its own from `build`. If
 `build` has none to give, because it keeps or reuses its module, they are swapped into the one module and out again.
 """
 
 import contextlib
 import functools
-import hashlib
-import random
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
@@ -20,13 +15,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from estimator.backends.torch import dtensors, meta, module_state, non_finite, sharing
+from estimator.backends.torch import determinism, dtensors, meta, module_state, non_finite, sharing
 from estimator.backends.torch.averages import TorchAverages
+from estimator.backends.torch.compiling import shapes_of
 from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
 from estimator.backends.torch.managed_optimizer import ManagedOptimizer
 from estimator.backends.torch.packing import is_packed, unpack
 from estimator.data import Batch
 from estimator.errors import ConfigError, listed
+from estimator.model import generators
 from estimator.model.checks import checked_features
 from estimator.model.context import Context, Objective
 from estimator.model.graph import GLOBAL_STEP
@@ -43,11 +40,13 @@ class TorchGraph(ModelGraph):
     Attributes:
         device: Where the module and its batches go.
         precision: The type that `autocast` computes in, if any.
+        first_shapes: Those of the features that it was built from.
         optimizers_with_modes: Those of the `fit` under way whose `eval` moves the weights, as schedule-free ones do.
     """
 
     libraries = ("torch",)
     may_be_held = True
+    owns_generators = True  # Dropout and the initial weights come from them.
     device = _CPU
     precision: torch.dtype | None = None
 
@@ -66,7 +65,7 @@ class TorchGraph(ModelGraph):
 
     def create_variables(self, build: Build, features: Any) -> None:
         def make() -> nn.Module:
-            with self._own_generators():
+            with self.own_generators():
                 self.variables = nn.Module()
                 context = self._context(_CPU, False, 0, 0, 0)  # On the CPU, any device starts from the same weights.
                 module = build(_convert(as_views(features), _CPU, torch.get_default_dtype()), context)
@@ -79,6 +78,7 @@ class TorchGraph(ModelGraph):
             state.update(context.state)
             return module
 
+        self.first_shapes = shapes_of(features)
         shared = self._shared
         state = {}
         if self._during_fit:  # Calling `build` again might rebind the `self.net` that training is using.
@@ -167,6 +167,13 @@ class TorchGraph(ModelGraph):
     def thread_count(self) -> int:
         return self.settings.intra_op_parallelism_threads or torch.get_num_threads()
 
+    def kernel_settings(self) -> dict[str, Any]:
+        return determinism.settings_on(self.device)
+
+    @property
+    def gpu_generators(self) -> list[torch.Generator]:
+        return [torch.cuda.default_generators[self.device.index]] if self.device.type == "cuda" else []
+
     def view(self, *, during_fit: bool = False) -> ModelGraph:
         view = super().view()
         vars(view).update(_is_view=True, _during_fit=during_fit, optimizers_with_modes=[])
@@ -195,16 +202,6 @@ class TorchGraph(ModelGraph):
                 "layer's reset_parameters has given values. Provide one of those, or make the tensor on the CPU."
             )
         return self._context(self.device, training, self.steps_done + training if step is None else step, rank, piece)
-
-    def reseed(self, *key: object) -> int:
-        """Seeds the global generators from the run's seed and `key`, and returns the number that it used."""
-        seed = _hash(self.seed, *key)
-        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` visits every kind of device, and is slow.
-        if self.device.type == "cuda":
-            torch.cuda.default_generators[self.device.index].manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed >> 32)  # Seeded like torch's, it would draw the same numbers.
-        return seed
 
     def place(self, batch: Batch) -> Batch:
         """Returns a batch as tensors on the device. Floats take the module's type, but labels never a half one."""
@@ -242,9 +239,6 @@ class TorchGraph(ModelGraph):
     def to_host(self, value: Any) -> Any:
         return map_leaves(to_host, value)
 
-    def before_fetch(self, epoch: int, index: int) -> None:
-        self.reseed("input", epoch, index)
-
     @contextlib.contextmanager
     def as_default(self) -> Iterator[Any]:
         """A `fit` runs inside this. It leaves a module that the user keeps with the weights of eval mode."""
@@ -268,10 +262,12 @@ class TorchGraph(ModelGraph):
                 stack.enter_context(self._swap(self._swapped_in))
             if self.device.type == "cuda":  # NCCL and pinned memory use the current device, which is per thread.
                 stack.enter_context(torch.cuda.device(self.device))
-            stack.enter_context(self._own_generators())
+            if self.deterministic:
+                stack.enter_context(determinism.kernels)
             if threads := self.settings.intra_op_parallelism_threads:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
-                stack.enter_context(super().running())
+            stack.enter_context(super().running())
+            if threads:
                 torch.set_num_threads(threads)
             if self.device.type == "cuda" and (fraction := self.settings.per_process_gpu_memory_fraction) < 1:
                 before = torch.cuda.get_per_process_memory_fraction(self.device)
@@ -286,21 +282,22 @@ class TorchGraph(ModelGraph):
         return module.to(self.device)
 
     def _materialize(self, module: nn.Module) -> None:
-        with self._own_generators():
+        with self.own_generators():
             self._unfilled = meta.materialize(module, self.device, functools.partial(self.reseed, "layer"))
 
     def _context(self, device: torch.device, training: bool, step: int, rank: int, piece: int) -> Context:
         if self._training is not training or self.variables.training is not training:
             self.variables.train(training)
             self._training = training
-        seed = self.reseed(training, step, rank, piece)
+        seed = generators.seed_for(self.seed, training, step, rank, piece)
+        generators.seed(seed, self.gpu_generators)
         return Context(
             training=training,
             step=step,
             epoch=self.epoch if step else 0,
             variables=self.variables,
             state=dict(self.state),
-            make_rng=lambda: torch.Generator(device).manual_seed(_hash(seed, "rng")),
+            make_rng=lambda: torch.Generator(device).manual_seed(generators.seed_for(seed, "rng")),
         )
 
     def _tensor(self, name: str) -> Any:
@@ -322,18 +319,6 @@ class TorchGraph(ModelGraph):
             yield
 
     @contextlib.contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        """Gives the caller's generators back as they were."""
-        python = random.getstate()
-        numpy = np.random.get_state()
-        try:
-            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-
-    @contextlib.contextmanager
     def _swap(self, weights: Mapping[str, np.ndarray]) -> Iterator[None]:
         """Puts `weights` into the shared module for the length of a block, and then leaves it as it was."""
         with _LOCK:
@@ -348,11 +333,6 @@ class TorchGraph(ModelGraph):
                 module_state.load(module, before)
                 for layer, training in modes.items():
                     layer.training = training
-
-
-def _hash(*key: object) -> int:
-    text = ("%s " * len(key) % key)[:-1]  # Twice a step, and quicker than `join`.
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def _convert(part: Any, device: torch.device, dtype: torch.dtype) -> Any:

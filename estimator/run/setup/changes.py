@@ -21,6 +21,9 @@ SEED = "tf_random_seed"
 WARM_START = "warm_start_from"
 UNSET = "(not set)"
 
+DETERMINISTIC = f"{RUN_CONFIG}.deterministic"  # Its key among a run's defaults.
+KERNELS = "kernels."  # How those keys of the environment begin that are about the device and its flags.
+
 _TITLES = {MODEL: "the model", INPUT: "the input", RUN_CONFIG: "RunConfig"}
 
 
@@ -45,9 +48,11 @@ class Change:
 
     @property
     def kind(self) -> str:
-        """One of seed, data, setting, code, versions, threads and workers."""
+        """One of seed, data, setting, code, versions, kernels, threads and workers."""
         if self.owner == NOTE:
             return self.key
+        if self.owner == ENVIRONMENT and self.key.startswith(KERNELS):
+            return "kernels"
         if self.owner == ENVIRONMENT:
             return self.key if self.key in ("threads", "workers") else "versions"
         if self.owner == RUN_CONFIG:
@@ -66,6 +71,8 @@ class Change:
         values = f": {self.old} -> {self.new}"
         if self.owner == DATA:
             return f"The training data changed{values}"
+        if self.kind == "kernels":
+            return f"The kernels changed, with {self.key.removeprefix(KERNELS)}{values}"
         if self.owner == ENVIRONMENT:
             what = "version" if self.kind == "versions" else "number"
             return f"The {what} of {self.key} changed{values}"

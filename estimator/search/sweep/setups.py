@@ -128,7 +128,10 @@ def _read(input_fn: InputFn, model: Estimator, steps: int | None) -> tuple[Setup
     model.graph.seed = model.config.tf_random_seed or 0
     checksums = set()
     for _ in range(1 if isinstance(input_fn, Dataset) else 2):
-        with contextlib.closing(open_cursor(input_fn, seed=0, before_fetch=model.graph.before_fetch)) as cursor:
+        with (
+            model.graph.own_generators(),
+            contextlib.closing(open_cursor(input_fn, seed=0, before_fetch=model.graph.before_fetch)) as cursor,
+        ):
             setup = describe.with_input(Setup(0), cursor, input_fn)
             checksums.add(checksum_of(cursor, steps))
     if len(checksums) > 1:

@@ -16,6 +16,7 @@ from estimator.metrics import Metric
 from estimator.metrics.baselines import BASELINE, MajorityBaseline, MeanBaseline
 from estimator.metrics.charts import class_names, for_classes
 from estimator.model.feed import Feed, Rewindable
+from estimator.model.graph import get_default_graph
 from estimator.tabular.columns.base import NumericColumn
 from estimator.tabular.preprocessing import class_weights, robust_scaling, training_data
 from estimator.tabular.preprocessing.drift import Drift
@@ -155,7 +156,8 @@ def _scan(input_fn: InputFn) -> Iterator[Batch]:
         return
     taken: list[Batch] = []
     examples = size = 0
-    for batch in Feed(lambda: source, seed=0)():
+    before_fetch = getattr(get_default_graph(), "before_fetch", None)  # So that they are those that a resume reads.
+    for batch in Feed(lambda: source, seed=0, before_fetch=before_fetch)():
         if isinstance(source, Iterator):
             taken.append(copy.deepcopy(batch))  # A generator may refill the same arrays.
         yield batch

@@ -135,6 +135,7 @@ class ForestGraph(ModelGraph):
     """Its `variables` are a Forest, which a checkpoint holds as one array of bytes that grows with each step."""
 
     libraries = ("lightgbm",)
+    seeds_calls = False
 
     def thread_count(self) -> None:
         return None  # It changes no tree.
