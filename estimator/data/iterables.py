@@ -1,9 +1,11 @@
 """The cursor over iterables other than Dataset: lists, generators, DataLoaders.
 
-They resume through their own state if they offer one, and otherwise by reading the current epoch again.
+They resume through their own state if they offer one, by skipping keys if they are a DataLoader over an indexed
+dataset, and otherwise by reading the current epoch again.
 """
 
 import contextlib
+import functools
 import logging
 import sys
 import time
@@ -12,25 +14,29 @@ from typing import Any, cast
 
 import numpy as np
 
+from estimator.data.attributes import set_state, state_of
 from estimator.data.batches import Batch, check_index, fingerprint, has_index, normalise
 from estimator.data.containers import is_data_frame, is_loader
 from estimator.data.dataset import InputFn
 from estimator.data.iterable_content import IterableContent
-from estimator.data.loaders import given_generator, rewind, set_state, state_of, torch_generators, user_parts
+from estimator.data.loader_pass import LoaderPass, is_standard
+from estimator.data.loaders import given_generator, has_partial_state, rewind, torch_generators, user_parts, why_inexact
 from estimator.errors import ConfigError, EndOfInput
+from monitors.progress_display import ProgressDisplay
 
 _log = logging.getLogger(__name__)
 
-_PROGRESS_SECONDS = 5
+_QUIET_SECONDS = 1  # Reading again shows its progress once it has taken so long.
 _CHECKED_BATCHES = 16  # For a third item that is no index, which a single small batch may not give away.
+_AFTER_FETCH = 1 << 30  # Added to an index. What follows a fetch must not show whether a worker did the drawing.
 _TENSOR = "$torch"
 _END: Any = object()
-_FIELDS = ("epoch", "index", "first_batch", "own", "generators", "generator")
+_FIELDS = ("epoch", "index", "first_batch", "own", "generators", "generator", "loader", "order")
 
 # The values of _FIELDS. One is made for every batch, and a plain tuple is cheapest.
-_Position = tuple[int, int, str | None, Any, list[bytes], bytes | None]
+_Position = tuple[int, int, str | None, Any, list[bytes], bytes | None, Any, str | None]
 FetchHook = Callable[[int, int], object]  # See `open_cursor`.
-OpenHook = Callable[[Any, int], object]
+OpenHook = Callable[[Any, int], int]
 
 
 class _Epoch:
@@ -50,7 +56,10 @@ class _Epoch:
         self.is_over = False
         self.first_batch: str | None = None  # Its fingerprint, which shows whether a replay repeats the original.
         self._iterator: Iterator[Any] | None = None
+        self.loader: LoaderPass | None = None  # It is iterated in place of a standard DataLoader.
+        self.unstorable: str | None = None  # A type in its state that no checkpoint can hold.
         self._keeps_state = True  # Until it turns out not to.
+        self._was_given_state = False
         # The initial state of a DataLoader's random generators.
         self.generators = [state_of(each) for each in torch_generators(batches)]
 
@@ -62,36 +71,69 @@ class _Epoch:
     @property
     def iterator(self) -> Iterator[Any]:
         if self._iterator is None:
-            self._iterator = iter(self.batches)
+            self._iterator = iter(self.loader or self.batches)
         return self._iterator
 
     def position(self) -> _Position:
         own = self._own_state() if self._keeps_state and self.fetched else None
-        generator = None if own is None else given_generator(self.batches)
-        return self.number, self.fetched, self.first_batch, own, self.generators, generator and state_of(generator)
+        generator = given_generator(self.batches) if own and hasattr(self.batches, "state_dict") else None
+        generator_state = generator and state_of(generator)
+        marks = self.loader and self.loader.marks
+        return self.number, self.fetched, self.first_batch, own, self.generators, generator_state, marks, self.order
+
+    @property
+    def order(self) -> str | None:
+        return self.loader.order if self.loader else None
+
+    @functools.cached_property
+    def has_partial_state(self) -> bool:
+        return has_partial_state(self.batches)
 
     def _own_state(self) -> Any:
         """Returns a copy of the state that the input keeps itself, or None if it has none that can be stored."""
-        getter = getattr(self.batches, "state_dict", None)
+        getter = getattr(self.loader or self.batches, "state_dict", None)
         getter = getter or getattr(self._iterator, "state_dict", None) or getattr(self._iterator, "get_state", None)
-        self._keeps_state = getter is not None
         try:
-            return getter and _to_plain(getter())
-        except _NotPlain:
+            state = getter and _to_plain(getter())
+        except _NotPlain as error:
+            self.unstorable = str(error)
             return None
+        self._keeps_state = state is not None and not self.has_partial_state
+        return state if self._keeps_state else None
 
-    def load_own_state(self, state: Any, generator_state: bytes | None) -> bool:
+    def load_own_state(self, state: Any, index: int, generator_state: bytes | None) -> bool:
         """A StatefulDataLoader leaves its `generator` in another state than it had, which would show next epoch."""
-        setter = getattr(self.batches, "load_state_dict", None)
-        setter = setter or getattr(self.iterator, "load_state_dict", None) or getattr(self.iterator, "set_state", None)
-        if setter:
-            setter(_from_plain(state))
-            if generator_state and (generator := given_generator(self.batches)):
-                _ = self.iterator  # It applies the state only now.
-                set_state(generator, generator_state)
-        return setter is not None
+        self._was_given_state = True
+        if self.loader:
+            is_loaded = self.loader.load_state(_from_plain(state), index)
+        else:
+            setter = getattr(self.batches, "load_state_dict", None)
+            setter = setter or getattr(self.iterator, "load_state_dict", None)
+            setter = setter or getattr(self.iterator, "set_state", None)
+            is_loaded = setter is not None
+            if setter:
+                setter(_from_plain(state))
+        if is_loaded and generator_state and (generator := given_generator(self.batches)):
+            _ = self.iterator  # It applies the state only now.
+            set_state(generator, generator_state)
+        return is_loaded
+
+    def why_inexact(self) -> str | None:
+        if self.unstorable:
+            return f"its state holds a value of type {self.unstorable}. Keep to arrays, numbers, lists and dicts"
+        if not self.loader:
+            return why_inexact(self.batches)
+        if self.loader.loses_state:
+            return "its dataset's state is in persistent workers. Use torchdata's StatefulDataLoader, or no workers"
+        return None
 
     def close(self) -> None:
+        if self.loader:
+            self.loader.close()
+        self.loader = None
+        stream = getattr(self.batches, "dataset", self.batches)
+        if self._was_given_state and hasattr(stream, "_starting_state_dict"):
+            stream.load_state_dict(None)  # Hugging Face's would start there in every later use.
         # A generator that the user made outside input_fn may be needed for a later call, so it stays open.
         if isinstance(self._iterator, Generator) and self._iterator is not self.batches:
             self._iterator.close()
@@ -116,6 +158,8 @@ class IterableCursor:
         self._before_fetch = before_fetch
         self._on_open = on_open
         self.endless = num_epochs is None
+        self._seeds_by_batch = True
+        self._has_warned = False
         self._start(batches, 0)
         self.content = IterableContent(batches)
         self.description = self.content.description
@@ -151,9 +195,10 @@ class IterableCursor:
         self._saved = None
         return batch
 
-    def last_fetched(self) -> tuple[Any, int]:
-        """Returns this epoch's iterable, and the number in it of the batch that was last peeked at or taken."""
-        return self._epoch.batches, self._epoch.fetched - 1
+    def last_origins(self) -> list[str] | None:
+        """Returns the indices of a DataLoader's batch that was last peeked at or taken, as labels."""
+        loader = self._epoch.loader
+        return loader.origins(self._epoch.fetched - 1) if loader else None
 
     def functions(self) -> dict[str, Any]:
         loader = self._epoch.batches
@@ -178,22 +223,29 @@ class IterableCursor:
         if not is_loader(loader):
             return {}
         batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        return {
+        settings = {
             "batch_size": getattr(batcher, "batch_size", None),
             "drop_last": getattr(batcher, "drop_last", None),
-            "num_workers": loader.num_workers,  # Workers draw the order, and any augmentation, from other seeds.
             "dataset": type(loader.dataset).__name__,
             "generator": loader.generator and loader.generator.initial_seed(),
             "sampler": type(batcher.sampler).__name__ if hasattr(batcher, "sampler") else None,
         }
+        if not (self._epoch.loader and self._epoch.loader.can_skip):  # The workers have a part in what it yields.
+            settings["num_workers"] = loader.num_workers
+        return settings
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(zip(_FIELDS, self._saved or self._epoch.position(), strict=True))
+        position = self._saved or self._epoch.position()
+        if position[1] and not self._has_warned:
+            self._has_warned = True
+            if reason := self._epoch.why_inexact():
+                _log.warning("The input (%s) may not resume exactly: %s.", self.description, reason)
+        return dict(zip(_FIELDS, position, strict=True))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Only notes the position, so that a run with nothing left to do replays nothing."""
-        at_start = all((each["epoch"], each["index"]) == (0, 0) for each in (state, self.state_dict()))
-        if not at_start:
+        now = self._saved or self._epoch.position()
+        if state["epoch"] or state["index"] or any(now[:2]):
             self._saved = cast(_Position, tuple(map(state.get, _FIELDS)))
             self._next = None
             self._must_seek = True
@@ -233,6 +285,8 @@ class IterableCursor:
         if (item := next(iterator, _END)) is _END:
             epoch.is_over = True
             return _END
+        if self._before_fetch and epoch.loader and epoch.loader.is_indexed:
+            self._before_fetch(epoch.number, _AFTER_FETCH + epoch.fetched)
         batch = normalise(item)
         if not epoch.fetched:
             epoch.first_batch = fingerprint(batch)
@@ -265,8 +319,10 @@ class IterableCursor:
     def _start(self, batches: Any, number: int) -> None:
         self._epoch = _Epoch(batches, number)
         self.epoch = number
-        if self._on_open:
-            self._on_open(batches, number)
+        epoch = self._on_open(batches, number) if self._on_open else -1
+        if self._seeds_by_batch and is_standard(batches):
+            seed_batch = functools.partial(self._before_fetch or (lambda *_: None), number)
+            self._epoch.loader = LoaderPass(batches, epoch, seed_batch)
 
     def _seek(
         self,
@@ -276,29 +332,52 @@ class IterableCursor:
         own: Any,
         generators: list[bytes],
         generator: bytes | None,
+        marks: Any,
+        order: str | None,
     ) -> None:
         if self._is_past_end(number):
             raise EndOfInput
-        if own is not None:
-            self._open(number)
-            if self._epoch.load_own_state(own, generator):
-                self._epoch.fetched = index
-                self._epoch.first_batch = first_batch
-                return
+        loader = self._epoch.loader
+        if loader and index and not marks and not loader.reads_as_loader:
+            self._seeds_by_batch = False  # The run began otherwise, and keeps its batches.
+        if self._epoch.has_partial_state:
+            own = None
+        can_skip = self._seeds_by_batch and loader and loader.can_skip
+        marks_now = loader.marks if loader and marks else None
+        is_ahead = self._epoch.number != number or self._epoch.fetched > index
+        is_other = (self._epoch.generators, marks_now) != (generators, marks) or (loader and not self._seeds_by_batch)
         # An iterator that can be read only once may have been peeked at, so it is reopened only if it has to be.
-        if self._epoch.number != number or self._epoch.fetched > index or self._epoch.generators != generators:
+        if own is not None or can_skip or is_ahead or is_other:
             self._open(number)
             self._epoch.set_generators(generators)
-        report_at = time.monotonic() + _PROGRESS_SECONDS
-        while self._epoch.fetched < index and self._next_in_epoch() is not _END:
-            if time.monotonic() > report_at:
-                _log.info("Replaying the input to where it stopped: batch %d of %d.", self._epoch.fetched, index)
-                report_at = time.monotonic() + _PROGRESS_SECONDS
-        if index and (self._epoch.fetched, self._epoch.first_batch) != (index, first_batch):
+            if self._epoch.loader and marks:
+                self._epoch.loader.restore(marks)
+
+        epoch = self._epoch
+        is_there = own is not None and epoch.load_own_state(own, index, generator)
+        if not is_there and epoch.loader and epoch.loader.can_skip:
+            epoch.loader.skip(index)
+            is_there = True
+        if is_there:
+            epoch.fetched = index
+            epoch.first_batch = first_batch
+            _ = epoch.iterator
+        else:
+            self._read_again(index)
+        if index and ((epoch.fetched, epoch.first_batch) != (index, first_batch) or order not in (None, epoch.order)):
             _log.warning(
                 "The input does not repeat the batches it gave before, so this run will differ from an uninterrupted "
                 "one. If you did not change it, seed its randomness inside input_fn, or use a Dataset."
             )
+
+    def _read_again(self, index: int) -> None:
+        epoch = self._epoch
+        quiet_until = time.monotonic() + _QUIET_SECONDS
+        with ProgressDisplay(epoch.fetched, index) as display:
+            while epoch.fetched < index and self._next_in_epoch() is not _END:
+                if time.monotonic() > quiet_until and display.is_due():
+                    line = f"Reading the input again up to where it stopped: batch {epoch.fetched:,} of {index:,}"
+                    display.show(epoch.fetched, [line, "(an input with a state_dict goes there at once)"])
 
 
 class _NotPlain(Exception):
@@ -316,7 +395,7 @@ def _to_plain(value: Any) -> Any:
         return type(value)(_to_plain(item) for item in value)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return {_TENSOR: value.detach().cpu().numpy().copy()}
-    raise _NotPlain
+    raise _NotPlain(type(value).__name__)
 
 
 def _from_plain(value: Any) -> Any:

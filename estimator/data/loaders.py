@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from estimator.data.attributes import attributes, set_state
 from estimator.data.containers import is_loader
 
 _MAX_WRAPPERS = 8
@@ -39,14 +40,6 @@ def given_generator(loader: Any) -> Any:
     return loader.generator if is_loader(loader) else None
 
 
-def state_of(generator: Any) -> bytes:
-    return generator.get_state().numpy().tobytes()
-
-
-def set_state(generator: Any, state: bytes) -> None:
-    generator.set_state(sys.modules["torch"].ByteTensor(list(state)))
-
-
 def rewind(loader: Any, states: list[bytes]) -> None:
     """Takes back what `iter` has drawn from a DataLoader's generators, with any persistent workers that it seeded."""
     for generator, state in zip(torch_generators(loader), states, strict=False):
@@ -57,29 +50,44 @@ def rewind(loader: Any, states: list[bytes]) -> None:
 
 def with_set_epoch(batches: Any) -> list[Any]:
     """Returns those of an iterable, its samplers and its datasets that have `set_epoch`, outermost first."""
-    found = {id(part): part for part in _parts(batches, _MAX_WRAPPERS) if callable(getattr(part, "set_epoch", None))}
+    found = {id(part): part for part in parts_of(batches) if callable(getattr(part, "set_epoch", None))}
     return list(found.values())
 
 
 def user_parts(loader: Any) -> dict[str, Any]:
     """Returns what makes and orders a DataLoader's examples, by name."""
-    found = {"collate_fn": loader.collate_fn, "dataset": list(_parts(loader.dataset, _MAX_WRAPPERS))}
-    found["sampler"] = list(_parts(loader.batch_sampler, _MAX_WRAPPERS)) if loader.batch_size is None else []
+    found = {"collate_fn": loader.collate_fn, "dataset": list(parts_of(loader.dataset))}
+    found["sampler"] = list(parts_of(loader.batch_sampler)) if loader.batch_size is None else []
     found["sampler"].append(loader.sampler)
     for name in ("transform", "target_transform"):  # As torchvision calls them.
         found[name] = [vars(each)[name] for each in found["dataset"] if name in getattr(each, "__dict__", ())]
     return found
 
 
-def unreachable_dataset(loader: Any) -> Any:
-    """Returns a dataset with `set_epoch` of which workers hold lasting copies. Hugging Face's share their epoch."""
-    if not (is_loader(loader) and loader.persistent_workers):
-        return None
-    parts = with_set_epoch(loader.dataset)
-    return next((part for part in parts if not type(part).__module__.startswith("datasets.")), None)
+def has_state(owner: Any) -> bool:
+    return hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
 
 
-def _parts(owner: Any, depth: int) -> Iterator[Any]:
+def has_partial_state(batches: Any) -> bool:
+    """Tells whether an input holds a shuffled Hugging Face stream, whose state leaves out the shuffle buffer."""
+    return any(type(each).__name__ == "BufferShuffledExamplesIterable" for _, each in attributes(batches))
+
+
+def why_inexact(batches: Any) -> str | None:
+    """Says why an iterable that is read again may not give the same batches, and what to do, if that is known."""
+    for _, loader in attributes(batches):
+        if is_loader(loader) and loader.num_workers and not getattr(loader, "in_order", True):
+            return "its DataLoader yields batches as they happen to be ready. Set in_order=True"
+        if is_loader(loader) and loader.persistent_workers:
+            return (
+                "its DataLoader's persistent workers cannot be seeded. Set persistent_workers=False, or give a new run "
+                "a plain DataLoader with nothing around it"
+            )
+    return None
+
+
+def parts_of(owner: Any, depth: int = _MAX_WRAPPERS) -> Iterator[Any]:
+    """Yields `owner`, and the samplers and datasets within it."""
     if owner is None or not depth:
         return
     yield owner
@@ -88,4 +96,4 @@ def _parts(owner: Any, depth: int) -> Iterator[Any]:
     if isinstance(several, list | tuple):  # ConcatDataset and its kin.
         inner += several
     for part in inner:
-        yield from _parts(part, depth - 1)
+        yield from parts_of(part, depth - 1)

@@ -22,6 +22,7 @@ from multiprocessing import connection, parent_process
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from estimator.data.loader_pass import idle_workers
 from estimator.data.loaders import torch_generators
 from estimator.errors import Interrupted
 
@@ -70,6 +71,7 @@ def sparing_loader_workers() -> Iterator[None]:
         return
     from multiprocessing import resource_tracker
 
+    idle_workers.clear()  # They may have been started without the mask.
     start_process = BaseProcess.start
 
     def start(process: Any) -> None:
@@ -144,6 +146,7 @@ def _run_worker(receiver: connection.Connection, target: Callable[..., None], *a
 def _replacing_old_workers(iterate: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Wraps `DataLoader.__iter__`, so that it replaces any persistent workers that were started without the mask."""
 
+    @functools.wraps(iterate)
     def __iter__(loader: Any) -> Any:
         if not all(worker in _shielded for worker in getattr(vars(loader).get("_iterator"), "_workers", ())):
             generators = [sys.modules["torch"].default_generator, *torch_generators(loader)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, cast
 
@@ -10,13 +9,11 @@ from estimator.data import Cursor, open_cursor
 from estimator.data.batches import Batch, own_labels
 from estimator.data.cursor import DatasetCursor
 from estimator.data.iterables import OpenHook
-from estimator.data.loaders import unreachable_dataset, with_set_epoch
+from estimator.data.loaders import with_set_epoch
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.distribute.input_sharding import ShardedCursor, VirtualCursor
 from estimator.errors import DataError, EndOfInput
 from estimator.model.row_wise import WindowTransform
-
-_log = logging.getLogger(__name__)
 
 
 def unchanged(features: Any, labels: Any) -> Batch:
@@ -63,21 +60,13 @@ class Rewindable:
 class EpochSetter:
     """Tells an iterable, its samplers and its datasets their epoch. `is_needed` says whether any has taken it."""
 
-    def __init__(self, *, warns: bool) -> None:
-        self.is_needed = False
-        self._warns = warns
+    is_needed = False
 
-    def __call__(self, batches: Any, epoch: int) -> None:
+    def __call__(self, batches: Any, epoch: int) -> int:
         for part in with_set_epoch(batches):
             part.set_epoch(epoch)
             self.is_needed = True
-        if epoch and self._warns and (dataset := unreachable_dataset(batches)) is not None:
-            self._warns = False
-            _log.warning(
-                "A DataLoader's persistent workers keep their own copies of %s, which its set_epoch does not reach "
-                "unless it writes to shared memory. Set persistent_workers=False.",
-                type(dataset).__name__,
-            )
+        return epoch
 
 
 class Feed:

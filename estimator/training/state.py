@@ -56,7 +56,7 @@ class TrainState(contextlib.ExitStack):
         self.pins: dict[str, int] = {}
         self.average: AveragingUpdate | None = None
         self.position: Mapping[str, Any] | None = None  # The input's, as it was saved.
-        self.epoch_setter = EpochSetter(warns=workers.is_chief)
+        self.epoch_setter = EpochSetter()
         self._draws = GlobalDraws(self.graph)
         self._warm_start: Translation | None = None
 

@@ -188,7 +188,8 @@ LOADERS = {
     "own generator": lambda: DataLoader(Jittered(), 8, shuffle=True, generator=generator()),
     "own sampler": lambda: DataLoader(PAIRS, 8, sampler=WeightedRandomSampler(Y**2, 40, generator=generator())),
     "stateful": lambda: stateful(Jittered()),
-    "stateful workers": lambda: stateful(PAIRS, num_workers=2),  # Its state leaves out the workers' generators.
+    "stateful workers": lambda: stateful(Jittered(), num_workers=2),
+    "persistent workers": lambda: DataLoader(Jittered(), 8, shuffle=True, num_workers=2, persistent_workers=True),
 }
 
 
@@ -207,6 +208,16 @@ def test_a_shuffled_loader_resumes_exactly(tmp_path, caplog, kind, made):
         train("resumed", stop)
     assert weights_of(train("resumed", 12)) == weights_of(train("straight", 12))
     assert "differ" not in caplog.text
+
+
+def test_the_number_of_a_loaders_workers_changes_nothing(tmp_path, caplog):
+    def train(folder, max_steps, workers):
+        loader = DataLoader(Jittered(), 8, shuffle=True, num_workers=workers)
+        return Net(tmp_path / folder).fit(loader, max_steps=max_steps)
+
+    train("changed", 3, workers=2)
+    assert weights_of(train("changed", 7, workers=1)) == weights_of(train("straight", 7, workers=0))
+    assert "num_workers" not in caplog.text
 
 
 def test_fit_lets_go_of_its_loader_at_once(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 
 from estimator.data import Dataset, TFRecordWriter, as_input_fn, open_cursor, read_csv, read_parquet
 from estimator.data.cursor import peek_or_none
-from estimator.data.origins import origins, watched
+from estimator.data.origins import origins
 from estimator.data.tfrecord import inputs
 from estimator.distribute import Distribution
 from estimator.distribute.input_sharding import ShardedCursor
@@ -124,7 +124,7 @@ def test_a_data_frame_is_traced_by_position_after_a_resume():
 def test_unknown_origins_are_none():
     dataset = Dataset.from_arrays(np.arange(8)).batch(4)
     assert origins(open_cursor(dataset.map(lambda x, y: (x["x"][:3], y)), seed=0)) is None
-    assert origins(open_cursor(watched(lambda: list(dataset)), seed=0)) is None
+    assert origins(open_cursor(lambda: list(dataset), seed=0)) is None
 
 
 class Worker(Distribution):
@@ -164,11 +164,11 @@ def test_each_worker_gets_the_labels_of_its_own_rows(kind):
 
 
 @pytest.mark.parametrize("kind", ["plain", "generator", "workers", "persistent", "batch_sampler"])
-def test_a_watched_data_loader_gives_its_indices_and_the_same_batches(kind):
+def test_a_data_loader_gives_its_indices(kind):
     torch = pytest.importorskip("torch")
     data = torch.utils.data
 
-    def open_loader(wrap):
+    def open_loader():
         torch.manual_seed(0)
         rows, options = data.TensorDataset(torch.arange(23)), {"batch_size": 4, "shuffle": True}
         options |= {
@@ -182,27 +182,25 @@ def test_a_watched_data_loader_gives_its_indices_and_the_same_batches(kind):
             },
         }.get(kind, {})
         loader = data.DataLoader(rows, **options)
-        return open_cursor(wrap(lambda: loader), seed=0, num_epochs=2)
+        return open_cursor(lambda: loader, seed=0, num_epochs=2)
 
-    plain = open_loader(lambda input_fn: input_fn)
-    assert origins(plain) is None
+    plain = open_loader()
     expected = [label for _ in range(12) for label in indices(plain.take()[0])]
     plain.close()
-    cursor = open_loader(watched)
-    assert cursor.checksum == plain.checksum
+    cursor = open_loader()
     assert assert_traced(cursor, indices) == expected
     cursor.close()
 
     if kind == "generator":
-        resumed = open_loader(watched)
-        first = open_loader(watched)
+        resumed = open_loader()
+        first = open_loader()
         for _ in range(8):
             first.take()
         resumed.load_state_dict(first.state_dict())
         assert assert_traced(resumed, indices) == expected[31:]
 
 
-def test_a_bare_data_loader_stays_one_and_its_examples_are_counted_by_their_labels():
+def test_a_data_loaders_examples_are_counted_by_their_labels():
     torch = pytest.importorskip("torch")
 
     def packed(examples):
@@ -211,5 +209,4 @@ def test_a_bare_data_loader_stays_one_and_its_examples_are_counted_by_their_labe
 
     loader = torch.utils.data.DataLoader(range(10), batch_size=4, shuffle=True, collate_fn=packed)
     bare = as_input_fn(loader, None, None, batch_size=None, training=True)
-    assert type(watched(bare)) is type(bare)
-    assert len(assert_traced(open_cursor(watched(bare), seed=0, num_epochs=2), indices)) == 20
+    assert len(assert_traced(open_cursor(bare, seed=0, num_epochs=2), indices)) == 20

@@ -101,7 +101,7 @@ def train_with_old_workers(folder):
 
     replaced, batches = loader(), list(loader())
     models = [
-        regressor(folder / "a").fit(input_fn=lambda: replaced),
+        regressor(folder / "a").fit(input_fn=lambda: (batch for batch in replaced)),
         regressor(folder / "b").fit(input_fn=lambda: batches),
     ]
     return [repr(weights_of(model)) for model in models]

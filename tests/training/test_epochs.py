@@ -223,16 +223,6 @@ def test_set_epoch_reaches_nested_samplers_and_datasets_after_a_restart(tmp_path
     assert weights_of(train("resumed", 6)) == weights_of(straight)
 
 
-class Curriculum(TensorDataset):
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-
-def test_set_epoch_that_cannot_reach_persistent_workers_draws_a_warning(tmp_path, caplog):
-    on_torch(tmp_path).fit(DataLoader(Curriculum(*ROWS.tensors), 20, num_workers=1, persistent_workers=True), steps=3)
-    assert caplog.text.count("own copies of Curriculum") == 1
-
-
 @pytest.mark.parametrize("stop", [3, 4])
 def test_a_scheduler_by_epoch_resumes_to_the_rates_of_a_hand_written_loop(tmp_path, stop):
     class Rates(BaseMonitor):

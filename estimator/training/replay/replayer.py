@@ -13,7 +13,6 @@ import numpy as np
 
 from estimator import combinations
 from estimator.data import InputFn
-from estimator.data.origins import watched
 from estimator.distribute import connect
 from estimator.errors import ConfigError, DataError, NotFittedError
 from estimator.model import loading
@@ -81,7 +80,7 @@ class Replayer:
             has_kept = self._keep_weights()
             state.restore(checkpoint, then.seed)
             state.restore_model(input_fn)
-            state.open_input(watched(input_fn), passes, WatchedFeed)
+            state.open_input(input_fn, passes, WatchedFeed)
             today = describe.with_input(today, state.feed.preview(), input_fn)
             changes = _changes(then, today, after=0 if self._first_difference else state.first_step)
             state.build(ema_decay=None)  # A moving average has no part in a step.
