@@ -17,6 +17,7 @@ from jax._src.xla_bridge import backends_are_initialized  # Every public way to 
 
 from estimator.backends.jax import sharding, trees
 from estimator.backends.jax.averages import JaxAverages
+from estimator.backends.jax.constants import Constants
 from estimator.backends.jax.convert import for_jit
 from estimator.backends.jax.held import HeldModules
 from estimator.backends.jax.trees import Arrays, Structure
@@ -26,7 +27,10 @@ from estimator.distribute.gpus import local_rank
 from estimator.errors import ConfigError
 from estimator.model.context import Context, Objective
 from estimator.model.model_graph import Build, ModelGraph, limited_cores
+from estimator.model.step import Step
 from estimator.run_config import RuntimeSettings
+
+_DETERMINISTIC_OPS = "xla_gpu_deterministic_ops"
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +41,7 @@ class JaxGraph(ModelGraph):
     Attributes:
         trained: The leaves of the model's pytree that get gradients.
         untrained: Its other arrays: integers, PRNG keys, and Flax NNX variables that are not parameters.
+        constants: What the model's jitted functions have read, which all views share.
     """
 
     libraries = ("jax", "optax")
@@ -46,6 +51,7 @@ class JaxGraph(ModelGraph):
         super().__init__(seed=seed, settings=settings)
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._held = HeldModules()
+        self.constants = Constants()
         _configure(self.settings)
 
     @property
@@ -114,6 +120,46 @@ class JaxGraph(ModelGraph):
     def thread_count(self) -> int:
         return self.settings.intra_op_parallelism_threads or limited_cores("PJRT_NPROC")
 
+    def kernel_settings(self) -> dict[str, Any]:
+        return super().kernel_settings() | {
+            "device": jax.local_devices()[0].device_kind,
+            "matmul precision": jax.config.jax_default_matmul_precision,  # type: ignore[attr-defined]
+        }
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """Like `jax.jit`, with the run's kernels, and compiled anew when one of the `constants` changes."""
+
+        def traced(*args: Any) -> Any:
+            with self.own_generators():
+                self.reseed("trace")  # A draw from them is a constant, which must be the same in every process.
+                return function(*args)
+
+        if self.deterministic:  # XLA_FLAGS is read only once, which may have been before the run.
+            options["compiler_options"] = {_DETERMINISTIC_OPS: True}
+        return self.constants.checked(jax.jit(traced, **options))
+
+    def locked(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A Step of the user's own compiles by itself, so it is followed from the jitted functions that it holds."""
+        step = getattr(function, "__self__", None)
+        if not isinstance(step, Step):
+            return function
+        members = [*vars(step).values(), *vars(type(step)).values()]
+        jitted = [each for each in members if isinstance(each, jax.stages.Wrapped)]
+        self.constants.follow("step", (step, *jitted) if jitted else ())
+        return self.constants.checked(function) if jitted else function
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """If JAX starts within the block, the flag also reaches what a Step of the user's own compiles."""
+        with super().running(), contextlib.ExitStack() as undo:
+            flags = os.environ.get("XLA_FLAGS", "")
+            if self.deterministic and _DETERMINISTIC_OPS not in flags:
+                if flags:
+                    undo.callback(os.environ.update, XLA_FLAGS=flags)
+                undo.callback(os.environ.pop, "XLA_FLAGS", None)
+                os.environ["XLA_FLAGS"] = f"{flags} --{_DETERMINISTIC_OPS}=true".strip()
+            yield
+
     def device_of(self, name: str) -> str:
         return ", ".join(sorted(map(str, self._on_device(name).devices())))
 
@@ -131,11 +177,13 @@ class JaxGraph(ModelGraph):
         context = context_for(rng_and_step, variables, self.state, training=training)
         context.step = int(context.step)
         context.epoch = int(context.epoch)
+        self.reseed(training, context.step, rank, piece)
         return context
 
     def infer(self, method: Callable[..., Any], features: Any, *labels: Any, batch_index: int = 0) -> Any:
         if method not in self._compiled:
-            self._compiled[method] = jax.jit(functools.partial(_infer, method, self.structure))
+            self.constants.follow(getattr(method, "__name__", None), method)
+            self._compiled[method] = self.jit(functools.partial(_infer, method, self.structure))
         batch = for_jit((features, *labels))
         rng_and_step = self.rng_and_step(training=False, index=batch_index)
         results = self._compiled[method](self.trained | self.untrained, self.state, batch, rng_and_step)

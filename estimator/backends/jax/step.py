@@ -76,13 +76,14 @@ class JaxUpdate(Update):
         self._structure = graph.structure
         self._names = list(graph.trained)
         self._optimizer = BoundOptax(optimizer, self._structure, graph.trained)
-        self._jit_add = jax.jit(self._add, donate_argnums=0)
+        graph.constants.follow("update", (loss_fn, optimizer))
+        self._jit_add = graph.jit(self._add, donate_argnums=0)
         kept = sharding.of((graph.trained, self._optimizer.slots, Carried(graph.untrained, graph.state)))
         self._is_sharded = bool(jax.tree.leaves(kept))
         self._flags = {False: jnp.asarray(False), True: jnp.asarray(True)}  # On the device, to save a transfer.
         self._wants_norms = False
         self._takes_one_call = not self._accumulates and distribution.num_replicas == 1
-        jit: Any = functools.partial(jax.jit, out_shardings=(*kept, None)) if self._is_sharded else jax.jit
+        jit: Any = functools.partial(graph.jit, out_shardings=(*kept, None)) if self._is_sharded else graph.jit
         # By `guarded`: a step that may be discarded must not donate the old arrays.
         self._jit_whole = {True: jit(self._whole), False: jit(self._whole, donate_argnums=(0, 1, 2))}
         self._jit_finish = {True: jit(self._finish), False: jit(self._finish, donate_argnums=(0, 1))}
