@@ -13,7 +13,7 @@ import pytest
 from estimator import RunConfig
 from estimator.errors import ClusterError, ConfigError
 from tests.distribute.clusters import results_of, run_cluster
-from tests.helpers import At, Crash, make_rows
+from tests.helpers import At, Crash, make_rows, weights_of
 
 torch = pytest.importorskip("torch")
 
@@ -232,6 +232,46 @@ def test_build_and_forward_can_draw_from_their_generators_on_a_gpu(tmp_path):
             return {"scores": variables(features["x"] + noise)[:, 0]}
 
     assert Noisy(tmp_path).fit(X, Y, max_steps=2).graph.device.type == "cuda"
+
+
+@needs_gpus(1)
+def test_convolution_indexing_and_attention_resume_exactly_on_a_gpu(tmp_path, caplog):
+    class Mixed(Regressor):
+        def build(self, features, context):
+            return nn.ModuleList([nn.Embedding(5, 64), nn.Conv1d(64, 64, 3), nn.MultiheadAttention(64, 2)])
+
+        def forward(self, variables, features, context):
+            table, convolution, attention = variables
+            hidden = convolution(table.weight[features["x"]].mT).permute(2, 0, 1)
+            return {"scores": attention(hidden, hidden, hidden, need_weights=False)[0].mean((0, 2))}
+
+    def fit(folder, max_steps):
+        ids = np.random.default_rng(0).integers(0, 5, (len(Y), 1024))
+        return Mixed(tmp_path / folder, RunConfig(tf_random_seed=1)).fit(ids, Y, batch_size=8, max_steps=max_steps)
+
+    fit("broken", 7)
+
+    assert weights_of(fit("broken", 20)) == weights_of(fit("unbroken", 20))
+    assert "deterministically" not in caplog.text
+
+
+@needs_gpus(1)
+def test_a_jax_model_that_indexes_a_weight_gives_the_same_weights_twice_on_a_gpu():
+    if pytest.importorskip("jax").default_backend() != "gpu":
+        pytest.skip("JAX has no GPU.")
+    from estimator.backends.jax import JaxEstimator
+
+    class Lookup(JaxEstimator):
+        def build(self, features, context):
+            return {"table": np.ones((5, 32), np.float32)}
+
+        def objective(self, variables, features, labels, context):
+            return ((variables["table"][features["x"]].mean((1, 2)) - labels) ** 2).mean()
+
+    ids = np.random.default_rng(0).integers(0, 5, (len(Y), 1024))
+    one, other = (Lookup(config=RunConfig(tf_random_seed=1)).fit(ids, Y, max_steps=20) for _ in range(2))
+
+    assert weights_of(one) == weights_of(other)
 
 
 @needs_gpus(2)

@@ -108,3 +108,11 @@ def test_a_warm_start_from_a_stored_run_keeps_its_predictions(unpack, release):
     tuned.fit(train[x_test.columns], train["amount"], max_steps=1)
 
     assert_agrees(samples.by_output(tuned.predict(x_test)), expected)
+
+
+def test_a_run_from_before_determinism_was_the_default_goes_on_without_it(unpack, monkeypatch):
+    unpack("c699bc0/on_numpy", "half")
+
+    run_program("on_numpy", monkeypatch)
+
+    assert '"kernels.deterministic": "False"' in Path("run/run.json").read_text()

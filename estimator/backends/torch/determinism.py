@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+_FUSED_ATTENTION = ("ScaledDotProductFlashAttention", "ScaledDotProductEfficientAttention")
 _NO_DETERMINISTIC_FORM = re.compile(r"(.+?) (does not have a deterministic|defaults to a non-deterministic)")
 
 _log = logging.getLogger(__name__)
@@ -61,6 +62,22 @@ def settings_on(device: torch.device) -> dict[str, Any]:
         found["tf32 in matmul"] = backends.cuda.matmul.allow_tf32
         found["tf32 in cudnn"] = backends.cudnn.allow_tf32
     return found
+
+
+def make_attention_strict(loss: torch.Tensor) -> None:
+    """Fused attention has a deterministic backward pass, but takes it only if torch is to raise, and not to warn."""
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        return
+    nodes = [loss.grad_fn]
+    seen = {None, loss.grad_fn}
+    for node in filter(None, nodes):
+        if node.name().startswith(_FUSED_ATTENTION):
+            node.register_prehook(lambda *_: torch.set_deterministic_debug_mode("error"))
+            node.register_hook(lambda *_: torch.set_deterministic_debug_mode("warn"))
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
 
 
 @contextlib.contextmanager
@@ -116,5 +133,6 @@ def _naming_exceptions() -> Iterator[None]:
 @functools.cache
 def _name_once(operation: str) -> None:
     _log.warning(
-        "Torch has no deterministic form of %s. The run goes on, but another may not match it bit for bit.", operation
+        "Torch does not compute %s deterministically. The run goes on, but another may not match it bit for bit.",
+        operation,
     )

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from estimator import schedules
 from estimator.backends.torch.convert import map_leaves, to_array, to_host
+from estimator.backends.torch.determinism import make_attention_strict
 from estimator.backends.torch.graph import TorchGraph
 from estimator.backends.torch.managed_optimizer import ManagedOptimizer
 from estimator.backends.torch.trainable import Trainable
@@ -79,6 +80,8 @@ class Updater:
                 "The loss depends on no trainable parameter. Look for a module in which every parameter is frozen, "
                 "and for detach(), item(), argmax() or torch.no_grad() between the module and the loss."
             )
+        if loss.is_cuda:
+            make_attention_strict(loss)
         (self._scaler.scale(loss) if self._scaler else loss).backward()
 
     def average(self, distribution: Distribution, weight: float) -> None:
