@@ -8,7 +8,7 @@ from estimator.model import loading
 from estimator.model.protocol import is_overridden
 from estimator.run import Progress, Setup
 from estimator.run.checkpoints import exports, tree
-from estimator.run.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
+from estimator.run.checkpoints.format import ATTRIBUTES, MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
 from estimator.run.setup import changes
 
 
@@ -35,17 +35,21 @@ def content_of(predictor: Predictor) -> Checkpoint:
     described = tree.copy(
         {"spec": model.export_arguments(), "state": predictor.export_state()}, f"description of {name}"
     )
-    parts = {VARIABLES: checkpoint.parts[VARIABLES], MODEL: CheckpointFile.of(described, "model")}
+    parts = _trained_parts(checkpoint) | {MODEL: CheckpointFile.of(described, "model")}
     sections = {exports.SECTION: section, "setup": setup.to_json()}
     return Checkpoint(Manifest(checkpoint.manifest.step, sections=sections), parts)
 
 
 def as_checkpoint(content: Checkpoint) -> Checkpoint:
     """Returns an export's weights and state in the form that a model loads."""
-    parts = {VARIABLES: content.parts[VARIABLES]}
+    parts = _trained_parts(content)
     if state := content.parts[MODEL].state()["state"]:
         parts[MODEL] = CheckpointFile.of(state, "model")
     return Checkpoint(content.manifest, parts, content.path)
+
+
+def _trained_parts(checkpoint: Checkpoint) -> dict[str, CheckpointFile]:
+    return {name: part for name, part in checkpoint.parts.items() if name in (VARIABLES, ATTRIBUTES)}
 
 
 def arguments_in(content: Checkpoint) -> dict[str, Any] | None:

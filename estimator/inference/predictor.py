@@ -12,6 +12,7 @@ from estimator.distribute import Distribution
 from estimator.inference import evaluation
 from estimator.inference.weights import Weights
 from estimator.metrics import resolve
+from estimator.model.attributes.history import no_edits
 from estimator.model.checks import check_predictions, explaining_batch_errors
 from estimator.model.feed import Feed
 from estimator.model.model_graph import ModelGraph
@@ -92,7 +93,13 @@ class Predictor:
         workers = workers or Distribution()
         feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=graph.before_fetch, distribution=workers)
         own = feed.own_batches(steps or None, dummies=graph.is_sharded)
-        with graph.running(), graph.own_generators(), contextlib.closing(feed), contextlib.closing(own):
+        with (
+            graph.running(),
+            graph.own_generators(),
+            no_edits(model),
+            contextlib.closing(feed),
+            contextlib.closing(own),
+        ):
             cursor = feed.preview()
             evaluation.refuse_endless(cursor, steps)
             refuse_trained_rows(self.weights.setup, cursor)
@@ -119,9 +126,11 @@ class Predictor:
         """Yields each batch's features as they came and as the model got them, and its predictions."""
         graph = None
         for index, (given, _) in enumerate(feed()):
-            features = self.model.transform(self._unpacked(given), None)[0]
-            graph = graph or self.weights.graph_for(features)
-            yield given, features, self._infer(graph, features, index)
+            with no_edits(self.model):
+                features = self.model.transform(self._unpacked(given), None)[0]
+                graph = graph or self.weights.graph_for(features)
+                predictions = self._infer(graph, features, index)
+            yield given, features, predictions
 
     def _unpacked(self, features: Any) -> Any:
         """A model that knows its columns unpacks records by itself. Its `transform` may replace features in a copy."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from estimator.data import InputFn
 from estimator.errors import DataError, NotFittedError, SetupChanged, listed
-from estimator.model import loading
+from estimator.model import loading, restoring
 from estimator.model.checks import describe_shape_changes, explaining_batch_errors
 from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import FitSession, Model
@@ -22,7 +22,7 @@ from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifes
 from estimator.run.setup.changes import MODEL, MODEL_CODE, TYPE, Effect
 from estimator.storage import PathArg
 
-PARTS = (format.VARIABLES, format.AVERAGE, format.MODEL)  # All that inference reads of a checkpoint.
+PARTS = (format.VARIABLES, format.AVERAGE, format.MODEL, format.ATTRIBUTES)  # All that inference reads of a checkpoint.
 
 LOADING = threading.RLock()  # Held while a model is given a state, so that no `fit` begins meanwhile.
 
@@ -69,6 +69,7 @@ class StoredWeights:
         self._model = model
         self._source = source
         self._graph: ModelGraph | None = None
+        self._loan = restoring.Loan(())
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -102,7 +103,7 @@ class StoredWeights:
 
     @contextlib.contextmanager
     def running(self, graph: ModelGraph) -> Iterator[None]:
-        with graph.running(), graph.evaluating():
+        with graph.running(), graph.evaluating(), self._loan.given_to(graph):
             yield
 
     @functools.cached_property
@@ -114,7 +115,8 @@ class StoredWeights:
         graph = self._model.graph.view(during_fit=self._model.fit_session is not None)
         graph.seed = Setup.of(checkpoint).seed
         graph.epoch = Progress.of(checkpoint).epoch
-        loading.build(self._model, graph, features, checkpoint)
+        loading.build_for_inference(self._model, graph, features, checkpoint)
+        self._loan = restoring.Loan(restoring.entries_in(checkpoint) if graph.borrows_variables() else ())
         return graph
 
     def _checkpoint_for(self, features: Any) -> Checkpoint:
@@ -144,13 +146,13 @@ def load(model: Model, which: PathArg, input_fn: InputFn) -> StoredWeights:
 
 
 def _take(model: Model, checkpoint: Checkpoint | None, input_fn: InputFn) -> StoredWeights:
-    is_training = model.fit_session is not None or model.fitting_thread not in (None, threading.get_ident())
+    is_training = loading.is_training(model)
     if checkpoint and not (model.stored_run.owns(checkpoint) and model.stored_run.unfinished_move()):
         if not is_training:
             if model.stored_run.owns(checkpoint):  # Another run's weights are expected to have other settings.
                 check_setup(model, checkpoint)
             with loading.noting_own_changes(model):
-                loading.restore_state(model, checkpoint)
+                loading.restore_for_inference(model, checkpoint)
             model.graph.seed = Setup.of(checkpoint).seed  # The input's randomness is then as in validation.
         return StoredWeights(model, format.averaged(checkpoint))
     if not is_training and (warm_start := loading.start_afresh(model, input_fn, training=False)):
@@ -159,7 +161,7 @@ def _take(model: Model, checkpoint: Checkpoint | None, input_fn: InputFn) -> Sto
 
 
 def of_export(model: Model, checkpoint: Checkpoint) -> StoredWeights:
-    loading.restore_state(model, checkpoint)
+    loading.restore_for_inference(model, checkpoint)
     return StoredWeights(model, checkpoint)
 
 

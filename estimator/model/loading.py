@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 from estimator import storage
 from estimator.data import InputFn
 from estimator.errors import TO_RESTART, ConfigError, EstimatorError, Misfit, NotFittedError, listed
-from estimator.model import warm_start
+from estimator.model import restoring, warm_start
+from estimator.model.attributes.history import History
 from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import Model
 from estimator.model.warm_start import Translation
@@ -97,6 +99,30 @@ def restore_state(model: Model, checkpoint: Checkpoint) -> None:
         model.load_state_dict(tree.copy(checkpoint.parts[format.MODEL].state()))
 
 
+def restore_for_inference(model: Model, checkpoint: Checkpoint) -> None:
+    """Also restores the attributes, which `transform` may need before anything is built."""
+    History.of(model).rewind()
+    restore_state(model, checkpoint)
+    restoring.load(model, restoring.entries_in(checkpoint))
+
+
+def is_training(model: Model) -> bool:
+    """Tells whether the model's state belongs to a `fit`, so that no checkpoint's may be loaded into it."""
+    return model.fit_session is not None or model.fitting_thread not in (None, threading.get_ident())
+
+
+def build_for_inference(model: Model, graph: ModelGraph, features: Any, checkpoint: Checkpoint) -> None:
+    """Like `build`. The attributes come last, as the model's `build` may have made or reset some."""
+    entries = restoring.entries_in(checkpoint)
+    if is_training(model):
+        build(model, graph, features, checkpoint)
+        return restoring.load_layers(entries, graph)
+    with noting_own_changes(model) if entries else contextlib.nullcontext():
+        History.of(model).rewind()
+        build(model, graph, features, checkpoint)
+        restoring.load(model, entries, graph)
+
+
 def start_afresh(model: Model, input_fn: InputFn, *, training: bool) -> Translation | None:
     """Has a model with no checkpoint study its training data, if `training`. Returns its warm start, if it has one."""
     refuse_tensorflow_model_dir(model)
@@ -121,9 +147,9 @@ def refuse_tensorflow_model_dir(model: Model) -> None:
 def build(model: Model, graph: ModelGraph, features: Any, source: Checkpoint | Translation | None) -> None:
     """Builds the model into `graph`, with the weights of a checkpoint or of a warm start. Its state must be loaded."""
     graph.build(model.build, features)
-    is_training = graph is model.graph
+    is_live = graph is model.graph
     # The other workers copy what the chief finds, unless each needs slices of its own.
-    is_copied = is_training and not (model.config.is_chief or graph.is_sharded)
+    is_copied = is_live and not (model.config.is_chief or graph.is_sharded)
     if isinstance(source, Checkpoint):
         _load_checkpoint(model, graph, source, is_copied=is_copied)
     else:
@@ -134,7 +160,7 @@ def build(model: Model, graph: ModelGraph, features: Any, source: Checkpoint | T
                     model.warm_start_from, source, built, graph.takes_any_shape, step=model.step_of_new_run
                 )
             )
-        if is_training:
+        if is_live:
             graph.frozen.start(graph.variables, resuming=False)
 
     if graph.settings.log_device_placement:
@@ -171,16 +197,16 @@ def dummy_features(progress: Progress) -> Iterator[dict[str, np.ndarray]]:
 
 
 def _load_checkpoint(model: Model, graph: ModelGraph, checkpoint: Checkpoint, *, is_copied: bool) -> None:
-    is_training = graph is model.graph
+    is_live = graph is model.graph
     graph.trained_shapes = Progress.of(checkpoint).trained_shapes() or graph.trained_shapes
     if frozen.SECTION not in checkpoint.manifest.sections:
-        if is_training:
+        if is_live:
             graph.frozen.start(graph.variables, resuming=True)
         _load_variables(graph, checkpoint)
         return
     values = graph.arrays() if is_copied else _frozen_values(model, graph, checkpoint)
     _load_variables(graph, frozen.completed(checkpoint, values))
-    if is_training:
+    if is_live:
         graph.frozen.resume(graph.variables, frozen.omitted(checkpoint.manifest))
 
 

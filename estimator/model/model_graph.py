@@ -13,6 +13,7 @@ import numpy as np
 
 from estimator.data import Batch
 from estimator.model import generators
+from estimator.model.attributes.tracker import Tracker
 from estimator.model.averaging import Averages
 from estimator.model.checks import FeatureShapes, checked_features, feature_shapes
 from estimator.model.context import Context
@@ -202,6 +203,16 @@ class ModelGraph(Graph, ABC):
         blank.deterministic = self.deterministic
         blank.frozen = self.frozen.blank()
         return blank
+
+    def named_parts(self) -> dict[str, Any]:
+        """Returns the layers and variables that training changes in place, to which attributes may refer."""
+        variables = self.variables if type(self.variables) is dict else {}
+        arrays = {name: each for name, each in variables.items() if isinstance(each, np.ndarray)}
+        return {"": variables, **arrays} if arrays else {}
+
+    def watch_gradients(self, tracker: Tracker, earlier: Tracker) -> Callable[[], None]:
+        """Returns a function that refuses the parameters among a tracker's values that nothing trains."""
+        return lambda: None
 
     def modules_in(self, value: Any) -> list[Any]:
         """Returns the user's modules that `value` refers to, and their parameters. A copy of it must share them."""

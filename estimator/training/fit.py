@@ -93,6 +93,7 @@ class _Fit:
                     self._carry_out(decision)
                 finally:
                     model.graph.hand_back()
+                    self._state.attributes.close()
             model.outcome = dataclasses.replace(model.outcome, phase=decision.phase)
             # Also after a run that had nothing to do: an earlier process may have been killed just before this.
             is_trained = model.outcome.step and not model.outcome.diverged
@@ -151,6 +152,8 @@ class _Fit:
                 return self._build(decision)
             if decision.action is not Action.RESTART and self._owes_weights():
                 self._state.fill_module(has_input=self._has_input)
+            elif decision.action is not Action.RESTART:
+                self._state.attributes.load()
         except Misfit:
             if self._model.config.on_change != "restart":
                 raise
@@ -241,7 +244,7 @@ class _Fit:
 
     def _forget_scores(self) -> None:
         names = [each.name for each in self._monitors.validators.values()]
-        self._monitors.listening_to(names).restore({})
+        self._state.forget(self._monitors.listening_to(names))
         if None in names and self._state.step.gradient_update:
             self._state.step.gradient_update.validation_changed()
         if names and self._is_chief:
@@ -288,7 +291,7 @@ class _Fit:
             _log.warning("Cannot tell whether the data has changed since this run finished: %s", error)
             return None
         self._changed_validation = self._workers.broadcast(changed)
-        self._monitors.listening_to(self._changed_validation).restore({})
+        state.forget(self._monitors.listening_to(self._changed_validation))
         return cursor
 
     def _describe(self, own: Setup, cursor: Cursor | None) -> Setup:
@@ -309,6 +312,8 @@ class _Fit:
 
     def _stop_verdicts(self) -> dict[str, bool | None]:
         monitors = self._monitors.deaf_to(self._changed_validation)
+        if self._state.progress.stopped_by:
+            self._state.attributes.load_monitors()
         return self._workers.broadcast(monitors.stop_verdicts(self._state.progress.stopped_by, self._state.first_step))
 
     # Training.
@@ -327,6 +332,7 @@ class _Fit:
             for validator in self._monitors.validators.values():
                 name = "" if validator.name is None else f"(name={validator.name!r})"
                 session.try_out(validator.evaluation_arguments(), f"the data of ValidationMonitor{name}")
+            state.attributes.before_begin()
             session.bind_monitors(decision.last_step)
             if decision.last_step is not None:
                 self._warn_if_short(decision.last_step)

@@ -66,6 +66,7 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, last_step: float) 
         is_first = step == first_step + 1
         if is_first:
             _check_first(state.step, output)
+            state.attributes.check_first_step()
         if requests:
             output = session.fulfil(requests, output)
         if is_first:
@@ -126,6 +127,7 @@ def monitored(session: TrainingSession, max_steps: int | None) -> Iterator[None]
         for monitor in session.state.monitors.values():
             monitor.begin(max_steps)
             begun.append(monitor)
+        session.state.attributes.after_begin()
         yield
     finally:
         session.finished = True

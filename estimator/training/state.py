@@ -14,7 +14,7 @@ from estimator.data.batches import fingerprint
 from estimator.data.cursor import peek_or_none
 from estimator.distribute import Distribution, signals
 from estimator.errors import ConfigError, DataError
-from estimator.model import loading
+from estimator.model import loading, restoring
 from estimator.model.averaging import AveragingUpdate, add_average
 from estimator.model.feed import EpochSetter, Feed
 from estimator.model.graph import get_or_create_global_step
@@ -29,6 +29,7 @@ from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifes
 from estimator.run.checkpoints.slices import Slice
 from estimator.run.setup.changes import DETERMINISTIC
 from estimator.training import broadcast
+from estimator.training.attributes import TrainedAttributes
 from estimator.training.draws import GlobalDraws
 from estimator.training.monitor_set import MonitorSet
 
@@ -71,6 +72,7 @@ class TrainState(contextlib.ExitStack):
         self.setup = Setup.of(checkpoint) if checkpoint else Setup(self.graph.seed)
         self.first_step = checkpoint.manifest.step if checkpoint else self.model.step_of_new_run
         monitor_states = {}
+        changes = None
         self.is_resumable = not checkpoint or format.rank_part(0) in checkpoint.parts
         if checkpoint and self.is_resumable:
             self.progress = Progress(**tree.copy(vars(Progress.of(checkpoint))))
@@ -79,9 +81,13 @@ class TrainState(contextlib.ExitStack):
             own = checkpoint.parts[format.rank_part(rank)].state()
             self.position = own["input"]
             monitor_states = own["monitors"]
+            changes = [] if rank else restoring.entries_in(checkpoint)
+            changes += restoring.from_state(own.get("attributes"))
             if self.setup.workers == self.workers.num_replicas:
                 self._draws.saved = tree.copy(own.get("generators"))
         self.monitors.restore(monitor_states)
+        self.attributes = TrainedAttributes(self.model, self.monitors, changes)
+        self.callback(self.attributes.close)
 
         get_or_create_global_step(self.graph)[()] = self.first_step
         self.graph.epoch = self.progress.epoch
@@ -121,6 +127,7 @@ class TrainState(contextlib.ExitStack):
 
     def open_input(self, input_fn: InputFn, passes: int | None, feed_type: type[Feed] = Feed) -> None:
         """Makes the `feed`, at the input's start."""
+        self.attributes.before_input()
         self.feed = feed_type(
             input_fn,
             seed=self._input_seed,
@@ -137,10 +144,12 @@ class TrainState(contextlib.ExitStack):
         """Builds the model on the first batch, and makes its `step` with the optimizer restored."""
         graph = self.graph
         checkpoint = self.checkpoint
+        self.attributes.rewind()
         batch = peek_or_none(self.feed.preview()) or ({}, None)
         if not batch[0] and batch[1] is None:
             raise DataError("The training input has no batches.")
         self.progress.input_columns = self.progress.input_columns or self.input_columns()
+        self.attributes.before_build()
         features, _ = self.feed.transform(*batch)
         self._build_model(features)
         self.progress.feature_shapes = dict(sorted(graph.trained_shapes, key=str))
@@ -153,6 +162,7 @@ class TrainState(contextlib.ExitStack):
             step.load_state_dict(saved if inherits(step, GradientStep, "load_state_dict") else tree.copy(saved))
         elif self.model.warm_start_from and step.gradient_update:
             step.gradient_update.warm_start()
+        self.attributes.after_build(step, self.setup)
         if ema_decay is not None:
             self.average = add_average(step, graph.make_averages(), ema_decay, checkpoint)
 
@@ -169,6 +179,7 @@ class TrainState(contextlib.ExitStack):
         else:
             with loading.dummy_features(self.progress) as features:
                 self._build_model(features)
+        self.attributes.load(is_built=True)
 
     def _build_model(self, features: Any) -> None:
         graph = self.graph
@@ -180,10 +191,10 @@ class TrainState(contextlib.ExitStack):
 
     def seek(self) -> bool:
         """Moves the input to its saved position, and tells whether anything is left of it."""
-        if self.cursor is None or self.position is None:
-            return True
-        self.cursor.load_state_dict(self.position)
-        has_batch = self.has_batch("find its place in the input")
+        has_batch = True
+        if self.cursor and self.position is not None:
+            self.cursor.load_state_dict(self.position)
+            has_batch = self.has_batch("find its place in the input")
         self._draws.resume()
         return has_batch
 
@@ -245,6 +256,11 @@ class TrainState(contextlib.ExitStack):
         self.progress.epoch_hooks = {}
         self.progress.earlier_epochs = self.progress.epoch + 1 - self.progress.first_epoch
 
+    def forget(self, monitors: MonitorSet) -> None:
+        """Has these monitors start afresh."""
+        monitors.restore({})
+        self.attributes.forget(monitors)
+
     @property
     def _input_seed(self) -> int:
         return self.graph.seed + (self.progress.passes << 32)
@@ -262,9 +278,13 @@ class TrainState(contextlib.ExitStack):
 
         own = {"input": self.cursor and self.cursor.state_dict(), "monitors": self.monitors.state_dict()}
         own["generators"] = self._draws.state_dict()
+        of_model, others = self.attributes.entries()
+        if changes := others if self.workers.rank == 0 else of_model + others:
+            own["attributes"] = restoring.to_state(changes)
         parts = {
             format.VARIABLES: CheckpointFile(self.graph.arrays_except(omitted)),
             format.OPTIMIZER: self._step_part(),
+            **restoring.part_of(of_model),
         }
         for rank, state in enumerate(self.workers.gather(own, "send their state for a checkpoint")):
             parts[format.rank_part(rank)] = CheckpointFile.of(state, "state of the input and the monitors")
@@ -276,7 +296,9 @@ class TrainState(contextlib.ExitStack):
     def weights(self) -> Checkpoint:
         """Returns a copy of as much of a snapshot as evaluation needs. The other workers take no part."""
         manifest = Manifest(self.graph.steps_done, sections=self._sections())
-        return self.copied(self._with_model_state(manifest, {format.VARIABLES: CheckpointFile(self.graph.arrays())}))
+        parts = {format.VARIABLES: CheckpointFile(self.graph.arrays())}
+        parts |= restoring.part_of(self.attributes.entries()[0])
+        return self.copied(self._with_model_state(manifest, parts))
 
     def copied(self, checkpoint: Checkpoint) -> Checkpoint:
         """Returns a snapshot with whole arrays of its own."""

@@ -18,6 +18,7 @@ from estimator.storage import PathArg
 with needs_extra("jax"):
     import optax
 
+    from estimator.backends.jax import attributes
     from estimator.backends.jax.graph import JaxGraph, claim_gpu
     from estimator.backends.jax.step import JaxUpdate
     from estimator.backends.jax.virtual import VirtualJaxUpdate

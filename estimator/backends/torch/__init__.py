@@ -29,6 +29,7 @@ with needs_extra("torch"):
     from estimator.backends.torch.module import load_module
     from estimator.backends.torch.optimizer import Updater
     from estimator.backends.torch.parallel import ParallelTorchUpdate
+    from estimator.backends.torch.scheduler import refuse_idle
     from estimator.backends.torch.step import TorchUpdate
     from estimator.backends.torch.virtual import VirtualTorchUpdate
 
@@ -162,6 +163,8 @@ class TorchEstimator(Estimator):
             gradient_clip_norm=self.gradient_clip_norm,
             loss_scaling=self.autocast == "float16",
         )
+        if self.scheduler is None and self.optimizer is None:
+            refuse_idle(updater.optimizer, self)
         if self.scheduler_interval == "epoch":
             updater.count_in_epochs()
         backend = "inductor" if self.compile is True else self.compile

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from estimator.backends.torch import determinism, dtensors, meta, module_state, non_finite, sharing
+from estimator.backends.torch import attributes, determinism, dtensors, meta, module_state, non_finite, sharing
 from estimator.backends.torch.averages import TorchAverages
 from estimator.backends.torch.compiling import shapes_of
 from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
@@ -24,6 +24,7 @@ from estimator.backends.torch.packing import is_packed, unpack
 from estimator.data import Batch
 from estimator.errors import ConfigError, listed
 from estimator.model import generators
+from estimator.model.attributes.tracker import Tracker
 from estimator.model.checks import checked_features
 from estimator.model.context import Context, Objective
 from estimator.model.graph import GLOBAL_STEP
@@ -178,6 +179,12 @@ class TorchGraph(ModelGraph):
         view = super().view()
         vars(view).update(_is_view=True, _during_fit=during_fit, optimizers_with_modes=[])
         return view
+
+    def named_parts(self) -> dict[str, Any]:
+        return attributes.named_parts(self.variables)
+
+    def watch_gradients(self, tracker: Tracker, earlier: Tracker) -> Callable[[], None]:
+        return attributes.watch_gradients(tracker, earlier)
 
     def modules_in(self, value: Any) -> list[Any]:
         return sharing.modules_in(value)

@@ -41,6 +41,10 @@ class _History:
 _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
 
 
+def is_managed(optimizer: Any) -> bool:
+    return optimizer in _histories
+
+
 @register(torch.optim.Optimizer)
 def _settings_of(optimizer: Any) -> tuple[str, dict[str, Any]]:
     """Lists the defaults, and the other numbers that the user has given a group, less what training did to them."""

@@ -26,7 +26,10 @@ def load_module(model: Estimator, which: PathArg | None) -> nn.Module:
     with loading.dummy_features(progress) as features:
         if session:
             model.graph.locked(_refuse_shared)(model, graph, features)
-        loading.build(model, graph, features, checkpoint)
+        if checkpoint:
+            loading.build_for_inference(model, graph, features, checkpoint)
+        else:
+            loading.build(model, graph, features, None)
     if not checkpoint:
         with weights.running(model.graph):
             graph.assign(model.graph.arrays())

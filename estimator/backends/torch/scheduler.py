@@ -10,6 +10,9 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from estimator.errors import ConfigError
+from estimator.model.attributes import kinds
+from estimator.model.attributes.stream import subclasses_of
+from monitors import BaseMonitor
 
 SCHEDULED = ("lr", "momentum", "betas")
 
@@ -24,6 +27,27 @@ class _Progress:
 
 
 _progress: weakref.WeakKeyDictionary[LRScheduler, _Progress] = weakref.WeakKeyDictionary()
+
+
+def is_managed(scheduler: LRScheduler) -> bool:
+    return scheduler in _progress
+
+
+def refuse_idle(optimizer: Any, model: object) -> None:
+    """Refuses a scheduler that `make_optimizer` has made for this optimizer, unless other code can step it."""
+    kept = {name for name, value in vars(model).items() if getattr(value, "optimizer", None) is optimizer}
+    kept = {name for name in kept if isinstance(vars(model)[name], LRScheduler)}
+    if not (kept or hasattr(optimizer.step, "_wrapped_by_lr_sched")) or vars(optimizer).get(
+        "_optimizer_step_post_hooks"
+    ):
+        return
+    classes = filter(kinds.is_users, [type(model), *subclasses_of(BaseMonitor)])
+    if not any(kept & kinds.names_read_by(each, but="make_optimizer") for each in classes):
+        raise ConfigError(
+            f"{type(model).__name__}.make_optimizer makes a scheduler that nothing would step, so the learning rate "
+            "would never move. Give the Estimator a function that makes it instead, as in "
+            "scheduler=lambda optimizer: LambdaLR(optimizer, ...), or assign the scheduler to self.scheduler."
+        )
 
 
 class Schedule:

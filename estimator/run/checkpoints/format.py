@@ -34,9 +34,10 @@ VARIABLES = "variables"
 AVERAGE = "average"  # Moving averages, which stand in for their variables outside training.
 OPTIMIZER = "optimizer"
 MODEL = "model"
+ATTRIBUTES = "attributes"  # What training has changed in the attributes of the chief's model and its layers.
 
 FOLDER = re.compile(r"ckpt-(\d{8}|[1-9]\d{8,})")
-_PART = re.compile(r"((variables|average|optimizer)(-shard-\d+)?|model|rank-\d+)\.safetensors")
+_PART = re.compile(r"((variables|average|optimizer)(-shard-\d+)?|model|attributes|rank-\d+)\.safetensors")
 _SHARD = "-shard-"
 _SCRATCH = re.compile(rf"\.tmp\w{{6}}|\.{MANIFEST}{storage.TEMPORARY_SUFFIX}")  # The first is safetensors' own.
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.

@@ -6,7 +6,7 @@ a single key that starts with `$`. State therefore comes back with the types it 
 
 import base64
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from estimator.errors import CheckpointError
 from estimator.run.checkpoints.large_arrays import Remote
 
 Arrays = dict[str, np.ndarray]
+
+# Each back end's class of arrays by name, with functions to a list that begins with a NumPy array, and back.
+TENSORS: dict[str, tuple[type, Callable[[Any], list[Any]], Callable[[Any, list[Any]], Any]]] = {}
 
 
 def split(state: Any, owner: str = "state") -> tuple[Any, Arrays]:
@@ -50,9 +53,12 @@ def split(state: Any, owner: str = "state") -> tuple[Any, Arrays]:
             return dict(pairs) if plain else {"$dict": pairs}
         elif isinstance(value, Remote):
             return {"$array": store(value, path)}
+        for name, (cls, read, _) in TENSORS.items():
+            if isinstance(value, cls):
+                return {"$tensor": [name, encode(read(value), path)]}
         raise CheckpointError(
             f"The {owner} cannot be saved: {path or 'it'!r} is a {type(value).__name__}. "
-            "A state_dict may hold numbers, text, bytes, None, NumPy arrays, and lists, tuples and dicts of those."
+            "A state_dict may hold numbers, text, bytes, None, arrays, tensors, and lists, tuples and dicts of those."
         )
 
     skeleton = encode(state, "")
@@ -72,6 +78,11 @@ def join(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return arrays[name][()]
         case {"$objects": [dtype, shape, items]}:
             return np.array(join(items, arrays), dtype=dtype).reshape(shape)
+        case {"$tensor": [name, parts]} if name in TENSORS:
+            cls, _, make = TENSORS[name]
+            return make(cls, join(parts, arrays))
+        case {"$tensor": [_, parts]}:  # Without its back end, as when a run is only inspected.
+            return join(parts[0], arrays)
         case {"$float": text}:
             return float(text)
         case {"$bytes": text}:

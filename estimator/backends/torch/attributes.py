@@ -1,0 +1,165 @@
+"""Torch's values among the attributes that training changes, and the parameters that no optimizer trains."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from estimator.backends.torch import managed_optimizer, scheduler, slots
+from estimator.backends.torch.convert import to_array, to_tensor
+from estimator.backends.torch.dtensors import is_dtensor
+from estimator.backends.torch.packing import is_native, pack, unpack
+from estimator.errors import ConfigError, listed
+from estimator.model.attributes import kinds
+from estimator.model.attributes.kinds import ABSENT, IN_EVAL_MODE, Kind
+from estimator.model.attributes.stream import Unstorable
+from estimator.model.attributes.tracker import Tracker
+from estimator.run.checkpoints import tree
+
+_INTERNAL = {*vars(nn.Module()), "_compiled_call_impl"}
+_BUFFER = "_buffers."
+
+
+def named_parts(module: nn.Module) -> dict[str, Any]:
+    parts: dict[str, Any] = dict(itertools.chain(module.named_modules(), module.named_parameters()))
+    for name, buffer in module.named_buffers():
+        layer, _, leaf = name.rpartition(".")
+        if leaf not in vars(parts[layer])["_non_persistent_buffers_set"]:
+            parts[name] = buffer
+    return parts
+
+
+def watch_gradients(tracker: Tracker, earlier: Tracker) -> Callable[[], None]:
+    """Returns a function that refuses parameters outside the module which have got gradients, and no update."""
+    values = [node.value for node in (*tracker.nodes.values(), *earlier.nodes.values())]
+    held = {id(each) for value in values if isinstance(value, Optimizer) for each in slots.parameters_of(value)}
+    outside = [node for node in tracker.nodes.values() if isinstance(node.value, nn.Parameter) and not node.is_graphs]
+    before = {node: _gradient_of(node.value) for node in outside if id(node.value) not in held}
+
+    def check() -> None:
+        reached = [node for node, old in before.items() if _gradient_of(node.value) not in (old, None)]
+        if names := [node.name() for node in reached if not tracker.has_changed(node)]:
+            raise ConfigError(
+                f"The loss has gradients for {listed(names)}, but nothing trains that, as it is not in the module that "
+                "build returns. Make it a part of that module, as in an nn.ModuleDict. If it is meant to stay as it "
+                "is, freeze it with requires_grad_(False), or call it under torch.no_grad()."
+            )
+
+    return check
+
+
+def _gradient_of(parameter: torch.Tensor) -> tuple[int, int] | None:
+    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)  # noqa: SLF001
+
+
+# Layers.
+
+
+def _attributes_of_layer(layer: nn.Module, is_graphs: bool) -> dict[str, Any]:
+    """The graph sets the mode of its own layers, and saves their parameters and their persistent buffers."""
+    own = vars(layer)
+    found = {name: value for name, value in own.items() if name not in _INTERNAL} | own["_modules"]
+    buffers = [name for name in own["_buffers"] if name in own["_non_persistent_buffers_set"] or not is_graphs]
+    found |= {_BUFFER + name: own["_buffers"][name] for name in buffers if name not in kinds.transient_in(type(layer))}
+    if not is_graphs:
+        return found | own["_parameters"] | {"training": layer.training}
+    parts = [name for name, part in own["_modules"].items() if part is not None and not part.training]
+    if parts and layer.training:
+        found[IN_EVAL_MODE] = " ".join(parts)
+    return found
+
+
+def _put_in_layer(layer: nn.Module, name: str, value: Any) -> None:
+    own = vars(layer)
+    if name == IN_EVAL_MODE:
+        for part in [] if value is ABSENT else value.split():
+            layer.get_submodule(part).eval()
+    elif isinstance(value, nn.Module | nn.Parameter):
+        setattr(layer, name, value)
+    elif name.startswith(_BUFFER):
+        name = name.removeprefix(_BUFFER)
+        if name not in own["_buffers"]:
+            own.pop(name, None)
+            own["_non_persistent_buffers_set"].add(name)
+        kinds.put_item(own["_buffers"], name, value)
+    else:
+        registry = next((own[each] for each in ("_modules", "_parameters") if name in own[each]), own)
+        kinds.put_item(registry, name, value)
+
+
+# Tensors and generators.
+
+
+def _read_tensor(tensor: torch.Tensor) -> list[Any]:
+    """The strides decide which kernel runs, and so how sums round."""
+    if is_dtensor(tensor) or tensor.is_meta or tensor.is_nested:
+        raise Unstorable(tensor)
+    strides = None
+    if is_native(tensor) and not tensor.is_contiguous():
+        strides = torch.empty_like(tensor, device="meta").stride()
+    is_plain = is_native(tensor) and tensor.dtype is not torch.bfloat16
+    # A tensor that NumPy has seen can never be resized, and so NumPy sees another over the same memory.
+    array = to_array(torch.from_dlpack(tensor.detach())) if is_plain else pack(tensor)
+    return [array, is_plain, tensor.device.type, tensor.requires_grad and tensor.is_leaf, strides]
+
+
+def _make_tensor(cls: type, parts: list[Any]) -> torch.Tensor:
+    array, is_plain, device, requires_grad, strides = parts
+    tensor = to_tensor(array) if is_plain else unpack(array)
+    if strides:
+        tensor = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+    tensor = tensor.to(_nearest(device))
+    return (
+        nn.Parameter(tensor, requires_grad) if issubclass(cls, nn.Parameter) else tensor.requires_grad_(requires_grad)
+    )
+
+
+def _fill_tensor(tensor: torch.Tensor, parts: list[Any]) -> None:
+    saved = _make_tensor(torch.Tensor, parts).detach().to(tensor.device)
+    if saved.shape == tensor.shape and saved.dtype == tensor.dtype and is_native(tensor) and 0 not in tensor.stride():
+        tensor.data.copy_(saved)
+    elif isinstance(tensor, nn.Parameter) and saved.shape != tensor.shape:
+        raise ValueError("It has another shape.")
+    else:
+        tensor.data = saved
+
+
+def _nearest(device: str) -> str:
+    """A model that was trained on a GPU may be used on a CPU."""
+    return "cpu" if device == "cuda" and not torch.cuda.is_available() else device
+
+
+def _fill_generator(generator: torch.Generator, parts: list[Any]) -> torch.Generator:
+    return generator.set_state(parts[0].cpu())
+
+
+tree.TENSORS["torch"] = torch.Tensor, _read_tensor, _make_tensor
+kinds.register(Kind(_read_tensor, _fill_tensor, _make_tensor), torch.Tensor)
+kinds.register(
+    Kind(
+        _read_tensor,
+        _fill_tensor,
+        _make_tensor,
+        attributes=lambda parameter, is_graphs: {"requires_grad": parameter.requires_grad},
+        put=setattr,
+        has_weights=True,
+    ),
+    nn.Parameter,
+)
+kinds.register(
+    Kind(
+        lambda generator: [generator.get_state(), generator.device.type],
+        _fill_generator,
+        lambda cls, parts: _fill_generator(torch.Generator(parts[1]), parts),
+    ),
+    torch.Generator,
+)
+kinds.register(Kind(lambda value: [pack(value)], make=lambda cls, parts: unpack(*parts)), torch.dtype, torch.device)
+kinds.register(Kind(is_open=True, attributes=_attributes_of_layer, put=_put_in_layer, has_weights=True), nn.Module)
+# By attribute, and not by `state_dict`, which would bring back settings that the user has edited since.
+kinds.register(Kind(is_open=True, is_left_alone=managed_optimizer.is_managed), Optimizer)
+kinds.register(Kind(is_open=True, is_left_alone=scheduler.is_managed), LRScheduler)

@@ -1,0 +1,86 @@
+"""Changes as a checkpoint holds them, and back in a model and its layers outside training."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from estimator.model.attributes import history, stream
+from estimator.model.attributes.history import History
+from estimator.model.attributes.tracker import MODULE, Entry, Tracker
+from estimator.model.model_graph import ModelGraph
+from estimator.run.checkpoints import format, tree
+from estimator.run.checkpoints.format import Checkpoint, CheckpointFile
+
+MODEL = "model"
+OF_MODEL = (MODULE, MODEL)  # The roots that may bear on predictions.
+
+
+def to_state(entries: Sequence[Entry]) -> dict[str, Any]:
+    index = [[list(path), action, start, len(atoms)] for path, action, start, atoms in entries]
+    return {"entries": index, **stream.to_columns([atom for entry in entries for atom in entry.atoms])}
+
+
+def from_state(state: Mapping[str, Any] | None) -> list[Entry]:
+    entries = []
+    if state:
+        atoms = stream.from_columns(state)
+        end = 0
+        for path, action, start, length in state["entries"]:
+            end += length
+            entries.append(Entry(tuple(path), action, start, atoms[end - length : end]))
+    return entries
+
+
+def entries_in(checkpoint: Checkpoint) -> list[Entry]:
+    part = checkpoint.parts.get(format.ATTRIBUTES)
+    return from_state(part.state()) if part else []
+
+
+def part_of(entries: Sequence[Entry]) -> dict[str, CheckpointFile]:
+    return {format.ATTRIBUTES: CheckpointFile.of(to_state(entries), "attributes")} if entries else {}
+
+
+def load_layers(entries: Sequence[Entry], graph: ModelGraph) -> None:
+    """Takes the place of `load` while the model is training."""
+    if entries and not graph.borrows_variables():
+        Tracker({}, graph.named_parts()).restore(entries)
+
+
+def load(model: Any, entries: Sequence[Entry], graph: ModelGraph | None = None) -> None:
+    """Gives a model that has been rewound these changes, and the layers too if there is a built `graph`."""
+    past = History.of(model)
+    parts = graph.named_parts() if graph else {}
+    is_borrowed = bool(graph and graph.borrows_variables())
+    if graph and not is_borrowed:
+        past.rewind_layers(parts.values())
+    if entries:
+        tracker = Tracker({MODEL: model}, parts)
+        tracker.restore(entry for entry in entries if graph or entry.path[0] == MODEL)
+        if is_borrowed:
+            _undo_layers(tracker)
+        history.note(model, tracker, [MODEL] if is_borrowed else OF_MODEL)
+    past.put_edits_back()
+
+
+class Loan:
+    """The attributes that go with weights which are swapped into a module that others use too."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries = [entry for entry in entries if entry.path[0] == MODULE]
+
+    @contextlib.contextmanager
+    def given_to(self, graph: ModelGraph) -> Iterator[None]:
+        if not self._entries:
+            yield
+            return
+        tracker = Tracker({}, graph.named_parts()).watch()
+        try:
+            tracker.restore(self._entries)
+            yield
+            self._entries = from_state(tree.copy(to_state(tracker.entries())))  # For the next batch.
+        finally:
+            _undo_layers(tracker)
+
+
+def _undo_layers(tracker: Tracker) -> None:
+    History(history.undos_in(tracker, [MODULE])).rewind(lambda undo: True)
