@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         return common.OK
     names = " and ".join(map(common.shown, first["between"]))
     print(f"\nThe losses of {names} first differ at step {first['step']}. Likely causes:")
-    unknown = "none on record: look for randomness outside context.rng, or for kernels that are not deterministic"
+    unknown = "none on record: look for a generator without a seed, or for kernels that are not deterministic"
     print_table([[cause] for cause in first["causes"] or [unknown]], indent="  ")
     return common.OK
 

@@ -91,7 +91,8 @@ class Predictor:
         model = self.model
         graph = model.graph
         workers = workers or Distribution()
-        feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=graph.before_fetch, distribution=workers)
+        before_fetch = graph.before_evaluation_fetch
+        feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=before_fetch, distribution=workers)
         own = feed.own_batches(steps or None, dummies=graph.is_sharded)
         with (
             graph.running(),

@@ -236,6 +236,11 @@ class ModelGraph(Graph, ABC):
         """Called before each read that may run the user's code, from an input that is not a Dataset."""
         self.reseed("input", epoch, index)
 
+    def before_evaluation_fetch(self, epoch: int, index: int) -> None:
+        """Like `before_fetch`. An input that draws its examples gives the same to every run, and none of training's."""
+        if self.owns_generators:
+            generators.seed(generators.seed_for("evaluation", epoch, index), self.gpu_generators)
+
     @property
     def owns_generators(self) -> bool:
         """Whether the global generators follow the run's seed while the model runs, or are left to the caller."""

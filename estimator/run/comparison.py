@@ -12,7 +12,7 @@ from estimator.run.folder import Run
 from estimator.run.inspection import summary
 from estimator.run.losses import Losses
 from estimator.run.setup import Setup
-from estimator.run.setup.changes import NOTE, UNSET, Change, Effect
+from estimator.run.setup.changes import KERNELS, NOTE, UNSET, Change, Effect
 
 
 class _Account(NamedTuple):
@@ -100,4 +100,5 @@ def _worded(change: Change, link: str) -> str:
     if change.kind == "code":
         return f"{change.key.removeprefix('value ')}, in the {change.owner}"
     names = {"setting": f"{change.owner}.{change.key.strip('()')}: ", "versions": f"{change.key} "}
+    names["kernels"] = f"{change.key.removeprefix(KERNELS)} "
     return f"{names.get(change.kind, '')}{change.old} {link} {change.new}"

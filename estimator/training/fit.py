@@ -9,7 +9,7 @@ import functools
 import logging
 import time
 
-from estimator.data import Cursor
+from estimator.data import Cursor, Dataset
 from estimator.distribute import connect
 from estimator.errors import ConfigError, DataError, Misfit
 from estimator.inference import weights
@@ -232,6 +232,8 @@ class _Fit:
             if not self._previous:
                 return self._finish(Outcome.used_up(state.first_step), decision)
             state.start_input_again(state.position or {})
+            if not isinstance(self._request.input_fn, Dataset):  # It may have drawn other examples for this pass.
+                self._setup = self._describe(self._setup, state.cursor)
 
         if any(weights.changes_scores(self._model, change) for change in decision.changes):
             self._forget_scores()

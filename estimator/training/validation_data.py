@@ -51,7 +51,8 @@ def find_changed(progress: Progress, monitors: MonitorSet, model: Model) -> dict
         record = progress.validation.get(name or "")
         is_stable = record is not None and record["stable"]
         if input_fn := _dataset(arguments) or (_input_fn(arguments) if is_stable else None):
-            with contextlib.closing(open_cursor(input_fn, seed=0)) as cursor:
+            cursor = open_cursor(input_fn, seed=0, before_fetch=model.graph.before_evaluation_fetch)
+            with contextlib.closing(cursor):
                 checksum = checksum_of(cursor, arguments["steps"])
                 if record and record["stable"] and not is_same(record["checksum"], checksum):
                     changed[name] = cursor.description

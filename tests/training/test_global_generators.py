@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from estimator import LinearRegressor, RunConfig, StandardInputStep
+from estimator import Dataset, LinearRegressor, RunConfig, StandardInputStep
 from estimator.errors import ConfigError
 from monitors import BaseMonitor, ValidationMonitor
 from tests.helpers import Crash, LeastSquares, crash_at, make_rows, weights_of
@@ -109,19 +109,37 @@ def test_the_caller_gets_the_generators_back(tmp_path, model):
     assert draw_after(lambda: list(made.predict(X))) == untouched
 
 
-def test_each_partial_fit_draws_new_data():
-    drawn = []
+def test_drawn_validation_data_is_not_the_training_data_and_is_the_same_after_a_resume(tmp_path, caplog):
+    drawn = {"training": set(), "validation": set()}
 
-    def simulate():
+    def simulate(purpose):
         x = np.random.randn(8, 3)
-        drawn.append(x[0, 0])
-        yield {"x": x}, x.sum(axis=1)
+        drawn[purpose].add(x[0, 0])
+        return Dataset.from_arrays(x, x.sum(axis=1)).batch(1)
 
-    model = LeastSquares()
-    for _ in range(3):
-        model.partial_fit(input_fn=simulate)
+    for max_steps in (3, 6):
+        validation = ValidationMonitor(input_fn=lambda: simulate("validation"), every_n_steps=1)
+        LeastSquares(tmp_path).fit(input_fn=lambda: simulate("training"), max_steps=max_steps, monitors=[validation])
+    LeastSquares(tmp_path).evaluate(input_fn=lambda: simulate("validation"))
 
-    assert len(set(drawn)) == 3
+    assert len(drawn["training"]) == len(drawn["validation"]) == 1 and drawn["training"] != drawn["validation"]
+    assert "validation data changed" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", [list, iter, lambda batches: Dataset.from_arrays(*batches[0]).batch(8)])
+def test_each_partial_fit_draws_new_data(kind):
+    seen = set()
+
+    class Noting(LeastSquares):
+        def transform(self, features, labels):
+            seen.add(labels[0])
+            return features, labels
+
+    model = Noting()
+    for _ in range(4):
+        model.partial_fit(input_fn=lambda: kind([({"x": X[:8]}, np.random.randn(8))]))
+
+    assert len(seen) == 4
 
 
 def test_without_determinism_the_generators_are_the_callers(tmp_path):

@@ -75,7 +75,7 @@ class Replay:
             return [opening, *(f"  {each}" for each in self.changes)]
         unknown = (
             "Nothing on record. Look for a monitor that changes the model (a replay runs none), a module that `build` "
-            "does not make anew, randomness outside context.rng, or kernels that are not deterministic."
+            "does not make anew, a generator without a seed, or kernels that are not deterministic."
         )
         return [
             f"The replay is NOT faithful: from step {self.first_difference}, its losses are not the recorded ones. "
