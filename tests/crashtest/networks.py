@@ -8,6 +8,7 @@ import sys
 from estimator import RunConfig
 from monitors import ValidationMonitor
 from tests.backends.twins import BACK_ENDS, X, Y
+from tests.training import usual_style
 
 
 def twin(back_end, model_dir, steps, **settings):
@@ -16,6 +17,11 @@ def twin(back_end, model_dir, steps, **settings):
     config = RunConfig(tf_random_seed=3, num_cores=1, **saving, **settings)
     model = BACK_ENDS[back_end]()(model_dir, dropout=0.3, ema_decay=0.9, config=config)
     model.fit(X, Y, batch_size=16, max_steps=steps, monitors=[ValidationMonitor(X, Y, every_n_steps=25)])
+
+
+def usual(kind, model_dir):
+    config = RunConfig(tf_random_seed=3, num_cores=1, save_checkpoints_steps=13, keep_checkpoint_max=2)
+    kind(model_dir, config).fit(usual_style.X, usual_style.Y, batch_size=16, max_steps=600)
 
 
 def sharded(model_dir):
@@ -48,5 +54,7 @@ if __name__ == "__main__":
         in_processes(2, lambda: sharded(folder))
     elif case == "virtual":
         in_processes(random.choice([1, 2, 4]), lambda: twin("torch", folder, 300, virtual_workers=4))
+    elif case in usual_style.MODELS:
+        usual(usual_style.MODELS[case], folder)
     else:
         twin(case, folder, 1500)

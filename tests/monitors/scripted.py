@@ -15,6 +15,8 @@ class Scripted(Estimator):
     An evaluation's loss is the label, and `evaluated` lists how many updates each evaluated model had had.
     """
 
+    transient = ("steps_run", "evaluated")
+
     def __init__(self, model_dir, script=lambda step: {}, **config):
         super().__init__(model_dir, RunConfig(**config))
         self._script, self.steps_run, self.evaluated = script, 0, []

@@ -115,7 +115,29 @@ class WithFrozenLayer(Regressor):
         return {"scores": self.head(module(features["x"]))[:, 0]}
 
 
-@pytest.mark.parametrize("kind", [*MODELS.values(), LateTeacher, *map(building, [Annealed, Noisy, Cached])])
+class LateOptimizer(StandardInputStep):
+    optimizer = None
+
+    def __call__(self, requests=()):
+        module = self.graph.variables
+        if self.optimizer is None:
+            self.gain = torch.ones(1, requires_grad=True)
+            self.optimizer = torch.optim.Adam([*module.parameters(), self.gain], 0.01)
+            self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 3, 0.5)
+        loss = (module(self.graph.place(self.next_batch())[0]["x"]) * self.gain - 1).square().mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.scheduler.step()
+        return {"loss": loss.item()}
+
+
+class Late(Regressor):
+    def make_step(self, dataset_fn, distribution):
+        return LateOptimizer(dataset_fn, distribution)
+
+
+@pytest.mark.parametrize("kind", [*MODELS.values(), Late, LateTeacher, *map(building, [Annealed, Noisy, Cached])])
 def test_code_in_the_usual_style_resumes_exactly(tmp_path, kind, caplog):
     assert_resumes_exactly(tmp_path, kind)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

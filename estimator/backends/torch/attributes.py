@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from estimator.backends.torch import managed_optimizer, scheduler, slots
-from estimator.backends.torch.convert import to_array, to_tensor
+from estimator.backends.torch.convert import to_tensor
 from estimator.backends.torch.dtensors import is_dtensor
 from estimator.backends.torch.packing import is_native, pack, unpack
 from estimator.errors import ConfigError, listed
@@ -21,6 +22,7 @@ from estimator.model.attributes.tracker import Tracker
 from estimator.run.checkpoints import tree
 
 _INTERNAL = {*vars(nn.Module()), "_compiled_call_impl"}
+_MOST_COPIED_BYTES = 2**16
 _BUFFER = "_buffers."
 
 
@@ -62,14 +64,17 @@ def _gradient_of(parameter: torch.Tensor) -> tuple[int, int] | None:
 def _attributes_of_layer(layer: nn.Module, is_graphs: bool) -> dict[str, Any]:
     """The graph sets the mode of its own layers, and saves their parameters and their persistent buffers."""
     own = vars(layer)
-    found = {name: value for name, value in own.items() if name not in _INTERNAL} | own["_modules"]
-    buffers = [name for name in own["_buffers"] if name in own["_non_persistent_buffers_set"] or not is_graphs]
-    found |= {_BUFFER + name: own["_buffers"][name] for name in buffers if name not in kinds.transient_in(type(layer))}
+    found = {name: value for name, value in own.items() if name not in _INTERNAL}
+    for name, buffer in own["_buffers"].items():
+        is_saved = is_graphs and name not in own["_non_persistent_buffers_set"]
+        if not is_saved and name not in kinds.transient_in(type(layer)):
+            found[_BUFFER + name] = buffer
     if not is_graphs:
-        return found | own["_parameters"] | {"training": layer.training}
-    parts = [name for name, part in own["_modules"].items() if part is not None and not part.training]
-    if parts and layer.training:
-        found[IN_EVAL_MODE] = " ".join(parts)
+        return found | own["_modules"] | own["_parameters"] | {"training": layer.training}
+    for name, part in own["_modules"].items():
+        found[name] = part
+        if layer.training and part is not None and not part.training:
+            found[IN_EVAL_MODE] = f"{found.get(IN_EVAL_MODE, '')} {name}"
     return found
 
 
@@ -96,15 +101,17 @@ def _put_in_layer(layer: nn.Module, name: str, value: Any) -> None:
 
 def _read_tensor(tensor: torch.Tensor) -> list[Any]:
     """The strides decide which kernel runs, and so how sums round."""
-    if is_dtensor(tensor) or tensor.is_meta or tensor.is_nested:
+    if tensor.is_meta or tensor.is_nested or (type(tensor) is not torch.Tensor and is_dtensor(tensor)):
         raise Unstorable(tensor)
-    strides = None
-    if is_native(tensor) and not tensor.is_contiguous():
-        strides = torch.empty_like(tensor, device="meta").stride()
-    is_plain = is_native(tensor) and tensor.dtype is not torch.bfloat16
-    # A tensor that NumPy has seen can never be resized, and so NumPy sees another over the same memory.
-    array = to_array(torch.from_dlpack(tensor.detach())) if is_plain else pack(tensor)
-    return [array, is_plain, tensor.device.type, tensor.requires_grad and tensor.is_leaf, strides]
+    is_trained = tensor.requires_grad and tensor.is_leaf
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    if not is_native(tensor) or tensor.dtype is torch.bfloat16:
+        return [pack(tensor), False, device, is_trained, None]
+    strides = None if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+    tensor = tensor.detach().cpu()
+    # Torch can never again resize memory that NumPy has seen. DLPack gets around that, but is slow to call.
+    array = tensor.clone().numpy() if tensor.nbytes < _MOST_COPIED_BYTES else np.from_dlpack(tensor)
+    return [array, True, device, is_trained, strides]
 
 
 def _make_tensor(cls: type, parts: list[Any]) -> torch.Tensor:
@@ -161,5 +168,5 @@ kinds.register(
 kinds.register(Kind(lambda value: [pack(value)], make=lambda cls, parts: unpack(*parts)), torch.dtype, torch.device)
 kinds.register(Kind(is_open=True, attributes=_attributes_of_layer, put=_put_in_layer, has_weights=True), nn.Module)
 # By attribute, and not by `state_dict`, which would bring back settings that the user has edited since.
-kinds.register(Kind(is_open=True, is_left_alone=managed_optimizer.is_managed), Optimizer)
+kinds.register(Kind(is_open=True, transient=("step",), is_left_alone=managed_optimizer.is_managed), Optimizer)
 kinds.register(Kind(is_open=True, is_left_alone=scheduler.is_managed), LRScheduler)

@@ -51,6 +51,7 @@ class Kind:
         is_open: Whether the items and attributes inside it are values in their own right, which others may refer to.
         attributes: Returns the attributes to follow. It is told whether the value is one of the graph's own.
         put: Sets one of those, or deletes it if given ABSENT.
+        transient: The attributes that are never saved.
         has_weights: Whether it is a layer or a parameter.
         is_left_alone: Tells a value that cannot change, or that another part of the checkpoint holds.
     """
@@ -61,6 +62,7 @@ class Kind:
     is_open: bool = False
     attributes: Callable[[Any, bool], dict[str, Any]] | None = None
     put: Callable[[Any, str, Any], object] | None = None
+    transient: tuple[str, ...] = ()
     has_weights: bool = False
     is_left_alone: Callable[[Any], bool] | None = None
 
@@ -173,7 +175,7 @@ def _slots(cls: type) -> list[str]:
 @_per_class
 def transient_in(cls: type) -> frozenset[str]:
     """Returns the names that the class and its bases list as `transient`, and those that our bases keep."""
-    names = {"constructor_call", HISTORY}
+    names = {"constructor_call", HISTORY, *(_registered(cls) or OBJECT).transient}
     for base in cls.__mro__:
         listed = vars(base).get("transient", ())
         names.update([listed] if isinstance(listed, str) else listed if isinstance(listed, tuple | list | set) else ())

@@ -72,10 +72,17 @@ class Writer:
             if kind.read:
                 self.write_all(kind.read(value))
             if kind.is_open and cls.__module__ != "builtins":
-                transient = kinds.transient_in(cls)
-                attributes = kinds.attributes_of(value)
-                self.write_all(list(attributes))
-                self.write_all([None if name in transient else each for name, each in attributes.items()])
+                self._write_attributes(value)
+
+    def _write_attributes(self, value: Any) -> None:
+        """A transient one comes back as the class's own, or else as None."""
+        attributes = dict(kinds.attributes_of(value))
+        for name in attributes.keys() & kinds.transient_in(type(value)):
+            attributes[name] = None
+            if hasattr(type(value), name):
+                del attributes[name]
+        self.write_all(list(attributes))
+        self.write_all(list(attributes.values()))
 
 
 class Reader:
