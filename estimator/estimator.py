@@ -23,7 +23,7 @@ from estimator.inference import evaluation, export, variables, weights
 from estimator.inference.predictor import Predictor
 from estimator.inference.result import Result
 from estimator.metrics import Metric, TorchMetric
-from estimator.model import checks
+from estimator.model import checks, restoring
 from estimator.model.context import Context, Objective
 from estimator.model.graph import create_global_step
 from estimator.model.model_graph import ModelGraph
@@ -83,6 +83,7 @@ class Estimator:
     resolved_yaml: str | None = None  # The config that the model is trained from.
     config_read_options: Mapping[str, Any] = {}  # How that config reads files, so that `estimator predict` reads alike.
     changed_by_training: Mapping[tuple[str, str], tuple[Any, Any]] = {}  # See `loading.noting_own_changes`.
+    findings_of_prepare: Mapping[str, Any] = {}  # See `restoring.prepare`.
     infers_columns = False  # Whether it reads every column that its first input had, and no other.
     step_of_new_run = 0  # Of a run that has no checkpoint yet.
     builds_from_batch = True  # Whether `build` needs features to look at.
@@ -227,18 +228,19 @@ class Estimator:
     # What a model learns from its data, other than by gradients.
 
     def prepare(self, input_fn: InputFn) -> None:
-        """Called once in a run's life, before `build`, to study the training data. Keep findings in `state_dict`."""
+        """Called once in a run's life, before `build`, to study the training data. Keep findings in attributes."""
 
     def transform(self, features: Any, labels: Any) -> Batch:
         """Changes each batch before the methods above see it. `labels` is None when predicting."""
         return features, labels
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns what the model has learned beside its variables, as in `prepare`. Checkpoints and exports keep it."""
-        return {}
+        """Returns what `prepare` has found, by default the attributes that it set. Checkpoints and exports keep it."""
+        return dict(self.findings_of_prepare)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes back what `state_dict` returned, in place of `prepare`."""
+        restoring.load_findings(self, state)
 
     # Running the model.
 
@@ -436,7 +438,7 @@ class Estimator:
         if input_fn and source.state and any(cls.__name__ == source.model_type for cls in type(self).__mro__):
             self.load_state_dict(source.state)
         elif input_fn:
-            self.prepare(input_fn)
+            restoring.prepare(self, input_fn)
         return Translation(source)
 
     def export_arguments(self) -> dict[str, Any] | None:

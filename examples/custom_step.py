@@ -25,12 +25,6 @@ class MoveCentres(StandardInputStep):
         np.add.at(centres, clusters, (points - centres[clusters]) / self.counts[clusters, None])
         return {"loss": distances.mean()}
 
-    def state_dict(self):
-        return {"counts": self.counts}
-
-    def load_state_dict(self, state):
-        self.counts = state["counts"]
-
 
 class KMeans(Estimator):
     def build(self, features, context):

@@ -15,7 +15,7 @@ from estimator.errors import TO_RESTART, ConfigError, EstimatorError, Misfit, No
 from estimator.model import restoring, warm_start
 from estimator.model.attributes.history import History
 from estimator.model.model_graph import ModelGraph
-from estimator.model.protocol import Model
+from estimator.model.protocol import Model, live_session
 from estimator.model.warm_start import Translation
 from estimator.run import Progress, Setup
 from estimator.run.checkpoints import format, frozen, tree
@@ -111,11 +111,22 @@ def is_training(model: Model) -> bool:
     return model.fit_session is not None or model.fitting_thread not in (None, threading.get_ident())
 
 
+@contextlib.contextmanager
+def keeping_attributes(model: Model) -> Iterator[None]:
+    """Inside `fit`, keeps another call of `build` from resetting what training has kept in the model."""
+    attributes = dict(vars(model)) if live_session(model) else {}
+    try:
+        yield
+    finally:
+        vars(model).update(attributes)
+
+
 def build_for_inference(model: Model, graph: ModelGraph, features: Any, checkpoint: Checkpoint) -> None:
     """Like `build`. The attributes come last, as the model's `build` may have made or reset some."""
     entries = restoring.entries_in(checkpoint)
     if is_training(model):
-        build(model, graph, features, checkpoint)
+        with keeping_attributes(model):
+            build(model, graph, features, checkpoint)
         return restoring.load_layers(entries, graph)
     with noting_own_changes(model) if entries else contextlib.nullcontext():
         History.of(model).rewind()
@@ -130,7 +141,7 @@ def start_afresh(model: Model, input_fn: InputFn, *, training: bool) -> Translat
     # Opened first, so that a wrong path costs no pass over the data.
     source = open_reader(start.ckpt_to_initialize_from, averaged=True) if start else None
     if training:
-        model.prepare(input_fn)
+        restoring.prepare(model, input_fn)
     return model.translate_warm_start(source, None if training else input_fn) if source else None
 
 

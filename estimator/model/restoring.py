@@ -4,14 +4,17 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from estimator.model.attributes import history, stream
+from estimator.data import InputFn
+from estimator.model.attributes import history, kinds, stream
 from estimator.model.attributes.history import History
 from estimator.model.attributes.tracker import MODULE, Entry, Tracker
 from estimator.model.model_graph import ModelGraph
+from estimator.model.protocol import is_overridden
 from estimator.run.checkpoints import format, tree
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile
 
 MODEL = "model"
+_FINDINGS = "attributes set by prepare"
 OF_MODEL = (MODULE, MODEL)  # The roots that may bear on predictions.
 
 
@@ -60,6 +63,24 @@ def load(model: Any, entries: Sequence[Entry], graph: ModelGraph | None = None) 
             _undo_layers(tracker)
         history.note(model, tracker, [MODEL] if is_borrowed else OF_MODEL)
     past.put_edits_back()
+
+
+def prepare(model: Any, input_fn: InputFn) -> None:
+    """Calls `prepare`. What that changes in attributes becomes the `state_dict` of a model that defines none."""
+    if is_overridden(model, "state_dict") or not is_overridden(model, "prepare"):
+        return model.prepare(input_fn)
+    tracker = Tracker({MODEL: model}).watch()
+    model.prepare(input_fn)
+    # On an object that has been prepared before, an equal number is no change.
+    tracker.nodes[MODEL,].changed |= dict.fromkeys(kinds.assigned_by(model, "prepare"))
+    model.findings_of_prepare = tree.copy({_FINDINGS: to_state(tracker.entries())})
+    tracker.warn_of_unstorable()
+
+
+def load_findings(model: Any, state: Mapping[str, Any]) -> None:
+    if _FINDINGS in state:
+        model.findings_of_prepare = state
+        Tracker({MODEL: model}).restore(from_state(state[_FINDINGS]))
 
 
 class Loan:

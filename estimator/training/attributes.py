@@ -39,7 +39,8 @@ class TrainedAttributes:
         self._tracker: Tracker | None = None
         self._of_monitors: Tracker | None = None
         self._check_gradients = lambda: None
-        self._named: set[str] = set()
+        self._unread = Tracker({})
+        self._of_input: set[tuple[int, Any]] = set()
         self._rewind_monitors()
         too_large = History.of(model).rewind()
         if saved is None:
@@ -66,15 +67,14 @@ class TrainedAttributes:
 
     def before_input(self) -> None:
         self._unread = Tracker({MODEL: self._model, **self._monitors}).watch(lightly=True)
-        self._of_input: set[tuple[int, Any]] = set()
 
     def rewind(self) -> None:
         """Undoes `load`."""
         History.of(self._model).rewind()
         self._rewind_monitors()
 
-    def before_build(self) -> None:
-        self._of_input = {(id(node.value), key) for node in self._unread.find_changes() for key in node.changed}
+    def after_input(self) -> None:
+        self._of_input |= {(id(node.value), key) for node in self._unread.find_changes() for key in node.changed}
 
     def after_build(self, step: Step, setup: Setup) -> None:
         """Restores all, as the input may depend on it when it seeks."""
@@ -120,15 +120,7 @@ class TrainedAttributes:
         found = []
         for tracker in filter(None, (self._tracker, self._of_monitors)):
             found += tracker.entries()
-            for name, obstacle in tracker.unstorable.items():
-                if name not in self._named:
-                    self._named.add(name)
-                    _log.warning(
-                        "Training changes %s, but no checkpoint can hold its %s, so a resumed run may differ. Keep "
-                        "numbers, arrays or tensors there, or an object with state_dict and load_state_dict. If no "
-                        "weight depends on it, list it in its class's `transient`.",
-                        *(name, obstacle),
-                    )
+            tracker.warn_of_unstorable()
         of_model = [entry for entry in found if entry.path[0] in OF_MODEL]
         return of_model, [entry for entry in found if entry.path[0] not in OF_MODEL]
 

@@ -118,7 +118,9 @@ class TrainState(contextlib.ExitStack):
     def restore_model(self, input_fn: InputFn) -> None:
         """Gives the model its saved state, or else has it study the data."""
         if self.checkpoint:
+            self.attributes.after_input()  # It may be open already.
             loading.restore_state(self.model, self.checkpoint)
+            self.attributes.before_input()
             return
         self.graph.before_fetch(0, -1)  # It may open the input.
         self._warm_start = loading.start_afresh(self.model, input_fn, training=True)
@@ -149,7 +151,7 @@ class TrainState(contextlib.ExitStack):
         if not batch[0] and batch[1] is None:
             raise DataError("The training input has no batches.")
         self.progress.input_columns = self.progress.input_columns or self.input_columns()
-        self.attributes.before_build()
+        self.attributes.after_input()
         features, _ = self.feed.transform(*batch)
         self._build_model(features)
         self.progress.feature_shapes = dict(sorted(graph.trained_shapes, key=str))

@@ -15,10 +15,11 @@ import pytest
 import torch
 from torch import nn
 
-from estimator import Estimator, RunConfig, StandardInputStep, latest_checkpoint, load_export, read_history
+from estimator import Ensemble, Estimator, RunConfig, StandardInputStep, latest_checkpoint, load_export, read_history
 from estimator.errors import ConfigError
 from estimator.run.checkpoints import format
 from monitors import BaseMonitor
+from tests.distribute.clusters import results_of, run_cluster
 from tests.training.usual_style import MODELS, Hook, MeanTeacher, Regressor, X, Y, network
 
 CONFIG = RunConfig(tf_random_seed=1, save_checkpoints_steps=4)
@@ -322,6 +323,32 @@ def test_what_the_input_changes_is_not_restored_as_the_input_is_read_again(tmp_p
     assert losses(tmp_path / "broken") == losses(tmp_path / "unbroken")
 
 
+def test_what_prepare_finds_needs_no_state_dict(tmp_path):
+    class Centred(Line):
+        def prepare(self, input_fn):
+            self.mean = X.mean(axis=0)
+            self.scale = 2.0
+
+        def transform(self, features, labels):
+            return {"x": features["x"] - self.mean}, labels
+
+    def anneal():
+        return Hook(lambda model, step: setattr(model, "scale", model.scale * 0.99))
+
+    assert_resumes_exactly(
+        tmp_path, lambda folder, config: Centred(folder, config.replace(on_change="restart")), anneal
+    )
+    trained = Centred(tmp_path / "broken", CONFIG)
+    exported = load_export(trained.export(tmp_path / "export"), model=Centred())
+    assert next(exported.predict(X)) == next(trained.predict(X))
+
+
+def test_building_another_module_during_fit_does_not_reset_the_teacher(tmp_path):
+    train(MeanTeacher, tmp_path / "watched", 8, Hook(lambda model, step: model.get_module()))
+    train(MeanTeacher, tmp_path / "plain", 8)
+    assert losses(tmp_path / "watched") == losses(tmp_path / "plain")
+
+
 class Cooling(Line):
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -350,6 +377,28 @@ def test_an_assignment_after_training_wins_over_the_checkpoint(tmp_path):
     assert not any(each["scores"] for each in model.predict(X))
     assert model.fit(X, Y, batch_size=16, max_steps=5).scale == 0
     assert train(Line, tmp_path, 5).scale == 0
+
+
+def test_an_ensemble_keeps_its_members_attributes(tmp_path):
+    def ensemble():
+        return Ensemble([building(Annealed)()], folds=2, model_dir=tmp_path, config=CONFIG)
+
+    trained = ensemble().fit(X, Y, batch_size=16, max_steps=4)
+    assert next(ensemble().predict(X))["scores"] == next(trained.predict(X))["scores"] != 0
+
+
+def resume_on_a_worker(folder):
+    ends = {}
+    for name, steps in [("unbroken", 12), ("broken", 6), ("broken", 12)]:
+        config = RunConfig(tf_random_seed=1)
+        model = train(MODELS["bptt"], folder / name, steps, config=config)
+        ends[name] = model.graph.variables.hidden[0].tolist()
+    return ends
+
+
+def test_each_worker_gets_its_own_attributes_back(tmp_path):
+    chief, other = results_of(run_cluster(tmp_path, resume_on_a_worker, tmp_path / "runs", worker=2))
+    assert chief["broken"] == chief["unbroken"] != other["unbroken"] == other["broken"]
 
 
 def test_a_replay_restores_the_attributes(tmp_path):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from estimator.backends.torch import managed_optimizer, scheduler, slots
 from estimator.backends.torch.convert import to_tensor
@@ -167,6 +168,7 @@ kinds.register(
 )
 kinds.register(Kind(lambda value: [pack(value)], make=lambda cls, parts: unpack(*parts)), torch.dtype, torch.device)
 kinds.register(Kind(is_open=True, attributes=_attributes_of_layer, put=_put_in_layer, has_weights=True), nn.Module)
+kinds.register(Kind(is_open=True, transient=("_iterator",)), DataLoader)
 # By attribute, and not by `state_dict`, which would bring back settings that the user has edited since.
 kinds.register(Kind(is_open=True, transient=("step",), is_left_alone=managed_optimizer.is_managed), Optimizer)
 kinds.register(Kind(is_open=True, is_left_alone=scheduler.is_managed), LRScheduler)

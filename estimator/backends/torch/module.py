@@ -23,7 +23,7 @@ def load_module(model: Estimator, which: PathArg | None) -> nn.Module:
     graph = ModelGraph.view(model.graph.blank() if session else model.graph)
     graph.seed = Setup.of(checkpoint).seed if checkpoint else model.graph.seed
     progress = session.progress if session and not checkpoint else Progress.of(cast(Any, checkpoint))
-    with loading.dummy_features(progress) as features:
+    with loading.dummy_features(progress) as features, loading.keeping_attributes(model):
         if session:
             model.graph.locked(_refuse_shared)(model, graph, features)
         if checkpoint:

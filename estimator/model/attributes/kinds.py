@@ -25,7 +25,7 @@ HISTORY = "history_of_attributes"  # The attribute under which an object keeps w
 IN_EVAL_MODE = "parts in eval mode"  # Passes for an attribute of a layer.
 
 _OURS = ("estimator.", "monitors.")
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 # The modules whose objects only show, record or wait. No weight depends on them.
 _HARMLESS = tuple(
     f"{name}."
@@ -108,10 +108,9 @@ def of_existing(cls: type) -> Kind | None:
         return kind
     if not _is_in(cls, _OURS) and any(_is_in(base, _OURS) for base in cls.__mro__):  # A model, a Step or a monitor.
         return OBJECT
-    if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
-        return STATEFUL
-    is_closed = _is_in(cls, _TABLES) or cls.__module__.partition(".")[0] in sys.stdlib_module_names
-    return None if is_closed and cls not in _NAMESPACES else OBJECT
+    if _is_in(cls, _TABLES) or (_is_pythons(cls) and cls not in _NAMESPACES):
+        return None
+    return STATEFUL if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict") else OBJECT
 
 
 def _registered(cls: type) -> Kind | None:
@@ -131,9 +130,13 @@ def is_harmless(cls: type) -> bool:
 
 
 def is_users(cls: type) -> bool:
-    if _is_in(cls, _OURS) or cls.__module__.partition(".")[0] in sys.stdlib_module_names:
+    if _is_in(cls, _OURS) or _is_pythons(cls):
         return False
     return "-packages" not in (getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+
+
+def _is_pythons(cls: type) -> bool:
+    return str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
 
 
 def _is_in(cls: type, packages: tuple[str, ...]) -> bool:
@@ -202,6 +205,13 @@ def saved_by(cls: type) -> frozenset[str]:
     if not is_users(cls):
         return frozenset()
     return frozenset(used_in("state_dict", "get_extra_state") & used_in("load_state_dict", "set_extra_state"))
+
+
+def assigned_by(owner: object, method: str) -> list[str]:
+    """Returns the owner's attributes that a method of its class assigns."""
+    methods = [each for each in code.functions_of(type(owner)) if each.__name__ == method]
+    names = {name for each in methods for name in summarize(each.__code__).assigned}
+    return sorted(names & vars(owner).keys() - transient_in(type(owner)))
 
 
 def names_read_by(cls: type, *, but: str = "") -> set[str]:

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import logging
 import operator
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -28,7 +29,8 @@ AS_MADE = "as made"  # Content that training has not changed, but that another p
 _MOST_ITEMS = 256  # A larger container is one value, whose items are not followed one by one.
 _MOST_COPIED_BYTES = 256 * 2**20
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
-_FAILURES = (TypeError, ValueError, LookupError, RuntimeError, AttributeError)
+
+_log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
@@ -101,6 +103,7 @@ class Tracker:
         self.unstorable: dict[str, str] = {}  # The class that is in the way, by the attribute's name.
         self.as_made: list[Node] = []  # Those to store even if they never change.
         self._watched: list[Node] = []
+        self._named: set[str] = set()
         self.paths: dict[int, Path] = dict(outer.paths) if outer else {}
         self.values: dict[Path, Any] = dict(outer.values) if outer else {}
         self._left_out = left_out
@@ -176,14 +179,14 @@ class Tracker:
         writer = stream.Writer(self.paths)
         try:
             writer.write_all(node.kind.read(node.value))
-        except _FAILURES:
+        except Exception:
             return list(map(id, node.kind.read(node.value))) if node.kind.is_open else None, 0
         size = sum(each.nbytes for each in writer.atoms if type(each) is np.ndarray)
         return list(map(_checksum, writer.atoms)), 0 if node.kind.is_open else size
 
     def _keep_content(self, node: Node) -> None:
         assert node.kind and node.kind.read
-        with contextlib.suppress(*_FAILURES):
+        with contextlib.suppress(Exception):
             content = node.kind.read(node.value)
             node.content = content if node.kind.is_open else copy.deepcopy(content)
 
@@ -216,12 +219,24 @@ class Tracker:
                 action, values = self._describe(node, key)
                 writer.write_all(values)
                 found.append((node, Entry(node.path, action, start, writer.atoms[start:])))
-            except _FAILURES as error:
+            except Exception as error:
                 writer.truncate(start)
                 broken.add(node.whole)
                 if not (isinstance(error, Unstorable) and error.is_harmless):
                     self.unstorable[node.name(key)] = str(error)
         return [entry for node, entry in found if not (node.whole and node.whole in broken)]
+
+    def warn_of_unstorable(self) -> None:
+        """Names each only once."""
+        for name in [name for name in self.unstorable if name not in self._named]:
+            self._named.add(name)
+            _log.warning(
+                "Training changes %s, but no checkpoint can hold its %s, so a resumed run may differ. Keep numbers, "
+                "arrays or tensors there, or an object with state_dict and load_state_dict. If no weight depends on "
+                "it, list it in its class's `transient`.",
+                name,
+                self.unstorable[name],
+            )
 
     def _describe(self, node: Node, key: Any) -> tuple[str, list[Any]]:
         if key is CONTENT:
@@ -257,7 +272,7 @@ class Tracker:
                     node.changed[key] = None
                 elif node.mark is not None:
                     node.mark = self._mark(node)[0]
-            except _FAILURES:
+            except Exception:
                 failed.append(Node(None, path, None).name())
         return failed
 

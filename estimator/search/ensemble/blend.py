@@ -14,7 +14,7 @@ from estimator.inference.predictor import Metadata, Predictor
 from estimator.inference.weights import check_setup
 from estimator.model.graph import Graph
 from estimator.run.checkpoints import exports
-from estimator.run.checkpoints.format import MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
+from estimator.run.checkpoints.format import ATTRIBUTES, MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
 from estimator.tabular.model import CannedModel
 from estimator.tabular.predictor import TablePredictor
 from estimator.tabular.preprocessing import derived_features
@@ -121,7 +121,8 @@ class Blend:
     @classmethod
     def from_state(cls, state: Mapping[str, Any], patterns: Sequence[Estimator]) -> "Blend":
         def load(run: Mapping[str, Any]) -> Trained:
-            parts = {VARIABLES: CheckpointFile(run[VARIABLES]), MODEL: CheckpointFile.of(run[MODEL], "model")}
+            parts = {VARIABLES: CheckpointFile(run[VARIABLES])}
+            parts |= {name: CheckpointFile.of(run[name], name) for name in (MODEL, ATTRIBUTES) if name in run}
             content = Checkpoint(Manifest(run["step"], sections=run["sections"]), parts)
             return Trained.load(run["member"], run["share"], content, patterns)
 
