@@ -6,7 +6,7 @@ import json
 import random
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,15 @@ def set_state(generator: Any, state: bytes) -> None:
         generator.bit_generator.state = json.loads(state)
     else:
         generator.set_state(sys.modules["torch"].from_numpy(np.frombuffer(state, np.uint8).copy()))
+
+
+def states_of(generators: Mapping[str, Any]) -> dict[str, bytes]:
+    return {path: state_of(each) for path, each in generators.items()}
+
+
+def set_states(generators: Mapping[str, Any], states: Mapping[str, bytes]) -> None:
+    for path in generators.keys() & states.keys():
+        set_state(generators[path], states[path])
 
 
 def reseed(generator: Any, *key: object) -> None:

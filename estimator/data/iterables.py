@@ -121,11 +121,7 @@ class _Epoch:
     def why_inexact(self) -> str | None:
         if self.unstorable:
             return f"its state holds a value of type {self.unstorable}. Keep to arrays, numbers, lists and dicts"
-        if not self.loader:
-            return why_inexact(self.batches)
-        if self.loader.loses_state:
-            return "its dataset's state is in persistent workers. Use torchdata's StatefulDataLoader, or no workers"
-        return None
+        return None if self.loader else why_inexact(self.batches)
 
     def close(self) -> None:
         if self.loader:

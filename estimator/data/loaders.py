@@ -68,6 +68,12 @@ def has_state(owner: Any) -> bool:
     return hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
 
 
+def stateful_datasets(dataset: Any) -> list[Any]:
+    """Returns the parts of a dataset that have a state. Those of a stream would not tell which is being read."""
+    is_stream = isinstance(dataset, sys.modules["torch.utils.data"].IterableDataset)
+    return list(filter(has_state, [dataset] if is_stream else parts_of(dataset)))
+
+
 def has_partial_state(batches: Any) -> bool:
     """Tells whether an input holds a shuffled Hugging Face stream, whose state leaves out the shuffle buffer."""
     return any(type(each).__name__ == "BufferShuffledExamplesIterable" for _, each in attributes(batches))

@@ -24,6 +24,30 @@ def usual(kind, model_dir):
     kind(model_dir, config).fit(usual_style.X, usual_style.Y, batch_size=16, max_steps=600)
 
 
+def augmentation_in_persistent_workers(model_dir):
+    import numpy as np
+    import torch
+
+    class Augmented(torch.utils.data.Dataset):
+        rng = None
+
+        def __len__(self):
+            return len(X)
+
+        def __getitem__(self, index):
+            noise = torch.randn(()).item() + np.random.randn() + random.random() + self.rng.random()
+            return X[index] + np.float32(0.1 * noise), Y[index]
+
+    def seed_worker(worker):
+        info = torch.utils.data.get_worker_info()
+        info.dataset.rng = np.random.default_rng(info.seed)
+
+    workers = {"num_workers": random.choice([1, 2]), "multiprocessing_context": "fork", "worker_init_fn": seed_worker}
+    loader = torch.utils.data.DataLoader(Augmented(), 16, shuffle=True, persistent_workers=True, **workers)
+    config = RunConfig(tf_random_seed=3, num_cores=1, save_checkpoints_steps=13, keep_checkpoint_max=2)
+    BACK_ENDS["torch"]()(model_dir, config=config).fit(loader, max_steps=600)
+
+
 def sharded(model_dir):
     from tests.distribute.test_fsdp import FEATURES, Model, Y
 
@@ -54,6 +78,8 @@ if __name__ == "__main__":
         in_processes(2, lambda: sharded(folder))
     elif case == "virtual":
         in_processes(random.choice([1, 2, 4]), lambda: twin("torch", folder, 300, virtual_workers=4))
+    elif case == "augmentation":
+        augmentation_in_persistent_workers(folder)
     elif case in usual_style.MODELS:
         usual(usual_style.MODELS[case], folder)
     else:

@@ -73,13 +73,14 @@ class Buckets:
 class Stream(IterableDataset):
     """Draws as a pass begins and for each example. The second worker has fewer of them."""
 
-    epoch = 0
+    def __init__(self):
+        self.rng = random.Random(0)
 
     def set_epoch(self, epoch):
         self.epoch = epoch
 
     def __iter__(self):
-        start = np.array([self.epoch, noise()])
+        start = np.array([self.epoch, noise(), self.rng.random()])
         return (np.append(start, noise()) for _ in range(2 if getattr(get_worker_info(), "id", 0) else 8))
 
 
@@ -87,12 +88,10 @@ class Counted(IterableDataset):
     """Has a state, and goes back to its start when it runs out."""
 
     place = 0
-    loaded = 0
 
     def __iter__(self):
         while self.place < (2 if getattr(get_worker_info(), "id", 0) else 11):
             self.place += 1
-            self.loaded += 1
             yield np.array([self.place, noise()])
         self.place = 0
 
@@ -101,6 +100,27 @@ class Counted(IterableDataset):
 
     def load_state_dict(self, state):
         self.place = state["place"]
+
+
+class Iterated(IterableDataset):
+    def __iter__(self):
+        return Countdown()
+
+
+class Countdown:
+    left = 7
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        self.left -= 1
+        return np.array([self.left, noise()])
+
+    def state_dict(self):
+        return {"left": self.left}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
 
 
 class Tally(Augmented):
@@ -226,6 +246,9 @@ OTHERS = {
     "stream in stateful workers": lambda: stateful(Stream(), 2, **PERSISTENT),
     "state": lambda: DataLoader(Counted(), 3),
     "state in workers": lambda: DataLoader(Counted(), 3, **WORKERS),
+    "state in persistent workers": lambda: DataLoader(Counted(), None, **PERSISTENT),
+    "state of the iterator": lambda: stateful(Iterated(), 3),
+    "state of the iterator in workers": lambda: stateful(Iterated(), 3, **WORKERS),
     "state in a stateful loader": lambda: stateful(Counted(), 3),
     "state in stateful workers": lambda: stateful(Counted(), 3, snapshot_every_n_steps=2, **PERSISTENT),
     "indexed with a state": lambda: DataLoader(Subset(Tally(), range(10)), 3, shuffle=True),
@@ -245,18 +268,18 @@ def test_set_epoch_reaches_a_stream_in_persistent_workers():
     assert {row[0] for batch in unbroken(DataLoader(Stream(), 2, **PERSISTENT)) for row in batch} == {0, 1, 2}
 
 
-def test_a_dataset_with_a_state_is_not_read_again():
-    first = opened(DataLoader(Counted(), 3))
-    read(first, 2)
+@pytest.mark.parametrize(("options", "count"), [({}, 2), (WORKERS, 3)])
+def test_a_dataset_with_a_state_is_not_read_again(options, count):
+    first = opened(DataLoader(Counted(), 3, **options))
+    read(first, count)
     rows = Counted()
-    cursor = resumed(DataLoader(rows, 3), first.state_dict())
-    rows.loaded = 0
+    cursor = resumed(DataLoader(rows, 3, **options), first.state_dict())
+    rows.place = 99  # Reading again would find nothing.
     assert [row[0] for row in read(cursor, 1)[0]] == [7, 8, 9]
-    assert rows.loaded == 3
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda rows: rows.batch(3), lambda rows: DataLoader(rows, 3), lambda rows: stateful(rows, 3)]
+    "wrap", [lambda rows: rows.batch(3), lambda rows: DataLoader(rows, 3), lambda rows: stateful(rows, 3, **PERSISTENT)]
 )
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_hugging_face_stream_loses_no_examples(wrap, shuffled):
@@ -269,7 +292,7 @@ def test_a_hugging_face_stream_loses_no_examples(wrap, shuffled):
         return wrap(made[-1])
 
     expected = unbroken(make())
-    assert broken([make], [1] * 7) == expected
+    assert broken([make], [1, 1, 1, 3, 1]) == expected
     assert [len(list(stream)) for stream in made] == [14] * len(made)
 
 
@@ -282,7 +305,7 @@ class Opaque(Counted):
     ("make", "cause"),
     [
         (lambda: DataLoader(Augmented(), 3, in_order=False, **WORKERS), "in_order=True"),
-        (lambda: DataLoader(Counted(), 3, **PERSISTENT), "StatefulDataLoader"),
+        (lambda: DataLoader(Opaque(), 3, **WORKERS), "of type object"),
         (lambda: DataLoader(Opaque(), 3), "of type object"),
         (lambda: (lambda loader: (yield from loader))(DataLoader(Augmented(), 3, **PERSISTENT)), "persistent workers"),
     ],
