@@ -37,6 +37,8 @@ class Noisy(LeastSquares):
 class Losses(BaseMonitor):
     """Notes each step's loss."""
 
+    transient = ("by_step",)
+
     def __init__(self):
         self.by_step = {}
 

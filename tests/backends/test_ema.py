@@ -26,6 +26,8 @@ def twin(request):
 class Recorder(BaseMonitor):
     """Keeps some variables as they are after each step."""
 
+    transient = ("steps",)
+
     def __init__(self, names):
         super().__init__()
         self.names, self.steps = list(names), []

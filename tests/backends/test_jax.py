@@ -65,6 +65,8 @@ class Line(JaxEstimator):
 class Mixed(Line):
     """Has a leaf of every kind, and uses all of its context."""
 
+    transient = ("traces",)
+
     traces = 0
 
     def build(self, features, context):

@@ -62,6 +62,8 @@ class Net(TorchEstimator):
 
 
 class Seen(BaseMonitor):
+    transient = ("values",)
+
     def __init__(self, name):
         super().__init__()
         self.name, self.values = name, []

@@ -101,6 +101,8 @@ class Reused(Model):
 class Reader(BaseMonitor):
     """It runs on the chief alone."""
 
+    transient = ("seen",)
+
     def __init__(self):
         super().__init__()
         self.seen = []

@@ -42,6 +42,8 @@ class Scores:
 
 
 class Witness(monitors.BaseMonitor):
+    transient = ("saved", "evaluated")
+
     def __init__(self):
         super().__init__()
         self.saved, self.evaluated = [], []

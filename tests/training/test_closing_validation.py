@@ -17,6 +17,8 @@ X, Y = make_rows()
 
 
 class Listener(BaseMonitor):
+    transient = ("steps",)
+
     def __init__(self):
         self.steps = []
 

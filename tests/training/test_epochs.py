@@ -42,6 +42,8 @@ class Hooks(BaseMonitor):
 
 
 class Watching(LeastSquares):
+    transient = ("epochs",)
+
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
         self.epochs = {}
@@ -53,6 +55,8 @@ class Watching(LeastSquares):
 
 
 class Evaluations(BaseMonitor):
+    transient = ("steps",)
+
     def __init__(self):
         self.steps = []
 
