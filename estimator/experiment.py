@@ -247,7 +247,7 @@ class Experiment:
         model = self.estimator
         if not dataset or dataset.spec.maps or is_overridden(model, "evaluate"):
             return None
-        if code.fingerprint({"metrics": self.eval_metrics, "defaults": model.default_metrics}):
+        if code.Walk({"metrics": self.eval_metrics, "defaults": type(model).default_metrics}).has_code:
             return None
         environment = loading.setup_of(model, 0).environment
         return [checksum, settings.describe(self.eval_metrics), self._changes(every=True), dict(environment)]

@@ -1,6 +1,7 @@
 """Between a model and its run: the model's part of a Setup, and the loading of a checkpoint or a warm start."""
 
 import contextlib
+import dataclasses
 import logging
 import sys
 import threading
@@ -35,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 def setup_of(model: Model, seed: int) -> Setup:
     """Returns the model's settings, its code, and the versions of what it computes with."""
-    setup = _as_it_is(model, seed)
+    setup = _with_code(_as_it_is(model, seed), model)
     for (part, key), (before, after) in model.changed_by_training.items():
         texts = _parts(setup)[part]
         if texts.get(key) == after:
@@ -47,40 +48,50 @@ def setup_of(model: Model, seed: int) -> Setup:
 @contextlib.contextmanager
 def noting_own_changes(model: Model) -> Iterator[Setup]:
     """Yields `setup_of`. What the block changes of it, as a monitor may, is no edit: that keeps the old values."""
-    before = setup_of(model, 0)
-    try:
-        yield before
-    finally:
-        after = _parts(_as_it_is(model, 0))
-        model.changed_by_training = {
-            (part, key): (old.get(key), after[part].get(key))
-            for part, old in _parts(before).items()
-            for key, _ in old.items() ^ after[part].items()
-        }
+    with code.noting_changes():
+        before = setup_of(model, 0)
+        try:
+            yield before
+        finally:
+            after = _parts(_as_it_is(model, 0))
+            model.changed_by_training = {
+                (part, key): (old.get(key), after[part].get(key))
+                for part, old in _parts(before).items()
+                for key, _ in old.items() ^ after[part].items()
+            }
 
 
 def _parts(setup: Setup) -> dict[str, Any]:
-    return {"settings": setup.settings[MODEL], "code": setup.code[MODEL_CODE], "contents": setup.contents[MODEL]}
+    return {"settings": setup.settings[MODEL], "contents": setup.contents[MODEL]}
 
 
 def _as_it_is(model: Model, seed: int) -> Setup:
-    name = type(model).__name__
-    arguments = settings.arguments_of(model)
-    overrides = {key: value for key, value in vars(model).items() if callable(getattr(type(model), key, None))}
     libraries = ("estimator", "numpy", *model.graph.libraries)
     versions = {library: str(sys.modules[library].__version__) for library in libraries}
-    given = settings.flatten(arguments)
-    walk = code.Walk({name: type(model)} | overrides | arguments, type(model))
+    given = settings.flatten(settings.arguments_of(model))
     of_run = {key.rpartition(".")[2] for key, _, value in given if _is_of_run(model, key, value)}
     setup = Setup(
         seed,
-        settings={MODEL: {key: text for key, text, _ in given} | {TYPE: name}},
-        code={MODEL_CODE: walk.fingerprint()},
+        settings={MODEL: {key: text for key, text, _ in given} | {TYPE: type(model).__name__}},
         environment=versions | {"Python": "{}.{}".format(*sys.version_info)},
         adjustable=(*model.adjustable_settings, *sorted(of_run)),
     )
     large = [(key, value) for key, text, value in given if not text.startswith("[")]  # Else the text has it all.
-    return setup.with_contents(MODEL, [*large, *(each for each in walk.constants if not code.is_array(each[1]))])
+    return setup.with_contents(MODEL, large)
+
+
+def _with_code(setup: Setup, model: Model) -> Setup:
+    arguments = settings.arguments_of(model)
+    overrides = {key: value for key, value in vars(model).items() if callable(getattr(type(model), key, None))}
+    folders = {key: value for key, value in vars(model).items() if settings.is_model_dir(model, value)}
+    given = {key: value for key, _, value in settings.flatten(arguments)}
+    walk = code.Walk({type(model).__name__: type(model)} | overrides | arguments, given | folders, model=model)
+    setup = dataclasses.replace(
+        setup,
+        code={MODEL_CODE: walk.fingerprint()},
+        adjustable=(*setup.adjustable, *walk.unread_settings()),
+    )
+    return setup.with_contents(MODEL, walk.constants)
 
 
 def _is_of_run(model: Model, key: str, value: Any) -> bool:
@@ -157,8 +168,10 @@ def refuse_tensorflow_model_dir(model: Model) -> None:
 
 def build(model: Model, graph: ModelGraph, features: Any, source: Checkpoint | Translation | None) -> None:
     """Builds the model into `graph`, with the weights of a checkpoint or of a warm start. Its state must be loaded."""
-    graph.build(model.build, features)
     is_live = graph is model.graph
+    # A `build` may adapt a module that was made outside it. A `fit` notes that along with all else.
+    with contextlib.nullcontext() if is_live or is_training(model) else noting_own_changes(model):
+        graph.build(model.build, features)
     # The other workers copy what the chief finds, unless each needs slices of its own.
     is_copied = is_live and not (model.config.is_chief or graph.is_sharded)
     if isinstance(source, Checkpoint):

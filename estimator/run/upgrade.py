@@ -70,7 +70,7 @@ def _setup(run: Json) -> Json:
     return {
         "seed": run["seed"],
         "settings": settings,
-        "code": {"model code": run.get("code", {})},
+        "code": {"model code": _comparable(run.get("code", {}))},
         "data": data if "fit" in settings or data["identity"] else None,
         "environment": environment,
         "defaults": _DEFAULTS | _default_optimizers(settings.get("model", {})),
@@ -79,6 +79,11 @@ def _setup(run: Json) -> Json:
         "guards_updates": run.get("guards", is_partial),
         "history": [[each["step"], "note", each["kind"], "", each["text"]] for each in run.get("history", ())],
     }
+
+
+def _comparable(code: Json) -> Json:
+    """Functions and numbers have the same fingerprints today. Classes, layers and other values have others."""
+    return {key: text for key, text in code.items() if not (key.startswith(("class ", "the ")) or text.startswith("#"))}
 
 
 def _first_settings(stored: Json) -> Json:

@@ -12,6 +12,7 @@ from estimator.run import Setup
 from estimator.run.readers import open_reader
 from estimator.run.setup import Data, code, settings
 from estimator.run.setup.changes import FIT, INPUT, INPUT_CODE, KERNELS, MODEL, RUN_CONFIG, WARM_START
+from estimator.run.setup.values import is_array
 from estimator.training.request import FitRequest
 
 
@@ -26,11 +27,13 @@ def with_input(setup: Setup, cursor: Cursor, input_fn: InputFn, monitors: Iterab
     options = functions | cursor.settings()
     if cursor.checksum is None:
         functions = functions | {"input_fn": input_fn}
-    walk = code.Walk(functions, with_arrays=True)
-    setup = setup.with_contents(INPUT, [each for each in walk.constants if not code.is_array(each[1])])
+    told = {key: value for key, _, value in settings.flatten(options) if not is_array(value)}
+    walk = code.Walk(functions, told, monitors=monitors)
+    fingerprint = walk.fingerprint()
+    setup = setup.with_contents(INPUT, walk.constants)
     return dataclasses.replace(
         with_settings(setup, INPUT, options),
-        code={**setup.code, INPUT_CODE: walk.fingerprint(monitors)},
+        code={**setup.code, INPUT_CODE: fingerprint},
         data=Data(cursor.identity, cursor.checksum, cursor.description, cursor.split.sample if cursor.split else {}),
     )
 

@@ -244,7 +244,8 @@ def test_the_message_lists_every_change_and_both_ways_out(tmp_path):
         "  Changed in the input: batch_size: 8 -> 40",
         'To train from the start, give RunConfig(on_change="restart"), or --on-change restart to the command. '
         "The old run then moves to the subfolder `previous`.",
-        'To go on from its weights, give RunConfig(on_change="continue"), or --on-change continue to the command.',
+        'To go on from its weights, if they still fit, give RunConfig(on_change="continue"), '
+        "or --on-change continue to the command.",
     ]
 
 
@@ -299,12 +300,12 @@ model = LeastSquares(folder, config).fit(input_fn=batches, max_steps=2)
 
 def test_an_edit_that_continues_keeps_the_best_score(tmp_path):
     class Scored(LeastSquares):
-        def __init__(self, rate):
-            super().__init__(tmp_path, CONTINUE.replace(tf_random_seed=0), optimizer=optimizers.SGD(rate))
-            self.rate = rate
+        def __init__(self, lr):
+            super().__init__(tmp_path, CONTINUE.replace(tf_random_seed=0), optimizer=optimizers.SGD(lr))
+            self.lr = lr
 
         def default_metrics(self):
-            return ["mae"] if self.rate else []
+            return ["mae"] if self.lr else []
 
     for rate, max_steps in ((0.1, 4), (1.5, 8)):
         validator = ValidationMonitor(X, Y, every_n_steps=2, early_stopping_metric="mae")

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from estimator.model.step import Step
-from estimator.run.setup import code
+from estimator.run.setup import origins
 from estimator.run.setup.bytecode import summarize
 
 _CALLED_BY_OBJECTIVE = ("objective", "forward", "loss", "penalty")
@@ -128,7 +128,7 @@ class _Found:
 
     def _visit_object(self, name: str, value: Any) -> None:
         self._owners.append((value, set()))
-        if not code.is_third_party(type(value)):  # Also if it only inherits from us.
+        if not origins.is_third_party(type(value)):  # Also if it only inherits from us.
             self._packages.add(_package_of(type(value)))
         if not jax.tree_util.all_leaves([value]):  # Such as a Flax NNX module, which changes in place.
             self._watch(name, lambda: tuple(jax.tree.leaves(value)))
@@ -136,13 +136,13 @@ class _Found:
             self._visit(name, inspect.getattr_static(value, "__call__", None))
 
     def _visit_function(self, function: FunctionType) -> None:
-        closure = code.closure_of(function)
+        closure = origins.closure_of(function)
         if self._is_library(function):  # It may hold the user's code, as an optimizer holds a schedule.
             self._visit("", tuple(each for each in closure.values() if not isinstance(each, dict | list | set)))
             return
         summary = summarize(function.__code__)
         self._names.update(summary.names)
-        for name in {read[0] for read in summary.reads} & function.__globals__.keys():
+        for name in summary.globals & function.__globals__.keys():
             self._watch(name, functools.partial(function.__globals__.get, name))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if name in closure:
@@ -150,7 +150,7 @@ class _Found:
 
     def _is_library(self, function: FunctionType) -> bool:
         """A model's own package may be installed as a library is."""
-        return _is_ours(function) or (code.is_third_party(function) and _package_of(function) not in self._packages)
+        return _is_ours(function) or (origins.is_third_party(function) and _package_of(function) not in self._packages)
 
     def _visit_attribute(self, owner: Any, name: str) -> None:
         """It runs no property, and only reads its code."""

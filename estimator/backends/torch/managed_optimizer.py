@@ -23,7 +23,7 @@ from estimator.backends.torch.convert import map_leaves, to_array, to_tensor
 from estimator.backends.torch.packing import is_native, pack, unpack
 from estimator.backends.torch.scheduler import SCHEDULED, Schedule, options_of
 from estimator.errors import ConfigError
-from estimator.run.setup.settings import register
+from estimator.run.setup.values import registered
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def is_managed(optimizer: Any) -> bool:
     return optimizer in _histories
 
 
-@register(torch.optim.Optimizer)
+@registered.register(torch.optim.Optimizer)
 def _settings_of(optimizer: Any) -> tuple[str, dict[str, Any]]:
     """Lists the defaults, and the other numbers that the user has given a group, less what training did to them."""
     groups = optimizer.param_groups

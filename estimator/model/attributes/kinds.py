@@ -16,8 +16,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from estimator.run.setup import code
-from estimator.run.setup.bytecode import summarize
+from estimator.run.setup import origins
+from estimator.run.setup.bytecode import key_of, summarize
 
 Result = TypeVar("Result")
 
@@ -199,7 +199,7 @@ def saved_by(cls: type) -> frozenset[str]:
     """Returns the attributes that a class's own methods both save and load."""
 
     def used_in(*names: str) -> set[str]:
-        methods = (each for each in code.functions_of(cls) if each.__name__ in names)
+        methods = (each for each in origins.functions_of(cls) if each.__name__ in names)
         return {name for method in methods for name in method.__code__.co_names}
 
     if not is_users(cls):
@@ -209,15 +209,15 @@ def saved_by(cls: type) -> frozenset[str]:
 
 def assigned_by(owner: object, method: str) -> list[str]:
     """Returns the owner's attributes that a method of its class assigns."""
-    methods = [each for each in code.functions_of(type(owner)) if each.__name__ == method]
-    names = {name for each in methods for name in summarize(each.__code__).assigned}
+    methods = [each for each in origins.functions_of(type(owner)) if each.__name__ == method]
+    names = {key_of(path[-1]) for each in methods for path in summarize(each.__code__).writes}
     return sorted(names & vars(owner).keys() - transient_in(type(owner)))
 
 
 def names_read_by(cls: type, *, but: str = "") -> set[str]:
     """Returns the attributes and globals that the methods of a class read, all but one."""
-    summaries = [summarize(each.__code__) for each in code.functions_of(cls) if each.__name__ != but]
-    return {name for each in summaries for name in (*each.names, *(read[0] for read in each.reads))}
+    summaries = [summarize(each.__code__) for each in origins.functions_of(cls) if each.__name__ != but]
+    return {name for each in summaries for name in (*each.names, *each.globals)}
 
 
 # Python's and NumPy's kinds.

@@ -1,6 +1,7 @@
 """A run is a pure function of its setup: seed, settings, code and data. Every comparison of two is `Setup.diff`."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
@@ -25,6 +26,7 @@ from estimator.run.setup.changes import (
     Change,
     Effect,
 )
+from estimator.run.setup.values import is_array
 
 Texts = Mapping[str, str]
 
@@ -32,6 +34,10 @@ _MOST_HISTORY = 100
 _MOST_EARLIER_DATA = 10
 _LIKE_A_PATH = re.compile(r"[/\\]|\w\.\w+$")
 _WITH_CLASSES = ("estimator", "torch")  # The libraries whose objects' arguments are settings.
+_WORDED_BY = (
+    (code.LAYERS, "torch"),
+    (f"{code.VALUE}optimizer", "optax"),
+)  # An upgrade may change these.
 _OWNERS = (MODEL, INPUT, FIT, RUN_CONFIG)
 _EFFECTS = {
     (INPUT, "num_epochs"): Effect.NONE,
@@ -89,7 +95,7 @@ class Setup:
         earlier_data: The inputs that the run has gone on from: the first, and the latest few.
         environment: The versions of the libraries, and the numbers of threads and workers.
         defaults: The value, in this run, of each of the model's arguments that is left at None.
-        adjustable: The names of the model's settings that apply to weights as they are, such as a threshold.
+        adjustable: The names or paths of the model's settings that apply to weights as they are, such as a threshold.
         is_partial: Whether `settings` may lack any key, so that a missing one says nothing.
         skip_steps: Those that were skipped, or are still to be.
         guards_updates: Whether a NanLoss has ever had updates withheld if they were not finite.
@@ -151,7 +157,7 @@ class Setup:
         found = dict(self.contents.get(owner, {}))
         places = dict(self.places)
         for name, value in values:
-            if code.is_array(value):
+            if is_array(value):
                 found[name] = f"an array (#{checksum_of([value])[-8:]})"
             elif isinstance(value, str | PurePath) and _LIKE_A_PATH.search(str(value)) and not storage.is_url(value):
                 for key, path in files.inputs_at(name, value):
@@ -176,7 +182,8 @@ class Setup:
     def as_phase(self) -> str:
         """Returns what a later `fit` recognises this one by, in a script that trains in several phases."""
         deciding = [sorted(self.deciding(owner).items()) for owner in (MODEL, INPUT)]
-        digests = [sorted(self.code[owner].items()) for owner in sorted(self.code) if self.code[owner]]
+        named = sorted(each for texts in self.code.values() for each in texts.items())
+        digests = [(name, text.rpartition("/")[2]) for name, text in named]
         epochs = self.settings.get(INPUT, {}).get("num_epochs") or self.settings.get(FIT, {}).get("num_epochs")
         return digest(repr([self.seed, deciding, digests, self.data and self.data.checksum, epochs]))
 
@@ -210,10 +217,12 @@ class Setup:
 
     def diff(self, now: "Setup") -> list[Change]:
         """Returns how `now` differs from this setup."""
-        changes = [*self._diff_settings(now), *self._diff_code(now), *self._diff_environment(now)]
+        changes = list(self._diff_settings(now))
+        changes += [each for each in self._diff_code(now) if not _follows_from(each, changes)]
+        changes += self._diff_environment(now)
         contents = list(self._pair_contents(now))
         known = {each.key for each in contents}  # Their content counts, and not what a file is called.
-        changes = [each for each in changes if each.key.removeprefix("value ") not in known]
+        changes = [each for each in changes if each.key.removeprefix(code.VALUE) not in known]
         changes += [each for each in contents if each.old != each.new]
         if self.data and now.data and self.data.differs_from(now.data):
             changes.insert(0, Change(DATA, "content", str(self.data), str(now.data), Effect.WEIGHTS))
@@ -261,8 +270,8 @@ class Setup:
             before = self.code.get(owner, {})
             if before.get(code.INTERPRETER) == digests.get(code.INTERPRETER):  # Another compiles a source otherwise.
                 for name, new in digests.items():
-                    is_reworded = name.startswith(code.LAYERS) and self._is_upgraded("torch", now)
-                    if before.get(name, new) != new and not is_reworded:
+                    is_reworded = any(name.startswith(key) and self._is_upgraded(by, now) for key, by in _WORDED_BY)
+                    if not (is_same(before.get(name, new), new) or is_reworded):
                         yield Change(owner, name, before[name], new, Effect.WEIGHTS)
 
     def _pair_contents(self, now: "Setup") -> Iterator[Change]:
@@ -284,8 +293,15 @@ class Setup:
         return self.environment.get(library) != now.environment.get(library)
 
 
+def _follows_from(change: Change, changes: Iterable[Change]) -> bool:
+    """Tells a changed value inside an object, such as an optimizer, of which a changed setting says it better."""
+    objects = (each.key.rpartition(".")[0] or each.key for each in changes if each.effect is Effect.WEIGHTS)
+    return change.key.startswith(tuple(f"{code.VALUE}{name}." for name in objects))
+
+
 def _effect_of(owner: str, key: str, adjustable: tuple[str, ...]) -> Effect:
-    if owner == MODEL and not set(adjustable).isdisjoint(key.split(".")):
+    names = key.split(".")
+    if owner == MODEL and not set(adjustable).isdisjoint([*names, *itertools.accumulate(names, "{}.{}".format)]):
         return Effect.NONE
     return _EFFECTS.get((owner, key)) or _OWNERS_EFFECTS.get(owner, Effect.COURSE)
 

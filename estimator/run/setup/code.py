@@ -1,329 +1,331 @@
-"""Fingerprints the user's code: the functions, classes and constants of theirs that a model or an input reaches."""
+"""Fingerprints the user's code: the functions, classes and values that a model or an input reaches.
 
-import argparse
+What training changes is state, and no edit. A value is state if the code assigns that very variable, attribute or
+entry. Changes that are made in other ways are seen when they happen, by `noting_changes`.
+"""
+
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
-import os
 import re
 import sys
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from estimator import storage
-from estimator.data.checksum import checksum_of, checksum_of_many
-from estimator.data.containers import is_data_frame
-from estimator.run.setup.bytecode import Summary, digest, summarize
+from estimator.run.setup import imports, values
+from estimator.run.setup.bytecode import ANY_KEY, Summary, digest, key_of, summarize
+from estimator.run.setup.changes import UNSET
+from estimator.run.setup.origins import CONSTRUCTORS, Origins, functions_of, unwrapped
+from estimator.run.setup.references import Reference, Slot, changed_by, methods_run, resolve, scope_of
 
 INTERPRETER = "<python>"  # The key in a fingerprint that says which compiler's bytecode it is of.
-LAYERS = "the layers of"  # How the keys of torch modules begin.
+VALUE = "value "  # How the keys of values begin.
+LAYERS = "the layers of "  # And those of torch modules.
 
-_OURS = [Path(__file__).parents[2], Path(__file__).parents[3] / "monitors"]
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
-_NAMESPACES = (argparse.Namespace, SimpleNamespace)
-_MOST_ITEMS = 256
-_UNFIXED = ("requires_grad", "is_meta")
+_DEEPEST = 40
+_MOST_VALUES = 100_000
+_MOST_NAMED_PARTS = 48
 _AFTER_TRAINING = {"default_metrics", "predict", "export"}  # An Estimator's methods that decide no weight.
-_CONSTRUCTORS = ("__init__", "__post_init__")
-_LAYERS: Any = weakref.WeakKeyDictionary()  # Each torch module as it was first seen, before a `build` could adapt it.
+_OF_THE_RUN = {"config", "model_dir", "outcome"}  # And its attributes.
+_CALLED_BY_US = {"set_epoch", "load_state_dict"}
+_LIMIT_OR_OUTPUT = re.compile(
+    r"(^|_)(epochs|steps|iters|patience|log|logging|out|output|save|eval|val|valid|test|resume|verbose|workers|device"
+    r"|wandb|project|notes|run_name|model_dir)(_|$)",
+    re.IGNORECASE,
+)
 
 
-def fingerprint(values: Mapping[str, Any], *, with_arrays: bool = False) -> dict[str, str]:
-    return Walk(values, with_arrays=with_arrays).fingerprint()
+class _Leaf(NamedTuple):
+    key: str
+    slot: Slot
+    text: str
 
 
-def state_of(owner: object) -> set[str]:
-    """Returns the attributes that the user's methods change after construction. They are state, and not settings."""
-    mutable = {name for name, value in vars(owner).items() if not isinstance(value, (*_SCALARS, tuple))}
-    return {name for each in _methods_of(owner) for name in each.assigned | (each.mutated & mutable)}
+_noted: contextvars.ContextVar[list[tuple[Callable[[], "Walk"], dict[str, str]]]] = contextvars.ContextVar("noted")
+_before_training: dict[Slot, tuple[str, str]] = {}  # The text that training has left a value with, and its old one.
 
 
-def _methods_of(owner: object, *, constructors: bool = False) -> list[Summary]:
-    """Returns those that the user wrote: the constructors, or all the others."""
-    chosen = (each for each in functions_of(type(owner)) if (each.__name__ in _CONSTRUCTORS) == constructors)
-    return [summarize(each.__code__) for each in chosen if _origin(each) == "user"]
+def fingerprint(given: Mapping[str, Any], **_: Any) -> dict[str, str]:
+    return Walk(given).fingerprint()
 
 
-def is_third_party(value: Any) -> bool:
-    """Tells whether a function, or every method of a class, is from neither the user nor this package."""
-    functions = functions_of(value) if isinstance(value, type) else [value]
-    return not any(_origin(function) in ("user", "ours") for function in functions)
+@contextlib.contextmanager
+def noting_changes() -> Iterator[None]:
+    """What the block changes in the values that it has fingerprinted is no edit: they keep their old fingerprints."""
+    token = _noted.set([])
+    try:
+        yield
+    finally:
+        for walk_again, before in _noted.get():
+            for leaves in walk_again().leaves().values():
+                for key, slot, text in leaves:
+                    _before_training.pop(slot, None)
+                    if before.get(key, text) != text:
+                        _before_training[slot] = text, before[key]
+        _noted.reset(token)
 
 
-def is_location(value: Any) -> bool:
-    """Tells a path or URL, which a checkpoint must not hold: folders move, and URLs carry secrets."""
-    return isinstance(value, os.PathLike) or (
-        isinstance(value, str) and (os.path.isabs(value) or storage.is_url(value))
-    )
-
-
-def is_array(value: Any) -> bool:
-    """Tells an array, a table or a tensor that is in memory and is not trained."""
-    is_fixed = hasattr(type(value), "shape") and not any(getattr(value, name, False) is True for name in _UNFIXED)
-    return is_fixed and (hasattr(type(value), "tolist") or is_data_frame(value))
-
-
-def functions_of(cls: type) -> list[FunctionType]:
-    return [function for base in cls.__mro__ for member in vars(base).values() for function in _unwrapped(member)]
-
-
-def closure_of(function: FunctionType) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It has yet to be assigned.
-            found[name] = cell.cell_contents
-    return found
+def _as_before_training(leaf: _Leaf) -> str:
+    left, old = _before_training.get(leaf.slot, ("", ""))
+    return old if leaf.text == left else leaf.text
 
 
 class Walk:
-    """Follows references from `values` to the user's code, and from that to more of it.
+    """Follows references from `given` to the user's code, and from that to more of it and to the values it reads.
 
     Args:
-        owner: If it is a class of an installed package, that package's code counts as the user's.
-        with_arrays: Also covers what an input is made of: arrays of any size, and the attributes of the user's objects.
+        known: The values that are among the settings, by name. Only what the settings cannot tell of them is added.
+        model: The attributes that its methods read count too. If its class is a package's, so does that package's code.
+        monitors: What they assign is state.
 
     Attributes:
-        constants: The values that the code reads, each with its name.
+        constants: The text among the values, which may name files, each with its name. `fingerprint` fills it.
     """
 
-    def __init__(self, values: Mapping[str, Any], owner: type = object, *, with_arrays: bool = False) -> None:
-        installed = set(map(_origin, functions_of(owner))) - {"ours", "python", "torch", "jax", "sklearn"}
-        self._origins = {"user"} | installed
-        self._with_arrays = with_arrays
-        self._seen: dict[int, Any] = {}  # Holds the objects, so that no `id` is reused.
-        self._code: dict[str, str] = {}
-        self._classes: dict[str, list[str]] = {}
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        known: Mapping[str, Any] | None = None,
+        *,
+        model: object = None,
+        monitors: Iterable[object] = (),
+    ) -> None:
+        self._again = functools.partial(Walk, given, known, model=model, monitors=monitors)
+        self._origins = Origins(type(model))
+        self._model = model
+        self._settings = known or {}
+        self._known = {*given, *self._settings}
+        self._told = {id(each) for each in self._settings.values() if values.is_ours(type(each))}
+        self._code: dict[str, tuple[str | None, str | None]] = {}
+        self._files: dict[str, Summary] = {}
+        self._functions: dict[FunctionType, Summary] = {}
+        self._classes: dict[type, dict[str, Any]] = {}  # The user's, with their members.
+        self._splits: dict[int, tuple[Any, values.Split]] = {}  # Holds the values, so that no `id` is reused.
+        self._references: dict[str, Reference] = {}
+        self._state: set[Slot] = set()
+        self._names: set[str] = set()  # The attributes and keys that the code names.
+        self._handed: set[str] = set()  # What it uses whole, other than by handing it to the user's own functions.
+        self._shuffled: set[str] = set()
         self.constants: list[tuple[str, Any]] = []
-        self._objects: list[tuple[str, Any]] = []  # Those whose attributes are constants too.
-        self._given: set[str] = set()  # The constants that a partial or a constructor was given.
-        self._summaries: list[Summary] = []
-        self._is_in_module = False
-        for name, value in values.items():
-            self.visit(name, value)
-        read = {name for each in self._summaries for name in each.names}
-        for name, value in self._objects:  # An object with all of a program's options also has its limits.
-            self._note_given(name, {key: each for key, each in _set_by_constructor(value).items() if key in read})
 
-    def fingerprint(self, monitors: Iterable[object] = ()) -> dict[str, str]:
-        """Returns a digest of each function and constant, by name. What the code or `monitors` change is left out."""
-        outside = [summary for monitor in monitors for summary in _methods_of(monitor)]
-        assigned = {name for each in self._summaries for name in each.assigned}
-        mutated = {name for each in self._summaries for name in each.mutated}
-        shuffled = {name for each in self._summaries for name in each.shuffled}
-        found = dict(self._code)
-        for name, members in self._classes.items():
-            found[name] = digest(repr(sorted(set(members) - assigned)))
-        for name, value in self.constants:
-            own_name = name.partition("[")[0].rpartition(".")[2]
-            is_container = "[" in name or isinstance(value, list | dict | set | np.ndarray)
-            is_state = name not in self._given and (own_name in assigned or (is_container and own_name in mutated))
-            if is_state or any(own_name in each.assigned | each.mutated for each in outside):
-                continue
-            if text := _spell_data(value, in_any_order=own_name in shuffled) if self._with_arrays else _spell(value):
-                # Only numbers are stored as they are, since text may be a secret.
-                found.setdefault(f"value {name}", text if isinstance(value, int | float) else f"#{digest(text)}")
+        for name, value in given.items():
+            self._note(Reference(name, ((id(model), name),), value))
+        count = None
+        while count != len(self._functions):
+            count = len(self._functions)
+            self._visit_what_is_named()
+        objects = [value for value, _ in self._splits.values() if type(value) in self._classes]
+        for owner in [model, *objects, *monitors]:
+            self._note_state_of(owner)
+
+    @property
+    def has_code(self) -> bool:
+        return bool(self._code)
+
+    def fingerprint(self) -> dict[str, str]:
+        """Returns a digest of each function, class and value, by name. That of code is "EXACT/LOOSE": see Summary."""
+        found = {name: f"{exact}/{loose}" for name, (exact, loose) in self._code.items()}
+        found |= {f"module {name}": each.loose for name, each in self._files.items()}
+        for cls, members in self._classes.items():
+            key = f"class {cls.__name__}"
+            names = sorted(name for name in members if self._is_used(cls, name) and (id(cls), name) not in self._state)
+            found[key] = digest(repr((found.get(key), names, [base.__name__ for base in cls.__bases__])))
+        every: dict[str, str] = {}
+        for name, leaves in self.leaves().items():
+            texts = {leaf.key: _as_before_training(leaf) for leaf in leaves}
+            every |= texts
+            found |= texts if len(texts) <= _MOST_NAMED_PARTS else {VALUE + name: _digest_of(texts.items())}
+        _noted.get([]).append((self._again, every))
         return found and found | {INTERPRETER: f"{sys.implementation.cache_tag}-O{min(sys.flags.optimize, 1)}"}
 
-    def visit(self, name: str, value: Any, depth: int = 0) -> None:
-        if isinstance(value, (*_SCALARS, ModuleType, np.ndarray)) or id(value) in self._seen or depth > 8:
+    def unread_settings(self) -> list[str]:
+        """Returns the paths of the known values that are limits or outputs, and that the code does not read."""
+        options = {name: each for name, each in self._settings.items() if values.is_options(each, self._origins)}
+        return [f"{name}.{key}" for name, each in options.items() for key in self._unread(name, self._split(each)[1])]
+
+    def _unread(self, name: str, keys: Collection[Any]) -> list[str]:
+        """Returns the limits and outputs among a program's options, if its code picks other options by name."""
+        if _last_name(name) in self._handed or self._names.isdisjoint(keys):
+            return []
+        return [key for key in keys if isinstance(key, str) and key not in self._names and _LIMIT_OR_OUTPUT.search(key)]
+
+    # Describing values.
+
+    def leaves(self) -> dict[str, list[_Leaf]]:
+        """Returns the text of each value that is not state, and of each of its parts."""
+        among_given: dict[int, str] = {}  # These overlap, as a DataLoader's sampler holds its dataset.
+        return {
+            name: list(self._leaves(name, slots[-1], value, among_given if name in self._known else {}))
+            for name, slots, value in self._references.values()
+            if self._state.isdisjoint(slots)
+        }
+
+    def _leaves(
+        self, name: str, slot: Slot, value: Any, seen: dict[int, str], *, is_layer: bool = False
+    ) -> Iterator[_Leaf]:
+        if id(value) in self._told or (id(value), ANY_KEY) in self._state:
             return
-        self._seen[id(value)] = value
-        parts: Mapping[Any, Any] = {}
-        if isinstance(value, type):
-            for base in value.__mro__:
-                self._visit_class(base)
-        elif functions := list(_unwrapped(value)):
-            for function in functions:
-                self._visit_function(name, function, depth)
-            if self._with_arrays and isinstance(value, MethodType):
-                self.visit(f"{name}.self", value.__self__, depth + 1)
-        elif isinstance(value, functools.partial):
-            parts = {"func": value.func, **dict(enumerate(value.args)), **value.keywords}
-            self._note_given(name, {key: part for key, part in parts.items() if key != "func"})
-        elif isinstance(value, dict | list | tuple):
-            if len(value) <= _MOST_ITEMS:
-                parts = value if isinstance(value, dict) else dict(enumerate(value))
-        else:
-            self.visit(name, type(value))
-            attributes = _attributes(value)
-            is_open = dataclasses.is_dataclass(type(value)) or self._is_users(type(value))
-            parts = {key: each for key, each in attributes.items() if is_open and callable(each)}
-            if self._with_arrays and attributes and (is_open or isinstance(value, _NAMESPACES)):
-                self._objects.append((name, value))
-            if "_modules" in attributes:  # A torch module.
-                parts = {**parts, **attributes["_modules"]}
-                if not self._is_in_module:
-                    layers = _LAYERS.get(value) or digest(re.sub(" at 0x[0-9a-fA-F]+", "", repr(value)))
-                    self._code[f"{LAYERS} {name}"] = _LAYERS[value] = layers
-                    self._is_in_module = True
-                    for key, part in parts.items():
-                        self.visit(f"{name}.{key}", part, depth + 1)
-                    self._is_in_module = False
-        for key, part in list(parts.items()):
-            self.visit(
-                f"{name}.{key}" if isinstance(key, int | str) and not is_location(key) else name, part, depth + 1
-            )
+        if id(value) in seen:
+            yield from [] if name in self._known else [_Leaf(VALUE + name, slot, f"#{digest(seen[id(value)])}")]
+            return
+        if not is_layer and values.is_network(value):
+            layers = self._leaves("", slot, value, {}, is_layer=True)
+            yield _Leaf(LAYERS + name, (id(value), LAYERS), _digest_of((each.key, each.text) for each in layers))
+            return
+        if _last_name(name) in self._shuffled:
+            value = values.in_any_order(value)
+        text, parts = self._splits[id(value)][1] if id(value) in self._splits else (self._split(value)[0], {})
+        seen.update({id(value): name} if parts else {})
+        unread = self._unread(name, parts)
+        kept = {key: part for key, part in parts.items() if (id(value), key) not in self._state and key not in unread}
+        if parts and isinstance(value, Mapping):
+            text = repr(sorted(map(_label, kept)))
+        if isinstance(value, str) or values.is_location(value):
+            self.constants.append((name, value))
+        if name not in self._known:  # Only numbers are stored as they are, since text may be a secret.
+            yield _Leaf(VALUE + name, slot, text if isinstance(value, int | float) else f"#{digest(text)}")
+        for key, part in kept.items():
+            yield from self._leaves(f"{name}.{_label(key)}", (id(value), key), part, seen, is_layer=is_layer)
 
-    def _note_given(self, name: str, parts: Mapping[Any, Any]) -> None:
-        """A model's are among its settings."""
-        for key, part in parts.items() if self._with_arrays else ():
-            self.constants.append((f"{name}.{key}", part))
-            self._given.add(f"{name}.{key}")
+    def _split(self, value: Any) -> values.Split:
+        return ("the model", {}) if value is self._model is not None else values.split(value, self._origins)
 
-    def _is_users(self, cls: type) -> bool:
-        return any(_origin(function) in self._origins for function in functions_of(cls))
+    # Finding code and values.
+
+    def _note(self, found: Reference) -> None:
+        while self._references.setdefault(found.name, found).slots[-1] != found.slots[-1]:
+            found = found._replace(name=f"{found.name}'")
+        self._visit(found.name, found.value)
+
+    def _visit(self, name: str, value: Any, depth: int = 0) -> None:
+        is_too_far = depth > _DEEPEST or (depth and len(self._splits) > _MOST_VALUES)
+        if isinstance(value, values.SCALARS) or id(value) in self._splits or is_too_far:
+            return
+        split = ("", {}) if name in self._settings and values.is_array(value) else self._split(value)
+        self._splits[id(value)] = value, split
+        for function in unwrapped(value):
+            self._visit_function(name, function)
+        for cls in (value if isinstance(value, type) else type(value)).__mro__:
+            self._visit_class(cls)
+        for key, part in split[1].items():
+            self._visit(f"{name}.{_label(key)}", part, depth + 1)
 
     def _visit_class(self, cls: type) -> None:
-        members = dict(vars(cls))
-        origins = {_origin(function) for member in members.values() for function in _unwrapped(member)}
-        if id(cls.__mro__) in self._seen:
+        """Of an Estimator, only the methods that something calls count. Libraries may call any of another class."""
+        if cls in self._classes or not self._origins.owns(cls):
             return
-        if origins and not origins & self._origins:
-            return
-        self._seen[id(cls.__mro__)] = cls.__mro__
-        title = f"class {cls.__name__}"
-        if hasattr(cls, "fit_session") and _AFTER_TRAINING & members.keys():
-            members = {key: member for key, member in members.items() if key not in _AFTER_TRAINING}
-            title = f"the methods of {cls.__name__}"
-        names = []
-        for key, member in members.items():
-            is_method = any(_origin(function) in self._origins for function in _unwrapped(member))
-            if is_method or (not key.startswith("__") and (isinstance(member, type) or _spell(member))):
-                names.append(key)
-                self.constants += [] if is_method else [(f"{cls.__name__}.{key}", member)]
-                self.visit(f"{cls.__name__}.{key}", member)
-        if names or origins:
-            self._classes.setdefault(title, []).extend([*names, *(base.__name__ for base in cls.__bases__)])
+        is_estimator = hasattr(cls, "fit_session")
+        members = {key: each for key, each in values.members_of(cls).items() if self._is_member(key, each)}
+        self._classes[cls] = {key: members[key] for key in members if not (is_estimator and key in _AFTER_TRAINING)}
+        for key, member in self._classes[cls].items():
+            if any(unwrapped(member)) and (self._is_used(cls, key) or not is_estimator):
+                self._visit(f"{cls.__name__}.{key}", member)
 
-    def _visit_function(self, name: str, function: FunctionType, depth: int) -> None:
-        closure = closure_of(function)
-        if _origin(function) not in self._origins:
-            for key, value in closure.items():  # Such as the user's schedule inside an optax optimizer.
-                if isinstance(value, FunctionType | tuple):
-                    self.visit(f"{name}.{key}", value, depth + 1)
+    def _is_member(self, name: str, member: Any) -> bool:
+        if any(unwrapped(member)):
+            return self._origins.owns(member)
+        return not (name.startswith("__") or inspect.isdatadescriptor(member))
+
+    def _is_used(self, cls: type, name: str) -> bool:
+        """Tells whether Python, a library's base class or the code that has been found may use a member."""
+        if name in self._names or name.startswith("__") or name in self._inherited_names(cls):
+            return True
+        if any(unwrapped(self._classes[cls][name])):
+            return "self" in self._handed
+        return not name.startswith("_") and name not in self._unread(cls.__name__, self._classes[cls])
+
+    def _inherited_names(self, cls: type) -> set[str]:
+        return set().union(*(vars(base) for base in cls.__mro__ if not self._origins.owns(base)))
+
+    def _visit_function(self, name: str, function: FunctionType) -> None:
+        if function in self._functions or not self._origins.owns(function):
             return
-        summary = summarize(function.__code__)
-        self._summaries.append(summary)
+        summary = self._functions[function] = summarize(function.__code__)
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        spelled = [_spell(each) if not isinstance(each, list | dict | set) else "" for each in defaults]
-        self._code[name] = digest(repr((self._code.get(name), summary.digest, spelled)))
-        for index, default in enumerate(defaults):
-            self.visit(f"{name}.{index}", default)
+        spelled = [values.spell(each) if not isinstance(each, list | dict | set) else "" for each in defaults]
+        exact, loose = self._code.get(name, (None, None))
+        self._code[name] = digest(repr((exact, summary.exact, spelled))), digest(repr((loose, summary.loose, spelled)))
+        self._names |= summary.names
+        self._state.update(changed_by(function))
+        scope = scope_of(function, name)
+        self._note_uses(summary, scope)
         for variable, *parts in summary.reads:
-            scope = closure if variable in closure else function.__globals__
-            if variable in scope and not variable.startswith("__"):
-                self._follow(variable, scope[variable], parts)
-        for module in filter(None, map(sys.modules.get, summary.imports)):
-            for attribute in summary.names:
-                self._follow(module.__name__, module, [f".{attribute}"])
+            if variable in scope:
+                self._follow(scope[variable], parts)
 
-    def _follow(self, name: str, value: Any, parts: list[str]) -> None:
-        """Notes what an expression such as `layers.WIDTH`, `args.scale` or `CONFIG["width"]` refers to."""
-        for part in parts:
-            if type(value) is dict and part[0] == "[" and part[1:-1] in value:
-                name += part
-                value = value[part[1:-1]]
-                continue
-            if isinstance(value, ModuleType):
-                file = vars(value).get("__file__")
-                if file and _origin_of_file(file) not in self._origins:
-                    return
-            elif not isinstance(value, _NAMESPACES) and not dataclasses.is_dataclass(value):
-                break
-            if part[1:] not in _attributes(value) or part.startswith(".__"):
-                break
-            name += part
-            value = _attributes(value)[part[1:]]
-        self.constants.append((name, value))
-        self.visit(name, value)
+    def _note_uses(self, summary: Summary, scope: Mapping[str, Reference]) -> None:
+        for path, callee in summary.handed:
+            name = key_of(path[-1])
+            if not callee:
+                self._handed.update({name} - {"self"})
+            elif callee[0] in scope:
+                receiver, rest = resolve(scope[callee[0]], callee[1:], self._may_enter)
+                self._handed.update([name] if rest or not self._origins.owns(receiver.value) else [])
+            elif callee[0] in summary.globals and callee[0] != "super":  # A built-in function, such as `getattr`.
+                self._handed.add(name)
+            if callee and "shuffle" in callee[-1]:
+                self._shuffled.add(name)
 
+    def _follow(self, start: Reference, parts: list[str]) -> None:
+        found, rest = resolve(start, parts, self._may_enter)
+        is_absent = found.value is self._model or (type(found.value) is dict and "".join(rest[:1]).startswith("["))
+        if rest and rest[0] != ANY_KEY and is_absent:
+            self._note(found.inner(rest[0], found.value, UNSET))
+        elif not (rest and isinstance(found.value, ModuleType)):
+            self._note(found)
 
-def _attributes(value: Any) -> Mapping[str, Any]:
-    """Like `vars`, but runs none of a proxy's own code."""
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        return {}
+    def _may_enter(self, value: Any, key: str) -> bool:
+        if isinstance(value, ModuleType):
+            return self._origins.owns(value)
+        is_open = value is self._model or isinstance(value, dict | type) or dataclasses.is_dataclass(value)
+        return is_open or values.is_setting(type(value), key, self._origins)
 
+    def _visit_what_is_named(self) -> None:
+        """Visits the members, the model's attributes and the imports that the code so far shows to matter."""
+        for cls, members in list(self._classes.items()):
+            for key in [key for key in members if self._is_used(cls, key)]:
+                if any(unwrapped(members[key])):
+                    self._visit(f"{cls.__name__}.{key}", members[key])
+                else:
+                    self._note(Reference(f"{cls.__name__}.{key}", ((id(cls), key),), members[key]))
+        for method in functions_of(type(self._model)):
+            if method in self._functions and method.__name__ not in CONSTRUCTORS:
+                self._follow_attributes(method)
+        for function, summary in list(self._functions.items()):
+            for name in imports.modules_named(summary, function.__globals__.get("__package__")):
+                if imports.was_imported(name) and name in sys.modules:
+                    for attribute in sorted(summary.names):
+                        self._follow(Reference(name, (), sys.modules[name]), [f".{attribute}"])
+                else:
+                    imports.add_files(name, self._files)
 
-def _set_by_constructor(owner: object) -> dict[str, Any]:
-    """Returns the attributes that the user's constructor has set, and that none of their other methods changes."""
-    names = {name for each in _methods_of(owner, constructors=True) for name in each.assigned}
-    if dataclasses.is_dataclass(owner) or isinstance(owner, _NAMESPACES):
-        names = set(vars(owner))
-    names -= state_of(owner)
-    return {name: value for name, value in _attributes(owner).items() if name in names}
+    def _follow_attributes(self, method: FunctionType) -> None:
+        scope = scope_of(method, owner=self._model)
+        for variable, *parts in self._functions[method].reads:
+            if parts and variable in scope and scope[variable].value is self._model:
+                name = key_of(parts[0])
+                is_method = any(unwrapped(inspect.getattr_static(type(self._model), name, None)))
+                if not (is_method or name in self._known or name in _OF_THE_RUN):
+                    self._follow(scope[variable], parts)
 
-
-def _spell(value: Any, depth: int = 0) -> str | None:
-    """Returns None for what is not plain data. An empty list or dict is likely a cache, so it is None too."""
-    if is_location(value) or depth > 4:
-        return None
-    if isinstance(value, _SCALARS):
-        return repr(value.item() if isinstance(value, np.generic) else value)
-    if isinstance(value, FunctionType | type | np.ufunc) or inspect.isbuiltin(value):
-        return value.__name__
-    if type(value) is np.ndarray:
-        return _spell(value.tolist(), depth) if value.size <= _MOST_ITEMS else None
-    if isinstance(value, dict | list | tuple | set | frozenset) and 0 < len(value) <= _MOST_ITEMS:
-        items = [_spell(item, depth + 1) or "?" for item in (value.items() if isinstance(value, dict) else value)]
-        return repr(items if isinstance(value, list | tuple) else sorted(items))
-    return None
-
-
-def _spell_data(value: Any, depth: int = 0, *, in_any_order: bool = False) -> str | None:
-    """Like `_spell`, but covers arrays, tables and lists of any size."""
-    if in_any_order and isinstance(value, list):
-        return repr(sorted(_spell_data(item, depth + 1) or "?" for item in value)) if value else None
-    if in_any_order and isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
-        value = np.sort(value, axis=None)
-    if is_array(value):
-        return checksum_of([value])
-    if not isinstance(value, dict | list | tuple) or not value or depth > 4:
-        return _spell(value, depth)
-    items = list(value.items()) if isinstance(value, dict) else value
-    if len(items) > _MOST_ITEMS:
-        first = items[0] if isinstance(items[0], tuple) else items[:1]
-        return str(len(items)) if any(map(is_location, first)) else checksum_of_many(items)
-    return repr([_spell_data(item, depth + 1) or "?" for item in items])
+    def _note_state_of(self, owner: object) -> None:
+        """A method that only the constructor or the script calls, such as `load` or `fit`, makes no state."""
+        methods = [each for each in functions_of(type(owner)) if self._origins.owns(each)]
+        others = (summary.names for function, summary in self._functions.items() if function not in methods)
+        for method in methods_run(methods, _CALLED_BY_US.union(self._inherited_names(type(owner)), *others)):
+            self._state.update(changed_by(method, owner))
 
 
-def _unwrapped(member: Any) -> Iterator[FunctionType]:
-    """Yields the Python functions behind a method, a property or a decorator."""
-    if isinstance(member, property):
-        inner = [member.fget, member.fset]
-    elif isinstance(member, MethodType | staticmethod | classmethod):
-        inner = [member.__func__]
-    elif isinstance(member, functools.cached_property | functools.partialmethod):
-        inner = [member.func]
-    else:
-        inner = [_attributes(member).get("__wrapped__")] if callable(member) else []
-    if isinstance(member, FunctionType):
-        yield member
-    for each in inner:
-        if each is not None:
-            yield from _unwrapped(each)
+def _digest_of(texts: Iterable[tuple[str, str]]) -> str:
+    return f"#{digest(repr(sorted(texts)))}"
 
 
-def _origin(function: FunctionType) -> str:
-    """A method that a library generates, as for a dataclass, has no file but that of the module around it."""
-    file = function.__code__.co_filename
-    return _origin_of_file(function.__globals__.get("__file__") or file if file.startswith("<") else file)
+def _label(key: Any) -> str:
+    return str(key) if isinstance(key, int | str) else str(values.spell(key))
 
 
-@functools.cache
-def _origin_of_file(file: str) -> str:
-    """Returns "ours", "python", the name of an installed package, or else "user"."""
-    path = Path(file)
-    if any(path.is_relative_to(folder) for folder in _OURS):
-        return "ours"
-    for folder, package in zip(path.parts, path.parts[1:], strict=False):
-        if folder in ("site-packages", "dist-packages"):
-            return package
-    return "python" if file.startswith("<frozen") or path.is_relative_to(Path(os.__file__).parent) else "user"
+def _last_name(name: str) -> str:
+    return re.split(r"[.\[]", name)[-1].rstrip("]'")

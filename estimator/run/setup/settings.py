@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from estimator.run.setup import code
 from estimator.run.setup.bytecode import digest
 from estimator.run.setup.changes import UNSET
+from estimator.run.setup.origins import closure_of, functions_of, is_third_party
+from estimator.run.setup.references import state_of
+from estimator.run.setup.values import is_location, registered
 
 _NOT_SETTINGS = {"self", "model_dir", "config", "warm_start_from", "x", "y", "input_fn"}
 
@@ -31,7 +33,7 @@ _DEEPEST = 8
 def arguments_of(owner: object) -> dict[str, Any]:
     """Returns constructor arguments: as `owner` keeps them, or as it was given them if it drops or changes them."""
     given = _given_arguments(owner)
-    state = code.state_of(owner)
+    state = state_of(owner)
     kept = {name: value for name, value in _kept_arguments(owner).items() if not state & {name, f"_{name}"}}
     if given:  # What a subclass hands to its base, and the base keeps privately, only follows from the rest.
         kept = {name: value for name, value in kept.items() if name in given or name in vars(owner)}
@@ -142,7 +144,7 @@ def _describe(path: str, value: Any, depth: int) -> Iterator[tuple[str, str, Any
 
 def _split(value: Any) -> tuple[str, Mapping[Any, Any]]:
     """Returns what to call a value, and the settings inside it."""
-    if code.is_location(value):
+    if is_location(value):
         return _LOCATION, {}
     if isinstance(value, enum.Enum):
         return value.name, {}
@@ -153,7 +155,7 @@ def _split(value: Any) -> tuple[str, Mapping[Any, Any]]:
     if isinstance(value, functools.partial):
         return _split(value.func)[0], {**dict(enumerate(value.args)), **_keywords(value)}
     if isinstance(value, FunctionType):
-        return _split_closure(value) if code.is_third_party(value) else (value.__name__, {})
+        return _split_closure(value) if is_third_party(value) else (value.__name__, {})
     if isinstance(value, Mapping):
         if len(value) <= _MOST_ITEMS:
             return _MAPPING, dict(value)
@@ -170,7 +172,7 @@ def _split(value: Any) -> tuple[str, Mapping[Any, Any]]:
         if math.prod(value.shape) <= _MOST_ITEMS and not getattr(value, "requires_grad", False):
             return _split(value.tolist())
         return f"array of shape {tuple(value.shape)}", {}
-    return _split_object(value)
+    return registered(value) or _split_object(value)
 
 
 def _keywords(call: functools.partial[Any]) -> dict[str, Any]:
@@ -203,7 +205,6 @@ def _split_items(items: Any) -> tuple[str, Mapping[Any, Any]]:
     return text, {key: item for key, item, (_, parts) in zip(keys, items, split, strict=True) if parts}
 
 
-@functools.singledispatch
 def _split_object(value: Any) -> tuple[str, Mapping[Any, Any]]:
     cls = type(value)
     attributes = getattr(value, "__dict__", {})
@@ -212,20 +213,18 @@ def _split_object(value: Any) -> tuple[str, Mapping[Any, Any]]:
     if inspect.isroutine(value) or isinstance(value, np.ufunc) or "__wrapped__" in attributes:
         return getattr(value, "__name__", cls.__name__), {}
     if dataclasses.is_dataclass(value):
-        state = code.state_of(value) if attributes else set()
+        state = state_of(value) if attributes else set()
         names = [field.name for field in dataclasses.fields(value) if field.init and field.name not in state]
         return cls.__name__, {name: getattr(value, name, None) for name in names if name not in _NOT_SETTINGS}
     if cls.__name__ in ("Namespace", "SimpleNamespace"):
         return _MAPPING, attributes
+    if hasattr(cls, "model_dump") or (attributes and not functions_of(cls) and not callable(value)):
+        return cls.__name__, {name: each for name, each in attributes.items() if name[0] != "_"}  # Pydantic's, or bare.
     if "last_epoch" in attributes:  # A torch scheduler.
         return cls.__name__, {k: v for k, v in arguments_of(value).items() if k not in ("last_epoch", "optimizer")}
     # Other libraries' objects, such as a log writer, may hold something new in each process. Layers and losses do not.
-    is_open = attributes and (callable(value) or not code.is_third_party(cls))
+    is_open = attributes and (callable(value) or not is_third_party(cls))
     return cls.__name__, arguments_of(value) if is_open else {}
-
-
-# Lets a back end say what to call an object of its library, and what settings it has.
-register = _split_object.register
 
 
 def _split_closure(function: FunctionType) -> tuple[str, Mapping[Any, Any]]:
@@ -238,9 +237,9 @@ def _split_closure(function: FunctionType) -> tuple[str, Mapping[Any, Any]]:
         if isinstance(value, tuple):
             for item in [value.update] if hasattr(value, "update") else value:
                 visit(item)
-        elif isinstance(value, FunctionType) and value not in seen and code.is_third_party(value):
+        elif isinstance(value, FunctionType) and value not in seen and is_third_party(value):
             seen.add(value)
-            closure = code.closure_of(value)
+            closure = closure_of(value)
             maker = value.__code__.co_name
             if "<locals>" in value.__qualname__:
                 maker = value.__qualname__.partition(".")[0]

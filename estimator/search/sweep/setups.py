@@ -54,7 +54,7 @@ def of_inputs(experiment: Experiment, *, calls_functions: bool = True) -> Setup:
     return dataclasses.replace(
         setup,
         settings={**setup.settings, **monitors, FIT: settings.describe(limits), SCORED_ROWS: checksums},
-        code={**setup.code, SCORE_CODE: code.fingerprint(functions, with_arrays=True)},
+        code={**setup.code, SCORE_CODE: code.fingerprint(functions)},
     )
 
 
@@ -64,7 +64,7 @@ def with_model(inputs: Setup, model: Estimator, saved: Setup) -> Setup:
     for index, member in enumerate(getattr(model, "members", ()) if model.validates_itself else ()):
         own = describe.with_warm_start(own, member, saved, f"members.{index}.")
     own = describe.with_settings(own, RUN_CONFIG, {SEED: model.config.tf_random_seed})
-    metrics = {**inputs.code[SCORE_CODE], **code.fingerprint({"default_metrics": model.default_metrics})}
+    metrics = {**inputs.code[SCORE_CODE], **code.fingerprint({"default_metrics": type(model).default_metrics})}
     return dataclasses.replace(
         own,
         settings={**own.settings, **inputs.settings},
