@@ -110,7 +110,7 @@ class _Columns:
                 self.add(f"{name}:indices", sparse.indices[:, 1:])
                 self.add(name, sparse.values)
         else:
-            self.add(name, _plain(value))
+            self.add(name, plain(value))
 
     def add_each(self, name: str, values: Sequence[Any]) -> None:
         """Does what `add` would for each value, but with one update for a column of scalars."""
@@ -187,7 +187,7 @@ def _as_text(item: Any) -> str:
     return f"\0{item!a}" if type(item) in _SCALARS else f"\0{checksum_of([item])}"
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Converts another library's object to arrays, containers and scalars."""
     if hasattr(value, "detach"):  # A torch tensor, which may be of a type or on a device that NumPy lacks.
         if value.is_sparse or value.is_sparse_csr:

@@ -10,7 +10,7 @@ from estimator.errors import EstimatorError
 from estimator.model.protocol import Model
 from estimator.run import Setup
 from estimator.run.readers import open_reader
-from estimator.run.setup import Data, code, settings
+from estimator.run.setup import Data, code, files, settings
 from estimator.run.setup.changes import FIT, INPUT, INPUT_CODE, KERNELS, MODEL, RUN_CONFIG, WARM_START
 from estimator.run.setup.values import is_array
 from estimator.training.request import FitRequest
@@ -31,10 +31,14 @@ def with_input(setup: Setup, cursor: Cursor, input_fn: InputFn, monitors: Iterab
     walk = code.Walk(functions, told, monitors=monitors)
     fingerprint = walk.fingerprint()
     setup = setup.with_contents(INPUT, walk.constants)
+    contents = {**setup.contents[INPUT], **files.listed_in(walk.lists, walk.constants)}
+    sample = cursor.split.sample if cursor.split else {}
+    first_batch: dict[str, Any] | None = {} if functions and not walk.reads_state else None
     return dataclasses.replace(
         with_settings(setup, INPUT, options),
         code={**setup.code, INPUT_CODE: fingerprint},
-        data=Data(cursor.identity, cursor.checksum, cursor.description, cursor.split.sample if cursor.split else {}),
+        contents={**setup.contents, INPUT: contents},
+        data=Data(cursor.identity, cursor.checksum, cursor.description, sample, first_batch),
     )
 
 

@@ -21,7 +21,7 @@ from estimator.run.checkpoints.format import Checkpoint
 from estimator.run.checkpoints.writer import Writer
 from estimator.run.recorder import Recorder
 from estimator.run.setup.changes import DATA, INPUT, NOTE, Effect
-from estimator.training import broadcast, describe, loop, notices, skipping, validation_data
+from estimator.training import broadcast, describe, first_batch, loop, notices, skipping, validation_data
 from estimator.training.decide import Action, Decision, Limits, Saved, decide, refusal
 from estimator.training.ending import Closer
 from estimator.training.monitor_set import MonitorSet
@@ -189,6 +189,8 @@ class _Fit:
         cursor = self._look_at_data(may_be_gone=is_reached)
         self._has_input = cursor is not None
         self._setup = self._describe(own, cursor)
+        if limits.steps is None:
+            self._setup = first_batch.added_to(self._setup, state.setup, state.feed, is_finished=is_reached)
 
         recorded = state.setup if state.checkpoint else self._setup
         saved = Saved(state.first_step, recorded, state.progress.phases, state.is_resumable)

@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from estimator import storage
+from estimator.data import sketch
 from estimator.data.checksum import checksum_of, is_same
 from estimator.run.checkpoints.format import Checkpoint, known_fields
 from estimator.run.setup import code, files, settings
@@ -58,12 +59,14 @@ class Data:
 
     Attributes:
         sample: Some of its rows, as `TableSplit` knows them. It is empty if there is no split, and None if unknown.
+        first_batch: Its sketch. It is empty until that batch is read, and None if it would show nothing.
     """
 
     identity: str | None
     checksum: str | None
     description: str
     sample: Mapping[str, Any] | None = None
+    first_batch: Mapping[str, Any] | None = None
 
     @property
     def rows(self) -> int | None:
@@ -226,6 +229,9 @@ class Setup:
         changes += [each for each in contents if each.old != each.new]
         if self.data and now.data and self.data.differs_from(now.data):
             changes.insert(0, Change(DATA, "content", str(self.data), str(now.data), Effect.WEIGHTS))
+        elif self.data and now.data and sketch.differ(self.data.first_batch, now.data.first_batch):
+            old, new = (f"first batch #{digest(repr(each.first_batch))[:8]}" for each in (self.data, now.data))
+            changes.insert(0, Change(DATA, "first batch", old, new, Effect.WEIGHTS))
         if self.seed != now.seed:
             changes.insert(0, Change(RUN_CONFIG, SEED, str(self.seed), str(now.seed), Effect.WEIGHTS))
         return changes

@@ -9,11 +9,14 @@ import contextvars
 import dataclasses
 import functools
 import inspect
+import random
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from estimator.run.setup import imports, values
 from estimator.run.setup.bytecode import ANY_KEY, Summary, digest, key_of, summarize
@@ -30,6 +33,7 @@ _MOST_VALUES = 100_000
 _MOST_NAMED_PARTS = 48
 _AFTER_TRAINING = {"default_metrics", "predict", "export"}  # An Estimator's methods that decide no weight.
 _OF_THE_RUN = {"config", "model_dir", "outcome"}  # And its attributes.
+_OF_MODELS_AND_STREAMS = ("fit_session", "__next__", "get_nowait")
 _CALLED_BY_US = {"set_epoch", "load_state_dict"}
 _LIMIT_OR_OUTPUT = re.compile(
     r"(^|_)(epochs|steps|iters|patience|log|logging|out|output|save|eval|val|valid|test|resume|verbose|workers|device"
@@ -83,6 +87,7 @@ class Walk:
 
     Attributes:
         constants: The text among the values, which may name files, each with its name. `fingerprint` fills it.
+        lists: Likewise the lists and arrays, which may list files.
     """
 
     def __init__(
@@ -110,6 +115,7 @@ class Walk:
         self._handed: set[str] = set()  # What it uses whole, other than by handing it to the user's own functions.
         self._shuffled: set[str] = set()
         self.constants: list[tuple[str, Any]] = []
+        self.lists: list[tuple[str, Any]] = []
 
         for name, value in given.items():
             self._note(Reference(name, ((id(model), name),), value))
@@ -124,6 +130,18 @@ class Walk:
     @property
     def has_code(self) -> bool:
         return bool(self._code)
+
+    @property
+    def reads_state(self) -> bool:
+        """Whether it reaches a model, a stream, a generator of unknown seed, or anything that training changes."""
+        for value, (text, _) in self._splits.values():
+            if values.is_network(value) or any(hasattr(type(value), name) for name in _OF_MODELS_AND_STREAMS):
+                return True
+            is_unseeded = isinstance(value, np.random.Generator) and text == "None"
+            if is_unseeded or isinstance(value, np.random.RandomState | random.Random):
+                return True
+        slots = {slot for each in self._references.values() for slot in each.slots}
+        return any(slot in slots or slot[0] in self._splits for slot in [*self._state, *_before_training])
 
     def fingerprint(self) -> dict[str, str]:
         """Returns a digest of each function, class and value, by name. That of code is "EXACT/LOOSE": see Summary."""
@@ -185,6 +203,8 @@ class Walk:
             text = repr(sorted(map(_label, kept)))
         if isinstance(value, str) or values.is_location(value):
             self.constants.append((name, value))
+        elif isinstance(value, list | tuple | np.ndarray):
+            self.lists.append((name, value))
         if name not in self._known:  # Only numbers are stored as they are, since text may be a secret.
             yield _Leaf(VALUE + name, slot, text if isinstance(value, int | float) else f"#{digest(text)}")
         for key, part in kept.items():

@@ -3,10 +3,14 @@
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from fastcrc import crc32
+
+from estimator.run.setup.bytecode import digest
 
 # What is called so is written by a run, or only scores it.
 _NO_INPUT = re.compile(
@@ -17,6 +21,8 @@ _OF_A_SAVED_MODEL = ("*.safetensors", "*.bin", "vocab.*", "tokenizer*")
 _MOST_IN_FOLDER = 32
 _WINDOW_BYTES = 1 << 20
 _MOST_WINDOWS = 64
+_MOST_LISTED = 1024
+_MOST_LISTED_BYTES = 64 << 20
 
 
 def inputs_at(name: str, place: str | os.PathLike[str]) -> Iterator[tuple[str, Path]]:
@@ -30,6 +36,42 @@ def inputs_at(name: str, place: str | os.PathLike[str]) -> Iterator[tuple[str, P
     found = sorted({file for pattern in _OF_A_SAVED_MODEL for file in path.glob(pattern)})
     for file in found[:_MOST_IN_FOLDER]:
         yield f"{name}.{file.name}", file
+
+
+def listed_in(lists: Sequence[tuple[str, Any]], texts: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """Returns a checksum for each of the named lists that lists files. One of `texts` may be their folder."""
+    folders = ["", *(text for _, text in texts if os.path.isdir(text))]
+    found = {}
+    first_names = {id(items): (name, items) for name, items in reversed(lists)}  # A sampler holds the dataset too.
+    for name, items in first_names.values():
+        first = _path_in(items[0]) if getattr(items, "ndim", 1) and len(items) else ""
+        folder = next((each for each in folders if first and os.path.isfile(os.path.join(each, first))), None)
+        if folder is not None and (content := _content_of_all(Path(folder), sorted(map(_path_in, items)))):
+            found[f"the files in {name}"] = content
+    return found
+
+
+def _path_in(item: Any) -> str:
+    """Returns an item's first text, or "". An item may be a path with its label, as ImageFolder's are."""
+    cells = item.values() if isinstance(item, dict) else item
+    for cell in cells if isinstance(item, tuple | list | dict) else [item]:
+        if isinstance(cell, str | os.PathLike):
+            return str(cell)
+    return ""
+
+
+def _content_of_all(folder: Path, paths: list[str]) -> str | None:
+    """Evenly spaced files stand for a long list, and their first bytes for large ones. None if any is missing."""
+    chosen = paths[:: -(-len(paths) // _MOST_LISTED)]
+    contents = []
+    try:
+        for path in chosen:
+            with (folder / path).open("rb") as file:
+                start = file.read(_MOST_LISTED_BYTES // len(chosen))
+                contents.append((os.fstat(file.fileno()).st_size, crc32.iscsi(start)))
+    except (OSError, ValueError):
+        return None
+    return f"{len(paths):,} files (#{digest(repr(contents))[:8]})"
 
 
 def content_of(path: Path) -> str | None:
