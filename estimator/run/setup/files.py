@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from fastcrc import crc32
 
 from estimator.run.setup.bytecode import digest
