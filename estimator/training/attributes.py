@@ -12,7 +12,7 @@ from estimator.errors import ConfigError, listed
 from estimator.model import loading, restoring
 from estimator.model.attributes import history, kinds
 from estimator.model.attributes.history import History
-from estimator.model.attributes.tracker import AS_MADE, Entry, Tracker
+from estimator.model.attributes.tracker import AS_MADE, BY_BEGIN, Entry, Tracker
 from estimator.model.protocol import Model
 from estimator.model.restoring import MODEL, OF_MODEL
 from estimator.model.step import Step
@@ -103,6 +103,8 @@ class TrainedAttributes:
     def after_begin(self) -> None:
         """Restores all once more, as `begin` may have made or reset something."""
         assert self._tracker
+        if self._monitors:
+            self._tracker.note_begun()
         self._of_monitors = Tracker(self._monitors, outer=self._tracker, left_out=self._of_input).watch()
         failed = self._restore(self._tracker) + self._of_monitors.restore(self._under(self._monitors))
         for owner in (self._model, *self._monitors.values()):
@@ -141,6 +143,8 @@ class TrainedAttributes:
 
     def _restore(self, tracker: Tracker) -> list[str]:
         entries = self._under((*OF_MODEL, _STEP))
+        if self._monitors:  # A replay has none to begin.
+            entries = [entry for entry in entries if entry.action != BY_BEGIN]
         if any(type(each.atoms[-1]) is str and each.atoms[1] == kinds.IN_EVAL_MODE for each in entries):
             with self._model.graph.own_generators():
                 self._model.graph.context(training=True)  # Or the first step would put all parts in train mode.

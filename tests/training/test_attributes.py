@@ -216,6 +216,19 @@ def test_a_monitor_remembers_what_begin_resets_and_a_finished_rerun_has_it_too(t
     assert longer.last == 26
 
 
+def test_what_begin_sets_in_the_model_holds_for_predictions_and_follows_todays_settings(tmp_path):
+    class Scales(BaseMonitor):
+        def begin(self, max_steps=None):
+            super().begin(max_steps)
+            self.estimator.scale = 1 / max_steps
+
+    train(Line, tmp_path, 4, Scales())
+    assert train(Line, tmp_path, 8, Scales()).scale == 1 / 8
+    model = Line(tmp_path, CONFIG)
+    model.evaluate(X, Y)
+    assert model.scale == 1 / 8
+
+
 class Phase(enum.IntEnum):
     EARLY = 0
     LATE = 1

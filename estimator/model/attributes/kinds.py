@@ -25,6 +25,7 @@ HISTORY = "history_of_attributes"  # The attribute under which an object keeps w
 IN_EVAL_MODE = "parts in eval mode"  # Passes for an attribute of a layer.
 
 _OURS = ("estimator.", "monitors.")
+_USERS_TO_CHANGE = {"params", "optimizer", "scheduler", "every_n_steps"}  # Of the attributes of our base classes.
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 # The modules whose objects only show, record or wait. No weight depends on them.
 _HARMLESS = tuple(
@@ -183,7 +184,7 @@ def transient_in(cls: type) -> frozenset[str]:
         listed = vars(base).get("transient", ())
         names.update([listed] if isinstance(listed, str) else listed if isinstance(listed, tuple | list | set) else ())
         if _is_in(base, _OURS):
-            names |= _kept_by(base) - {"params", "optimizer", "scheduler"}  # These hold what the user gave.
+            names |= _kept_by(base) - _USERS_TO_CHANGE
     return frozenset(names)
 
 

@@ -25,6 +25,7 @@ from estimator.run.checkpoints import large_arrays
 MODULE = "module"  # The root of the graph's own layers and variables.
 CONTENT = ()  # In place of an attribute's name: the value's items, numbers or state.
 AS_MADE = "as made"  # Content that training has not changed, but that another process may make otherwise.
+BY_BEGIN = "set by begin"  # An attribute that is as a monitor's `begin` has set it, and will set it again.
 
 _MOST_ITEMS = 256  # A larger container is one value, whose items are not followed one by one.
 _MOST_COPIED_BYTES = 256 * 2**20
@@ -37,7 +38,7 @@ class Entry(NamedTuple):
     """One change. Its atoms are an attribute's name and any value, or else the content."""
 
     path: Path
-    action: str  # "set", "fill", AS_MADE, or the name of the clock to read.
+    action: str  # "set", "fill", AS_MADE, BY_BEGIN, or the name of the clock to read.
     start: int  # The place of its first atom in the stream.
     atoms: list[Any]
 
@@ -104,6 +105,7 @@ class Tracker:
         self.as_made: list[Node] = []  # Those to store even if they never change.
         self._watched: list[Node] = []
         self._named: set[str] = set()
+        self._begun: dict[tuple[Node, Any], Any] = {}
         self.paths: dict[int, Path] = dict(outer.paths) if outer else {}
         self.values: dict[Path, Any] = dict(outer.values) if outer else {}
         self._left_out = left_out
@@ -203,6 +205,14 @@ class Tracker:
                             node.changed[key] = None
         return [node for node in self._watched if node.changed]
 
+    def note_begun(self) -> None:
+        """Takes the numbers and texts that have been assigned since `restore` for the work of `begin`."""
+        restored = {(node, key) for node in self._watched for key in node.changed}
+        for node in self.find_changes():
+            for key in node.changed:
+                if key is not CONTENT and (node, key) not in restored and type(node.present().get(key)) in SCALARS:
+                    self._begun[node, key] = node.present().get(key)
+
     def has_changed(self, node: Node) -> bool:
         return CONTENT in node.changed or self._mark(node)[0] != node.mark
 
@@ -243,6 +253,8 @@ class Tracker:
             assert node.kind and node.kind.read
             return "fill" if key in node.changed else AS_MADE, node.kind.read(node.value)
         value = node.present().get(key, ABSENT)
+        if (node, key) in self._begun and is_same(self._begun[node, key], value):
+            return BY_BEGIN, [key, value]
         for clock, start in self._clocks.items() if type(value) is float else ():
             if start <= value <= clock() and clock.__name__ in self._names_read_around(node):
                 return clock.__name__, [key]  # A timer starts again with the process.
