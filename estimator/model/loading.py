@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,7 +85,7 @@ def _as_it_is(model: Model, seed: int) -> Setup:
 def _with_code(setup: Setup, model: Model) -> Setup:
     arguments = settings.arguments_of(model)
     overrides = {key: value for key, value in vars(model).items() if callable(getattr(type(model), key, None))}
-    folders = {key: value for key, value in vars(model).items() if settings.is_model_dir(model, value)}
+    folders = {key: value for key, value in vars(model).items() if _is_in_model_dir(model, value)}
     given = {key: value for key, _, value in settings.flatten(arguments)}
     walk = code.Walk({type(model).__name__: type(model)} | overrides | arguments, given | folders, model=model)
     setup = dataclasses.replace(
@@ -92,6 +94,11 @@ def _with_code(setup: Setup, model: Model) -> Setup:
         adjustable=(*setup.adjustable, *walk.unread_settings()),
     )
     return setup.with_contents(MODEL, walk.constants)
+
+
+def _is_in_model_dir(model: Model, value: Any) -> bool:
+    is_path = isinstance(value, str) and ("/" in value or settings.is_model_dir(model, value))
+    return is_path and Path(os.path.abspath(value)).is_relative_to(str(vars(model).get("model_dir")))
 
 
 def _is_of_run(model: Model, key: str, value: Any) -> bool:

@@ -91,6 +91,8 @@ EDITED = {
     "pydantic": scaled(PYDANTIC + "options = Options(k=0.25)", "pick(options)"),
     "partial": scaled("f = functools.partial(np.add, 0.25)", "f(1)"),
     "large array": scaled("A = np.full(999, 0.25)", "A[0]"),
+    "width": scaled("A = np.ones((2, int(0.25 * 4)))", "A.shape[1]"),
+    "length": scaled("A = np.ones(int(0.25 * 4))", "len(A)"),
     "vocabulary": scaled("V = {str(i): i * 0.25 for i in range(999)}", "V[str(2)]"),
     "enum": scaled("E = enum.Enum('E', {'A': 1, 'B': 2})\nk = E.A if 0.25 < 0.5 else E.B", "k.value"),
     "list default": scaled("def f(sizes=[0.25]):\n    return sizes[0]", "f()"),
@@ -181,6 +183,8 @@ NO_EDITS = {
     "local": (KEYWORDS, "total", "difference"),
     "new method": (scaled("", "1"), "(LeastSquares):", "(LeastSquares):\n    def plot(self): ..."),
     "uncalled method": (scaled("", "1", f"    def plot(self): return 7\n{FIT}"), "7", "8"),
+    "width of data": (scaled("D = np.full((7, 3), 7)", "D.shape[1]"), "7", "8"),
+    "length of data": (scaled("D = np.full(3, 7)", "len(D)"), "7", "8"),
     "printed": (scaled("NAME = 'first'\ndef f():\n    print(NAME)\n    return 1", "f()"), "first", "second"),
     "clock": (scaled("START = time.time()\ndef age(now):\n    return now - START", "bool(age(1))"), "", ""),
     "unseeded generator": (scaled("rng = np.random.default_rng()", "rng.random()"), "", ""),
@@ -220,3 +224,26 @@ def test_a_module_may_be_adapted_by_build_but_not_in_a_later_cell(run):
         assert run(FIT.replace("2", str(max_steps)), names)["model"].outcome.steps_run == 1
     with pytest.raises(SetupChanged, match="the layers of net"):
         run(f"net.append(nn.ReLU())\n{FIT}", names)
+
+
+def test_the_dataset_of_an_earlier_epoch_is_not_kept(run):
+    pytest.importorskip("torch")
+    source = """
+import gc, weakref, torch.utils.data
+made, alive = weakref.WeakSet(), []
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1
+    def __getitem__(self, index):
+        return X[:4], Y[:4]
+def loader():
+    made.add(rows := Rows())
+    return torch.utils.data.DataLoader(rows, None, collate_fn=tuple)
+class Count(BaseMonitor):
+    def end(self, session=None):
+        super().end(session)
+        gc.collect()
+        alive.append(len(made))
+LeastSquares("run", CONFIG).fit(input_fn=loader, num_epochs=4, monitors=[Count()])
+"""
+    assert run(source)["alive"][0] <= 1

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 Path = tuple[str, ...]  # A variable, and each ".attribute" or "[key]" that is taken of it in turn.
 ANY_KEY = "[*]"
+LENGTH = ".__len__"
 
 # These come and go with line breaks, or with whether a name was imported in the same file or notebook cell.
 _PADDING = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "PRECALL", "RESUME", "NOT_TAKEN"}
@@ -164,6 +165,8 @@ class _Tracer:
         name = key_of(function.path[-1]) if function.path else ""
         if name == "getattr" and arguments[1:] and isinstance(arguments[1].constant, str):
             return self._take(arguments[0], f".{arguments[1].constant}")
+        if function.path == ("len",) and arguments:
+            return self._take(arguments[0], LENGTH)
         if name == "get" and function.path[1:] and arguments and isinstance(arguments[0].constant, str):
             function.path = function.path[:-1]
             return self._look_up(function, arguments[0])
@@ -177,6 +180,8 @@ class _Tracer:
         self._stack.append(_Operand(is_time=name in _CLOCKS))
 
     def _look_up(self, owner: _Operand, key: _Operand) -> None:
+        if owner.path[-1:] == (".shape",):
+            return self._take(owner, f"[{key.constant}]")
         if owner.path and not isinstance(key.constant, str):
             self._summary.handed.append((owner.path, ()))
         self._take(owner, _entry(key))

@@ -7,11 +7,11 @@ entry. Changes that are made in other ways are seen when they happen, by `noting
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import inspect
 import random
 import re
 import sys
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -98,7 +98,9 @@ class Walk:
         model: object = None,
         monitors: Iterable[object] = (),
     ) -> None:
-        self._again = functools.partial(Walk, given, known, model=model, monitors=monitors)
+        roots = {name: _weakly(value) for name, value in given.items()}
+        kept = None if model is None else known
+        self._again = lambda: Walk({name: get() for name, get in roots.items()}, kept, model=model, monitors=monitors)
         self._origins = Origins(type(model))
         self._model = model
         self._settings = known or {}
@@ -292,7 +294,9 @@ class Walk:
     def _follow(self, start: Reference, parts: list[str]) -> None:
         found, rest = resolve(start, parts, self._may_enter)
         is_absent = found.value is self._model or (type(found.value) is dict and "".join(rest[:1]).startswith("["))
-        if rest and rest[0] != ANY_KEY and is_absent:
+        if size := values.size_of(found.value, rest):
+            self._note(found.inner(rest[0], found.value, size))
+        elif rest and rest[0] != ANY_KEY and is_absent:
             self._note(found.inner(rest[0], found.value, UNSET))
         elif not (rest and isinstance(found.value, ModuleType)):
             self._note(found)
@@ -337,6 +341,15 @@ class Walk:
         others = (summary.names for function, summary in self._functions.items() if function not in methods)
         for method in methods_run(methods, _CALLED_BY_US.union(self._inherited_names(type(owner)), *others)):
             self._state.update(changed_by(method, owner))
+
+
+def _weakly(value: Any) -> Callable[[], Any]:
+    """Returns a getter that keeps no dataset alive, as each epoch may make its own."""
+    if type(value) is list and len(value) <= values.MOST_ITEMS:
+        getters = list(map(_weakly, value))
+        return lambda: [get() for get in getters]
+    is_object = type(value).__weakrefoffset__ and not callable(value)
+    return weakref.ref(value) if is_object else lambda: value
 
 
 def _digest_of(texts: Iterable[tuple[str, str]]) -> str:

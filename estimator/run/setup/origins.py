@@ -69,7 +69,10 @@ def functions_of(cls: type) -> list[FunctionType]:
 
 def unwrapped(member: Any) -> Iterator[FunctionType]:
     """Yields the Python functions behind a method, a property or a decorator."""
-    if isinstance(member, property):
+    if type(member) is FunctionType:
+        yield member
+        inner = [vars(member).get("__wrapped__")]
+    elif isinstance(member, property):
         inner = [member.fget, member.fset]
     elif isinstance(member, MethodType | staticmethod | classmethod):
         inner = [member.__func__]
@@ -77,8 +80,6 @@ def unwrapped(member: Any) -> Iterator[FunctionType]:
         inner = [member.func]
     else:
         inner = [attributes_of(member).get("__wrapped__")] if callable(member) else []
-    if isinstance(member, FunctionType):
-        yield member
     for each in inner:
         if each is not None:
             yield from unwrapped(each)

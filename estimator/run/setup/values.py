@@ -20,7 +20,7 @@ from estimator.data.checksum import checksum_of, checksum_of_many
 from estimator.data.containers import is_data_frame
 from estimator.data.dataset import Dataset
 from estimator.data.iterable_content import IterableContent
-from estimator.run.setup.bytecode import key_of, summarize
+from estimator.run.setup.bytecode import LENGTH, key_of, summarize
 from estimator.run.setup.origins import (
     PYTHON,
     USER,
@@ -61,6 +61,15 @@ def is_array(value: Any) -> bool:
     cls = type(value)
     is_fixed = hasattr(cls, "shape") and not any(getattr(value, name, False) is True for name in _UNFIXED)
     return is_fixed and (hasattr(cls, "tolist") or hasattr(cls, "tocoo") or is_data_frame(value))
+
+
+def size_of(value: Any, parts: tuple[str, ...]) -> str | None:
+    """Returns what `len(value)` or `value.shape[1]` takes of data, if `parts` are such. The rest may then change."""
+    if not (is_array(value) or isinstance(value, CONTAINERS)):
+        return None
+    if parts[:1] == (LENGTH,):
+        return str(np.shape(value)[:1] if is_array(value) else len(value))
+    return str(tuple(np.shape(value)[1:])) if parts[:2] == (".shape", "[1]") else None
 
 
 def is_network(value: Any) -> bool:
