@@ -1,4 +1,4 @@
-"""`make crash-test`: lands 1,000 kills, most of them on the cases that restart fastest."""
+"""`make crash-test`: lands over 1,000 kills, most of them on the cases that restart fastest."""
 
 import argparse
 import logging
