@@ -1,8 +1,8 @@
 """Dataset, and the one place where the arguments of fit, evaluate and predict become an input_fn."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 from estimator.data.batches import Batch, select
 from estimator.data.containers import is_loader
@@ -12,6 +12,7 @@ from estimator.data.spec import DatasetSpec, Map
 from estimator.errors import ConfigError, check_count
 
 InputFn = Callable[[], Iterable[Any]]
+Epochs = int | Literal["auto"] | None
 
 
 class Dataset:
@@ -36,9 +37,9 @@ class Dataset:
     def repeat(self, num_epochs: int | None = None) -> "Dataset":
         """Makes `num_epochs` passes, or passes without end."""
         if num_epochs is None:
-            return self.with_spec(epochs=None)
+            return self.with_spec(epochs=None, auto_repeat=False)
         num_epochs = check_count("num_epochs", num_epochs)
-        return self.with_spec(epochs=self.spec.epochs and self.spec.epochs * num_epochs)
+        return self.with_spec(epochs=self.spec.epochs and self.spec.epochs * num_epochs, auto_repeat=False)
 
     def batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
         """Groups examples. After `repeat`, batches run across epochs; before it, each epoch ends its own last batch.
@@ -87,6 +88,33 @@ class Dataset:
         changed = Dataset(self.spec.source)
         changed.spec = dataclasses.replace(self.spec, **changes)
         return changed
+
+
+def from_reader(source: RowSource, reader: str, batch_size: int, shuffle: bool | None, num_epochs: Epochs) -> Dataset:
+    """Returns what a file reader does: one pass in order, as far as its caller has not said otherwise."""
+    dataset = Dataset(source).batch(batch_size)
+    dataset = dataset.with_spec(reader=reader, shuffle=bool(shuffle), auto_shuffle=shuffle is None, auto_repeat=True)
+    return dataset if num_epochs == "auto" else dataset.repeat(num_epochs)
+
+
+def for_training(input_fn: InputFn, defaults: Mapping[str, Any], *, repeats: bool) -> InputFn:
+    """Returns an input_fn in which a reader's Dataset is shuffled and, if it `repeats`, has no end.
+
+    What the reader's caller has chosen holds, and after that the run's recorded `defaults`.
+    """
+
+    def settled() -> Iterable[Any]:
+        batches = input_fn()
+        if not isinstance(batches, Dataset):
+            return batches
+        spec = batches.spec
+        if spec.auto_shuffle and defaults.get(f"{spec.reader}.shuffle", True):
+            batches = batches.shuffle(seed=spec.seed)
+        if spec.auto_repeat and defaults.get(f"{spec.reader}.repeat", repeats):
+            batches = batches.repeat()
+        return batches.with_spec(auto_shuffle=False, auto_repeat=False)
+
+    return settled
 
 
 def one_pass(dataset: Dataset) -> Dataset:

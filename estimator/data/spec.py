@@ -116,6 +116,9 @@ class DatasetSpec:
     threads: int = 1
     prefetch: int = 0
     row_slice: Callable[[int], slice] | None = None  # Maps a batch's size to the rows that this worker reads.
+    reader: str = ""  # The kind of reader that made it, by which a run records its defaults.
+    auto_shuffle: bool = False  # Whether the reader's caller left `shuffle` for training to decide.
+    auto_repeat: bool = False  # Likewise `epochs`.
 
     @functools.cached_property
     def length(self) -> int:

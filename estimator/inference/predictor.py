@@ -9,6 +9,7 @@ from typing import Any
 from estimator.data import Cursor, InputFn, count_rows
 from estimator.data.records import unpack_records
 from estimator.distribute import Distribution
+from estimator.errors import ConfigError
 from estimator.inference import evaluation
 from estimator.inference.weights import Weights
 from estimator.metrics import resolve
@@ -66,7 +67,9 @@ class Predictor:
 
     def predict(self, input_fn: InputFn, outputs: Sequence[str] | None, *, by_batch: bool) -> Iterator[dict[str, Any]]:
         """Reads the input only as predictions are asked for."""
-        with contextlib.closing(self._predict_batches(Feed(input_fn, seed=0))) as batches:
+        feed = Feed(input_fn, seed=0)
+        with contextlib.closing(feed), contextlib.closing(self._predict_batches(feed)) as batches:
+            _refuse_shuffled(feed.preview())
             for _, features, predictions in batches:
                 selected = evaluation.select(self.decode(predictions), outputs)
                 if by_batch:
@@ -140,3 +143,12 @@ class Predictor:
     def _infer(self, graph: ModelGraph, features: Any, batch_index: int) -> Predictions:
         with self.weights.running(graph), explaining_batch_errors(features, graph.trained_shapes):
             return check_predictions(graph.infer(self.model.forward, features, batch_index=batch_index))
+
+
+def _refuse_shuffled(cursor: Cursor) -> None:
+    settings = cursor.settings()
+    if settings.get("shuffle") or str(settings.get("sampler")).endswith("RandomSampler"):
+        raise ConfigError(
+            f"The input ({cursor.description}) is shuffled, so predictions would not line up with its rows. "
+            "Predict on one without shuffling. A file reader needs none to be asked for: training shuffles it anyway."
+        )

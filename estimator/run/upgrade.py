@@ -23,6 +23,14 @@ _SAME_PROGRESS = (
     *("validation", "stopped_by", "seconds", "milestone_seconds"),
 )
 _DEFAULTS = {"scheduler_interval": "step", "ema_decay": None, "fsdp": False, "run_config.deterministic": False}
+_READERS = {  # Whether training shuffled and repeated, by the kind of reader.
+    "table.shuffle": False,
+    "table.repeat": False,
+    "records.shuffle": True,
+    "records.repeat": True,
+    "config.shuffle": True,
+    "config.repeat": True,
+}
 _LONGEST_TEXT = 120  # Today, a longer setting is shortened.
 
 
@@ -73,7 +81,7 @@ def _setup(run: Json) -> Json:
         "code": {"model code": _comparable(run.get("code", {}))},
         "data": data if "fit" in settings or data["identity"] else None,
         "environment": environment,
-        "defaults": _DEFAULTS | _default_optimizers(settings.get("model", {})),
+        "defaults": _DEFAULTS | _READERS | _default_optimizers(settings.get("model", {})),
         "is_partial": is_partial,
         "skip_steps": run.get("skip_steps", []),
         "guards_updates": run.get("guards", is_partial),

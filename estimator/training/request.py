@@ -7,7 +7,7 @@ from typing import Any
 from estimator.data import InputFn, as_input_fn
 from estimator.data.loaders import LoaderInput
 from estimator.errors import ConfigError, check_count, check_optional_counts
-from monitors import BaseMonitor
+from monitors import BaseMonitor, EarlyStopping, StopAtStep, ValidationMonitor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +70,20 @@ class FitRequest:
             return self.num_epochs
         return None if isinstance(self.input_fn, LoaderInput) and self.has_limit else 1
 
+    @property
+    def repeats_readers(self) -> bool:
+        """Whether a reader that was given no `num_epochs` repeats, as something other than its end will end the run."""
+        return not self.num_epochs and (self.has_limit or any(map(_is_limit, self.monitors)))
+
     def options_in_use(self) -> set[str]:
         options = {"steps": self.steps is not None, "skip_steps": self.skip_steps}
         return {name for name, is_used in options.items() if is_used}
+
+
+def _is_limit(monitor: BaseMonitor) -> bool:
+    if isinstance(monitor, ValidationMonitor):
+        return monitor.early_stopping_rounds is not None
+    return isinstance(monitor, EarlyStopping | StopAtStep)
 
 
 def checked_skips(skip_steps: Any) -> list[int]:

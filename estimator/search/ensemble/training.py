@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from estimator.data import Dataset, open_cursor
+from estimator.data import Dataset, InputFn, open_cursor
 from estimator.data.checksum import is_same
-from estimator.data.dataset import one_pass
+from estimator.data.dataset import for_training, one_pass
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator
 from estimator.inference import export
@@ -109,6 +109,7 @@ class _Training:
         if edits and on_change == "restart":
             self._try_members()
             notices.restarted(edits, run.move_to_previous())
+            self._setup = self._describe(Setup(self._seed))
         elif edits and on_change == "refuse":
             raise refusal(run.path, edits, can_continue=not too_late)
         elif too_late:
@@ -123,8 +124,12 @@ class _Training:
         for index, member in enumerate(self._members):
             setup = describe.with_warm_start(setup, member, saved, f"members.{index}.")
             setup = describe.with_settings(setup, MODEL, {f"members.{index}.{SEED}": member.config.tf_random_seed})
-        with contextlib.closing(open_cursor(self._dataset, seed=0)) as cursor:
+        with contextlib.closing(open_cursor(self._for_training(self._dataset, saved), seed=0)) as cursor:
             return describe.with_input(setup, cursor, self._dataset, self._request.monitors)
+
+    def _for_training(self, dataset: Dataset, setup: Setup) -> InputFn:
+        """Every run stops early, so it needs no other limit."""
+        return for_training(dataset, setup.defaults, repeats=not self._request.num_epochs)
 
     def _try_members(self) -> None:
         """Takes a step with each in a scratch folder, so that one that is refused costs the old run nothing."""
@@ -173,8 +178,9 @@ class _Training:
         passed_on = [each for each in self._request.monitors if not each.is_passive]
         monitors = [validator, _AtFirstStep(self._begin), *passed_on]
         passes = None if self._request.passes == 1 else self._request.passes
+        input_fn = self._for_training(rows.train, self._setup)
         model.run_fit(
-            FitRequest(rows.train, monitors, max_steps=self._request.max_steps, num_epochs=passes, is_quiet=True)
+            FitRequest(input_fn, monitors, max_steps=self._request.max_steps, num_epochs=passes, is_quiet=True)
         )
 
         if validator.best_step is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from estimator.data import Dataset, InputFn, open_cursor
 from estimator.data.checksum import is_same
+from estimator.data.dataset import for_training
 from estimator.estimator import Estimator
 from estimator.experiment import Experiment
 from estimator.model import loading
@@ -31,7 +32,7 @@ def of_inputs(experiment: Experiment, *, calls_functions: bool = True) -> Setup:
     assert experiment.train_input_fn is not None
     setup = Setup(0)
     if calls_functions or isinstance(experiment.train_input_fn, Dataset):
-        setup = _read(experiment.train_input_fn, model, None)[0]
+        setup = _read(experiment.train_input_fn, model, None, training=True)[0]
 
     checksums = {}
     functions = {}
@@ -123,14 +124,17 @@ def _title(name: str | None) -> str:
     return f"ValidationMonitor({name})" if name else "ValidationMonitor"
 
 
-def _read(input_fn: InputFn, model: Estimator, steps: int | None) -> tuple[Setup, str | None]:
+def _read(
+    input_fn: InputFn, model: Estimator, steps: int | None, *, training: bool = False
+) -> tuple[Setup, str | None]:
     """Returns an input's setup, and the checksum of `steps` batches. Content that is new at each call is unknown."""
     model.graph.seed = model.config.tf_random_seed or 0
+    source = for_training(input_fn, {}, repeats=True) if training else input_fn
     checksums = set()
     for _ in range(1 if isinstance(input_fn, Dataset) else 2):
         with (
             model.graph.own_generators(),
-            contextlib.closing(open_cursor(input_fn, seed=0, before_fetch=model.graph.before_fetch)) as cursor,
+            contextlib.closing(open_cursor(source, seed=0, before_fetch=model.graph.before_fetch)) as cursor,
         ):
             setup = describe.with_input(Setup(0), cursor, input_fn)
             checksums.add(checksum_of(cursor, steps))
