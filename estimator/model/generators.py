@@ -6,11 +6,14 @@ Each function also takes `gpus`, the torch generators of any GPUs in use.
 import contextlib
 import hashlib
 import random
+import struct
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+_WORDS = "<625I"  # The state of Python's generator, which is far quicker to save as bytes.
 
 
 def seed_for(*key: object) -> int:
@@ -26,16 +29,21 @@ def seed(number: int, gpus: Sequence[Any]) -> None:
 
 
 def state_dict(gpus: Sequence[Any]) -> dict[str, Any]:
+    version, words, gaussian = random.getstate()
     return {
-        "python": random.getstate(),
+        "python": (version, struct.pack(_WORDS, *words), gaussian),
         "numpy": np.random.get_state(legacy=False),
         "torch": [generator.get_state().numpy() for generator in _of_torch(gpus)],
     }
 
 
 def load_state_dict(state: Mapping[str, Any], gpus: Sequence[Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    version, words, gaussian = state["python"]
+    random.setstate((version, struct.unpack(_WORDS, words), gaussian))
+    numpy = state["numpy"]
+    if numpy["bit_generator"] == "MT19937":  # NumPy reads a list ten times as fast as an array.
+        numpy = numpy | {"state": numpy["state"] | {"key": numpy["state"]["key"].tolist()}}
+    np.random.set_state(numpy)
     for generator, array in zip(_of_torch(gpus), state["torch"], strict=False):
         generator.set_state(sys.modules["torch"].from_numpy(array))
 

@@ -89,7 +89,8 @@ def try_out(model: Model, arguments: Arguments, title: str, *, alone: bool) -> N
     metrics = {} if is_overridden(model, "evaluate") else resolve(arguments.get("metrics"))
     if dataset := _dataset(arguments):
         try:
-            _evaluate_first_batch(model, dataset, arguments["steps"], metrics, alone=alone)
+            with model.graph.own_generators():
+                _evaluate_first_batch(model, dataset, arguments["steps"], metrics, alone=alone)
         except (ConfigError, DataError) as error:
             raise type(error)(f"In {title}: {error}") from error
 

@@ -86,7 +86,7 @@ def test_draws_resume_exactly_wherever_they_are_made(tmp_path, model, data):
 
 
 def test_validation_does_not_disturb_the_draws_of_training(tmp_path):
-    validation = ValidationMonitor(input_fn=noisy_batches, every_n_steps=2)
+    validation = ValidationMonitor(X, Y, every_n_steps=2)
 
     watched = InStep(tmp_path / "watched", CONFIG).fit(X, Y, max_steps=5, monitors=[validation])
 
