@@ -45,7 +45,8 @@ from estimator.training.replay.replayer import Replayer
 from estimator.training.replay.result import Replay
 from estimator.training.request import FitRequest
 from estimator.training.session import TrainingSession
-from monitors import BaseMonitor
+from monitors import BaseMonitor, ProgressBar
+from monitors.progress_display import is_watched
 
 Self = TypeVar("Self", bound="Estimator")
 
@@ -259,7 +260,8 @@ class Estimator:
     ) -> Self:
         """Trains on from the latest checkpoint, and leaves the reason for ending in `outcome`.
 
-        `max_steps` and `num_epochs` are totals, so repeating the call is safe; `steps` adds to the steps done.
+        `max_steps` and `num_epochs` are totals, so repeating the call is safe. `steps` adds to the steps done, but a
+        call that repeats one which was cut short only finishes that.
         Without `num_epochs`, arrays repeat for ever and an `input_fn` is read once. A DataLoader, given as `x` or as
         `input_fn`, repeats until `max_steps` or `steps`, and without those is read once.
         The steps in `skip_steps` read their batch, and make no forward pass and no update.
@@ -269,8 +271,11 @@ class Estimator:
         )
         if self.config.task_type == "evaluator":
             Evaluator(self, request.monitors).run(max_steps)
-        else:
-            self.run_fit(request)
+            return self
+        has_bar = any(isinstance(each, ProgressBar) for each in request.monitors)
+        if self.config.progress and is_watched() and not has_bar:
+            request = dataclasses.replace(request, monitors=[*request.monitors, ProgressBar()])
+        self.run_fit(request)
         return self
 
     def partial_fit(
@@ -320,7 +325,8 @@ class Estimator:
     ) -> dict[str, Any]:
         """Returns `loss`, the metrics, `global_step` and `examples`, and charts them under `eval` or `eval_<name>`.
 
-        It reads `steps` batches, or by default all. `checkpoint_path` is a path or "best"; the default is the latest.
+        It reads `steps` batches, or by default all. `checkpoint_path` is a path, "best" or "latest". The default is the
+        best if a ValidationMonitor has pinned one, and else the latest, here and in `predict` and `export`.
         """
         check_optional_counts(0, steps=steps)
         evaluation.check_name(name)
@@ -385,7 +391,8 @@ class Estimator:
     def run_fit(self, request: FitRequest) -> None:
         """Carries out `fit`, and sets `outcome`."""
         combinations.check(self.options_in_use() | request.options_in_use())
-        if request.repeats_itself and not (request.monitors or request.has_limit or request.num_epochs):
+        may_be_stopped = not all(each.is_passive for each in request.monitors)
+        if request.repeats_itself and not (may_be_stopped or request.has_limit or request.num_epochs):
             _log.warning("fit has no max_steps, steps, num_epochs or monitors, so it trains until it is interrupted.")
         with self._while_fitting():
             fit(self, request)
@@ -407,16 +414,19 @@ class Estimator:
     ) -> Predictor:
         """Returns the model with the weights that `checkpoint_path` means. See `weights.load` for `input_fn`.
 
-        Inside `fit` the latest are the live ones, unless they must be `stored`.
+        By default they are the best, if one is pinned, and else the latest. Inside `fit` they are the latest, and those
+        are the live ones unless they must be `stored`.
         """
-        which = checkpoint_path or "latest"
+        which = checkpoint_path
         if session := live_session(self):
+            which = which or "latest"
             if which == "latest" and not stored:
                 return self.make_predictor(weights.LiveWeights(self.graph, session))
             session.wait_for_saves()
         loaded = self.loaded_predictor  # Another thread may replace the attribute.
         if loaded and loaded[0] is None:
             return loaded[1]
+        which = which or self.stored_run.best_pin() or "latest"
         version = self.stored_run.version(which)
         if not loaded or loaded[0] != version:
             loaded = self.loaded_predictor = None  # Frees its memory first.

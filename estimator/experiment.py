@@ -51,7 +51,8 @@ class Experiment:
         eval_delay_secs: How long `evaluate` and `continuous_eval` wait before they start.
         continuous_eval_throttle_secs: The least time between two rounds of `continuous_eval`.
         min_eval_frequency: Steps between validations on `eval_input_fn` in `train_and_evaluate`. None or 0: none.
-        export_dir: Where `train_and_evaluate` exports the weights that it has evaluated, keeping `exports_to_keep`.
+        export_dir: Where `train_and_evaluate` exports the weights that it has evaluated.
+        exports_to_keep: How many of the newest exports stay there. None keeps all.
         skip_steps: As for `fit`.
     """
 
@@ -69,7 +70,7 @@ class Experiment:
         continuous_eval_throttle_secs: float = 60,
         min_eval_frequency: int | None = None,
         export_dir: PathArg | None = None,
-        exports_to_keep: int | None = 5,
+        exports_to_keep: int | None = None,
         skip_steps: Collection[int] | None = None,
     ) -> None:
         if not isinstance(estimator, Estimator):
@@ -268,8 +269,7 @@ class Experiment:
             with contextlib.suppress(EstimatorError):
                 if exports.read(export_dir / kept["name"]).manifest.files == kept["files"]:
                     return export_dir / kept["name"]
-        best = run.best_pin() or "latest"
-        folder = self.estimator.export(export_dir, checkpoint_path=best, exports_to_keep=self.exports_to_keep)
+        folder = self.estimator.export(export_dir, exports_to_keep=self.exports_to_keep)
         run.keep_result("export", {"key": key, "name": folder.name, "files": exports.read(folder).manifest.files})
         return folder
 

@@ -22,7 +22,10 @@ class _Unset:
 
 
 _UNSET: Any = _Unset()
-_UNRECORDED = ("master", "evaluation_master", "model_dir", "loggers", "tf_random_seed", "on_change", "deterministic")
+_UNRECORDED = (
+    *("master", "evaluation_master", "model_dir", "loggers", "progress"),
+    *("tf_random_seed", "on_change", "deterministic"),
+)
 
 ON_CHANGE = ("refuse", "restart", "continue")
 
@@ -69,6 +72,7 @@ class RunConfig:
             "refuse", "restart" once that run is moved to `previous/N`, or "continue" from its weights.
         deterministic: Whether kernels are deterministic, and the global random generators follow the run's seed. None
             means True, except in a run that began before that was the default.
+        progress: Whether `fit` shows a bar on a terminal or in a notebook.
     """
 
     master: str | None = None
@@ -89,6 +93,7 @@ class RunConfig:
     virtual_workers: int | None = None
     on_change: Literal["refuse", "restart", "continue"] = "refuse"
     deterministic: bool | None = None
+    progress: bool = True
     _cluster: Cluster = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -257,6 +262,7 @@ _RULES = {
     "cluster_timeout_secs": ("a number above 0", _is_positive),
     "on_change": ("'refuse', 'restart' or 'continue'", lambda v: isinstance(v, str) and v in ON_CHANGE),
     "deterministic": ("True, False or None", lambda v: isinstance(v, bool | None)),
+    "progress": ("True or False", lambda v: isinstance(v, bool)),
     "evaluation_master": ("a string", lambda v: isinstance(v, str)),
     "model_dir": ("None or a path", lambda v: v is None or (isinstance(v, str | os.PathLike) and v != "")),
 }

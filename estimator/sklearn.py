@@ -115,7 +115,7 @@ class SKCompat(BaseEstimator):
                 self._adapt(validator, weighted=sample_weight is not None)
             options = {name: getattr(self, name) for name in ("batch_size", "max_steps", "num_epochs")}
             model.fit(features, labels, monitors=monitors, **options)
-            content = export.content_of(model.load_predictor(model.stored_run.best_pin()))
+            content = export.content_of(model.load_predictor())
             self._export = Export(copy.deepcopy(content), _clone(self.estimator, changes))
         return self
 

@@ -35,4 +35,4 @@ if __name__ == "__main__":
         optimizer=optimizers.Adam(schedules.Cosine(0.03, steps=600)),
     )
     model.fit(x[:1000], y[:1000], batch_size=50, max_steps=600, monitors=[ValidationMonitor(x[1000:], y[1000:])])
-    print(model.evaluate(x[1000:], y[1000:], metrics=["mae"], checkpoint_path="best"))
+    print(model.evaluate(x[1000:], y[1000:], metrics=["mae"]))

@@ -10,10 +10,10 @@ from monitors.session import Session
 
 
 class ExportMonitor(EveryN):
-    """Exports on multiples of `every_n_steps`, and when training has ended. `exports_to_keep=None` keeps all.
+    """Exports the latest weights on multiples of `every_n_steps`, and the best or else the latest at the end.
 
     It has a checkpoint taken first and exports that. An export is thus never ahead of what a rerun starts from, and a
-    run that is killed and restarted leaves the same exports as an unbroken one.
+    run that is killed and restarted leaves the same exports as an unbroken one. `exports_to_keep=None` keeps all.
 
     Attributes:
         last_export_dir: The folder of the last export that it made, or None before the first.
@@ -37,7 +37,7 @@ class ExportMonitor(EveryN):
 
     def step_begin(self, step: int) -> Sequence[str] | None:
         if self._due:
-            self._export(self.estimator)
+            self._export(self.estimator, "latest")
         return super().step_begin(step)
 
     def every_n_post_step(self, step: int, session: Session) -> None:
@@ -45,12 +45,12 @@ class ExportMonitor(EveryN):
         self._due = True
 
     def after_training(self, estimator: Any) -> None:
-        self._export(estimator)
+        self._export(estimator, None)
 
-    def _export(self, estimator: Any) -> None:
+    def _export(self, estimator: Any, which: str | None) -> None:
         self._due = False
         self.last_export_dir = estimator.export(
-            self.export_dir, checkpoint_path="latest", exports_to_keep=self.exports_to_keep
+            self.export_dir, checkpoint_path=which, exports_to_keep=self.exports_to_keep
         )
 
 

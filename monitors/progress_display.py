@@ -1,4 +1,4 @@
-"""Progress on stderr: a live bar on a terminal, and elsewhere a plain line now and then. `estimator` uses this too."""
+"""Progress on stderr: a live bar on a terminal or in a notebook, and elsewhere a plain line now and then."""
 
 import sys
 import time
@@ -6,6 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 _REDRAW_SECS = 0.1
+_BAR_WIDTH = 20
+
+
+def is_watched() -> bool:
+    """Tells whether stderr goes to a person, and not to a log."""
+    return _is_terminal() or _is_notebook()
+
+
+def _is_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def _is_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel.")
 
 
 class ProgressDisplay:
@@ -14,11 +28,11 @@ class ProgressDisplay:
     def __init__(self, first: int, total: int | None, log_secs: float = 10) -> None:
         self._first = first
         self._total = total
-        self._is_live = sys.stderr.isatty()
-        self._period = _REDRAW_SECS if self._is_live else log_secs
+        self._period = _REDRAW_SECS if is_watched() else log_secs
         self._started = time.monotonic()
         self._due = 0.0
         self._bar: Any = None
+        self._drawn = 0  # The length of the line in a notebook.
 
     def __enter__(self) -> "ProgressDisplay":
         return self
@@ -26,7 +40,10 @@ class ProgressDisplay:
     def __exit__(self, *error: object) -> None:
         if self._bar:
             self._bar.stop()
+        if self._drawn:
+            print(file=sys.stderr)
         self._bar = None
+        self._drawn = 0
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
@@ -34,7 +51,9 @@ class ProgressDisplay:
     def show(self, step: int, lines: Sequence[str]) -> None:
         now = time.monotonic()
         self._due = now + self._period
-        if self._is_live:  # On one line they would leave no room for the bar in 80 columns.
+        if _is_notebook():
+            return self._redraw(step, "  ".join(lines))
+        if _is_terminal():  # On one line they would leave no room for the bar in 80 columns.
             self._bar = self._bar or self._start_bar()
             self._bar.update(self._bar.task_ids[0], completed=step, description="\n".join(lines), refresh=True)
             return
@@ -42,11 +61,19 @@ class ProgressDisplay:
         rate = f"  {done / (now - self._started):,.1f} steps/s" if done > 1 else ""
         print("  ".join(lines) + rate, file=sys.stderr, flush=True)
 
+    def _redraw(self, step: int, text: str) -> None:
+        """A notebook obeys a carriage return, whereas rich would need ipywidgets."""
+        if self._total:
+            done = "█" * (_BAR_WIDTH * min(step, self._total) // self._total)
+            text = f"{done:░<{_BAR_WIDTH}} {text}"
+        print(f"\r{text:<{self._drawn}}", end="", file=sys.stderr, flush=True)
+        self._drawn = len(text)
+
     def _start_bar(self) -> Any:
         from rich import console, progress
 
         bar = progress.Progress(
-            progress.BarColumn(bar_width=20),
+            progress.BarColumn(bar_width=_BAR_WIDTH),
             progress.TimeRemainingColumn(),
             progress.TextColumn("{task.description}", markup=False),
             console=console.Console(stderr=True),

@@ -253,9 +253,7 @@ class Model:
         self, batches: Callable[[], Any], checkpoint_path: Any, name: Any, metrics: Any = None
     ) -> dict[str, Any]:
         engine, which = self._engine_at(checkpoint_path)
-        found = engine.evaluate(
-            input_fn=batches, metrics=metrics, name=name or None, checkpoint_path=None if which == "latest" else which
-        )
+        found = engine.evaluate(input_fn=batches, metrics=metrics, name=name or None, checkpoint_path=which)
         keys = [key for key in (found if self._is_contrib else sorted(found)) if key not in ("examples", "global_step")]
         results = {key: np.float32(found[key]) for key in keys} | {"global_step": np.int64(found["global_step"])}
         shown = ", ".join(f"{key} = {value!s}" for key, value in sorted(results.items()))

@@ -41,7 +41,7 @@ class _Eval:
 @dataclasses.dataclass
 class _Export:
     export_dir: Path | None = None
-    exports_to_keep: PositiveInt | None = 5
+    exports_to_keep: PositiveInt | None = None
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -123,7 +123,7 @@ class Config:
             train_steps=train.max_steps,
             skip_steps=train.skip_steps,
             eval_steps=evaluation.steps,
-            train_monitors=self._monitors(evaluation, trained) if training else (),
+            train_monitors=self._monitors(evaluation, trained, model.config.progress) if training else (),
             **self.export_options(),
         )
 
@@ -139,14 +139,14 @@ class Config:
         """Returns the `eval` and `train` inputs. The first one's options are used to read files for prediction."""
         return [self._input(section) for section in ("eval", "train") if section in self._sections]
 
-    def _monitors(self, evaluation: _Eval, trained: Mapping[str, Any]) -> list[BaseMonitor]:
+    def _monitors(self, evaluation: _Eval, trained: Mapping[str, Any], shows_progress: bool) -> list[BaseMonitor]:
         blocks: list[Block] = self._sections.get("monitors", [])
         built = [block.build(**self._from_eval(block, evaluation, trained)) for block in blocks]
         for block, monitor in zip(blocks, built, strict=True):
             with block.locating_errors():
                 monitor.check_peers(built)
-        if not any(isinstance(monitor, ProgressBar) for monitor in built):
-            built.append(ProgressBar())
+        if shows_progress and not any(isinstance(monitor, ProgressBar) for monitor in built):
+            built.append(ProgressBar())  # Which writes to a log too.
         return built
 
     def _from_eval(self, block: Block, evaluation: _Eval, trained: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ Reading takes no lock and is safe beside a live trainer, which writes through a 
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import math
@@ -55,6 +56,7 @@ class Record:
     Attributes:
         setup: That of the last `fit`, so that a run that dies before its next checkpoint can still be explained.
         ended: The last `fit`'s Outcome, with the `pins` and `validations` of its last weights. None until it ends.
+        goal: If the last `fit` had `steps`, their number and the step at which they end.
         results: What was made of the ended run, such as its scores. Training that goes on withdraws them.
         notes: What a model or a command keeps for as long as the run lasts, under a name of its own.
         restarts: Each time that the run was resumed, as a `Resume`.
@@ -63,6 +65,7 @@ class Record:
     seed: int | None = None
     setup: dict[str, Any] | None = None
     ended: dict[str, Any] | None = None
+    goal: list[int] | None = None
     results: dict[str, Any] = dataclasses.field(default_factory=dict)
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
     restarts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -277,8 +280,15 @@ class Run:
         return {}
 
     def best_pin(self) -> str | None:
-        """Returns "best" if it is pinned, or else the pin of the only validator that has a name."""
+        """Returns "best" if it is pinned, or else the pin of the only validator that has a name.
+
+        A pin does not count once training has gone on without its validator, as it then says nothing of the run.
+        """
         pins = [name for name in self.pins() if name.partition("_")[0] == "best"]
+        for _, manifest in itertools.islice(self.manifests(), 1):
+            steps = self.pinned_steps(manifest)
+            unwatched = manifest.sections.get("progress", {}).get("unwatched_pins", ())
+            pins = [name for name in pins if name not in unwatched or steps.get(name) == manifest.step]
         if "best" in pins:
             return "best"
         return pins[0] if len(pins) == 1 else None

@@ -20,6 +20,7 @@ class Progress:
         earlier_epochs: Added to the numbers of the input's passes, once it has replaced another input.
         epoch_hooks: For each monitor that acts on epochs, the `epoch` that it is in, and whether that has `begun`.
         validation: What is known of each validator's data, by its name.
+        unwatched_pins: Those of validators that have not scored the latest training, as one that was removed.
         stopped_by: Why each monitor stopped the run at this step, by its state key.
         phases: The earlier setups that the run has gone on from, each as `Setup.as_phase` gives it.
         input_columns: The names of the features in the run's first batch, as the input gave them.
@@ -35,6 +36,7 @@ class Progress:
     earlier_epochs: int = 0
     epoch_hooks: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     validation: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    unwatched_pins: list[str] = dataclasses.field(default_factory=list)
     stopped_by: dict[str, str] = dataclasses.field(default_factory=dict)
     phases: list[str] = dataclasses.field(default_factory=list)
     input_columns: list[str] = dataclasses.field(default_factory=list)

@@ -38,6 +38,7 @@ class Recorder:
         self.run = run
         self.writer = writer
         self.is_taken_over = False
+        self.goal: list[int] | None = None  # See Record.
         self._loggers = loggers
         self._config_text = config_text
         self._is_chief = is_chief
@@ -82,6 +83,16 @@ class Recorder:
             earlier = Setup.of(checkpoint).seed if checkpoint else self.run.record().seed
         return secrets.randbits(31) if earlier is None else earlier
 
+    def unfinished_goal(self, steps: int | None) -> int | None:
+        """Returns the step at which the last `fit` was to end, if it had these `steps` and did not get to its end."""
+        if steps is None or not self._is_chief:
+            return None
+        with self.run.reporting_faults():
+            goal = self.run.record().goal
+            outcome = self.run.outcome()
+        is_unfinished = not outcome or outcome.is_cut_short or outcome.diverged
+        return goal[1] if goal and goal[0] == steps and is_unfinished else None
+
     def replace_run(self, on_move: Callable[[Path], None]) -> None:
         """Has the first write move the run that is here to `previous`, and tell `on_move` where."""
         self._on_move = on_move
@@ -110,7 +121,7 @@ class Recorder:
             check = None if self._is_looping else ResumeCheck(self.run, self._resumed_step, setup)
         self.losses.open(check)  # First, so that no kill leaves the old losses under the new setup.
         restarts = {"restarts": check.entries()} if check else {}
-        self.run.update(seed=setup.seed, setup=setup.to_json(), ended=None, results={}, **restarts)
+        self.run.update(seed=setup.seed, setup=setup.to_json(), goal=self.goal, ended=None, results={}, **restarts)
         with self.run.reporting_faults():
             tensorboard.withdraw_provisional(self.run.path)
             for folder in self._damaged:

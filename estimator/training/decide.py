@@ -40,6 +40,7 @@ class Limits:
         stop_verdicts: For each monitor that stopped the run, whether it would today, or None if it cannot tell.
         first_phase: The first of the saved phases that the caller has not gone past.
         is_repeating: Whether the caller has been through a phase that was done, as a script is that is run again.
+        goal: The step at which these `steps` were to end, in a `fit` that was cut short.
     """
 
     steps: int | None = None
@@ -48,9 +49,13 @@ class Limits:
     stop_verdicts: Mapping[str, bool | None] = dataclasses.field(default_factory=dict)
     first_phase: int = 0
     is_repeating: bool = False
+    goal: int | None = None
 
     def last_step(self, saved_step: int) -> int | None:
-        return self.max_steps if self.steps is None else saved_step + self.steps
+        if self.steps is None:
+            return self.max_steps
+        whole = saved_step + self.steps
+        return whole if self.goal is None else min(self.goal, whole)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +86,8 @@ def decide(saved: Saved, setup: Setup, limits: Limits) -> Decision:
     if edits and limits.on_change != "continue":
         return Decision(Action(limits.on_change), edits, can_continue=not too_late)
 
+    if any(change.owner == DATA for change in changes):  # So this is not the call that was cut short.
+        limits = dataclasses.replace(limits, goal=None)
     last_step = limits.last_step(saved.step)
     is_reached = last_step is not None and saved.step >= last_step
     phase = _earlier_phase(saved, setup, limits) if limits.on_change == "continue" else None

@@ -61,7 +61,7 @@ def with_warm_start(setup: Setup, model: Model, saved: Setup, prefix: str = "") 
     name = storage.resolve(start.ckpt_to_initialize_from).name
     if not model.stored_run.holds(storage.resolve(start.ckpt_to_initialize_from)):
         try:
-            source = f"weights #{open_reader(start.ckpt_to_initialize_from, verify=False).fingerprint()}"
+            source = f"weights #{open_reader(start.ckpt_to_initialize_from, verify=False, averaged=True).fingerprint()}"
         except EstimatorError:
             if saved.source_names.get(key, name) != name:
                 raise

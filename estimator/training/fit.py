@@ -83,6 +83,7 @@ class _Fit:
                 self._recorder = self._open_recorder(resources)
                 checkpoint = self._recorder.read_latest()
                 seed = self._recorder.choose_seed(model.config.tf_random_seed, checkpoint)
+                self._goal = self._workers.broadcast(self._recorder.unfinished_goal(self._request.steps))
                 self._restore(resources, checkpoint, seed)
                 del checkpoint
                 decision = self._decide_and_build()
@@ -142,6 +143,7 @@ class _Fit:
             self._model.config.on_change,
             first_phase=len(self._state.progress.phases) if self._previous else self._last_phase or 0,
             is_repeating=self._last_phase is not None,
+            goal=self._goal,
         )
 
     def _decide_and_build(self) -> Decision:
@@ -331,6 +333,8 @@ class _Fit:
         if state.first_step and self._is_chief and not self._request.is_quiet:
             _log.info("Resuming from step %d.", state.first_step)
 
+        if self._request.steps and decision.last_step:
+            self._recorder.goal = [self._request.steps, decision.last_step]
         with TrainingSession.open(state, self._recorder) as session:
             state.checkpoint = None  # Lets go of its files.
             for validator in self._monitors.validators.values():

@@ -277,6 +277,8 @@ class TrainState(contextlib.ExitStack):
         is_milestone = scheduled and progress.seconds > progress.milestone_seconds + period
         if is_milestone:
             progress.milestone_seconds += period
+        watched = {each.pin_name for each in self.monitors.validators.values() if each.best_step is not None}
+        progress.unwatched_pins = sorted(self.pins.keys() - watched)
 
         own = {"input": self.cursor and self.cursor.state_dict(), "monitors": self.monitors.state_dict()}
         own["generators"] = self._draws.state_dict()

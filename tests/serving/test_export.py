@@ -137,7 +137,7 @@ def test_a_run_exports_as_it_goes_and_then_its_best_and_a_rerun_changes_no_file(
     before = files_in(tmp_path)
 
     assert run_experiment(tmp_path) == result == ([tmp_path / "final/v000001"], tmp_path / "live/v000003")
-    assert versions(tmp_path / "live") == {"v000002": 8, "v000003": 11}
+    assert versions(tmp_path / "live") == {"v000002": 8, "v000003": 5}
     assert versions(tmp_path / "final") == {"v000001": 5}
     assert files_in(tmp_path) == before
 

@@ -118,7 +118,7 @@ class TorchEstimator(Estimator):
         self.graph.frozen = FrozenParameters(omits=save_frozen is False, suggests=suggests)
 
     def get_module(self, checkpoint_path: PathArg | None = None) -> torch.nn.Module:
-        """Returns a module from `build`, in eval mode, with the latest weights, or those of a path or of "best".
+        """Returns a module from `build`, in eval mode, with the weights that `evaluate` would use.
 
         With `ema_decay` they are the average. If `build` reuses one module, it is that one which is filled.
         """

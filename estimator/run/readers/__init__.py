@@ -12,6 +12,7 @@ from estimator.errors import CheckpointError, ConfigError, NotFittedError
 from estimator.run.checkpoints import directory, format, frozen, tree
 from estimator.run.checkpoints.format import AVERAGE, MODEL, VARIABLES, Checkpoint, Damaged
 from estimator.run.checkpoints.slices import Joined
+from estimator.run.folder import Run
 from estimator.run.readers import tensorflow
 from estimator.run.readers.base import Block, CheckpointReader, Tensor
 from estimator.run.setup import Setup
@@ -21,13 +22,15 @@ from estimator.storage import PathArg
 def open_reader(path: PathArg, *, verify: bool = True, averaged: bool = False) -> CheckpointReader:
     """Of a folder with several checkpoints or exports, opens the latest. Without `verify`, use only `blocks`.
 
-    With `averaged`, a variable that has a moving average is read as that.
+    With `averaged` it opens what `predict` would use: a run's best checkpoint, with its moving averages in place.
     """
     given = storage.resolve(path)
     weights = (VARIABLES, AVERAGE) if averaged else (VARIABLES,)
     try:
         if not (folder := own_folder(given)):
             return _open_foreign(given)
+        if averaged and (pin := Run(folder).best_pin()):
+            folder = Run(folder).pins()[pin]
         if verify:
             return _NativeReader(directory.read_path(folder, (*weights, MODEL)))
         return _NativeReader(format.read(directory.latest_checkpoint(folder) or folder, weights, verify=False))
