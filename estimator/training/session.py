@@ -194,7 +194,7 @@ class TrainingSession:
 
         def note_input(cursor: Cursor) -> None:
             if self.is_chief and any(each.name == name for each in self.state.monitors.validators.values()):
-                validation_data.note_read(self.progress, name, cursor, steps)
+                validation_data.note_read(self.progress, name, cursor, steps, self._model)
 
         results = predictor.evaluate(input_fn, steps, metrics, workers=self._evaluators, on_open=note_input)
         return self._report(name, results)

@@ -3,7 +3,8 @@
 Progress.validation has a record for each validator, by its name: the `checksum` of its data, how many `reads` gave that
 checksum, and whether it is `stable`, so that another checksum means other data. A function that returns different
 batches each time by design never gets a stable record, and is called only to validate. Its `code`
-fingerprints the metric that is watched, and any `map`.
+fingerprints the metric that is watched, any `map`, and what a DataLoader or a function reads. The last two are also
+known by their `first_batch`.
 """
 
 import collections
@@ -12,9 +13,11 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from estimator.data import Cursor, Dataset, InputFn, as_input_fn, open_cursor
+from estimator.data import Cursor, Dataset, InputFn, as_input_fn, sketch
 from estimator.data.checksum import derive, is_same
-from estimator.data.cursor import DatasetCursor
+from estimator.data.cursor import DatasetCursor, peek_or_none
+from estimator.data.iterables import IterableCursor
+from estimator.data.loaders import LoaderInput, user_parts
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, DataError
 from estimator.inference import evaluation
@@ -23,7 +26,9 @@ from estimator.model.feed import Feed
 from estimator.model.protocol import Model, is_overridden
 from estimator.run import Progress
 from estimator.run.leakage import refuse_trained_rows
-from estimator.run.setup import code, settings
+from estimator.run.setup import code, files, settings
+from estimator.run.setup.bytecode import digest
+from estimator.training import first_batch
 from estimator.training.monitor_set import MonitorSet
 from monitors import ValidationMonitor
 
@@ -48,34 +53,52 @@ def find_changed(progress: Progress, monitors: MonitorSet, model: Model) -> dict
     for validator in monitors.validators.values():
         name = validator.name
         arguments = validator.evaluation_arguments()
-        record = progress.validation.get(name or "")
-        is_stable = record is not None and record["stable"]
-        if input_fn := _dataset(arguments) or (_input_fn(arguments) if is_stable else None):
-            cursor = open_cursor(input_fn, seed=0, before_fetch=model.graph.before_evaluation_fetch)
-            with contextlib.closing(cursor):
-                checksum = checksum_of(cursor, arguments["steps"])
-                if record and record["stable"] and not is_same(record["checksum"], checksum):
-                    changed[name] = cursor.description
-            record = {"checksum": checksum, "reads": _ENOUGH_READS, "stable": checksum is not None}
+        before = progress.validation.get(name or "", _UNREAD)
+        record = dict(before)
+        input_fn = _input_fn(arguments)
+        reader = _reader(input_fn, monitors)
+        has_first_batch = before.get("first_batch") and before["reads"] >= _ENOUGH_READS and not reader.reads_state
         functions = _functions_behind(validator, model)
-        before = progress.validation.get(name or "", {}).get("code", {})
-        if edited := [key for key in functions if before.get(key, functions[key]) != functions[key]]:
-            changed[name] = f"with an edit in {edited[0]}"
-        records[name or ""] = (record or _UNREAD) | {"code": functions}
+        read = _keyed(reader.fingerprint()) | files.listed_in(reader.lists, reader.constants)
+
+        feed = Feed(input_fn, seed=0, before_fetch=model.graph.before_evaluation_fetch)
+        with contextlib.closing(feed):
+            if isinstance(input_fn, Dataset) or before["stable"]:
+                cursor = feed.preview()
+                checksum = checksum_of(cursor, arguments["steps"])
+                record |= {"checksum": checksum, "reads": _ENOUGH_READS, "stable": checksum is not None}
+                if before["stable"] and not is_same(before["checksum"], checksum):
+                    changed[name] = cursor.description
+                if _is_checksummed_whole(cursor):
+                    read = {}
+            if has_first_batch:
+                context = _context(feed.preview(), model)
+                record["first_batch"] = first_batch.read(feed, context, before["first_batch"])
+                if sketch.differ(before["first_batch"], record["first_batch"]):
+                    changed.setdefault(name, "with another first batch")
+
+        record["code"] = now = read | functions
+        if edited := [key for key, old in before.get("code", {}).items() if not is_same(old, now.get(key, old))]:
+            changed.setdefault(name, f"with an edit in {edited[0]}")
+        records[name or ""] = record
     progress.validation |= records
     return changed
 
 
-def note_read(progress: Progress, name: str | None, cursor: Cursor, steps: int | None) -> None:
+def note_read(progress: Progress, name: str | None, cursor: Cursor, steps: int | None, model: Model) -> None:
     """Learns from a validation what an `input_fn` returns, and whether it returns the same each time."""
     record = progress.validation.get(name or "", _UNREAD)
     if record["reads"] < _ENOUGH_READS:
         checksum = checksum_of(cursor, steps)
         stable = record["checksum"] == checksum if record["reads"] else isinstance(cursor, DatasetCursor)
+        first = None
+        if isinstance(cursor, IterableCursor) and not _is_checksummed_whole(cursor):  # A shared one needs all workers.
+            first = sketch.of(peek_or_none(cursor), _context(cursor, model))
         progress.validation[name or ""] = record | {
             "checksum": checksum,
             "reads": record["reads"] + 1,
             "stable": stable and checksum is not None,
+            "first_batch": None if sketch.differ(record.get("first_batch"), first) else first,
         }
 
 
@@ -122,9 +145,29 @@ def _functions_behind(validator: ValidationMonitor, model: Model) -> dict[str, s
     described = settings.describe(functions)
     if name != "loss" and name not in functions:
         functions["default_metrics"] = type(model).default_metrics
-    found = code.fingerprint(functions, with_arrays=True)
-    compiler = found.pop(code.INTERPRETER, "")
-    return described | {f"{key} ({compiler})": digest for key, digest in found.items()}
+    return described | _keyed(code.fingerprint(functions))
+
+
+def _keyed(fingerprint: dict[str, str]) -> dict[str, str]:
+    """Keeps apart the digests of different compilers."""
+    compiler = fingerprint.pop(code.INTERPRETER, "")
+    return {f"{key} ({compiler})": text for key, text in fingerprint.items()}
+
+
+def _reader(input_fn: InputFn, monitors: MonitorSet) -> code.Walk:
+    """Follows what makes the batches, unless that is a Dataset."""
+    parts = {} if isinstance(input_fn, Dataset) else {"input_fn": input_fn}
+    if isinstance(input_fn, LoaderInput):
+        parts = user_parts(input_fn.loader)
+    return code.Walk(parts, monitors=list(monitors.values()))
+
+
+def _is_checksummed_whole(cursor: Cursor) -> bool:
+    return bool(cursor.checksum) and not cursor.functions()
+
+
+def _context(cursor: Cursor, model: Model) -> str:
+    return digest(repr([model.graph.seed, cursor.settings(), cursor.state_dict()]))
 
 
 def _dataset(arguments: Arguments) -> Dataset | None:

@@ -10,7 +10,7 @@ import pytest
 
 from estimator import Dataset, RunConfig
 from estimator.errors import SetupChanged
-from monitors import BaseMonitor
+from monitors import BaseMonitor, ValidationMonitor
 from tests.helpers import LeastSquares, files_in, make_rows, weights_of
 
 X, Y = make_rows(300)
@@ -188,3 +188,41 @@ def test_an_input_that_training_steers_is_no_edit():
     curriculum.scale = 1
 
     assert [train(curriculum, max_steps=steps, monitors=[Harder()]).outcome.step for steps in (3, 6)] == [3, 6]
+
+
+class Scaled(Files):
+    def __init__(self, y):
+        self.items = list(zip(X, y, strict=True))
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+
+def generator_of(y):
+    def input_fn():
+        yield {"x": X}, y
+
+    return input_fn
+
+
+VALIDATION = {
+    "generator": generator_of,
+    "dataset": lambda y: loader_of(Scaled(y)),
+    "function with a dataset": lambda y: lambda: loader_of(Scaled(y)),
+    "listed files": lambda y: loader_of(LISTS["relative"]()),
+    "named file": lambda y: from_table,
+}
+
+
+@pytest.mark.parametrize("kind", VALIDATION)
+def test_the_best_score_is_kept_only_while_the_validation_data_is_the_same(kind, caplog):
+    def best(y, max_steps):
+        write_rows(y)
+        validator = ValidationMonitor(input_fn=VALIDATION[kind](y), every_n_steps=2)
+        train(Dataset.from_arrays(X, Y).batch(30), max_steps=max_steps, monitors=[validator])
+        return validator.best_value
+
+    old = best(Y, 4)
+    assert best(Y, 4) == old and "changed" not in caplog.text
+    assert best(Y + 50, 4) > old + 1000
+    assert best(Y + 50, 8) > old + 1000
