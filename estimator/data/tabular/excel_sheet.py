@@ -5,6 +5,7 @@ import datetime
 import io
 import itertools
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,9 +38,13 @@ class ExcelSheet(CsvFile):
     ) -> None:
         self._sheet, rows = _load(path, sheet)
         if len(rows) > 2 and str(next(filter(None, rows[-1]), "")).strip(": ").lower() in _TOTALS:
-            _log.warning(
-                "%s: row %d looks like a total, but is read as data. If it is one, delete it.", path, len(rows)
-            )
+            if not any(map(_ends_in_its_sum, zip(*rows[skip_rows:], strict=True))):
+                raise DataError(
+                    f"{path}: row {len(rows)} looks like a total, but is not the sum of the rows above. "
+                    "Delete it or, if it is data, move it up."
+                )
+            _log.warning("%s: row %d is a total, and is left out.", path, len(rows))
+            rows = rows[:-1]
         rows = rows[skip_rows:]
         margin = min((next((i for i, cell in enumerate(row) if cell != ""), len(row)) for row in rows), default=0)
         self.has_fractions = any(type(cell) is float and not cell.is_integer() for row in rows for cell in row)
@@ -65,6 +70,12 @@ class ExcelSheet(CsvFile):
         return (
             f"{self.path}, sheet {self._sheet!r}: names has {len(self.header)} entries, but needs one for each column."
         )
+
+
+def _ends_in_its_sum(column: Sequence[Any]) -> bool:
+    *above, last = column
+    total = sum(cell for cell in above if isinstance(cell, int | float))
+    return bool(total) and isinstance(last, int | float) and math.isclose(last, total)
 
 
 def _load(path: Path, sheet: str | None) -> tuple[str, list[list[Any]]]:

@@ -210,12 +210,17 @@ def test_a_sheet_is_read_below_its_title_and_knows_its_rows(tmp_path):
     assert origins_of(table) == ["book.xlsx:4", "book.xlsx:6"]
 
 
-def test_quoted_numbers_and_a_row_of_totals_get_a_notice(tmp_path, caplog):
+def test_quoted_numbers_get_a_notice(tmp_path, caplog):
     path = json_lines(tmp_path, '{"n": "1.5", "town": "Oslo"}\n')
     assert columns_of(E.read_jsonl(path, types={"n": "float64"}))["n"] == [1.5] and not caplog.text
     assert columns_of(E.read_jsonl(path))["n"] == ["1.5"] and "numbers in 'n' are in quotes" in caplog.text
-    E.read_excel(workbook(tmp_path, Flats=[["town", "n"], ["Oslo", 1], ["Bergen", 2], ["Total", 3]]))
-    assert "row 4 looks like a total" in caplog.text
+
+
+def test_a_row_of_totals_is_not_read_as_data(tmp_path):
+    rows = [["town", "n"], ["Oslo", 1], ["Bergen", 2]]
+    assert columns_of(E.read_excel(workbook(tmp_path, Flats=[*rows, ["Total", 3]])))["n"] == [1, 2]
+    with pytest.raises(DataError, match="row 4 looks like a total, but is not the sum"):
+        E.read_excel(workbook(tmp_path, Flats=[*rows, ["Total", 1.5]]))
 
 
 def test_a_workbook_names_the_sheet_and_row_at_fault_and_no_sheet_is_guessed(tmp_path):
