@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from pydantic import NonNegativeInt, PositiveInt
@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from estimator import storage
 from estimator.config import annotations, checks, column_types, document, names, plan, read_options, resolved
 from estimator.config.plan import Block
-from estimator.data import InputFn
+from estimator.data import Dataset, InputFn
 from estimator.estimator import Estimator
 from estimator.experiment import Experiment
 from estimator.metrics import Metric, TorchMetric, resolve
@@ -20,8 +20,6 @@ from estimator.run.folder import CONFIG_HEADER, Run
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 from monitors import BaseMonitor, ProgressBar, ValidationMonitor
-
-_TRAINING_INPUT_DEFAULTS = {"shuffle": True, "num_epochs": None}
 
 
 @dataclasses.dataclass
@@ -72,9 +70,6 @@ class Config:
         self._file: Block = checks.check(root, _File)
         self._sections = {name: section for name, section in self._file.arguments.items() if section is not None}
         self.model_dir = plan.build(self._sections["model_dir"])
-        if "train" in self._sections and (batches := self._input("train")).factory in names.INPUTS.values():
-            for key, value in _TRAINING_INPUT_DEFAULTS.items():
-                batches.arguments.setdefault(key, value)
 
     def to_yaml(self, folder: PathArg | None = None, header: str = CONFIG_HEADER) -> str:
         """Returns the resolved config, with paths relative to the folder where it is kept, by default model_dir."""
@@ -105,6 +100,8 @@ class Config:
         evaluation = _Eval(None)
         if training:
             model.resolved_yaml = self.to_yaml()
+            if self._input("train").factory in names.INPUTS.values():
+                train.input_fn = cast(Dataset, train.input_fn).with_spec(reader="config")
             trained = column_types.types_in_input(self._input("train"), train.input_fn)
         else:
             trained = column_types.types_in_checkpoint(model)

@@ -175,10 +175,13 @@ class DatasetCursor:
 
     def settings(self) -> dict[str, Any]:
         spec = self._spec
+        source = spec.source
+        by_blocks = spec.shuffle and source.block_rows
         return {
             "batch_size": spec.batch_size,
             "num_epochs": spec.epochs,
             "shuffle": spec.shuffle,
+            "shuffle_blocks": f"{source.block_rows} rows in windows of {source.window_rows}" if by_blocks else None,
             "seed": spec.seed,
             "drop_remainder": spec.drop_remainder,
         }

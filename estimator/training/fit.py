@@ -10,6 +10,7 @@ import logging
 import time
 
 from estimator.data import Cursor, Dataset
+from estimator.data.dataset import for_training
 from estimator.distribute import connect
 from estimator.errors import ConfigError, DataError, Misfit
 from estimator.inference import weights
@@ -187,7 +188,8 @@ class _Fit:
         self._starts_again = self._has_seen_input_end()
         if self._starts_again and state.position:
             state.count_passes(state.position)
-        state.open_input(self._input_fn, self._request.passes)
+        repeats = self._workers.broadcast(self._request.repeats_readers)
+        state.open_input(for_training(self._input_fn, state.setup.defaults, repeats=repeats), self._request.passes)
         cursor = self._look_at_data(may_be_gone=is_reached)
         self._has_input = cursor is not None
         self._setup = self._describe(own, cursor)

@@ -42,7 +42,9 @@ def checksum_of(cursor: Cursor, steps: int | None) -> str | None:
     """Stands for the rows that an evaluation reads. If `steps` cuts it short, batch size and order decide them too."""
     if not (cursor.checksum and steps) or (cursor.remaining is not None and cursor.remaining <= steps):
         return cursor.checksum
-    batching = sorted(cursor.settings().items()) if isinstance(cursor, DatasetCursor) else ""
+    settings = cursor.settings()
+    settings.pop("shuffle_blocks", None)  # Stored checksums are without it.
+    batching = sorted(settings.items()) if isinstance(cursor, DatasetCursor) else ""
     return derive(lambda whole: f"{whole[0]}{batching}[:{steps}]", [cursor.checksum])
 
 

@@ -79,9 +79,11 @@ def test_a_model_that_knows_only_tables_refuses_tfrecords(tmp_path, capsys):
 
 def test_training_shuffles_and_repeats_and_evaluation_does_not():
     experiment = load_experiment("c.yaml", ["eval.input.features.tags={dtype: string, ragged: true}"])
-    train, evaluation = experiment.train_input_fn(), experiment.eval_input_fn()
+    evaluation = experiment.eval_input_fn()
+    model = experiment.train()
 
-    assert train.batches is None and len(set(next(iter(train))[1])) == 2
+    assert model.outcome.step == experiment.train_steps
+    assert len(set(model.replay(1, input_fn=experiment.train_input_fn).batch[1])) == 2
     features, labels = next(iter(evaluation))
     assert evaluation.batches == 3 and set(labels) == {b"left"} and features["tags"].dense_shape.tolist() == [16, 2]
 

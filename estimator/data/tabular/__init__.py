@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from estimator.data.dataset import Dataset
+from estimator.data.dataset import Dataset, Epochs
 from estimator.data.files import BadRows, find_files
 from estimator.data.tabular.columns import ColumnRequest, ColumnType
 from estimator.errors import ConfigError
@@ -17,8 +17,8 @@ def read_csv(
     *,
     label: str | list[str] | None = None,
     batch_size: int = 128,
-    shuffle: bool = False,
-    num_epochs: int | None = 1,
+    shuffle: bool | None = None,
+    num_epochs: Epochs = "auto",
     columns: list[str] | None = None,
     exclude: list[str] | None = None,
     types: ColumnType | dict[str, ColumnType] | None = None,
@@ -44,7 +44,8 @@ def read_csv(
     Args:
         path: A file, a pattern, or a list of those.
         label: The column to learn. A list of columns gives labels of shape (rows, columns).
-        num_epochs: None repeats without end.
+        shuffle: By default, the rows are shuffled for training, and in order for all else.
+        num_epochs: By default, training repeats up to its limit, and all else is one pass. None repeats without end.
         columns: The features. By default, every column that has a name and is not a label.
         exclude: Columns that are not to be features, such as an id or one that gives the label away.
         types: The type of some columns, or one type for all. "verbatim" is text with its spaces and NAs left in.
@@ -85,8 +86,8 @@ def read_parquet(
     *,
     label: str | list[str] | None = None,
     batch_size: int = 128,
-    shuffle: bool = False,
-    num_epochs: int | None = 1,
+    shuffle: bool | None = None,
+    num_epochs: Epochs = "auto",
     columns: list[str] | None = None,
     exclude: list[str] | None = None,
     types: ColumnType | dict[str, ColumnType] | None = None,
@@ -114,8 +115,8 @@ def read_jsonl(
     *,
     label: str | list[str] | None = None,
     batch_size: int = 128,
-    shuffle: bool = False,
-    num_epochs: int | None = 1,
+    shuffle: bool | None = None,
+    num_epochs: Epochs = "auto",
     columns: list[str] | None = None,
     exclude: list[str] | None = None,
     types: ColumnType | dict[str, ColumnType] | None = None,
@@ -143,8 +144,8 @@ def read_excel(
     *,
     label: str | list[str] | None = None,
     batch_size: int = 128,
-    shuffle: bool = False,
-    num_epochs: int | None = 1,
+    shuffle: bool | None = None,
+    num_epochs: Epochs = "auto",
     columns: list[str] | None = None,
     exclude: list[str] | None = None,
     types: ColumnType | dict[str, ColumnType] | None = None,

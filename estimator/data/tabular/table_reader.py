@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from estimator.data.dataset import Dataset
+from estimator.data.dataset import Dataset, Epochs, from_reader
 from estimator.data.files import BadRows, name_of
 from estimator.data.sources import TableSource
 from estimator.data.tabular import csv_reader, spool, typed_reader
@@ -63,7 +63,7 @@ class TableReader:
         self.request = self.request.with_features_from(typed_reader.header(files[0]))
         return typed_reader.read(files, self.request, self._bad_rows, self._kept)
 
-    def dataset(self, tables: Iterator[pa.Table], batch_size: int, shuffle: bool, num_epochs: int | None) -> Dataset:
+    def dataset(self, tables: Iterator[pa.Table], batch_size: int, shuffle: bool | None, num_epochs: Epochs) -> Dataset:
         check_count("batch_size", batch_size)
         tables = self._selection.watch(tables, self.request)
         rows = spool.to_source(tables, self.request, self._max_memory_mb, self._paths[0])
@@ -72,5 +72,4 @@ class TableReader:
         hints = hints_in(self._schema, self.request)
         source = TableSource(self._selection.apply(rows), name_of(self._paths), origins, hints)
         source.is_converted = self._is_converted
-        dataset = Dataset(source).batch(batch_size).repeat(num_epochs)
-        return dataset.shuffle() if shuffle else dataset
+        return from_reader(source, "table", batch_size, shuffle, num_epochs)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from estimator.data.dataset import Dataset
+from estimator.data.dataset import Dataset, Epochs
 from estimator.data.files import Patterns
 from estimator.data.tfrecord.features import FeatureSpec
 from estimator.data.tfrecord.pipeline import ExampleDecoder, ParseFn, RecordDecoder, make_dataset
@@ -18,8 +18,8 @@ def read_batch_examples(
     file_pattern: Patterns,
     batch_size: int,
     reader: ReaderArg,
-    randomize_input: bool = True,
-    num_epochs: int | None = None,
+    randomize_input: bool | None = None,
+    num_epochs: Epochs = "auto",
     queue_capacity: int = 10000,
     num_threads: int = 1,
     read_batch_size: int = 1,
@@ -33,8 +33,8 @@ def read_batch_examples(
     Args:
         file_pattern: A file, a pattern or a list of those. All matches are sorted by path.
         reader: TFRecordReader or TextLineReader: the class, an instance, or a function that returns one.
-        randomize_input: Gives each epoch its own order of all the records, drawn from the run's seed.
-        num_epochs: None repeats without end.
+        randomize_input: Gives each epoch its own order of all the records. By default, only training does.
+        num_epochs: By default, training repeats up to its limit, and all else is one pass. None repeats without end.
         queue_capacity: The most records that are read ahead.
         num_threads: Threads that read and call `parse_fn`. They never change the order.
         read_batch_size: How many neighbouring records a shuffle reads together. Raise it where seeking is slow.
@@ -49,8 +49,8 @@ def read_keyed_batch_examples(
     file_pattern: Patterns,
     batch_size: int,
     reader: ReaderArg,
-    randomize_input: bool = True,
-    num_epochs: int | None = None,
+    randomize_input: bool | None = None,
+    num_epochs: Epochs = "auto",
     queue_capacity: int = 10000,
     num_threads: int = 1,
     read_batch_size: int = 1,
@@ -68,8 +68,8 @@ def read_batch_features(
     batch_size: int,
     features: Mapping[str, FeatureSpec],
     reader: ReaderArg,
-    randomize_input: bool = True,
-    num_epochs: int | None = None,
+    randomize_input: bool | None = None,
+    num_epochs: Epochs = "auto",
     queue_capacity: int = 10000,
     feature_queue_capacity: int = 100,
     reader_num_threads: int = 1,
@@ -98,8 +98,8 @@ def read_keyed_batch_features(
     batch_size: int,
     features: Mapping[str, FeatureSpec],
     reader: ReaderArg,
-    randomize_input: bool = True,
-    num_epochs: int | None = None,
+    randomize_input: bool | None = None,
+    num_epochs: Epochs = "auto",
     queue_capacity: int = 10000,
     feature_queue_capacity: int = 100,
     reader_num_threads: int = 1,
@@ -119,8 +119,8 @@ def read_batch_record_features(
     file_pattern: Patterns,
     batch_size: int,
     features: Mapping[str, FeatureSpec],
-    randomize_input: bool = True,
-    num_epochs: int | None = None,
+    randomize_input: bool | None = None,
+    num_epochs: Epochs = "auto",
     queue_capacity: int = 10000,
     reader_num_threads: int = 1,
     parser_num_threads: int = 1,

@@ -1,4 +1,4 @@
-"""The YAML input types `tfrecord` and `text`: the read_batch functions, with `csv`'s argument names and defaults."""
+"""The YAML input types `tfrecord` and `text`: the read_batch functions, with `csv`'s argument names."""
 
 import dataclasses
 import functools
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from estimator.data import tfrecord as readers
-from estimator.data.dataset import Dataset
+from estimator.data.dataset import Dataset, Epochs
 from estimator.data.tfrecord.features import FixedLenFeature, VarLenFeature
 from estimator.data.tfrecord.record_formats import TextLineReader, TFRecordReader
 from estimator.errors import ConfigError, check_count
@@ -41,8 +41,8 @@ def tfrecord(
     parse_fn: Callable[[bytes], Any] | None = None,
     compression: Compression | None = None,
     batch_size: int = 128,
-    shuffle: bool = False,
-    num_epochs: int | None = 1,
+    shuffle: bool | None = None,
+    num_epochs: Epochs = "auto",
     keyed: bool = False,
     queue_capacity: int = 10000,
     read_batch_size: int = 1,
@@ -59,8 +59,8 @@ def text(
     skip_header_lines: int = 0,
     compression: Compression | None = None,
     batch_size: int = 128,
-    shuffle: bool = False,
-    num_epochs: int | None = 1,
+    shuffle: bool | None = None,
+    num_epochs: Epochs = "auto",
     keyed: bool = False,
     queue_capacity: int = 10000,
     read_batch_size: int = 1,

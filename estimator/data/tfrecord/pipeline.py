@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from estimator.data.batches import Batch, SparseTensor, normalise, ordered_sparse, stack
-from estimator.data.dataset import Dataset
+from estimator.data.dataset import Dataset, from_reader
 from estimator.data.files import Patterns, find_files, pattern_list
 from estimator.data.tfrecord.example import Parser
 from estimator.data.tfrecord.features import FeatureSpec, VarLenFeature
@@ -83,25 +83,26 @@ class ExampleDecoder:
 
 
 def make_dataset(decoder: RecordDecoder | ExampleDecoder, settings: ReadSettings) -> Dataset:
-    names, paths = zip(*_named_files(settings.file_pattern), strict=True)
+    is_keyed = settings.keyed  # All that `finish` reads counts as the input's code, and most settings must not.
 
     # Until a batch is finished its keys are row numbers, so that the input's fingerprint depends on no path.
     def decode(records: Records, rows: np.ndarray) -> Batch:
         features, labels = decoder.decode(records)
-        return (features | {KEY: rows} if settings.keyed else features), labels
+        return (features | {KEY: rows} if is_keyed else features), labels
 
     def finish(decoded: dict[str, Any], labels: Any) -> Batch:
         features, labels = decoder.finish(decoded, labels)
-        return (features | {KEY: source.keys(decoded[KEY], names)} if settings.keyed else features), labels
+        return (features | {KEY: source.keys(decoded[KEY])} if is_keyed else features), labels
 
-    source = RecordSource(paths, decode, settings)
+    source = RecordSource(_named_files(settings.file_pattern), decode, settings)
     source.parsing = decoder.parsing
-    dataset = Dataset(source).repeat(settings.num_epochs).batch(settings.batch_size).map(finish)
+    dataset = from_reader(source, "records", settings.batch_size, settings.randomize_input, settings.num_epochs)
+    dataset = dataset.with_spec(span_epochs=settings.num_epochs != 1).map(finish)
     # The window that is being decoded and the batches that wait share the capacity.
     window = max(source.window_rows, settings.batch_size)
     if waiting := min(settings.queue_capacity - window, _WINDOWS_AHEAD * window) // settings.batch_size:
         dataset = dataset.prefetch(min(waiting, settings.feature_queue_capacity))
-    return dataset.shuffle() if settings.randomize_input else dataset
+    return dataset
 
 
 def _named_files(file_pattern: Patterns) -> list[tuple[str, Path]]:

@@ -19,11 +19,12 @@ import numpy as np
 from estimator import storage
 from estimator.data.batches import Batch
 from estimator.data.checksum import checksum_of
+from estimator.data.dataset import Epochs
 from estimator.data.files import Patterns, name_of, short_names
 from estimator.data.tfrecord.record_checksums import RecordChecksums
 from estimator.data.tfrecord.record_formats import Reader, Unreadable, read_chunks
 from estimator.data.tfrecord.records import PADDING, BadRecords, Records, map_in_threads
-from estimator.errors import ConfigError, DataError, check_count, check_optional_counts, counted
+from estimator.errors import ConfigError, DataError, check_count, counted
 
 _log = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ class ReadSettings:
     file_pattern: Patterns
     batch_size: int
     reader: Any
-    randomize_input: bool
-    num_epochs: int | None
+    randomize_input: bool | None
+    num_epochs: Epochs
     queue_capacity: int
     reader_num_threads: int
     read_batch_size: int
@@ -60,7 +61,6 @@ class ReadSettings:
     def __post_init__(self) -> None:
         for name in ("batch_size", "queue_capacity", "feature_queue_capacity", "reader_num_threads", "read_batch_size"):
             check_count(name, getattr(self, name))
-        check_optional_counts(1, num_epochs=self.num_epochs)
         if self.batch_size >= self.queue_capacity:
             raise ConfigError(
                 f"queue_capacity ({self.queue_capacity}) must exceed batch_size ({self.batch_size}).",
@@ -80,6 +80,7 @@ class _File(NamedTuple):
 class RecordSource:
     """The records of some files, numbered consecutively. `decode(records, rows)` turns them into a batch.
 
+    Each of `files` is the name that its keys begin with, and its path.
     With `skip_bad_records`, all are decoded once beforehand, as a position must mean the same record in every run.
 
     Attributes:
@@ -88,7 +89,8 @@ class RecordSource:
 
     parsing: Mapping[str, Any] = {}
 
-    def __init__(self, paths: Sequence[Path], decode: Callable[..., Batch], settings: ReadSettings) -> None:
+    def __init__(self, files: Sequence[tuple[str, Path]], decode: Callable[..., Batch], settings: ReadSettings) -> None:
+        self._key_names, paths = zip(*files, strict=True)
         self._reader: Reader = settings.reader
         self._decode = decode
         self._threads = settings.reader_num_threads
@@ -132,12 +134,12 @@ class RecordSource:
             labels[indices] = [self._reader.origin(names[self._files[index].path], each) for each in numbers.tolist()]
         return labels.tolist()
 
-    def keys(self, rows: np.ndarray, names: Sequence[str]) -> np.ndarray:
-        """Returns `name:line` or `name:offset` for rows that `decode` was given. `names` has one for each file."""
+    def keys(self, rows: np.ndarray) -> np.ndarray:
+        """Returns `name:line` or `name:offset` for rows that `decode` was given."""
         keys = np.empty(len(rows), object)
         for index, indices, numbers in self._by_file(rows):
             found = self._reader.keys(numbers, self._files[index].bounds[numbers])
-            keys[indices] = [b"%b:%d" % (os.fsencode(names[index]), key) for key in found.tolist()]
+            keys[indices] = [b"%b:%d" % (os.fsencode(self._key_names[index]), key) for key in found.tolist()]
         return keys
 
     def _index(self, path: Path) -> _File:

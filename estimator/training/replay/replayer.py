@@ -13,13 +13,14 @@ import numpy as np
 
 from estimator import combinations
 from estimator.data import InputFn
+from estimator.data.dataset import for_training
 from estimator.distribute import connect
 from estimator.errors import ConfigError, DataError, NotFittedError
 from estimator.model import loading
 from estimator.model.graph import get_or_create_global_step
 from estimator.model.protocol import Model
 from estimator.run import Ending, Run, Setup, curves, losses
-from estimator.run.setup.changes import Effect
+from estimator.run.setup.changes import INPUT, Effect
 from estimator.training import describe, skipping
 from estimator.training.monitor_set import MonitorSet
 from estimator.training.replay.observation import observe
@@ -80,7 +81,8 @@ class Replayer:
             has_kept = self._keep_weights()
             state.restore(checkpoint, then.seed)
             state.restore_model(input_fn)
-            state.open_input(input_fn, passes, WatchedFeed)
+            repeats = then.settings.get(INPUT, {}).get("num_epochs") == "None"
+            state.open_input(for_training(input_fn, then.defaults, repeats=repeats), passes, WatchedFeed)
             today = describe.with_input(today, state.feed.preview(), input_fn)
             changes = _changes(then, today, after=0 if self._first_difference else state.first_step)
             state.build(ema_decay=None)  # A moving average has no part in a step.

@@ -49,7 +49,7 @@ def dataset_of(kind, path, x, y):
     if kind in ("csv", "text"):
         np.savetxt(path, np.column_stack([x, y]), delimiter=",", header="a,b,c,y", comments="")
     if kind == "text":
-        return read_examples(path, 4, TextLineReader(1), queue_capacity=50, parse_fn=parse_line)
+        return read_examples(path, 4, TextLineReader(1), True, None, queue_capacity=50, parse_fn=parse_line)
     if kind == "parquet":
         pq.write_table(pa.table([*x.T, y], names=list("abcy")), path)
     if kind in ("csv", "parquet"):
@@ -58,7 +58,7 @@ def dataset_of(kind, path, x, y):
     compression = None if kind == "tfrecord" else kind
     write(path, ({"x": row, "y": label} for row, label in zip(x, y, strict=True)), compression)
     features = {"x": FixedLenFeature([3], "float32"), "y": FixedLenFeature([], "float32")}
-    return estimator.read_batch_features(path, 4, features, TFRecordReader(compression), queue_capacity=50, label="y")
+    return estimator.read_batch_features(path, 4, features, TFRecordReader(compression), True, None, 50, label="y")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -93,7 +93,7 @@ def test_resuming_at_step_100_000_is_a_seek_and_each_evaluation_starts_afresh(tm
 def test_no_more_than_the_capacity_is_read_after_a_seek(tmp_path, capacity):
     parsed, path = [], numbered(tmp_path / "f", 1000)
     dataset = read_examples(
-        path, 10, TFRecordReader, parse_fn=lambda record: parsed.append(1) or 0, queue_capacity=capacity
+        path, 10, TFRecordReader, True, None, parse_fn=lambda record: parsed.append(1) or 0, queue_capacity=capacity
     )
     cursor = open_cursor(dataset, seed=0)
     cursor.load_state_dict(cursor.state_dict() | {"epoch": 1000, "offset": 500})
@@ -106,7 +106,7 @@ def test_no_more_than_the_capacity_is_read_after_a_seek(tmp_path, capacity):
 def test_a_shuffle_mixes_all_files_and_threads_do_not_change_it(tmp_path):
     for shard in range(4):
         numbered(tmp_path / f"part-{shard}", 500, start=500 * shard)
-    order = ids(read_features(tmp_path / "part-*", 50, ID, num_epochs=2))
+    order = ids(read_features(tmp_path / "part-*", 50, ID, True, 2))
     threaded = read_features(tmp_path / "part-*", 50, ID, True, 2, 300, reader_num_threads=3, parser_num_threads=2)
     blocks = ids(read_features(tmp_path / "part-*", 50, ID, True, 1, 300, read_batch_size=20))
 

@@ -55,7 +55,7 @@ def batches_of(op, args, take=None):
         args["features"] = described(args["features"])
     if spec := args.get("parse_fn"):
         args["parse_fn"] = lambda record: {k: v[0] for k, v in parse_example([record], described(spec)).items()}
-    for features, _ in itertools.islice(getattr(estimator, op)(**args), take):
+    for features, _ in itertools.islice(getattr(estimator, op)(**{"num_epochs": None} | args), take):
         keys = {"keys": features.pop("__key__")} if "keyed" in op else {}
         yield as_recorded({"data": features.get("x", features), **keys})
 
