@@ -262,8 +262,8 @@ class Estimator:
 
         `max_steps` and `num_epochs` are totals, so repeating the call is safe. `steps` adds to the steps done, but a
         call that repeats one which was cut short only finishes that.
-        Without `num_epochs`, arrays repeat for ever and an `input_fn` is read once. A DataLoader, given as `x` or as
-        `input_fn`, repeats until `max_steps` or `steps`, and without those is read once.
+        Without `num_epochs`, arrays repeat for ever. A bare DataLoader and a file reader's Dataset repeat up to
+        `max_steps` or `steps`, the latter also until it is stopped early. Any other input is read once.
         The steps in `skip_steps` read their batch, and make no forward pass and no update.
         """
         request = FitRequest.of(
