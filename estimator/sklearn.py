@@ -7,7 +7,7 @@ import inspect
 import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from estimator.run_config import RunConfig
 from estimator.serving import Export
 from estimator.storage import scratch
 from estimator.tabular.model import Classifier, Regressor
+from estimator.tabular.preprocessing.positive_class import positive_last
 from monitors import BaseMonitor, ValidationMonitor
 from monitors.validation import validators
 
@@ -124,14 +125,16 @@ class SKCompat(BaseEstimator):
         if self._classifies():
             probabilities = self.predict_proba(X)
             if (threshold := self._export.threshold) is not None:
-                return self.classes_[(probabilities[:, 1] > threshold).astype(int)]
+                ids = np.array(self._export.classes or (0, 1))
+                return self.classes_[ids[(probabilities[:, ids[1]] > threshold).astype(int)]]
             return self.classes_[probabilities.argmax(axis=1)]
         return self._output(X, "scores").reshape(-1, *self._score_shape)
 
     @available_if(lambda self: self._classifies())
     def predict_proba(self, X: Any) -> np.ndarray:
         """Returns a classifier's probability of each of `classes_`, for each row."""
-        return self._output(X, "probabilities")
+        probabilities = self._output(X, "probabilities")
+        return probabilities[:, np.argsort(self._export.classes)] if self._export.classes else probabilities
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Returns a classifier's accuracy or a regressor's R²."""
@@ -241,32 +244,40 @@ class SKCompat(BaseEstimator):
         self.classes_, ids = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise DataError(f"y has only one class, {self.classes_[0]!r}, and a classifier needs two.")
-        changes: dict[str, Any] = {
-            name: None for name in ("n_classes", "label_keys") if name in self._canned_arguments()
-        }
-        return ids, changes | self._weights_by_id(self.estimator)
+        models = vars(self.estimator)["members"] if self.estimator.validates_itself else [self.estimator]
+        changes = [self._arguments_by_id(each, self._positive_last(models, ids)) for each in models]
+        if not self.estimator.validates_itself:
+            return ids, changes[0]
+        pairs = zip(models, changes, strict=True)
+        return ids, {"members": [type(each)(**_arguments(each) | new) if new else each for each, new in pairs]}
 
-    def _weights_by_id(self, model: Estimator) -> dict[str, Any]:
-        """Returns the arguments to change so that a `class_weight`, which names classes as y does, names their ids."""
-        if model.validates_itself:
-            changed = [(member, self._weights_by_id(member)) for member in vars(model)["members"]]
-            members = [type(each)(**_arguments(each) | changes) if changes else each for each, changes in changed]
-            return {"members": members} if any(changes for _, changes in changed) else {}
+    def _positive_last(self, models: Sequence[Estimator], ids: np.ndarray) -> list[int]:
+        """Returns the `label_keys` for canned models. They see only ids, so they cannot choose by name."""
+        names = self.classes_.tolist()
+        keys = positive_last(dict(zip(names, np.bincount(ids), strict=True)))
+        for model in models:
+            if "label_keys" not in _canned_arguments(model):  # It takes class 1, and so must all.
+                return list(range(len(names)))
+            if set(given := cast(Classifier, model).declared_label_keys() or ()) == set(names):
+                keys = list(given)
+        return [names.index(key) for key in keys] if len(names) == 2 else list(range(len(names)))
+
+    def _arguments_by_id(self, model: Estimator, label_keys: list[int]) -> dict[str, Any]:
+        """Returns the arguments to change so that those which name classes as y does name their ids."""
+        changes: dict[str, Any] = {"n_classes": None, "label_keys": label_keys}
+        changes = {name: value for name, value in changes.items() if name in _canned_arguments(model)}
         given = _arguments(model).get("class_weight")
         if not (isinstance(model, Classifier) and isinstance(given, Mapping)):
-            return {}
+            return changes
         ids = {label: index for index, label in enumerate(self.classes_.tolist())}
         if unknown := [label for label in given if label not in ids]:
             raise ConfigError(f"class_weight names {unknown[0]!r}, but the classes in y are {listed(ids)}.")
-        return {"class_weight": {ids[label]: weight for label, weight in given.items()}}
+        return changes | {"class_weight": {ids[label]: weight for label, weight in given.items()}}
 
     def _scores(self, y: Any) -> tuple[np.ndarray, dict[str, Any]]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         self._score_shape = y.shape[1:]
-        return y, {"label_dimension": y[0].size} if "label_dimension" in self._canned_arguments() else {}
-
-    def _canned_arguments(self) -> dict[str, Any]:
-        return _defaults(type(self.estimator)) if isinstance(self.estimator, Classifier | Regressor) else {}
+        return y, {"label_dimension": y[0].size} if "label_dimension" in _canned_arguments(self.estimator) else {}
 
     def _output(self, X: Any, name: str) -> np.ndarray:
         check_is_fitted(self)
@@ -304,6 +315,10 @@ def _defaults(model_type: type) -> dict[str, Any]:
             if not any(p.kind is p.VAR_KEYWORD for p in parameters):
                 break
     return found
+
+
+def _canned_arguments(model: Estimator) -> dict[str, Any]:
+    return _defaults(type(model)) if isinstance(model, Classifier | Regressor) else {}
 
 
 def _clone(model: Estimator, changes: dict[str, Any]) -> Estimator:

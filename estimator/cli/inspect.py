@@ -68,10 +68,8 @@ def _print_export(export: dict[str, Any]) -> None:
     if classes := export["classes"]:
         print("\nClasses")
         above = 0.5 if export["threshold"] is None else export["threshold"]
-        notes = (
-            ["", f"positive, predicted above the threshold {above:.4g}"] if len(classes) == 2 else [""] * len(classes)
-        )
-        print_table(zip(classes, notes, strict=True), indent="  ")
+        note = f"positive, predicted above the threshold {above:.4g}"
+        print_table([(name, note if name == export["positive_class"] else "") for name in classes], indent="  ")
 
 
 def _print_earlier(runs: list[dict[str, Any]]) -> None:

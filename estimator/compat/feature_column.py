@@ -29,7 +29,12 @@ def numeric_column(
     shape = tuple(np.atleast_1d(shape).tolist())
     read = Read(key, dtype, normalizer_fn, shape, default_value)
     arguments = {"key": key, "shape": shape, "default_value": default_value, "normalizer_fn": normalizer_fn}
-    return Column(lambda rename: ours.numeric_column(rename(read), shape or 1), [read], dtype=dtype, **arguments)
+    return Column(
+        lambda rename: ours.numeric_column(rename(read), shape or 1, standardize=False),
+        [read],
+        dtype=dtype,
+        **arguments,
+    )
 
 
 def bucketized_column(source_column: Column, boundaries: Iterable[float]) -> Column:

@@ -76,7 +76,7 @@ class Scores:
 
     def __init__(self, label_dimension: int) -> None:
         self.units = check_count("label_dimension", label_dimension)
-        self.arguments = {"label_dimension": self.units}
+        self.arguments = {"label_dimension": self.units, "standardize_labels": False}
 
     def labels(self, given: Any) -> Any:
         return given

@@ -40,8 +40,8 @@ estimator:
   # split_group: customer  # Name a column whose rows belong together, or one that orders them as split_time.
   members:
 """
-_TREES = "    - {{type: BoostedTrees{kind}, infer_dates: true, infer_text: true}}\n"
-_SMALL_TREES = _TREES.replace("{kind},", "{kind}, num_leaves: 8, colsample_bynode: 0.3,")
+_TREES = "    - {{type: BoostedTrees{kind}}}\n"
+_SMALL_TREES = _TREES.replace("{kind}", "{kind}, num_leaves: 8, colsample_bynode: 0.3")
 _NO_TREES = (
     "    # Boosted trees lower the error on most tables. With the extra `trees` installed, add:\n    # "
     + _TREES.lstrip()
@@ -51,8 +51,6 @@ _REST = """\
       hidden_units: [128, 128]
       numeric_embeddings: true
       dropout: {dropout}
-      infer_dates: true
-      infer_text: true
       optimizer:
         type: AdamW
         learning_rate: {{type: Warmup, steps: {warmup}, then: {{type: Cosine, initial: 0.005, steps: {decay}}}}}

@@ -32,7 +32,8 @@ class Metadata:
         input_types: The features that it reads, each with the type to ask a table reader for.
         input_widths: How many numbers an example has of each feature that is a vector.
         classes: A classifier's class for each column of `probabilities`.
-        threshold: The probability above which it predicts the second of two classes.
+        classes_by_id: The same in the order that the model computes in. Of two, the second is the positive one.
+        threshold: The probability above which it predicts the positive class.
         charts: What each evaluation works out beside its metrics, such as a confusion matrix.
         training_data: What the training data looked like, as `Export.training_data`.
     """
@@ -40,6 +41,7 @@ class Metadata:
     input_types: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     input_widths: Mapping[str, int] = dataclasses.field(default_factory=dict)
     classes: Sequence[Any] = ()
+    classes_by_id: Sequence[Any] = ()
     threshold: float | None = None
     charts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     training_data: Mapping[str, Any] = dataclasses.field(default_factory=dict)

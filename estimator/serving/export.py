@@ -24,7 +24,8 @@ class Export:
         path: The folder that it was loaded from.
         global_step: The step at which its weights were saved.
         columns: The names of the features that it reads, as far as it knows them.
-        classes: A classifier's classes, in the order of `probabilities`. Of two, the second is the positive one.
+        classes: A classifier's classes, in the order of `probabilities`.
+        positive_class: Of two classes, the one that `logistic` and `threshold` are about. Otherwise None.
         threshold: The probability above which it predicts the positive class, or None if it takes the likeliest.
         training_data: The number of training `rows`, and figures for each of the `columns`, by which `predict` notices
             drift. It is empty for a model of your own, and for a run that began without them.
@@ -40,6 +41,7 @@ class Export:
         metadata = self.predictor.metadata
         self.columns: list[str] = list(metadata.input_types or self.section.get("features", ()))
         self.classes: list[Any] = list(metadata.classes)
+        self.positive_class = _positive(metadata.classes_by_id)
         self.threshold = metadata.threshold
         self.training_data: dict[str, Any] = copy.deepcopy(dict(metadata.training_data))
 
@@ -84,18 +86,29 @@ def describe(path: PathArg) -> dict[str, Any]:
     content = exports.read(path)
     section = content.manifest.sections[exports.SECTION]
     stored = content.parts[MODEL].state()
-    found: dict[str, Any] = {"model": section["model"], "classes": [], "threshold": None, "rows": None}
+    found: dict[str, Any] = {"model": section["model"], "threshold": None}
+    classes: Sequence[Any] = ()
+    by_id = classes
     if (spec := export.arguments_in(content)) is None:  # A subclass of a canned model has the same state as its base.
         state = stored["state"]
         data = state.get("training_data", {}) if isinstance(state.get("training_data"), dict) else {}
         names = list(data.get("columns") or section.get("features", ()))
         if data:
-            found |= {"classes": state["target"].get("keys", []), "threshold": state.get("threshold", {}).get("value")}
+            by_id = state["target"].get("keys", [])
+            classes = state["target"].get("order", by_id)
+            found["threshold"] = state.get("threshold", {}).get("value")
     else:
         loaded = Export(content, rebuild(section["model"], spec, model_dir=content.path))
         names = loaded.columns
         data = loaded.training_data
-        found |= {"classes": loaded.classes, "threshold": loaded.threshold}
+        by_id = loaded.predictor.metadata.classes_by_id
+        classes = loaded.classes
+        found["threshold"] = loaded.threshold
     figures = {name: data.get("columns", {}).get(name, {}) for name in names}
     columns = {name: {k: v for k, v in each.items() if k not in _FOR_DRIFT} for name, each in figures.items()}
-    return found | {"classes": class_names(found["classes"]), "rows": data.get("rows"), "columns": columns}
+    found |= {"classes": class_names(classes), "positive_class": _positive(class_names(by_id))}
+    return found | {"rows": data.get("rows"), "columns": columns}
+
+
+def _positive(classes_by_id: Sequence[Any]) -> Any:
+    return classes_by_id[1] if len(classes_by_id) == 2 else None

@@ -92,8 +92,8 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
-        infer_dates: bool = False,
-        infer_text: bool = False,
+        infer_dates: bool | None = None,
+        infer_text: bool | None = None,
         numeric_embeddings: bool = False,
     ) -> None:
         super().__init__(
@@ -121,7 +121,7 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
 
 
 class DNNLinearCombinedRegressor(_Combined, Regressor):
-    """Predicts `label_dimension` numbers. Other arguments are as in DNNLinearCombinedClassifier."""
+    """Predicts `label_dimension` numbers. Other arguments are as in DNNLinearCombinedClassifier and DNNRegressor."""
 
     def __init__(
         self,
@@ -138,15 +138,16 @@ class DNNLinearCombinedRegressor(_Combined, Regressor):
         gradient_clip_norm: float | None = None,
         config: RunConfig | None = None,
         label_dimension: int = 1,
+        standardize_labels: bool | None = None,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
-        infer_dates: bool = False,
-        infer_text: bool = False,
+        infer_dates: bool | None = None,
+        infer_text: bool | None = None,
         numeric_embeddings: bool = False,
     ) -> None:
         super().__init__(
-            Scores(label_dimension),
+            Scores(label_dimension, standardize_labels),
             linear_feature_columns=linear_feature_columns,
             linear_optimizer=linear_optimizer,
             dnn_feature_columns=dnn_feature_columns,

@@ -24,13 +24,13 @@ class DNNClassifier(Classifier):
         optimizer: Adagrad at a rate of 0.05 by default.
         dropout: The probability of dropping a hidden unit during training.
         label_keys: Every class, in the order of `probabilities`; by default the training labels, sorted.
-            Of two classes, the second is the positive one.
+            Of two, the second is the positive one. By default that is the one that says yes, or else the rarer.
         class_weight: What each class's examples count for in training: a dict, in which the default is 1, or
             "balanced", with which all classes count alike. Evaluation does not use it.
         threshold: The positive class is predicted if its probability is above this. It may also name a metric to
             maximise on the ValidationMonitor's rows: f1, macro_f1, accuracy, balanced_accuracy, precision or recall.
-        infer_dates: Whether inferred columns read dates as calendar parts, and not as categories.
-        infer_text: Whether inferred columns read free text as hashed words.
+        infer_dates: Whether inferred columns read dates as calendar parts, as they do by default, or as categories.
+        infer_text: Whether inferred columns read free text as hashed words, as they do by default.
         numeric_embeddings: Whether each number is also read robustly scaled, smoothly clipped and through a periodic
             embedding, and each input has a trained scale. On tables this is usually more accurate.
     """
@@ -54,8 +54,8 @@ class DNNClassifier(Classifier):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
-        infer_dates: bool = False,
-        infer_text: bool = False,
+        infer_dates: bool | None = None,
+        infer_text: bool | None = None,
         numeric_embeddings: bool = False,
     ) -> None:
         network = Network(hidden_units, activation_fn, dropout)
@@ -84,7 +84,12 @@ class DNNClassifier(Classifier):
 
 
 class DNNRegressor(Regressor):
-    """A fully connected network that predicts `label_dimension` numbers. Other arguments are as in DNNClassifier."""
+    """A fully connected network that predicts `label_dimension` numbers. Other arguments are as in DNNClassifier.
+
+    Args:
+        standardize_labels: Whether the output is fitted to the labels' mean and standard deviation, as it is by
+            default, except after a warm start from TensorFlow. Scores are in the labels' units either way.
+    """
 
     def __init__(
         self,
@@ -99,18 +104,19 @@ class DNNRegressor(Regressor):
         *,
         config: RunConfig | None = None,
         label_dimension: int = 1,
+        standardize_labels: bool | None = None,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
-        infer_dates: bool = False,
-        infer_text: bool = False,
+        infer_dates: bool | None = None,
+        infer_text: bool | None = None,
         numeric_embeddings: bool = False,
     ) -> None:
         network = Network(hidden_units, activation_fn, dropout)
         super().__init__(
             {"dnn": feature_columns},
             network,
-            Scores(label_dimension),
+            Scores(label_dimension, standardize_labels),
             model_dir=model_dir,
             config=config,
             weight_column_name=weight_column_name,

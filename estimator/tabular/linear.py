@@ -35,8 +35,8 @@ class LinearClassifier(Classifier):
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
-        infer_dates: bool = False,
-        infer_text: bool = False,
+        infer_dates: bool | None = None,
+        infer_text: bool | None = None,
     ) -> None:
         super().__init__(
             {"linear": feature_columns},
@@ -59,7 +59,7 @@ class LinearClassifier(Classifier):
 
 
 class LinearRegressor(Regressor):
-    """Linear regression of `label_dimension` numbers. Other arguments are as in LinearClassifier."""
+    """Linear regression of `label_dimension` numbers. Other arguments are as in LinearClassifier and DNNRegressor."""
 
     def __init__(
         self,
@@ -71,16 +71,17 @@ class LinearRegressor(Regressor):
         *,
         config: RunConfig | None = None,
         label_dimension: int = 1,
+        standardize_labels: bool | None = None,
         accumulate_steps: int = 1,
         warm_start_from: PathArg | WarmStartSettings | None = None,
         ema_decay: float | None = None,
-        infer_dates: bool = False,
-        infer_text: bool = False,
+        infer_dates: bool | None = None,
+        infer_text: bool | None = None,
     ) -> None:
         super().__init__(
             {"linear": feature_columns},
             None,
-            Scores(label_dimension),
+            Scores(label_dimension, standardize_labels),
             model_dir=model_dir,
             config=config,
             weight_column_name=weight_column_name,

@@ -1,6 +1,7 @@
 """What all canned models share. A new one chooses its towers and its target, and is listed in `model.registry`."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import math
@@ -37,6 +38,7 @@ from estimator.tabular.layers.towers import LINEAR_BIAS, InitialValues, LinearTo
 from estimator.tabular.predictor import TablePredictor
 from estimator.tabular.preprocessing import Preprocessor, checked_weights, class_weights
 from estimator.tabular.preprocessing.class_weights import ClassWeight
+from estimator.tabular.preprocessing.defaults import Defaults
 from estimator.tabular.preprocessing.features import FeatureSelection, TowerColumns
 from estimator.tabular.preprocessing.targets import Classes, Target
 from estimator.tabular.threshold import Threshold
@@ -74,12 +76,13 @@ class CannedModel(Estimator):
 
     _graph_type = _QuietGraph
     _hidden_units_setting = "hidden_units"
+    _column_defaults = Defaults()
     builds_from_batch = False
     adjustable_settings = ("threshold",)
     # Predictions follow the saved state, which refuses any of these that contradicts it.
     training_only_settings = (
         *Estimator.training_only_settings,
-        *("feature_columns", "infer_dates", "infer_text", "label_keys", "n_classes"),
+        *("feature_columns", "infer_dates", "infer_text", "label_keys", "n_classes", "standardize_labels"),
     )
 
     def __init__(
@@ -88,8 +91,8 @@ class CannedModel(Estimator):
         network: Network | None,
         target: Target,
         *,
-        infer_dates: bool,
-        infer_text: bool,
+        infer_dates: bool | None,
+        infer_text: bool | None,
         numeric_embeddings: bool = False,
         class_weight: ClassWeight | None = None,
         threshold: float | str | None = None,
@@ -241,11 +244,16 @@ class CannedModel(Estimator):
         arguments = {name: to_plain(getattr(self, name)) for name in sorted(names)}
         return arguments if self._preprocessor.robust is None else arguments | {"numeric_embeddings": True}
 
-    def join_ensemble(self, labels: np.ndarray | None) -> None:
+    def join_ensemble(self, labels: np.ndarray | None = None, defaults: Defaults = _column_defaults) -> None:
         """Readies a copy for one fold, whose rows may lack a class that `labels` has. The threshold is the blend's."""
         self.threshold_keeper = Threshold()
+        self._column_defaults = defaults
         if labels is not None and isinstance(self._preprocessor.target, Classes):
             self._preprocessor.target.also_expected = labels
+
+    def declared_label_keys(self) -> list[Any] | None:
+        target = self._preprocessor.target
+        return target.label_keys if isinstance(target, Classes) else None
 
     def labels_as_targets(self, labels: Any, rows: int) -> np.ndarray:
         return self._preprocessor.encode_labels(labels, rows)
@@ -255,7 +263,13 @@ class CannedModel(Estimator):
         return self._preprocessor.features.derivations
 
     def _study(self, input_fn: InputFn) -> None:
-        self._preprocessor.fit(input_fn)
+        defaults = self._column_defaults
+        if inherits(self, CannedModel, "prepare") and not inherits(self, CannedModel, "transform"):
+            # The statistics are of the input, and say nothing of the numbers that a subclass makes of it.
+            defaults = dataclasses.replace(defaults, standardize=False)
+        if self.warm_start_from:  # Its source may have settled the order of day and month.
+            defaults = dataclasses.replace(defaults, guess_dates=True)
+        self._preprocessor.fit(input_fn, defaults)
         self.threshold_keeper.check(self._preprocessor.classes())
 
     def _bind_optimizer(self, variables: Any) -> Any:

@@ -24,9 +24,13 @@ class TablePredictor(Predictor):
     threshold_metric: str | None
 
     def decode(self, predictions: Predictions) -> Predictions:
-        if self.metadata.classes and "classes" in predictions:
-            return {**predictions, "classes": np.array(self.metadata.classes)[predictions["classes"]]}
-        return predictions
+        by_id = self.metadata.classes_by_id
+        decoded = dict(predictions)
+        if by_id and "classes" in decoded:
+            decoded["classes"] = np.array(by_id)[decoded["classes"]]
+        if by_id != self.metadata.classes and "probabilities" in decoded:  # The positive class is listed first.
+            decoded["probabilities"] = np.flip(decoded["probabilities"], axis=-1).copy()
+        return decoded
 
     def observe(self, features: Any) -> None:
         self.drift.watch(1).add(features)

@@ -41,7 +41,8 @@ X = {
 SCORES = X["xy"][:, 0] + 2 * (X["town"] == "7")
 CLASSES = np.array(["low", "middle", "high"])[np.digitize(SCORES, [0, 1])]
 
-AGE, XY = fc.numeric_column("age", default_value="mean", standardize=True), fc.numeric_column("xy", 2)
+AGE = fc.numeric_column("age", default_value="mean", standardize=True)
+XY = fc.numeric_column("xy", 2, standardize=False)
 DECADES = fc.bucketized_column("age", [30, 50])
 TOWN = fc.categorical_column_with_vocabulary_list("town", ["7", "12"], num_oov_buckets=2)
 TAG, FLOOR = fc.categorical_column_with_hash_bucket("tags", 7), fc.categorical_column_with_identity("floor", 5)
@@ -115,7 +116,7 @@ def test_an_export_rebuilds_the_model_and_every_axis_is_labelled(train, tmp_path
 
 
 def test_the_input_layer_is_sorted_by_name_and_leaves_explicit_numbers_alone(tmp_path):
-    columns = [XY, fc.indicator_column(TOWN), DECADES, fc.numeric_column("age", default_value=-1)]
+    columns = [XY, fc.indicator_column(TOWN), DECADES, fc.numeric_column("age", default_value=-1, standardize=False)]
     model = DNNClassifier([2], columns, tmp_path).fit(X, CLASSES, max_steps=1)
     x = {"xy": np.array([[5, 6], [7, 8]]), "town": np.array(["12", ""]), "age": np.array([30, np.nan])}
 
@@ -152,13 +153,14 @@ def test_a_checkpoint_holds_a_vocabulary_file_and_notices_a_change(tmp_path):
 
 def test_inference_is_printed_and_warns_of_ids(tmp_path, caplog):
     x = X | {"name": np.array([f"n{row}" for row in range(ROWS)]), "row": np.arange(ROWS)}
+    x["customer_id"] = 7 * x["row"]
     with caplog.at_level(logging.INFO):
         model = LinearClassifier(model_dir=tmp_path).fit(x, CLASSES, max_steps=1)
 
     assert "'age': numbers, standardised, with the mean for 23 missing; 3 buckets" in caplog.text
     assert "'town': 3 categories ('12', '7', 'Zürich')" in caplog.text
     assert "'name' looks like an id" in caplog.text and "'row' looks like an id" in caplog.text
-    assert "name" not in model.load_predictor().metadata.input_types
+    assert not {"name", "customer_id"} & model.load_predictor().metadata.input_types.keys()
 
 
 def test_unseen_categories_and_missing_cells_predict_but_a_missing_column_is_named(tmp_path):
@@ -234,3 +236,8 @@ def test_absent_fashion_mnist_files_are_explained(tmp_path):
     config = Config(ROOT / "configs/fashion_mnist.yaml", [f"train.input.folder={tmp_path}"])
     with pytest.raises(ConfigError, match="apt install dataset-fashion-mnist"):
         config.experiment()
+
+
+def test_a_quantity_is_not_taken_for_as_many_classes_as_it_has_values(tmp_path):
+    with pytest.raises(DataError, match="use a regressor"):
+        LinearClassifier(model_dir=tmp_path).fit(X, np.arange(ROWS), max_steps=1)

@@ -189,12 +189,11 @@ def test_truth_values_match_as_labels_and_on_the_command_line(tmp_path, truths):
     assert [json.loads(line)["classes"] for line in out.read_text().splitlines()] == truths[::-1]
 
 
-def test_a_given_vocabulary_keeps_its_text_and_warns_of_booleans(tmp_path, caplog):
+def test_a_given_vocabulary_reads_booleans_as_its_text(tmp_path, caplog):
     column = fc.categorical_column_with_vocabulary_list("member", ["FALSE", "TRUE"])
     model = fit(tmp_path, {"member": ["FALSE", "TRUE"] * 20}, feature_columns=[column])
     assert classes(model, {"member": ["TRUE", "FALSE"]}) == [1, 0] and not caplog.text
-    classes(model, {"member": [True]})
-    assert "holds booleans, but its vocabulary has the text 'FALSE', 'TRUE'" in caplog.text
+    assert classes(model, {"member": [True, False]}) == [1, 0]
 
 
 @pytest.mark.parametrize("values", [["upper", None, "lower"], [7, None, 3]], ids=str)

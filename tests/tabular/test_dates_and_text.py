@@ -22,6 +22,7 @@ def reviews(verdicts):
 X = pd.DataFrame({"sold": DAYS, "review": reviews(RNG.choice(["lovely", "awful"], 400)), "size": RNG.normal(size=400)})
 Y = (DAYS.day_of_week > 4) + 2.0 * X["review"].str.endswith("lovely").to_numpy()
 BOTH = {"infer_dates": True, "infer_text": True}
+NEITHER = dict.fromkeys(BOTH, False)
 
 
 def linear(folder, x, y=Y, **options):
@@ -34,11 +35,11 @@ def scores(model, x):
 
 @pytest.mark.parametrize("make", [E.LinearClassifier, lambda **options: E.DNNClassifier([16], **options)])
 def test_calendar_parts_carry_over_to_later_dates_and_words_to_new_sentences(tmp_path, make):
-    model = make(model_dir=tmp_path / "dates", config=SEEDED, infer_dates=True)
+    model = make(model_dir=tmp_path / "dates", config=SEEDED)
     model.fit({"sold": DAYS}, DAYS.day_of_week > 4, batch_size=64, max_steps=300)
     assert model.evaluate({"sold": LATER}, LATER.day_of_week > 4)["accuracy"] == 1
 
-    model = make(model_dir=tmp_path / "text", config=SEEDED, infer_text=True)
+    model = make(model_dir=tmp_path / "text", config=SEEDED)
     model.fit(X[["review"]], Y > 1, batch_size=64, max_steps=150)
     assert list(model.predict_classes({"review": ["Simply LOVELY!", "An awful, awful night"]})) == [True, False]
 
@@ -74,9 +75,11 @@ def test_dates_mean_the_same_in_the_usual_spellings(tmp_path, spelling, caplog):
     assert scores(model, x) == scores(model, X) == expected and not caplog.text
 
 
-def test_an_ambiguous_order_of_day_and_month_is_reported(tmp_path, caplog):
-    model = linear(tmp_path / "a", {"sold": ["01/02/2020", "03/04/2020"]}, [0, 1], infer_dates=True)
-    assert "day and month are ambiguous, as in '01/02/2020'. The model reads the month first" in caplog.text
+def test_an_ambiguous_order_of_day_and_month_is_refused_unless_the_data_is_monthly(tmp_path, caplog):
+    with pytest.raises(DataError, match="no date shows whether the day or the month comes first"):
+        linear(tmp_path / "week", {"sold": ["01/03/2020", "02/03/2020"]}, [0, 1])
+    model = linear(tmp_path / "a", {"sold": ["02/01/2020", "03/01/2020"]}, [0, 1])
+    assert "day and month are ambiguous, as in '02/01/2020'. The model reads the month first" in caplog.text
     with pytest.raises(DataError, match="'25/12/2020', whose order of day and month is not month first"):
         scores(model, {"sold": "25/12/2020"})
     with pytest.raises(DataError, match="'01/02/2020', whose order of day and month is ambiguous"):
@@ -100,10 +103,10 @@ def test_a_stray_word_among_dates_is_missing_and_reported(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("sold", [DAYS, DAYS.tz_localize("Europe/Oslo"), DAYS.strftime("%d/%m/%Y"), DAYS.to_period()])
-def test_without_the_options_training_goes_on_and_the_notices_name_them(tmp_path, sold, caplog):
-    model = linear(tmp_path, X.assign(sold=sold))
+def test_without_the_options_training_goes_on_without_dates_and_text(tmp_path, sold, caplog):
+    model = linear(tmp_path, X.assign(sold=sold), **NEITHER)
     assert len(scores(model, X[["size"]])) == 400
-    assert "set infer_dates" in caplog.text and "set infer_text" in caplog.text
+    assert "'sold' looks like an id" in caplog.text and "'review' looks like an id" in caplog.text
 
 
 def test_the_readings_survive_a_crash_an_export_and_a_warm_start(tmp_path, caplog):
@@ -133,7 +136,7 @@ def test_named_features_are_read_so_beside_given_columns(tmp_path):
 
 
 def test_an_option_that_could_have_no_effect_is_refused(tmp_path):
-    linear(tmp_path, X)
+    linear(tmp_path, X, **NEITHER)
     with pytest.raises(ConfigError, match="infer_dates is set, but the saved model's columns were inferred without"):
         E.LinearRegressor(model_dir=tmp_path, config=CONTINUE, infer_dates=True).fit(X, Y, max_steps=3)
     with pytest.raises(ConfigError, match="infer_text acts on inferred columns"):

@@ -8,7 +8,6 @@ import pytest
 
 import estimator
 from estimator import DNNLinearCombinedRegressor, DNNRegressor, LinearRegressor, RunConfig, optimizers
-from estimator import feature_column as fc
 from estimator.errors import DataError
 from tests.helpers import Losses, weights_of
 
@@ -150,16 +149,14 @@ def test_ordinary_labels_stay_in_float32(make):
 
 
 @pytest.mark.parametrize(("unit", "problem"), [("s", "rounds away"), ("1e-30", "to zero")])
-def test_explicit_columns_keep_their_mathematics_and_warn_once_in_each_process(make, caplog, unit, problem):
-    settings = {"feature_columns": [fc.numeric_column("a")], "optimizer": optimizers.SGD(0.5)}
+def test_labels_that_are_not_standardised_keep_their_mathematics_with_a_warning(make, caplog, unit, problem):
+    settings = {"standardize_labels": False, "optimizer": optimizers.SGD(0.5)}
     y = UNITS[unit](Y)
     model = make("linear", **settings).fit(X, y, batch_size=400, max_steps=1)
     model.evaluate(X, y)
 
     np.testing.assert_allclose(model.get_variable_value("linear/bias_weight"), y.mean(), rtol=1e-3)
     assert caplog.text.count("float32") == 1 and problem in caplog.text
-    make("linear", **settings).evaluate(X, y)
-    assert caplog.text.count("float32") == 2
 
 
 def test_digits_that_float64_lacks_are_warned_of(make, caplog):
@@ -168,14 +165,14 @@ def test_digits_that_float64_lacks_are_warned_of(make, caplog):
 
 
 @pytest.mark.parametrize(
-    ("y", "columns", "message"),
+    ("y", "standardize", "message"),
     [
         (Y * 1e200, None, "another unit"),
         (Y * 1e-200, None, "another unit"),
-        (Y * 1e50, [fc.numeric_column("a")], "too large for float32"),
+        (Y * 1e50, False, "too large for float32"),
         (np.array(["2024-01-01", "NaT"] * 200, "datetime64[s]"), None, "missing"),
     ],
 )
-def test_labels_that_cannot_be_scored_are_refused(make, y, columns, message):
+def test_labels_that_cannot_be_scored_are_refused(make, y, standardize, message):
     with pytest.raises(DataError, match=message):
-        fit(make(feature_columns=columns), X, y)
+        fit(make(standardize_labels=standardize), X, y)

@@ -282,3 +282,11 @@ def test_without_lightgbm_the_error_names_the_extra():
     assert (
         "pip install '.[trees]'" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+def test_a_gap_in_a_declared_column_that_had_none_counts_as_the_mean(tmp_path):
+    x = {"a": np.linspace(100, 200, 200)}
+    columns = [fc.numeric_column("a")]
+    BoostedTreesRegressor(columns, tmp_path).fit(x, x["a"], max_steps=10)
+    gap, mean, zero = BoostedTreesRegressor(columns, tmp_path).predict_scores({"a": np.array([np.nan, 150, 0])})
+    assert gap == mean != zero

@@ -97,15 +97,22 @@ def is_entry(path: str, *texts: Mapping[str, str]) -> bool:
 def with_defaults(
     before: Mapping[str, str], now: Mapping[str, str], defaults: Mapping[str, Any]
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Returns both with each argument that is None as the run's default for it. A default has no parts to compare."""
+    """Returns both with each argument that is None as the run's default for it. A default has no parts to compare.
+
+    A default goes by the argument's name, so it also holds for each column or member that has such an argument.
+    """
     before = dict(before)
     now = dict(now)
-    for name in defaults.keys() & now.keys():
-        if now[name] == "None":
-            now[name] = str(defaults[name])
-            before = {path: text for path, text in before.items() if not path.startswith(f"{name}.")}
-        if before.get(name, "None") == "None":
-            before[name] = str(defaults[name])
+    for path in now:
+        if (name := path.rpartition(".")[2]) not in defaults or is_entry(path, now):
+            continue
+        if path != name and path not in before:  # It is part of something new.
+            continue
+        if now[path] == "None":
+            now[path] = str(defaults[name])
+            before = {each: text for each, text in before.items() if not each.startswith(f"{path}.")}
+        if before.get(path, "None") == "None":
+            before[path] = str(defaults[name])
     return before, now
 
 

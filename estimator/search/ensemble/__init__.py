@@ -123,7 +123,7 @@ class Ensemble(Estimator):
         return {"members": members} if type(self) is Ensemble and all(members) else None
 
     def own_result(self) -> Result:
-        classes = self.load_predictor().metadata.classes
+        classes = self.load_predictor().metadata.classes_by_id
         findings = self._blend.findings
         return Result(
             self.outcome,

@@ -45,7 +45,7 @@ class Trained:
         else:
             raise ConfigError(f"The Ensemble was trained with a {name} as member {member}. Give it one.")
         if isinstance(model, CannedModel):
-            model.join_ensemble(None)
+            model.join_ensemble()
         return cls(member, share, content, model, model.load_exported(content))
 
     def predict(self, features: Any) -> Predictions:
@@ -65,7 +65,8 @@ class Blend:
         self.report = report
         self.findings: dict[str, Any] = {}
         self._judge = runs[0].model  # The first member's loss and metrics are the blend's.
-        if len({tuple(run.predictor.metadata.classes) for run in runs} - {()}) > 1:
+        known = [run.predictor.metadata for run in runs]
+        if len({(*each.classes, *each.classes_by_id) for each in known} - {()}) > 1:
             raise ConfigError(
                 "The members have different classes, or another order of them. Give all the same label_keys."
             )

@@ -1,6 +1,8 @@
 """An Ensemble's `fit`: one child run for each member and fold, and then the checkpoint that blends them."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
 import logging
 import secrets
@@ -28,6 +30,8 @@ from estimator.search.ensemble.folds import Fold, make_folds
 from estimator.storage import scratch
 from estimator.tabular import importance
 from estimator.tabular.model import CannedModel
+from estimator.tabular.preprocessing.defaults import Defaults
+from estimator.tabular.preprocessing.positive_class import positive_last
 from estimator.tabular.threshold import Threshold
 from estimator.training import describe, notices
 from estimator.training.decide import refusal
@@ -203,8 +207,18 @@ class _Training:
         )
         model.graph.needs_untrained = True
         if isinstance(model, CannedModel):
-            model.join_ensemble(self._labels)
+            model.join_ensemble(self._labels, self._column_defaults())
         return model
+
+    def _column_defaults(self) -> Defaults:
+        """Runs that have yet to begin take those that the first began with, and any member's `label_keys`."""
+        defaults = Defaults.of(self._setup.defaults)
+        declared = (member.declared_label_keys() for member in self._members if isinstance(member, CannedModel))
+        if keys := next(filter(None, declared), None):
+            return dataclasses.replace(defaults, label_keys=keys)
+        if defaults.choose_positive and not self._are_canned and self._labels is not None:
+            _require_sorted_ids(self._labels)
+        return defaults
 
     def _held_out(self, fold: Fold) -> Dataset:
         """Only a model of the user's may need small batches."""
@@ -336,6 +350,15 @@ def _labels_if_classes(members: Sequence[Estimator], dataset: Dataset) -> np.nda
     are_arrays = all(isinstance(each, np.ndarray) for each in labels)
     is_one_each = are_arrays and sum(map(np.size, labels)) == dataset.spec.length
     return np.concatenate(labels).ravel() if is_one_each else None  # Otherwise the member says what is wrong.
+
+
+def _require_sorted_ids(labels: np.ndarray) -> None:
+    counts = collections.Counter(each for each in labels.tolist() if isinstance(each, str))
+    if (keys := positive_last(counts)) != sorted(keys):
+        raise ConfigError(
+            f"The canned members would take {keys[1]!r} for class 1, the positive one, and a model of your own may "
+            f"not. Give them label_keys, in the order of your model's class ids, such as {keys}."
+        )
 
 
 def _best_weights(run: Run) -> list[int]:

@@ -91,13 +91,14 @@ class CategoricalColumn(Column):
 
 @dataclass(frozen=True)
 class NumericColumn(FeatureColumn, DenseColumn):
-    """Numbers, taken as they are.
+    """Numbers.
 
     Args:
         shape: The shape of one example's values.
         default_value: What replaces a missing value: a number, or "mean" for the mean of the training data.
             Without it, a missing value is an error.
         standardize: Whether to shift and scale the values to mean 0 and standard deviation 1 on the training data.
+            By default they are, except after a warm start from TensorFlow. Buckets go by the values as they are.
     """
 
     kind = "numeric"
@@ -105,13 +106,14 @@ class NumericColumn(FeatureColumn, DenseColumn):
     shape: int | Sequence[int] = (1,)
     default_value: float | Literal["mean"] | None = None
     _: KW_ONLY
-    standardize: bool = False
+    standardize: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         sizes = self.shape if isinstance(self.shape, Sequence) else [self.shape]
         self._require(all(map(is_count, sizes)), "shape", "a size or a list of sizes")
         self._set(shape=tuple(map(int, sizes)))
+        self._require(self.standardize in (None, True, False), "standardize", "True or False")
         if self.default_value not in (None, "mean"):
             self._require(_is_finite(self.default_value), "default_value", "a number or 'mean'")
             self._set(default_value=float(self.default_value))
@@ -148,7 +150,8 @@ class BucketizedColumn(DenseColumn, CategoricalColumn):
 
     @functools.cached_property
     def source(self) -> NumericColumn:
-        return NumericColumn(self.source_column) if isinstance(self.source_column, str) else self.source_column
+        given = NumericColumn(self.source_column) if isinstance(self.source_column, str) else self.source_column
+        return cast(NumericColumn, with_standardize(given, default=False))
 
     @property
     def name(self) -> str:
@@ -232,6 +235,12 @@ def categorical_of(column: Column) -> CategoricalColumn | None:
     if isinstance(column, _Wrapper):
         return column.categorical_column
     return column if isinstance(column, CategoricalColumn) else None
+
+
+def with_standardize(column: Column, *, default: bool) -> Column:
+    """Settles the `standardize` of a numeric column that leaves it open."""
+    is_open = isinstance(column, NumericColumn) and column.standardize is None
+    return dataclasses.replace(cast(NumericColumn, column), standardize=default) if is_open else column
 
 
 def to_plain(value: Any) -> Any:

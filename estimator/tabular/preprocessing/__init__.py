@@ -19,6 +19,7 @@ from estimator.model.feed import Feed, Rewindable
 from estimator.model.graph import get_default_graph
 from estimator.tabular.columns.base import NumericColumn
 from estimator.tabular.preprocessing import class_weights, robust_scaling, training_data
+from estimator.tabular.preprocessing.defaults import Defaults
 from estimator.tabular.preprocessing.drift import Drift
 from estimator.tabular.preprocessing.features import FeatureSelection, by_column
 from estimator.tabular.preprocessing.numeric import Scaling
@@ -35,8 +36,6 @@ _log = logging.getLogger(__name__)
 class Preprocessor:
     """Gets its columns, scaling and classes from the training data in `fit`, or from `load_state_dict`."""
 
-    always_scales_labels = False  # Otherwise a model with declared columns leaves them as they are, as TensorFlow did.
-
     _by_class: np.ndarray | None
     _drift: Drift | None
 
@@ -48,8 +47,8 @@ class Preprocessor:
         self.class_weight: class_weights.ClassWeight | None = None
         self._keep_findings({})
 
-    def fit(self, input_fn: InputFn) -> None:
-        self.features.reset()
+    def fit(self, input_fn: InputFn, defaults: Defaults) -> None:
+        self.features.reset(defaults)
         self.target.reset()
         self.batch_size = 0
         sample = training_data.RowSample()
@@ -60,7 +59,10 @@ class Preprocessor:
         if not self.batch_size:
             raise DataError("The training input has no examples.")
         self.features.finish()
-        self.target.finish(rescale=self.features.is_inferred or self.always_scales_labels)
+        if isinstance(self.target, Classes):
+            self.target.finish(defaults)
+        else:
+            self.target.finish(standardize=defaults.standardize or not self.features.has_declared_weights)
         if self.robust is not None:  # In a second pass, as only now is it known which features are numbers.
             numeric = [column for column in self.features.columns("dnn") if isinstance(column, NumericColumn)]
             self.robust = robust_scaling.fit(numeric, (self.features.values(batch[0]) for batch in _scan(input_fn)))
@@ -92,7 +94,8 @@ class Preprocessor:
             input_widths={
                 each.key: each.width for each in columns if isinstance(each, NumericColumn) and each.width > 1
             },
-            classes=self.classes(),
+            classes=self.target.order if isinstance(self.target, Classes) else [],
+            classes_by_id=self.classes(),
             threshold=threshold,
             charts=for_classes(self.classes()) | {BASELINE: MajorityBaseline(names) if names else MeanBaseline(names)},
             training_data=self.describe_data(),

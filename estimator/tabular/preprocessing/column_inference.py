@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from estimator.data import dates
-from estimator.errors import listed
+from estimator.errors import DataError, listed
 from estimator.tabular.columns.base import BucketizedColumn, Column, EmbeddingColumn, IndicatorColumn, NumericColumn
 from estimator.tabular.columns.categorical import HashedColumn, VocabularyColumn
 from estimator.tabular.preprocessing import derived_features
+from estimator.tabular.preprocessing.defaults import Defaults
 from estimator.tabular.preprocessing.derived_features import (
     CalendarParts,
     DateCategories,
@@ -33,7 +34,8 @@ _MAX_VOCABULARY = 50_000
 _MAX_ONE_HOT = 64
 _ID_MIN_ROWS = 30
 _ID_DISTINCT_FRACTION = 0.95
-_ID_NAME = re.compile(r"(^|[\W_])(?i:id|index|key)$|[a-z](Id|ID)$")
+_ID_NAME = re.compile(r"(^|[\W_])(?i:id|index|key)$|[a-z](Id|ID)$|^Unnamed: 0$")
+_LEFT_OUT = "Feature %r looks like an id, with %s, so the model leaves it out. To use it, name it in feature_columns."
 _WORD_BUCKETS = 1 << 16
 _WORD_DIMENSION = 16
 _MAX_COUNTED = 1024  # Trees read a dense matrix, with a column for each word or value of a list.
@@ -53,7 +55,9 @@ class InferredColumns(NamedTuple):
     derivation: Derivation | None = None
 
 
-def choose(detector: TypeDetector, options: Collection[str], *, named: bool) -> InferredColumns | None:
+def choose(
+    detector: TypeDetector, options: Collection[str], *, named: bool, defaults: Defaults
+) -> InferredColumns | None:
     """Returns None, with a warning, for an unusable feature. One that the user `named` is never taken for an id.
 
     `options` holds "infer_dates" and "infer_text", if they are on.
@@ -61,12 +65,15 @@ def choose(detector: TypeDetector, options: Collection[str], *, named: bool) -> 
     key = detector.key
     profile = detector.profile
     calendar = detector.dates if detector.dates and detector.dates.holds_dates else None
-    if calendar and "infer_dates" in options and (columns := _for_dates(key, calendar)):
+    if calendar and "infer_dates" in options and (columns := _for_dates(key, calendar, may_guess=defaults.guess_dates)):
         return columns
     if isinstance(profile, NumberProfile) and profile.moments.count.any():
         if detector.has_duration_type:
             return _for_numbers(profile)._replace(derivation=Durations(key))
         if not named and _looks_like_id(profile):
+            if defaults.leave_out_ids and _ID_NAME.search(key):
+                _log.warning(_LEFT_OUT, key, "a different whole number in every row")
+                return None
             _log.warning(
                 "Feature %r looks like an id: a different whole number in every row. "
                 "If it is one, leave it out of the input, or name the other features in feature_columns.",
@@ -80,32 +87,10 @@ def choose(detector: TypeDetector, options: Collection[str], *, named: bool) -> 
     if detector.truths:
         return _for_numbers(detector.truths)._replace(derivation=TruthValues(key))
 
-    is_prose = not calendar and _is_prose(profile)
-    recurs = profile.distinct * _ROWS_PER_CATEGORY <= profile.total
-    if is_prose and "infer_text" in options:
-        return _for_prose(profile, with_categories=recurs)
-    is_id = not named and profile.distinct >= _ID_DISTINCT_FRACTION * max(profile.total, _ID_MIN_ROWS)
-    counts = f"with {profile.distinct} different values among {profile.total}"
-    outcome = "leaves it out" if is_id else "takes each for a category"
-    if calendar and "infer_dates" not in options:
-        _log.warning(
-            "Feature %r holds dates, %s, and the model %s. "
-            "To read them as calendar parts, which carry over to later dates, set infer_dates.",
-            key,
-            counts,
-            outcome,
-        )
-    elif is_prose and not recurs:
-        _log.warning(
-            "Feature %r holds free text, %s, and the model %s. To read its words, set infer_text.", key, counts, outcome
-        )
-    elif is_id:
-        _log.warning(
-            "Feature %r looks like an id, %s, so the model leaves it out. To use it, name it in feature_columns.",
-            key,
-            counts,
-        )
-    if is_id:
+    if "infer_text" in options and not calendar and _is_prose(profile):
+        return _for_prose(profile, with_categories=profile.distinct * _ROWS_PER_CATEGORY <= profile.total)
+    if not named and profile.distinct >= _ID_DISTINCT_FRACTION * max(profile.total, _ID_MIN_ROWS):
+        _log.warning(_LEFT_OUT, key, f"{profile.distinct} different values among {profile.total}")
         return None
     derivation = DateCategories(key, _certain_order(calendar), not detector.has_date_type) if calendar else None
     if detector.is_scalar and all(dates.time_of_day(str(token)) for token in profile.counts):
@@ -120,11 +105,11 @@ def for_trees(choice: InferredColumns, detector: TypeDetector) -> list[Column]:
     for column in choice.linear:
         key = column.features[0]
         if isinstance(choice.derivation, CalendarParts):
-            columns.append(NumericColumn(key))
+            columns.append(NumericColumn(key, standardize=False))
         elif isinstance(column, NumericColumn):
             # Trees learn where a missing value goes. If training shows them none, LightGBM would take it for zero.
             has_gaps = isinstance(profile, NumberProfile) and profile.missing
-            columns.append(NumericColumn(key, column.shape, None if has_gaps else "mean"))
+            columns.append(NumericColumn(key, column.shape, None if has_gaps else "mean", standardize=False))
         elif isinstance(column, HashedColumn):
             columns.append(IndicatorColumn(HashedColumn(key, _MAX_COUNTED)))
         elif isinstance(column, VocabularyColumn) and isinstance(profile, TokenProfile):
@@ -176,7 +161,7 @@ def _is_prose(profile: TokenProfile) -> bool:
     return length >= (_PHRASE_WORDS if are_rare else _SENTENCE_WORDS)
 
 
-def _for_dates(key: str, calendar: DateProfile) -> InferredColumns | None:
+def _for_dates(key: str, calendar: DateProfile, *, may_guess: bool) -> InferredColumns | None:
     if len(calendar.misfits) == len(dates.ORDERS):
         _log.warning(
             "Feature %r has dates with the day first and with the month first, such as %s, so the rest are ambiguous "
@@ -189,6 +174,11 @@ def _for_dates(key: str, calendar: DateProfile) -> InferredColumns | None:
         # Monthly data has one day throughout, and those who write full stops put the day first.
         is_monthly = {each: len(parts["day"]) == 1 < len(parts["month"]) for each, parts in calendar.parts.items()}
         has_stops = "." in example[:3] and not is_monthly["month first"]
+        if not (may_guess or has_stops or any(parts["day"] == {1} for parts in calendar.parts.values())):
+            raise DataError(
+                f"In feature {key!r}, no date shows whether the day or the month comes first, as in {example!r}. "
+                "Write dates as 2020-12-31, or convert the column to dates. With infer_dates=False they are categories."
+            )
         order = "day first" if is_monthly["day first"] or has_stops else "month first"
         _log.warning(
             "In feature %r, day and month are ambiguous, as in %r. The model reads the %s. "

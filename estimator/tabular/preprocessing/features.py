@@ -1,6 +1,6 @@
 """Which columns a model has: those it was given, and those inferred from its data or read from a checkpoint."""
 
-import logging
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from estimator.tabular.columns.base import Column, NumericColumn, from_plain, to
 from estimator.tabular.columns.categorical import VocabularyColumn
 from estimator.tabular.columns.values import Values, feature, flat_values, holds_lists, is_text, truth_value
 from estimator.tabular.preprocessing import column_inference, derived_features
+from estimator.tabular.preprocessing.defaults import Defaults
 from estimator.tabular.preprocessing.derived_features import DateCategories, Derivation, Durations
 from estimator.tabular.preprocessing.profiles import NumberProfile
 from estimator.tabular.preprocessing.type_detection import TypeDetector
@@ -23,8 +24,6 @@ TowerName = Literal["linear", "dnn", "trees"]
 TowerColumns = Mapping[TowerName, Columns | None]
 
 UNSEEN = "?"  # In place of a dtype kind, for a feature of a warm-started model that has seen no training data.
-
-_log = logging.getLogger(__name__)
 
 
 class FeatureSelection:
@@ -43,7 +42,7 @@ class FeatureSelection:
     """
 
     def __init__(
-        self, requests: TowerColumns, excluded: str | None, *, infer_dates: bool = False, infer_text: bool = False
+        self, requests: TowerColumns, excluded: str | None, *, infer_dates: bool | None, infer_text: bool | None
     ) -> None:
         self._given = {tower: _checked(tower, request) for tower, request in requests.items()}
         self.names = {
@@ -51,8 +50,9 @@ class FeatureSelection:
             for tower, request in requests.items()
         }
         self.weight_column = excluded
-        self._requested = _checked_options({"infer_dates": infer_dates, "infer_text": infer_text}, self.names.values())
-        self.reset()
+        self._requested = {"infer_dates": infer_dates, "infer_text": infer_text}
+        _check_options(self._requested, self.names.values())
+        self.reset(Defaults())
 
     def columns(self, tower: TowerName) -> list[Column]:
         """Returns a tower's columns, sorted by name."""
@@ -61,12 +61,14 @@ class FeatureSelection:
     def all_columns(self) -> list[Column]:
         return [column for tower in self._given for column in self.columns(tower)]
 
-    def declared(self, tower: TowerName) -> list[Column]:
-        return self._given.get(tower, [])
+    def declared(self, tower: TowerName, *, standardize: bool = False) -> list[Column]:
+        """Returns the columns that a tower was given, with `standardize` for those that leave it open."""
+        return [fc.with_standardize(column, default=standardize) for column in self._given.get(tower, [])]
 
     @property
-    def is_inferred(self) -> bool:
-        return not any(self._given.values())
+    def has_declared_weights(self) -> bool:
+        """Whether a linear part or a network has columns that the user described."""
+        return bool(self._given.get("linear") or self._given.get("dnn"))
 
     def values(self, features: Mapping[str, Any]) -> Values:
         """Returns a batch as the columns read it, with the derived features."""
@@ -75,6 +77,9 @@ class FeatureSelection:
         self._check(features)
         if foreign := [key for key in self._kinds if type(features.get(key)) is not np.ndarray]:
             features = {**features, **{key: feature(features, key) for key in foreign}}
+        for key, words in self._truth_words.items():
+            if getattr(features.get(key), "dtype", None) == np.bool_:
+                features = {**features, key: np.where(features[key], words.get(1, "True"), words.get(0, "False"))}
         if self._unseen:
             text_keys = text_keys | {key for key in self._unseen if is_text(feature(features, key))}
         values = Values(features, len(feature(features, next(iter(self._kinds)))), text_keys)
@@ -94,13 +99,16 @@ class FeatureSelection:
             for key, kind in self._kinds.items()
         }
 
-    def reset(self) -> None:
-        self._given_in_use: dict[TowerName, list[Column]] = dict(self._given)
+    def reset(self, defaults: Defaults) -> None:
+        self._given_in_use = {
+            tower: self.declared(tower, standardize=defaults.standardize and tower != "trees") for tower in self._given
+        }
+        self._defaults = defaults
         self._inferred: dict[TowerName, list[Column]] = {}
         self._detectors: dict[str, TypeDetector] = {}
         self._profiles: dict[str, NumberProfile] = {}  # For the given columns.
         self.derivations: dict[str, Derivation] = {}
-        self.options = self._requested
+        self.options = [name for name, on in self._requested.items() if on or (on is None and getattr(defaults, name))]
         self._scalars: list[str] = []
         self._set_state({}, {})
 
@@ -120,6 +128,8 @@ class FeatureSelection:
         profiles = [*(each.truths or each.profile for each in self._detectors.values()), *self._profiles.values()]
         scaling = {each.key: each.finish() for each in profiles if isinstance(each, NumberProfile)}
         self._infer_columns()
+        if "trees" in self._given:  # If training shows them no gap, LightGBM would take one for zero.
+            self._given_in_use["trees"] = list(map(self._filled_unless_gappy, self._given_in_use["trees"]))
         if inferred := [column for columns in self._inferred.values() for column in columns]:
             column_inference.report(inferred, self._detectors, self.derivations)
         for derivation in self.derivations.values():
@@ -151,13 +161,14 @@ class FeatureSelection:
         inferred = {tower: from_plain(state["inferred"][tower]) for tower in self._given}
         saved_derivations = derived_features.from_plain(state.get("readings", ()))
         options = state.get("options", [])
-        if added := [name for name in self._requested if name not in options]:
+        if added := [name for name, on in self._requested.items() if on and name not in options]:
             raise SetupChanged(
                 f"{added[0]} is set, but the saved model's columns were inferred without it. {TO_RESTART}"
             )
         for tower, names in self.names.items():
             if names is not None:
-                now = _by_name(names, self._given[tower])
+                used = {column.name: column for column in given[tower]}
+                now = _by_name(names, [_settled(each, used.get(each.name), tower) for each in self._given[tower]])
                 keys = [derived_features.source_of(column.features[0], saved_derivations) for column in inferred[tower]]
                 saved = _by_name(keys, given[tower])
                 if changed := sorted(name for name in now.keys() | saved.keys() if now.get(name) != saved.get(name)):
@@ -176,9 +187,9 @@ class FeatureSelection:
         self._candidates = sorted(features.keys() - {self.weight_column})
         to_infer = [key for names in self.names.values() for key in (self._candidates if names is None else names)]
         self._detectors = {key: TypeDetector(key, infer_dates="infer_dates" in self.options) for key in to_infer}
-        given = [column for columns in self._given.values() for column in columns]
+        given = self.all_columns()
         for column in given:
-            if isinstance(column, NumericColumn) and column.needs_statistics:
+            if isinstance(column, NumericColumn) and (column.needs_statistics or "trees" in self._given):
                 self._profiles[column.key] = NumberProfile(column.key, (column.width,))
         if not (keys := sorted({*to_infer, *(key for column in given for key in column.features)})):
             raise DataError(f"The model needs a feature beside the weight column, {self.weight_column!r}.")
@@ -186,13 +197,24 @@ class FeatureSelection:
         kinds = {key: "U" if is_text(value) else str(flat_values(value).dtype.kind) for key, value in found.items()}
         self._set_state(kinds, {})
 
+    def _filled_unless_gappy(self, column: Column) -> Column:
+        if (
+            isinstance(column, NumericColumn)
+            and column.default_value is None
+            and not self._profiles[column.key].missing
+        ):
+            return dataclasses.replace(column, default_value="mean")
+        return column
+
     def _infer_columns(self) -> None:
         choices = {}
         for tower, names in self.names.items():
             self._inferred[tower] = []
             for key in self._candidates if names is None else names:
                 if key not in choices:
-                    choices[key] = column_inference.choose(self._detectors[key], self.options, named=names is not None)
+                    choices[key] = column_inference.choose(
+                        self._detectors[key], self.options, named=names is not None, defaults=self._defaults
+                    )
                 if (choice := choices[key]) and tower == "trees":
                     self._inferred[tower] += column_inference.for_trees(choice, self._detectors[key])
                 elif choice:
@@ -226,14 +248,6 @@ class FeatureSelection:
                     f"Feature {key!r} holds durations, but had numbers in training. "
                     "Convert it to numbers of the same unit, as with `.dt.total_seconds()`."
                 )
-        for key in [key for key in self._truth_words if getattr(features.get(key), "dtype", None) == np.bool_]:
-            if words := self._truth_words.pop(key, None):
-                _log.warning(
-                    "Feature %r holds booleans, but its vocabulary has the text %s, so they count as unknown. "
-                    "Give it that text.",
-                    key,
-                    listed(words),
-                )
 
     def _set_state(self, kinds: dict[str, str], scaling: dict[str, Any]) -> None:
         # Each feature's `dtype.kind`, with U for any text.
@@ -259,7 +273,7 @@ class FeatureSelection:
         self._single_categories = [key for key in self._scalars if key in vocabularies or key in self.derivations]
         self._plain_numbers = [key for key in self._scalars if key in scaling and key not in self.derivations]
         self._truth_words = {
-            key: words
+            key: {truth_value(word): word for word in words}
             for key, words in vocabularies.items()
             if all(truth_value(word) is not None for word in words) and not {"True", "False"}.issuperset(words)
         }
@@ -278,15 +292,14 @@ def by_column(features: Mapping[str, Any]) -> Mapping[str, Any]:
     return unpack_records(features, stack=False)
 
 
-def _checked_options(options: Mapping[str, Any], names: Collection[list[str] | None]) -> list[str]:
+def _check_options(options: Mapping[str, Any], names: Collection[list[str] | None]) -> None:
     for option, value in options.items():
-        if not isinstance(value, bool | np.bool_):
+        if not isinstance(value, bool | np.bool_ | None):
             raise ConfigError(f"{option} must be True or False, not {value!r}.", argument=option)
         if value and not any(each is None or each for each in names):
             raise ConfigError(
                 f"{option} acts on inferred columns, and there are none. Name the feature as a column.", argument=option
             )
-    return [option for option, value in options.items() if value]
 
 
 def _checked(tower: TowerName, request: Columns | None) -> list[Column]:
@@ -314,6 +327,15 @@ def _sorted_by_name(columns: list[Column]) -> list[Column]:
         if by_name.setdefault(column.name, column) != column:
             raise ConfigError(f"Two different feature columns are named {column.name!r}. Keep one of them.")
     return [by_name[name] for name in sorted(by_name)]
+
+
+def _settled(declared: Column, saved: Column | None, tower: TowerName) -> Column:
+    """Returns a declared column with what it leaves open as the saved model has it."""
+    if not (isinstance(declared, NumericColumn) and isinstance(saved, NumericColumn)):
+        return declared
+    if tower == "trees" and declared.default_value is None and saved.default_value == "mean":
+        declared = dataclasses.replace(declared, default_value="mean")
+    return fc.with_standardize(declared, default=bool(saved.standardize))
 
 
 def _by_name(names: list[str], columns: list[Column]) -> dict[str, Any]:

@@ -21,6 +21,8 @@ from estimator.errors import (
     listed,
 )
 from estimator.tabular.columns.values import truth_value
+from estimator.tabular.preprocessing.defaults import Defaults
+from estimator.tabular.preprocessing.positive_class import positive_last
 from estimator.tabular.preprocessing.profiles import Moments
 from monitors.announcing import announce
 
@@ -31,6 +33,7 @@ _MAX_PLAIN_RATIO = 10  # Between two outputs' spreads. Above it, the larger one 
 _MIN_SPREAD = 1e-150
 _MAX_SPREAD = 1e150
 
+UNSCALED = {"offset": 0, "scale": 1}  # The state of Scores that are not standardised.
 
 _log = logging.getLogger(__name__)
 
@@ -39,25 +42,25 @@ class Scores:
     """A fixed number of real numbers for each example. A model predicts `offset + scale * output`.
 
     Attributes:
+        setting: The model's `standardize_labels`.
         standardized: Whether the labels are too small, large or far from zero for plain float32. If so, labels and
             scores are float64, and the model is trained on errors that are divided by `scale`.
     """
 
-    def __init__(self, label_dimension: int) -> None:
+    def __init__(self, label_dimension: int, setting: bool | None = None) -> None:
         self.units = check_count("label_dimension", label_dimension)
-        self._has_warned = self._checks_next_batch = False
-        self.load_state_dict({"offset": 0, "scale": 1})
+        if setting not in (None, True, False):
+            raise ConfigError(
+                f"standardize_labels must be True or False, not {setting!r}.", argument="standardize_labels"
+            )
+        self.setting = setting
+        self.load_state_dict(UNSCALED)
 
     def encode(self, labels: Any) -> np.ndarray:
         numbers = self._numbers(labels)
         scores = numbers.astype(np.float64) if self.standardized else _to_float32(numbers)
         if not np.isfinite(scores).all():
             raise DataError(f"The label {np.abs(numbers).max():g} is too large for float32. Correct it, or divide all.")
-        if self._checks_next_batch and (numbers != numbers[:1]).any():
-            self._checks_next_batch = False
-            moments = Moments()
-            moments.add(numbers)
-            self._warn_if_float32_rounds(moments)
         return scores.reshape(-1) if self.units == 1 else scores
 
     def reset(self) -> None:
@@ -68,7 +71,8 @@ class Scores:
         self._exact.add(numbers := self._numbers(labels))
         self._rounded.add(np.nan_to_num(_to_float32(numbers)))
 
-    def finish(self, *, rescale: bool) -> None:
+    def finish(self, *, standardize: bool) -> None:
+        """`standardize` holds if the setting is None."""
         exact = self._exact
         rounded = self._rounded
         is_small_constant = exact.is_flat & (exact.magnitude > 0) & (exact.magnitude < 1)
@@ -78,9 +82,9 @@ class Scores:
             and exact.magnitude.max() <= _MAX_PLAIN_LABEL
             and not exact.is_far_from_zero.any()
         )
-        if not rescale:
+        if not (standardize if self.setting is None else self.setting):
             self._set_scaling(0, 1, standardized=False)
-            self._warn_if_float32_rounds(exact)
+            _warn_if_float32_rounds(exact)
         elif is_plain:  # Weights move by about the learning rate each step, too slowly to reach labels in thousands.
             self._set_scaling(rounded.mean, np.maximum(rounded.deviation, 1), standardized=False)
         elif (outside := (spread < _MIN_SPREAD) | (spread > _MAX_SPREAD)).any():
@@ -91,7 +95,6 @@ class Scores:
         else:
             self._set_scaling(exact.mean, spread, standardized=True)
             exact.warn_if_float64_rounds("The labels range")
-        self._checks_next_batch = False
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"offset": self.offset.tolist(), "scale": self.scale.tolist()}
@@ -99,7 +102,6 @@ class Scores:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._set_scaling(state["offset"], state["scale"], standardized="standardized" in state)
-        self._checks_next_batch = not self.standardized  # `finish` may have warned in another process, or not at all.
 
     def _set_scaling(self, offset: Any, scale: Any, *, standardized: bool) -> None:
         self.standardized = standardized
@@ -124,28 +126,15 @@ class Scores:
             raise DataError("A label is missing or infinite. Fill it in, or drop its row.")
         return numbers.reshape(-1, units)
 
-    def _warn_if_float32_rounds(self, labels: Moments) -> None:
-        spread = np.where(self.scale > 1, self.scale, labels.spread)  # A fitted scale knows more than one batch does.
-        step = labels.magnitude * float(np.finfo(np.float32).eps)
-        if ((labels.low < labels.high) & (step > spread / 100)).any():
-            problem = "rounds away much of what tells them apart"
-        elif ((spread > 0) & (spread < 1e-18)).any():
-            problem = "rounds their squared errors to zero"
-        elif (spread > 1e9).any() or (np.abs(labels.mean - self.offset) > 1e9).any():
-            problem = "can overflow on their gradients, which stalls training"
-        else:
-            return
-        if not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                "The labels range from %s to %s, and this model computes in float32, which %s. Its loss and scores may "
-                "mislead. Shift and scale the labels, or train with inferred columns in a new model_dir.",
-                *(labels.low.min(), labels.high.max(), problem),
-            )
-
 
 class Classes:
-    """One class for each example. A class's id is its index in `keys`."""
+    """One class for each example.
+
+    Attributes:
+        keys: The classes by id. Of two, id 1 is the positive one, which is all that heads and metrics need to know.
+        order: The classes as `predict` orders `probabilities`: as in `label_keys`, or else sorted.
+        also_expected: All the labels of which the training rows are a fold. They decide the classes and their ids.
+    """
 
     def __init__(self, n_classes: int | None, label_keys: Sequence[str | int] | None) -> None:
         check_optional_counts(2, n_classes=n_classes)
@@ -160,14 +149,15 @@ class Classes:
             if n_classes not in (None, len(keys)):
                 raise ConfigError(f"n_classes is {n_classes}, but label_keys lists {len(keys)}. Leave n_classes out.")
         self._n_classes = n_classes
-        self._label_keys = keys
+        self.label_keys = keys
         self.keys: list[Any] = []
-        self.also_expected: Any = None  # Labels whose classes count even if the training rows lack them.
+        self.order: list[Any] = []
+        self.also_expected: Any = None
 
     @property
     def count(self) -> int:
         """The number of classes, as far as it is known yet."""
-        return self._n_classes or len(self._label_keys or self.keys) or 2
+        return self._n_classes or len(self.label_keys or self.keys) or 2
 
     def encode(self, labels: Any) -> np.ndarray:
         values = _one_per_example(labels)
@@ -177,16 +167,15 @@ class Classes:
             return np.fromiter(map(self._id_of, values), np.int64, len(values))
 
     def reset(self) -> None:
-        self._seen: set[Any] = set()
-        self._rows = 0
+        self._seen = collections.Counter[Any]()
         self._totals = collections.defaultdict[Any, float](float)
         if self.also_expected is not None:
-            self.observe(self.also_expected, np.zeros(len(self.also_expected)))
+            self._seen.update(_counted(_one_per_example(self.also_expected)))
 
     def observe(self, labels: Any, weights: np.ndarray | None = None) -> None:
         values = _one_per_example(labels)
-        self._seen.update(map(_as_key, set(values)))
-        self._rows += len(values)
+        if self.also_expected is None:
+            self._seen.update(_counted(values))
         pairs = collections.Counter(values).items() if weights is None else zip(values, weights.tolist(), strict=False)
         for label, weight in pairs:
             self._totals[label] += weight
@@ -196,26 +185,34 @@ class Classes:
         ids = list(map(self._id_of, self._totals))
         return np.bincount(ids, list(self._totals.values()), len(self.keys)).tolist()
 
-    def finish(self, *, rescale: bool) -> None:
-        self._set_keys(self._label_keys or self._infer_keys())
+    def finish(self, defaults: Defaults) -> None:
+        declared = self.label_keys or defaults.label_keys
+        order = list(declared or self._infer_keys())
+        chooses = defaults.choose_positive and not declared
+        self._set_keys(positive_last({key: self._seen[key] for key in order}) if chooses else order, order)
         self.encode(np.array(sorted(self._seen, key=str), object))  # Raises if a label is not among the keys.
-        if not self._label_keys:
-            announce(_log, f"Classes: {listed(self.keys)}.")
+        if not declared:
+            positive = f" The positive one is {self.keys[1]!r}." if len(order) == 2 else ""
+            announce(_log, f"Classes: {listed(order)}.{positive}")
 
     def assumed_keys(self, likely: Sequence[Any]) -> list[Any]:
         """Returns the classes of a model that has seen no labels: those declared, or else the `likely` ones."""
         fits = self._n_classes in (None, len(likely))
-        return self._label_keys or list(likely if fits else range(self._n_classes or 0))
+        return self.label_keys or list(likely if fits else range(self._n_classes or 0))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"keys": self.keys}
+        return {"keys": self.keys, "order": self.order}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         keys = state["keys"]
-        if self._label_keys not in (None, keys) or self._n_classes not in (None, len(keys)):
-            setting = f"label_keys is {self._label_keys}" if self._label_keys else f"n_classes is {self._n_classes}"
-            raise SetupChanged(f"{setting}, but the saved model has the classes {listed(keys)}. {TO_RESTART}")
-        self._set_keys(keys)
+        order = state.get("order", keys)
+        if (self.label_keys and not self.label_keys == keys == order) or self._n_classes not in (None, len(keys)):
+            setting = f"label_keys is {self.label_keys}" if self.label_keys else f"n_classes is {self._n_classes}"
+            positive = "" if keys == order else f", of which {keys[1]!r} is positive"
+            raise SetupChanged(
+                f"{setting}, but the saved model has the classes {listed(order)}{positive}. {TO_RESTART}"
+            )
+        self._set_keys(keys, order)
 
     def _id_of(self, label: Any) -> int:
         """Finds a class that another container spells differently: TRUE for True, or "12" for 12."""
@@ -233,7 +230,7 @@ class Classes:
             raise DataError(f"The labels mix types: {listed(self._seen)}. Make them all text or all whole numbers.")
         keys = sorted(self._seen)
         count = self._n_classes
-        if count and len(keys) < count and self._seen <= set(range(count)):
+        if count and len(keys) < count and self._seen.keys() <= set(range(count)):
             return list(range(count))
         if count not in (None, len(keys)):
             raise DataError(
@@ -245,20 +242,42 @@ class Classes:
                 f"Every training label is {listed(keys)}, and a classifier needs two classes. "
                 "If others come later, give n_classes or label_keys."
             )
-        if not count and isinstance(keys[0], int) and len(keys) > max(20, self._rows / 2):
-            _log.warning(
-                "The %d labels have %d different values, and each becomes a class. To predict a quantity, use a "
-                "regressor, such as DNNRegressor.",
-                *(self._rows, len(keys)),
+        if not count and isinstance(keys[0], int) and len(keys) > max(20, self._seen.total() / 2):
+            raise DataError(
+                f"The {self._seen.total()} labels have {len(keys)} different values. To predict a quantity, use a "
+                f"regressor, such as DNNRegressor. If each is a class, give n_classes={len(keys)}."
             )
         return keys
 
-    def _set_keys(self, keys: list[Any]) -> None:
+    def _set_keys(self, keys: list[Any], order: list[Any]) -> None:
         self.keys = keys
+        self.order = order
         self._ids = {key: index for index, key in enumerate(keys)}
 
 
 Target = Classes | Scores
+
+
+def _warn_if_float32_rounds(labels: Moments) -> None:
+    spread = labels.spread
+    step = labels.magnitude * float(np.finfo(np.float32).eps)
+    if ((labels.low < labels.high) & (step > spread / 100)).any():
+        problem = "rounds away much of what tells them apart"
+    elif ((spread > 0) & (spread < 1e-18)).any():
+        problem = "rounds their squared errors to zero"
+    elif (spread > 1e9).any() or (np.abs(labels.mean) > 1e9).any():
+        problem = "can overflow on their gradients, which stalls training"
+    else:
+        return
+    _log.warning(
+        "The labels range from %s to %s, and this model computes in float32, which %s. Its loss and scores may "
+        "mislead. Shift and scale the labels, or give standardize_labels=True.",
+        *(labels.low.min(), labels.high.max(), problem),
+    )
+
+
+def _counted(labels: list[Any]) -> dict[Any, int]:
+    return {_as_key(label): count for label, count in collections.Counter(labels).items()}
 
 
 def _to_float32(numbers: np.ndarray) -> np.ndarray:

@@ -50,7 +50,6 @@ class BoostedTrees(CannedModel):
         self.feature_columns = feature_columns
         vars(self).update(vars(booster))
         check_columns(self._preprocessor.features.declared("trees"))
-        self._preprocessor.always_scales_labels = True
         self._held_out: HeldOutBatches | None = None
 
     def run_fit(self, request: FitRequest) -> None:
@@ -170,8 +169,8 @@ class BoostedTreesClassifier(BoostedTrees, Classifier):
         subsample: float = 0.8,
         colsample_bynode: float = 0.5,
         max_bin: int = 255,
-        infer_dates: bool = False,
-        infer_text: bool = False,
+        infer_dates: bool | None = None,
+        infer_text: bool | None = None,
     ) -> None:
         booster = Settings(
             learning_rate=learning_rate,
@@ -202,7 +201,7 @@ class BoostedTreesClassifier(BoostedTrees, Classifier):
 class BoostedTreesRegressor(BoostedTrees, Regressor):
     """Gradient-boosted trees that predict `label_dimension` numbers, with one tree for each in a step.
 
-    Other arguments are as in BoostedTreesClassifier. `max_delta_step` is in standard deviations of the labels.
+    Other arguments are as in BoostedTreesClassifier and DNNRegressor. `max_delta_step` is in standardised labels.
     """
 
     def __init__(
@@ -213,6 +212,7 @@ class BoostedTreesRegressor(BoostedTrees, Regressor):
         *,
         config: RunConfig | None = None,
         label_dimension: int = 1,
+        standardize_labels: bool | None = None,
         learning_rate: float = 0.04,
         num_leaves: int = 31,
         max_depth: int | None = None,
@@ -223,8 +223,8 @@ class BoostedTreesRegressor(BoostedTrees, Regressor):
         subsample: float = 0.8,
         colsample_bynode: float = 0.5,
         max_bin: int = 255,
-        infer_dates: bool = False,
-        infer_text: bool = False,
+        infer_dates: bool | None = None,
+        infer_text: bool | None = None,
     ) -> None:
         booster = Settings(
             learning_rate=learning_rate,
@@ -240,7 +240,7 @@ class BoostedTreesRegressor(BoostedTrees, Regressor):
         )
         super().__init__(
             feature_columns,
-            Scores(label_dimension),
+            Scores(label_dimension, standardize_labels),
             booster,
             model_dir=model_dir,
             config=config,

@@ -39,6 +39,7 @@ class FromCanned(Translation):
         for column in old.columns.get("linear", ()):
             if isinstance(column, NumericColumn):
                 self._plan_rescaling("linear", [column], f"linear/{column.name}/weight", LINEAR_BIAS)
+        self._last_bias = "dnn/logits/biases" if network and old.columns.get("dnn") else LINEAR_BIAS
         self._rehashed = {
             (tower, column.name)
             for tower, columns in old.columns.items()
@@ -49,7 +50,7 @@ class FromCanned(Translation):
 
     def carry(self, name: str, old_name: str) -> tuple[np.ndarray, Places]:
         canonical = old_name if self._source_has_our_names else name
-        values = self._rescale(canonical, self.read(old_name))
+        values = self._in_new_units(name, self._rescale(canonical, self.read(old_name)))
         places = {}
         new_axes = self._axes.get(name, ())
         old_axes = self._old_axes.get(canonical, ())
@@ -84,6 +85,17 @@ class FromCanned(Translation):
         if new[0] not in old or new[1] not in old:
             return values, [None] * len(old)
         return values[..., [old.index(new[1])]] - values[..., [old.index(new[0])]], new[1:]
+
+    def _in_new_units(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Converts a regressor's output weights, so that `offset + scale * output` stays the same."""
+        old = self._old.target
+        new = self._new.target
+        if old == new or not ("scale" in old and "scale" in new and name.startswith(("dnn/logits/", "linear/"))):
+            return values
+        if not {np.size(old["scale"]), np.size(new["scale"])} <= {1, values.shape[-1]}:  # The shape is refused later.
+            return values
+        shift = np.subtract(old["offset"], new["offset"]) if name == self._last_bias else 0
+        return (values * np.array(old["scale"]) + shift) / np.array(new["scale"])
 
     def _plan_rescaling(self, tower: str, columns: Sequence[Any], weights: str, bias: str) -> None:
         """Finds how each old input follows from the new one: `old = gain * new + offset`."""

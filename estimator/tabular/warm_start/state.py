@@ -20,7 +20,7 @@ from estimator.tabular.preprocessing import Preprocessor, derived_features, robu
 from estimator.tabular.preprocessing.derived_features import CalendarParts, Derivation, TruthValues
 from estimator.tabular.preprocessing.features import UNSEEN
 from estimator.tabular.preprocessing.numeric import Scaling
-from estimator.tabular.preprocessing.targets import Classes, Scores
+from estimator.tabular.preprocessing.targets import UNSCALED, Classes, Scores
 
 _OUTPUT_BIASES = ("dnn/logits/biases", "dnn/logits/bias", "linear/bias_weight", "linear/linear_model/bias_weights")
 
@@ -97,8 +97,19 @@ def for_training(model: Model, preprocessor: Preprocessor, source: CheckpointRea
         new.inferred = {t: _with_old_encoding(now, old.inferred.get(t, [])) for t, now in new.inferred.items()}
         new.scaling = _with_old_scaling(new.scaling, old.scaling)
         new.robust = new.robust and _with_old_scaling(new.robust, old.robust or {})
-    new.target = _output_scaling(model, preprocessor, source, old) or new.target
-    return model.state_dict() | new.state()
+    if isinstance(source, TensorFlowCheckpoint):
+        new.given = {tower: preprocessor.features.declared(tower) for tower in preprocessor.features.names}
+    state = model.state_dict()
+    target = preprocessor.target
+    if isinstance(target, Scores):
+        kept = _output_scaling(model, preprocessor, source, old)
+        is_left_open = old is None and target.setting is None
+        if kept and (is_left_open or UNSCALED not in (kept, new.target)):  # Otherwise the weights are converted.
+            new.target = kept
+    elif old and not target.label_keys and _has_other_positive(old, new):
+        new.target = {**new.target, "keys": old.classes}  # Its positive class holds, even if no longer the rarer.
+        state["class_totals"] = state["class_totals"][::-1]
+    return state | new.state()
 
 
 def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointReader) -> dict[str, Any]:
@@ -109,7 +120,7 @@ def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointR
     inferred: dict[str, list[Column]] = {}
     origin = functools.partial(derived_features.source_of, derivations=old.derivations if old else {})
     for tower, names in selection.names.items():
-        given[tower] = selection.declared(tower)
+        given[tower] = selection.declared(tower, standardize=old is not None)
         offered = old.columns.get(tower, []) if old else []
         taken = {column.name for column in given[tower]}
         offered = [column for column in offered if column.name not in taken]
@@ -130,20 +141,26 @@ def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointR
         biases = [source.tensors[name] for name in _OUTPUT_BIASES if name in source.tensors]
         count = next((bias.shape[-1] for bias in biases if bias.shape), 2)
         likely = old.classes if old and old.classes else range(max(2, count))
-        target = {"keys": preprocessor.target.assumed_keys(likely)}
+        keys = preprocessor.target.assumed_keys(likely)
+        target = old.target if old and keys == old.classes and not preprocessor.target.label_keys else {"keys": keys}
     else:
-        target = _output_scaling(model, preprocessor, source, old) or {"offset": 0, "scale": 1}
+        target = _output_scaling(model, preprocessor, source, old) or UNSCALED
     new = CannedState(given, inferred, kinds, scaling, target, {}, selection.options, [])
     if old:
-        keys = {old.source(column) for tower in inferred.values() for column in tower}
-        new.derivations = {key: derivation for key, derivation in old.derivations.items() if key in keys}
+        read = {old.source(column) for tower in inferred.values() for column in tower}
+        new.derivations = {key: derivation for key, derivation in old.derivations.items() if key in read}
         new.scaling = _with_old_scaling(scaling, old.scaling)
-        new.scalars = [k for k in old.scalars if k in keys]
+        new.scalars = [k for k in old.scalars if k in read]
         new.options = sorted({*new.options, *old.options})
     if preprocessor.robust is not None:
         new.robust = _robust_scaling_of(old, new.columns["dnn"], source)
     dropped = robust_scaling.to_state(old.robust if old else None)
     return {key: value for key, value in source.state.items() if key not in dropped} | new.state()
+
+
+def _has_other_positive(old: CannedState, new: CannedState) -> bool:
+    """A source without an `order` did not choose its positive class, but took the second in the alphabet."""
+    return "order" in old.target and len(old.classes) == 2 and old.classes == new.classes[::-1]
 
 
 def _robust_scaling_of(old: CannedState | None, columns: Sequence[Column], source: CheckpointReader) -> Scaling:
@@ -228,7 +245,7 @@ def _output_scaling(
         return None
     if old and "scale" in old.target and np.size(old.target["scale"]) in (1, target.units):
         return old.target
-    return {"offset": 0, "scale": 1} if isinstance(source, TensorFlowCheckpoint) else None
+    return UNSCALED if isinstance(source, TensorFlowCheckpoint) else None
 
 
 def _kinds(columns: Sequence[str | Column]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from estimator.tabular.columns.base import BucketizedColumn, Column, EmbeddingCo
 from estimator.tabular.columns.categorical import CrossedColumn, HashedColumn, IdentityColumn, VocabularyFileColumn
 from estimator.tabular.layers.network import Network
 from estimator.tabular.layers.towers import LINEAR_BIAS
+from estimator.tabular.preprocessing.targets import UNSCALED
 from estimator.tabular.warm_start.from_canned import TABLE, FromCanned
 from estimator.tabular.warm_start.state import CannedState
 
@@ -39,9 +40,9 @@ class FromTensorFlow(FromCanned):
         if self._is_contrib["dnn"]:
             from_files = {c.name for c in declared if isinstance(fc.categorical_of(c), VocabularyFileColumn)}
             columns["dnn"].sort(key=lambda column: _contrib_order(column, column.name in from_files))
-        old = dataclasses.replace(new, given=columns, inferred={}, robust=None)
+        target = {"keys": new.target["order"]} if new.classes else UNSCALED
+        old = dataclasses.replace(new, given=columns, inferred={}, target=target, robust=None)
         super().__init__(new, network, source, old)
-        self._last_bias = "dnn/logits/biases" if columns["dnn"] else LINEAR_BIAS
         if network:
             for index, layer in enumerate(network.layers[1:]):
                 self._fold_batch_norm(f"dnn/hiddenlayer_{index}/batchnorm_{index}", *layer)
@@ -63,13 +64,16 @@ class FromTensorFlow(FromCanned):
     def carry(self, name: str, old_name: str) -> tuple[np.ndarray, Places]:
         if name in self._axes:
             self._check_columns(name)
-        values, places = super().carry(name, old_name)
+        return super().carry(name, old_name)
+
+    def _rescale(self, name: str, values: np.ndarray) -> np.ndarray:
+        values = super()._rescale(name, values)
         if name == self._last_bias:
             for centered in self.source.tensors:
                 if centered.endswith("centered_bias_weight") and self.source.tensors[centered].shape == values.shape:
                     values = values + self.read(centered)
                     self.notes.append(f"  {centered} is added to {name}.")
-        return values, places
+        return values
 
     def _fold_batch_norm(self, scope: str, weights: str, bias: str) -> None:
         """tf.estimator normalised after the activation. Outside training that only rescales the next layer's input."""

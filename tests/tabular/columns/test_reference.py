@@ -1,5 +1,7 @@
 """Hashes, names and linear training equal what TensorFlow 1.15 was recorded to do."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,8 @@ from estimator.tabular.columns.values import Values, is_text
 from tests.reference.differences import cases, overlay
 
 CONTRIB = {
-    "real_valued_column": lambda column_name, dimension: fc.numeric_column(column_name, dimension),
+    "numeric_column": functools.partial(fc.numeric_column, standardize=False),
+    "real_valued_column": lambda column_name, dimension: fc.numeric_column(column_name, dimension, standardize=False),
     "sparse_column_with_keys": lambda column_name, keys: fc.categorical_column_with_vocabulary_list(column_name, keys),
 }
 RENAMED = {"sparse_id_column": "categorical_column"}
@@ -52,6 +55,8 @@ def test_models_equal_tensorflows(given, recorded, ours, tmp_path):
     api, _, kind = given["class"].partition(".")
     if api == "estimator":  # It sums a batch's losses, which is our mean if each row weighs as much as there are rows.
         x["rows"], arguments["weight_column_name"] = np.full(len(y), len(y)), "rows"
+    if kind.endswith("Regressor"):
+        arguments["standardize_labels"] = False
     model = getattr(estimator, kind)(model_dir=tmp_path, **arguments)
     model.fit(x, y, steps=given["steps"])
     predictions, metrics = next(model.predict(x, iterate_batches=True)), model.evaluate(x, y)
