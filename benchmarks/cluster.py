@@ -36,7 +36,7 @@ def speed_of(make_model, batch):
 def with_numpy(batch):
     from estimator import DNNClassifier, feature_column, optimizers
 
-    columns = [feature_column.numeric_column("x", shape=WIDTHS[:1])]
+    columns = [feature_column.numeric_column("x", shape=WIDTHS[:1], standardize=False)]
     make_model = functools.partial(DNNClassifier, WIDTHS[1:-1], columns, n_classes=10, optimizer=optimizers.Adam())
     return speed_of(make_model, batch)
 

@@ -35,7 +35,7 @@ def ours(x, y, epochs, tick):
             tick()
 
     with tempfile.TemporaryDirectory() as folder:
-        columns = [feature_column.numeric_column("x", shape=[784])]
+        columns = [feature_column.numeric_column("x", shape=[784], standardize=False)]
         model = DNNClassifier(WIDTHS[1:-1], columns, folder, n_classes=10, optimizer=optimizers.Adam())
         model.fit(x, y, batch_size=BATCH, num_epochs=epochs, monitors=[Tick(STEPS, first_n_steps=0)])
 

@@ -13,7 +13,8 @@ from common import in_turns, ratio, report
 def with_numpy(batch, virtual_workers):
     from estimator import DNNClassifier, RunConfig, feature_column, optimizers
 
-    columns, config = [feature_column.numeric_column("x", shape=WIDTHS[:1])], RunConfig(virtual_workers=virtual_workers)
+    columns = [feature_column.numeric_column("x", shape=WIDTHS[:1], standardize=False)]
+    config = RunConfig(virtual_workers=virtual_workers)
     options = {"n_classes": 10, "optimizer": optimizers.Adam(), "config": config}
     return speed_of(lambda folder: DNNClassifier(WIDTHS[1:-1], columns, model_dir=folder, **options), batch)
 
