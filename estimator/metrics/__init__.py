@@ -55,6 +55,18 @@ def resolve(metrics: Any) -> dict[str, Metric | TorchMetric]:
     return resolved
 
 
+def is_minimized(name: str, metrics: Mapping[str, Metric | TorchMetric]) -> bool | None:
+    """Tells whether less is better of the result `name` of an evaluation with these metrics, or None if unknown."""
+    if name == "loss":
+        return True
+    known = {**_BY_NAME, **metrics}
+    while name not in known and "/" in name:  # An entry of a vector or a dict, such as `recall/2`.
+        name = name.rpartition("/")[0]
+        known = {key: each for key, each in known.items() if isinstance(each, TorchMetric)}
+    higher_is_better = known[name].higher_is_better if name in known else None
+    return None if higher_is_better is None else not higher_is_better
+
+
 def _named(metrics: Any) -> Iterator[tuple[str, Metric | TorchMetric]]:
     if isinstance(metrics, Mapping):
         for name, given in metrics.items():

@@ -15,7 +15,19 @@ PerExample = Callable[[Predictions, np.ndarray], np.ndarray]
 
 
 class Metric(ABC):
-    """Summarizes each batch, combines the summaries, and turns the total into a number."""
+    """Summarizes each batch, combines the summaries, and turns the total into a number.
+
+    Attributes:
+        higher_is_better: Tells the monitors and sweeps that watch it which value is the best. With None, they must be
+            told. A subclass with a `summarize` or a `result` of its own does not inherit it.
+    """
+
+    higher_is_better: bool | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if vars(cls).keys() & {"summarize", "result"} and "higher_is_better" not in vars(cls):
+            cls.higher_is_better = None
 
     @abstractmethod
     def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> Any:

@@ -1,6 +1,5 @@
 """What a model must beat: always predicting the evaluated rows' commonest class, or their mean."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -41,6 +40,6 @@ class MeanBaseline(Chart):
     def result(self, total: Any) -> Any:
         if total is None:
             return None
-        ours, theirs = (math.sqrt(squares.mean() / total.weight) for squares in (total.error, total.spread))
+        ours, theirs = (float(np.sqrt(squares / total.weight).mean()) for squares in (total.error, total.spread))
         mean = f"the mean, {(total.origin + total.mean)[0]:.6g}" if len(total.mean) == 1 else "the means"
         return {"predicts": mean, "scores": {"rmse": theirs}, "model": {"rmse": ours, "r2": R2().result(total)}}

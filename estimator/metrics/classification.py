@@ -1,6 +1,7 @@
-"""Metrics of predicted classes, for one label per example or one per token.
+"""Metrics of predicted classes, for one label per example, several, or one per token.
 
-Each label counts with its example's weight, and a label of -100 does not count at all.
+Each label counts with its example's weight, and a label of -100 does not count at all. As in scikit-learn, labels that
+make one matrix of zeros and ones are multi-label. Only the whole input shows that, so a summary serves both readings.
 """
 
 import math
@@ -19,25 +20,42 @@ IGNORED_LABEL = -100  # PyTorch's and Hugging Face's mark for padding and prompt
 
 
 class Accuracy(Keyed):
-    """The share of labels that are the predicted class; NaN if none counts.
+    """The share of labels that are the predicted class, or if multi-label, of examples with all their labels right.
 
-    The prediction may be class ids, a score for each class, or one probability (or `logits`) for class 1.
+    The prediction may be class ids, a score for each class, or one probability (or `logits`) for class 1. It is NaN if
+    no label counts.
     """
 
-    def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        predicted, actual, weights = _counted(self, _classes(self, predictions, labels), labels, weights)
-        return np.array([weights[predicted == actual].sum(), weights.sum()])
+    higher_is_better = True
 
-    def result(self, total: np.ndarray) -> float:
-        return float(total[0] / total[1]) if total[1] else math.nan
+    def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> Any:
+        predicted, actual, weights, width = _counted(self, _classes(self, predictions, labels), labels, weights)
+        for classes in (predicted, actual):
+            if classes.dtype.kind == "f":  # Any whole number may name a class, but a fraction is a score.
+                _ids(self, np.abs(classes), 0)
+        is_right = predicted == actual
+        width = _multilabel_width(self, predictions, width, predicted, actual)
+        all_right = is_right.reshape(-1, width).all(axis=1) @ weights[::width] * width if width else 0
+        return width, np.array([is_right @ weights, all_right, weights.sum()])
+
+    def combine(self, parts: list[Any]) -> Any:
+        widths, sums = zip(*parts, strict=True)
+        return _common(widths), np.sum(sums, axis=0)
+
+    def result(self, total: Any) -> float:
+        width, (right, all_right, weight) = total
+        return float((all_right if width else right) / weight) if weight else math.nan
 
 
 @dataclass(frozen=True)
 class _Confusion(Keyed):
     """Sums for each class the weights of its true positives, predicted positives and actual positives.
 
-    A summary holds the number of classes that the model scores (0 if unknown), the ids that occurred, and their sums.
+    A summary holds the number of classes that the model scores (0 if unknown), the ids that occurred, their sums, and
+    the sums of each label if it may be multi-label.
     """
+
+    higher_is_better = True
 
     _: KW_ONLY
     average: Literal["macro", "weighted", "micro"] | None = None
@@ -54,27 +72,34 @@ class _Confusion(Keyed):
         """Returns what the true positives are a share of."""
 
     def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> Any:
-        predicted, actual, weights = _counted(self, _classes(self, predictions, labels), labels, weights)
+        predicted, actual, weights, width = _counted(self, _classes(self, predictions, labels), labels, weights)
         count = _class_count(self, predictions, labels)
         predicted = _ids(self, predicted, count)
         actual = _ids(self, actual, count)
+        by_label = np.zeros((3, 0))
+        if width := _multilabel_width(self, predictions, width, predicted, actual):
+            by_label = (np.stack([predicted * actual, predicted, actual]) * weights).reshape(3, -1, width).sum(axis=1)
         ids, places = np.unique([predicted, actual], return_inverse=True)
         predicted, actual = places.reshape(2, len(weights))
         columns = (actual, weights * (predicted == actual)), (predicted, weights), (actual, weights)
         sums = np.stack([np.bincount(place, weight, len(ids)) for place, weight in columns])
-        return count, ids, sums
+        return count, ids, sums, by_label
 
     def combine(self, parts: list[Any]) -> Any:
-        counts, ids, sums = zip(*parts, strict=True)
+        counts, ids, sums, by_label = zip(*parts, strict=True)
         distinct, places = np.unique(np.concatenate(ids), return_inverse=True)
-        return max(counts), distinct, np.stack([np.bincount(places, row, len(distinct)) for row in np.hstack(sums)])
+        by_class = np.stack([np.bincount(places, row, len(distinct)) for row in np.hstack(sums)])
+        is_multilabel = _common([each.size for each in by_label])
+        return max(counts), distinct, by_class, sum(by_label) if is_multilabel else np.zeros((3, 0))
 
     def result(self, total: Any) -> float:
-        count, ids, sums = total
-        if self.average == "micro":
-            sums = sums.sum(axis=1, keepdims=True)
+        count, ids, sums, by_label = total
+        if by_label.size:
+            sums = by_label
         elif self.average is None and count <= 2 and ids.max(initial=0) <= 1:
             sums = sums[:, ids == 1]
+        if self.average == "micro":
+            sums = sums.sum(axis=1, keepdims=True)
         true, predicted, actual = sums
         if not true.any():
             return 0.0
@@ -86,7 +111,7 @@ class Precision(_Confusion):
     """Of the examples predicted to be of a class, the share that are; 0 if there are none.
 
     Of two classes it scores class 1, and of more it takes the "macro" mean over those that occur or are predicted.
-    `average` asks for one of scikit-learn's means, whatever the number of classes.
+    If multi-label, it takes the mean over the labels. `average` asks for one of scikit-learn's means in any case.
     """
 
     def _denominator(self, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
@@ -108,42 +133,46 @@ class F1(_Confusion):
 
 
 @dataclass(frozen=True)
-class AUC(Metric):
+class AUC(Keyed):
     """The exact area under the ROC curve, or with `curve="PR"` the average precision.
 
-    Of more than two classes, it is the mean over those that occur, each against the rest. It keeps every score in
-    memory. It is NaN if a score is, or if a class that the curve needs never occurs.
+    Of more than two classes, it is the mean over those that occur, each against the rest, and if multi-label, over the
+    labels. It keeps every score in memory. It is NaN if a score is, or if a class that the curve needs never occurs.
     """
 
-    key: str | None = None
+    higher_is_better = True
+
     curve: Literal["ROC", "PR"] = "ROC"
 
     def __post_init__(self) -> None:
         if self.curve not in ("ROC", "PR"):
             raise ConfigError(f"AUC's curve must be 'ROC' or 'PR', not {self.curve!r}.", argument="curve")
 
-    def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> Any:
         key = find_key(self, predictions, self.key, ("logistic", "probabilities", "scores", "logits"))
         scores = _with_class_axis(predictions[key], key, labels)
         count = scores.shape[-1]
         scores = scores.reshape(len(scores), math.prod(scores.shape[1:-1]), count)
-        scores, actual, weights = _counted(self, scores, labels, weights)
+        scores, actual, weights, width = _counted(self, scores, labels, weights)
         scores = scores.astype(np.float64)
         if count == 2:  # Two logits rank the examples only by their difference.
             scores = scores[:, 1:] if key == "probabilities" else np.diff(scores)
         elif count > 2 and key == "logits":
             scores = softmax(scores)
-        return scores, _ids(self, actual, max(count, 2)).astype(np.min_scalar_type(count)), weights
+        actual = _ids(self, actual, max(count, 2)).astype(np.min_scalar_type(count))
+        return _multilabel_width(self, predictions, width, actual), scores, actual, weights
 
-    def combine(self, parts: list[Any]) -> tuple[np.ndarray, ...]:
-        return tuple(np.concatenate(column) for column in zip(*parts, strict=True))
+    def combine(self, parts: list[Any]) -> Any:
+        widths, *columns = zip(*parts, strict=True)
+        return _common(widths), *map(np.concatenate, columns)
 
-    def result(self, total: Sequence[np.ndarray]) -> float:
-        scores, actual, weights = total
+    def result(self, total: Any) -> float:
+        width, scores, actual, weights = total
         if not len(scores) or np.isnan(scores).any():
             return math.nan
         if scores.shape[1] == 1:
-            return self._area(scores[:, 0], actual == 1, weights)
+            by_label = (each.reshape(-1, width or 1).T for each in (scores, actual == 1, weights))
+            return float(np.mean(list(map(self._area, *by_label))))
         if scores.min() < 0 or scores.max() > 1:  # Logits under another name.
             scores = softmax(scores)
         return float(np.mean([self._area(scores[:, each], actual == each, weights) for each in np.unique(actual)]))
@@ -204,8 +233,11 @@ def _class_count(metric: Keyed, predictions: Predictions, labels: np.ndarray) ->
     return 0
 
 
-def _counted(metric: Metric, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Returns the prediction, label and weight of each label that counts. `predicted` is [examples, labels, ...]."""
+def _counted(metric: Metric, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[Any, ...]:
+    """Returns the prediction, label and weight of each label that counts. `predicted` is [examples, labels, ...].
+
+    Last comes the labels' width, if they are a matrix without a gap, and otherwise 0.
+    """
     actual = labels_like(metric, predicted[..., 0] if predicted.ndim > 2 else predicted, labels)
     if len(actual) != len(weights):
         raise DataError(
@@ -214,7 +246,22 @@ def _counted(metric: Metric, predicted: np.ndarray, labels: np.ndarray, weights:
         )
     weights = np.broadcast_to(weights[:, None], actual.shape)
     counted = (weights != 0) & (actual != IGNORED_LABEL)
-    return predicted[counted], actual[counted], weights[counted]
+    is_matrix = np.ndim(labels) == 2 and np.array_equal(counted, weights != 0)
+    return predicted[counted], actual[counted], weights[counted], actual.shape[1] if is_matrix else 0
+
+
+def _multilabel_width(metric: Keyed, predictions: Predictions, width: int, *classes: np.ndarray) -> int:
+    """Returns the number of labels if a batch may be multi-label, else 0. Tokens' scores have a third axis."""
+    names = (metric.key, "probabilities", "logits", "logistic", "scores")
+    scores = [values for name, values in predictions.items() if name in names or len(predictions) == 1]
+    if width < 2 or any(np.ndim(values) > 2 for values in scores):
+        return 0
+    return width if all(np.isin(each, (0, 1)).all() for each in classes) else 0
+
+
+def _common(widths: Sequence[int]) -> int:
+    """Batches of several widths hold sequences."""
+    return widths[0] if len(set(widths)) == 1 else 0
 
 
 def _ids(metric: Metric, classes: np.ndarray, count: int) -> np.ndarray:

@@ -39,7 +39,7 @@ def labels_like(metric: object, predicted: np.ndarray, labels: np.ndarray) -> np
         raise DataError(
             f"{type(metric).__name__} needs one label for each predicted value or class, shape {predicted.shape}, "
             f"but the labels have shape {np.shape(labels)}. Give classes as ids, not one-hot, and their scores along "
-            "the last axis."
+            "the last axis. If an example has several labels, predict the probability of each as 'logistic'."
         )
     if rows.dtype == object:  # As pandas hands over text and nullable numbers.
         rows = np.array(rows.tolist()).reshape(rows.shape)

@@ -14,19 +14,39 @@ from estimator.metrics.predictions import Predictions, as_rows, find_key, labels
 class MeanSquaredError(Keyed, WeightedMean):
     """The mean squared difference from the labels, over examples and outputs."""
 
+    higher_is_better = False
+
     def _values(self, predictions: Predictions, labels: np.ndarray) -> np.ndarray:
         return np.square(np.subtract(*_scores_and_labels(self, predictions, labels))).mean(axis=1)
 
 
 class RootMeanSquaredError(MeanSquaredError):
-    """The square root of the mean squared error of all examples and outputs."""
+    """The square root of each output's mean squared error, averaged over the outputs.
+
+    Sequences whose length differs from batch to batch count as one output.
+    """
+
+    higher_is_better = False
+
+    def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Returns each output's weighted sum of squared errors, and last the sum of the weights."""
+        counted = weights != 0
+        errors = np.subtract(*_scores_and_labels(self, predictions, labels))[counted]
+        return np.append(weights[counted] @ np.square(errors), weights.sum())
+
+    def combine(self, parts: list[Any]) -> Any:
+        if len(set(map(len, parts))) > 1:
+            parts = [[part[:-1].mean(), part[-1]] for part in parts]
+        return np.sum(parts, axis=0)
 
     def result(self, total: np.ndarray) -> float:
-        return math.sqrt(super().result(total))
+        return float(np.sqrt(total[:-1] / total[-1]).mean()) if total[-1] else math.nan
 
 
 class MeanAbsoluteError(Keyed, WeightedMean):
     """The mean absolute difference from the labels, over examples and outputs."""
+
+    higher_is_better = False
 
     def _values(self, predictions: Predictions, labels: np.ndarray) -> np.ndarray:
         return np.abs(np.subtract(*_scores_and_labels(self, predictions, labels))).mean(axis=1)
@@ -48,6 +68,8 @@ class R2(Keyed):
 
     An output whose labels are all equal scores 1 if it is predicted exactly, and otherwise 0.
     """
+
+    higher_is_better = True
 
     def summarize(self, predictions: Predictions, labels: np.ndarray, weights: np.ndarray) -> Any:
         counted = weights != 0

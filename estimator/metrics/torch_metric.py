@@ -40,6 +40,10 @@ class TorchMetric:
                 "For the mean of a value, give it to context.log."
             )
 
+    @property
+    def higher_is_better(self) -> bool | None:
+        return self.metric.higher_is_better
+
 
 def describe(given: TorchMetric) -> list[Any]:
     """Returns the classes and settings of a metric and of those that it wraps, to tell it from another on a rerun."""
