@@ -11,19 +11,21 @@ from typing import Any, cast
 
 from estimator import storage
 from estimator.data import Dataset, InputFn, open_cursor
+from estimator.data.checksum import is_same
 from estimator.data.loaders import callable_input
 from estimator.errors import ConfigError, EstimatorError, check_optional_counts
 from estimator.estimator import Estimator
 from estimator.inference.evaluation import log_results
-from estimator.inference.result import Result
+from estimator.inference.result import NO_TEST, Result
 from estimator.inference.weights import changes_since
 from estimator.metrics import charts
 from estimator.metrics import resolve as resolve_metrics
 from estimator.metrics.baselines import BASELINE
 from estimator.model import loading
 from estimator.model.protocol import is_overridden
-from estimator.run import Ending, Run, Setup
+from estimator.run import Ending, Progress, Run, Setup
 from estimator.run.checkpoints import exports
+from estimator.run.checkpoints.format import Checkpoint
 from estimator.run.setup import code, settings
 from estimator.run.setup.changes import Effect
 from estimator.storage import PathArg
@@ -32,9 +34,12 @@ from estimator.training.request import checked_skips
 from estimator.training.run_watcher import follow
 from estimator.training.validation_data import checksum_of
 from monitors import BaseMonitor, ValidationMonitor
+from monitors.announcing import announce
 from monitors.export import exporters
+from monitors.validation import validators
 
 _FINAL = "one_pass"
+_RANKED_ON = "ranked_on"  # A note in the run: the checksum of the rows on which it was compared with others.
 _KEPT_CHARTS = (charts.CONFUSION, BASELINE)  # Those that the command prints.
 
 _log = logging.getLogger(__name__)
@@ -104,7 +109,10 @@ class Experiment:
     ) -> Metrics:
         """Evaluates the best checkpoint if there is one, else the latest. `checkpoint_path` may also be "latest"."""
         time.sleep(self.eval_delay_secs if delay_secs is None else delay_secs)
-        return self._evaluate(name or _FINAL, choose_checkpoint(self.estimator.stored_run, checkpoint_path))
+        metrics = self._evaluate(name or _FINAL, choose_checkpoint(self.estimator.stored_run, checkpoint_path))
+        if self._is_validation():
+            announce(_log, NO_TEST)
+        return metrics
 
     def train_and_evaluate(self) -> tuple[Metrics, list[Path]]:
         """Trains, evaluates like `evaluate`, and returns the metrics and the exports. A rerun does what is missing.
@@ -113,6 +121,8 @@ class Experiment:
         In a cluster, only the chief evaluates and exports; an evaluator returns the last checkpoint's metrics.
         """
         result = self.run()
+        if result.is_validation:
+            announce(_log, NO_TEST)
         return cast(Metrics, result.metrics), list(result.exports)
 
     def run(self, *, with_importance: bool = False) -> Result:
@@ -202,8 +212,36 @@ class Experiment:
     def _scored(self, result: Result, metrics: Metrics) -> Result:
         found = charts.charts_of(metrics)
         return dataclasses.replace(
-            result, metrics=metrics, charts=found, threshold=metrics.get("threshold"), importance=None
+            result,
+            metrics=metrics,
+            is_validation=self._is_validation(),
+            charts=found,
+            threshold=metrics.get("threshold"),
+            importance=None,
         )
+
+    def mark_as_validation(self) -> None:
+        """Records that the evaluation input has served to choose among runs, as in a sweep."""
+        run = self.estimator.stored_run
+        if (checksum := self._eval_checksum()) != run.record().notes.get(_RANKED_ON):
+            run.keep_note(_RANKED_ON, checksum)
+
+    def _is_validation(self) -> bool:
+        """Tells whether the evaluation's rows chose the checkpoint, the threshold or the run itself."""
+        if self.eval_input_fn is None:
+            return False
+        inputs = [each.input_fn for each in validators(self.train_monitors).values()]
+        if self.min_eval_frequency or any(each is self.eval_input_fn for each in inputs):
+            return True
+        run = self.estimator.stored_run
+        records = next((Progress.of(Checkpoint(manifest, {})).validation for _, manifest in run.manifests()), {})
+        known = [run.record().notes.get(_RANKED_ON), *(each["checksum"] for each in records.values())]
+        checksum = self._eval_checksum() if any(known) else None
+        return checksum is not None and any(is_same(each, checksum) for each in known)
+
+    def _eval_checksum(self) -> str | None:
+        with contextlib.closing(open_cursor(self._require_eval_input(), seed=0)) as cursor:
+            return checksum_of(cursor, self.eval_steps)
 
     def _with_importance(self, result: Result, which: PathArg) -> Result:
         predictor = self.estimator.load_predictor(which)

@@ -1,8 +1,10 @@
 """Evaluate a trained model on the config's eval.input."""
 
 import argparse
+import sys
 
 from estimator.cli import common, report
+from estimator.inference.result import NO_TEST
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +18,8 @@ def run(arguments: argparse.Namespace) -> int:
     result = experiment.report(arguments.checkpoint, with_importance=not arguments.json)
     if arguments.json:
         print(common.to_json(result.metrics))
+        if result.is_validation:
+            print(NO_TEST, file=sys.stderr)
         return common.OK
     report.print_details(result)
     common.print_table([*report.scores(result), ("global_step", str(result.metrics["global_step"]))])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from estimator.cli.common import metric_rows, print_table
-from estimator.inference.result import Result
+from estimator.inference.result import NO_TEST, Result
 from estimator.metrics.baselines import BASELINE
 from estimator.metrics.charts import CONFUSION, class_names
 from monitors.terminal import printable
@@ -35,8 +35,9 @@ def scores(result: Result) -> list[tuple[str, str]]:
 
 
 def notes(result: Result) -> list[tuple[str, str]]:
-    """Returns what is needed to read the scores: the positive class and the baseline."""
-    rows = []
+    """Returns what is needed to read the scores: whether they are a test's, the positive class and the baseline."""
+    is_validation = result.is_validation if result.metrics else result.cross_validation
+    rows = [("Note", NO_TEST)] if is_validation else []
     if (positive := _positive_class(result)) is not None:
         above = 0.5 if result.threshold is None else result.threshold
         rows.append(("Positive class", f"{positive}, predicted above the threshold {above:.4g}"))

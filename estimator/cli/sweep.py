@@ -5,6 +5,7 @@ import logging
 
 from estimator.cli import common
 from estimator.cli.common import print_table, shown, tensorboard_rows
+from estimator.inference.result import NO_TEST
 from estimator.run import Run
 
 _log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         table.append([trial.name, trial.state, *score, *results.describe(definition, trial)])
     print_table(table)
     print()
-    rows = [("Best", shown(report.best_config))] if report.best_config else []
+    rows = [("Best", shown(report.best_config)), ("Note", NO_TEST)] if report.best_config else []
     rows += common.earlier_rows(Run(definition.folder.parent))
     print_table(rows + tensorboard_rows("HParams", definition.folder))
 

@@ -39,10 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
     if result.metrics:
         weights = f"{best if best and is_chief else 'latest'} weights, step {result.metrics['global_step']}"
         scores = list(map(" ".join, report.scores(result)))
+        title = "Validation" if result.is_validation else "Evaluation"
         if len(scores) <= _SCORES_ON_A_LINE:
-            rows.append(("Evaluation", f"{', '.join(scores)} ({weights})"))
+            rows.append((title, f"{', '.join(scores)} ({weights})"))
         else:
-            rows += [("Evaluation", weights), *(("", score) for score in scores)]
+            rows += [(title, weights), *(("", score) for score in scores)]
     rows += report.notes(result)
     rows += [("Export", shown(path)) for path in result.exports]
     rows += common.earlier_rows(trained)

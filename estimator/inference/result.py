@@ -7,6 +7,8 @@ from typing import Any
 
 from estimator.run import Outcome
 
+NO_TEST = "These are validation scores: their rows helped to choose the model. For a test score, evaluate on others."
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
@@ -14,6 +16,7 @@ class Result:
 
     Attributes:
         metrics: Those of the final evaluation, if there was one.
+        is_validation: Whether its rows also served to choose the model, so that it is no test.
         cross_validation: As `Ensemble.cross_validation`, for a model that scores itself out of fold.
         charts: The confusion matrix and the baseline, of the evaluation or else out of fold.
         threshold: The decision threshold that those were made with.
@@ -22,6 +25,7 @@ class Result:
 
     outcome: Outcome | None = None
     metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    is_validation: bool = False
     cross_validation: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     classes: Sequence[Any] = ()
     charts: Mapping[str, Any] = dataclasses.field(default_factory=dict)

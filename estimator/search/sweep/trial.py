@@ -205,6 +205,7 @@ def _train(experiment: Experiment, metric: str, sweep: Connection) -> dict[str, 
             metrics = validator.best_metrics or {}
         else:
             metrics = dict(experiment.run().scores)
+            experiment.mark_as_validation()
     except NanLossDuringTrainingError as error:
         logging.getLogger(__name__).error("%s", error)
         return {"state": "diverged", "curve": monitor.curve}
