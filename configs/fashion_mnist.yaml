@@ -22,4 +22,3 @@ monitors:
     input: {type: "fashion_mnist.py:batches", part: validation, batch_size: 1000}
     every_n_steps: 500
     early_stopping_metric: accuracy
-    early_stopping_metric_minimize: false

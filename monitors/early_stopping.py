@@ -4,7 +4,7 @@ from typing import Any
 
 from monitors.base import BUILT_IN, BaseMonitor
 from monitors.errors import SettingError, check_count
-from monitors.validation import ValidationMonitor, check_metric, improves, read_metric, validators
+from monitors.validation import ValidationMonitor, check_metric, goal_key, improves, minimizes, read_metric, validators
 
 _log = logging.getLogger(__name__)
 
@@ -13,6 +13,7 @@ class EarlyStopping(BaseMonitor):
     """Stops after `patience` evaluations in a row have not improved `metric` by more than `min_delta`.
 
     It listens to the evaluations called `name`, which a ValidationMonitor or a monitor of your own must make.
+    A metric that does not know whether less is better needs `minimize`, unless its ValidationMonitor says it.
 
     Attributes:
         best_step: The step of the last evaluation that counted as an improvement, or None before the first.
@@ -24,7 +25,7 @@ class EarlyStopping(BaseMonitor):
         metric: str = "loss",
         *,
         patience: int,
-        minimize: bool = True,
+        minimize: bool | None = None,
         min_delta: float = 0,
         name: str | None = None,
     ) -> None:
@@ -37,6 +38,7 @@ class EarlyStopping(BaseMonitor):
         self.metric = metric
         self.patience = patience
         self.minimize = minimize
+        self.states_direction = minimize is not None  # If not, `fit` fills it in.
         self.min_delta = min_delta
         self.name = name
         self.best_step: int | None = None
@@ -60,13 +62,17 @@ class EarlyStopping(BaseMonitor):
     def begin(self, max_steps: int | None = None) -> None:
         if self._validator:
             check_metric(self, self.session.metric_names(self._validator.metrics), self.metric)
+        self._minimizes()
         super().begin(max_steps)
+
+    def _minimizes(self) -> bool:
+        return minimizes(self, self.metric, self.minimize, "minimize")
 
     def evaluation_end(self, step: int, name: str | None, metrics: Mapping[str, Any]) -> bool:
         if name != self.name:
             return False
         value = read_metric(self, metrics, self.metric)
-        if improves(value, self.best_value, self.minimize, self.min_delta):
+        if improves(value, self.best_value, self._minimizes(), self.min_delta):
             self.best_step = step
             self.best_value = value
             self._waited = 0
@@ -80,7 +86,7 @@ class EarlyStopping(BaseMonitor):
 
     @property
     def state_key(self) -> str:
-        return f"{type(self).__name__}({self.name or ''}:{'min' if self.minimize else 'max'} {self.metric})"
+        return goal_key(self, self.name, self.metric, self.minimize)
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_step": self.best_step, "best_value": self.best_value, "waited": self._waited}

@@ -20,6 +20,9 @@ class ValidationMonitor(EveryN):
     `early_stopping_rounds` counts steps, not evaluations: training stops at the first evaluation that comes at least
     that many steps after the best one.
 
+    The loss, built-in metrics and torchmetrics know whether less is better. Any other metric, such as a function or a
+    logged value, needs `early_stopping_metric_minimize`.
+
     Attributes:
         best_step: The step at which `early_stopping_metric` was best, or None if it has had no finite value yet.
         best_value: That metric at that step.
@@ -40,7 +43,7 @@ class ValidationMonitor(EveryN):
         metrics: Sequence[str] | Mapping[str, Any] | None = None,
         early_stopping_rounds: int | None = None,
         early_stopping_metric: str = "loss",
-        early_stopping_metric_minimize: bool = True,
+        early_stopping_metric_minimize: bool | None = None,
         name: str | None = None,
         *,
         every_n_epochs: int | None = None,
@@ -75,6 +78,7 @@ class ValidationMonitor(EveryN):
         self.early_stopping_rounds = early_stopping_rounds
         self.early_stopping_metric = early_stopping_metric
         self.early_stopping_metric_minimize = early_stopping_metric_minimize
+        self.states_direction = early_stopping_metric_minimize is not None  # If not, `fit` fills it in.
         self.early_stopped = False
         self.best_step: int | None = None
         self.best_value: float | None = None
@@ -91,6 +95,7 @@ class ValidationMonitor(EveryN):
 
     def begin(self, max_steps: int | None = None) -> None:
         check_metric(self, self.session.metric_names(self.metrics), self.early_stopping_metric)
+        self._minimizes()
         super().begin(max_steps)
         self.early_stopped = False
 
@@ -150,7 +155,11 @@ class ValidationMonitor(EveryN):
 
     def is_best(self, metrics: Mapping[str, Any]) -> bool:
         value = read_metric(self, metrics, self.early_stopping_metric)
-        return improves(value, self.best_value, self.early_stopping_metric_minimize)
+        return improves(value, self.best_value, self._minimizes())
+
+    def _minimizes(self) -> bool:
+        stated = self.early_stopping_metric_minimize
+        return minimizes(self, self.early_stopping_metric, stated, "early_stopping_metric_minimize")
 
     def keep_if_best(self, step: int, metrics: dict[str, Any]) -> bool:
         if not self.is_best(metrics):
@@ -166,8 +175,7 @@ class ValidationMonitor(EveryN):
 
     @property
     def state_key(self) -> str:
-        goal = "min" if self.early_stopping_metric_minimize else "max"
-        return f"{type(self).__name__}({self.name or ''}:{goal} {self.early_stopping_metric})"
+        return goal_key(self, self.name, self.early_stopping_metric, self.early_stopping_metric_minimize)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -208,6 +216,22 @@ def _require(owner: object, names: Collection[str], name: str) -> None:
 def read_metric(owner: object, metrics: Mapping[str, Any], name: str) -> float:
     _require(owner, metrics, name)
     return float(metrics[name])
+
+
+def minimizes(owner: object, metric: str, minimize: bool | None, argument: str) -> bool:
+    """Refuses a metric whose direction is unknown. `argument` is the owner's name for `minimize`."""
+    if minimize is None and metric != "loss":
+        raise SettingError(
+            f"{type(owner).__name__} watches {metric!r}, and cannot tell whether less or more of it is better. "
+            f"Give {argument}=True if less is, or False if more is.",
+            argument=argument,
+        )
+    return minimize is None or minimize
+
+
+def goal_key(owner: object, name: str | None, metric: str, minimize: bool | None) -> str:
+    """Returns the `state_key` of a monitor that looks for a metric's best value."""
+    return f"{type(owner).__name__}({name or ''}:{'min' if minimize is None or minimize else 'max'} {metric})"
 
 
 def improves(value: float, best: float | None, minimize: bool, min_delta: float = 0) -> bool:

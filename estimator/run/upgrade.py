@@ -22,7 +22,13 @@ _SAME_PROGRESS = (
     *("feature_types", "epoch", "passes", "first_epoch", "earlier_epochs", "epoch_hooks"),
     *("validation", "stopped_by", "seconds", "milestone_seconds"),
 )
-_DEFAULTS = {"scheduler_interval": "step", "ema_decay": None, "fsdp": False, "run_config.deterministic": False}
+_DEFAULTS = {
+    "scheduler_interval": "step",
+    "ema_decay": None,
+    "fsdp": False,
+    "run_config.deterministic": False,
+    "monitors.minimize": True,
+}
 _READERS = {  # Whether training shuffled and repeated, by the kind of reader.
     "table.shuffle": False,
     "table.repeat": False,

@@ -133,8 +133,9 @@ class Evaluator:
             return True
         if not (checkpoint := self._run.read("latest", (rank_part(0),))):
             return False
-        self._monitors.restore(checkpoint.parts[rank_part(0)].state()["monitors"])
         saved = Setup.of(checkpoint)
+        self._monitors.orient(self._model, saved)
+        self._monitors.restore(checkpoint.parts[rank_part(0)].state()["monitors"])
         today = Setup(saved.seed, self._monitors.settings(self._monitors.values()), environment=saved.environment)
         verdicts = self._monitors.stop_verdicts(Progress.of(checkpoint).stopped_by, ended.step)
         return decide(Saved(ended.step, saved), today, Limits(stop_verdicts=verdicts)).action is Action.FINISH

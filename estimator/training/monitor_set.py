@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from estimator.errors import ConfigError
-from estimator.model.protocol import is_overridden
-from estimator.run import Ending, Outcome
+from estimator.model.protocol import Model, is_overridden
+from estimator.run import Ending, Outcome, Setup
 from estimator.run.checkpoints import tree
 from estimator.run.setup import settings
 from estimator.run_config import RunConfig
+from estimator.training import directions
 from monitors import BaseMonitor, CheckpointSaver, NanLoss, StepCounter, SummarySaver, ValidationMonitor
 
 
@@ -23,13 +24,14 @@ class MonitorSet(dict[str, BaseMonitor]):
             if not isinstance(monitor, BaseMonitor):
                 raise ConfigError(f"monitors must be instances of monitors.BaseMonitor, and {monitor!r} is not one.")
         defaults = [each for each in _defaults(config) if not any(isinstance(own, type(each)) for own in given)]
-        seen: collections.Counter[str] = collections.Counter()
-        keyed = cls()
-        for monitor in [*given, *defaults]:
-            key = monitor.state_key
-            seen[key] += 1
-            keyed[key if seen[key] == 1 else f"{key}#{seen[key]}"] = monitor
-        return keyed
+        return cls(_by_key([*given, *defaults]))
+
+    def orient(self, model: Model, saved: Setup) -> None:
+        """Gives each watched metric its direction, which is a part of its monitor's key."""
+        directions.fill_in(self.values(), model, saved)
+        keyed = _by_key(self.values())
+        self.clear()
+        self.update(keyed)
 
     @property
     def validators(self) -> dict[str, ValidationMonitor]:
@@ -92,6 +94,16 @@ class MonitorSet(dict[str, BaseMonitor]):
 
     def _of_type(self, kind: Any) -> dict[str, Any]:
         return {key: monitor for key, monitor in self.items() if isinstance(monitor, kind)}
+
+
+def _by_key(monitors: Iterable[BaseMonitor]) -> dict[str, BaseMonitor]:
+    seen: collections.Counter[str] = collections.Counter()
+    keyed = {}
+    for monitor in monitors:
+        key = monitor.state_key
+        seen[key] += 1
+        keyed[key if seen[key] == 1 else f"{key}#{seen[key]}"] = monitor
+    return keyed
 
 
 def _defaults(config: RunConfig) -> list[BaseMonitor]:

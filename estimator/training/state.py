@@ -85,6 +85,7 @@ class TrainState(contextlib.ExitStack):
             changes += restoring.from_state(own.get("attributes"))
             if self.setup.workers == self.workers.num_replicas:
                 self._draws.saved = tree.copy(own.get("generators"))
+        self.monitors.orient(self.model, self.setup)
         self.monitors.restore(monitor_states)
         self.attributes = TrainedAttributes(self.model, self.monitors, changes)
         self.callback(self.attributes.close)

@@ -21,4 +21,3 @@ monitors:
     input: {type: "../../configs/fashion_mnist.py:batches", part: validation, batch_size: 250}
     every_n_steps: 500
     early_stopping_metric: accuracy
-    early_stopping_metric_minimize: false

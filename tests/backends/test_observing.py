@@ -149,7 +149,9 @@ def logging_twin(twin, folder):
 
 
 def test_an_evaluation_reports_the_means_of_logged_scalars(tmp_path, twin):
-    validation = ValidationMonitor(X, Y, batch_size=13, every_n_steps=1, early_stopping_metric="logged/level")
+    validation = ValidationMonitor(
+        X, Y, batch_size=13, every_n_steps=1, early_stopping_metric="logged/level", early_stopping_metric_minimize=True
+    )
     model = logging_twin(twin, tmp_path).fit(X, Y, max_steps=1, monitors=[validation])
 
     logged = {name: value for name, value in model.evaluate(X, Y, batch_size=13).items() if "logged" in name}
@@ -158,7 +160,9 @@ def test_an_evaluation_reports_the_means_of_logged_scalars(tmp_path, twin):
 
 
 def test_watching_a_name_that_is_never_logged_is_an_error(tmp_path):
-    validation = ValidationMonitor(X, Y, every_n_steps=1, early_stopping_metric="logged/levle")
+    validation = ValidationMonitor(
+        X, Y, every_n_steps=1, early_stopping_metric="logged/levle", early_stopping_metric_minimize=True
+    )
     with pytest.raises(ValueError, match=r"'logged/levle'.*logged/level"):
         logging_twin(BACK_ENDS["numpy"](), tmp_path).fit(X, Y, max_steps=1, monitors=[validation])
 

@@ -98,6 +98,7 @@ def test_validation_can_watch_an_entry(tmp_path):
     validation = ValidationMonitor(X, CLASSES, every_n_steps=1, metrics=metrics, early_stopping_metric="recall/1")
     Echo(tmp_path, SEED).fit(X, CLASSES, max_steps=2, monitors=[validation])
     assert validation.best_value == pytest.approx(np.mean(X[CLASSES == 1].argmax(axis=1) == 1))
+    assert validation.early_stopping_metric_minimize is False
 
 
 def test_a_rerun_evaluates_again_with_another_metric_of_the_same_name(tmp_path):

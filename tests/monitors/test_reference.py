@@ -20,6 +20,7 @@ def build_monitor(spec, trace, scores):
     base, arguments = getattr(monitors, spec["class"]), dict(spec["args"])
     if base is monitors.ValidationMonitor:
         del arguments["check_interval_secs"]  # There is no timer to set.
+        arguments.setdefault("early_stopping_metric_minimize", True)
         arguments["input_fn"] = lambda: [(ROW, np.array([next(scores.values)], float))]
         arguments["metrics"] = {} if scores.name == "loss" else {scores.name: lambda predictions, labels: labels}
     stopping_hook = "every_n_step_end" if issubclass(base, monitors.EveryN) else "step_end"

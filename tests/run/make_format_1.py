@@ -11,8 +11,10 @@ from tests.run.runs import X, Y, train
 FOLDER = Path(__file__).with_name("format_1")
 
 
-def run(folder, max_steps):
-    validator = ValidationMonitor(X, Y, every_n_steps=4, early_stopping_metric="examples", early_stopping_rounds=16)
+def run(folder, max_steps, **options):
+    validator = ValidationMonitor(
+        X, Y, every_n_steps=4, early_stopping_metric="examples", early_stopping_rounds=16, **options
+    )
     return train(folder, max_steps, validator, keep=1)
 
 

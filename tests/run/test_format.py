@@ -150,7 +150,8 @@ def test_safetensors_and_json_alone_read_a_checkpoint(original):
 def test_a_run_in_format_1_resumes(tmp_path):
     folder = shutil.copytree(make_format_1.FOLDER, tmp_path / "old")
     assert names_in(folder) == ["ckpt-00000004", "ckpt-00000013"]
-    resumed, straight = make_format_1.run(folder, 100), make_format_1.run(tmp_path / "new", 100)
+    resumed = make_format_1.run(folder, 100)  # It goes on minimising, without being told to.
+    straight = make_format_1.run(tmp_path / "new", 100, early_stopping_metric_minimize=True)
 
     assert (resumed.outcome.steps_run, resumed.outcome.reason) == (7, straight.outcome.reason)
     assert Run(folder).pins()["best"].name == "ckpt-00000004"

@@ -89,7 +89,14 @@ def test_best_and_latest_both_stay_however_the_folder_is_spelt(tmp_path, spellin
     (tmp_path / "run").mkdir()
     (tmp_path / "link").symlink_to("run")
     for folder, step in [(tmp_path / "run", 10), (f"{tmp_path}/{spelling}", 40)]:
-        train(folder, step, ValidationMonitor(X, Y, every_n_steps=3, early_stopping_metric="examples"), keep=1)
+        train(
+            folder,
+            step,
+            ValidationMonitor(
+                X, Y, every_n_steps=3, early_stopping_metric="examples", early_stopping_metric_minimize=True
+            ),
+            keep=1,
+        )
     moved = (tmp_path / "run").rename(tmp_path / "moved")
 
     assert names_in(moved) == ["ckpt-00000003", "ckpt-00000040"]

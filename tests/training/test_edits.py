@@ -550,7 +550,9 @@ def test_a_rerun_reports_a_metric_as_its_code_is_now(tmp_path):
     def experiment(metric):
         rows = Dataset.from_arrays(X, Y).batch(20)
         model = LinearRegressor(model_dir=tmp_path, config=SEEDED)
-        validator = ValidationMonitor(X, Y, metrics={"error": metric}, early_stopping_metric="error")
+        validator = ValidationMonitor(
+            X, Y, metrics={"error": metric}, early_stopping_metric="error", early_stopping_metric_minimize=True
+        )
         return Experiment(model, rows.repeat(), rows, {"error": metric}, 5, train_monitors=[validator])
 
     experiment(lambda predictions, labels: predictions["scores"] - labels).train_and_evaluate()

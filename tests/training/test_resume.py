@@ -50,7 +50,11 @@ def test_a_drawn_seed_survives_a_crash_before_the_first_checkpoint(tmp_path):
 @pytest.mark.parametrize("order", [1, -1])
 def test_patience_survives_a_crash_after_every_second_validation(tmp_path, order):
     def run(folder, *more):
-        monitors = [ValidationMonitor(X * 0, Y, every_n_steps=10, early_stopping_metric="examples")]
+        monitors = [
+            ValidationMonitor(
+                X * 0, Y, every_n_steps=10, early_stopping_metric="examples", early_stopping_metric_minimize=True
+            )
+        ]
         monitors.append(EarlyStopping("examples", patience=5))
         return train(tmp_path / folder, *monitors[::order], *more, max_steps=500).outcome
 
@@ -71,7 +75,9 @@ def test_patience_survives_a_crash_after_every_second_validation(tmp_path, order
 )
 def test_rerunning_a_finished_run_changes_no_file(tmp_path, caplog, limits, rounds, reason):
     def run():
-        validator = ValidationMonitor(X, Y, early_stopping_metric="examples", every_n_steps=5)
+        validator = ValidationMonitor(
+            X, Y, early_stopping_metric="examples", early_stopping_metric_minimize=True, every_n_steps=5
+        )
         validator.early_stopping_rounds = rounds
         return train(tmp_path, validator, **limits).outcome, validator.best_step
 
@@ -87,7 +93,12 @@ def test_rerunning_a_finished_run_changes_no_file(tmp_path, caplog, limits, roun
 def test_more_patience_continues_a_run_that_stopped_early(tmp_path, caplog):
     def run(rounds):
         validator = ValidationMonitor(
-            X, Y, every_n_steps=5, early_stopping_metric="examples", early_stopping_rounds=rounds
+            X,
+            Y,
+            every_n_steps=5,
+            early_stopping_metric="examples",
+            early_stopping_metric_minimize=True,
+            early_stopping_rounds=rounds,
         )
         return train(tmp_path, validator, max_steps=500).outcome.step
 
@@ -143,7 +154,14 @@ def test_partial_fit_skips_nothing_of_a_new_chunk(tmp_path):
 
 
 def test_a_different_input_keeps_the_weights_and_restarts_the_monitors(tmp_path, caplog):
-    validator = ValidationMonitor(X, Y, every_n_steps=5, early_stopping_metric="examples", early_stopping_rounds=10)
+    validator = ValidationMonitor(
+        X,
+        Y,
+        every_n_steps=5,
+        early_stopping_metric="examples",
+        early_stopping_metric_minimize=True,
+        early_stopping_rounds=10,
+    )
     train(tmp_path, validator, max_steps=500)
     model = train(tmp_path, validator, config=CONTINUE, x=OTHER_X, y=OTHER_Y, max_steps=500)
 

@@ -22,6 +22,7 @@ from estimator.search.sweep.record import Trial
 from estimator.search.sweep.setups import validator_of
 from estimator.search.sweep.space import RANGE_KEYS, Space, Values, to_data
 from estimator.storage import PathArg
+from estimator.training import directions
 from monitors import EarlyStopping, ValidationMonitor
 from monitors.session import LOGGED
 from monitors.validation import validators
@@ -205,14 +206,22 @@ class Definition:
 
     def _goal(self, experiment: Experiment, block: _SweepSection) -> tuple[str, bool]:
         validator = validator_of(experiment)
-        known = {"loss": True}
-        if validator:
-            known[validator.early_stopping_metric] = validator.early_stopping_metric_minimize
+        model = experiment.estimator
+        directions.fill_in(experiment.train_monitors, model, Setup(0))
         metric = block.metric or (validator.early_stopping_metric if validator else "loss")
-        where = self._given.get("metric", self.node)
-        if block.minimize is None and metric not in known:
-            raise where.error(f"Is less {metric} better? Add minimize: true or minimize: false.")
-        return metric, known[metric] if block.minimize is None else block.minimize
+        minimize = directions.direction_of(metric, model, validator.metrics if validator else experiment.eval_metrics)
+        if validator and validator.early_stopping_metric_minimize is None:
+            raise self.node.error(
+                f"Is less {validator.early_stopping_metric} better? Give the ValidationMonitor "
+                "early_stopping_metric_minimize: true or false."
+            )
+        if validator and validator.early_stopping_metric == metric:
+            minimize = validator.early_stopping_metric_minimize
+        if block.minimize is not None:
+            return metric, block.minimize
+        if minimize is None:
+            raise self._given["metric"].error(f"Is less {metric} better? Add minimize: true or minimize: false.")
+        return metric, minimize
 
 
 class Search:

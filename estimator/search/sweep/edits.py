@@ -9,6 +9,7 @@ from typing import Any
 from estimator.errors import SetupChanged
 from estimator.run import Change, Run, Setup
 from estimator.run.setup import settings
+from estimator.run.setup.changes import UNSET
 from estimator.search.sweep import results, setups
 from estimator.search.sweep.definition import Definition
 from estimator.search.sweep.record import FILE_NAME, Record, Trial
@@ -80,7 +81,9 @@ def _in_config(constants: Mapping[str, Any], definition: Definition, old: Sequen
         {key: os.path.basename(to_text(value)) for key, value in each.items() if counts(key)}
         for each in (constants, definition.constants())
     )
-    return [Change(_CONFIG, *change) for change in settings.compare(before, now)]
+    changes = [Change(_CONFIG, *change) for change in settings.compare(before, now)]
+    # Version 0.1 minimised without being told to, so it is no edit to say so.
+    return [each for each in changes if not (each.key.endswith("minimize") and (each.old, each.new) == (UNSET, "true"))]
 
 
 def _has_saved(run: Run) -> bool:

@@ -14,7 +14,7 @@ from estimator.run import Change, Progress, Run, Setup
 from estimator.run.checkpoints.format import Checkpoint
 from estimator.run.setup import code, settings
 from estimator.run.setup.changes import FIT, INPUT_CODE, RUN_CONFIG, SCORE_CODE, SEED, Effect
-from estimator.training import describe
+from estimator.training import describe, directions
 from estimator.training.monitor_set import MonitorSet
 from estimator.training.validation_data import checksum_of
 from monitors import BUILT_IN, EarlyStopping, NanLoss, StopAtStep, ValidationMonitor
@@ -44,6 +44,7 @@ def of_inputs(experiment: Experiment, *, calls_functions: bool = True) -> Setup:
             checksums[name] = str(_read(input_fn, model, arguments["steps"])[1])
 
     deciding = [each for each in experiment.train_monitors if type(each) not in BUILT_IN - set(_DECIDING_MONITORS)]
+    directions.fill_in(deciding, model, Setup(0))
     monitors = MonitorSet.of(deciding, model.config).settings(deciding)
     limits: dict[str, Any] = {
         "max_steps": experiment.train_steps,
