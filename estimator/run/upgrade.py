@@ -37,6 +37,8 @@ _READERS = {  # Whether training shuffled and repeated, by the kind of reader.
     "config.shuffle": True,
     "config.repeat": True,
 }
+_COLUMNS = dict.fromkeys(["infer_dates", "infer_text", "standardize", "choose_positive", "leave_out_ids"], False)
+_COLUMNS |= {"guess_dates": True}
 _LONGEST_TEXT = 120  # Today, a longer setting is shortened.
 
 
@@ -87,7 +89,7 @@ def _setup(run: Json) -> Json:
         "code": {"model code": _comparable(run.get("code", {}))},
         "data": data if "fit" in settings or data["identity"] else None,
         "environment": environment,
-        "defaults": _DEFAULTS | _READERS | _default_optimizers(settings.get("model", {})),
+        "defaults": _DEFAULTS | _COLUMNS | _READERS | _default_optimizers(settings.get("model", {})),
         "is_partial": is_partial,
         "skip_steps": run.get("skip_steps", []),
         "guards_updates": run.get("guards", is_partial),
