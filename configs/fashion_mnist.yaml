@@ -5,7 +5,7 @@ run_config: {tf_random_seed: 7, num_cores: 1, save_checkpoints_steps: 2000, keep
 
 estimator:
   type: DNNClassifier
-  feature_columns: [{type: numeric_column, key: pixels, shape: [28, 28]}]
+  feature_columns: [{type: numeric_column, key: pixels, shape: [28, 28], standardize: false}]  # They are 0 to 1.
   hidden_units: [256, 128, 100]
   dropout: 0.1
   optimizer: {type: Adam, learning_rate: {type: Cosine, initial: 1.5e-3, steps: 8000}}
