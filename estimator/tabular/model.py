@@ -31,7 +31,7 @@ from estimator.run.readers.tensorflow import TensorFlowCheckpoint
 from estimator.tabular import memory, parameter_servers
 from estimator.tabular.columns.base import DenseColumn, to_plain
 from estimator.tabular.layers import embeddings
-from estimator.tabular.layers.heads import StandardizedHead, head_for
+from estimator.tabular.layers.heads import BinaryHead, StandardizedHead, head_for
 from estimator.tabular.layers.network import Network
 from estimator.tabular.layers.numeric_embeddings import ADDED_INPUTS, deep_tower, standardized
 from estimator.tabular.layers.towers import LINEAR_BIAS, InitialValues, LinearTower, Tower
@@ -168,7 +168,8 @@ class CannedModel(Estimator):
         return Objective(losses.sum() / rows, weight=rows), gradients
 
     def default_metrics(self) -> Sequence[str] | Mapping[str, Any]:
-        return self.threshold_keeper.metrics(self._head.metrics())
+        head = getattr(self, "_head", None) or BinaryHead(1)  # Before the labels are seen, all that there may be.
+        return self.threshold_keeper.metrics(head.metrics())
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         if self._network:

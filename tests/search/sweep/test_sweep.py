@@ -87,6 +87,10 @@ def test_without_a_validator_the_final_evaluation_ranks(tmp_path, sweep):
     assert [(row[0], row[3]) for row in result.rows] == [("trial-000", "2"), ("trial-001", "20")]
 
 
+def test_to_state_the_direction_that_a_stored_sweep_had_is_no_edit(stored, sweep):
+    assert sweep(WITHOUT_THE_UNFINISHED, "monitors.0.early_stopping_metric_minimize=true").status == 0
+
+
 def test_an_edited_grid_runs_only_what_is_new(stored, sweep):
     before = files_in(stored / "run/sweep/trial-003")
     result = sweep(f"sweep.parameters.{RATE}=[0.02, 0.0001]", "run_config.keep_checkpoint_max=2")
@@ -175,7 +179,7 @@ def test_an_ensemble_is_ranked_by_its_scores_out_of_fold(tmp_path, sweep):
         "model_dir: run\n"
         "estimator: {type: Ensemble, folds: 2, members: [LinearRegressor, {type: DNNRegressor, hidden_units: [4]}]}\n"
         "train: {input: {type: csv, path: rows.csv, label: y}, max_steps: 10}\n"
-        "sweep: {parameters: {estimator.members.1.hidden_units: [[2]]}, metric: rmse, minimize: true}\n"
+        "sweep: {parameters: {estimator.members.1.hidden_units: [[2]]}, metric: rmse}\n"
     )
     assert "cannot be pruned" in sweep("sweep.pruner=MedianPruner").err
     assert sweep().status == 0
