@@ -42,7 +42,7 @@ def read(kind, path):
         dataset = estimator.read_csv(path, label="x0", batch_size=512, shuffle=True, max_memory_mb=16)
     else:
         features = dict.fromkeys(NAMES, estimator.FixedLenFeature([], "float32"))
-        dataset = estimator.read_batch_record_features(path, 512, features, num_epochs=1, label="x0")
+        dataset = estimator.read_batch_record_features(path, 512, features, randomize_input=True, label="x0")
     rows = sum(len(labels) for _, labels in dataset)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     print(json.dumps([rows, time.perf_counter() - start, peak]))

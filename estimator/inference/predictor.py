@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from estimator.run.checkpoints import format
 from estimator.run.leakage import refuse_trained_rows
 
 Predictions = Mapping[str, Any]
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Predictor:
         """Reads the input only as predictions are asked for."""
         feed = Feed(input_fn, seed=0)
         with contextlib.closing(feed), contextlib.closing(self._predict_batches(feed)) as batches:
-            _refuse_shuffled(feed.preview())
+            _check_order(feed.preview())
             for _, features, predictions in batches:
                 selected = evaluation.select(self.decode(predictions), outputs)
                 if by_batch:
@@ -147,10 +150,13 @@ class Predictor:
             return check_predictions(graph.infer(self.model.forward, features, batch_index=batch_index))
 
 
-def _refuse_shuffled(cursor: Cursor) -> None:
+def _check_order(cursor: Cursor) -> None:
+    """A DataLoader is let through, as its examples may carry their own ids."""
     settings = cursor.settings()
-    if settings.get("shuffle") or str(settings.get("sampler")).endswith("RandomSampler"):
+    if str(settings.get("sampler")).endswith("RandomSampler"):
+        _log.warning("The DataLoader shuffles, so the predictions are not in the order of its dataset.")
+    if settings.get("shuffle"):
         raise ConfigError(
             f"The input ({cursor.description}) is shuffled, so predictions would not line up with its rows. "
-            "Predict on one without shuffling. A file reader needs none to be asked for: training shuffles it anyway."
+            "Predict on one without shuffling. A file reader is shuffled for training without being asked."
         )

@@ -104,10 +104,10 @@ def test_paths_are_relative_to_the_file_but_to_the_shell_in_overrides(load, tmp_
     assert load("model_dir=s3://bucket/../run").model_dir == "s3://bucket/../run"
 
 
-def test_training_repeats_by_default_and_a_merged_block_does_not(load):
+def test_a_merged_block_keeps_its_own_options_and_serves_validation(load):
     experiment = load("train.input.batch_size=1").experiment()
 
-    assert experiment.train_input_fn.batches is None
+    assert experiment.train_input_fn.batches == 3
     assert [labels.tolist() for _, labels in experiment.eval_input_fn] == [[2, 4, 6]]
     assert experiment.train_monitors[0].input_fn is experiment.eval_input_fn
 

@@ -153,11 +153,11 @@ def test_predictions_of_a_shuffled_input_are_refused(read):
         next(model.predict(input_fn=rows))
 
 
-def test_predictions_of_a_shuffling_loader_are_refused():
+def test_predictions_of_a_shuffling_loader_come_with_a_warning(caplog):
     data = pytest.importorskip("torch.utils.data")
     model = regressor().fit(input_fn=csv())
-    with pytest.raises(ConfigError, match="is shuffled"):
-        next(model.predict(data.DataLoader([{"a": each} for each in VALUES], BATCH, shuffle=True)))
+    next(model.predict(data.DataLoader([{"a": each} for each in VALUES], BATCH, shuffle=True)))
+    assert "not in the order of its dataset" in caplog.text
 
 
 def test_an_ensemble_shuffles_and_repeats():
