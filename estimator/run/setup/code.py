@@ -52,7 +52,7 @@ _noted: contextvars.ContextVar[list[tuple[Callable[[], "Walk"], dict[str, str]]]
 _before_training: dict[Slot, tuple[str, str]] = {}  # The text that training has left a value with, and its old one.
 
 
-def fingerprint(given: Mapping[str, Any], **_: Any) -> dict[str, str]:
+def fingerprint(given: Mapping[str, Any]) -> dict[str, str]:
     return Walk(given).fingerprint()
 
 
@@ -64,17 +64,21 @@ def noting_changes() -> Iterator[None]:
         yield
     finally:
         for walk_again, before in _noted.get():
-            for leaves in walk_again().leaves().values():
+            walk = walk_again()
+            for leaves in walk.leaves().values():
                 for key, slot, text in leaves:
                     _before_training.pop(slot, None)
                     if before.get(key, text) != text:
                         _before_training[slot] = text, before[key]
+                        walk.forget_with_model(slot)
         _noted.reset(token)
 
 
-def _as_before_training(leaf: _Leaf) -> str:
-    left, old = _before_training.get(leaf.slot, ("", ""))
-    return old if leaf.text == left else leaf.text
+def _as_before_training(leaf: _Leaf, model: object) -> str:
+    """An attribute of the model that training has changed is in its checkpoints, and the user may assign it too."""
+    left, old = _before_training.get(leaf.slot, ("", leaf.text))
+    is_attribute = model is not None and leaf.slot[0] == id(model)
+    return old if is_attribute or leaf.text == left else leaf.text
 
 
 class Walk:
@@ -155,11 +159,16 @@ class Walk:
             found[key] = digest(repr((found.get(key), names, [base.__name__ for base in cls.__bases__])))
         every: dict[str, str] = {}
         for name, leaves in self.leaves().items():
-            texts = {leaf.key: _as_before_training(leaf) for leaf in leaves}
+            texts = {leaf.key: _as_before_training(leaf, self._model) for leaf in leaves}
             every |= texts
             found |= texts if len(texts) <= _MOST_NAMED_PARTS else {VALUE + name: _digest_of(texts.items())}
         _noted.get([]).append((self._again, every))
         return found and found | {INTERPRETER: f"{sys.implementation.cache_tag}-O{min(sys.flags.optimize, 1)}"}
+
+    def forget_with_model(self, slot: Slot) -> None:
+        """Another object may get the model's `id`."""
+        if self._model is not None and slot[0] == id(self._model):
+            weakref.finalize(self._model, _before_training.pop, slot, None)
 
     def unread_settings(self) -> list[str]:
         """Returns the paths of the known values that are limits or outputs, and that the code does not read."""
@@ -263,7 +272,7 @@ class Walk:
         return set().union(*(vars(base) for base in cls.__mro__ if not self._origins.owns(base)))
 
     def _visit_function(self, name: str, function: FunctionType) -> None:
-        if function in self._functions or not self._origins.owns(function):
+        if function in self._functions or not self._origins.wrote(function):
             return
         summary = self._functions[function] = summarize(function.__code__)
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -337,7 +346,7 @@ class Walk:
 
     def _note_state_of(self, owner: object) -> None:
         """A method that only the constructor or the script calls, such as `load` or `fit`, makes no state."""
-        methods = [each for each in functions_of(type(owner)) if self._origins.owns(each)]
+        methods = [each for each in functions_of(type(owner)) if self._origins.wrote(each)]
         others = (summary.names for function, summary in self._functions.items() if function not in methods)
         for method in methods_run(methods, _CALLED_BY_US.union(self._inherited_names(type(owner)), *others)):
             self._state.update(changed_by(method, owner))

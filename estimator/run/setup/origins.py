@@ -25,6 +25,10 @@ class Origins:
         self._names = {USER, *installed}
         self._classes: dict[type, bool] = {}
 
+    def wrote(self, function: FunctionType) -> bool:
+        """Unlike `owns`, this is false of a library's wrapper around the user's function."""
+        return origin_of(function) in self._names
+
     def owns(self, value: Any) -> bool:
         """`value` is a module, a class, or a function in any wrapping."""
         if isinstance(value, type):
@@ -33,7 +37,7 @@ class Origins:
                 self._classes[value] = any(map(self.owns, [sys.modules.get(value.__module__), *members]))
             return self._classes[value]
         if not isinstance(value, ModuleType):
-            return any(origin_of(function) in self._names for function in unwrapped(value))
+            return any(map(self.wrote, unwrapped(value)))
         names = attributes_of(value)
         places = [names["__file__"]] if names.get("__file__") else names.get("__path__", ())
         return names.get("__name__") == "__main__" or any(origin_of_file(each) in self._names for each in places)
