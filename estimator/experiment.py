@@ -223,7 +223,8 @@ class Experiment:
     def mark_as_validation(self) -> None:
         """Records that the evaluation input has served to choose among runs, as in a sweep."""
         run = self.estimator.stored_run
-        if (checksum := self._eval_checksum()) != run.record().notes.get(_RANKED_ON):
+        checksum = None if self.eval_input_fn is None else self._eval_checksum()
+        if checksum != run.record().notes.get(_RANKED_ON):
             run.keep_note(_RANKED_ON, checksum)
 
     def _is_validation(self) -> bool:

@@ -5,8 +5,9 @@ import logging
 
 from estimator.cli import common
 from estimator.cli.common import print_table, shown, tensorboard_rows
-from estimator.inference.result import NO_TEST
 from estimator.run import Run
+
+_NO_TEST = "These are validation scores. Test the best on other rows."
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         table.append([trial.name, trial.state, *score, *results.describe(definition, trial)])
     print_table(table)
     print()
-    rows = [("Best", shown(report.best_config)), ("Note", NO_TEST)] if report.best_config else []
+    rows = [("Best", shown(report.best_config)), ("Note", _NO_TEST)] if report.best_config else []
     rows += common.earlier_rows(Run(definition.folder.parent))
     print_table(rows + tensorboard_rows("HParams", definition.folder))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from estimator.run import Outcome
 
-NO_TEST = "These are validation scores: their rows helped to choose the model. For a test score, evaluate on others."
+NO_TEST = "Only validation scores: these rows helped to choose the model."
 
 
 @dataclasses.dataclass(frozen=True)
