@@ -47,8 +47,8 @@ def network():
 
 
 class Net(TorchEstimator):
-    def __init__(self, model_dir, make=network, config=SEEDED, device="cpu", **options):
-        super().__init__(model_dir, config, device=device, **options)
+    def __init__(self, model_dir, make=network, config=SEEDED, device="cpu", scheduler_interval="step", **options):
+        super().__init__(model_dir, config, device=device, scheduler_interval=scheduler_interval, **options)
         self.make = make
 
     def build(self, features, context):

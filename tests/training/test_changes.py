@@ -229,7 +229,7 @@ class Model(TorchEstimator):
     def make(source, rate, gamma):
         scheduler = functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=gamma)
         optimizer = functools.partial(torch.optim.Adam, lr=rate)
-        return defined(source)(tmp_path, CONFIG, optimizer=optimizer, scheduler=scheduler)
+        return defined(source)(tmp_path, CONFIG, optimizer=optimizer, scheduler=scheduler, scheduler_interval="step")
 
     fit(make(source, 0.1, 0.5), 2)
     fit(make(source.replace("relu", "tanh"), 0.2, 0.9), 4)
