@@ -84,6 +84,7 @@ class Estimator:
     resolved_yaml: str | None = None  # The config that the model is trained from.
     config_read_options: Mapping[str, Any] = {}  # How that config reads files, so that `estimator predict` reads alike.
     changed_by_training: Mapping[tuple[str, str], tuple[Any, Any]] = {}  # See `loading.noting_own_changes`.
+    defaults_of_parent: Mapping[str, Any] = {}  # The `Setup.defaults` of the Ensemble or sweep that it is a run of.
     findings_of_prepare: Mapping[str, Any] = {}  # See `restoring.prepare`.
     infers_columns = False  # Whether it reads every column that its first input had, and no other.
     step_of_new_run = 0  # Of a run that has no checkpoint yet.

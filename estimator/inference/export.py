@@ -10,6 +10,7 @@ from estimator.run import Progress, Setup
 from estimator.run.checkpoints import exports, tree
 from estimator.run.checkpoints.format import ATTRIBUTES, MODEL, VARIABLES, Checkpoint, CheckpointFile, Manifest
 from estimator.run.setup import changes
+from estimator.run.setup.settings import with_defaults
 
 
 def content_of(predictor: Predictor) -> Checkpoint:
@@ -28,10 +29,16 @@ def content_of(predictor: Predictor) -> Checkpoint:
             if key not in ("labels", model.weight_column_name)
         }
 
-    today = loading.setup_of(model, Setup.of(checkpoint).seed)
+    saved = Setup.of(checkpoint)
+    today = loading.setup_of(model, saved.seed)
     settings = {key: text for key, text in today.deciding(changes.MODEL).items() if bears_on_predictions(model, key)}
-    contents = {changes.MODEL: Setup.of(checkpoint).contents.get(changes.MODEL, {})}
-    setup = Setup(today.seed, {changes.MODEL: settings}, environment=today.environment, contents=contents)
+    setup = Setup(
+        today.seed,
+        {changes.MODEL: with_defaults(settings, settings, saved.defaults)[1]},
+        environment=today.environment,
+        defaults=saved.defaults,
+        contents={changes.MODEL: saved.contents.get(changes.MODEL, {})},
+    )
     described = tree.copy(
         {"spec": model.export_arguments(), "state": predictor.export_state()}, f"description of {name}"
     )

@@ -76,6 +76,7 @@ def _as_it_is(model: Model, seed: int) -> Setup:
         seed,
         settings={MODEL: {key: text for key, text, _ in given} | {TYPE: type(model).__name__}},
         environment=versions | {"Python": "{}.{}".format(*sys.version_info)},
+        defaults=model.defaults_of_parent,
         adjustable=(*model.adjustable_settings, *sorted(of_run)),
     )
     large = [(key, value) for key, text, value in given if not text.startswith("[")]  # Else the text has it all.

@@ -55,6 +55,7 @@ class Model(Protocol):
     resolved_yaml: str | None
     config_read_options: Mapping[str, Any]
     changed_by_training: Mapping[tuple[str, str], tuple[Any, Any]]
+    defaults_of_parent: Mapping[str, Any]
     step_of_new_run: int
     infers_columns: bool
     builds_from_batch: bool

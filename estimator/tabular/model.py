@@ -76,7 +76,6 @@ class CannedModel(Estimator):
 
     _graph_type = _QuietGraph
     _hidden_units_setting = "hidden_units"
-    _column_defaults = Defaults()
     builds_from_batch = False
     adjustable_settings = ("threshold",)
     # Predictions follow the saved state, which refuses any of these that contradicts it.
@@ -242,15 +241,21 @@ class CannedModel(Estimator):
         if not is_ready_made(type(self)):
             return None
         names = inspect.signature(type(self)).parameters.keys() & _PREDICTION_SETTINGS
-        arguments = {name: to_plain(getattr(self, name)) for name in sorted(names)}
+        given = {name: getattr(self, name) for name in sorted(names)}
+        features = self._preprocessor.features
+        for tower in features.names:
+            name = "feature_columns" if "feature_columns" in given else f"{tower}_feature_columns"
+            given[name] = features.settled(tower, given[name])
+        arguments = {name: to_plain(value) for name, value in given.items()}
         return arguments if self._preprocessor.robust is None else arguments | {"numeric_embeddings": True}
 
-    def join_ensemble(self, labels: np.ndarray | None = None, defaults: Defaults = _column_defaults) -> None:
+    def join_ensemble(self, labels: np.ndarray | None = None, label_keys: list[Any] | None = None) -> None:
         """Readies a copy for one fold, whose rows may lack a class that `labels` has. The threshold is the blend's."""
         self.threshold_keeper = Threshold()
-        self._column_defaults = defaults
-        if labels is not None and isinstance(self._preprocessor.target, Classes):
-            self._preprocessor.target.also_expected = labels
+        target = self._preprocessor.target
+        if isinstance(target, Classes):
+            target.also_expected = labels
+            target.label_keys = target.label_keys or label_keys
 
     def declared_label_keys(self) -> list[Any] | None:
         target = self._preprocessor.target
@@ -264,7 +269,7 @@ class CannedModel(Estimator):
         return self._preprocessor.features.derivations
 
     def _study(self, input_fn: InputFn) -> None:
-        defaults = self._column_defaults
+        defaults = Defaults.of(self.defaults_of_parent)
         if inherits(self, CannedModel, "prepare") and not inherits(self, CannedModel, "transform"):
             # The statistics are of the input, and say nothing of the numbers that a subclass makes of it.
             defaults = dataclasses.replace(defaults, standardize=False)

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import logging
 import secrets
@@ -206,19 +205,18 @@ class _Training:
             )
         )
         model.graph.needs_untrained = True
+        model.defaults_of_parent = self._setup.defaults
         if isinstance(model, CannedModel):
-            model.join_ensemble(self._labels, self._column_defaults())
+            model.join_ensemble(self._labels, self._label_keys())
         return model
 
-    def _column_defaults(self) -> Defaults:
-        """Runs that have yet to begin take those that the first began with, and any member's `label_keys`."""
-        defaults = Defaults.of(self._setup.defaults)
+    def _label_keys(self) -> list[Any] | None:
+        """Those of any member hold for all."""
         declared = (member.declared_label_keys() for member in self._members if isinstance(member, CannedModel))
-        if keys := next(filter(None, declared), None):
-            return dataclasses.replace(defaults, label_keys=keys)
-        if defaults.choose_positive and not self._are_canned and self._labels is not None:
+        keys = next(filter(None, declared), None)
+        if not (keys or self._are_canned or self._labels is None) and Defaults.of(self._setup.defaults).choose_positive:
             _require_sorted_ids(self._labels)
-        return defaults
+        return keys
 
     def _held_out(self, fold: Fold) -> Dataset:
         """Only a model of the user's may need small batches."""

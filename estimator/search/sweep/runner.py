@@ -13,6 +13,7 @@ from typing import Any
 from estimator import storage
 from estimator.distribute import signals
 from estimator.errors import ConfigError, SetupChanged, failing_to, install_command
+from estimator.run import Run
 from estimator.search.sweep import edits, results
 from estimator.search.sweep.definition import Definition, Search
 from estimator.search.sweep.record import FILE_NAME, Record, Trial
@@ -150,6 +151,7 @@ class _Runner:
         definition = self._definition
         folder = self._definition.folder / trial.name
         job: dict[str, Any] = {"config": definition.tree(trial.values, folder), "metric": definition.metric}
+        job["defaults"] = self._defaults()
         if setup := definition.setup(trial, self._record.setups.get(trial.name)):
             self._record.setups[trial.name] = setup
             job["setup"] = setup.to_json()
@@ -157,6 +159,12 @@ class _Runner:
         pairs = zip(results.labels(definition), results.describe(definition, trial), strict=True)
         _log.info("%s %s: %s", trial.name, "resumes" if folder.exists() else "starts", ", ".join(map(" ".join, pairs)))
         self._running.append(_Running(trial, TrialProcess(folder, job, definition.parallel), restarts))
+
+    def _defaults(self) -> dict[str, Any]:
+        """Returns those that the first trial began with, so that all can be ranked. Its optimizer was its own."""
+        setups = (Run(self._definition.folder / trial.name).setup() for trial in self._record.trials)
+        first = next((each.defaults for each in setups if each), {})
+        return {name: value for name, value in first.items() if name != "optimizer"}
 
     def _poll(self, running: _Running) -> None:
         process = running.process

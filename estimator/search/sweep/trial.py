@@ -137,6 +137,7 @@ def main(descriptor: int) -> None:
     job = _receive(sweep)
     try:
         experiment = Config(job["config"]).experiment()
+        experiment.estimator.defaults_of_parent = job["defaults"]
         edits = _edits_since(Setup.from_json(job["setup"]), experiment) if "setup" in job else []
         message: dict[str, Any] = {"edits": edits} if edits else {"result": _train(experiment, job["metric"], sweep)}
     except KeyboardInterrupt:

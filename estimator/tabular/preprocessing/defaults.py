@@ -1,13 +1,13 @@
 """What a canned model does where its arguments are None. Once it has studied its data, its state says so."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Defaults:
-    """An Ensemble gives all its runs the same, under the names by which its Setup records them.
+    """An Ensemble or a sweep gives all its runs the same, under the names by which a Setup records them.
 
     Attributes:
         standardize: Whether declared numbers are standardised, and the labels of a model with declared columns.
@@ -19,7 +19,6 @@ class Defaults:
     infer_dates: bool = True
     infer_text: bool = True
     standardize: bool = True
-    label_keys: Sequence[Any] | None = None
     choose_positive: bool = True
     leave_out_ids: bool = True
     guess_dates: bool = False

@@ -65,6 +65,16 @@ class FeatureSelection:
         """Returns the columns that a tower was given, with `standardize` for those that leave it open."""
         return [fc.with_standardize(column, default=standardize) for column in self._given.get(tower, [])]
 
+    def settled(self, tower: TowerName, request: Columns | None) -> Columns | None:
+        """Returns a tower's request with each `standardize` that it leaves open as the model has it."""
+        scaled = {each.name for each in self.columns(tower) if isinstance(each, NumericColumn) and each.standardize}
+        if request is None:
+            return None
+        return [
+            each if isinstance(each, str) else fc.with_standardize(each, default=each.name in scaled)
+            for each in request
+        ]
+
     @property
     def has_declared_weights(self) -> bool:
         """Whether a linear part or a network has columns that the user described."""

@@ -186,12 +186,11 @@ class Classes:
         return np.bincount(ids, list(self._totals.values()), len(self.keys)).tolist()
 
     def finish(self, defaults: Defaults) -> None:
-        declared = self.label_keys or defaults.label_keys
-        order = list(declared or self._infer_keys())
-        chooses = defaults.choose_positive and not declared
+        order = list(self.label_keys or self._infer_keys())
+        chooses = defaults.choose_positive and not self.label_keys
         self._set_keys(positive_last({key: self._seen[key] for key in order}) if chooses else order, order)
         self.encode(np.array(sorted(self._seen, key=str), object))  # Raises if a label is not among the keys.
-        if not declared:
+        if not self.label_keys:
             positive = f" The positive one is {self.keys[1]!r}." if len(order) == 2 else ""
             announce(_log, f"Classes: {listed(order)}.{positive}")
 
