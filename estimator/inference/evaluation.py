@@ -16,6 +16,7 @@ from estimator.errors import ConfigError, DataError
 from estimator.inference.logged import LoggedMeans, WithLogged
 from estimator.loggers import Logger
 from estimator.metrics import Metric, TorchMetric, accumulation, charts, resolve
+from estimator.model import tokens
 from estimator.model.checks import example_weights, explaining_batch_errors, with_row_axis
 from estimator.model.feed import worker_of
 from estimator.model.model_graph import ModelGraph
@@ -37,7 +38,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns the loss, the metrics and the logged means that one batch of all the workers' rows would give."""
     tallies = {worker: _Tally(metrics) for worker in distribution.own_workers}
-    with_logged = WithLogged(objective_fn)
+    with_logged = WithLogged(graph.counting_tokens(objective_fn))
     for batch in batches:
         if graph.is_sharded and distribution.idle:  # It has no rows, but the others need its slices.
             graph.infer(with_logged, *batch)
@@ -45,7 +46,9 @@ def evaluate(
         tallies[worker_of(batch, distribution.rank)].add(graph, with_logged, batch, weight_column_name)
     ours = [tally.summary(shared=distribution.num_workers > 1) for tally in tallies.values()]
     by_worker = itertools.chain(*distribution.gather(ours, "finish evaluating"))
-    losses, weights, counts, everyone, sums = zip(*by_worker, strict=True)
+    losses, weights, counts, everyone, sums, guesses = zip(*by_worker, strict=True)
+    if any(map(any, guesses)) and sum(map(len, guesses)) > 1:
+        raise tokens.unknown_weight()
     loss_sum = sum(losses)
     weight_sum = sum(weights)
     examples = sum(counts)
@@ -66,20 +69,20 @@ class _Tally:
         self._loss = 0.0
         self._weight = 0.0
         self._examples = 0
-        self._batches = 0
+        self._guesses: list[bool] = []  # For each batch, whether its rows stand in for an unknown number of tokens.
         self._means = LoggedMeans()
 
     def add(self, graph: ModelGraph, objective: WithLogged, batch: Batch, weight_column_name: str | None) -> None:
         features, labels = batch
         with explaining_batch_errors(features, graph.trained_shapes, lacks_labels=labels is None):
-            loss, weight, predictions, logged = graph.infer(objective, features, labels, batch_index=self._batches)
+            loss, weight, predictions, logged = graph.infer(objective, features, labels, batch_index=len(self._guesses))
         rows = count_rows(features, labels, predictions)
         weights = example_weights(features, weight_column_name, rows) if weight_column_name else np.ones(rows)
+        self._guesses.append(weight is None and graph.counts_tokens and tokens.is_padded(features, labels))
         weight = float(rows if weight is None else weight)
         self._loss += float(loss) * weight if weight else 0.0
         self._weight = self._weight + weight
         self._examples = self._examples + rows
-        self._batches = self._batches + 1
         self._means.add(logged, rows)
         if not self.accumulators:
             return
@@ -92,7 +95,7 @@ class _Tally:
 
     def summary(self, *, shared: bool) -> tuple[Any, ...]:
         summaries = {name: each.summary(shared) for name, each in self.accumulators.items()}
-        return self._loss, self._weight, self._examples, summaries, self._means.sums
+        return self._loss, self._weight, self._examples, summaries, self._means.sums, self._guesses
 
 
 def metric_names(model: Model, metrics: Any) -> list[str] | None:

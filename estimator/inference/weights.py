@@ -113,7 +113,9 @@ class StoredWeights:
     def _build(self, features: Any) -> ModelGraph:
         checkpoint = self._checkpoint_for(features)
         graph = self._model.graph.view(during_fit=self._model.fit_session is not None)
-        graph.seed = Setup.of(checkpoint).seed
+        setup = Setup.of(checkpoint)
+        graph.seed = setup.seed
+        graph.defaults = setup.defaults
         graph.epoch = Progress.of(checkpoint).epoch
         loading.build_for_inference(self._model, graph, features, checkpoint)
         self._loan = restoring.Loan(restoring.entries_in(checkpoint) if graph.borrows_variables() else ())

@@ -1,8 +1,6 @@
 """`ema_decay`: an exponential moving average (EMA) of the weights, as a wrapper around any back end's Update."""
 
 import dataclasses
-import logging
-import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,20 +11,24 @@ from estimator.model.step import Step
 from estimator.model.update import Update
 from estimator.run.checkpoints.format import AVERAGE, Checkpoint, CheckpointFile
 
-_FORGOTTEN = 0.05  # The share of the average below which its starting weights no longer matter.
-
-_log = logging.getLogger(__name__)
-
 
 class Averages(ABC):
-    """A back end's averages, each on its weight's device. They are float32 at least, or small changes would be lost."""
+    """A back end's averages, each on its weight's device. They are float32 at least, or small changes would be lost.
+
+    A buffer is floating-point state that is not trained. Where it holds infinities, as a mask does, or has changed its
+    shape, its average is its latest value.
+    """
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
+        self.covers_buffers = True
 
     @abstractmethod
     def trained_names(self) -> list[str]:
         """Returns the variables that the next update may change, each once."""
+
+    @abstractmethod
+    def buffer_names(self) -> list[str]: ...
 
     @abstractmethod
     def start(self, name: str, saved: np.ndarray | None = None) -> None:
@@ -48,6 +50,9 @@ class Averages(ABC):
 class AveragingUpdate:
     """An Update that follows each `apply` of the one that it wraps with a step of the average.
 
+    The average is corrected for bias, as Adam's moments are: it starts empty, and is divided by the share of it that
+    updates have filled. It is kept in that corrected form.
+
     It does not inherit from Update, whose empty hooks would hide those of the wrapped one.
     """
 
@@ -55,10 +60,11 @@ class AveragingUpdate:
         self._update = update
         self.averages = averages
         self._decay = decay
-        self._start_share = 1.0
-        self._has_warned = False
+        self._empty_share = 1.0
         if checkpoint and AVERAGE in checkpoint.parts:
-            self._start_share = checkpoint.manifest.sections[AVERAGE]["start_share"]
+            section = checkpoint.manifest.sections[AVERAGE]
+            self._empty_share = section["empty_share"]
+            averages.covers_buffers = section["covers_buffers"]
             for name, saved in checkpoint.parts[AVERAGE].arrays.items():
                 averages.start(name, saved)
         self._start_missing()
@@ -70,27 +76,18 @@ class AveragingUpdate:
         self._start_missing()  # A layer may have been unfrozen.
         self._update.apply()
         if not self._update.overflowed():
-            self.averages.move(1 - self._decay)
-            self._start_share *= self._decay
-
-    def warn_if_short(self, steps_left: int) -> None:
-        """Warns, once, if the average will still remember its start after so many more steps."""
-        share = self._start_share * self._decay**steps_left
-        if share > _FORGOTTEN and self._decay and not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                "This run is too short for ema_decay=%s: at its end, %.0f%% of the average, which evaluation and "
-                "prediction use, is still the weights that it started from. Lower ema_decay, or train %d more steps.",
-                *(self._decay, 100 * share, math.ceil(math.log(_FORGOTTEN / share, self._decay))),
-            )
+            self._empty_share *= self._decay
+            self.averages.move((1 - self._decay) / (1 - self._empty_share))
 
     def added_to(self, checkpoint: Checkpoint) -> Checkpoint:
-        sections = checkpoint.manifest.sections | {AVERAGE: {"start_share": self._start_share}}
+        section = {"empty_share": self._empty_share, "covers_buffers": self.averages.covers_buffers}
+        sections = checkpoint.manifest.sections | {AVERAGE: section}
         manifest = dataclasses.replace(checkpoint.manifest, sections=sections)
         return Checkpoint(manifest, {**checkpoint.parts, AVERAGE: CheckpointFile(self.averages.arrays())})
 
     def _start_missing(self) -> None:
-        for name in self.averages.trained_names():
+        buffers = self.averages.buffer_names() if self.averages.covers_buffers else []
+        for name in [*self.averages.trained_names(), *buffers]:
             if name not in self.averages.values:
                 self.averages.start(name)
 

@@ -60,7 +60,8 @@ class Objective:
     """The mean loss of a batch.
 
     Attributes:
-        weight: The mean's denominator, by which batches are weighed against each other. None is the number of rows.
+        weight: The mean's denominator, by which batches are weighed against each other. With 0, the batch adds nothing.
+            None is the number of tokens that torch's cross-entropy has counted, or else of rows.
         predictions: What metrics read during evaluation.
     """
 

@@ -56,6 +56,7 @@ class ModelGraph(Graph, ABC):
         can_set_threads: Whether their number can still be changed once the library has computed anything.
         needs_untrained: Whether `build` must refuse a module that was made outside it and has been trained since.
         deterministic: RunConfig's setting, as it holds for this run.
+        defaults: Those of the run, if it began with others than today's. See `Setup.defaults`.
         seeds_calls: Whether each call to the model seeds the global generators. A canned model does not draw from them.
     """
 
@@ -63,6 +64,7 @@ class ModelGraph(Graph, ABC):
     can_set_threads = True
     needs_untrained = False
     deterministic = True
+    defaults: Mapping[str, Any] = {}
     seeds_calls = True
 
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
@@ -102,6 +104,15 @@ class ModelGraph(Graph, ABC):
     def call(self, method: Callable[..., Any], batch: Batch, context: Context) -> Any:
         """Returns `method(variables, features, labels, context)`, run as in training but never compiled."""
         return method(context.variables, checked_features(batch[0]), batch[1], context)
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether an Objective with no weight goes by its tokens, and not by its rows."""
+        return self.defaults.get("counts_tokens", True)
+
+    def counting_tokens(self, objective: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a model's `objective`, so that it has its tokens as its weight if the back end can see them."""
+        return objective
 
     def as_worker(self, rank: int) -> contextlib.AbstractContextManager[None]:
         """Gives the model that worker's random streams for a block, and then undoes what its forward passes changed."""

@@ -22,6 +22,8 @@ from monitors.session import GRAD_NORM
 class Update(ABC):
     """A back end's arithmetic for GradientStep, with its optimizer. `apply` or `discard` follows each `compute`."""
 
+    has_evaluation_weights = False  # Whether inference needs other weights than training, which `Averages` then keep.
+
     @abstractmethod
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
         """Finds the gradients of one batch of all the workers' rows, and returns False if they or the loss diverged.

@@ -29,6 +29,7 @@ _DEFAULTS = {
     "run_config.deterministic": False,
     "monitors.minimize": True,
 }
+_DEFAULTS |= {"counts_tokens": False, "refuses_rounding": False}
 _READERS = {  # Whether training shuffled and repeated, by the kind of reader.
     "table.shuffle": False,
     "table.repeat": False,
@@ -58,6 +59,8 @@ def _sections(stored: Json) -> Json:
     if run := sections.pop("run", None):
         sections["setup"] = _setup(run)
         sections["progress"] = _progress(run)
+    if "average" in sections:  # It began with the initial weights, so no share of it is empty.
+        sections["average"] = {"empty_share": 0.0, "covers_buffers": False}
     if export := sections.get("export"):
         sections["setup"] = _setup({"seed": export["seed"], "settings": {export["model"]: export["settings"]}})
         sections["export"] = {key: export[key] for key in export if key not in ("format", "seed", "settings")}

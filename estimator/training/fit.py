@@ -344,21 +344,12 @@ class _Fit:
                 session.try_out(validator.evaluation_arguments(), f"the data of ValidationMonitor{name}")
             state.attributes.before_begin()
             session.bind_monitors(decision.last_step)
-            if decision.last_step is not None:
-                self._warn_if_short(decision.last_step)
             with self._closer.recording_failure():
                 with loop.monitored(session, decision.last_step):
                     outcome = loop.run(session, decision.last_step)
                     session.take_over()
                     outcome, closing = self._closer.close(outcome, session)
                 self._closer.end(outcome, closing)
-            if not (outcome.is_cut_short or outcome.diverged):
-                self._warn_if_short(outcome.step)
-
-    def _warn_if_short(self, last_step: int) -> None:
-        """A program that calls `fit` in a loop is warned only the first time."""
-        if self._state.average and self._is_chief and not self._previous:
-            self._state.average.warn_if_short(last_step - self._state.graph.steps_done)
 
     def _finish(self, outcome: Outcome, decision: Decision) -> None:
         if self._state.checkpoint and self._request.skip_steps:

@@ -101,6 +101,7 @@ class TrainState(contextlib.ExitStack):
     def _adopt_settings(self) -> None:
         """A run keeps its kernels and, as far as there are cores, its threads, whose number decides how sums round."""
         graph = self.graph
+        graph.defaults = self.setup.defaults
         self.callback(setattr, graph, "settings", graph.settings)
         if self.model.config.deterministic is None and DETERMINISTIC in self.setup.defaults:
             self.callback(setattr, graph, "deterministic", graph.deterministic)
@@ -166,8 +167,8 @@ class TrainState(contextlib.ExitStack):
         elif self.model.warm_start_from and step.gradient_update:
             step.gradient_update.warm_start()
         self.attributes.after_build(step, self.setup)
-        if ema_decay is not None:
-            self.average = add_average(step, graph.make_averages(), ema_decay, checkpoint)
+        if ema_decay is not None or (step.gradient_update and step.gradient_update.has_evaluation_weights):
+            self.average = add_average(step, graph.make_averages(), ema_decay or 0, checkpoint)  # 0 keeps the latest.
 
         loading.state_part(self.model)  # State that cannot be saved fails now, and not at the first save.
         if not inherits(step, GradientStep, "state_dict"):

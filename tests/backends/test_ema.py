@@ -44,6 +44,12 @@ def average(start, steps, decay=DECAY):
     return start
 
 
+def corrected(steps):
+    """The average with no share left for a start."""
+    sums = average(dict.fromkeys(steps[0], 0), steps)
+    return {name: value / (1 - DECAY ** len(steps)) for name, value in sums.items()}
+
+
 def assert_exports(model, expected, **options):
     export = model.export(model.model_dir.parent / "exports", **options)
     for name, value in expected.items():
@@ -60,15 +66,14 @@ def scores(model):
 
 
 def test_inference_uses_the_average_and_training_the_weights(tmp_path, twin):
-    recorder, validation = Recorder(initial()), ValidationMonitor(X, Y, every_n_steps=4)
+    recorder, validation = Recorder([*initial(), "norm.running_mean"]), ValidationMonitor(X, Y, every_n_steps=4)
     model = twin(tmp_path / "a", ema_decay=DECAY).fit(X, Y, batch_size=8, max_steps=8, monitors=[recorder, validation])
     plain = twin(tmp_path / "plain").fit(X, Y, batch_size=8, max_steps=8)
     for name in plain.get_variable_names():
         np.testing.assert_array_equal(model.get_variable_value(name), plain.get_variable_value(name))
         np.testing.assert_array_equal(load_variable(model.model_dir, name), plain.get_variable_value(name))
 
-    buffer = {"norm.running_mean": plain.get_variable_value("norm.running_mean")}
-    export = assert_exports(model, average(initial(), recorder.steps) | buffer)
+    export = assert_exports(model, corrected(recorder.steps) | {"norm.num_batches_tracked": 8})
     served = scores(load_export(export, model=twin(None)))
     assert served == scores(model) == scores(twin(tmp_path / "warm", warm_start_from=model.model_dir)) != scores(plain)
     assert model.evaluate(X, Y)["loss"] == pytest.approx(np.mean((np.array(served) - Y) ** 2))
@@ -90,7 +95,7 @@ def test_a_skipped_step_does_not_move_the_average(tmp_path, twin):
     recorder = Recorder(initial())
     model = twin(tmp_path / "a", ema_decay=DECAY)
     model.fit(input_fn=lambda: batches, monitors=[NanLoss(max_skips=1), recorder])
-    assert_exports(model, average(initial(), recorder.steps[::2]))
+    assert_exports(model, corrected(recorder.steps[::2]))
 
 
 def test_it_can_be_switched_on_and_off_in_mid_run(tmp_path):
@@ -99,8 +104,9 @@ def test_it_can_be_switched_on_and_off_in_mid_run(tmp_path):
         model.fit(X, Y, batch_size=8, max_steps=steps, monitors=monitors)
         return model, {name: model.get_variable_value(name) for name in initial()}
 
-    recorder, (_, start) = Recorder(initial()), train(3)
-    assert_exports(train(6, [recorder], ema_decay=DECAY)[0], average(start, recorder.steps))
+    train(3)
+    recorder = Recorder(initial())
+    assert_exports(train(6, [recorder], ema_decay=DECAY)[0], corrected(recorder.steps))
     assert_exports(*train(9))
     assert "average" not in manifest(tmp_path / "a")["sections"]
 
@@ -116,19 +122,22 @@ def test_a_monitor_predicts_with_the_average_and_reads_the_weights(tmp_path):
     np.testing.assert_array_equal(monitor.weight, model.get_variable_value("norm.bias"))
 
 
-@pytest.mark.parametrize(
-    ("limit", "warnings"), [({"max_steps": 10}, 1), ({"num_epochs": 10}, 1), ({"max_steps": 30}, 0)], ids=str
-)
-def test_a_run_that_is_too_short_draws_one_warning(tmp_path, caplog, limit, warnings):
-    on_numpy()(tmp_path, ema_decay=0.9).fit(X, Y, batch_size=len(X), **limit)
-    assert caplog.text.count("too short for ema_decay=0.9: at its end, 35%") == caplog.text.count("short") == warnings
+def test_a_mask_of_infinities_and_a_buffer_that_grows_keep_their_latest_values(tmp_path, twin):
+    grows = twin.func.__name__ != "OnJax"
 
+    class Masked(twin.func):
+        def build(self, features, context):
+            context.state["mask"] = np.float32([0, -np.inf])
+            context.state["seen"] = np.zeros(1, np.float32)
+            return super().build(features, context)
 
-def test_the_steps_before_a_restart_count_towards_forgetting(tmp_path, caplog):
-    for steps in (20, 30):
-        caplog.clear()
-        on_numpy()(tmp_path, ema_decay=0.9).fit(X, Y, max_steps=steps)
-    assert "too short" not in caplog.text
+        def forward(self, variables, features, context):
+            if context.training and grows:
+                context.state["seen"] = np.ones(context.step, np.float32)
+            return super().forward(variables, features, context)
+
+    model = Masked(tmp_path / "a", ema_decay=DECAY).fit(X, Y, max_steps=3)
+    assert_exports(model, {"mask": [0, -np.inf], "seen": model.get_variable_value("seen")})
 
 
 @pytest.mark.parametrize("decay", [1, -0.1, float("nan"), "0.9", True])
@@ -208,7 +217,7 @@ def test_tied_and_unfrozen_parameters_are_averaged(tmp_path):
     )
     model.fit(X, Y, max_steps=6, monitors=[recorder])
     assert not np.array_equal(recorder.steps[0]["2.weight"], recorder.steps[-1]["2.weight"])
-    assert_exports(model, average(recorder.steps[0], recorder.steps[1:]))
+    assert_exports(model, corrected(recorder.steps[1:]))
 
 
 def test_get_module_has_the_average_during_and_after_training(tmp_path):
@@ -223,7 +232,7 @@ def test_get_module_has_the_average_during_and_after_training(tmp_path):
 
     model, recorder = torch_model(lambda nn: nn.Linear(3, 1), tmp_path, ema_decay=DECAY), Asking(["weight"])
     model.fit(X, Y, max_steps=4, monitors=[recorder])
-    expected = average(recorder.steps[0], recorder.steps[1:])["weight"]
+    expected = corrected(recorder.steps[1:])["weight"]
     for module in (recorder.module, model.get_module()):
         np.testing.assert_allclose(module.weight.detach(), expected, **CLOSE)
 
@@ -234,7 +243,7 @@ def test_a_step_that_loss_scaling_skips_does_not_count(tmp_path):
     model.fit(X, Y, max_steps=12, monitors=[recorder])
     updates = len({step["weight"].tobytes() for step in recorder.steps}) - 1  # The first steps overflow.
     assert 0 < updates < 11
-    assert manifest(tmp_path)["sections"]["average"]["start_share"] == pytest.approx(DECAY**updates)
+    assert manifest(tmp_path)["sections"]["average"]["empty_share"] == pytest.approx(DECAY**updates)
 
 
 def test_half_precision_weights_are_averaged_in_float32(tmp_path):
@@ -245,9 +254,9 @@ def test_half_precision_weights_are_averaged_in_float32(tmp_path):
             return {"w": jnp.ones((), jnp.bfloat16)}
 
         def objective(self, variables, features, labels, context):
-            return variables["w"] ** 2
+            return variables["w"] ** 2 * (context.step > 1)
 
     model = Falling(tmp_path / "a", optimizer=optax.sgd(0.5), ema_decay=0.999).fit(X, Y, max_steps=50)
     exported = load_variable(model.export(tmp_path / "exports"), "w")
     assert (model.get_variable_value("w"), exported.dtype) == (0, jnp.bfloat16)
-    assert exported == jnp.bfloat16(0.999**50)
+    assert exported == jnp.bfloat16(0.001 * 0.999**49 / (1 - 0.999**50))

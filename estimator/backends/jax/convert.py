@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from estimator.backends.jax.trees import wraps
 from estimator.data import SparseTensor
 from estimator.data.batches import is_dataclass
 from estimator.errors import DataError
+from estimator.model import narrowing
 from estimator.model.checks import MissingFeatureError
 
 
-class Columns(dict[str, Any]):
+class Columns(narrowing.Withholding):
     """Features or labels as they enter jit. Unlike a dict they keep their order, and know what had to stay outside."""
 
     outside: tuple[str, ...] = ()
@@ -29,18 +31,27 @@ class Columns(dict[str, Any]):
         raise MissingFeatureError(f"The model reads the feature {name!r}, but the input has: {known}.")
 
 
-def _columns(names: tuple[Sequence[str], tuple[str, ...]], values: Any) -> Columns:
+def _columns(names: tuple[Sequence[str], tuple[str, ...], tuple[str, ...]], values: Any) -> Columns:
     columns = Columns(zip(names[0], values, strict=True))
     columns.outside = names[1]
+    columns.withheld = names[2]
     return columns
 
 
-jax.tree_util.register_pytree_node(Columns, lambda part: (part.values(), (tuple(part), part.outside)), _columns)
+jax.tree_util.register_pytree_node(
+    Columns, lambda part: (part.values(), (tuple(part), part.outside, part.withheld)), _columns
+)
+
+
+class _WrapError(DataError):
+    pass
 
 
 def for_jit(part: Any, *, copy: bool = False) -> Any:
-    """Returns features or labels without the named entries that jit cannot take, such as text."""
+    """Returns features or labels without the named entries that jit cannot take, such as text, or would wrap."""
     if type(part) is np.ndarray and part.dtype.kind in "biufc":  # The usual case, ahead of the slower tests.
+        if wraps(part):
+            raise _WrapError(*narrowing.too_large("An array of labels").args)
         return part.copy() if copy else part
     if part is None or isinstance(part, jax.Array):
         return part
@@ -51,6 +62,8 @@ def for_jit(part: Any, *, copy: bool = False) -> Any:
         for name, value in part.items():
             try:
                 columns[name] = for_jit(value, copy=copy)
+            except _WrapError:
+                columns.withhold(name)
             except DataError:
                 columns.outside += (name,)
         return columns
@@ -67,4 +80,4 @@ def for_jit(part: Any, *, copy: bool = False) -> Any:
             "The labels are not a dense array of numbers, and nothing else can enter JAX. "
             "Convert them in the model's `transform`, which runs on the host."
         )
-    return array
+    return for_jit(array) if array.dtype.kind in "iu" else array

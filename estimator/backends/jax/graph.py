@@ -41,11 +41,13 @@ class JaxGraph(ModelGraph):
     Attributes:
         trained: The leaves of the model's pytree that get gradients.
         untrained: Its other arrays: integers, PRNG keys, and Flax NNX variables that are not parameters.
+        evaluation_weights: Returns what stands in for `trained` outside training, if the optimizer has such weights.
         constants: What the model's jitted functions have read, which all views share.
     """
 
     libraries = ("jax", "optax")
     can_set_threads = False
+    evaluation_weights: Callable[[], Arrays] | None = None
 
     def __init__(self, *, seed: int = 0, settings: RuntimeSettings | None = None) -> None:
         super().__init__(seed=seed, settings=settings)
@@ -68,6 +70,7 @@ class JaxGraph(ModelGraph):
 
     def create_variables(self, build: Build, features: Any) -> None:
         self._compiled = {}
+        self.evaluation_weights = None
         context = self.context(training=False, step=0)
         self.variables = tree = build(jax.device_put(for_jit(features, copy=True)), context)
         self._held = HeldModules(tree)
@@ -87,7 +90,7 @@ class JaxGraph(ModelGraph):
         return "flax.nnx" in sys.modules
 
     def hand_back(self) -> None:
-        self._held.fill(self.trained | self.untrained)
+        self._held.fill(self._evaluated() | self.untrained)
 
     def trainable_names(self) -> list[str]:
         return list(self.trained)
@@ -115,7 +118,7 @@ class JaxGraph(ModelGraph):
             part.update(jax.tree.map_with_path(choose, part))
 
     def make_averages(self) -> JaxAverages:
-        return JaxAverages(self.trained)
+        return JaxAverages((self.trained, self.untrained, self.state), self._evaluated)
 
     def thread_count(self) -> int:
         return self.settings.intra_op_parallelism_threads or limited_cores("PJRT_NPROC")
@@ -208,12 +211,16 @@ class JaxGraph(ModelGraph):
     def to_host(self, value: Any) -> Any:
         return jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "__array__") else leaf, value)
 
+    def _evaluated(self) -> Arrays:
+        if not self.evaluation_weights or any(array.is_deleted() for array in self.trained.values()):
+            return self.trained  # A step that failed may have taken them.
+        return self.evaluation_weights()
+
     def _on_device(self, name: str) -> jax.Array:
         return self.trained[name] if name in self.trained else self._all()[name]
 
     def _all(self) -> Arrays:
-        state = {trees.path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(self.state)}
-        return self.trained | self.untrained | state
+        return self.trained | self.untrained | trees.by_name(self.state)
 
 
 def streams_of(rank: int, structure: Structure, untrained: Arrays) -> Arrays:

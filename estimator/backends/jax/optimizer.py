@@ -4,15 +4,17 @@ import collections
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+from optax import contrib
 
 from estimator.backends.jax import sharding, trees
 from estimator.backends.jax.trees import Arrays, Structure
-from estimator.errors import CheckpointError, ConfigError
+from estimator.errors import CheckpointError, ConfigError, EstimatorError
 
 _log = logging.getLogger(__name__)
 
@@ -26,27 +28,62 @@ class BoundOptax:
         self._optimizer = optax.with_extra_args_support(optimizer)
         self._structure = structure
         state = optimizer.init(structure.only(trained))
+        self._kinds = {type(record) for record in _records(state)}
+        if contrib.DifferentiallyPrivateAggregateState in self._kinds:
+            raise ConfigError(
+                "optax's dpsgd and differentially_private_aggregate need a gradient for each example, and would take "
+                "the batch's for those. Use another optimizer, or a Step of your own."
+            )
+        self.has_evaluation_weights = bool(self._kinds & {contrib.ScheduleFreeState, contrib.SAMState})
         leaves, self._treedef = jax.tree.flatten(state)
         copies = [trees.owned(leaf) for leaf in leaves]  # A state may hold the weights, or one array twice.
         self.slots = sharding.replicated_beside(copies, trained)
         self._names = list(_numbered(_slot_names(state)))
         self._scalings = list(_scalings(optimizer.update, set()))
 
-    def apply(self, trained: Arrays, slots: list[Any], gradients: Arrays, **extras: Any) -> tuple[Arrays, list[Any]]:
-        """Returns new weights and slots. `extras` are for the optimizers that want more than gradients."""
+    def apply(
+        self, trained: Arrays, slots: list[Any], gradients: Arrays, loss: Any, loss_at: Callable[[Any], Any]
+    ) -> tuple[Arrays, list[Any]]:
+        """Returns new weights and slots. The loss is for the optimizers that want more than gradients."""
         weights = self._structure.only(trained)
         tree = self._structure.only(gradients)
+        extras = {"value": loss, "grad": tree, "value_fn": loss_at}
+        if contrib.SAMState in self._kinds:  # These two refuse any argument but their own.
+            extras = {"grad_fn": lambda at, _: jax.grad(loss_at)(at)}
+        elif contrib.HutchinsonState in self._kinds:
+            extras = {"obj_fn": loss_at}
         try:
-            updates, state = self._optimizer.update(
-                tree, jax.tree.unflatten(self._treedef, slots), weights, grad=tree, **extras
-            )
+            updates, state = self._optimizer.update(tree, jax.tree.unflatten(self._treedef, slots), weights, **extras)
         except jax.errors.ConcretizationTypeError as error:
             raise ConfigError(
                 "The optimizer or its schedule branches in Python on the step or a gradient, which jit cannot do. "
                 "Use a schedule from optax, such as optax.cosine_decay_schedule, or write yours with jax.numpy."
             ) from error
+        except EstimatorError:
+            raise
+        except (AttributeError, TypeError, ValueError) as error:
+            kinds = ", ".join(sorted(kind.__name__.removesuffix("State") for kind in self._kinds - {optax.EmptyState}))
+            raise ConfigError(
+                f"The optimizer ({kinds or 'with no state'}) cannot make an update from the gradients, the weights and "
+                f"{', '.join(extras)}: {error}. Use another optimizer, or a Step of your own."
+            ) from error
         new_slots = trees.conform(jax.tree.leaves(state), slots, "The optimizer's state")
         return self.named(optax.apply_updates(weights, updates), trained), new_slots
+
+    def evaluation_weights(self, trained: Arrays, slots: list[Any]) -> Arrays:
+        """Returns the model's true weights, where the optimizer has gradients taken at others."""
+        names = trees.by_name(self._structure.only({name: name for name in trained}))
+        found = dict(trained)
+        for record in _records(jax.tree.unflatten(self._treedef, slots)):
+            if isinstance(record, contrib.ScheduleFreeState):
+                for path, z in trees.by_name(record.z).items():  # Under a mask, it has only some.
+                    if path not in names:
+                        raise ConfigError("A schedule-free optimizer cannot go inside optax.flatten. Remove that.")
+                    found[names[path]] = contrib.schedule_free_eval_params(record._replace(z=z), trained[names[path]])
+            elif isinstance(record, contrib.SAMState):
+                for path, cached in trees.by_name(record.cache).items():
+                    found[names[path]] = jnp.where(record.steps_since_sync, cached, trained[names[path]])
+        return {name: array.astype(trained[name].dtype) for name, array in found.items()}
 
     def named(self, tree: Any, trained: Arrays) -> Arrays:
         """Undoes `Structure.only`."""
@@ -100,6 +137,13 @@ def _slot_names(state: Any) -> Iterator[str]:
 
     for path, node in jax.tree.leaves_with_path(state, is_leaf=is_record):
         yield from _slot_names(node) if is_record(node) else [f"{type(state).__name__}/{trees.path_name(path)}"]
+
+
+def _records(state: Any) -> list[Any]:
+    """Returns the states of all the transformations that make up an optimizer."""
+    nodes: list[Any] = []
+    jax.tree.leaves(state, is_leaf=lambda node: bool(cast(Any, nodes).append(node)))  # It is asked about every node.
+    return [node for node in nodes if type(node).__name__.endswith("State")]
 
 
 def _numbered(names: Iterator[str]) -> Iterator[str]:

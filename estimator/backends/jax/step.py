@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimator.backends.jax import sharding, trees
-from estimator.backends.jax.convert import for_jit
+from estimator.backends.jax.convert import Columns, for_jit
 from estimator.backends.jax.graph import JaxGraph, context_for, streams_of
 from estimator.backends.jax.optimizer import BoundOptax
 from estimator.backends.jax.outputs import Outputs, Report
@@ -19,6 +19,7 @@ from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from estimator.inference.evaluation import example_weights
+from estimator.model import narrowing, tokens
 from estimator.model.context import Context, as_objective
 from estimator.model.update import Update, average_step, chiefs_counters
 
@@ -73,9 +74,15 @@ class JaxUpdate(Update):
         self._accumulates = accumulate_steps > 1
         self._weight_column_name = weight_column_name
         self._copy_batches = copy_batches
+        is_narrow = jax.dtypes.canonicalize_dtype(np.float64) != np.float64
+        self._refuses_rounding = is_narrow and graph.defaults.get(narrowing.REFUSES_ROUNDING, True)
         self._structure = graph.structure
         self._names = list(graph.trained)
         self._optimizer = BoundOptax(optimizer, self._structure, graph.trained)
+        if self._optimizer.has_evaluation_weights:
+            evaluated = jax.jit(self._optimizer.evaluation_weights)
+            self.has_evaluation_weights = True
+            graph.evaluation_weights = lambda: evaluated(graph.trained, self._optimizer.slots)
         graph.constants.follow("update", (loss_fn, optimizer))
         self._jit_add = graph.jit(self._add, donate_argnums=0)
         kept = sharding.of((graph.trained, self._optimizer.slots, Carried(graph.untrained, graph.state)))
@@ -136,6 +143,9 @@ class JaxUpdate(Update):
 
     def _prepare(self, batch: Batch) -> Batch:
         batch = for_jit(tuple(batch), copy=self._copy_batches)
+        if self._refuses_rounding and isinstance(batch[0], Columns):
+            for name in [name for name, value in batch[0].items() if narrowing.loses_digits(value)]:
+                batch[0].withhold(name)
         if self._weight_column_name:  # Inside jit, their values cannot be checked.
             example_weights(batch[0], self._weight_column_name, count_rows(*batch))
         return batch
@@ -152,6 +162,8 @@ class JaxUpdate(Update):
         for index, batch in enumerate(batches):
             rng_and_step = self._graph.rng_and_step(training=True, rank=rank, index=index)
             sums, carried, logged = self._jit_add(sums, self._graph.trained, carried, batch, rng_and_step)
+            if self._lacks_weight and self._graph.counts_tokens and tokens.is_padded(*batch):
+                raise tokens.unknown_weight()
         return sums, carried, logged
 
     def _average(self, sums: Sums, carried: Carried, changed: Carried) -> tuple[Sums, Carried]:
@@ -172,16 +184,14 @@ class JaxUpdate(Update):
     # Inside jit.
 
     def _whole(self, trained: Arrays, slots: Any, carried: Carried, batch: Batch, rng_and_step: Any, exact: Any) -> Any:
-        def loss_at(tree: Any) -> Any:  # For a line search.
+        def loss_at(tree: Any) -> Any:  # For an optimizer that computes it again.
             return self._loss(self._optimizer.named(tree, trained), carried, batch, rng_and_step)[0]
 
-        differentiated = jax.value_and_grad(self._loss, has_aux=True)
-        (loss, (_, changed, logged)), gradients = differentiated(trained, carried, batch, rng_and_step)
+        (_, loss, gradients), changed, logged = self._differentiate(trained, carried, batch, rng_and_step)
         return self._update(trained, slots, changed, loss, gradients, logged, loss_at, exact)
 
     def _add(self, sums: Sums | None, trained: Arrays, carried: Carried, batch: Batch, rng_and_step: Any) -> Any:
-        differentiated = jax.value_and_grad(self._loss, has_aux=True)
-        (loss, (weight, changed, logged)), gradients = differentiated(trained, carried, batch, rng_and_step)
+        (weight, loss, gradients), changed, logged = self._differentiate(trained, carried, batch, rng_and_step)
         ours = Sums(weight, *jax.tree.map(lambda value: _widened(value) * weight, (loss, gradients)))
         return ours if sums is None else jax.tree.map(jnp.add, sums, ours), changed, logged
 
@@ -189,6 +199,18 @@ class JaxUpdate(Update):
         weight = jnp.where(sums.weight == 0, 1, sums.weight)
         gradients = {name: (sums.gradients[name] / weight).astype(array.dtype) for name, array in trained.items()}
         return self._update(trained, slots, changed, sums.loss / weight, gradients, logged, _no_loss, exact)
+
+    def _differentiate(self, trained: Arrays, carried: Carried, batch: Batch, rng_and_step: Any) -> Any:
+        differentiated = jax.value_and_grad(self._loss, has_aux=True)
+        (loss, (weight, changed, logged)), gradients = differentiated(trained, carried, batch, rng_and_step)
+        self._lacks_weight = weight is None  # For the host, which can see the labels.
+        is_empty = jnp.logical_not(tokens.has_labels(*batch) if weight is None else weight)
+
+        def without_nan(value: jax.Array) -> jax.Array:  # A mean over no token is 0 / 0.
+            return jnp.where(is_empty & ~jnp.isfinite(value), 0, value)
+
+        weight = _widened(count_rows(*batch) if weight is None else weight)
+        return (weight, *jax.tree.map(without_nan, (loss, gradients))), changed, logged
 
     def _loss(self, trained: Arrays, carried: Carried, batch: Batch, rng_and_step: Any) -> tuple[Any, Any]:
         streams = streams_of(self._distribution.rank, self._structure, carried.untrained)
@@ -206,8 +228,7 @@ class JaxUpdate(Update):
         for name, value in context.logged.items():
             if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
                 raise ConfigError(f"context.log takes numbers or arrays, but {name!r} is a {type(value).__name__}.")
-        weight = count_rows(*batch) if objective.weight is None else objective.weight
-        return _widened(objective.loss), (_widened(weight), changed, context.logged)
+        return _widened(objective.loss), (objective.weight, changed, context.logged)
 
     def _update(
         self,
@@ -224,7 +245,7 @@ class JaxUpdate(Update):
         if self._clip_norm:
             factor = jnp.minimum(1, self._clip_norm / jnp.sqrt(sum(squares)))
             gradients = {name: (gradient * factor).astype(gradient.dtype) for name, gradient in gradients.items()}
-        new_trained, new_slots = self._optimizer.apply(trained, slots, gradients, value=loss, value_fn=loss_at)
+        new_trained, new_slots = self._optimizer.apply(trained, slots, gradients, loss, loss_at)
         if (rate := self._optimizer.rate(slots, new_slots)) is not None:
             logged = {"learning_rate": rate} | logged
         return new_trained, new_slots, changed, Report(jnp.concatenate([loss[None], squares]), logged)
@@ -263,4 +284,7 @@ def _on_host(tree: Any, *, floats: bool) -> dict[str, np.ndarray]:
 
 
 def _no_loss(tree: Any) -> Any:
-    raise ConfigError("An optimizer with a line search needs each step to be one batch: no accumulation, one worker.")
+    raise ConfigError(
+        "An optimizer that computes the loss again, as a line search, Sophia and opaque SAM do, needs each step to be "
+        "one batch: no accumulation, one worker."
+    )

@@ -11,11 +11,13 @@ import numpy as np
 
 from estimator.backends.jax import sharding
 from estimator.errors import ConfigError
+from estimator.model import narrowing
 
 Arrays = dict[str, jax.Array]
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _PLAIN_KEYS = (jax.tree_util.DictKey, jax.tree_util.SequenceKey)
+_INFERENCE = jax.tree_util.GetAttrKey("inference")
 
 
 def path_name(path: Sequence[Any]) -> str:
@@ -23,14 +25,27 @@ def path_name(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
+def by_name(tree: Any) -> dict[str, Any]:
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
 def is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def wraps(value: Any) -> bool:
+    """Tells whether JAX, which has 32-bit integers unless `jax_enable_x64` is on, would change these."""
+    return isinstance(value, np.ndarray) and narrowing.wraps(value, jax.dtypes.canonicalize_dtype(value.dtype))
 
 
 def owned(value: Any) -> jax.Array:
     """Returns a copy on the device, which is safe to donate. Its type is not weak, as that would cost a compilation."""
     if isinstance(value, jax.Array) and is_key(value):
         return value.copy()
+    if wraps(value):
+        raise ConfigError(
+            "A variable holds integers that 32 bits cannot keep. Make them smaller, or set jax_enable_x64."
+        )
     # On the CPU, JAX may adopt NumPy's memory, so the copy is made first.
     array = jnp.asarray(value.copy() if isinstance(value, _ARRAYS) else value)
     return array.astype(array.dtype)
@@ -71,6 +86,7 @@ class Structure:
     treedef: Any
     names: list[str | None]  # One for each leaf. None marks a constant, such as an activation function.
     constants: list[Any]
+    inference_constants: list[Any]  # The same, with the `inference` flags of Equinox's layers switched on.
     streams: list[str]  # The keys of Flax NNX's random streams.
 
     @classmethod
@@ -78,6 +94,7 @@ class Structure:
         """Returns the structure, and copies of the arrays that are trained and of those that are not."""
         names: list[str | None] = []
         constants: list[Any] = []
+        inference_constants: list[Any] = []
         streams: list[str] = []
         trained: Arrays = {}
         untrained: Arrays = {}
@@ -87,6 +104,7 @@ class Structure:
             is_weight = isinstance(leaf, float) and all(isinstance(key, _PLAIN_KEYS) for key in path)
             name = (path_name(path) or "variable") if is_weight or isinstance(leaf, _ARRAYS) else None
             constants.append(None if name else leaf)
+            inference_constants.append(True if path[-1:] == (_INFERENCE,) and leaf is False else constants[-1])
             names.append(tied.setdefault(id(box), name) if name and box is not None else name)
             if name is None or names[-1] != name:
                 continue
@@ -98,11 +116,11 @@ class Structure:
             (trained if is_parameter and jnp.issubdtype(array.dtype, jnp.floating) else untrained)[name] = array
             if box is not None and isinstance(box, sys.modules["flax.nnx"].RngKey):
                 streams.append(name)
-        return cls(jax.tree.structure(tree), names, constants, streams), trained, untrained
+        return cls(jax.tree.structure(tree), names, constants, inference_constants, streams), trained, untrained
 
     def join(self, arrays: Mapping[str, Any], *, training: bool) -> Any:
-        """Returns a new tree of these arrays, with its Flax NNX modules in train or eval mode."""
-        pairs = zip(self.names, self.constants, strict=True)
+        """Returns a new tree of these arrays, with its Equinox and Flax NNX modules in train or eval mode."""
+        pairs = zip(self.names, self.constants if training else self.inference_constants, strict=True)
         tree = self.treedef.unflatten([arrays[name] if name else constant for name, constant in pairs])
         if modules := getattr(sys.modules.get("flax.nnx"), "Module", None):
             for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, modules)):

@@ -43,7 +43,7 @@ class NumpyGraph(ModelGraph):
         return method(self.variables, checked_features(features), *labels, context)
 
     def make_averages(self) -> NumpyAverages:
-        return NumpyAverages(self.variables)
+        return NumpyAverages(self.variables, self.state)
 
     def bind(self, optimizer: Any) -> Any:
         """Returns the BoundOptimizer with which `optimizer` changes the variables."""

@@ -10,12 +10,21 @@ import numpy as np
 from estimator.backends.numpy.graph import NumpyGraph
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution, VirtualWorkers
+from estimator.model import tokens
 from estimator.model.context import Context, Objective, as_objective
 from estimator.model.feed import worker_of
 from estimator.model.graph import get_default_graph
 from estimator.model.update import GradientStep, Update, average_step, chiefs_counters, first_non_finite
 from estimator.model.virtual import Result, mean_result
-from estimator.optimizers.gradients import Gradients, add_gradients, clip_by_global_norm, norms, scaled
+from estimator.optimizers.gradients import (
+    Gradients,
+    SparseRows,
+    add_gradients,
+    clip_by_global_norm,
+    is_finite,
+    norms,
+    scaled,
+)
 from estimator.optimizers.rules import ByPrefix, Optimizer
 
 
@@ -71,6 +80,7 @@ class NumpyUpdate(Update):
         self._distribution = distribution
         self._clip_norm = clip_norm
         self._accumulates = accumulate_steps > 1
+        self._is_pooled = self._accumulates or distribution.num_replicas > 1 or isinstance(distribution, VirtualWorkers)
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
         workers = self._distribution
@@ -121,7 +131,7 @@ class NumpyUpdate(Update):
         )
         loss = float(objective.loss)
         if shared:
-            weight = count_rows(*microbatches[0]) if objective.weight is None else objective.weight
+            weight = objective.weight
             loss, gradients, context.state = average_step(distribution, loss, weight, gradients, state, context.state)
             if self._accumulates:
                 context.state.update(chiefs_counters(distribution, context.state))
@@ -134,14 +144,27 @@ class NumpyUpdate(Update):
 
         def compute_as(worker: int, own: list[Batch]) -> Result:
             objective, gradients, context = self._accumulate(own, copy.deepcopy(state), worker)
-            weight = count_rows(*own[0]) if objective.weight is None else objective.weight
-            return Result(float(weight), float(objective.loss), gradients, context.state, context.logged)
+            return Result(float(objective.weight), float(objective.loss), gradients, context.state, context.logged)
 
         mean = mean_result(workers, list(map(worker_of, microbatches)), microbatches, state, compute_as)
         context = self._graph.context(training=True)
         context.state = {name: np.array(value) for name, value in mean.state.items()}
         context.logged = mean.logged
         return mean.loss, mean.gradients, context
+
+    def _differentiate(self, context: Context, batch: Batch) -> tuple[Objective, Gradients]:
+        """The objective has a weight, if any will be asked for."""
+        result, gradients = self._gradients_fn(context, batch)
+        objective = as_objective(result)
+        if objective.weight is None and self._is_pooled:
+            if getattr(self._graph, "counts_tokens", True) and tokens.is_padded(*batch):  # It may be a plain Graph.
+                raise tokens.unknown_weight()
+            objective = Objective(objective.loss, weight=count_rows(*batch))
+        is_empty = not (tokens.has_labels(*batch) if objective.weight is None else objective.weight)
+        if is_empty and not (math.isfinite(objective.loss) and all(map(is_finite, gradients.values()))):
+            zeros = {name: _zeros_like(gradient) for name, gradient in gradients.items()}
+            return Objective(0.0, weight=0), zeros  # A mean over no token is 0 / 0.
+        return objective, gradients
 
     def _accumulate(
         self, microbatches: list[Batch], state: dict[str, Any], rank: int
@@ -153,15 +176,20 @@ class NumpyUpdate(Update):
         for index, batch in enumerate(microbatches):
             context = self._graph.context(training=True, rank=rank, piece=index)
             context.state.update(state)
-            result, gradients = self._gradients_fn(context, batch)
-            objective = as_objective(result)
+            objective, gradients = self._differentiate(context, batch)
             state = context.state
             if len(microbatches) == 1:
                 return objective, gradients, context
-            weight = float(count_rows(*batch) if objective.weight is None else objective.weight)
+            weight = float(objective.weight)
             loss_sum += float(objective.loss) * weight
             weight_sum += weight
             for name, gradient in scaled(gradients, weight).items():  # At once, as a model may reuse its buffers.
                 total[name] = add_gradients(total[name], gradient) if name in total else gradient
         objective = Objective(loss_sum / (weight_sum or 1), weight=weight_sum)
         return objective, scaled(total, 1 / (weight_sum or 1)), context
+
+
+def _zeros_like(gradient: Any) -> Any:
+    if isinstance(gradient, SparseRows):
+        return SparseRows(gradient.indices, np.zeros_like(gradient.values))
+    return np.zeros_like(gradient)

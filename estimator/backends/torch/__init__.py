@@ -20,6 +20,7 @@ with needs_extra("torch"):
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
 
+    from estimator.backends.torch import tokens
     from estimator.backends.torch.compiling import compiled_by_shape
     from estimator.backends.torch.convert import Outputs
     from estimator.backends.torch.devices import check_devices, choose_device
@@ -146,7 +147,7 @@ class TorchEstimator(Estimator):
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         check_devices(self.graph.device, distribution)
         module = self.graph.variables
-        objective = self.objective
+        objective: Callable[..., Any] = self.objective
         updater_type: Any = Updater
         update_type: Any = ParallelTorchUpdate if distribution.num_replicas > 1 else TorchUpdate
         if isinstance(distribution, VirtualWorkers):
@@ -172,6 +173,9 @@ class TorchEstimator(Estimator):
             objective = compiled_by_shape(objective, backend, self.graph.first_shapes)
         elif backend:
             objective = torch.compile(objective, backend=backend)
+        if not inherits(self, Estimator, "objective"):
+            is_pooled = self.accumulate_steps > 1 or update_type is not TorchUpdate
+            objective = tokens.for_training(objective, counts=is_pooled and self.graph.counts_tokens)
         options: Any = {"accumulate_steps": self.accumulate_steps, "reseed": not inherits(self, Estimator, "transform")}
         update = update_type(self.graph, objective, updater, distribution, **options)
         return GradientStep(dataset_fn, distribution, update, self.accumulate_steps)

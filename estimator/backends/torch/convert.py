@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from estimator.backends.torch import dtensors
 from estimator.data import batches
+from estimator.model import narrowing
 from estimator.model.update import LazyOutputs
 from estimator.run.checkpoints import large_arrays
 from estimator.run.checkpoints.large_arrays import Remote
@@ -62,9 +63,10 @@ def to_host(value: Any) -> Any:
 
 
 def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Returns one leaf of a batch as torch's layers want it: floats as `dtype`, NumPy's integers as int64."""
+    """Returns one leaf of a batch as layers want it: floats as `dtype`, and integers that fit as int64."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        if value.dtype.kind in "iu" and value.dtype != np.uint8:  # Bytes are pixels, and cheaper to move as they are.
+        # Bytes are pixels, and cheaper to move as they are.
+        if value.dtype.kind in "iu" and value.dtype != np.uint8 and not narrowing.wraps(value, np.int64):
             value = value.astype(np.int64, copy=False)
         # A view is copied, or an in-place layer would change the caller's data.
         value = torch.from_numpy(value if value.flags.owndata and value.flags.writeable else value.copy())

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from estimator.backends.torch import attributes, determinism, dtensors, meta, module_state, non_finite, sharing
+from estimator.backends.torch import attributes, determinism, dtensors, meta, module_state, non_finite, sharing, tokens
 from estimator.backends.torch.averages import TorchAverages
 from estimator.backends.torch.compiling import shapes_of
 from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
@@ -23,6 +23,7 @@ from estimator.backends.torch.managed_optimizer import ManagedOptimizer
 from estimator.backends.torch.packing import is_packed, unpack
 from estimator.data import Batch
 from estimator.errors import ConfigError, listed
+from estimator.estimator import Estimator
 from estimator.model import generators
 from estimator.model.attributes.tracker import Tracker
 from estimator.model.checks import checked_features
@@ -160,7 +161,11 @@ class TorchGraph(ModelGraph):
             self._swapped_in.update(weights)
 
     def make_averages(self) -> TorchAverages:
-        return TorchAverages(self.variables, _LOCK)
+        return TorchAverages(self.variables, self.state, _LOCK)
+
+    def counting_tokens(self, objective: Callable[..., Any]) -> Callable[..., Any]:
+        is_users = getattr(objective, "__func__", None) is not Estimator.objective
+        return tokens.counting_tokens(objective) if is_users and self.counts_tokens else objective
 
     def device_of(self, name: str) -> str:
         return str(getattr(self._tensor(name), "device", _CPU))

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from estimator.backends.torch import module_state
-from estimator.backends.torch.convert import Outputs, as_views
+from estimator.backends.torch.convert import Outputs, as_views, to_array
 from estimator.backends.torch.graph import TorchGraph
 from estimator.backends.torch.optimizer import Updater, entries_of
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
-from estimator.model import checks
+from estimator.model import checks, narrowing
 from estimator.model.context import Context, Objective, as_objective
 from estimator.model.update import Update, first_non_finite
 
@@ -133,6 +133,8 @@ class TorchUpdate(Update):
     def _forward(self, batch: Batch, index: int) -> tuple[Objective, Context]:
         graph = self.graph
         features, labels = graph.place(batch)
+        if isinstance(features, dict) and graph.defaults.get(narrowing.REFUSES_ROUNDING, True):
+            features = _without_rounded(features, batch[0])
         context = graph.context(training=True, rank=self.distribution.rank, piece=index)
         try:
             with graph.autocast():
@@ -152,3 +154,13 @@ class TorchUpdate(Update):
             return math.isfinite(loss.item())
         tensors = [loss, *map(entries_of, self.updater.gradients().values())]
         return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+
+
+def _without_rounded(placed: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Withholds the features that were spoiled when they took the module's type."""
+    for name, value in given.items():
+        array = to_array(value) if getattr(value, "dtype", None) is torch.float64 else value
+        if narrowing.loses_digits(array) and placed[name].dtype is not torch.float64:
+            placed = placed if isinstance(placed, narrowing.Withholding) else narrowing.Withholding(placed)
+            placed.withhold(name)
+    return placed

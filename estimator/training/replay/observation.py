@@ -109,7 +109,7 @@ def _in_training(model: Model, parts: list[Microbatch]) -> tuple[np.ndarray | No
 
     def objective(place: int, variables: Any, features: Any, labels: Any, context: Context) -> None:
         with _noting(model, "loss") as results:
-            result = as_objective(model.objective(variables, features, labels, context))
+            result = as_objective(graph.counting_tokens(model.objective)(variables, features, labels, context))
         rows = count_rows(features, labels)
         means.append(float(graph.to_host(result.loss)))
         shares.append(rows if result.weight is None else float(graph.to_host(result.weight)))
@@ -132,7 +132,7 @@ def _in_training(model: Model, parts: list[Microbatch]) -> tuple[np.ndarray | No
                 repeat(worker)
     except NotImplementedError:  # The model has only a Step, with a loss_fn of its own.
         return None, -math.inf
-    mean = float(np.dot(means, shares) / (sum(shares) or 1))
+    mean = float(np.dot(np.where(shares, means, 0), shares) / (sum(shares) or 1))
     if [len(each) for each in losses] != [part.size for part in parts]:
         return None, mean
     weight = np.concatenate(weights).astype(np.float64)
