@@ -69,7 +69,9 @@ class TrainState(contextlib.ExitStack):
             checkpoint = broadcast.share_checkpoint(checkpoint, self.workers, self.graph, self.model.stored_run)
         self.checkpoint = checkpoint
         self.graph.seed = self.workers.broadcast(seed)
-        self.setup = Setup.of(checkpoint) if checkpoint else Setup(self.graph.seed)
+        self.setup = (
+            Setup.of(checkpoint) if checkpoint else Setup(self.graph.seed, defaults=self.model.defaults_of_parent)
+        )
         self.first_step = checkpoint.manifest.step if checkpoint else self.model.step_of_new_run
         monitor_states = {}
         changes = None

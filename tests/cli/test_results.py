@@ -40,7 +40,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 def test_a_classifier_shows_its_positive_class_a_baseline_and_the_class_that_it_misses(run):
-    model = "{type: LinearClassifier, threshold: 0.001, class_weight: {bad: 0.5}}"
+    model = "{type: LinearClassifier, threshold: 0.001, class_weight: {bad: 0.5}, label_keys: [bad, good]}"
     Path("c.yaml").write_text(CONFIG.format(estimator=model, label="status", other="cost"))
 
     for out in (run("train", "c.yaml"), run("evaluate", "c.yaml")):

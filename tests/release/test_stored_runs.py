@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import estimator
+from estimator.run import Run
 from tests.helpers import files_in
 from tests.release import samples
 from tests.release.samples import assert_agrees, observe
@@ -116,3 +117,17 @@ def test_a_run_from_before_determinism_was_the_default_goes_on_without_it(unpack
     run_program("on_numpy", monkeypatch)
 
     assert '"kernels.deterministic": "False"' in Path("run/run.json").read_text()
+
+
+@pytest.mark.parametrize("sample", [each for each in SAMPLES if each.endswith(("/sweep", "/ensemble"))])
+def test_trials_and_folds_that_begin_after_the_upgrade_take_the_defaults_of_the_first(unpack, sample, monkeypatch):
+    def runs():
+        return {each.parent for each in Path("run").glob("*/*/ckpt-*")}
+
+    unpack(sample, "half")
+    begun = runs()
+
+    run_program(Path(sample).name, monkeypatch)
+
+    assert runs() > begun
+    assert not any(Run(each).setup().defaults["choose_positive"] for each in runs())

@@ -287,7 +287,7 @@ def test_preprocessing_an_endless_dataset_sees_every_row_after_its_map(make):
     labels = np.append(TWO[:-1], 2)
     data = Dataset.from_arrays(X, labels).shuffle().batch(8).repeat().map(lambda x, y: (x, y + 10))
     model = make().fit(input_fn=data, max_steps=1)
-    assert model.state_dict()["target"] == {"keys": [10, 11, 12]}
+    assert model.state_dict()["target"]["keys"] == [10, 11, 12]
 
 
 def test_a_temporary_model_dir_is_private_and_made_only_for_a_run(tmp_path, monkeypatch):

@@ -118,7 +118,7 @@ def test_a_warm_start_keeps_the_scaling_and_follows_each_number(tmp_path):
 
 @pytest.mark.parametrize("before", [False, True])
 def test_switching_takes_a_warm_start_and_not_the_same_model_dir(tmp_path, before):
-    columns = [fc.numeric_column("point", [2]), "town"]
+    columns = [fc.numeric_column("point", [2], standardize=False), "town"]
     source = regressor(tmp_path / "old", columns, numeric_embeddings=before).fit(X, Y, batch_size=64, max_steps=5)
     with pytest.raises(ConfigError, match=f"numeric_embeddings is {not before}.*--on-change restart"):
         regressor(tmp_path / "old", columns, numeric_embeddings=not before).fit(X, Y, max_steps=6)
