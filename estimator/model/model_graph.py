@@ -158,7 +158,7 @@ class ModelGraph(Graph, ABC):
         return False
 
     def hand_back(self) -> None:
-        """Gives the weights to such a module, if training works on copies."""
+        """Gives the weights to such a module, if training works on copies, and the modes that it came in."""
 
     def borrows_variables(self) -> bool:
         """Tells whether this is a view that swaps its weights into variables that others use too."""
@@ -212,6 +212,7 @@ class ModelGraph(Graph, ABC):
         """Returns a graph that is set up like this one, and has no variables."""
         blank = type(self)(settings=self.settings)
         blank.deterministic = self.deterministic
+        blank.defaults = self.defaults
         blank.frozen = self.frozen.blank()
         return blank
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,15 @@ from estimator.optimizers.gradients import Gradients, is_finite
 from monitors.nan_loss import CULPRIT, GUARD
 from monitors.session import GRAD_NORM
 
+WATCHED_STEPS = 100  # How many steps of a `fit` are watched for variables that get no gradient.
+
 
 class Update(ABC):
     """A back end's arithmetic for GradientStep, with its optimizer. `apply` or `discard` follows each `compute`."""
 
     has_evaluation_weights = False  # Whether inference needs other weights than training, which `Averages` then keep.
+    steps_to_watch = WATCHED_STEPS
+    _unreached: set[str] | None = None
 
     @abstractmethod
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
@@ -76,6 +80,18 @@ class Update(ABC):
     def overflowed(self) -> bool:
         """Tells whether the last `apply` changed no weight, because loss scaling made a gradient overflow."""
         return False
+
+    def check_run(self, total_steps: int | None, *, validates: bool) -> None:  # noqa: B027
+        """Called before a `fit` trains. `validates` tells whether a monitor may lead to a `validation_end`."""
+
+    def note_without_gradient(self, names: Collection[str]) -> None:
+        """A back end calls it while there are `steps_to_watch`, with the variables that a step gave no gradient."""
+        self._unreached = {*names} if self._unreached is None else self._unreached & {*names}
+        self.steps_to_watch = self.steps_to_watch - 1 if self._unreached else 0
+
+    def without_gradient(self) -> list[str]:
+        """Returns the trainable variables that none of the watched steps has given a gradient."""
+        return sorted(self._unreached or ())
 
     def warm_start(self) -> None:  # noqa: B027
         """Called in place of `load_state_dict` after a warm start."""

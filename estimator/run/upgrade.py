@@ -28,6 +28,8 @@ _DEFAULTS = {
     "fsdp": False,
     "run_config.deterministic": False,
     "monitors.minimize": True,
+    "module.keep_eval_mode": False,
+    "module.unwrap": False,
 }
 _DEFAULTS |= {"counts_tokens": False, "refuses_rounding": False}
 _READERS = {  # Whether training shuffled and repeated, by the kind of reader.

@@ -22,7 +22,7 @@ from estimator.run.checkpoints.format import Checkpoint
 from estimator.run.checkpoints.writer import Writer
 from estimator.run.recorder import Recorder
 from estimator.run.setup.changes import DATA, INPUT, NOTE, Effect
-from estimator.training import broadcast, describe, first_batch, loop, notices, skipping, validation_data
+from estimator.training import broadcast, describe, first_batch, loop, notices, skipping, stalls, validation_data
 from estimator.training.decide import Action, Decision, Limits, Saved, decide, refusal
 from estimator.training.ending import Closer
 from estimator.training.monitor_set import MonitorSet
@@ -344,6 +344,8 @@ class _Fit:
                 session.try_out(validator.evaluation_arguments(), f"the data of ValidationMonitor{name}")
             state.attributes.before_begin()
             session.bind_monitors(decision.last_step)
+            if update := state.step.gradient_update:
+                update.check_run(session.total_steps, validates=any(map(stalls.may_validate, self._request.monitors)))
             with self._closer.recording_failure():
                 with loop.monitored(session, decision.last_step):
                     outcome = loop.run(session, decision.last_step)

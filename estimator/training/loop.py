@@ -12,6 +12,7 @@ from estimator.run import Outcome
 from estimator.training import skipping
 from estimator.training.epochs import EpochHooks
 from estimator.training.session import TrainingSession
+from estimator.training.stalls import Stalls
 from monitors import BaseMonitor, EveryN
 from monitors.nan_loss import SKIPPED
 
@@ -19,14 +20,16 @@ from monitors.nan_loss import SKIPPED
 def run(session: TrainingSession, last_step: int | None) -> Outcome:
     """Trains until `last_step`, the end of input, a monitor's stop or a signal, and then saves."""
     with contextlib.closing(EpochHooks(session)) as epochs:
-        outcome = _take_steps(session, epochs, math.inf if last_step is None else last_step)
+        stalls = Stalls(session)
+        outcome = _take_steps(session, epochs, stalls, math.inf if last_step is None else last_step)
+        stalls.finish(outcome.step)
         if session.saves_on_schedule and session.saved_step < session.global_step and not session.withheld:
             session.timed("saving", session.save)(scheduled=True, is_last=True)
     session.timed("saving", session.wait_for_saves)()
     return outcome
 
 
-def _take_steps(session: TrainingSession, epochs: EpochHooks, last_step: float) -> Outcome:
+def _take_steps(session: TrainingSession, epochs: EpochHooks, stalls: Stalls, last_step: float) -> Outcome:
     # All that can be looked up before the loop is, since an idle step takes only microseconds.
     state = session.state
     monitors = state.monitors
@@ -46,6 +49,7 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, last_step: float) 
     writer = session.recorder.writer
     global_step = get_or_create_global_step(state.graph)
     step = first_step = int(global_step)
+    watched = stalls.steps  # The first is among them.
 
     while step < last_step:
         try:
@@ -63,10 +67,13 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, last_step: float) 
             return Outcome.used_up(int(global_step), int(global_step) - first_step)
         global_step[()] = step
 
-        is_first = step == first_step + 1
-        if is_first:
-            _check_first(state.step, output)
-            state.attributes.check_first_step()
+        is_first = False
+        if step in watched:
+            is_first = step == first_step + 1
+            if is_first:
+                _check_first(state.step, output)
+                state.attributes.check_first_step()
+            stalls.look(step, output)
         if requests:
             output = session.fulfil(requests, output)
         if is_first:

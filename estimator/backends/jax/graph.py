@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import glob
 import hashlib
@@ -63,7 +64,10 @@ class JaxGraph(ModelGraph):
 
     @variables.setter
     def variables(self, tree: Any) -> None:
-        self.structure, self.trained, self.untrained = Structure.split(tree)
+        structure, self.trained, self.untrained = Structure.split(tree)
+        self.structure = dataclasses.replace(
+            structure, keeps_eval_mode=self.defaults.get("module.keep_eval_mode", True)
+        )
 
     def add(self, name: str, value: Any, *, trainable: bool = True) -> np.ndarray:
         raise ConfigError(f"JAX arrays cannot change in place. Return {name!r} from `build`, or put it in its state.")

@@ -21,7 +21,7 @@ from estimator.errors import ConfigError
 from estimator.inference.evaluation import example_weights
 from estimator.model import narrowing, tokens
 from estimator.model.context import Context, as_objective
-from estimator.model.update import Update, average_step, chiefs_counters
+from estimator.model.update import WATCHED_STEPS, Update, average_step, chiefs_counters
 
 
 class Carried(NamedTuple):
@@ -89,6 +89,7 @@ class JaxUpdate(Update):
         self._is_sharded = bool(jax.tree.leaves(kept))
         self._flags = {False: jnp.asarray(False), True: jnp.asarray(True)}  # On the device, to save a transfer.
         self._wants_norms = False
+        self._watched: list[jax.Array] = []  # The first steps' reports, which are read only on request.
         self._takes_one_call = not self._accumulates and distribution.num_replicas == 1
         jit: Any = functools.partial(graph.jit, out_shardings=(*kept, None)) if self._is_sharded else graph.jit
         # By `guarded`: a step that may be discarded must not donate the old arrays.
@@ -101,7 +102,7 @@ class JaxUpdate(Update):
         batches = [self._prepare(batch) for batch in microbatches]
         carried = Carried(graph.untrained, graph.state)
         finite = True
-        exact = self._flags[self._wants_norms]
+        exact = self._flags[self._wants_norms or len(self._watched) < WATCHED_STEPS]
         self._wants_norms = False
         if self._takes_one_call:
             rng_and_step = graph.rng_and_step(training=True)
@@ -113,6 +114,8 @@ class JaxUpdate(Update):
         *self._new, report = result
         self._outputs = functools.partial(Outputs, report, self._names, batches)
         self._guarded = guarded
+        if len(self._watched) < WATCHED_STEPS:
+            self._watched.append(report.scalars)
         return self._outputs({}).is_finite() if guarded else finite
 
     def expect_gradient_norms(self) -> None:
@@ -123,6 +126,11 @@ class JaxUpdate(Update):
 
     def find_non_finite(self, microbatches: list[Batch]) -> str | None:
         return self._outputs({}).find_non_finite(self._graph.to_host(self._graph.trained) if self._guarded else {})
+
+    def without_gradient(self) -> list[str]:
+        for scalars in map(np.asarray, self._watched):
+            self.note_without_gradient([name for name, each in zip(self._names, scalars[1:], strict=True) if not each])
+        return super().without_gradient()
 
     def apply(self) -> None:
         trained, self._optimizer.slots, carried = self._new

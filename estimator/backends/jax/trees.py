@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimator.backends.jax import sharding
+from estimator.backends.jax import modes, sharding
 from estimator.errors import ConfigError
 from estimator.model import narrowing
 
@@ -88,6 +88,7 @@ class Structure:
     constants: list[Any]
     inference_constants: list[Any]  # The same, with the `inference` flags of Equinox's layers switched on.
     streams: list[str]  # The keys of Flax NNX's random streams.
+    keeps_eval_mode: bool = True
 
     @classmethod
     def split(cls, tree: Any) -> tuple["Structure", Arrays, Arrays]:
@@ -122,10 +123,7 @@ class Structure:
         """Returns a new tree of these arrays, with its Equinox and Flax NNX modules in train or eval mode."""
         pairs = zip(self.names, self.constants if training else self.inference_constants, strict=True)
         tree = self.treedef.unflatten([arrays[name] if name else constant for name, constant in pairs])
-        if modules := getattr(sys.modules.get("flax.nnx"), "Module", None):
-            for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, modules)):
-                if isinstance(node, modules):  # Through the class, as a module may keep a flag under either name.
-                    (type(node).train if training else type(node).eval)(node)
+        modes.set_mode(tree, training=training, keeps_eval_mode=self.keeps_eval_mode)
         return tree
 
     def only(self, arrays: Mapping[str, Any]) -> Any:

@@ -102,6 +102,8 @@ class NumpyUpdate(Update):
         return first_non_finite(microbatches, self._graph.variables, self._gradients)
 
     def apply(self) -> None:
+        if self.steps_to_watch:
+            self.note_without_gradient([name for name in self._graph.variables if not self._norms.get(name)])
         gradients = self._gradients
         self._gradients = {}
         if self._clip_norm:

@@ -52,7 +52,8 @@ class TorchEstimator(Estimator):
             each with parameters of its own, go in a list.
         scheduler: A torch scheduler, or a function from the optimizer to one. For several optimizers, a function
             serves each, or a list has one for each.
-        scheduler_interval: Whether the scheduler moves on with every "step" or every "epoch".
+        scheduler_interval: Whether the scheduler moves on with every "step" or every "epoch". One that is usually
+            counted in epochs, such as StepLR, needs it. Others move with every step.
         device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one: in a cluster, this worker's own.
         autocast: The type for mixed precision. "float16" comes with loss scaling.
         compile: Whether training goes through `torch.compile`, or the name of a back end for it.
@@ -81,7 +82,7 @@ class TorchEstimator(Estimator):
         autocast: Literal["bfloat16", "float16"] | None = None,
         compile: bool | str = False,
         save_frozen: bool | None = None,
-        scheduler_interval: Literal["step", "epoch"] = "step",
+        scheduler_interval: Literal["step", "epoch"] | None = None,
         fsdp: bool = False,
         **options: Any,
     ) -> None:
@@ -97,7 +98,7 @@ class TorchEstimator(Estimator):
             raise ConfigError(f"autocast must be 'bfloat16', 'float16' or None, not {autocast!r}.", argument="autocast")
         if type(self).gradients is not Estimator.gradients:
             raise ConfigError(f"{type(self).__name__} defines `gradients`, but torch derives them. Remove it.")
-        if scheduler_interval not in ("step", "epoch"):
+        if scheduler_interval not in ("step", "epoch", None):
             raise ConfigError(
                 f"scheduler_interval must be 'step' or 'epoch', not {scheduler_interval!r}.",
                 argument="scheduler_interval",
@@ -166,8 +167,9 @@ class TorchEstimator(Estimator):
         )
         if self.scheduler is None and self.optimizer is None:
             refuse_idle(updater.optimizer, self)
-        if self.scheduler_interval == "epoch":
-            updater.count_in_epochs()
+        if not self.graph.steps_done:
+            updater.refuse_extra_calls(self)
+        updater.count_in(self.scheduler_interval or self.graph.defaults.get("scheduler_interval"))
         backend = "inductor" if self.compile is True else self.compile
         if backend and self.graph.deterministic:
             objective = compiled_by_shape(objective, backend, self.graph.first_shapes)

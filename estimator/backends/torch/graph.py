@@ -15,12 +15,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from estimator.backends.torch import attributes, determinism, dtensors, meta, module_state, non_finite, sharing, tokens
+from estimator.backends.torch import (
+    attributes,
+    determinism,
+    dtensors,
+    meta,
+    modes,
+    module_state,
+    non_finite,
+    sharing,
+    tokens,
+)
 from estimator.backends.torch.averages import TorchAverages
 from estimator.backends.torch.compiling import shapes_of
 from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
 from estimator.backends.torch.managed_optimizer import ManagedOptimizer
 from estimator.backends.torch.packing import is_packed, unpack
+from estimator.backends.torch.wrappers import own_name, unwrapped
 from estimator.data import Batch
 from estimator.errors import ConfigError, listed
 from estimator.estimator import Estimator
@@ -54,6 +65,7 @@ class TorchGraph(ModelGraph):
 
     _dtype = torch.float32
     _training: bool | None = None
+    _found_modes: modes.Modes = types.MappingProxyType({})
     _names: tuple[str, ...] = ()
     _unfilled: Set[str] = frozenset()  # Built on the meta device, and still without values.
 
@@ -71,7 +83,10 @@ class TorchGraph(ModelGraph):
                 self.variables = nn.Module()
                 context = self._context(_CPU, False, 0, 0, 0)  # On the CPU, any device starts from the same weights.
                 module = build(_convert(as_views(features), _CPU, torch.get_default_dtype()), context)
+            if self.defaults.get("module.unwrap", True):
+                module = unwrapped(module)
             module_state.adopt(module)
+            meta.count_writes(module)
             if sharing.has_been_trained(module) and self.needs_untrained and not self._is_view:
                 raise ConfigError(
                     "build returns layers that were made outside it, and that an earlier run or fold has trained, so "
@@ -90,6 +105,8 @@ class TorchGraph(ModelGraph):
             if self._is_view and shared.is_kept is None:
                 shared.is_kept = sharing.is_kept(make)
             module = self._on_device(make())
+            modes.adopt(module, keeps_eval_mode=self.defaults.get("module.keep_eval_mode", True))
+            self._found_modes = modes.modes_of(module)
             if not self._is_view or shared.is_kept:
                 shared.module = module
                 shared.state = state
@@ -117,7 +134,8 @@ class TorchGraph(ModelGraph):
         return True
 
     def trainable_names(self) -> list[str]:
-        return [name for name, each in self.variables.named_parameters() if each.requires_grad] if self._names else []
+        parameters = self.variables.named_parameters() if self._names else ()
+        return [own_name(name) for name, each in parameters if each.requires_grad]
 
     def saved_names(self) -> list[str]:
         return [*self._names, *self.state]
@@ -136,6 +154,10 @@ class TorchGraph(ModelGraph):
                 memory = {self.variables.get_parameter(name).data_ptr() for name in moved}
                 arrays |= {name: array.copy() for name, array in arrays.items() if array.ctypes.data in memory}
         return arrays | map_leaves(to_array, self.state)
+
+    def hand_back(self) -> None:
+        modes.restore(self._found_modes)
+        self._training = None
 
     def borrows_variables(self) -> bool:
         return self._swapped_in is not None
@@ -211,7 +233,7 @@ class TorchGraph(ModelGraph):
         if self._unfilled:
             raise ConfigError(
                 f"build left {listed(sorted(self._unfilled))} on the meta device, and neither a warm start nor a "
-                "layer's reset_parameters has given values. Provide one of those, or make the tensor on the CPU."
+                "layer's reset_parameters gives the values that build would. Provide one of those, or build on the CPU."
             )
         return self._context(self.device, training, self.steps_done + training if step is None else step, rank, piece)
 
@@ -299,7 +321,7 @@ class TorchGraph(ModelGraph):
 
     def _context(self, device: torch.device, training: bool, step: int, rank: int, piece: int) -> Context:
         if self._training is not training or self.variables.training is not training:
-            self.variables.train(training)
+            modes.set_mode(self.variables, training=training)
             self._training = training
         seed = generators.seed_for(self.seed, training, step, rank, piece)
         generators.seed(seed, self.gpu_generators)
@@ -335,7 +357,7 @@ class TorchGraph(ModelGraph):
         """Puts `weights` into the shared module for the length of a block, and then leaves it as it was."""
         with _LOCK:
             module = self.variables = self._shared.module
-            modes = {layer: layer.training for layer in module.modules()}
+            found = modes.modes_of(module)
             self._training = None
             before = {name: array.copy() for name, array in module_state.arrays(module).items()}
             try:
@@ -343,8 +365,7 @@ class TorchGraph(ModelGraph):
                 yield
             finally:
                 module_state.load(module, before)
-                for layer, training in modes.items():
-                    layer.training = training
+                modes.restore(found)
 
 
 def _convert(part: Any, device: torch.device, dtype: torch.dtype) -> Any:

@@ -22,8 +22,15 @@ from estimator.backends.torch import slots
 from estimator.backends.torch.convert import map_leaves, to_array, to_tensor
 from estimator.backends.torch.packing import is_native, pack, unpack
 from estimator.backends.torch.scheduler import SCHEDULED, Schedule, options_of
+from estimator.backends.torch.wrappers import own_name
 from estimator.errors import ConfigError
+from estimator.model.attributes import kinds
+from estimator.model.attributes.stream import subclasses_of
 from estimator.run.setup.values import registered
+from monitors import BaseMonitor
+
+# Methods that a training loop must call, beside or in place of `step`: SAM's, ASAM's, GSAM's, Sophia's, and so on.
+_EXTRA_CALLS = ("first_step", "ascent_step", "set_closure", "update_hessian", "fused_backward", "pc_backward")
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +50,22 @@ _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary
 
 def is_managed(optimizer: Any) -> bool:
     return optimizer in _histories
+
+
+def refuse_extra_calls(optimizer: Any, model: object) -> None:
+    """Refuses an optimizer with a method that neither its own code nor the user's calls."""
+    for name in _EXTRA_CALLS:
+        if callable(getattr(optimizer, name, None)):
+            classes = [*type(optimizer).__mro__, *filter(kinds.is_users, [type(model), *subclasses_of(BaseMonitor)])]
+            if not any(name in kinds.names_read_by(each) for each in classes):
+                raise _cannot_drive(optimizer, f"needs its {name}() to be called")
+
+
+def _cannot_drive(optimizer: Any, need: str) -> ConfigError:
+    return ConfigError(
+        f"{type(optimizer).__name__} {need}, but a step is only backward() and then step() or step(closure). "
+        "Use another optimizer, or drive this one in a Step of your own."
+    )
 
 
 @registered.register(torch.optim.Optimizer)
@@ -189,7 +212,9 @@ class ManagedOptimizer:
                 self.optimizer.param_groups[event[1]]["lr"] = event[2]
             self.notice_groups()
         if is_same_class:
-            slots.load(self.optimizer, self._names, state, keep_dtypes=state["dtypes"] == self._dtypes())
+            saved = {**state, "slots": {own_name(name): each for name, each in state["slots"].items()}}
+            keep_dtypes = state["dtypes"] == self._dtypes()
+            slots.load(self.optimizer, list(map(own_name, self._names)), saved, keep_dtypes=keep_dtypes)
             self._load_options(state["settings"], state["groups"])
             for key in state.get("weights", {}).keys() & self.parameters.keys():
                 self.parameters[key].detach().copy_(unpack(state["weights"][key]))
@@ -276,6 +301,10 @@ class ManagedOptimizer:
         try:
             optimizer.step()
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, NotImplementedError):
+                raise _cannot_drive(optimizer, f"refuses step() with {error!r}") from error
+            if "create_graph" in str(error) or "does not have a grad_fn" in str(error):
+                raise _cannot_drive(optimizer, "needs backward(create_graph=True)") from error
             if not any(clue in str(error).lower() for clue in ("closure", "nonetype")) and str(error):
                 raise
             undo()
@@ -291,6 +320,10 @@ class ManagedOptimizer:
 def _needs_closure(optimizer: Any) -> bool | None:
     """A signature cannot always tell: SAM, for one, declares `closure=None` and then insists on it."""
     arguments = list(inspect.signature(type(optimizer).step).parameters.values())[1:]
+    for each in arguments:
+        is_required = each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if is_required and each.name != "closure":
+            raise _cannot_drive(optimizer, f"needs {each.name!r} as an argument of its step")
     if isinstance(optimizer, LBFGS) or any(each.name == "closure" and each.default is each.empty for each in arguments):
         return True
     return None if arguments and type(optimizer) not in vars(torch.optim).values() else False

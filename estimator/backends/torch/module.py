@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from estimator.backends.torch import frozen, sharing
+from estimator.backends.torch import frozen, modes, sharing
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator
 from estimator.model import loading
@@ -22,6 +22,7 @@ def load_module(model: Estimator, which: PathArg | None) -> nn.Module:
     # Not torch's kind of view, which may only borrow its module. Outside `fit`, later views see that `build` has run.
     graph = ModelGraph.view(model.graph.blank() if session else model.graph)
     graph.seed = Setup.of(checkpoint).seed if checkpoint else model.graph.seed
+    graph.defaults = Setup.of(checkpoint).defaults if checkpoint else model.graph.defaults
     progress = session.progress if session and not checkpoint else Progress.of(cast(Any, checkpoint))
     with loading.dummy_features(progress) as features, loading.keeping_attributes(model):
         if session:
@@ -34,7 +35,7 @@ def load_module(model: Estimator, which: PathArg | None) -> nn.Module:
         with weights.running(model.graph):
             graph.assign(model.graph.arrays())
     frozen.note_use(graph.variables)
-    return graph.variables.eval()
+    return modes.hand_out(graph.variables)
 
 
 def _refuse_shared(model: Model, graph: ModelGraph, features: Any) -> None:

@@ -1,6 +1,7 @@
 """The update of a torch module: its optimizers and schedulers, with loss scaling and gradient clipping."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,11 +14,13 @@ from estimator import schedules
 from estimator.backends.torch.convert import map_leaves, to_array, to_host
 from estimator.backends.torch.determinism import make_attention_strict
 from estimator.backends.torch.graph import TorchGraph
-from estimator.backends.torch.managed_optimizer import ManagedOptimizer
+from estimator.backends.torch.managed_optimizer import ManagedOptimizer, refuse_extra_calls
 from estimator.backends.torch.trainable import Trainable
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from estimator.model.graph import get_default_graph
+
+_log = logging.getLogger(__name__)
 
 
 class Updater:
@@ -62,7 +65,7 @@ class Updater:
         self._trainable = Trainable(module)
         self._clip_norm = gradient_clip_norm
         self._scaler = torch.amp.GradScaler(first.device.type) if loss_scaling else None
-        self._by_epoch = False
+        self._interval: str | None = None
         self._steps = 0
         self._epochs = 0
         self._validation_losses: list[float | None] = []
@@ -148,11 +151,37 @@ class Updater:
 
     # What TorchEstimator's own Step needs besides.
 
-    def count_in_epochs(self) -> None:
-        """Has the schedulers take a step with each epoch, in `reach_epoch`, and no longer with each update."""
-        if not (self._on_clock or self._on_plateau):
+    def count_in(self, interval: str | None) -> None:
+        """With "epoch", the schedulers take a step with each epoch, in `reach_epoch`, and not with each update."""
+        if interval == "epoch" and not (self._on_clock or self._on_plateau):
             raise ConfigError("scheduler_interval is 'epoch', but there is no scheduler. Give one, or remove it.")
-        self._by_epoch = True
+        self._interval = interval
+
+    def refuse_extra_calls(self, model: object) -> None:
+        for each in self._managed:
+            refuse_extra_calls(each.optimizer, model)
+
+    def check_run(self, total_steps: int | None, *, validates: bool) -> None:
+        """Refuses a schedule that does not suit the run. One that is under way may go on without its validator."""
+        for each in self._on_clock:
+            if each.schedule and not self._interval:
+                each.schedule.refuse_if_in_epochs(total_steps)
+        if self._on_plateau and not validates:
+            problem = (
+                "ReduceLROnPlateau follows the loss of a ValidationMonitor that has no name, and fit has none, so the "
+                "learning rate would never move. Add one, or remove the scheduler."
+            )
+            if not self._steps:
+                raise ConfigError(problem)
+            _log.warning(problem)
+
+    def without_gradient(self) -> list[str]:
+        """Returns the trainable parameters that the optimizers hold, and that have no gradient now."""
+        return [name for name, each in self._parameters().items() if each.requires_grad and each.grad is None]
+
+    @property
+    def _by_epoch(self) -> bool:
+        return self._interval == "epoch"
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {name: each.grad for name, each in self._parameters().items() if each.grad is not None}
@@ -252,6 +281,11 @@ def _clip_by_global_norm(parameters: list[torch.Tensor], max_norm: float) -> Non
 
 def _make_optimizers(given: Any, module: nn.Module) -> list[Any]:
     made = given(module.parameters()) if _is_factory(given, Optimizer) else given
+    if type(made).__module__.startswith(("optax", "estimator.")):
+        raise ConfigError(
+            f"A TorchEstimator cannot drive {type(made).__module__}.{type(made).__name__}, which is not for torch. "
+            "Give a torch Optimizer or a function that makes one, such as functools.partial(AdamW, lr=1e-3)."
+        )
     if isinstance(made, list | tuple) and made:
         return [optimizer for each in made for optimizer in _make_optimizers(each, module)]
     # A wrapper, such as ScheduleFreeWrapper, need not inherit from Optimizer.

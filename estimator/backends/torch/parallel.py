@@ -17,6 +17,7 @@ from estimator.backends.torch import devices
 from estimator.backends.torch.convert import to_array, to_tensor
 from estimator.backends.torch.packing import is_native
 from estimator.backends.torch.step import TorchUpdate
+from estimator.backends.torch.wrappers import own_name
 from estimator.data import Batch, count_rows
 from estimator.distribute.data_parallel import DataParallel
 from estimator.model.context import Objective
@@ -118,7 +119,7 @@ class ParallelTorchUpdate(TorchUpdate):
     def _state(self, *, floats: bool = True) -> dict[str, torch.Tensor]:
         """Returns either the floating-point state that checkpoints hold, or the rest of it."""
         saved = set(self.graph.names())
-        tensors = dict(self._module.named_buffers()) | self.graph.state
+        tensors = {own_name(name): each for name, each in self._module.named_buffers()} | self.graph.state
         tensors = {name: each for name, each in tensors.items() if name in saved and is_native(each)}
         return {name: each.detach() for name, each in tensors.items() if each.is_floating_point() == floats}
 

@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from estimator.errors import ConfigError
@@ -15,6 +16,14 @@ from estimator.model.attributes.stream import subclasses_of
 from monitors import BaseMonitor
 
 SCHEDULED = ("lr", "momentum", "betas")
+
+_USUALLY_IN_EPOCHS = (
+    lr_scheduler.StepLR,
+    lr_scheduler.MultiStepLR,
+    lr_scheduler.ExponentialLR,
+    lr_scheduler.MultiplicativeLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
 
 
 @dataclasses.dataclass
@@ -96,23 +105,40 @@ class Schedule:
         self.progress.steps = 0
         self.cover_groups()
 
+    def refuse_if_in_epochs(self, total_steps: int | None) -> None:
+        """For a run with no `scheduler_interval`. A cosine counts in steps unless that would take it down and up."""
+        start = max(getattr(self.scheduler, "_milestones", ()), default=0)
+        for part in self._parts():
+            is_cosine = isinstance(part, lr_scheduler.CosineAnnealingLR)
+            if isinstance(part, _USUALLY_IN_EPOCHS) or (is_cosine and (total_steps or 0) > start + 2 * part.T_max):
+                raise ConfigError(
+                    f"{type(part).__name__} is usually counted in epochs, and would run through its schedule far too "
+                    'soon if it moved with every step. Say which you mean: scheduler_interval="epoch" or "step".',
+                    argument="scheduler",
+                )
+
     def cover_groups(self) -> None:
         """Extends the schedule to groups that were added after it was made, which torch's schedulers fail on."""
         groups = self.scheduler.optimizer.param_groups
-        pending = [self.scheduler]
         for group in groups[1:]:
             if "initial_lr" in groups[0]:
                 group.setdefault("initial_lr", copy.copy(group["lr"]))
             for key in ("max_lr", "min_lr", "base_momentum", "max_momentum") & groups[0].keys():  # OneCycleLR's.
                 group.setdefault(key, groups[0][key])
-        for scheduler in pending:
-            pending += getattr(scheduler, "_schedulers", [])
+        for scheduler in self._parts():
             for name in ("base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"):
                 values = getattr(scheduler, name, None)
                 if isinstance(values, list):
                     new = groups[len(values) :]
                     more = [group["initial_lr"] if name == "base_lrs" else values[-1] for group in new]
                     setattr(scheduler, name, values[: len(groups)] + more)
+
+    def _parts(self) -> list[Any]:
+        """Returns the scheduler, and all those that a SequentialLR or a ChainedScheduler joins."""
+        parts = [self.scheduler]
+        for part in parts:
+            parts += getattr(part, "_schedulers", [])
+        return parts
 
 
 def options_of(optimizer: Any) -> list[dict[str, Any]]:

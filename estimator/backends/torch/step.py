@@ -10,6 +10,7 @@ from estimator.backends.torch import module_state
 from estimator.backends.torch.convert import Outputs, as_views, to_array
 from estimator.backends.torch.graph import TorchGraph
 from estimator.backends.torch.optimizer import Updater, entries_of
+from estimator.backends.torch.wrappers import own_name
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
@@ -67,7 +68,15 @@ class TorchUpdate(Update):
         suspects = microbatches, dict(self._module.named_parameters()), self.updater.gradients()
         return first_non_finite(*self.graph.to_host(suspects))
 
+    def check_run(self, total_steps: int | None, *, validates: bool) -> None:
+        self.updater.check_run(total_steps, validates=validates)
+
+    def without_gradient(self) -> list[str]:
+        return [own_name(name) for name in super().without_gradient()]
+
     def apply(self) -> None:
+        if self.steps_to_watch:
+            self.note_without_gradient(self.updater.without_gradient())
         self.updater.apply(lambda: self._backward()[0])
 
     def overflowed(self) -> bool:

@@ -1,5 +1,6 @@
 """Warm start: initialises a new model's variables from a checkpoint, and logs what came from where."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -34,7 +35,12 @@ class Translation:
 
     def old_name(self, name: str) -> str | None:
         """Returns the tensor that a variable starts from, unless the user names another."""
-        return self.source.find(name)
+        return self.source.find(name) or self._by_own_name.get(name)
+
+    @functools.cached_property
+    def _by_own_name(self) -> dict[str, str]:
+        """The source may have been saved through `torch.compile`'s or DataParallel's wrapper."""
+        return {re.sub(r"(?<![^.])(_orig_mod|module)\.", "", name): name for name in self.source.tensors}
 
     def carry(self, name: str, old_name: str) -> tuple[np.ndarray, Places]:
         """Returns the saved tensor for the variable `name`, and the remapping of any axes that have changed."""
