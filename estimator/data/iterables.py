@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from estimator.data import carried
 from estimator.data.attributes import set_state, state_of
 from estimator.data.batches import Batch, check_index, fingerprint, has_index, normalise
 from estimator.data.containers import is_data_frame, is_loader
@@ -156,6 +157,7 @@ class IterableCursor:
         self.endless = num_epochs is None
         self._seeds_by_batch = True
         self._has_warned = False
+        self._carried = carried.CarriedValues()
         self._start(batches, 0)
         self.content = IterableContent(batches)
         self.description = self.content.description
@@ -183,6 +185,8 @@ class IterableCursor:
         if self._next is None:
             self._saved = self._saved or self._epoch.position()
             self._next = self._fetch()
+            if self._epoch.loader:
+                self._carried.note_peek(self._epoch.batches)
         return self._next
 
     def take(self) -> Batch:
@@ -281,7 +285,8 @@ class IterableCursor:
         if (item := next(iterator, _END)) is _END:
             epoch.is_over = True
             return _END
-        if self._before_fetch and epoch.loader and epoch.loader.is_indexed:
+        is_made_elsewhere = epoch.loader.is_indexed if epoch.loader else iterator is epoch.batches
+        if self._before_fetch and is_made_elsewhere:  # Possibly: by a worker, or earlier, for `prepare`.
             self._before_fetch(epoch.number, _AFTER_FETCH + epoch.fetched)
         batch = normalise(item)
         if not epoch.fetched:
@@ -318,7 +323,8 @@ class IterableCursor:
         epoch = self._on_open(batches, number) if self._on_open else -1
         if self._seeds_by_batch and is_standard(batches):
             seed_batch = functools.partial(self._before_fetch or (lambda *_: None), number)
-            self._epoch.loader = LoaderPass(batches, epoch, seed_batch)
+            loader = self._epoch.loader = LoaderPass(batches, epoch, seed_batch)
+            loader.marks = {**loader.marks, "values": self._carried.changes(batches)}
 
     def _seek(
         self,
@@ -342,12 +348,14 @@ class IterableCursor:
         marks_now = loader.marks if loader and marks else None
         is_ahead = self._epoch.number != number or self._epoch.fetched > index
         is_other = (self._epoch.generators, marks_now) != (generators, marks) or (loader and not self._seeds_by_batch)
+        set_by_others = self._carried.set_by_others(self._epoch.batches) if loader else {}
         # An iterator that can be read only once may have been peeked at, so it is reopened only if it has to be.
         if own is not None or can_skip or is_ahead or is_other:
             self._open(number)
             self._epoch.set_generators(generators)
             if self._epoch.loader and marks:
                 self._epoch.loader.restore(marks)
+                self._carried.restore(self._epoch.batches, marks.get("values", {}))
 
         epoch = self._epoch
         is_there = own is not None and epoch.load_own_state(own, index, generator)
@@ -360,7 +368,10 @@ class IterableCursor:
             _ = epoch.iterator
         else:
             self._read_again(index)
-        if index and ((epoch.fetched, epoch.first_batch) != (index, first_batch) or order not in (None, epoch.order)):
+        if set_by_others:
+            carried.assign(epoch.batches, set_by_others)
+        is_same = first_batch in (None, epoch.first_batch) and order in (None, epoch.order)
+        if index and (epoch.fetched != index or not is_same):
             _log.warning(
                 "The input does not repeat the batches it gave before, so this run will differ from an uninterrupted "
                 "one. If you did not change it, seed its randomness inside input_fn, or use a Dataset."

@@ -94,7 +94,7 @@ def test_an_input_with_its_own_state_is_not_replayed(input_fn):
     first.take(), first.take()
     second.load_state_dict(first.state_dict())
     second.take()
-    assert [index for index in fetches if index >= 0] == [2]
+    assert [index for index in fetches if 0 <= index < 100] == [2]
 
 
 def test_a_shuffled_data_loader_resumes_exactly_when_before_fetch_seeds_it(caplog):
