@@ -377,7 +377,7 @@ class Estimator:
             _log.info("Leaving the export to the chief.")
             return storage.resolve(export_dir)
         content = export.content_of(self.load_predictor(checkpoint_path, stored=True))
-        return exports.write(storage.resolve(export_dir), content, exports_to_keep)
+        return exports.write(storage.resolve(export_dir), restoring.for_predictions(content), exports_to_keep)
 
     def get_variable_names(self) -> list[str]:
         """Returns the names that `get_variable_value` accepts, sorted."""

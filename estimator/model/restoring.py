@@ -7,19 +7,18 @@ from typing import Any
 from estimator.data import InputFn
 from estimator.model.attributes import history, kinds, stream
 from estimator.model.attributes.history import History
-from estimator.model.attributes.tracker import MODULE, Entry, Tracker
+from estimator.model.attributes.tracker import MODEL, MODULE, Entry, Tracker
 from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import is_overridden
 from estimator.run.checkpoints import format, tree
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile
 
-MODEL = "model"
 _FINDINGS = "attributes set by prepare"
 OF_MODEL = (MODULE, MODEL)  # The roots that may bear on predictions.
 
 
 def to_state(entries: Sequence[Entry]) -> dict[str, Any]:
-    index = [[list(path), action, start, len(atoms)] for path, action, start, atoms in entries]
+    index = [[list(path), action, start, len(atoms), *marks] for path, action, start, atoms, *marks in entries]
     return {"entries": index, **stream.to_columns([atom for entry in entries for atom in entry.atoms])}
 
 
@@ -28,9 +27,9 @@ def from_state(state: Mapping[str, Any] | None) -> list[Entry]:
     if state:
         atoms = stream.from_columns(state)
         end = 0
-        for path, action, start, length in state["entries"]:
+        for path, action, start, length, *marks in state["entries"]:
             end += length
-            entries.append(Entry(tuple(path), action, start, atoms[end - length : end]))
+            entries.append(Entry(tuple(path), action, start, atoms[end - length : end], *marks))
     return entries
 
 
@@ -41,6 +40,13 @@ def entries_in(checkpoint: Checkpoint) -> list[Entry]:
 
 def part_of(entries: Sequence[Entry]) -> dict[str, CheckpointFile]:
     return {format.ATTRIBUTES: CheckpointFile.of(to_state(entries), "attributes")} if entries else {}
+
+
+def for_predictions(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns it without the attributes that only training reads, such as a replay buffer."""
+    needed = [entry for entry in entries_in(checkpoint) if not entry.is_training_only]
+    others = {name: part for name, part in checkpoint.parts.items() if name != format.ATTRIBUTES}
+    return Checkpoint(checkpoint.manifest, others | part_of(needed), checkpoint.path)
 
 
 def load_layers(entries: Sequence[Entry], graph: ModelGraph) -> None:

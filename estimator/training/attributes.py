@@ -10,11 +10,11 @@ from typing import Any
 
 from estimator.errors import ConfigError, listed
 from estimator.model import loading, restoring
-from estimator.model.attributes import history, kinds
+from estimator.model.attributes import history, inference, kinds
 from estimator.model.attributes.history import History
-from estimator.model.attributes.tracker import AS_MADE, BY_BEGIN, Entry, Tracker
+from estimator.model.attributes.tracker import AS_MADE, BY_BEGIN, MODEL, Entry, Tracker
 from estimator.model.protocol import Model
-from estimator.model.restoring import MODEL, OF_MODEL
+from estimator.model.restoring import OF_MODEL
 from estimator.model.step import Step
 from estimator.run import Setup
 from estimator.run.setup.changes import Effect
@@ -113,6 +113,10 @@ class TrainedAttributes:
             _log.warning("The checkpoint has state for %s, which is gone or no longer fits.", listed(sorted({*failed})))
         self._saved = []
 
+    @property
+    def has_saved(self) -> bool:
+        return any(entry.action not in (AS_MADE, BY_BEGIN) for entry in self._saved)
+
     def check_first_step(self) -> None:
         self._check_gradients()
         self._check_gradients = lambda: None
@@ -123,8 +127,10 @@ class TrainedAttributes:
         for tracker in filter(None, (self._tracker, self._of_monitors)):
             found += tracker.entries()
             tracker.warn_of_unstorable()
-        of_model = [entry for entry in found if entry.path[0] in OF_MODEL]
-        return of_model, [entry for entry in found if entry.path[0] not in OF_MODEL]
+        of_model = list(filter(_is_of_model, found))
+        if self._tracker:
+            of_model = inference.marked(of_model, self._tracker)
+        return of_model, [entry for entry in found if not _is_of_model(entry)]
 
     def close(self) -> None:
         if self._tracker:
@@ -173,3 +179,8 @@ class TrainedAttributes:
     def _is_edited(self, saved: Setup) -> bool:
         changes = saved.diff(loading.setup_of(self._model, saved.seed))
         return any(change.effect is Effect.WEIGHTS for change in changes)
+
+
+def _is_of_model(entry: Entry) -> bool:
+    is_gradient = entry.action == "set" and entry.atoms[1] == kinds.GRADIENT
+    return entry.path[0] in OF_MODEL and not is_gradient

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from estimator.backends.torch import managed_optimizer, scheduler, slots
 from estimator.backends.torch.convert import to_tensor
@@ -17,7 +18,7 @@ from estimator.backends.torch.dtensors import is_dtensor
 from estimator.backends.torch.packing import is_native, pack, unpack
 from estimator.errors import ConfigError, listed
 from estimator.model.attributes import kinds
-from estimator.model.attributes.kinds import ABSENT, IN_EVAL_MODE, Kind
+from estimator.model.attributes.kinds import ABSENT, GRADIENT, IN_EVAL_MODE, Kind
 from estimator.model.attributes.stream import Unstorable
 from estimator.model.attributes.tracker import Tracker
 from estimator.run.checkpoints import tree
@@ -25,6 +26,8 @@ from estimator.run.checkpoints import tree
 _INTERNAL = {*vars(nn.Module()), "_compiled_call_impl"}
 _MOST_COPIED_BYTES = 2**16
 _BUFFER = "_buffers."
+
+_versions_at_backward = WeakTensorKeyDictionary()  # Of the parameters that the user's own optimizers update.
 
 
 def named_parts(module: nn.Module) -> dict[str, Any]:
@@ -39,7 +42,13 @@ def named_parts(module: nn.Module) -> dict[str, Any]:
 def watch_gradients(tracker: Tracker, earlier: Tracker) -> Callable[[], None]:
     """Returns a function that refuses parameters outside the module which have got gradients, and no update."""
     values = [node.value for node in (*tracker.nodes.values(), *earlier.nodes.values())]
-    held = {id(each) for value in values if isinstance(value, Optimizer) for each in slots.parameters_of(value)}
+    optimizers = [value for value in values if isinstance(value, Optimizer)]
+    held = {id(each) for optimizer in optimizers for each in slots.parameters_of(optimizer)}
+    for optimizer in itertools.filterfalse(managed_optimizer.is_managed, optimizers):
+        for parameter in slots.parameters_of(optimizer):
+            if parameter.requires_grad and parameter not in _versions_at_backward:
+                _versions_at_backward[parameter] = None
+                parameter.register_post_accumulate_grad_hook(_note_backward)
     outside = [node for node in tracker.nodes.values() if isinstance(node.value, nn.Parameter) and not node.is_graphs]
     before = {node: _gradient_of(node.value) for node in outside if id(node.value) not in held}
 
@@ -57,6 +66,22 @@ def watch_gradients(tracker: Tracker, earlier: Tracker) -> Callable[[], None]:
 
 def _gradient_of(parameter: torch.Tensor) -> tuple[int, int] | None:
     return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)  # noqa: SLF001
+
+
+def _note_backward(parameter: torch.Tensor) -> None:
+    _versions_at_backward[parameter] = parameter._version  # noqa: SLF001
+
+
+def _attributes_of_parameter(parameter: nn.Parameter, is_graphs: bool) -> dict[str, Any]:
+    """A gradient counts until its parameter is updated, as a Step may add up those of several steps."""
+    is_unapplied = parameter.grad is not None and _versions_at_backward.get(parameter) == parameter._version  # noqa: SLF001
+    return {"requires_grad": parameter.requires_grad, GRADIENT: parameter.grad if is_unapplied else None}
+
+
+def _put_in_parameter(parameter: nn.Parameter, name: str, value: Any) -> None:
+    setattr(parameter, "grad" if name == GRADIENT else name, value)
+    if name == GRADIENT and parameter in _versions_at_backward:
+        _note_backward(parameter)
 
 
 # Layers.
@@ -152,8 +177,8 @@ kinds.register(
         _read_tensor,
         _fill_tensor,
         _make_tensor,
-        attributes=lambda parameter, is_graphs: {"requires_grad": parameter.requires_grad},
-        put=setattr,
+        attributes=_attributes_of_parameter,
+        put=_put_in_parameter,
         has_weights=True,
     ),
     nn.Parameter,

@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 HISTORY = "history_of_attributes"  # The attribute under which an object keeps what `history` has noted.
 IN_EVAL_MODE = "parts in eval mode"  # Passes for an attribute of a layer.
+GRADIENT = "unapplied gradient"  # Passes for an attribute of a parameter.
 
 _OURS = ("estimator.", "monitors.")
 _USERS_TO_CHANGE = {"params", "optimizer", "scheduler", "every_n_steps"}  # Of the attributes of our base classes.

@@ -22,6 +22,7 @@ from estimator.model.attributes.kinds import ABSENT, Kind
 from estimator.model.attributes.stream import SCALARS, Path, Unstorable
 from estimator.run.checkpoints import large_arrays
 
+MODEL = "model"  # The root of the Estimator.
 MODULE = "module"  # The root of the graph's own layers and variables.
 CONTENT = ()  # In place of an attribute's name: the value's items, numbers or state.
 AS_MADE = "as made"  # Content that training has not changed, but that another process may make otherwise.
@@ -41,6 +42,7 @@ class Entry(NamedTuple):
     action: str  # "set", "fill", AS_MADE, BY_BEGIN, or the name of the clock to read.
     start: int  # The place of its first atom in the stream.
     atoms: list[Any]
+    is_training_only: bool = False  # No prediction reads it.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -268,7 +270,7 @@ class Tracker:
         reader = stream.Reader(self.values)
         clocks = {clock.__name__: clock for clock in _CLOCKS}
         failed = []
-        for path, action, start, atoms in entries:
+        for path, action, start, atoms, _ in entries:
             try:
                 node = self.nodes[path]
                 values = reader.read(atoms, start)
