@@ -23,7 +23,7 @@ from estimator.inference import evaluation, export, variables, weights
 from estimator.inference.predictor import Predictor
 from estimator.inference.result import Result
 from estimator.metrics import Metric, TorchMetric
-from estimator.model import checks, restoring
+from estimator.model import checks, restoring, tokens
 from estimator.model.context import Context, Objective
 from estimator.model.graph import create_global_step
 from estimator.model.model_graph import ModelGraph
@@ -156,7 +156,7 @@ class Estimator:
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, variables, features, context).")
 
     def loss(self, predictions: Any, labels: Any) -> Any:
-        """Returns one loss per example."""
+        """Returns one loss per example, or one per token. A token whose label is -100 does not count."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, predictions, labels).")
 
     def penalty(self, variables: Any) -> Any:
@@ -169,19 +169,19 @@ class Estimator:
         losses = self.loss(predictions, labels)
         rows = count_rows(features, labels, losses)
         shape = tuple(getattr(losses, "shape", ()))
+        name = self.weight_column_name
+        by_example = None if name is None else checks.example_weights(features, name, rows)
         if rows == 1 and hasattr(losses, "shape") and not shape:  # `squeeze()` takes a lone row's axis too.
             losses = losses.reshape(1)
+            shape = (1,)
             predictions = checks.with_row_axis(predictions)
-        elif shape not in ((rows,), (rows, 1)):
-            raise ConfigError(
-                f"loss must return one value for each of {rows} examples, but returned shape {shape}. "
-                "Do not average over the batch, and mind that shapes [n] and [n, 1] broadcast to [n, n]."
-            )
-        if self.weight_column_name is None:
+        if shape not in ((rows,), (rows, 1)):
+            total, weight = tokens.sum_over_tokens(losses, features, labels, by_example)
+            loss = total / (weight + (weight == 0))
+        elif by_example is None:
             loss = losses.mean()
             weight = rows
         else:
-            by_example = checks.example_weights(features, self.weight_column_name, rows)
             weight = by_example.sum()
             loss = (losses.reshape(-1) * by_example).sum() / (weight + (weight == 0))
         if context.training and (penalty := self.penalty(variables)) is not None:

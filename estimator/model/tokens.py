@@ -6,21 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from estimator.data.batches import map_leaves
+from estimator.data.batches import count_rows, map_leaves
 from estimator.errors import ConfigError
 from estimator.metrics.classification import IGNORED_LABEL
 
 
-def sum_over_tokens(losses: Any, features: Any, labels: Any, by_example: Any) -> tuple[Any, Any] | None:
+def sum_over_tokens(losses: Any, features: Any, labels: Any, by_example: Any) -> tuple[Any, Any]:
     """Returns the sum of one loss for each token and their number, both weighted by any `by_example`.
 
     The losses have the labels' shape or are flattened, and may lack each row's first token, as a causal model's do.
-    If they match no labels, the result is None.
     """
     shape = tuple(getattr(losses, "shape", ()))
     matches = [found for each in _label_arrays(features, labels) if (found := _aligned(each, shape)) is not None]
     if len(matches) != 1:
-        return None
+        raise ConfigError(
+            f"loss must return one value for each of {count_rows(features, labels, losses)} examples, or for each "
+            f"token of one array of labels, but returned shape {shape}. Do not average over the batch, and check for "
+            "shapes [n] and [n, 1], which broadcast to [n, n]."
+        )
     targets = matches[0]
     counted = (targets != IGNORED_LABEL) | (not _is_signed(targets))
     counted = counted.reshape(*targets.shape[: max(2, len(shape))], -1).any(-1).reshape(len(targets), -1)

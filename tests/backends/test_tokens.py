@@ -144,10 +144,10 @@ class LanguageModel(OnTorch):
 
     def objective(self, module, features, labels, context):
         logits = module(features["x"])[:, :-1]
-        return Objective(torch.nn.CrossEntropyLoss()(logits.flatten(0, 1), features["labels"][:, 1:].flatten()))
+        return Objective(torch.nn.functional.cross_entropy(logits.flatten(0, 1), features["labels"][:, 1:].flatten()))
 
 
-@pytest.mark.parametrize("options", [{}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"compile": "aot_eager"}], ids=str)
 def test_torchs_cross_entropy_is_weighed_by_the_tokens_in_its_mean(tmp_path, options):
     def source(size):
         return lambda: [(features | {"labels": labels}, None) for features, labels in batches(size)()]
