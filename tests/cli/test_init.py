@@ -42,7 +42,7 @@ def test_a_table_with_any_names_and_a_missing_label_ends_in_an_export(table, lab
         (lambda b: b, ["Baseline +rmse", "rise in rmse"]),
         (
             lambda b: np.where(b > 1, "bad", "good"),
-            ["Positive class +good", "always predicting good", "actual . predicted"],
+            ["Positive class +bad", "always predicting good", "actual . predicted"],
         ),
     ],
 )
