@@ -82,7 +82,7 @@ def every_form(table, folder):
         "structured": frame.to_records(index=False),
         "masked": {name: np.ma.array(frame[name].ffill().bfill().to_numpy(), mask=masks[name]) for name in frame},
     }
-    forms = {name: read(folder / name, label="y", batch_size=ROWS) for name, read in files.items()}
+    forms = {name: read(folder / name, label="y", batch_size=ROWS, shuffle=False) for name, read in files.items()}
     forms |= {name: E.Dataset.from_arrays(x, y).batch(ROWS) for name, x in containers.items()}
     return forms | {"batches of Series": lambda: [(dict(frame.items()), table["y"])]}
 
