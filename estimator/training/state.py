@@ -199,10 +199,17 @@ class TrainState(contextlib.ExitStack):
         """Moves the input to its saved position, and tells whether anything is left of it."""
         has_batch = True
         if self.cursor and self.position is not None:
-            self.cursor.load_state_dict(self.position)
+            self.cursor.load_state_dict(self._comparable(self.position))
             has_batch = self.has_batch("find its place in the input")
         self._draws.resume()
         return has_batch
+
+    def _comparable(self, position: Mapping[str, Any]) -> Mapping[str, Any]:
+        """An input that reads restored state, such as a replay buffer, is not meant to repeat its first batch."""
+        reads_state = self.setup.data and self.setup.data.first_batch is None
+        if reads_state and self.attributes.has_saved and "first_batch" in position:
+            return {**position, "first_batch": None}
+        return position
 
     def _make_step(self) -> Step:
         step = self.model.make_step(self.feed, self.workers)

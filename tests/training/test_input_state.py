@@ -57,18 +57,27 @@ def hard_examples():
     return {"input_fn": DataLoader(ROWS, 8, sampler=weighted), "monitors": [mining]}
 
 
+class Fills(BaseMonitor):
+    def __init__(self):
+        super().__init__()
+        self.buffer = [0, 1]
+
+    def post_step(self, step, session):
+        self.buffer.append(step)
+
+
 def replay_buffer():
-    filling = Changes([0, 1], lambda held, step: held.append(step))
+    filling = Fills()
 
     def batches():
         for _ in range(4):
-            rows = np.random.choice(filling.held, 8)
+            rows = np.random.choice(filling.buffer, 8)
             yield X[rows], Y[rows]
 
     return {"input_fn": batches, "num_epochs": 9, "monitors": [filling]}
 
 
-@pytest.mark.parametrize("make", [sampler, stream, hard_examples])
+@pytest.mark.parametrize("make", [sampler, stream, hard_examples, replay_buffer])
 def test_an_input_with_state_resumes_exactly(tmp_path, make, caplog):
     kind = Line if make is replay_buffer else Regressor
     for name, steps in [("unbroken", 14), ("broken", 2), ("broken", 6), ("broken", 8), ("broken", 14)]:
