@@ -3,10 +3,12 @@
 import argparse
 import collections
 import dataclasses
+import datetime
 import dis
 import enum
 import functools
 import itertools
+import logging
 import pathlib
 import random
 import sys
@@ -39,6 +41,7 @@ _HARMLESS = tuple(
     )
     for name in names.split()
 )
+_DATES = (datetime.datetime, datetime.date, datetime.time)
 _TABLES = ("pandas.", "polars.", "pyarrow.", "datasets.", "scipy.sparse.")  # All that changes in them is caches.
 
 
@@ -94,7 +97,7 @@ def _per_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
 def of_new(cls: type) -> Kind | None:
     """Returns how to store a value that training has made, or None if that would take pickle."""
     if is_harmless(cls):
-        return None
+        return _kinds.get(cls)
     if kind := _registered(cls):
         return kind
     is_plain = cls.__new__ is object.__new__ and (is_users(cls) or dataclasses.is_dataclass(cls))
@@ -225,6 +228,10 @@ def names_read_by(cls: type, *, but: str = "") -> set[str]:
 # Python's and NumPy's kinds.
 
 
+def _construct(cls: type, parts: list[Any]) -> Any:
+    return cls(*parts)
+
+
 def _refilled(add: str) -> Callable[[Any, list[Any]], None]:
     def fill(container: Any, items: list[Any]) -> None:
         container.clear()
@@ -290,9 +297,12 @@ register(Kind(list, _refilled("update"), is_open=True), set)
 register(Kind(list, make=lambda cls, items: getattr(cls, "_make", cls)(items), is_open=True), tuple, frozenset)
 register(Kind(_pairs, _fill_dict, is_open=True), dict)
 register(Kind(lambda queue: [queue.maxlen, *queue], _fill_deque, is_open=True), collections.deque)
-register(Kind(lambda value: [value.value], make=lambda cls, parts: cls(*parts)), enum.Enum)
-register(Kind(lambda value: [str(value)], make=lambda cls, parts: cls(*parts)), complex, pathlib.PurePath)
-register(Kind(lambda span: [span.start, span.stop, span.step], make=lambda cls, parts: cls(*parts)), range, slice)
+register(Kind(lambda value: [value.value], make=_construct), enum.Enum)
+register(Kind(lambda value: [str(value)], make=_construct), complex, pathlib.PurePath)
+register(Kind(lambda span: [span.start, span.stop, span.step], make=_construct), range, slice)
+register(Kind(lambda day: [str(day)], make=lambda cls, parts: cls.fromisoformat(*parts)), *_DATES)
+register(Kind(lambda span: [span.days, span.seconds, span.microseconds], make=_construct), datetime.timedelta)
+register(Kind(lambda log: [log.name], make=lambda cls, parts: logging.getLogger(*parts)), logging.Logger)
 register(Kind(_read_array, make=_make_array), np.generic)
 register(Kind(_read_array, _fill_array, _make_array, is_left_alone=lambda array: not array.flags.writeable), np.ndarray)
 register(_generator(random.Random.getstate, random.Random.setstate), random.Random)

@@ -255,6 +255,8 @@ class Tracker:
             assert node.kind and node.kind.read
             return "fill" if key in node.changed else AS_MADE, node.kind.read(node.value)
         value = node.present().get(key, ABSENT)
+        if kinds.is_harmless(type(value)):  # A date or a logger is stored only as part of another value.
+            raise Unstorable(value)
         if (node, key) in self._begun and is_same(self._begun[node, key], value):
             return BY_BEGIN, [key, value]
         for clock, start in self._clocks.items() if type(value) is float else ():
