@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from estimator.backends.torch import managed_optimizer, scheduler, slots
+from estimator.backends.torch import managed_optimizer, modes, scheduler, slots
 from estimator.backends.torch.convert import to_tensor
 from estimator.backends.torch.dtensors import is_dtensor
 from estimator.backends.torch.packing import is_native, pack, unpack
@@ -99,7 +99,7 @@ def _attributes_of_layer(layer: nn.Module, is_graphs: bool) -> dict[str, Any]:
         return found | own["_modules"] | own["_parameters"] | {"training": layer.training}
     for name, part in own["_modules"].items():
         found[name] = part
-        if layer.training and part is not None and not part.training:
+        if layer.training and part is not None and part.training == modes.is_kept(part):  # Not as the graph sets it.
             found[IN_EVAL_MODE] = f"{found.get(IN_EVAL_MODE, '')} {name}"
     return found
 
@@ -108,7 +108,7 @@ def _put_in_layer(layer: nn.Module, name: str, value: Any) -> None:
     own = vars(layer)
     if name == IN_EVAL_MODE:
         for part in [] if value is ABSENT else value.split():
-            layer.get_submodule(part).eval()
+            layer.get_submodule(part).train(modes.is_kept(layer.get_submodule(part)))
     elif isinstance(value, nn.Module | nn.Parameter):
         setattr(layer, name, value)
     elif name.startswith(_BUFFER):
