@@ -348,8 +348,8 @@ def test_closures_and_hooks_see_the_weights_that_are_evaluated(tmp_path, make):
     assert 1.5 < best < 2.5
 
     for source in (model, make(tmp_path / "run")):
-        assert gain_of(source) == pytest.approx(3)
-        assert gain_of(source, checkpoint_path="best") == pytest.approx(best)
+        assert gain_of(source, checkpoint_path="latest") == pytest.approx(3)
+        assert gain_of(source) == pytest.approx(best)
         export = load_export(source.export(tmp_path / "export", checkpoint_path="best"), model=source)
         streams = [source.predict(ONES, batch_size=1, checkpoint_path=name) for name in ("best", "latest")]
         rows = zip(*streams, export.predict(ONES, batch_size=1), strict=True)
