@@ -30,8 +30,9 @@ _DEFAULTS = {
     "monitors.minimize": True,
     "module.keep_eval_mode": False,
     "module.unwrap": False,
+    "counts_tokens": False,
+    "refuses_rounding": False,
 }
-_DEFAULTS |= {"counts_tokens": False, "refuses_rounding": False}
 _READERS = {  # Whether training shuffled and repeated, by the kind of reader.
     "table.shuffle": False,
     "table.repeat": False,

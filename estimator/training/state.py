@@ -185,6 +185,8 @@ class TrainState(contextlib.ExitStack):
         else:
             with loading.dummy_features(self.progress) as features:
                 self._build_model(features)
+        if self.checkpoint and format.AVERAGE in self.checkpoint.parts and self.model.ema_decay is None:
+            self.graph.assign(self.checkpoint.parts[format.AVERAGE].arrays)  # An optimizer's evaluation weights.
         self.attributes.load(is_built=True)
 
     def _build_model(self, features: Any) -> None:

@@ -91,6 +91,22 @@ def test_a_schedule_free_optimizer_is_scored_on_its_evaluation_weights(tmp_path,
     assert weights_of(train("resumed", 6)) == weights_of(load_export(model.export(tmp_path / "exports"), model=Line()))
 
 
+def test_a_module_that_is_held_gets_the_evaluation_weights_also_from_a_finished_run(tmp_path):
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Holding(Line):
+        def build(self, features, context):
+            return layer
+
+        def forward(self, variables, features, context):
+            return {"scores": variables(features["x"])[:, 0]}
+
+    for _ in range(2):
+        layer = nnx.Linear(4, 1, use_bias=False, rngs=nnx.Rngs(0))
+        model = Holding(tmp_path, SEEDED, optimizer=SCHEDULE_FREE).fit(X, Y, max_steps=4)
+        np.testing.assert_allclose(layer.kernel[:, 0], weights_of(model), rtol=1e-6)
+
+
 def sam(**options):
     return optax.contrib.sam(optax.sgd(0.1), optax.chain(optax.contrib.normalize(), optax.sgd(0.05)), **options)
 

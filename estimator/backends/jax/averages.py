@@ -28,13 +28,13 @@ class JaxAverages(Averages):
         return [name for name, array in self._buffers().items() if jnp.issubdtype(array.dtype, jnp.floating)]
 
     def start(self, name: str, saved: np.ndarray | None = None) -> None:
-        if (weight := self._live().get(name)) is not None:
+        if (weight := (self._parts[0] | self._buffers()).get(name)) is not None:
             wide = weight.astype(jnp.promote_types(weight.dtype, jnp.float32))
             self.values[name] = trees.owned(wide) if saved is None else trees.restored(saved, wide)
             self._moved = jax.jit(_moved, donate_argnums=0, out_shardings=sharding.of(self.values))
 
     def move(self, fraction: float) -> None:
-        self.values = self._moved(self.values, self._live(), fraction)
+        self.values = self._moved(self.values, self._evaluated() | self._buffers(), fraction)
 
     def arrays(self) -> dict[str, np.ndarray]:
         return jax.device_get(self.values)
@@ -53,9 +53,6 @@ class JaxAverages(Averages):
 
     def _buffers(self) -> Arrays:
         return self._parts[1] | trees.by_name(self._parts[2])
-
-    def _live(self) -> Arrays:
-        return self._evaluated() | self._buffers()
 
 
 def _moved(averages: Arrays, latest: Arrays, fraction: float) -> Arrays:

@@ -35,7 +35,8 @@ def is_key(array: Any) -> bool:
 
 def wraps(value: Any) -> bool:
     """Tells whether JAX, which has 32-bit integers unless `jax_enable_x64` is on, would change these."""
-    return isinstance(value, np.ndarray) and narrowing.wraps(value, jax.dtypes.canonicalize_dtype(value.dtype))
+    is_numpy = isinstance(value, np.ndarray | np.integer)
+    return is_numpy and narrowing.wraps(value, jax.dtypes.canonicalize_dtype(value.dtype))
 
 
 def owned(value: Any) -> jax.Array:
