@@ -1,12 +1,12 @@
-"""The config that `estimator init` writes for a table. One recipe serves all tables, scaled by the number of rows."""
+"""The config that `estimator init` writes for a table."""
 
 import dataclasses
 import logging
 import math
 import re
-from importlib.util import find_spec
+import textwrap
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import yaml
@@ -16,19 +16,13 @@ from estimator.config.resolved import Dumper
 from estimator.data import Dataset, formats
 from estimator.data.files import BadRowError
 from estimator.errors import ConfigError, DataError
-
-Task = Literal["classification", "regression"]
+from estimator.tabular.recipe import Task, has_trees, plan_for
 
 _MOST_CLASSES = 20  # Whole numbers with more values than this are taken for a quantity.
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|index|key|row|rownames)$|[a-z](Id|ID)$|^Unnamed: 0$")
 _FEWEST_ID_ROWS = 30
-# Of the network.
-_EPOCHS = 20
-_FEWEST_STEPS = 400
-_MOST_STEPS = 20_000
-_SMALL_TABLE = 10_000  # Rows. Up to here, shallow trees often do better, and cost little.
 
-_HEAD = """\
+_CONFIG = """\
 # Paths are relative to this file. Any key can be changed for one run, as in:
 #   estimator train experiment.yaml estimator.folds=10 model_dir=ten-folds
 model_dir: run
@@ -39,23 +33,7 @@ estimator:
   folds: {folds}
   # split_group: customer  # Name a column whose rows belong together, or one that orders them as split_time.
   members:
-"""
-_TREES = "    - {{type: BoostedTrees{kind}}}\n"
-_SMALL_TREES = _TREES.replace("{kind}", "{kind}, num_leaves: 8, colsample_bynode: 0.3")
-_NO_TREES = (
-    "    # Boosted trees lower the error on most tables. With the extra `trees` installed, add:\n    # "
-    + _TREES.lstrip()
-)
-_REST = """\
-    - type: DNN{kind}
-      hidden_units: [128, 128]
-      numeric_embeddings: true
-      dropout: {dropout}
-      optimizer:
-        type: AdamW
-        learning_rate: {{type: Warmup, steps: {warmup}, then: {{type: Cosine, initial: 0.005, steps: {decay}}}}}
-        beta2: 0.99
-        weight_decay: {weight_decay}
+{members}
 
 train:
   input:
@@ -89,26 +67,16 @@ def for_table(path: Path, label: str, task: Task | None, folder: Path) -> Recipe
     if ids:
         options["exclude"] = ids
         notes.append(f"It leaves out what looks like an id or a row number: {', '.join(map(repr, ids))}.")
-    has_trees = bool(find_spec("lightgbm"))
-    if not has_trees:
+    if not has_trees():
         notes.append("It has no boosted trees, which lower the error on most tables. They need the extra `trees`.")
 
-    folds = min(5, len(labels))
-    rows = len(labels) * (folds - 1) // folds
-    batch_size = 2 ** int(np.clip(round(math.log2(max(rows, 1) / 40)), 4, 8))
-    options["batch_size"] = batch_size
-    steps = int(np.clip(round(_EPOCHS * rows / batch_size, -2), _FEWEST_STEPS, _MOST_STEPS))
-    trees = _TREES if has_trees else _NO_TREES
-    if has_trees and len(labels) <= _SMALL_TABLE:
-        trees += _SMALL_TREES
-    text = (_HEAD + trees + _REST).format(
-        kind="Classifier" if task == "classification" else "Regressor",
-        folds=folds,
-        dropout=0.15 if task == "classification" else "null",  # It blurs the trend that a regressor must follow.
-        weight_decay=1.0 if task == "classification" else 0.3,
-        warmup=steps // 10,
-        decay=steps - steps // 10,
-        max_steps=max(steps, 2000),
+    plan = plan_for(task, len(labels), len(set(labels.ravel().tolist())) if task == "classification" else 0)
+    options["batch_size"] = plan.batch_size
+    members = yaml.dump(plan.members, Dumper=Dumper, default_flow_style=None, sort_keys=False)
+    text = _CONFIG.format(
+        folds=plan.folds,
+        members=textwrap.indent(members, "    ").rstrip(),
+        max_steps=plan.max_steps,
         input="\n".join(f"    {key}: {_one_line(value)}" for key, value in options.items()),
         type=name,
         suffix=table_format.suffixes[0],

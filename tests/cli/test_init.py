@@ -74,7 +74,7 @@ def test_the_task_follows_the_labels(table, labels, options, kind):
 
 def test_without_lightgbm_the_config_needs_none(table, monkeypatch, capsys):
     table.to_csv("t.csv", index=False)
-    monkeypatch.setattr("estimator.config.recipe.find_spec", lambda name: None)
+    monkeypatch.setattr("estimator.tabular.recipe.find_spec", lambda name: None)
     assert main(["init", "out", "--data=t.csv", "--label=y"]) == 0
     assert "extra `trees`" in capsys.readouterr().out
     assert members() and not any("Trees" in name for name in members())
