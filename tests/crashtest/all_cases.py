@@ -60,7 +60,6 @@ def passes(case):
         "PYTHONPATH": str(Path(__file__).parents[2]),
         "TMPDIR": str(folder),
         "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": "",  # A GPU's kernels need not be deterministic.
         "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
