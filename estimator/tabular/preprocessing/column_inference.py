@@ -70,7 +70,7 @@ def choose(
     if isinstance(profile, NumberProfile) and profile.moments.count.any():
         if detector.has_duration_type:
             return _for_numbers(profile)._replace(derivation=Durations(key))
-        if not named and _looks_like_id(profile):
+        if not named and is_running_number(key, profile.sample, profile.rows):
             if defaults.leave_out_ids and _ID_NAME.search(key):
                 _log.warning(_LEFT_OUT, key, "a different whole number in every row")
                 return None
@@ -215,11 +215,13 @@ def _for_numbers(profile: NumberProfile) -> InferredColumns:
     return InferredColumns([scaled, ranges], [scaled, ranges] if helps_network else [scaled])
 
 
-def _looks_like_id(profile: NumberProfile) -> bool:
-    sample = profile.sample
-    if len(np.unique(sample)) < max(len(sample), _ID_MIN_ROWS) or (sample != sample.round()).any():
+def is_running_number(key: str, sample: np.ndarray, rows: int) -> bool:
+    """Tells whether whole numbers all differ, and are named like an id or lie too close to differ by chance."""
+    values = np.unique(sample)
+    if len(values) < max(len(sample), _ID_MIN_ROWS) or not np.isfinite(values).all() or (values % 1).any():
         return False
-    return bool(np.ptp(sample) < 2 * profile.rows or _ID_NAME.search(profile.key))
+    steps = np.ptp(values) / np.diff(values).min()
+    return bool(steps < max(2 * rows, len(values) ** 2 / 15) or _ID_NAME.search(key))
 
 
 def _describe(column: Column, profile: Profile | None) -> str:
