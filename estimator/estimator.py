@@ -456,8 +456,8 @@ class Estimator:
         """Returns JSON data from which an export can rebuild the model, or None if that takes the user's code."""
         return None
 
-    def own_result(self) -> Result:
-        """Returns how the last `fit` ended, with whatever the model has scored by itself."""
+    def own_result(self, metrics: Any = None) -> Result:
+        """Returns how the last `fit` ended. A model that validates itself adds its scores, with these `metrics` too."""
         return Result(self.outcome)
 
     def untrained_copy(self: Self, config: RunConfig | None = None) -> Self:

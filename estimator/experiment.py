@@ -148,7 +148,7 @@ class Experiment:
         outcome = self._fit(monitors).outcome
         if not model.config.is_chief or (outcome and outcome.diverged):
             return Result(outcome)
-        result = model.own_result()
+        result = model.own_result(self.eval_metrics if self.eval_input_fn is None else None)
         if self.eval_input_fn is not None:
             result = self._evaluate_once(result, checksum, dataset, with_importance=with_importance)
         return dataclasses.replace(result, exports=[self._export_once(self.export_dir)] if self.export_dir else [])

@@ -31,7 +31,7 @@ class _Train:
 
 @dataclasses.dataclass
 class _Eval:
-    input_fn: InputFn | None
+    input_fn: InputFn | None = None
     steps: PositiveInt | None = None
     metrics: Sequence[str] | Mapping[str, Metric | TorchMetric | str | PerExample] | None = None
 
@@ -97,7 +97,7 @@ class Config:
             raise self._file.node.error(f"This command needs the section {needed!r}, with an `input`.")
         train = self._sections["train"].build() if training else _Train(None)
         model = self.estimator()
-        evaluation = _Eval(None)
+        evaluation = _Eval()
         if training:
             model.resolved_yaml = self.to_yaml()
             if self._input("train").factory in names.INPUTS.values():
@@ -107,9 +107,15 @@ class Config:
             trained = column_types.types_in_checkpoint(model)
         if "eval" in self._sections:
             section = self._sections["eval"]
-            batches = self._input("eval")
-            evaluation = section.build(input_fn=column_types.build_with_types(batches, trained))
-            _refuse_endless(batches, evaluation.steps, "eval.steps")
+            if batches := section.arguments.get("input_fn"):
+                evaluation = section.build(input_fn=column_types.build_with_types(batches, trained))
+                _refuse_endless(batches, evaluation.steps, "eval.steps")
+            elif training and model.validates_itself and section.arguments.keys() == {"metrics"}:
+                evaluation = section.build()
+            else:
+                raise section.node.error(
+                    "The key 'input' is missing. Only an Ensemble's training takes just `metrics`."
+                )
             with section.locating_errors():
                 resolve(evaluation.metrics)  # A wrong name fails now, and not after all the training.
         return Experiment(
@@ -134,7 +140,8 @@ class Config:
 
     def inputs(self) -> list[Block]:
         """Returns the `eval` and `train` inputs. The first one's options are used to read files for prediction."""
-        return [self._input(section) for section in ("eval", "train") if section in self._sections]
+        sections = [self._sections[name] for name in ("eval", "train") if name in self._sections]
+        return [each.arguments["input_fn"] for each in sections if each.arguments.get("input_fn")]
 
     def _monitors(self, evaluation: _Eval, trained: Mapping[str, Any], shows_progress: bool) -> list[BaseMonitor]:
         blocks: list[Block] = self._sections.get("monitors", [])

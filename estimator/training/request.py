@@ -16,6 +16,7 @@ class FitRequest:
 
     Attributes:
         repeats_itself: Whether `input_fn` is a Dataset over arrays, which has `num_epochs` built in.
+        has_one_batch: Whether those arrays came with no `batch_size`.
         validates_last_step: Whether weights that end between two validations are validated too.
         is_quiet: Whether the run is one of many, whose owner tells the user how each went.
     """
@@ -27,6 +28,7 @@ class FitRequest:
     num_epochs: int | None = None
     skip_steps: Sequence[int] = ()
     repeats_itself: bool = False
+    has_one_batch: bool = False
     validates_last_step: bool = True
     is_quiet: bool = False
 
@@ -54,6 +56,7 @@ class FitRequest:
             [monitors] if isinstance(monitors, BaseMonitor) else list(monitors or ()),
             skip_steps=checked_skips(skip_steps),
             repeats_itself=input_fn is None and not isinstance(source, LoaderInput),
+            has_one_batch=input_fn is None and batch_size is None,
             **limits,  # type: ignore[arg-type]
         )
 

@@ -35,9 +35,10 @@ AVERAGE = "average"  # Moving averages, which stand in for their variables outsi
 OPTIMIZER = "optimizer"
 MODEL = "model"
 ATTRIBUTES = "attributes"  # What training has changed in the attributes of the chief's model and its layers.
+OUT_OF_FOLD = "out_of_fold"  # An Ensemble's predictions for its training rows.
 
 FOLDER = re.compile(r"ckpt-(\d{8}|[1-9]\d{8,})")
-_PART = re.compile(r"((variables|average|optimizer)(-shard-\d+)?|model|attributes|rank-\d+)\.safetensors")
+_PART = re.compile(r"((variables|average|optimizer)(-shard-\d+)?|model|attributes|out_of_fold|rank-\d+)\.safetensors")
 _SHARD = "-shard-"
 _SCRATCH = re.compile(rf"\.tmp\w{{6}}|\.{MANIFEST}{storage.TEMPORARY_SUFFIX}")  # The first is safetensors' own.
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.

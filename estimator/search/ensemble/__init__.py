@@ -4,14 +4,15 @@ Each member and fold is an ordinary run in a subfolder, which resumes as any oth
 is derived from their best ones, and holds them whole, so evaluating and exporting it need nothing special.
 """
 
+import copy
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from estimator import combinations
-from estimator.data import Batch
+from estimator.data import Batch, InputFn
 from estimator.errors import ConfigError, check_count, listed
 from estimator.estimator import Estimator
 from estimator.inference.predictor import Predictor
@@ -20,7 +21,7 @@ from estimator.inference.weights import Weights
 from estimator.model.context import Context
 from estimator.model.protocol import inherits
 from estimator.run_config import RunConfig
-from estimator.search.ensemble import training
+from estimator.search.ensemble import kept, out_of_fold, training
 from estimator.search.ensemble.blend import Blend
 from estimator.storage import PathArg
 from estimator.tabular.model import CannedModel
@@ -28,6 +29,9 @@ from estimator.tabular.predictor import TablePredictor
 from estimator.tabular.rebuilding import described
 from estimator.tabular.threshold import Threshold
 from estimator.training.request import FitRequest
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _log = logging.getLogger(__name__)
 
@@ -84,6 +88,31 @@ class Ensemble(Estimator):
         self.load_predictor()
         return self._blend.report
 
+    @property
+    def out_of_fold(self) -> "pa.Table":
+        """For each row of the training input, in its order: its `fold`, its `label`, and the outputs of `predict`.
+
+        Those are the blend of the runs that held the row out. With `split_time`, the first period's rows are null.
+        """
+        return kept.as_table(self.load_predictor(), kept.read(self.stored_run))
+
+    def score_out_of_fold(self, metrics: Sequence[str] | Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """Returns the blend's scores in the form of `cross_validation`, for any `metrics` that `evaluate` takes."""
+        threshold = self.load_predictor().metadata.threshold
+        return out_of_fold.score_kept(kept.read(self.stored_run)["folds"], metrics, threshold)
+
+    def predict_classes(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
+        """Yields each example's predicted class, spelled as in the labels. The options are those of `predict`."""
+        return self._predict_one("classes", x, input_fn, **options)
+
+    def predict_proba(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[np.ndarray]:
+        """Yields each example's probabilities, in the order of `label_keys` or else of the sorted classes."""
+        return self._predict_one("probabilities", x, input_fn, **options)
+
+    def predict_scores(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
+        """Yields a regressor's prediction for each example."""
+        return self._predict_one("scores", x, input_fn, **options)
+
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
         return {training.BLEND: self._blend.weights}
 
@@ -108,7 +137,7 @@ class Ensemble(Estimator):
     def run_fit(self, request: FitRequest) -> None:
         combinations.check(self.options_in_use() | request.options_in_use())
         with self._while_fitting():
-            training.fit(self, request)
+            training.fit(self, training.dataset_of(request), request, {})
 
     def options_in_use(self) -> set[str]:
         return {combinations.ENSEMBLE, *self.config.options_in_use()}
@@ -122,17 +151,24 @@ class Ensemble(Estimator):
         members = list(map(described, self._blend.one_of_each()))
         return {"members": members} if type(self) is Ensemble and all(members) else None
 
-    def own_result(self) -> Result:
+    def own_result(self, metrics: Any = None) -> Result:
         classes = self.load_predictor().metadata.classes_by_id
         findings = self._blend.findings
+        report = copy.deepcopy(self._blend.report)
+        if metrics:
+            *_, last = report.values()
+            last["metrics"] |= self.score_out_of_fold(metrics)
         return Result(
             self.outcome,
-            cross_validation=self._blend.report,
+            cross_validation=report,
             classes=classes,
             charts=findings.get("charts", {}),
             threshold=findings.get("threshold"),
             importance=findings.get("importance"),
         )
+
+    def _predict_one(self, output: str, x: Any, input_fn: InputFn | None, **options: Any) -> Iterator[Any]:
+        return (predictions[output] for predictions in self.predict(x, input_fn, outputs=[output], **options))
 
 
 def _checked(members: Any) -> list[Estimator]:

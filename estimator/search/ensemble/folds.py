@@ -17,6 +17,7 @@ from estimator.errors import DataError, listed
 class Fold(NamedTuple):
     train: Dataset
     held_out: Dataset
+    positions: np.ndarray  # Of the held-out rows, in the input.
 
 
 def make_folds(dataset: Dataset, count: int, group: str | None, time: str | None, classes: Any) -> list[Fold]:
@@ -43,7 +44,11 @@ def make_folds(dataset: Dataset, count: int, group: str | None, time: str | None
 
     once: Any = {"shuffle": False, "epochs": 1, "drop_remainder": False, "span_epochs": False}
     return [
-        Fold(part(numbers != fold if time is None else numbers < fold, split), part(numbers == fold, **once))
+        Fold(
+            part(numbers != fold if time is None else numbers < fold, split),
+            part(numbers == fold, **once),
+            np.flatnonzero(numbers == fold),
+        )
         for fold in range(count)
     ]
 

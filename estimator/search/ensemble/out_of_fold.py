@@ -1,6 +1,6 @@
 """Chooses a blend's weights, and scores it, by what each run predicts for the rows that it was not trained on."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,15 +25,13 @@ class HeldOut(NamedTuple):
 
 def predict(
     blend: Blend, runs: Sequence[Trained], rows: Iterable[Batch], weight_column_name: str | None
-) -> list[HeldOut]:
-    return [
-        HeldOut(
+) -> Iterator[HeldOut]:
+    for features, labels in rows:
+        yield HeldOut(
             [run.predict(features) for run in runs],
             blend.encode_labels(features, labels),
             np.ravel(features[weight_column_name] if weight_column_name else [1] * count_rows(features)).astype(float),
         )
-        for features, labels in rows
-    ]
 
 
 def choose_weights(blend: Blend, batches: Sequence[HeldOut]) -> np.ndarray:
@@ -49,17 +47,19 @@ def choose_weights(blend: Blend, batches: Sequence[HeldOut]) -> np.ndarray:
 
 
 def choose_threshold(blend: Blend, batches: Sequence[HeldOut], metric: str) -> float:
-    return _measure(blend, batches, {"threshold": BestThreshold(metric)}, None)["threshold"]
+    return _measure(blend.weights, batches, {"threshold": BestThreshold(metric)}, None)["threshold"]
 
 
 def score(blend: Blend, batches: Sequence[HeldOut], metrics: Any, threshold: float | None) -> dict[str, float]:
-    return {"loss": _loss(blend, batches, blend.weights)} | _measure(blend, batches, metrics, threshold)
+    return {"loss": _loss(blend, batches, blend.weights)} | _measure(blend.weights, batches, metrics, threshold)
 
 
 def charts(blend: Blend, batches: Sequence[HeldOut], threshold: float | None) -> dict[str, Any]:
     """Returns the confusion matrix and the baseline, if the members have them."""
     wanted = {name: chart for name, chart in blend.metadata().charts.items() if name != PR_CURVES}
-    return {name: found for name, found in _measure(blend, batches, wanted, threshold).items() if found is not None}
+    return {
+        name: found for name, found in _measure(blend.weights, batches, wanted, threshold).items() if found is not None
+    }
 
 
 def spread(folds: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -71,9 +71,15 @@ def spread(folds: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _measure(blend: Blend, batches: Sequence[HeldOut], metrics: Any, threshold: float | None) -> dict[str, float]:
+def score_kept(folds: Sequence[Mapping[str, Any]], metrics: Any, threshold: float | None) -> dict[str, dict[str, Any]]:
+    """Scores the folds that a checkpoint has kept."""
+    batches = [HeldOut([fold["predictions"]], fold["labels"], fold["weights"]) for fold in folds]
+    return spread([_measure([1], [batch], metrics, threshold) for batch in batches])
+
+
+def _measure(weights: Any, batches: Sequence[HeldOut], metrics: Any, threshold: float | None) -> dict[str, float]:
     results: dict[str, float] = {}
-    mixed = [with_threshold(mix(batch.predictions, blend.weights.tolist()), threshold) for batch in batches]
+    mixed = [with_threshold(mix(batch.predictions, list(weights)), threshold) for batch in batches]
     for name, metric in resolve(metrics).items():
         accumulator = accumulation.start(metric)
         for predictions, batch in zip(mixed, batches, strict=True):

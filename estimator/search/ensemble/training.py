@@ -18,12 +18,13 @@ from estimator.estimator import Estimator
 from estimator.inference import export
 from estimator.metrics import resolve
 from estimator.model import loading
+from estimator.model.protocol import inherits
 from estimator.run import Change, Ending, Outcome, Run, Setup
 from estimator.run.checkpoints import directory, format
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.run.setup.changes import DATA, MODEL, SEED, Effect
 from estimator.run_config import RunConfig
-from estimator.search.ensemble import out_of_fold
+from estimator.search.ensemble import kept, out_of_fold
 from estimator.search.ensemble.blend import Blend, Trained, mix
 from estimator.search.ensemble.folds import Fold, make_folds
 from estimator.storage import scratch
@@ -49,7 +50,8 @@ _CANNED_BATCH = 4096
 _log = logging.getLogger(__name__)
 
 
-def fit(ensemble: Any, request: FitRequest) -> None:
+def dataset_of(request: FitRequest) -> Dataset:
+    """Refuses a request that no Ensemble can carry out."""
     whole = "An Ensemble validates each run on its own fold, and is exported as a whole."
     if exporters(request.monitors):
         raise ConfigError(f"{whole} Remove the ExportMonitor.")
@@ -60,21 +62,27 @@ def fit(ensemble: Any, request: FitRequest) -> None:
             "An Ensemble divides rows into folds, so its input must be arrays, a table or a Dataset, and not a "
             f"{type(dataset).__name__} of batches."
         )
+    return dataset
+
+
+def fit(ensemble: Any, dataset: Dataset, request: FitRequest, notes: Mapping[str, Any]) -> None:
+    """`notes` go into the run's record once it has begun."""
     with contextlib.ExitStack() as held:
         with ensemble.stored_run.reporting_faults():
             held.enter_context(ensemble.stored_run.locked())
             if ensemble.stored_run.unfinished_move():
                 ensemble.stored_run.move_to_previous()
         held.enter_context(saying_each_once("estimator.tabular", "estimator.training"))
-        training = _Training(ensemble, dataset, request)
+        training = _Training(ensemble, dataset, request, notes)
         with ensemble.stored_run.reporting_faults():
             training.settle_changes()
         training.run()
 
 
 class _Training:
-    def __init__(self, ensemble: Any, dataset: Dataset, request: FitRequest) -> None:
+    def __init__(self, ensemble: Any, dataset: Dataset, request: FitRequest, notes: Mapping[str, Any]) -> None:
         self._ensemble = ensemble
+        self._notes = notes
         self._request = request
         self._run: Run = ensemble.stored_run
         self._members: list[Estimator] = ensemble.members
@@ -225,18 +233,24 @@ class _Training:
 
     def _begin(self) -> None:
         self._setup = self._setup.without_outputs()
-        notes = self._run.record().notes | {"folds": self._division}
+        notes = self._run.record().notes | {"folds": self._division, **self._notes}
         self._run.update(seed=self._setup.seed, setup=self._setup.to_json(), ended=None, results={}, notes=notes)
 
     # The blend.
 
     def _is_blended(self, weights: list[Any], step: int) -> bool:
         is_current = self._run.record().notes.get(BLEND) == weights and self._run.saved_step() == step
-        checkpoint = self._run.read("latest", (format.MODEL,)) if is_current and self._run.latest() else None
-        return checkpoint is not None and self._decision.is_settled_in(checkpoint)
+        checkpoint = (
+            self._run.read("latest", (format.MODEL, format.OUT_OF_FOLD)) if is_current and self._run.latest() else None
+        )
+        return (
+            checkpoint is not None
+            and format.OUT_OF_FOLD in checkpoint.parts
+            and self._decision.is_settled_in(checkpoint)
+        )
 
-    def _blend(self, models: list[list[Estimator]]) -> tuple[Blend, float | None]:
-        """Returns the blend and its threshold."""
+    def _blend(self, models: list[list[Estimator]]) -> tuple[Blend, float | None, list[Any]]:
+        """Returns the blend, its threshold, and each fold's predictions."""
         sizes = np.array([fold.train.spec.length for fold in self._folds])
         runs = [
             [
@@ -251,7 +265,7 @@ class _Training:
         by_fold = [(of_fold, self._held_out(fold)) for fold, *of_fold in zip(self._folds, *runs, strict=True)]
         predicted = []
         if len(runs) > 1 or decision.metric or self._are_canned:
-            predicted = [out_of_fold.predict(blend, *each, self._ensemble.weight_column_name) for each in by_fold]
+            predicted = [list(out_of_fold.predict(blend, *each, self._ensemble.weight_column_name)) for each in by_fold]
         pooled = [batch for fold in predicted for batch in fold]
         if len(runs) > 1:
             blend.weights = out_of_fold.choose_weights(blend, pooled)
@@ -267,7 +281,13 @@ class _Training:
                 "threshold": threshold,
                 "importance": _importance(blend, by_fold, charts),
             }
-        return blend, threshold
+        if inherits(self._members[0], Estimator, "forward"):  # It has only an `objective`.
+            return blend, threshold, []
+        batches = predicted or [
+            out_of_fold.predict(blend, *each, self._ensemble.weight_column_name) for each in by_fold
+        ]
+        pairs = zip(batches, self._folds, strict=True)
+        return blend, threshold, [kept.of_fold(blend, each, fold.positions) for each, fold in pairs]
 
     def _report(
         self, blend: Blend, models: list[list[Estimator]], predicted: list[Any], threshold: float | None
@@ -292,13 +312,14 @@ class _Training:
             for (name, found), weight in zip(scores.items(), weights, strict=False)
         }
 
-    def _save(self, blend: Blend, threshold: float | None, step: int) -> None:
+    def _save(self, blend: Blend, threshold: float | None, folds: list[Any], step: int) -> None:
         """Replaces the last checkpoint. Nothing is lost if a kill comes between, as the runs are all still there."""
         run = self._run
         state = blend.state_dict() | self._decision.state(threshold)
         parts = {
             format.VARIABLES: CheckpointFile({BLEND: blend.weights}),
             format.MODEL: CheckpointFile.of(state, "state of the members"),
+            format.OUT_OF_FOLD: CheckpointFile.of({"rows": self._dataset.spec.length, "folds": folds}, "predictions"),
         }
         for folder in directory.folders(run.path):
             format.delete(folder)
