@@ -17,6 +17,13 @@ _ROWS = {"train.csv": 900, "validation.csv": 300, "test.csv": 300}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="made if it does not exist; nothing in it is overwritten")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="option=value",
+        help="how to read the table, such as encoding=cp1252",
+    )
     parser.add_argument("--data", metavar="FILE", help="a CSV, Parquet, JSON Lines or Excel table to learn from")
     parser.add_argument("--label", metavar="COLUMN", help="the column to predict")
     parser.add_argument("--task", choices=["classification", "regression"], help="by default, told from the labels")
@@ -25,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     folder = storage.resolve(arguments.folder)
     notes = list[str]()
-    if (arguments.data is None) != (arguments.label is None) or (arguments.task and arguments.data is None):
+    table = [arguments.data, arguments.label]
+    if None in table and any([*table, arguments.task, *arguments.overrides]):
         raise ConfigError("To start from a table of your own, give both --data FILE and --label COLUMN.")
     if arguments.data is None:
         files = {_CONFIG: (resources.files("estimator.cli") / "starter.yaml").read_bytes()}
@@ -33,7 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         from estimator.config.recipe import for_table  # See `common.load_config`.
 
-        recipe = for_table(storage.resolve(arguments.data), arguments.label, arguments.task, folder.resolve())
+        path = storage.resolve(arguments.data)
+        recipe = for_table(path, arguments.label, arguments.task, folder.resolve(), arguments.overrides)
         files = {_CONFIG: recipe.text.encode()}
         notes = recipe.notes
     try:

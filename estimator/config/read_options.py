@@ -1,7 +1,7 @@
 """The options for reading a file to predict on, taken from a config's inputs and saved with the model and exports."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,24 +37,26 @@ def own_reader(inputs: Sequence[Block], path: Path) -> Callable[[], InputFn] | N
     return functools.partial(inputs[0].build, path=path if takes_path else str(path))
 
 
-def override(predictor: Predictor, assignments: Sequence[str]) -> None:
-    """Checks and applies `key=value` options of the table readers, and a TFRecord file's `compression`."""
+def parse(assignments: Sequence[str], parameters: Mapping[str, annotations.Parameter], refusal: str) -> dict[str, Any]:
+    """Returns the checked value of each `key=value`. `refusal` opens the error for a key that is no parameter."""
     root = document.Node({}, (), "the command line", Path.cwd())
     for assignment in assignments:
         document.override(root, assignment)
+    for name, node in root.entries.items():
+        if name not in parameters:
+            raise node.error(f"{refusal} {suggest(name, parameters)}")
+    return {name: plan.build(checks.check(node, parameters[name].annotation)) for name, node in root.entries.items()}
+
+
+def override(predictor: Predictor, assignments: Sequence[str]) -> None:
+    """Checks and applies `key=value` options of the table readers, and a TFRecord file's `compression`."""
     readers = [(each, annotations.parameters(each.read)[0]) for each in formats.FORMATS.values() if each.read]
     parameters = {name: parameter for _, found in reversed(readers) for name, parameter in found.items()}
-    unneeded = (
-        ("batch_size", "columns", "exclude") if predictor.metadata.input_types else ()
-    )  # The model knows its columns.
-    known = dict.fromkeys(
-        [*(name for each, _ in readers for name in each.kept_options if name not in unneeded), "compression"]
-    )
+    unneeded = ("batch_size", "columns", "exclude") if predictor.metadata.input_types else ()  # It knows its columns.
+    kept = [name for each, _ in readers for name in each.kept_options if name not in unneeded]
+    known = {name: parameters[name] for name in [*kept, "compression"]}
     options = dict(predictor.model.config_read_options)
-    for name, node in root.entries.items():
-        if name not in known:
-            raise node.error(f"An export takes only options for reading its input. {suggest(name, known)}")
-        value = plan.build(checks.check(node, parameters[name].annotation))
+    for name, value in parse(assignments, known, "An export takes only options for reading its input.").items():
         if name != "compression":
             options[name] = value
         elif options.get("records"):

@@ -1,10 +1,14 @@
 """`estimator init --data`: from a file and a label to an export, with nothing to edit."""
 
+import json
 import re
+import shlex
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
 from estimator import load_export
 from estimator.cli import main
@@ -39,7 +43,7 @@ def test_a_table_with_any_names_and_a_missing_label_ends_in_an_export(table, lab
 @pytest.mark.parametrize(
     ("labels", "expected"),
     [
-        (lambda b: b, ["Baseline +rmse", "rise in rmse"]),
+        (lambda b: b**2, ["Baseline +rmse", "rise in rmse"]),
         (
             lambda b: np.where(b > 1, "bad", "good"),
             ["Positive class +bad", "always predicting good", "actual . predicted"],
@@ -84,6 +88,10 @@ def test_without_lightgbm_the_config_needs_none(table, monkeypatch, capsys):
     ("arguments", "message"),
     [
         ("--data=t.csv", "both --data"),
+        ("encoding=cp1252", "both --data"),
+        ("--data=t.csv --label=y encodng=cp1252", "Did you mean 'encoding'"),
+        ("--data=t.csv --label=y sheet=First", "options for reading csv"),
+        ("--data=t.csv --label=y skip_rows=some", "skip_rows"),
         ("--data=gone.csv --label=y", "gone.csv"),
         ("--data=t.doc --label=y", "must be a table"),
         ("--data=t.csv --label=yy", "'yy'"),
@@ -96,3 +104,52 @@ def test_what_is_wrong_is_said_and_nothing_is_written(table, tmp_path, capsys, a
     assert main(["init", "out", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_what_the_audit_finds_is_said_and_written(table, capsys):
+    days = np.datetime64("2020-01-01") + np.arange(200)
+    table.assign(day=days, y=table["y"].cumsum(), cents=lambda rows: rows["y"] * 100).to_csv("t.csv", index=False)
+    assert main(["init", "out", "--data=t.csv", "--label=y", "exclude=[c]"]) == 0
+    printed = capsys.readouterr().out
+    assert all(each in printed for each in ["leaves out 'row_id'", "leaves out 'cents'", "follows 'day'"])
+    config = yaml.safe_load(Path("out/experiment.yaml").read_text())
+    assert config["estimator"]["split_time"] == "day"
+    assert config["train"]["input"]["exclude"] == ["c", "row_id", "cents"]
+
+
+def two_sheets(table, name):
+    with pd.ExcelWriter(name) as book:
+        table.to_excel(book, sheet_name="NAME", index=False)
+        table[:3].to_excel(book, sheet_name="Other", index=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("t.csv", lambda table, name: table.assign(town="Zürich").to_csv(name, index=False, encoding="cp1252")),
+        (
+            "t.csv",
+            lambda table, name: (table[["a", "y"]].abs() + 1).to_csv(name, sep=";", decimal=",", float_format="%.3f"),
+        ),
+        ("t.xlsx", two_sheets),
+        ("t.parquet", lambda table, name: table.assign(COLUMN=[{"k": 1}] * 200).to_parquet(name)),
+    ],
+)
+def test_the_option_that_an_error_asks_for_is_taken_as_it_is_spelled_and_kept(table, capsys, name, save):
+    save(table, name)
+    command = ["init", "out", "--data", name, "--label", "y"]
+    assert main(command) == 2
+    option = shlex.split(capsys.readouterr().err.partition("as in: ")[2])
+    assert main([*command, *option]) == 0
+    assert sum(len(labels) for _, labels in Config("out/experiment.yaml").inputs()[0].build()) == 200
+
+
+def test_train_prints_an_ensembles_scores_as_json(table, capsys):
+    table.to_csv("t.csv", index=False)
+    main(["init", "out", "--data=t.csv", "--label=y"])
+    capsys.readouterr()
+    assert main(["train", "out/experiment.yaml", "--json", *QUICK, "estimator.members=[LinearRegressor]"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["is_validation"]
+    assert found["metrics"]["loss"] == [*found["cross_validation"].values()][-1]["metrics"]["loss"]["mean"]
+    assert load_export(found["exports"][0]).columns
