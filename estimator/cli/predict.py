@@ -33,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep", action="append", default=[], metavar="COLUMN", help="copy this column to the output; repeat for more"
     )
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="[NEW=]NAME",
+        help="write only this prediction, under a new name if one is given; repeat for more",
+    )
     parser.add_argument("--model", metavar="CONFIG", help="for an export of your own class: a config that names it")
     common.add_checkpoint_argument(parser)
 
@@ -63,7 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
     tables = batch_prediction.Tables(
         batches, kept, class_names(predictor.metadata.classes), flat=not output_format.is_nested
     )
-    writers.write(output, output_format.write, tables)
+    chosen = (batch_prediction.choose(table, arguments.column, arguments.keep) for table in tables)
+    writers.write(output, output_format.write, chosen if arguments.column else tables)
     _log.info("Wrote %s predictions to %s.", f"{tables.rows:,}", arguments.output)
     return common.OK
 

@@ -13,7 +13,7 @@ from estimator.data import Dataset, formats
 from estimator.data.files import BadRowError
 from estimator.data.tabular.columns import IfPresent, key
 from estimator.data.tfrecord import inputs
-from estimator.errors import ConfigError, DataError
+from estimator.errors import ConfigError, DataError, suggest
 from estimator.inference.predictor import Predictor
 
 _BATCH_ROWS = 4096
@@ -140,6 +140,21 @@ class Tables:
         joined = pa.concat_tables(self._waiting)
         self._waiting = [joined[count:]]
         return joined[:count]
+
+
+def choose(table: pa.Table, choices: Sequence[str], kept: Sequence[str]) -> pa.Table:
+    """Returns the columns chosen as `NAME` or `NEW=NAME`, after those that are `kept` and not chosen."""
+    sources = {}
+    for choice in choices:
+        is_renamed = "=" in choice and choice not in table.column_names  # A class may be called <=50K.
+        new, name = choice.split("=", 1) if is_renamed else (choice, choice)
+        if name not in table.column_names:
+            raise ConfigError(f"--column {choice}: there is no column {name!r}. {suggest(name, table.column_names)}")
+        if not new or new in sources or (new in kept and new != name):
+            raise ConfigError(f"--column {choice}: each column needs a name of its own, which {new!r} is not.")
+        sources[new] = name
+    sources = {name: name for name in kept if name not in sources.values()} | sources
+    return pa.table({new: table[name] for new, name in sources.items()})
 
 
 def _beside(kept: pa.Table, predictions: pa.Table) -> pa.Table:

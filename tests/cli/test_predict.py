@@ -151,3 +151,24 @@ def test_a_bad_row_draws_no_advice_to_skip_it_as_each_row_needs_its_prediction(r
 
     assert (refused.status, "na_values" in refused.err, "skip_bad_rows" in refused.err) == (2, True, False)
     assert run("predict", "served", "na_values=[large]", *predict).status == 0
+
+
+def test_output_columns_are_chosen_and_renamed(run):
+    predict = "predict", "served", "--input=train.csv", "--output=out.csv", "--keep=code", "--keep=size"
+    run(*predict)
+    whole = rows_of("out.csv")
+    assert run(*predict, "--column=Kind=classes", "--column=probabilities_=odd", "--column=Size=size").status == 0
+    chosen = rows_of("out.csv")
+    assert list(chosen[0]) == ["code", "Kind", "probabilities_=odd", "Size"]
+    names = "code", "classes", "probabilities_=odd", "size"
+    assert [list(row.values()) for row in chosen] == [[row[name] for name in names] for row in whole]
+
+    for choice, message in [("clases", "Did you mean 'classes'"), ("code=classes", "a name of its own")]:
+        assert message in run(*predict, "--column", choice).err
+    assert rows_of("out.csv") == chosen
+
+
+def test_train_prints_the_metrics_of_evaluate_as_json(run):
+    found = json.loads(run("train", "c.yaml", "--json").out)
+    assert (found["step"], found["is_validation"]) == (60, False)
+    assert found["metrics"] == json.loads(run("evaluate", "c.yaml", "--json").out)
