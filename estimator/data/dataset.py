@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from estimator.data.batches import Batch, select
 from estimator.data.containers import is_loader
+from estimator.data.copies import KEEPS_COPIES
 from estimator.data.loaders import LoaderInput, callable_input
 from estimator.data.sources import ArraySource, RowSource
 from estimator.data.spec import DatasetSpec, Map
@@ -104,7 +105,7 @@ def for_training(input_fn: InputFn, defaults: Mapping[str, Any], *, repeats: boo
     """
 
     def settled() -> Iterable[Any]:
-        batches = input_fn()
+        batches = split_as_recorded(input_fn, defaults)()
         if not isinstance(batches, Dataset):
             return batches
         spec = batches.spec
@@ -115,6 +116,18 @@ def for_training(input_fn: InputFn, defaults: Mapping[str, Any], *, repeats: boo
         return batches.with_spec(auto_shuffle=False, auto_repeat=False)
 
     return settled
+
+
+def split_as_recorded(input_fn: InputFn, defaults: Mapping[str, Any]) -> InputFn:
+    """Returns an input_fn whose `split` parts the copies of a row, if that of a run with these `defaults` did."""
+
+    def parting_copies() -> Iterable[Any]:
+        batches = input_fn()
+        if isinstance(batches, Dataset) and (source := getattr(batches.spec.source, "parting_copies", None)):
+            return batches.with_spec(source=source)
+        return batches
+
+    return input_fn if defaults.get(KEEPS_COPIES, True) else parting_copies
 
 
 def one_pass(dataset: Dataset) -> Dataset:

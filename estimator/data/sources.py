@@ -92,6 +92,8 @@ class TableSource:
     """The rows that were read from table files. They are a private copy, so their checksums can be kept."""
 
     is_converted = False  # Whether any column is not stored as it is read, so that a sample may vary by release.
+    parting_copies: "TableSource | None" = None  # The same split, had it taken no heed of copies.
+    read_again: Callable[..., Any]  # Calls the reader once more, with these arguments changed.
 
     def __init__(
         self, rows: Rows, name: str, origins: Callable[[np.ndarray], list[str] | None], hints: Mapping[str, Hint]

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from estimator.data.batches import Batch, SparseTensor
+from estimator.data.copies import mixed
 from estimator.data.sources import Rows, Split
 
 _SAMPLE_ROWS = 512
 _FALSE_ALARM = 1e-6  # The chance, at most, that a table which is drawn anew passes for a leak.
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class TableSplit(Split):
@@ -83,7 +83,7 @@ class TableSplit(Split):
             rows = np.arange(start, min(start + table.window_rows, len(table)))
             cells = _by_name(table.read(rows))
             for name in columns:
-                hashes[rows] = _mixed(hashes[rows] + _hashed(cells[name]))
+                hashes[rows] = mixed(hashes[rows] + _hashed(cells[name]))
         return hashes
 
 
@@ -99,18 +99,11 @@ def _hashed(column: Any) -> np.ndarray:
         np.add.at(sums, column.indices[:, 0], _hashed(column.values))
         return sums
     if column.ndim > 1:
-        return functools.reduce(lambda total, each: _mixed(total + each), map(_hashed, column.T))
+        return functools.reduce(lambda total, each: mixed(total + each), map(_hashed, column.T))
     if column.dtype.kind not in "biuf":
         cells = column.tolist()
         codes = {cell: zlib.crc32(ascii(cell).encode()) for cell in set(cells)}
-        return _mixed(np.fromiter(map(codes.get, cells), np.uint64, len(cells)))
+        return mixed(np.fromiter(map(codes.get, cells), np.uint64, len(cells)))
     with np.errstate(over="ignore"):
         numbers = np.nan_to_num(column.astype(np.float32), nan=np.inf)
-    return _mixed(numbers.view(np.uint32).astype(np.uint64))
-
-
-def _mixed(values: np.ndarray) -> np.ndarray:
-    for _ in range(2):
-        values = (values + np.uint64(1)) * _MULTIPLIER
-        values ^= values >> np.uint64(32)
-    return values
+    return mixed(numbers.view(np.uint32).astype(np.uint64))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from estimator.data import Cursor, InputFn, count_rows
+from estimator.data.dataset import split_as_recorded
 from estimator.data.records import unpack_records
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
@@ -72,7 +73,7 @@ class Predictor:
 
     def predict(self, input_fn: InputFn, outputs: Sequence[str] | None, *, by_batch: bool) -> Iterator[dict[str, Any]]:
         """Reads the input only as predictions are asked for."""
-        feed = Feed(input_fn, seed=0)
+        feed = Feed(split_as_recorded(input_fn, self.weights.setup.defaults), seed=0)
         with contextlib.closing(feed), contextlib.closing(self._predict_batches(feed)) as batches:
             _check_order(feed.preview())
             for _, features, predictions in batches:
@@ -100,6 +101,7 @@ class Predictor:
         graph = model.graph
         workers = workers or Distribution()
         before_fetch = graph.before_evaluation_fetch
+        input_fn = split_as_recorded(input_fn, self.weights.setup.defaults)
         feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=before_fetch, distribution=workers)
         own = feed.own_batches(steps or None, dummies=graph.is_sharded)
         with (

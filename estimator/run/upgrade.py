@@ -30,6 +30,9 @@ _DEFAULTS = {
     "monitors.minimize": True,
     "module.keep_eval_mode": False,
     "module.unwrap": False,
+    "split.keep_copies": False,
+    "folds.final_runs": False,
+    "folds.borrow_steps": False,
     "counts_tokens": False,
     "refuses_rounding": False,
 }

@@ -16,6 +16,7 @@ from typing import Any
 from estimator.data import Cursor, Dataset, InputFn, as_input_fn, sketch
 from estimator.data.checksum import derive, is_same
 from estimator.data.cursor import DatasetCursor, peek_or_none
+from estimator.data.dataset import split_as_recorded
 from estimator.data.iterables import IterableCursor
 from estimator.data.loaders import LoaderInput, user_parts
 from estimator.distribute import Distribution
@@ -63,7 +64,8 @@ def find_changed(progress: Progress, monitors: MonitorSet, model: Model) -> dict
         functions = _functions_behind(validator, model)
         read = _keyed(reader.fingerprint()) | files.listed_in(reader.lists, reader.constants)
 
-        feed = Feed(input_fn, seed=0, before_fetch=model.graph.before_evaluation_fetch)
+        as_recorded = split_as_recorded(input_fn, model.graph.defaults)
+        feed = Feed(as_recorded, seed=0, before_fetch=model.graph.before_evaluation_fetch)
         with contextlib.closing(feed):
             if isinstance(input_fn, Dataset) or before["stable"]:
                 cursor = feed.preview()
@@ -123,7 +125,7 @@ def try_out(model: Model, arguments: Arguments, title: str, *, alone: bool) -> N
 def _evaluate_first_batch(
     model: Model, dataset: InputFn, steps: int | None, metrics: Mapping[str, Any], *, alone: bool
 ) -> None:
-    feed = Feed(dataset, seed=0, transform=model.transform)
+    feed = Feed(split_as_recorded(dataset, model.graph.defaults), seed=0, transform=model.transform)
     with contextlib.closing(feed), contextlib.closing(feed()) as everything:
         evaluation.refuse_endless(feed.preview(), steps)
         refuse_trained_rows(model.fit_session.setup, feed.preview())

@@ -1,9 +1,10 @@
 """The table readers. The modules that do the work import pyarrow, so they are loaded on first use."""
 
 import codecs
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec
 
 from estimator.data.dataset import Dataset, Epochs
 from estimator.data.files import BadRows, find_files
@@ -11,7 +12,23 @@ from estimator.data.tabular.columns import ColumnRequest, ColumnType
 from estimator.errors import ConfigError
 from estimator.storage import PathArg
 
+P = ParamSpec("P")
 
+
+def _repeatable(read: Callable[P, Dataset]) -> Callable[P, Dataset]:
+    """Gives a reader's source its `read_again`, by which folds can follow a column that was left out."""
+
+    @functools.wraps(read)
+    def reader(*paths: P.args, **options: P.kwargs) -> Dataset:
+        dataset = read(*paths, **options)
+        source: Any = dataset.spec.source
+        source.read_again = functools.partial(reader, *paths, **options)
+        return dataset
+
+    return reader
+
+
+@_repeatable
 def read_csv(
     path: PathArg | list[PathArg],
     *,
@@ -57,6 +74,7 @@ def read_csv(
         label_suffix: Text to remove from the end of each label, such as a full stop.
         skip_bad_rows: Leave out, and count, rows with the wrong number of cells, a word for a number, or no label.
         split: A fraction of the rows, spread evenly: (0, 0.8) and (0.8, 1) divide a table 80/20.
+            The copies of a row stay on one side.
         split_group: A column, such as a customer's id. Rows with the same value stay on one side of `split`.
         split_time: A column of dates or numbers that orders `split`, so that (0.8, 1) is the latest fifth of the rows.
         max_memory_mb: A table larger than this goes to a temporary file and is shuffled by blocks.
@@ -81,6 +99,7 @@ def read_csv(
     return reader.dataset(reader.text(files, decimal, na_values, label_suffix), batch_size, shuffle, num_epochs)
 
 
+@_repeatable
 def read_parquet(
     path: PathArg | list[PathArg],
     *,
@@ -110,6 +129,7 @@ def read_parquet(
     return reader.dataset(reader.typed(files), batch_size, shuffle, num_epochs)
 
 
+@_repeatable
 def read_jsonl(
     path: PathArg | list[PathArg],
     *,
@@ -139,6 +159,7 @@ def read_jsonl(
     return reader.dataset(reader.typed(files), batch_size, shuffle, num_epochs)
 
 
+@_repeatable
 def read_excel(
     path: PathArg | list[PathArg],
     *,

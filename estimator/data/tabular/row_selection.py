@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from estimator.data import splits
+from estimator.data import copies, splits
 from estimator.data.sources import Rows
 from estimator.data.table_split import TableSplit
 from estimator.data.tabular.columns import ColumnRequest
@@ -38,15 +38,16 @@ class RowSelection:
                     table = table.drop_columns(self.column)
             yield table
 
-    def apply(self, rows: Rows) -> Rows:
+    def apply(self, rows: Rows, *, keeps_copies: bool) -> Rows:
         if self._split is None:
             return rows
-        positions = self._positions(len(rows))
+        find_positions = functools.partial(self._positions, rows, keeps_copies=keeps_copies)
+        positions = find_positions()
         chosen = splits.rows_within(positions, self._split)
         if not len(chosen):
             cause = f", as {self._option} has only {len(np.unique(positions)):,} different values" if self._keys else ""
             raise DataError(f"split {self._split} holds none of the table's {len(rows)} rows{cause}. Widen it.")
-        return TableSplit(rows, chosen, self._split[1] - self._split[0], functools.partial(self._positions, len(rows)))
+        return TableSplit(rows, chosen, self._split[1] - self._split[0], find_positions)
 
     def _keys_of(self, column: pa.ChunkedArray) -> np.ndarray:
         """Returns a few bytes for each row: its position if the split is by group, or else its time."""
@@ -55,9 +56,10 @@ class RowSelection:
         values = column.to_numpy()
         return splits.group_positions(values) if self._by_group else splits.parse_times(values, str(self.column))
 
-    def _positions(self, count: int) -> np.ndarray:
+    def _positions(self, rows: Rows, *, keeps_copies: bool) -> np.ndarray:
         if self.column is None:
-            return splits.even_positions(count)
+            positions = splits.even_positions(len(rows))
+            return positions[copies.originals(rows, np.arange(len(rows)))] if keeps_copies else positions
         keys = np.concatenate(self._keys)
         if self._by_group:
             return keys

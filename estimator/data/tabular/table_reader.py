@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from estimator.data.dataset import Dataset, Epochs, from_reader
 from estimator.data.files import BadRows, name_of
-from estimator.data.sources import TableSource
+from estimator.data.sources import Rows, TableSource
 from estimator.data.tabular import csv_reader, spool, typed_reader
 from estimator.data.tabular.columns import ColumnRequest, ColumnType
 from estimator.data.tabular.csv_text import CsvFile
@@ -68,8 +68,16 @@ class TableReader:
         tables = self._selection.watch(tables, self.request)
         rows = spool.to_source(tables, self.request, self._max_memory_mb, self._paths[0])
         self._bad_rows.report()
+        source = self._source(rows, keeps_copies=True)
+        if source.split and self._selection.column is None:
+            source.parting_copies = self._source(rows, keeps_copies=False)
+        return from_reader(source, "table", batch_size, shuffle, num_epochs)
+
+    def _source(self, rows: Rows, *, keeps_copies: bool) -> TableSource:
         origins = functools.partial(self._kept.origins, files=self._paths)
         hints = hints_in(self._schema, self.request)
-        source = TableSource(self._selection.apply(rows), name_of(self._paths), origins, hints)
+        source = TableSource(
+            self._selection.apply(rows, keeps_copies=keeps_copies), name_of(self._paths), origins, hints
+        )
         source.is_converted = self._is_converted
-        return from_reader(source, "table", batch_size, shuffle, num_epochs)
+        return source
