@@ -15,6 +15,7 @@ from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, locate
 from estimator.data.tabular.csv_cells import CellCleaner, mask
 from estimator.data.tabular.csv_text import CsvFile
+from estimator.data.tabular.totals import Chunks, without_totals
 
 _RETRY_CHUNKS = 16  # Where most cells differ, encoding costs more than it saves, and is tried only this often.
 
@@ -75,21 +76,29 @@ class Chunk:
 def read_chunks(
     files: Sequence[CsvFile], request: ColumnRequest, bad_rows: BadRows | None, cleaner: CellCleaner
 ) -> Iterator[Chunk]:
-    """Yields the wanted columns of the rows that are not blank. Malformed rows go to `bad_rows`."""
+    """Yields the wanted columns of the rows that are neither blank nor totals. Malformed rows go to `bad_rows`."""
     wanted = request.wanted
     encode = True
     for file in files:
         places = locate(request.names, file.header, file.path)
-        start = 0
-        for number, batch in enumerate(file.cells(bad_rows, len(wanted))):
-            filled = np.flatnonzero(~_blank_rows(batch))
-            if len(filled):
-                cells = (batch if len(filled) == len(batch) else batch.take(filled)).columns
+        again = functools.partial(_filled_rows, file, None)
+        rows = without_totals(_filled_rows(file, bad_rows, len(wanted)), again, file.location_of, warn=bool(bad_rows))
+        for number, (row_numbers, batch) in enumerate(rows):
+            if len(batch):
+                cells = batch.columns
                 encode |= number % _RETRY_CHUNKS == 0
-                chunk = Chunk(file, start + filled, {name: cells[places[name]] for name in wanted}, cleaner, encode)
+                chunk = Chunk(file, row_numbers, {name: cells[places[name]] for name in wanted}, cleaner, encode)
                 encode = 2 * len(chunk.raw) < chunk.codes.size
                 yield chunk
-            start += len(batch)
+
+
+def _filled_rows(file: CsvFile, bad_rows: BadRows | None, columns_used: int = 0) -> Chunks:
+    start = 0
+    for batch in file.cells(bad_rows, columns_used):
+        filled = np.flatnonzero(~_blank_rows(batch))
+        if len(filled):
+            yield start + filled, batch if len(filled) == len(batch) else batch.take(filled)
+        start += len(batch)
 
 
 def _blank_rows(batch: pa.RecordBatch) -> np.ndarray:

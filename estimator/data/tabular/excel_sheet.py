@@ -4,8 +4,6 @@ import csv
 import datetime
 import io
 import itertools
-import logging
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +12,6 @@ import pyarrow as pa
 
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.errors import DataError, did_you_mean, install_command, listed
-
-_TOTALS = ("total", "totals", "grand total", "sum")
-
-_log = logging.getLogger(__name__)
 
 
 class ExcelSheet(CsvFile):
@@ -37,14 +31,6 @@ class ExcelSheet(CsvFile):
         decimal: str,
     ) -> None:
         self._sheet, rows = _load(path, sheet)
-        if len(rows) > 2 and str(next(filter(None, rows[-1]), "")).strip(": ").lower() in _TOTALS:
-            if not any(map(_ends_in_its_sum, zip(*rows[skip_rows:], strict=True))):
-                raise DataError(
-                    f"{path}: row {len(rows)} looks like a total, but is not the sum of the rows above. "
-                    "Delete it or, if it is data, move it up."
-                )
-            _log.warning("%s: row %d is a total, and is left out.", path, len(rows))
-            rows = rows[:-1]
         rows = rows[skip_rows:]
         margin = min((next((i for i, cell in enumerate(row) if cell != ""), len(row)) for row in rows), default=0)
         self.has_fractions = any(type(cell) is float and not cell.is_integer() for row in rows for cell in row)
@@ -70,12 +56,6 @@ class ExcelSheet(CsvFile):
         return (
             f"{self.path}, sheet {self._sheet!r}: names has {len(self.header)} entries, but needs one for each column."
         )
-
-
-def _ends_in_its_sum(column: Sequence[Any]) -> bool:
-    *above, last = column
-    total = sum(cell for cell in above if isinstance(cell, int | float))
-    return bool(total) and isinstance(last, int | float) and math.isclose(last, total)
 
 
 def _load(path: Path, sheet: str | None) -> tuple[str, list[list[Any]]]:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, locate
 from estimator.data.tabular.kept_rows import KeptRows
+from estimator.data.tabular.totals import without_totals
 from estimator.errors import DataError
 
 _UNITS_PER_SECOND = {"s": 1e0, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -46,7 +47,11 @@ def read(files: Sequence[TypedFile], request: ColumnRequest, bad_rows: BadRows, 
     types = _common_types(files, request)
     for file in files:
         path = file.path
-        for numbers, chunk in file.chunks(request.wanted, bad_rows):
+        chunks = file.chunks(request.wanted, bad_rows)
+        if request.labels:  # Other reads must line up, whichever columns each takes.
+            again = functools.partial(file.chunks, request.wanted, BadRows(skip=True))
+            chunks = without_totals(chunks, again, file.location_of, warn=True)
+        for numbers, chunk in chunks:
             columns = {name: _convert(chunk[name], types[name], name, path) for name in request.wanted}
             bad = np.zeros(len(chunk), bool)
             for name in request.labels:

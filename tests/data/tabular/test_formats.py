@@ -216,11 +216,33 @@ def test_quoted_numbers_get_a_notice(tmp_path, caplog):
     assert columns_of(E.read_jsonl(path))["n"] == ["1.5"] and "numbers in 'n' are in quotes" in caplog.text
 
 
-def test_a_row_of_totals_is_not_read_as_data(tmp_path):
-    rows = [["town", "n"], ["Oslo", 1], ["Bergen", 2]]
-    assert columns_of(E.read_excel(workbook(tmp_path, Flats=[*rows, ["Total", 3]])))["n"] == [1, 2]
-    with pytest.raises(DataError, match="row 4 looks like a total, but is not the sum"):
-        E.read_excel(workbook(tmp_path, Flats=[*rows, ["Total", 1.5]]))
+SALES = pd.DataFrame({"shop": ["north", "south"] * 4, "units": range(1, 9), "sales": np.arange(8) * 100.5})
+
+
+@pytest.mark.parametrize("kind", READERS)
+@pytest.mark.parametrize(
+    "last", [["Total", 36, 2814], ["GRAND TOTAL:", None, 2814], [None, 36, 2814], ["Summe", 36, 2814]]
+)
+def test_a_row_of_totals_is_not_read_as_data(tmp_path, caplog, kind, last):
+    path = saved(pd.concat([SALES, pd.DataFrame([last], columns=SALES.columns)]).infer_objects(), tmp_path, kind)
+    assert columns_of(READERS[kind](path, label="sales"))["units"] == list(range(1, 9))
+    assert caplog.text.count("holds totals") == 1
+
+
+def test_totals_are_found_above_a_footnote_and_in_numbers_as_people_write_them(tmp_path):
+    (tmp_path / "t.csv").write_text("day;sales\n1;1.200,50 €\n2;900,25 €\nTotal;2.100,75 €\n;\nSource: tills;\n")
+    assert columns_of(E.read_csv(tmp_path / "t.csv", label="sales", skip_bad_rows=True))["day"] == [1, 2]
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_a_total_that_is_no_sum_is_refused_unless_the_word_is_data(tmp_path, kind):
+    def read(shops):
+        return columns_of(READERS[kind](saved(SALES.assign(shop=shops), tmp_path, kind), label="sales"))["shop"]
+
+    for shops in ["Partial", "Total"] * 4, [*"abcdefg", "Total Recall"]:
+        assert read(shops) == shops
+    with pytest.raises(DataError, match=r"(row|line) [89] looks like a total, but is not the sum"):
+        read([*"abcdefg", "Total"])
 
 
 def test_a_workbook_names_the_sheet_and_row_at_fault_and_no_sheet_is_guessed(tmp_path):
