@@ -20,7 +20,7 @@ _LEAST_CORRELATION = 0.1
 _STANDARD_ERRORS = 3.5
 _PERIODS = 6  # Five folds, and the period before them.
 _IS_SOURCE = "gives the label by a threshold"
-_TIME_NAME = re.compile(r"(?<![a-z])(?i:year|yr|quarter|month|week|day|date|hour|time|timestamp|period)(?![a-z])")
+_TIME_NAME = re.compile(r"(\b|_|(?=[A-Z]))(?i:year|yr|quarter|month|week|day|date|hour|time(stamp)?|period)(?![a-z])")
 _BIRTH_NAME = re.compile(r"(?i)birth|born|dob")  # Such a date is an age, and does not say when the row was made.
 
 
@@ -133,8 +133,12 @@ def _is_rescaling(column: np.ndarray, labels: np.ndarray) -> bool:
         return False
     if not any(_is_sorted(each[np.lexsort([each, labels])]) for each in (column, -column)):
         return False
-    # Any two series that only grow have one order, so those must also lie on a line.
-    return not _is_sorted(labels) or abs(np.corrcoef(column, labels)[0, 1]) > 0.99999
+    if not _is_sorted(labels):
+        return True
+    # Any two series that only grow have one order, so in a sorted file the form must be a known one.
+    with np.errstate(all="ignore"):
+        pairs = (column, labels), (np.log(column), labels), (column, np.log(labels))
+        return any(abs(np.corrcoef(pair)[0, 1]) > 0.99999 for pair in pairs)
 
 
 def _is_sorted(numbers: np.ndarray) -> bool:
