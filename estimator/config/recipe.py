@@ -83,8 +83,10 @@ def for_table(path: Path, label: str, task: Task | None, folder: Path, assignmen
         raise ConfigError(f"--data must be a table ({known}), but is {path.name}.")
     name = next(name for name, each in formats.FORMATS.items() if each is table_format)
     parameters = annotations.parameters(table_format.read)[0]
-    known = {key: each for key, each in parameters.items() if key not in _NOT_OPTIONS}
-    options = {"label": label} | read_options.parse(assignments, known, f"init takes only options for reading {name}.")
+    allowed = {key: each for key, each in parameters.items() if key not in _NOT_OPTIONS}
+    options = {"label": label} | read_options.parse(
+        assignments, allowed, f"init takes only options for reading {name}."
+    )
     table = _read(table_format.read, path, options)
     labels = np.concatenate([labels for _, labels in table])
     task, notes = choose_task(labels, label, task)
