@@ -7,23 +7,28 @@ import inspect
 import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, cast
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
 from estimator import storage
+from estimator.config.recipe import choose_task
 from estimator.data import Batch, Dataset, InputFn, count_rows
 from estimator.data.batches import normalise
 from estimator.data.containers import frame_columns, is_data_frame, to_array
 from estimator.data.loaders import callable_input, is_loader
-from estimator.errors import ConfigError, DataError, install_command, listed
+from estimator.errors import ConfigError, DataError, check_optional_counts, install_command, listed
 from estimator.estimator import Estimator, copy_sharing_modules
 from estimator.inference import export
+from estimator.model import restoring
+from estimator.run.checkpoints import exports
 from estimator.run_config import RunConfig
+from estimator.search.ensemble import Ensemble
 from estimator.serving import Export
-from estimator.storage import scratch
+from estimator.storage import PathArg, scratch
 from estimator.tabular.model import Classifier, Regressor
-from estimator.tabular.preprocessing.positive_class import positive_last
+from estimator.tabular.trees import BoostedTrees
 from monitors import BaseMonitor, ValidationMonitor
 from monitors.validation import validators
 
@@ -39,6 +44,9 @@ except ImportError as error:
 
 _NESTED = "estimator__"
 _WEIGHTS = "sample_weight"
+_BATCH = 128
+_STEPS = 1000
+_FOLDS = 5
 _PREDICT_BATCH = 4096
 _PREDICT_VALUES = 1 << 24
 _NO_FILES: dict[str, Any] = {"save_checkpoints_secs": None, "save_checkpoints_steps": None, "save_summary_steps": 0}
@@ -52,10 +60,13 @@ class SKCompat(BaseEstimator):
     kept there in a new subfolder.
 
     Args:
-        max_steps: Training ends here or after `num_epochs`, whichever comes first. One of them may be None.
+        batch_size: "auto" is 128, or the choice of an Ensemble without members. None is all rows.
+        max_steps: Training ends here or after `num_epochs`, whichever comes first. One of them may be None. "auto" is
+            1000, or such an Ensemble's choice. Trees with no other limit and no ValidationMonitor are then trained as
+            an Ensemble, which stops them early.
         random_state: Replaces the `tf_random_seed` of the model's config.
         task: What a model of your own does. A classifier gets class ids from 0 up and predicts `probabilities`, one
-            for each class; a regressor predicts `scores`.
+            for each class; a regressor predicts `scores`. An Ensemble without members may leave it to `y`.
 
     Attributes:
         classes_: After `fit`, a classifier's classes, in the order of `predict_proba`.
@@ -65,8 +76,8 @@ class SKCompat(BaseEstimator):
         self,
         estimator: Estimator,
         *,
-        batch_size: int | None = 128,
-        max_steps: int | None = 1000,
+        batch_size: int | Literal["auto"] | None = "auto",
+        max_steps: int | Literal["auto"] | None = "auto",
         num_epochs: int | None = None,
         monitors: Sequence[BaseMonitor] | None = None,
         random_state: int | np.random.RandomState | None = None,
@@ -86,6 +97,7 @@ class SKCompat(BaseEstimator):
         if y is None:
             raise DataError("SKCompat requires y to be passed, but the target y is None.")
         features = self._features(X, reset=True)
+        self._fitted_task = self._stated_task() or _task_of(y)
         labels, changes = self._classes(y) if self._classifies() else self._scores(y)
         check_consistent_length(X, labels)
         if sample_weight is not None:
@@ -105,19 +117,18 @@ class SKCompat(BaseEstimator):
             else:
                 self.estimator.model_dir.mkdir(parents=True, exist_ok=True)
                 folder = tempfile.mkdtemp(prefix="fit-", dir=self.estimator.model_dir)
-            changes["config"] = config.replace(model_dir=folder)
+            config = config.replace(model_dir=folder)
             modules = self.estimator.graph.modules_in(given)
             for module in (each for each in modules if hasattr(each, "state_dict")):  # Restored for the next fit.
                 cleanup.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
-            model = _clone(self.estimator, changes)
+            model = self._new_model(changes, config, len(labels))
             monitors = copy.deepcopy(self.monitors)
             model.graph.needs_untrained = True
             for validator in validators(monitors or ()).values():
                 self._adapt(validator, weighted=sample_weight is not None)
-            options = {name: getattr(self, name) for name in ("batch_size", "max_steps", "num_epochs")}
-            model.fit(features, labels, monitors=monitors, **options)
-            content = export.content_of(model.load_predictor())
-            self._export = Export(copy.deepcopy(content), _clone(self.estimator, changes))
+            model.fit(features, labels, monitors=monitors, **self._fit_options(len(labels)))
+            self._content = copy.deepcopy(export.content_of(model.load_predictor()))
+            self._export = Export(self._content, self._new_model(changes, config, len(labels)))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -125,12 +136,12 @@ class SKCompat(BaseEstimator):
         if self._classifies():
             probabilities = self.predict_proba(X)
             if (threshold := self._export.threshold) is not None:
-                ids = np.array(self._export.classes or (0, 1))
+                ids = np.argsort(np.argsort(self._export.predictor.metadata.classes_by_id or (0, 1)))
                 return self.classes_[ids[(probabilities[:, ids[1]] > threshold).astype(int)]]
             return self.classes_[probabilities.argmax(axis=1)]
         return self._output(X, "scores").reshape(-1, *self._score_shape)
 
-    @available_if(lambda self: self._classifies())
+    @available_if(lambda self: self._classifies() or self._is_undecided())
     def predict_proba(self, X: Any) -> np.ndarray:
         """Returns a classifier's probability of each of `classes_`, for each row."""
         probabilities = self._output(X, "probabilities")
@@ -140,6 +151,13 @@ class SKCompat(BaseEstimator):
         """Returns a classifier's accuracy or a regressor's R²."""
         measure = accuracy_score if self._classifies() else r2_score
         return float(measure(y, self.predict(X), sample_weight=sample_weight))
+
+    def export(self, export_dir: PathArg, *, exports_to_keep: int | None = None) -> Path:
+        """Writes the fitted model as `Estimator.export` does, for `load_export`, `estimator predict` and the server."""
+        check_is_fitted(self)
+        check_optional_counts(1, exports_to_keep=exports_to_keep)
+        exports.check_folder(export_dir, self.estimator.model_dir)
+        return exports.write(storage.resolve(export_dir), restoring.for_predictions(self._content), exports_to_keep)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         params = super().get_params(deep=False)
@@ -165,17 +183,52 @@ class SKCompat(BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self._is_canned()
         if self._classifies():
             tags.estimator_type = "classifier"
             tags.classifier_tags = ClassifierTags()
-        else:
+        elif not self._is_undecided():
             tags.estimator_type = "regressor"
             tags.regressor_tags = RegressorTags()
             tags.target_tags.multi_output = True
         return tags
 
     def _classifies(self) -> bool:
-        return "classification" in (getattr(self.estimator, "task_of_class", None), self.task)
+        return (self._stated_task() or vars(self).get("_fitted_task")) == "classification"
+
+    def _stated_task(self) -> str | None:
+        return getattr(self.estimator, "task_of_class", None) or self.task
+
+    def _is_undecided(self) -> bool:
+        return not (self._members() or self._stated_task() or "_fitted_task" in vars(self))
+
+    def _members(self) -> list[Estimator]:
+        """Returns the models that are trained, or none if an Ensemble is to choose them."""
+        return self.estimator.members if isinstance(self.estimator, Ensemble) else [self.estimator]
+
+    def _is_canned(self) -> bool:
+        """Such models take missing values, and classes by their names."""
+        return all(_canned_arguments(each).keys() & {"label_keys", "label_dimension"} for each in self._members())
+
+    def _new_model(self, changes: dict[str, Any], config: RunConfig, rows: int) -> Estimator:
+        """Returns an untrained model in the config's folder. `changes` are to the arguments of each member."""
+        pattern = self.estimator
+        if not self._members():
+            weights = changes.get("weight_column_name", pattern.weight_column_name)
+            return _clone(pattern, {"config": config, "task": self._fitted_task, "weight_column_name": weights})
+        if isinstance(pattern, Ensemble):
+            members = [_clone(each, self._changes_for(each, changes)) for each in pattern.members]
+            return _clone(pattern, {"config": config, "members": members})
+        changes = self._changes_for(pattern, changes)
+        has_end = self.max_steps != "auto" or self.num_epochs or validators(self.monitors or ())
+        if isinstance(pattern, BoostedTrees) and not has_end:
+            return Ensemble([_clone(pattern, changes | {"config": None})], folds=min(_FOLDS, rows), config=config)
+        return _clone(pattern, changes | {"config": config})
+
+    def _fit_options(self, rows: int) -> dict[str, Any]:
+        automatic = {"batch_size": _BATCH, "max_steps": _STEPS} if self._members() else {}
+        given = {"batch_size": self.batch_size or rows, "max_steps": self.max_steps, "num_epochs": self.num_epochs}
+        return {name: automatic.get(name) if value == "auto" else value for name, value in given.items()}
 
     def _check_settings(self) -> None:
         if not isinstance(self.estimator, Estimator):
@@ -184,17 +237,22 @@ class SKCompat(BaseEstimator):
         tasks: list[str | None] = ["classification", "regression"]
         if self.estimator.task_of_class:
             tasks = [None, self.estimator.task_of_class]
+        elif not self._members():
+            tasks.append(None)
         if self.task not in tasks:
             raise ConfigError(f"For {name}, task must be {tasks[0]!r} or {tasks[1]!r}, not {self.task!r}.")
         if "config" not in _defaults(type(self.estimator)) | _arguments(self.estimator):
             raise ConfigError(f"{name} must take the argument `config`, or **kwargs, and pass it on to Estimator.")
-        if self.max_steps is None and self.num_epochs is None:
+        if self.max_steps is None and self.num_epochs is None and not self.estimator.validates_itself:
             raise ConfigError("With neither max_steps nor num_epochs, training would never end. Set one of them.")
 
     def _features(self, X: Any, *, reset: bool) -> dict[str, Any]:
         """A table keeps its named columns, which may hold text and missing cells. Anything else is the matrix `x`."""
         is_table = is_data_frame(X) and all(isinstance(name, str) for name in getattr(X, "column_names", X.columns))
-        checked = validate_data(self, X, reset=reset, skip_check_array=is_table, accept_sparse="csr")
+        finite = "allow-nan" if self._is_canned() else True
+        checked = validate_data(
+            self, X, reset=reset, skip_check_array=is_table, accept_sparse="csr", ensure_all_finite=finite
+        )
         names = getattr(self, "feature_names_in_", None)
         if names is None:
             return {"x": checked}
@@ -209,7 +267,8 @@ class SKCompat(BaseEstimator):
         def adapt(features: Any, labels: Any) -> Batch:
             if weighted and _WEIGHTS not in features:
                 features = {**features, _WEIGHTS: np.ones(count_rows(features), np.float32)}
-            return features, self._class_ids(labels) if self._classifies() and labels is not None else labels
+            needs_ids = self._classifies() and not self._is_canned() and labels is not None
+            return features, self._class_ids(labels) if needs_ids else labels
 
         def adapted_batches(input_fn: InputFn) -> Any:
             batches = input_fn()
@@ -244,46 +303,39 @@ class SKCompat(BaseEstimator):
         self.classes_, ids = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise DataError(f"y has only one class, {self.classes_[0]!r}, and a classifier needs two.")
-        models = vars(self.estimator)["members"] if self.estimator.validates_itself else [self.estimator]
-        changes = [self._arguments_by_id(each, self._positive_last(models, ids)) for each in models]
-        if not self.estimator.validates_itself:
-            return ids, changes[0]
-        pairs = zip(models, changes, strict=True)
-        return ids, {"members": [type(each)(**_arguments(each) | new) if new else each for each, new in pairs]}
+        return y if self._is_canned() else ids, {"n_classes": len(self.classes_)}
 
-    def _positive_last(self, models: Sequence[Estimator], ids: np.ndarray) -> list[int]:
-        """Returns the `label_keys` for canned models. They see only ids, so they cannot choose by name."""
-        names = self.classes_.tolist()
-        keys = positive_last(dict(zip(names, np.bincount(ids), strict=True)))
-        for model in models:
-            if "label_keys" not in _canned_arguments(model):  # It takes class 1, and so must all.
-                return list(range(len(names)))
-            if set(given := cast(Classifier, model).declared_label_keys() or ()) == set(names):
-                keys = list(given)
-        return [names.index(key) for key in keys] if len(names) == 2 else list(range(len(names)))
-
-    def _arguments_by_id(self, model: Estimator, label_keys: list[int]) -> dict[str, Any]:
-        """Returns the arguments to change so that those which name classes as y does name their ids."""
-        changes: dict[str, Any] = {"n_classes": None, "label_keys": label_keys}
-        changes = {name: value for name, value in changes.items() if name in _canned_arguments(model)}
-        given = _arguments(model).get("class_weight")
-        if not (isinstance(model, Classifier) and isinstance(given, Mapping)):
+    def _changes_for(self, model: Estimator, changes: dict[str, Any]) -> dict[str, Any]:
+        """Returns the changes that one member takes, and mends those of its arguments that name classes."""
+        taken = _canned_arguments(model).keys() | {"weight_column_name"}
+        changes = {name: value for name, value in changes.items() if name in taken}
+        if not isinstance(model, Classifier):
             return changes
-        ids = {label: index for index, label in enumerate(self.classes_.tolist())}
-        if unknown := [label for label in given if label not in ids]:
-            raise ConfigError(f"class_weight names {unknown[0]!r}, but the classes in y are {listed(ids)}.")
-        return changes | {"class_weight": {ids[label]: weight for label, weight in given.items()}}
+        names = self.classes_.tolist()
+        if "label_keys" in taken and not (self._is_canned() and set(model.declared_label_keys() or ()) == set(names)):
+            changes["label_keys"] = None
+        given = _arguments(model).get("class_weight")
+        if self._is_canned() or not isinstance(given, Mapping):
+            return changes
+        if unknown := [label for label in given if label not in names]:
+            raise ConfigError(f"class_weight names {unknown[0]!r}, but the classes in y are {listed(names)}.")
+        return changes | {"class_weight": {names.index(label): weight for label, weight in given.items()}}
 
     def _scores(self, y: Any) -> tuple[np.ndarray, dict[str, Any]]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         self._score_shape = y.shape[1:]
-        return y, {"label_dimension": y[0].size} if "label_dimension" in _canned_arguments(self.estimator) else {}
+        return y, {"label_dimension": y[0].size}
 
     def _output(self, X: Any, name: str) -> np.ndarray:
         check_is_fitted(self)
         features = self._features(X, reset=False)
         batches = self._export.predict(features, batch_size=self._batch_rows(), outputs=[name], iterate_batches=True)
         return np.concatenate([batch[name] for batch in batches], dtype=np.float64)
+
+
+def _task_of(y: Any) -> str:
+    labels = check_array(y, ensure_2d=False, dtype=None, input_name="y")
+    return choose_task(labels, "y", None, option='task="{}"')[0]
 
 
 def _checked_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:
@@ -322,6 +374,6 @@ def _canned_arguments(model: Estimator) -> dict[str, Any]:
 
 
 def _clone(model: Estimator, changes: dict[str, Any]) -> Estimator:
-    """Returns a new, untrained model. Its folder is the one in `changes["config"]`."""
+    """Returns a new, untrained model. Its folder is the one in `changes["config"]`, if any."""
     arguments = {name: value for name, value in _arguments(model).items() if name != "model_dir"}
     return type(model)(**copy_sharing_modules(arguments, model.graph) | changes)

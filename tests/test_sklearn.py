@@ -6,14 +6,24 @@ import tempfile
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from estimator import Dataset, DNNClassifier, DNNRegressor, Ensemble, SKCompat, list_checkpoints
+from estimator import (
+    BoostedTreesClassifier,
+    Dataset,
+    DNNClassifier,
+    DNNRegressor,
+    Ensemble,
+    SKCompat,
+    list_checkpoints,
+    load_export,
+)
 from estimator.optimizers import Adam
 from monitors import ValidationMonitor
 from tests.helpers import LeastSquares, files_in, make_rows
@@ -122,3 +132,42 @@ def test_importing_the_package_does_not_import_scikit_learn():
 def test_an_ensemble_has_the_task_of_its_members(kind, y):
     wrapped = SKCompat(Ensemble([kind([8], optimizer=Adam(0.05))], folds=2), max_steps=30, random_state=0)
     assert wrapped.fit(X, y).score(X, y) > 0.7
+
+
+def test_trees_with_default_settings_stop_before_they_overfit():
+    x = np.random.default_rng(0).normal(size=(1600, 4))
+    y = np.random.default_rng(1).random(1600) < 1 / (1 + np.exp(-x[:, 0]))
+
+    wrapped = SKCompat(BoostedTreesClassifier(), random_state=0).fit(x[:600], y[:600])
+
+    assert log_loss(y[600:], wrapped.predict_proba(x[600:])) < 0.65  # The class shares have 0.69.
+
+
+@pytest.mark.parametrize(
+    ("model", "max_steps"),
+    [
+        (BoostedTreesClassifier(), 30),
+        (Ensemble([BoostedTreesClassifier(), DNNClassifier([4])], folds=2), 30),
+        (Ensemble(folds=2), 30),
+    ],
+    ids=["trees", "members", "recipe"],
+)
+def test_it_takes_weights_and_gaps_and_its_export_names_the_classes(tmp_path, model, max_steps):
+    x = np.where(np.arange(90)[:, None] % 7 == 0, np.nan, X)
+    wrapped = SKCompat(model, max_steps=max_steps, random_state=0)
+
+    plain = clone(wrapped).fit(x, LABELS).predict_proba(x)
+    wrapped = pickle.loads(pickle.dumps(wrapped.fit(x, LABELS, sample_weight=np.where(LABELS == "up", 20, 1))))
+
+    assert wrapped.predict_proba(x)[:, 1].mean() > plain[:, 1].mean() + 0.1
+    exported = list(load_export(wrapped.export(tmp_path)).predict(x))
+    assert [each["classes"] for each in exported] == wrapped.predict(x).tolist()
+    np.testing.assert_allclose([each["probabilities"] for each in exported], wrapped.predict_proba(x))
+
+
+def test_an_ensemble_without_members_takes_its_task_from_each_y():
+    wrapped = SKCompat(Ensemble(folds=2), max_steps=2)
+
+    assert is_classifier(wrapped.fit(X, LABELS))
+    assert is_regressor(wrapped.fit(X, SCORES))
+    assert is_regressor(wrapped.set_params(task="regression").fit(X, np.sign(SCORES)))

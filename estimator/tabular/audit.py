@@ -39,8 +39,11 @@ class Findings:
     notes: list[str]
 
 
-def audit(dataset: Dataset) -> Findings:
-    """Looks at the columns that hold one value a row. Of a large table it reads an even sample."""
+def audit(dataset: Dataset, *, keep: Collection[str | None] = (), is_split: bool = False) -> Findings:
+    """Looks at the columns that hold one value a row. Of a large table it reads an even sample.
+
+    The caller has a use for those in `keep`, and with `is_split` has chosen the folds already.
+    """
     rows = len(dataset.spec.source)
     batches = list(one_pass(dataset).shard(math.ceil(rows / _SAMPLE_ROWS) | 1, 0))
     names = list(batches[0][0])
@@ -56,7 +59,8 @@ def audit(dataset: Dataset) -> Findings:
     distinct = {name: column[firsts] for name, column in columns.items()}
     groups = [each for each in codes[firsts, 1:].T if 0 < each.max() < len(each) / _FEWEST_ROWS]
     time = next((name for name in distinct if _follows_time(labels[firsts], name, distinct[name], groups)), None)
-    suspects = [name for name in columns if name != time]
+    suspects = [name for name in columns if name != time and name not in keep]
+    time = None if is_split else time
 
     exclude = {}
     for name in suspects:

@@ -5,6 +5,7 @@ is derived from their best ones, and holds them whole, so evaluating and exporti
 """
 
 import copy
+import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,17 +22,20 @@ from estimator.inference.weights import Weights
 from estimator.model.context import Context
 from estimator.model.protocol import inherits
 from estimator.run_config import RunConfig
-from estimator.search.ensemble import kept, out_of_fold, training
+from estimator.search.ensemble import automatic, kept, out_of_fold, training
 from estimator.search.ensemble.blend import Blend
 from estimator.storage import PathArg
 from estimator.tabular.model import CannedModel
 from estimator.tabular.predictor import TablePredictor
 from estimator.tabular.rebuilding import described
-from estimator.tabular.threshold import Threshold
+from estimator.tabular.recipe import Task
+from estimator.tabular.threshold import KEY, Threshold
 from estimator.training.request import FitRequest
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_FOLDS = 5
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +49,10 @@ class Ensemble(Estimator):
     Args:
         members: Estimators that predict the same thing. They serve as patterns, and are not trained themselves.
             Their `threshold` is applied to the blend, and a metric's is chosen on its out-of-fold predictions.
-        folds: How many parts the rows are divided into. A canned classifier's parts have alike shares of each class.
+            With none, `fit` chooses them as `estimator init` does, and needs no limit. It also leaves out running
+            numbers and restatements of the label, and splits by a date that the label follows.
+        task, weight_column_name: For the members that it chooses. By default the labels decide the task.
+        folds: How many parts the rows are divided into, by default 5. A canned classifier's are stratified by class.
         split_group: A feature whose rows stay together in one fold.
         split_time: A feature that orders the rows. Each run is then validated on the period after its training rows.
         patience: How many validations without improvement end a run. One comes every epoch, or every 10 trees.
@@ -54,30 +61,42 @@ class Ensemble(Estimator):
     builds_from_batch = False
     validates_itself = True
     adjustable_settings = ("threshold",)
-    training_only_settings = ("members", "folds", "split_group", "split_time", "patience")  # Its state has them whole.
+    # Its state has the members whole.
+    training_only_settings = ("members", "task", "weight_column_name", "folds", "split_group", "split_time", "patience")
     _blend: Blend
 
     def __init__(
         self,
-        members: Sequence[Estimator],
+        members: Sequence[Estimator] | None = None,
         *,
-        folds: int = 5,
+        task: Task | None = None,
+        weight_column_name: str | None = None,
+        folds: int | None = None,
         split_group: str | None = None,
         split_time: str | None = None,
         patience: int = 10,
         model_dir: PathArg | None = None,
         config: RunConfig | None = None,
     ) -> None:
-        self.members = _checked(members)
-        self.folds = check_count("folds", folds, least=2)
+        self.members = [] if members is None else _checked(members)
+        if task not in (None, "classification", "regression"):
+            raise ConfigError(f"task must be 'classification' or 'regression', not {task!r}.", argument="task")
+        if self.members and (task or weight_column_name):
+            raise ConfigError("task and weight_column_name are for an Ensemble without members. Members have theirs.")
+        self.task = task
+        self.task_of_class = task
+        if self.members:
+            self.task_of_class = self.members[0].task_of_class
+            weight_column_name = self.members[0].weight_column_name
+            folds = _FOLDS if folds is None else folds
+        self.folds = None if folds is None else check_count("folds", folds, least=2)
         self.patience = check_count("patience", patience)
         if split_group is not None and split_time is not None:
             raise ConfigError("A group's rows may be both early and late, so give split_group or split_time, not both.")
         self.split_group = split_group
         self.split_time = split_time
-        self.task_of_class = self.members[0].task_of_class
         self.threshold_keeper = _shared_threshold(self.members)
-        super().__init__(model_dir, config, weight_column_name=self.members[0].weight_column_name)
+        super().__init__(model_dir, config, weight_column_name=weight_column_name)
 
     @property
     def cross_validation(self) -> dict[str, dict[str, Any]]:
@@ -133,11 +152,20 @@ class Ensemble(Estimator):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._blend = Blend.from_state(state, self.members)
+        if not self.members:  # Nothing states a threshold, so the trained one holds.
+            self.threshold_keeper = Threshold(state.get(KEY, {}).get("value"))
 
     def run_fit(self, request: FitRequest) -> None:
         combinations.check(self.options_in_use() | request.options_in_use())
+        dataset = training.dataset_of(request)
         with self._while_fitting():
-            training.fit(self, training.dataset_of(request), request, {})
+            if self.members:
+                return training.fit(self, dataset, request, {})
+            choice = automatic.choose(self, dataset)
+            request = choice.applied_to(request, dataset)
+            chosen = self._with_members(choice)
+            training.fit(chosen, training.dataset_of(request), request, {automatic.NOTE: dataclasses.asdict(choice)})
+            self.outcome = chosen.outcome
 
     def options_in_use(self) -> set[str]:
         return {combinations.ENSEMBLE, *self.config.options_in_use()}
@@ -166,6 +194,20 @@ class Ensemble(Estimator):
             threshold=findings.get("threshold"),
             importance=findings.get("importance"),
         )
+
+    def _with_members(self, choice: automatic.Choice) -> "Ensemble":
+        """Returns a copy, so that this one chooses anew for other data."""
+        chosen = copy.copy(self)
+        Ensemble.__init__(
+            chosen,
+            choice.built_members(),
+            folds=self.folds or choice.folds,
+            split_group=self.split_group,
+            split_time=self.split_time or choice.split_time,
+            patience=self.patience,
+            config=self.config,
+        )
+        return chosen
 
     def _predict_one(self, output: str, x: Any, input_fn: InputFn | None, **options: Any) -> Iterator[Any]:
         return (predictions[output] for predictions in self.predict(x, input_fn, outputs=[output], **options))

@@ -35,7 +35,8 @@ def of_inputs(experiment: Experiment, *, calls_functions: bool = True) -> Setup:
         setup = _read(experiment.train_input_fn, model, None, training=True)[0]
 
     checksums = {}
-    functions = {}
+    scores_folds = experiment.eval_input_fn is None and experiment.eval_metrics
+    functions = {"metrics": experiment.eval_metrics} if scores_folds else {}
     for name, arguments in _evaluations(experiment).items():
         input_fn = arguments["input_fn"]
         functions[f"metrics of {name}"] = arguments["metrics"]
@@ -51,7 +52,7 @@ def of_inputs(experiment: Experiment, *, calls_functions: bool = True) -> Setup:
         "skip_steps": experiment.skip_steps,
         "monitors": sorted(monitors),
     }
-    if _EVAL in _evaluations(experiment):
+    if _EVAL in _evaluations(experiment) or scores_folds:
         limits["eval.metrics"] = experiment.eval_metrics
     return dataclasses.replace(
         setup,
