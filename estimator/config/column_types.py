@@ -10,6 +10,7 @@ from typing import Any
 from estimator.config import plan
 from estimator.config.plan import Block
 from estimator.data import InputFn, SparseTensor, formats
+from estimator.data.cells import WordsAreMissing
 from estimator.data.dataset import one_pass
 from estimator.data.tabular.columns import key
 from estimator.errors import ConfigError, DataError, NotFittedError
@@ -62,7 +63,7 @@ def build_with_types(block: Block, trained: Types) -> InputFn:
             continue
         if (kind == "string") != (found[spelled] == "string"):
             if kind == "string" or spelled != options.get("label"):  # A bad label gets a better error later.
-                changes[name] = "string" if kind == "string" else "float64"
+                changes[name] = kind if _takes_words(kind) else "float64"
         elif spelled != name:
             changes[name] = found[spelled]
     if changes == settled or isinstance(options.get("types"), str):
@@ -75,12 +76,16 @@ def _first_build(block: Block, trained: Types) -> tuple[InputFn, dict[str, str]]
     try:
         return block.build(), {}
     except ConfigError as error:
-        text = {name: kind for name, kind in trained.items() if kind == "string"}
+        text = {name: kind for name, kind in trained.items() if _takes_words(kind)}
         if text and isinstance(error.__cause__, DataError) and _is_table(block):
             given = plan.build(block.arguments.get("types"))
             if not isinstance(given, str):
                 return block.build(types=with_types(given, text)), text
         raise
+
+
+def _takes_words(kind: str) -> bool:
+    return kind == "string" or isinstance(kind, WordsAreMissing)
 
 
 def _is_table(block: Block) -> bool:

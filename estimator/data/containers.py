@@ -15,7 +15,7 @@ import numpy as np
 from estimator.errors import DataError
 
 Hint = Literal[
-    "category",  # Numbers that are declared to be categories.
+    "category",  # Numbers, or text that may spell them, that are declared to be categories.
     "vector",  # Lists that are declared to have one length.
     "nan_text",  # Text in which NumPy has spelled NaN as "nan".
 ]
@@ -46,6 +46,11 @@ def with_hint(array: np.ndarray, hint: Hint) -> np.ndarray:
 
 def has_hint(array: np.ndarray, hint: Hint) -> bool:
     return hint in (array.dtype.metadata or ())
+
+
+def zone_of(array: np.ndarray) -> str | None:
+    """Returns the zone of times that came from Arrow or polars, whose values are in UTC."""
+    return dict(array.dtype.metadata or {}).get("zone")
 
 
 def is_data_frame(value: Any) -> bool:
@@ -101,6 +106,10 @@ def is_missing(value: Any) -> bool:
     return value is None or not isinstance(differs, bool | np.bool_) or bool(differs)  # NA != NA is NA.
 
 
+def _with_zone(array: np.ndarray, zone: str | None) -> np.ndarray:
+    return array.view(np.dtype(array.dtype.str, metadata={"zone": zone})) if zone else array
+
+
 def _is_ragged(cells: list[Any]) -> bool:
     """Tells whether these are lists of unequal length, or lists with some missing."""
     lengths = {len(cell) if is_sequence(cell) else None for cell in cells}
@@ -124,7 +133,9 @@ def _from_series(series: Any) -> np.ndarray:
     if declared.startswith(("category", "dictionary")):
         is_truth = str(getattr(getattr(dtype, "categories", None), "dtype", declared)).count("bool")
         return values if is_truth else with_hint(values, "category")
-    return with_hint(values, "vector") if declared.startswith("fixed_size_list") else values
+    if declared.startswith("fixed_size_list"):
+        return with_hint(values, "vector")
+    return _with_zone(values, getattr(dtype, "time_zone", None))
 
 
 def _from_arrow(column: Any) -> np.ndarray:
@@ -136,7 +147,7 @@ def _from_arrow(column: Any) -> np.ndarray:
     if isinstance(column, pa.FixedSizeListArray):
         return with_hint(column.to_numpy(zero_copy_only=False), "vector")
     if not isinstance(column, pa.DictionaryArray):
-        return column.to_numpy(zero_copy_only=False)
+        return _with_zone(column.to_numpy(zero_copy_only=False), getattr(column.type, "tz", None))
     values = _from_arrow(column.dictionary_decode())
     return values if pa.types.is_boolean(column.type.value_type) else with_hint(values, "category")
 

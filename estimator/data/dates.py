@@ -1,13 +1,15 @@
-"""Parses dates in their usual spellings. A time with a zone is converted to UTC, which is what Arrow stores."""
+"""Parses dates in their usual spellings. `read` keeps a time's zone, and `parse` converts it to UTC."""
 
+import contextlib
 import datetime
 import functools
 import re
+import zoneinfo
 from typing import Any, Literal
 
 import numpy as np
 
-from estimator.data.containers import as_objects, is_missing
+from estimator.data.containers import as_objects, is_missing, zone_of
 
 Order = Literal["day first", "month first"]
 ORDERS: tuple[Order, Order] = ("day first", "month first")
@@ -23,9 +25,10 @@ _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
 _NAME = r"(?P<month>[a-z]{3,9})\.?"
 _YEAR = r"(?P<year>\d{4}|\d\d)"
+_FULL_YEAR = r"(?P<year>1\d{3}|20\d\d)"
 _TIME = (
     r"(?:(?:t|,? | at )(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
-    rf" ?(?P<half>[ap]m)? ?(?P<zone>{'|'.join(_ZONE_HOURS)})?(?P<offset>[-+]\d\d(?::?\d\d)?)?)?"
+    rf" ?(?P<half>[ap]m)? ?(?P<zone>{'|'.join(_ZONE_HOURS)})?(?:(?P<offset>[-+]\d\d(?::?\d\d)?)(?::\d\d)?)?)?"
 )
 _TIME_OF_DAY = re.compile(r"((?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d)(?:\.(\d+))?", re.ASCII)
 _SPELLINGS = [
@@ -35,9 +38,9 @@ _SPELLINGS = [
         rf"(?P<either>\d\d?)(?P<mark>[-/]|\.(?=\d\d|\d\.\d{{4}}))(?P<other>\d\d?)(?P=mark){_YEAR}",  # Not 1.2.10.
         rf"{_DAY}\.?[-/ ]?{_NAME},?[-/ ]?{_YEAR}",
         rf"{_NAME}[-/ ]{_DAY}(?:, ?|[-/ ]){_YEAR}",
-        r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)",
-        r"(?P<year>(?:19|20)\d\d)[-/](?P<month>\d\d)",
-        r"(?P<month>\d\d?|[a-z]{3,9})[-/ ](?P<year>(?:19|20)\d\d)",
+        rf"{_FULL_YEAR}(?P<month>\d\d)(?P<day>\d\d)",
+        rf"{_FULL_YEAR}[-/](?P<month>\d\d)",
+        rf"(?P<month>\d\d?|[a-z]{{3,9}})[-/ ]{_FULL_YEAR}",
     )
 ]
 
@@ -70,11 +73,36 @@ def time_of_day(text: str) -> datetime.time | None:
 
 def as_text(column: np.ndarray) -> list[str]:
     """Returns text as it is, dates in ISO 8601, and "" for a missing value."""
-    cells = (column.astype("M8[us]") if column.dtype.kind == "M" else column).tolist()
+    cells = _cells(column)
     return [cell if type(cell) is str else _spell(cell) for cell in cells]
 
 
-def parse(text: str) -> tuple[datetime.datetime | None, datetime.datetime | None]:
+def zone_names(column: np.ndarray) -> set[str]:
+    """Returns the names, such as Europe/Berlin, of the zones that a column's times carry."""
+    zones = {cell.tzinfo for cell in _cells(column) if isinstance(cell, datetime.datetime)}
+    return {name for zone in zones if (name := getattr(zone, "key", None) or getattr(zone, "zone", None))}
+
+
+def minutes_ahead(moment: datetime.datetime) -> int:
+    return (moment.utcoffset() or datetime.timedelta()) // datetime.timedelta(minutes=1)
+
+
+def on_clock(moment: datetime.datetime | None, zone: str | None) -> datetime.datetime | None:
+    """Returns what a clock shows in `zone`, or else in the time's own. A time without a zone stays as it is."""
+    if moment is None or moment.tzinfo is None:
+        return moment
+    if zone:
+        with contextlib.suppress(OverflowError):  # The years 1 and 9999 stand for "never".
+            moment = moment.astimezone(datetime.timezone.utc if zone == "UTC" else zoneinfo.ZoneInfo(zone))
+    return moment.replace(tzinfo=None)
+
+
+def parse(text: str) -> list[datetime.datetime | None]:
+    """As `read`, but in UTC, by which times of all zones can be put in order."""
+    return [on_clock(moment, "UTC") for moment in read(text)]
+
+
+def read(text: str) -> tuple[datetime.datetime | None, datetime.datetime | None]:
     """Returns what `text` means in each of `ORDERS`, or None where it is no date. Most spellings give two alike."""
     return _parse(text) if len(text) <= _MAX_CHARACTERS else (None, None)
 
@@ -96,14 +124,24 @@ def days_since_1970(moments: np.ndarray) -> np.ndarray:
     return (moments - np.datetime64(0, "D")) / np.timedelta64(1, "D")
 
 
+def _cells(column: np.ndarray) -> list[Any]:
+    if column.dtype.kind != "M":
+        return column.tolist()
+    moments = column.astype("M8[us]")
+    if not (zone := zone_of(column)):
+        return moments.tolist()
+    import pyarrow as pa
+
+    return pa.array(moments).cast(pa.timestamp("us", zone)).to_pylist()
+
+
 def _spell(cell: Any) -> str:
     if is_missing(cell):
         return ""
     if isinstance(cell, np.datetime64):
         cell = cell.astype("M8[us]").item()
     if isinstance(cell, datetime.datetime):
-        moment = cell.replace(tzinfo=None) - (cell.utcoffset() or datetime.timedelta())
-        return moment.isoformat(" ").removesuffix(" 00:00:00")
+        return cell.isoformat(" ").removesuffix(" 00:00:00")
     if isinstance(cell, bytes):
         return cell.decode(errors="surrogateescape")
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
@@ -134,6 +172,7 @@ def _moment(fields: dict[str, Any], day: str, month: str) -> datetime.datetime |
     microsecond = int((fields["fraction"] or "").ljust(6, "0")[:6])
     try:
         local = datetime.datetime(year, _MONTHS.get(month) or int(month), int(day), hour, minute, second, microsecond)
-        return local - datetime.timedelta(minutes=ahead)
-    except (ValueError, OverflowError):
+        has_zone = fields["zone"] or offset
+        return local.replace(tzinfo=datetime.timezone(datetime.timedelta(minutes=ahead))) if has_zone else local
+    except ValueError:
         return None

@@ -45,7 +45,7 @@ _READERS = {  # Whether training shuffled and repeated, by the kind of reader.
     "config.repeat": True,
 }
 _COLUMNS = dict.fromkeys(["infer_dates", "infer_text", "standardize", "choose_positive", "leave_out_ids"], False)
-_COLUMNS |= {"guess_dates": True}
+_COLUMNS |= {"guess_dates": True, "reconcile_cells": False}
 _LONGEST_TEXT = 120  # Today, a longer setting is shortened.
 
 

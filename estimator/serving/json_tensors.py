@@ -11,6 +11,7 @@ import numpy as np
 
 from estimator.data import FixedLenFeature, SparseTensor, VarLenFeature
 from estimator.data.batches import ragged_indices
+from estimator.data.cells import WordsAreMissing
 from estimator.errors import DataError
 
 MAX_BYTES = 16 << 20
@@ -111,16 +112,12 @@ def _decoded(fields: Mapping[str, Any]) -> Any:
 
 
 def _typed(name: str, values: list[Any], kinds: set[type], dtype: str | None) -> np.ndarray:
-    if dtype is None:
-        dtype = (
-            "string"
-            if kinds & {str, bytes}
-            else "bool"
-            if kinds == {bool}
-            else "int64"
-            if kinds == {int}
-            else "float64"
-        )
+    if kinds & {str, bytes} and (dtype is None or isinstance(dtype, WordsAreMissing)):
+        dtype = "string"
+    elif dtype is None and kinds == {bool}:
+        dtype = "bool"
+    elif dtype is None:
+        dtype = "int64" if kinds == {int} else "float64"
     if dtype == "string":
         allowed = {str, bytes, int, float, bool, type(None)}
         wanted = "text"

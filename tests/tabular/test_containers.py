@@ -72,7 +72,7 @@ def every_form(table, folder):
         "pandas on Arrow": features.to_pandas(types_mapper=pd.ArrowDtype),
         "pandas from CSV": pd.read_csv(folder / "excel.csv").drop(columns="y"),
         "categorical": frame.astype({"town": "category", "member": "category", "day": "category"}),
-        "time zone": frame.assign(seen=frame["seen"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
+        "time zone": frame.assign(seen=frame["seen"].dt.tz_localize("Asia/Tokyo")),
         "Arrow": pa.concat_tables([features[:7], features[7:]]),
         "dictionary": features.set_column(4, "town", features["town"].dictionary_encode()).to_batches()[0],
         "polars": pl.from_arrow(features).with_columns(pl.col("town").cast(pl.Categorical)),
@@ -154,7 +154,7 @@ def test_numbers_that_pandas_declared_as_categories_stay_so_in_parquet(tmp_path)
 def test_lists_are_read_alike_from_parquet_and_from_data_frames(tmp_path, lists):
     table = pa.table({"a": lists})
     pq.write_table(table.append_column("y", [ALTERNATING]), tmp_path / "a.parquet")
-    parquet = E.read_parquet(tmp_path / "a.parquet", label="y")
+    parquet = E.read_parquet(tmp_path / "a.parquet", label="y", shuffle=False)
     frames = [table, pl.from_arrow(table), table.to_pandas(types_mapper=pd.ArrowDtype)]
     found = []
     for number, source in enumerate([parquet, *(E.Dataset.from_arrays(x, ALTERNATING).batch(40) for x in frames)]):

@@ -64,7 +64,7 @@ def test_text_without_spaces_has_words_too(tmp_path):
             "%A, %d %B %Y",
             "%Y%m%d",
         ),
-        *("%Y-%m-%dT%H:%M:%S.%fZ", "%Y-%m-%d 05:30+05:30", "%m/%d/%Y %I:%M %p", "%a, %d %b %Y %H:%M:%S GMT"),
+        *("%Y-%m-%dT%H:%M:%S.%fZ", "%Y-%m-%d 00:00+05:30", "%m/%d/%Y %I:%M %p", "%a, %d %b %Y %H:%M:%S GMT"),
     ],
 )
 def test_dates_mean_the_same_in_the_usual_spellings(tmp_path, spelling, caplog):

@@ -72,7 +72,7 @@ def read_csv(
         skip_rows: The number of lines to pass over before looking for the header.
         na_values: The cells that mean "missing", in place of the usual spellings. An empty cell always does.
         label_suffix: Text to remove from the end of each label, such as a full stop.
-        skip_bad_rows: Leave out, and count, rows with the wrong number of cells, a word for a number, or no label.
+        skip_bad_rows: Leave out, and count, rows with the wrong number of cells, a stray word, or no label.
         split: A fraction of the rows, spread evenly: (0, 0.8) and (0.8, 1) divide a table 80/20.
             The copies of a row stay on one side.
         split_group: A column, such as a customer's id. Rows with the same value stay on one side of `split`.

@@ -51,12 +51,14 @@ class Form(enum.IntFlag):
     EURO = enum.auto()
     POUND = enum.auto()
     YEN = enum.auto()
+    SPACED = enum.auto()  # Spaces or apostrophes set off its thousands.
 
 
 VALID_WITH = {".": Form.VALID_WITH_POINT, ",": Form.VALID_WITH_COMMA}
 HAS = {".": Form.HAS_POINT, ",": Form.HAS_COMMA}
 UNITS = {"%": Form.PERCENT, "$": Form.DOLLAR, "€": Form.EURO, "£": Form.POUND, "¥": Form.YEN}
 ANY_UNIT = sum(UNITS.values())
+_MARKS = {"[.]": Form.HAS_POINT, ",": Form.HAS_COMMA, "[eEiI]": Form.SCIENTIFIC, f"[{_SPACERS}]": Form.SPACED}
 
 
 class CellCleaner:
@@ -136,7 +138,7 @@ def _number_forms(cells: pa.Array) -> np.ndarray:
     valid = forms != 0
     if valid.any():
         numbers = cells.filter(valid)
-        for pattern, flag in (("[.]", Form.HAS_POINT), (",", Form.HAS_COMMA), ("[eEiI]", Form.SCIENTIFIC)):
+        for pattern, flag in _MARKS.items():
             forms[valid] |= _flag(_matches(numbers, pattern), flag)
     return forms
 

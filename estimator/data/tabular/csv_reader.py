@@ -36,7 +36,7 @@ def read(
     if detector.is_needed:
         held = _shown_to(chunks, detector, max_memory_mb * 2**19)
         chunks = read_chunks(files, request, None, cleaner) if held is None else held
-    conversions, decimal = detector.settle(decimal, skipping=bad_rows.skip)
+    conversions, decimal = detector.settle(decimal)
     for chunk in chunks:
         entries = _convert(chunk, conversions, decimal)
         bad = np.zeros(len(chunk.row_numbers), bool)
@@ -105,6 +105,8 @@ class _Numbers:
             valid = used & conversion.accepts(chunk.forms, decimal)
             self.missing = chunk.forms == int(Form.MISSING)
             numbers = parse(chunk.text.filter(valid), kind, decimal, unit)
+        if conversion.missing_words:
+            self.missing = self.missing | mask(pc.is_in(chunk.text, pa.array(conversion.missing_words)))
         self._values = np.zeros(len(used), kind)
         self._values[valid] = numbers.fill_null(0).to_numpy()
         valid[valid] = mask(numbers.is_valid())

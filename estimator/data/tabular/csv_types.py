@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from estimator.data.cells import MOST_WORDS, WordsAreMissing, are_repeated, is_word
 from estimator.data.files import are_common
 from estimator.data.tabular.columns import ColumnRequest, ColumnType, key
 from estimator.data.tabular.csv_cells import ANY_UNIT, HAS, UNITS, VALID_WITH, Form
@@ -17,6 +18,7 @@ from estimator.errors import DataError, listed
 
 TEXT_TYPES = ("string", "verbatim")
 _EITHER_MARK = Form.VALID_WITH_POINT | Form.VALID_WITH_COMMA
+_NOT_PLAIN = Form.HAS_COMMA | Form.SPACED | ANY_UNIT
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class Conversion(NamedTuple):
     kind: ColumnType
     unit: str = ""
     takes_truth_values: bool = False  # Whether TRUE and FALSE are 1 and 0, as in a column that is to be numbers.
+    missing_words: tuple[str, ...] = ()
 
     def accepts(self, forms: np.ndarray, decimal: str) -> np.ndarray:
         return forms & int(ANY_UNIT | VALID_WITH[decimal]) == int(UNITS.get(self.unit, 0) | VALID_WITH[decimal])
@@ -39,6 +42,7 @@ class _Column:
         self.counts: Counter[int] = Counter()
         self.examples: dict[int, Cell] = {}
         self.headings = 0  # How often its own heading recurs, as it does in files that were joined end to end.
+        self.strays: Counter[str] = Counter()  # The cells that are nothing like a number, until there are too many.
 
     def count(self, flags: int) -> int:
         """Returns the number of cells that have any of these flags."""
@@ -62,6 +66,18 @@ class _Column:
             return ""
         return next((sign for sign, flag in UNITS.items() if 2 * self.count(flag) > self.count(Form.NUMERIC)), "")
 
+    @property
+    def has_repeated_strays(self) -> bool:
+        return are_repeated(self.strays) and not self.headings
+
+    @property
+    def _has_repeated_codes(self) -> bool:
+        """Whether codes such as 2A recur among whole numbers."""
+        is_whole = not self.count(_NOT_PLAIN | Form.HAS_POINT)
+        return (
+            is_whole and self.has_repeated_strays and any(each.isalnum() and not is_word(each) for each in self.strays)
+        )
+
     def is_unreadable(self, marks: int) -> Callable[[int], bool]:
         """Returns a test for the Forms that are no number in the column's unit with any of these decimal marks."""
         unit = UNITS.get(self.unit, 0)
@@ -69,9 +85,9 @@ class _Column:
         return lambda form: form != Form.MISSING and not (form & marks and form & ANY_UNIT == unit)
 
     def common_words(self, marks: int) -> int:
-        """Returns the number of unreadable cells if they are too many to be mistakes, and else 0."""
+        """Returns the number of unreadable cells if they are no mistakes, and else 0."""
         words = sum(map(self.counts.__getitem__, filter(self.is_unreadable(marks), self.counts))) - self.headings
-        return words if are_common(words, self.filled) else 0
+        return words if are_common(words, self.filled) or self._has_repeated_codes else 0
 
     def inferred_type(self, decimal: str, *, has_gaps: bool) -> ColumnType:
         """Returns the type that its numbers need."""
@@ -129,30 +145,49 @@ class TypeDetector:
                 column.counts[form] += int(counts[form])
                 if form not in column.examples:
                     column.examples[form] = chunk.cell(place, int((forms == form).argmax()))
+            if counts[0] and len(column.strays) <= MOST_WORDS:
+                column.strays.update(chunk.text.take(chunk.codes[place][forms == 0]).to_pylist())
             if recurring and (heading := recurring.get(key(name))):
                 column.headings += pc.equal(chunk.text.take(chunk.codes[place]), heading).true_count
 
-    def settle(self, decimal: str | None, *, skipping: bool) -> tuple[dict[str, Conversion], str]:
-        """Returns how to read each column, and the decimal mark.
-
-        Whoever is `skipping` bad rows has asked for numbers without the words, so then a column is text only if most
-        of it is words.
-        """
+    def settle(self, decimal: str | None) -> tuple[dict[str, Conversion], str]:
+        """Returns how to read each column, and the decimal mark."""
         conversions = {name: Conversion(kind or "string", "", bool(kind)) for name, kind in self.forced.items()}
+        gaps = {name: self._take_missing_words(name, each) for name, each in self._columns.items()}
         numeric = {name: each for name, each in self._columns.items() if not each.is_mostly_words}
-        mark = decimal or _decimal_mark(
-            each for name, each in numeric.items() if skipping or self._may_be_numbers(name, each)
-        )
+        mark = decimal or _decimal_mark(each for name, each in numeric.items() if self._may_be_numbers(name, each))
         marks = _EITHER_MARK if decimal else VALID_WITH[mark]  # To disagree with the user's own mark is a mistake.
         for name, column in numeric.items():
             has_gaps = column.counts[Form.MISSING] > 0 and name not in self._labels  # Such rows are not kept.
             kind = self.forced[name] or column.inferred_type(mark, has_gaps=has_gaps)
             if kind != "string" and not self.forced[name] and (words := column.common_words(marks)):
-                _report_words(name, column, words, marks, skipping=skipping)
-                kind = kind if skipping else "string"
-            conversions[name] = Conversion(kind, "" if kind == "string" else column.unit, bool(self.forced[name]))
+                _report_text(name, column, words, marks)
+                kind = "string"
+            if kind == "string":
+                conversions[name] = Conversion(kind)
+            else:
+                conversions[name] = Conversion(kind, column.unit, bool(self.forced[name]), gaps[name])
         _report_units(conversions)
         return conversions, mark
+
+    def _take_missing_words(self, name: str, column: _Column) -> tuple[str, ...]:
+        """Returns the words that stand for a missing number, and from now on counts them as missing."""
+        forced = self.forced[name]
+        if isinstance(forced, WordsAreMissing):
+            are_missing = 0 < len(column.strays) <= MOST_WORDS and not column.headings
+        elif forced == "int64" or not column.has_repeated_strays or not column.count(Form.NUMERIC):
+            are_missing = False
+        elif forced:
+            are_missing = not column.is_mostly_words
+        else:  # Plain numbers with many words may be categories, as in 1, 2 and "more". The model decides.
+            telling = _NOT_PLAIN | (Form.HAS_POINT if name in self._labels else 0)
+            are_missing = bool(column.count(telling)) or not column.common_words(_EITHER_MARK)
+        if not (are_missing and all(map(is_word, column.strays))):
+            return ()
+        message = "%s: column %r holds %s among its numbers, read as missing."
+        _log.warning(message, column.examples.pop(0).file.path, name, listed(column.strays))
+        column.counts[Form.MISSING] += column.counts.pop(0)
+        return tuple(column.strays)
 
     def _may_be_numbers(self, name: str, column: _Column) -> bool:
         return bool(self.forced[name] or column.count(Form.PADDED)) or not column.common_words(_EITHER_MARK)
@@ -169,14 +204,13 @@ def _decimal_mark(columns: Iterable[_Column]) -> str:
     return "," if "," in seen and "." not in seen else "."
 
 
-def _report_words(name: str, column: _Column, words: int, marks: int, *, skipping: bool) -> None:
+def _report_text(name: str, column: _Column, words: int, marks: int) -> None:
     example = column.first(column.is_unreadable(marks))
     assert example is not None
-    if skipping:
-        outcome = "Those rows are skipped. To keep them, read the column as text with types: {%r: string}."
-    else:
-        outcome = "It is read as text. For numbers, list such cells in na_values, or set types: {%r: float64}."
-    message = "%s: %s of the %s values in column %r are not numbers, such as %r. " + outcome
+    message = (
+        "%s: %s of the %s values in column %r are not numbers, such as %r, so it is read as text. "
+        "To read it as numbers, set types: {%r: float64}."
+    )
     _log.warning(message, example.file.path, f"{words:,}", f"{column.filled:,}", name, example.text, name)
 
 

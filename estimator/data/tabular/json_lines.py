@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from estimator.data.cells import WordsAreMissing, is_word
 from estimator.data.files import COMPRESSIONS, BadRows, are_common
 from estimator.data.tabular.columns import ColumnRequest, key, locate
 from estimator.errors import DataError, listed
@@ -26,6 +27,7 @@ from estimator.errors import DataError, listed
 _BLOCK_CHARACTERS = 4 << 20
 _SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _LONG_INTEGER = pa.uint64()  # Marks whole numbers that int64 cannot hold. They are identifiers, and are read as text.
+_WORD = pa.large_string()  # Marks text with no digit, such as "unknown".
 _NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$"
 _NESTED = pa.struct([])
 
@@ -35,7 +37,7 @@ _log = logging.getLogger(__name__)
 class JsonLinesFile:
     """One file. A column has the kind of value that most lines give it, and a line with another kind is bad.
 
-    As in a CSV file, numbers among which words are common are text.
+    Numbers among which words recur are text, out of which a canned model reads the numbers.
     """
 
     def __init__(self, path: Path, request: ColumnRequest) -> None:
@@ -192,7 +194,9 @@ def _type_of(value: Any) -> pa.DataType:
         return pa.list_(_settled(collections.Counter(map(_type_of, value)), None))
     if type(value) is int and not -(2**63) <= value < 2**63:
         return _LONG_INTEGER
-    return pa.null() if value == "" else _SCALARS.get(type(value), _NESTED)
+    if value == "":
+        return pa.null()
+    return _WORD if is_word(value) else _SCALARS.get(type(value), _NESTED)
 
 
 def _settled(counts: "collections.Counter[pa.DataType]", forced: str | None) -> pa.DataType:
@@ -206,8 +210,9 @@ def _settled(counts: "collections.Counter[pa.DataType]", forced: str | None) -> 
         return pa.list_(_settled(collections.Counter(items), forced))
     if usual == "objects":
         return _NESTED
-    is_text = usual == "text" or are_common(kinds["text"], kinds.total())
-    if forced in ("string", "verbatim") or (is_text and not forced):
+    is_text = usual == "text" or are_common(kinds["text"], kinds.total()) or counts[_WORD] > 1
+    has_gaps = isinstance(forced, WordsAreMissing) and kinds["text"]
+    if forced in ("string", "verbatim") or (is_text and not forced) or has_gaps:
         return pa.string()
     if usual in ("numbers", "text") and pa.float64() not in counts and forced in (None, "int64"):
         return pa.string() if _LONG_INTEGER in counts and not forced else pa.int64()
@@ -215,7 +220,7 @@ def _settled(counts: "collections.Counter[pa.DataType]", forced: str | None) -> 
 
 
 def _kind(kind: pa.DataType) -> str:
-    names = {pa.null(): "null", pa.bool_(): "true or false", pa.string(): "text", _NESTED: "objects"}
+    names = {pa.null(): "null", pa.bool_(): "true or false", pa.string(): "text", _WORD: "text", _NESTED: "objects"}
     return "lists" if pa.types.is_list(kind) else names.get(kind, "numbers")
 
 

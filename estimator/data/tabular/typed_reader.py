@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from estimator.data.cells import WordsAreMissing
 from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, locate
 from estimator.data.tabular.kept_rows import KeptRows
@@ -118,6 +119,8 @@ def _batch_type(kind: pa.DataType, forced: str | None, name: str, path: Path) ->
         return pa.list_(_batch_type(kind.value_type, forced, name, path))
     if is_a.is_nested(kind):
         raise DataError(f"{path}: column {name!r} is a {kind}, which cannot be a feature. List it in exclude.")
+    if isinstance(forced, WordsAreMissing) and kind in (pa.string(), pa.large_string()):
+        return pa.string()  # The model reads the numbers out of it.
     if forced:
         return pa.type_for_alias("string" if forced == "verbatim" else forced)
     if is_a.is_integer(kind) or is_a.is_boolean(kind) or (is_a.is_decimal(kind) and kind.scale == 0):

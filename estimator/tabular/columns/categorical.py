@@ -11,12 +11,13 @@ import numpy as np
 
 from estimator import storage
 from estimator.data.batches import ragged_indices
+from estimator.data.cells import plain_code
 from estimator.data.containers import is_missing
-from estimator.errors import ConfigError, DataError, is_count
+from estimator.errors import ConfigError, DataError, is_count, listed
 from estimator.storage import PathArg
 from estimator.tabular.columns.base import CategoricalColumn, FeatureColumn, is_list
 from estimator.tabular.columns.hashing import fingerprints
-from estimator.tabular.columns.values import Ragged, Values
+from estimator.tabular.columns.values import Ragged, Values, is_text
 
 TokenType = Literal["string", "int64"]
 
@@ -30,7 +31,8 @@ _LEGACY_TERM = np.uint64(0x9E3779B97F4A7800)
 class VocabularyColumn(FeatureColumn, CategoricalColumn):
     """A value's index in a list of words or of whole numbers.
 
-    Any other value is hashed into `num_oov_buckets` further ids, or else gets the id `default_value`; -1 is no id.
+    A code is found with or without its leading zeros. Any other value is hashed into `num_oov_buckets` further ids, or
+    else gets the id `default_value`; -1 is no id.
     """
 
     kind = "vocabulary"
@@ -82,12 +84,36 @@ class VocabularyColumn(FeatureColumn, CategoricalColumn):
         return Ragged(np.arange(len(cells)), ids).where(is_present)
 
     def _look_up(self, values: Values) -> Ragged:
-        rows, tokens = values.tokens(self.key, text=isinstance(self.vocabulary_list[0], str))
-        found = map(self._ids.get, tokens.tolist(), itertools.repeat(self.default_value))
-        ids = np.fromiter(found, np.int64, len(tokens))
+        is_words = isinstance(self.vocabulary_list[0], str)
+        rows, tokens = values.tokens(self.key, text=is_words)
+        cells = tokens.tolist()
+        known = self._ids
+        if is_words:
+            is_spelled = is_text(values[self.key])
+            known = {cell: self._id_of(cell, is_spelled=is_spelled) for cell in set(cells)}
+        ids = np.fromiter(map(known.get, cells, itertools.repeat(self.default_value)), np.int64, len(cells))
         if self.num_oov_buckets and (unknown := ids < 0).any():
             ids[unknown] = len(self._ids) + _bucket(fingerprints(tokens[unknown]), self.num_oov_buckets)
         return Ragged(rows, ids)
+
+    def _id_of(self, word: str, *, is_spelled: bool) -> int:
+        """Finds a word under any of its spellings. A number has lost its own, so it cannot tell 01 from 1."""
+        if is_spelled and word in self._ids:
+            return self._ids[word]
+        entries = self._spellings.get(plain_code(word), [])
+        if len(entries) > 1:
+            raise DataError(
+                f"Feature {self.key!r} holds {word!r}, which could be any of {listed(entries)} in its vocabulary. "
+                "Give the feature as text, spelled as there."
+            )
+        return self._ids[entries[0]] if entries else self.default_value
+
+    @functools.cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for entry in map(str, self.vocabulary_list):
+            spellings.setdefault(plain_code(entry), []).append(entry)
+        return spellings
 
     def labels(self) -> Sequence[Hashable]:
         others = [("oov", bucket, self.num_oov_buckets) for bucket in range(self.num_oov_buckets)]

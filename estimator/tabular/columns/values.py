@@ -1,18 +1,18 @@
 """Reads a batch's features as numbers, text or whole numbers, whatever dtype the input gives them."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from estimator.data.batches import SparseTensor, ragged_indices, row_lengths
+from estimator.data.cells import MOST_WORDS, are_repeated, is_word, plain_code, truth_value
 from estimator.data.containers import as_objects, has_hint, is_missing, is_sequence, to_array, with_hint
 from estimator.errors import DataError, listed
 
 NUMERIC = "biuf"
-
-_TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 
 
 class Ragged(NamedTuple):
@@ -31,12 +31,16 @@ class Values:
     Args:
         size: The number of examples.
         text_keys: The features that held text in training.
+        gap_keys: The numeric features in which a word is a missing value even if it does not recur.
     """
 
-    def __init__(self, features: Mapping[str, Any], size: int, text_keys: Collection[str] = ()) -> None:
+    def __init__(
+        self, features: Mapping[str, Any], size: int, text_keys: Collection[str] = (), gap_keys: Collection[str] = ()
+    ) -> None:
         self.features = features
         self.size = size
         self.text_keys = text_keys
+        self.gap_keys = gap_keys
 
     def __getitem__(self, key: str) -> np.ndarray | SparseTensor:
         value = feature(self.features, key)
@@ -54,7 +58,7 @@ class Values:
                 f"Feature {key!r} has {found} values an example, but the model reads {width}. "
                 "Correct the input, or the shape of its numeric_column."
             )
-        return _as_numbers(key, array).reshape(self.size, width)
+        return _as_numbers(key, array, has_gaps=key in self.gap_keys).reshape(self.size, width)
 
     def tokens(self, key: str, *, text: bool, keep_missing: bool = False) -> Ragged:
         """Returns str objects or int64. In dense input, "" and -1 stand for a missing value."""
@@ -99,11 +103,6 @@ def is_text(value: np.ndarray | SparseTensor) -> bool:
     return flat.dtype.kind in "SUT" or (flat.dtype == object and any(isinstance(item, str | bytes) for item in flat))
 
 
-def truth_value(cell: Any) -> float | None:
-    """Returns 1 or 0 for the text TRUE or FALSE in any case, and None for anything else."""
-    return _TRUTH_VALUES.get(cell.lower()) if isinstance(cell, str) else None
-
-
 def _from_lists(key: str, cells: np.ndarray) -> SparseTensor:
     """Returns lists as `read_parquet` does. A missing list is empty, and a missing item is NaN or ""."""
     rows = list(map(_as_list, cells))
@@ -144,15 +143,21 @@ def _as_vectors(key: str, lists: SparseTensor, width: int) -> np.ndarray:
     return matrix
 
 
-def _as_numbers(key: str, array: np.ndarray) -> np.ndarray:
+def _as_numbers(key: str, array: np.ndarray, *, has_gaps: bool = False) -> np.ndarray:
     if array.dtype.kind in NUMERIC:
         return array
     try:
         cells = array.ravel().tolist()
-        numbers = {cell: _to_float(cell) for cell in dict.fromkeys(cells)}
+        counts = Counter(cells)
+        words = Counter({cell: count for cell, count in counts.items() if cell != "" and is_word(cell)})
+        is_minority = 2 * words.total() <= len(cells)
+        are_missing = len(words) <= MOST_WORDS if has_gaps else is_minority and are_repeated(words)
+        numbers = {cell: math.nan if are_missing and cell in words else _to_float(cell) for cell in counts}
         return np.fromiter(map(numbers.__getitem__, cells), np.float64, len(cells))
     except (TypeError, ValueError) as error:
-        raise DataError(f"Feature {key!r} must be an array of numbers ({error}).") from None
+        raise DataError(
+            f"Feature {key!r} must be an array of numbers ({error}). For a missing one, give None or NaN."
+        ) from None
 
 
 def _to_float(value: Any) -> float:
@@ -181,7 +186,7 @@ def _as_integers(key: str, flat: np.ndarray) -> np.ndarray:
     if flat.dtype.kind in "biu":
         return flat.astype(np.int64, copy=False)
     try:
-        return np.array([int(token or -1) for token in _as_text(key, flat)], np.int64)
+        return np.array([int(plain_code(token) or -1) for token in _as_text(key, flat)], np.int64)
     except DataError:
         raise
     except (ValueError, OverflowError) as error:

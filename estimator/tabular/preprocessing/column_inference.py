@@ -92,7 +92,9 @@ def choose(
     if not named and profile.distinct >= _ID_DISTINCT_FRACTION * max(profile.total, _ID_MIN_ROWS):
         _log.warning(_LEFT_OUT, key, f"{profile.distinct} different values among {profile.total}")
         return None
-    derivation = DateCategories(key, _certain_order(calendar), not detector.has_date_type) if calendar else None
+    derivation = None
+    if calendar:
+        derivation = DateCategories(key, _certain_order(calendar), not detector.has_date_type, calendar.zone)
     if detector.is_scalar and all(dates.time_of_day(str(token)) for token in profile.counts):
         derivation = DateCategories(key, None, from_text=True)
     return _for_categories(profile)._replace(derivation=derivation)
@@ -187,7 +189,9 @@ def _for_dates(key: str, calendar: DateProfile, *, may_guess: bool) -> InferredC
             example,
             order,
         )
-    derivation = CalendarParts(key, order, *calendar.spans[order or "day first"], order != _certain_order(calendar))
+    span = calendar.spans[order or "day first"]
+    is_guess = order != _certain_order(calendar)
+    derivation = CalendarParts(key, order, *span, is_guess, calendar.zone, sorted(calendar.offsets))
     time = NumericColumn(derivation.name("time"), default_value="mean", standardize=True)
     seen = calendar.parts[order or "day first"].items()
     parts = [VocabularyColumn(derivation.name(part), sorted(values)) for part, values in seen if len(values) > 1]

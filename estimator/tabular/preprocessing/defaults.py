@@ -14,6 +14,8 @@ class Defaults:
         choose_positive: Whether the positive class follows from names and sizes. Otherwise it is the second.
         leave_out_ids: Whether that is done with whole numbers that differ in every row and are named like an id.
         guess_dates: Whether dates that may have the day or the month first are read all the same, or refused.
+        reconcile_cells: Whether text that is numbers and a few words is read as numbers, the spellings of a code are
+            one category, and times are read on the local clock and not in UTC.
     """
 
     infer_dates: bool = True
@@ -22,6 +24,7 @@ class Defaults:
     choose_positive: bool = True
     leave_out_ids: bool = True
     guess_dates: bool = False
+    reconcile_cells: bool = True
 
     @classmethod
     def of(cls, recorded: Mapping[str, Any]) -> "Defaults":

@@ -16,6 +16,7 @@ import numpy as np
 
 from estimator.data import dates
 from estimator.data.batches import SparseTensor, ragged_indices
+from estimator.data.cells import plain_code
 from estimator.data.containers import as_objects
 from estimator.errors import DataError
 from estimator.tabular.columns.values import Values
@@ -67,6 +68,33 @@ class Durations(Derivation):
 
 
 @dataclasses.dataclass
+class Codes(Derivation):
+    """Codes that are hashed. With no vocabulary to look them up in, they get the leading zeros that training had."""
+
+    kind = "codes"
+
+    width: int
+
+    @classmethod
+    def fitting(cls, key: str, tokens: Iterable[Any]) -> "Codes | None":
+        """Returns None unless there are codes of digits, and one width leaves all the tokens as they are."""
+        texts = list(map(str, tokens))
+        numeric = list(filter(str.isdigit, texts))
+        codes = cls(key, max((len(text) for text in numeric if text[0] == "0"), default=0))
+        return codes if numeric and all(codes._spelled(text) == text for text in texts) else None
+
+    def derive(self, values: Values) -> dict[str, Any]:
+        column = values[self.key]
+        if isinstance(column, SparseTensor) or column.ndim != 1:
+            return {}
+        return {self.key: as_objects(list(map(self._spelled, dates.as_text(column))))}
+
+    def _spelled(self, text: str) -> str:
+        code = plain_code(text)
+        return code.zfill(self.width) if code.isdigit() else code
+
+
+@dataclasses.dataclass
 class Words(Derivation):
     """Free text, as the distinct words of each example in lower case."""
 
@@ -89,6 +117,8 @@ class CalendarParts(Derivation):
         order: How the training data wrote dates such as 01/02/2020, or None if it had none.
         first, last: The span, in days since 1970.
         is_guess: Whether the other order would have fitted the training data too.
+        zone: The zone to which times with a zone are converted. With None, each is read on its own clock.
+        offsets: How many minutes the training data's times were ahead of UTC, if they had a zone.
     """
 
     kind = "calendar"
@@ -98,6 +128,8 @@ class CalendarParts(Derivation):
     first: float
     last: float
     is_guess: bool = False
+    zone: str | None = "UTC"
+    offsets: list[int] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.warned: set[str] = set()  # The keys of features. See `warn_as_one`.
@@ -115,7 +147,7 @@ class CalendarParts(Derivation):
         return {self.name("time"): (np.array([middle]), np.array([reach or 1.0]))}
 
     def _moment(self, text: str) -> datetime.datetime | None:
-        meanings = dates.parse(text)
+        meanings = dates.read(text)
         if (moment := _in_order(meanings, self.order)) is None and any(meanings):
             problem = f"is not {self.order}, as the training data was read" if self.order else "is ambiguous"
             raise DataError(
@@ -125,7 +157,18 @@ class CalendarParts(Derivation):
         if moment is None and text not in ("", "nan") and self.key not in self.warned:
             self.warned.add(self.key)
             _log.warning("Feature %r holds %.60r, which is no date. Such values count as missing.", self.key, text)
-        return moment
+        if moment and moment.tzinfo and not self.zone and self._is_foreign(dates.minutes_ahead(moment)):
+            raise DataError(
+                f"Feature {self.key!r} holds {text!r}, but the model learned the local times of another zone, "
+                f"{self.offsets[0] / 60:+g} hours from UTC. Convert the times to that zone."
+            )
+        return dates.on_clock(moment, self.zone)
+
+    def _is_foreign(self, offset: int) -> bool:
+        """Training in one zone shows two offsets at most. An hour from those is summer time, unless it is UTC."""
+        if len(self.offsets) not in (1, 2) or offset in self.offsets:
+            return False
+        return offset == 0 or min(abs(offset - each) for each in self.offsets) > 60
 
 
 @dataclasses.dataclass
@@ -135,12 +178,14 @@ class DateCategories(Derivation):
     Attributes:
         order: As for CalendarParts.
         from_text: Whether the training data had them as text.
+        zone: As for CalendarParts.
     """
 
     kind = "date_categories"
 
     order: dates.Order | None
     from_text: bool
+    zone: str | None = "UTC"
 
     def __post_init__(self) -> None:
         self._vocabulary: frozenset[Any] = frozenset()
@@ -154,22 +199,26 @@ class DateCategories(Derivation):
             return {}
         texts = dates.as_text(column)
         if strangers := set(texts) - self._vocabulary - {""}:
-            entries = {text: self._entries.get(self._meaning(text), text) for text in strangers}
+            entries = {text: self._entry(text) for text in strangers}
             texts = [entries.get(text, text) for text in texts]
         return {self.key: as_objects(texts)}
 
+    def _entry(self, text: str) -> str:
+        return next((self._entries[each] for each in self._meanings(text) if each in self._entries), text)
+
     @functools.cached_property
     def _entries(self) -> dict[datetime.datetime | datetime.time | None, str]:
-        moments = ((self._meaning(entry), entry) for entry in sorted(self._vocabulary))
-        return {moment: entry for moment, entry in moments if moment}
+        return {moment: entry for entry in sorted(self._vocabulary) for moment in self._meanings(entry) if moment}
 
-    def _meaning(self, text: str) -> datetime.datetime | datetime.time | None:
-        return _in_order(dates.parse(text), self.order) or dates.time_of_day(text)
+    def _meanings(self, text: str) -> list[datetime.datetime | datetime.time | None]:
+        """Returns the instant, if the text has a zone, and then what the clock shows."""
+        moment = _in_order(dates.read(text), self.order)
+        return [moment, dates.on_clock(moment, self.zone)] if moment else [dates.time_of_day(text)]
 
 
 Derivations = Mapping[str, Derivation]
 
-_BY_KIND = {each.kind: each for each in (TruthValues, Durations, Words, CalendarParts, DateCategories)}
+_BY_KIND = {each.kind: each for each in (TruthValues, Durations, Codes, Words, CalendarParts, DateCategories)}
 
 
 def words_of(text: str) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from estimator.data.cells import plain_code
 from estimator.errors import DataError, listed
 from estimator.tabular.columns.values import feature
 from estimator.tabular.preprocessing import training_data
@@ -74,7 +75,7 @@ class Column:
             tokens, missing = reader.tokens(parts)
             if reader.type == "category" and tokens:
                 hashes = set(trained.get("hashes", ()))
-                unseen = [t for t in tokens if t not in (reader.vocabulary or ())]
+                unseen = [t for t in tokens if plain_code(t) not in (reader.vocabulary or ())]
                 unseen = [t for t in unseen if training_data.hash_of(t) not in hashes] if hashes else unseen
                 share = len(unseen) / len(tokens)
                 examples = listed(list(dict.fromkeys(t[:40] for t in unseen))[:3])

@@ -6,17 +6,17 @@ from typing import Any, Literal
 
 import numpy as np
 
+from estimator.data.cells import WordsAreMissing, truth_value
 from estimator.data.records import unpack_records
-from estimator.data.tabular.columns import ColumnType
 from estimator.errors import TO_RESTART, ConfigError, DataError, SetupChanged, listed
 from estimator.tabular.columns import base as fc
 from estimator.tabular.columns.base import Column, NumericColumn, from_plain, to_plain
-from estimator.tabular.columns.categorical import VocabularyColumn
-from estimator.tabular.columns.values import Values, feature, flat_values, holds_lists, is_text, truth_value
+from estimator.tabular.columns.categorical import CrossedColumn, HashedColumn, VocabularyColumn
+from estimator.tabular.columns.values import Values, feature, flat_values, holds_lists, is_text
 from estimator.tabular.preprocessing import column_inference, derived_features
 from estimator.tabular.preprocessing.defaults import Defaults
-from estimator.tabular.preprocessing.derived_features import DateCategories, Derivation, Durations
-from estimator.tabular.preprocessing.profiles import NumberProfile
+from estimator.tabular.preprocessing.derived_features import Codes, DateCategories, Derivation, Durations
+from estimator.tabular.preprocessing.profiles import NumberProfile, TokenProfile
 from estimator.tabular.preprocessing.type_detection import TypeDetector
 
 Columns = Sequence[str | Column]
@@ -39,6 +39,7 @@ class FeatureSelection:
         scaling: The training data's mean and standard deviation, for each feature that needs them.
         derivations: By feature, what prepares it for its inferred columns. `values` applies them.
         options: The names of those of `infer_dates` and `infer_text` with which the columns were inferred.
+        gap_keys: The numeric features that had gaps in training, in which a word is thus one more.
     """
 
     def __init__(
@@ -92,22 +93,23 @@ class FeatureSelection:
                 features = {**features, key: np.where(features[key], words.get(1, "True"), words.get(0, "False"))}
         if self._unseen:
             text_keys = text_keys | {key for key in self._unseen if is_text(feature(features, key))}
-        values = Values(features, len(feature(features, next(iter(self._kinds)))), text_keys)
+        values = Values(features, len(feature(features, next(iter(self._kinds)))), text_keys, self.gap_keys)
         if self.derivations:
             derived = {name: array for each in self.derivations.values() for name, array in each.derive(values).items()}
-            return Values({**features, **derived}, values.size, text_keys)
+            return Values({**features, **derived}, values.size, text_keys, self.gap_keys)
         return values
 
-    def types(self) -> dict[str, ColumnType]:
+    def types(self) -> dict[str, str]:
         """Returns the type in which a table reader should give each feature that the model reads."""
         unwrapped = [fc.categorical_of(column) or column for column in self.all_columns()]
         numeric = {each.features[0] for each in unwrapped if isinstance(each, NumericColumn | fc.BucketizedColumn)}
-        spelled = {key for key, derivation in self.derivations.items() if not isinstance(derivation, Durations)}
+        spelled = {key for key, derivation in self.derivations.items() if not isinstance(derivation, Durations | Codes)}
         # As text, whole-number codes can be missing and still keep all their digits.
-        return {
+        types = {
             key: "float64" if (key in numeric or kind == "f") and key not in spelled else "string"
             for key, kind in self._kinds.items()
         }
+        return types | {key: WordsAreMissing("float64") for key in self.gap_keys if types.get(key) == "float64"}
 
     def reset(self, defaults: Defaults) -> None:
         self._given_in_use = {
@@ -117,9 +119,11 @@ class FeatureSelection:
         self._inferred: dict[TowerName, list[Column]] = {}
         self._detectors: dict[str, TypeDetector] = {}
         self._profiles: dict[str, NumberProfile] = {}  # For the given columns.
+        self._hashed: list[TokenProfile] = []
         self.derivations: dict[str, Derivation] = {}
         self.options = [name for name, on in self._requested.items() if on or (on is None and getattr(defaults, name))]
         self._scalars: list[str] = []
+        self.gap_keys: list[str] = []
         self._set_state({}, {})
 
     def observe(self, features: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,12 +136,22 @@ class FeatureSelection:
             detector.observe(values)
         for profile in self._profiles.values():
             profile.observe(values)
+        for hashed in self._hashed:
+            hashed.observe(values)
         return {key: values[key] for key in self._kinds}
 
     def finish(self) -> None:
+        for detector in self._detectors.values():
+            detector.finish()
         profiles = [*(each.truths or each.profile for each in self._detectors.values()), *self._profiles.values()]
         scaling = {each.key: each.finish() for each in profiles if isinstance(each, NumberProfile)}
+        if wordy := [key for key in self.gap_keys if not self._profiles[key].moments.count.any()]:
+            raise DataError(f"Feature {wordy[0]!r} must be an array of numbers, but it has only words.")
+        self.gap_keys = sorted({each.key for each in profiles if isinstance(each, NumberProfile) and each.takes_words})
         self._infer_columns()
+        for hashed in self._hashed:
+            if codes := Codes.fitting(hashed.key, hashed.counts):
+                self.derivations.setdefault(hashed.key, codes)
         if "trees" in self._given:  # If training shows them no gap, LightGBM would take one for zero.
             self._given_in_use["trees"] = list(map(self._filled_unless_gappy, self._given_in_use["trees"]))
         if inferred := [column for columns in self._inferred.values() for column in columns]:
@@ -157,6 +171,7 @@ class FeatureSelection:
         self._set_state(kinds, scaling)
         self._detectors = {}
         self._profiles = {}
+        self._hashed = []
 
     def state_dict(self) -> dict[str, Any]:
         return self._state
@@ -190,13 +205,15 @@ class FeatureSelection:
         self.derivations = saved_derivations
         self.options = options
         self._scalars = state.get("scalars", [])
+        self.gap_keys = state.get("gaps", [])
         self._set_state(state["kinds"], {key: tuple(np.array(pair)) for key, pair in state["scaling"].items()})
 
     def _start(self, features: Mapping[str, Any]) -> None:
         """Chooses, from the first batch, the features to collect statistics for."""
         self._candidates = sorted(features.keys() - {self.weight_column})
         to_infer = [key for names in self.names.values() for key in (self._candidates if names is None else names)]
-        self._detectors = {key: TypeDetector(key, infer_dates="infer_dates" in self.options) for key in to_infer}
+        options = {"infer_dates": "infer_dates" in self.options, "reconcile": self._defaults.reconcile_cells}
+        self._detectors = {key: TypeDetector(key, **options) for key in to_infer}
         given = self.all_columns()
         for column in given:
             if isinstance(column, NumericColumn) and (column.needs_statistics or "trees" in self._given):
@@ -205,6 +222,8 @@ class FeatureSelection:
             raise DataError(f"The model needs a feature beside the weight column, {self.weight_column!r}.")
         found = {key: feature(features, key) for key in keys}
         kinds = {key: "U" if is_text(value) else str(flat_values(value).dtype.kind) for key, value in found.items()}
+        self.gap_keys = [key for key in self._profiles if is_text(found[key])]
+        self._hashed = [TokenProfile(key, text=True) for key in _hashed_as_text(given, kinds)]
         self._set_state(kinds, {})
 
     def _filled_unless_gappy(self, column: Column) -> Column:
@@ -275,6 +294,7 @@ class FeatureSelection:
             "readings": derived_features.to_plain(self.derivations),
             "options": self.options,
             "scalars": self._scalars,
+            "gaps": self.gap_keys,
         }
         self._state |= {name: value for name, value in extras.items() if value}
 
@@ -300,6 +320,16 @@ def by_column(features: Mapping[str, Any]) -> Mapping[str, Any]:
     if names := getattr(getattr(table, "dtype", None), "names", None):
         return {name: value for name, value in features.items() if name != "x"} | {name: table[name] for name in names}
     return unpack_records(features, stack=False)
+
+
+def _hashed_as_text(columns: list[Column], kinds: Mapping[str, str]) -> list[str]:
+    keys = set()
+    for column in map(fc.categorical_of, columns):
+        if isinstance(column, HashedColumn) and column.dtype == "string":
+            keys.add(column.key)
+        elif isinstance(column, CrossedColumn):
+            keys |= {leaf for leaf in column.leaves() if isinstance(leaf, str) and kinds[leaf] == "U"}
+    return sorted(keys)
 
 
 def _check_options(options: Mapping[str, Any], names: Collection[list[str] | None]) -> None:

@@ -148,6 +148,11 @@ class NumberProfile:
     def missing(self) -> int:
         return int(self.rows * self.width - self.moments.count.sum())
 
+    @property
+    def takes_words(self) -> bool:
+        """Whether a word may be taken for one more gap. Beside only 0 and 1, "yes" is none."""
+        return self.missing > 0 and (self.width > 1 or len(np.unique(self.sample[~np.isnan(self.sample)])) > 2)
+
 
 class TokenProfile:
     """How often a categorical feature has each value. Past a limit, the rarest are forgotten."""

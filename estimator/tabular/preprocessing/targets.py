@@ -5,11 +5,13 @@ A target is fitted to the training labels by `reset`, then `observe` for each ba
 
 import collections
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from estimator.data.cells import merge_spellings, plain_code, truth_value
 from estimator.data.containers import is_missing
 from estimator.errors import (
     TO_RESTART,
@@ -20,7 +22,6 @@ from estimator.errors import (
     check_optional_counts,
     listed,
 )
-from estimator.tabular.columns.values import truth_value
 from estimator.tabular.preprocessing.defaults import Defaults
 from estimator.tabular.preprocessing.positive_class import positive_last
 from estimator.tabular.preprocessing.profiles import Moments
@@ -141,6 +142,8 @@ class Classes:
         keys = None
         if label_keys is not None:
             keys = [key.item() if isinstance(key, np.generic) else key for key in label_keys]
+            if set(map(type, keys)) == {str, int}:  # Beside words, as in YAML's [1, 2, 2A], a number is a word too.
+                keys = list(map(str, keys))
             if isinstance(label_keys, str) or not 2 <= len(set(keys)) == len(keys) or len(set(map(type, keys))) > 1:
                 raise ConfigError(
                     f"label_keys must list two or more distinct classes of one type, not {label_keys!r}.",
@@ -186,7 +189,9 @@ class Classes:
         return np.bincount(ids, list(self._totals.values()), len(self.keys)).tolist()
 
     def finish(self, defaults: Defaults) -> None:
-        order = list(self.label_keys or self._infer_keys())
+        if defaults.reconcile_cells and not self.label_keys:
+            self._seen = merge_spellings(self._seen)
+        order = self._as_spelled(self.label_keys) if self.label_keys else self._infer_keys()
         chooses = defaults.choose_positive and not self.label_keys
         self._set_keys(positive_last({key: self._seen[key] for key in order}) if chooses else order, order)
         self.encode(np.array(sorted(self._seen, key=str), object))  # Raises if a label is not among the keys.
@@ -205,7 +210,8 @@ class Classes:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         keys = state["keys"]
         order = state.get("order", keys)
-        if (self.label_keys and not self.label_keys == keys == order) or self._n_classes not in (None, len(keys)):
+        is_as_declared = keys == order and list(map(_spelling, self.label_keys or ())) == list(map(_spelling, keys))
+        if (self.label_keys and not is_as_declared) or self._n_classes not in (None, len(keys)):
             setting = f"label_keys is {self.label_keys}" if self.label_keys else f"n_classes is {self._n_classes}"
             positive = "" if keys == order else f", of which {keys[1]!r} is positive"
             raise SetupChanged(
@@ -214,7 +220,7 @@ class Classes:
         self._set_keys(keys, order)
 
     def _id_of(self, label: Any) -> int:
-        """Finds a class that another container spells differently: TRUE for True, or "12" for 12."""
+        """Finds a class that another container spells differently: TRUE for True, or "012" for 12."""
         if (key := _as_key(label)) in self._ids:
             return self._ids[key]
         if len(alike := [index for each, index in self._ids.items() if _spelling(each) == _spelling(key)]) != 1:
@@ -223,6 +229,13 @@ class Classes:
                 "Correct it, or train in a new model_dir with every class listed in label_keys."
             )
         return alike[0]
+
+    def _as_spelled(self, keys: list[Any]) -> list[Any]:
+        """Gives classes back the leading zeros that the labels have, and that YAML takes off."""
+        padded = {_spelling(each): each for each in self._seen if isinstance(each, str) and re.match(r"0\d", each)}
+        if self._seen.keys() <= set(keys) or not padded:
+            return list(keys)
+        return [padded.get(str(key), str(key)) for key in keys]
 
     def _infer_keys(self) -> list[Any]:
         if len({type(key) for key in self._seen} - {bool}) > 1:
@@ -304,7 +317,7 @@ def _one_per_example(labels: Any) -> list[Any]:
 
 def _spelling(key: int | str | bytes) -> str:
     truth = float(key) if isinstance(key, bool) else truth_value(key)
-    return str(key if truth is None else int(truth))
+    return plain_code(str(key if truth is None else int(truth)))
 
 
 def _as_key(label: Any) -> int | str | bytes:

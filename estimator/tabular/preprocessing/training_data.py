@@ -19,11 +19,12 @@ from typing import Any
 import numpy as np
 
 from estimator.data import SparseTensor, dates
+from estimator.data.cells import plain_code
 from estimator.data.containers import as_objects
 from estimator.tabular.columns import base as fc
 from estimator.tabular.columns.categorical import VocabularyColumn
 from estimator.tabular.columns.values import Values
-from estimator.tabular.preprocessing.derived_features import CalendarParts, DateCategories, Durations, Words
+from estimator.tabular.preprocessing.derived_features import CalendarParts, Codes, DateCategories, Durations, Words
 from estimator.tabular.preprocessing.features import FeatureSelection
 
 LEVELS = (0, 0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999, 1)
@@ -88,9 +89,10 @@ class Feature:
                 self.type = "number"
                 self._width = source.width
             elif isinstance(column, VocabularyColumn):
-                self.vocabulary = frozenset(map(str, column.vocabulary_list))
+                self.vocabulary = frozenset(plain_code(str(entry)) for entry in column.vocabulary_list)
         if isinstance(self._derivation, CalendarParts | Words):
             self.type = "date" if isinstance(self._derivation, CalendarParts) else "text"
+        self._gap_keys = selection.gap_keys
         self._pads_with_minus_one = key not in selection.text_keys
 
     def numbers(self, parts: list[Part]) -> np.ndarray:
@@ -106,7 +108,7 @@ class Feature:
         filled = 0
         for part in parts:
             values = self._values(as_objects(dates.as_text(part.ravel())) if self.type == "date" else part)  # type: ignore[union-attr]
-            if isinstance(self._derivation, DateCategories):
+            if isinstance(self._derivation, DateCategories | Codes):
                 values = self._values(self._derivation.derive(values).get(self.key, part))
             found = values.tokens(self.key, text=True)
             found = found.where(found.values != "-1") if self._pads_with_minus_one else found
@@ -124,18 +126,23 @@ class Feature:
             return described
         counts = collections.Counter(tokens)
         total = max(len(tokens), 1)
-        known = self.vocabulary or {token for token, _ in counts.most_common(_MAX_HASHES)}
+        known = {token for token, _ in counts.most_common(_MAX_HASHES)}
+        if self.vocabulary:
+            known = {token for token in counts if plain_code(token) in self.vocabulary}
         # Good and Turing's estimate: new values turn up about as often as those that were seen just once.
         once = sum(counts[token] == 1 for token in counts.keys() & known) / total
         if self.vocabulary:
-            described |= {"categories": len(known), "commonest": [t for t, _ in counts.most_common(5) if t in known]}
-            once = min(once, len(known) / (total * sample.rows / sum(map(len, parts))))
+            described |= {
+                "categories": len(self.vocabulary),
+                "commonest": [t for t, _ in counts.most_common(5) if t in known],
+            }
+            once = min(once, len(self.vocabulary) / (total * sample.rows / sum(map(len, parts))))
         else:
             described["hashes"] = sorted(map(hash_of, known))
         return described | {"unseen": once + sum(counts[token] for token in counts.keys() - known) / total}
 
     def _values(self, part: Part) -> Values:
-        return Values({self.key: part}, len(part))
+        return Values({self.key: part}, len(part), gap_keys=self._gap_keys)
 
 
 def features_of(selection: FeatureSelection) -> dict[str, Feature]:

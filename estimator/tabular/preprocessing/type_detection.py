@@ -8,8 +8,10 @@ import numpy as np
 
 from estimator.data import dates
 from estimator.data.batches import SparseTensor, row_lengths
+from estimator.data.cells import MOST_WORDS, is_word, merge_spellings, truth_value
 from estimator.data.containers import as_objects, has_hint, is_missing
-from estimator.tabular.columns.values import NUMERIC, Values, flat_values, is_text, truth_value
+from estimator.errors import DataError
+from estimator.tabular.columns.values import NUMERIC, Values, flat_values, is_text
 from estimator.tabular.preprocessing.profiles import NumberProfile, TokenProfile
 
 Profile = NumberProfile | TokenProfile
@@ -17,6 +19,8 @@ Profile = NumberProfile | TokenProfile
 _STRAY_FRACTION = 0.05  # Of a column of dates, so much may be other text.
 _GIVE_UP_STRAYS = 50
 _GLANCE_DATES = 2000
+_MOST_LEVELS = 10  # Among words, so few different numbers are categories, as in 1, 2 and "more".
+_QUANTITY = re.compile(r"[-+]?(?:(?:0|[1-9]\d{0,14})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d\d?)?", re.ASCII)  # Not 007.
 
 
 class DateProfile:
@@ -25,10 +29,14 @@ class DateProfile:
     Attributes:
         misfits: For each order, some text that is a date only in the other one.
         ambiguous: Some text that is a different date in each order.
+        offsets: How many minutes the times that have a zone are ahead of UTC.
     """
 
-    def __init__(self, *, thorough: bool) -> None:
+    def __init__(self, *, thorough: bool, in_utc: bool) -> None:
         """Unless it is `thorough`, it looks only at as much of the data as shows the order."""
+        self._in_utc = in_utc
+        self._zones: set[str] = set()
+        self.offsets: set[int] = set()
         self._thorough = thorough
         self._dates = 0
         self._strays = 0
@@ -41,19 +49,28 @@ class DateProfile:
     def holds_dates(self) -> bool:
         return self._dates > 0 and self._strays <= _STRAY_FRACTION * (self._dates + self._strays)
 
+    @property
+    def zone(self) -> str | None:
+        """The name of the one zone that its times are in, if they show it."""
+        if self._in_utc or (self.offsets == {0} and not self._zones):
+            return "UTC"
+        return next(iter(self._zones)) if len(self._zones) == 1 else None
+
     def observe(self, column: np.ndarray) -> None:
         has_seen_enough = not self._thorough and self._dates > _GLANCE_DATES and (self.misfits or not self.ambiguous)
         if has_seen_enough or self._strays > self._dates + _GIVE_UP_STRAYS:
             return
         found = []
+        self._zones |= dates.zone_names(column)
         for text, count in Counter(dates.as_text(column)).items():
-            meanings = dates.parse(text)
+            meanings = dates.read(text)
             if not any(meanings):
                 if text not in ("", "nan"):
                     self._strays += count
                 continue
             self._dates += count
-            found.append(meanings)
+            found.append([dates.on_clock(each, "UTC" if self._in_utc else None) for each in meanings])
+            self.offsets.update(dates.minutes_ahead(each) for each in meanings if each and each.tzinfo)
             if None in meanings:
                 self.misfits.setdefault(dates.ORDERS[meanings.index(None)], text)
             elif meanings[0] != meanings[1]:
@@ -65,6 +82,38 @@ class DateProfile:
             self.spans[order] = float(days.min(initial=first)), float(days.max(initial=last))
             for part, values in dates.calendar_parts(moments).items():
                 self.parts[order].setdefault(part, set()).update(values.tolist())
+
+
+class NumbersAsText:
+    """The statistics of a feature whose cells are text or objects, for as long as they are numbers and a few words."""
+
+    def __init__(self, key: str, shape: tuple[int, ...]) -> None:
+        self.profile = NumberProfile(key, shape)
+        self._words: set[str] = set()
+
+    def observe(self, values: Values) -> bool:
+        """Returns False once the feature has proved to hold something else."""
+        key = self.profile.key
+        for cell in set(values.tokens(key, text=True).values.tolist()):
+            if is_word(cell):
+                self._words.add(cell)
+            elif not _QUANTITY.fullmatch(cell.strip()):
+                return False
+        if len(self._words) > MOST_WORDS:
+            return False
+        try:
+            self.profile.observe(Values(values.features, values.size, gap_keys=[key]))
+        except DataError:
+            return False
+        return True
+
+    def are_quantities(self, tokens: TokenProfile) -> bool:
+        """With no word among them, numbers were made text on purpose, unless they are fractions that hardly recur."""
+        self.profile.finish()
+        if tokens.distinct - len(self._words) <= _MOST_LEVELS or not self.profile.moments.count.all():
+            return False
+        has_fractions = bool((self.profile.sample % 1 > 0).any())
+        return bool(self._words) or (has_fractions and 2 * tokens.distinct > tokens.total)
 
 
 class TypeDetector:
@@ -79,8 +128,12 @@ class TypeDetector:
         truths: The feature's statistics as numbers, if it is text that says only TRUE and FALSE.
     """
 
-    def __init__(self, key: str, *, infer_dates: bool) -> None:
+    def __init__(self, key: str, *, infer_dates: bool, reconcile: bool) -> None:
+        """`reconcile` is as `Defaults.reconcile_cells`."""
         self.key = key
+        self._reconcile = reconcile
+        self._numbers: NumbersAsText | None = None
+        self._until_text: NumberProfile | None = None  # For objects that are numbers so far, as text may follow.
         self._infer_dates = infer_dates
         self.profile: Profile | None = TokenProfile(key, text=True)
         self.truths: NumberProfile | None = None
@@ -108,6 +161,7 @@ class TypeDetector:
             self.is_scalar = False
             self.truths = None
             self.dates = None
+            self._numbers = None
             if isinstance(self.profile, NumberProfile) and not set(row_lengths(value)) <= {0, self.profile.width}:
                 self.profile = None
         elif self.has_date_type:
@@ -116,15 +170,33 @@ class TypeDetector:
             values = Values({self.key: dates.as_seconds(value)}, values.size)
         elif has_hint(value, "nan_text"):
             values = Values({self.key: np.where(value == "nan", "", value)}, values.size)
+        if self._until_text and is_text(value):
+            self._until_text = None
+        if self._until_text:
+            self._until_text.observe(values)
+        if self._numbers and not self._numbers.observe(values):
+            self._numbers = None
         if self.profile:
             self.profile.observe(values)
         if self.dates:
-            self.dates.observe(flat_values(values[self.key]))
+            self.dates.observe(flat_values(value if self.has_date_type else values[self.key]))
         if self.truths and isinstance(self.profile, TokenProfile):
             if any(truth_value(token) is None for token in self.profile.counts):
                 self.truths = None
             else:
                 self.truths.observe(values)
+
+    def finish(self) -> None:
+        """Settles what the text is, now that all of it has been seen."""
+        if self._until_text:
+            self.profile = self._until_text
+            self.truths = None
+        if not (self._reconcile and isinstance(self.profile, TokenProfile)):
+            return
+        if self._numbers and self._numbers.are_quantities(self.profile):
+            self.profile = self._numbers.profile
+        else:
+            self.profile.counts = merge_spellings(self.profile.counts)
 
     def _decide(self, value: np.ndarray | SparseTensor) -> bool:
         flat = flat_values(value)
@@ -137,13 +209,18 @@ class TypeDetector:
         self.has_date_type = self.is_scalar and all(map(dates.is_date, cells))
         self.has_duration_type = self.is_scalar and not self.is_category and all(map(dates.is_duration, cells))
         self.profile = self._profile_for(value, as_objects(cells) if isinstance(cells, list) else flat)
+        if isinstance(self.profile, NumberProfile) and flat.dtype == object and not self.has_duration_type:
+            self._until_text = self.profile
+            self.profile = TokenProfile(self.key, text=True)
         is_tokens = isinstance(self.profile, TokenProfile)
         if self.is_scalar and is_tokens:
             self.truths = NumberProfile(self.key, value.shape[1:])  # type: ignore[union-attr]
+        if is_tokens and isinstance(value, np.ndarray) and not self.is_category:
+            self._numbers = NumbersAsText(self.key, value.shape[1:])
         may_be_dates = self._infer_dates and self.profile and not self.has_duration_type  # 20201231 is a number.
         if self.is_scalar and (is_tokens or may_be_dates):
-            self.dates = DateProfile(thorough=self._infer_dates)
-        for profile in (self.profile, self.truths):
+            self.dates = DateProfile(thorough=self._infer_dates, in_utc=not self._reconcile)
+        for profile in (self.profile, self.truths, self._until_text, self._numbers and self._numbers.profile):
             if isinstance(profile, NumberProfile):
                 profile.rows = self._blank_rows
         return True

@@ -17,7 +17,7 @@ from estimator.tabular.columns import base as fc
 from estimator.tabular.columns.base import Column, EmbeddingColumn, IndicatorColumn, NumericColumn
 from estimator.tabular.columns.categorical import CrossedColumn, HashedColumn, VocabularyColumn
 from estimator.tabular.preprocessing import Preprocessor, derived_features, robust_scaling
-from estimator.tabular.preprocessing.derived_features import CalendarParts, Derivation, TruthValues
+from estimator.tabular.preprocessing.derived_features import CalendarParts, Codes, Derivation, TruthValues
 from estimator.tabular.preprocessing.features import UNSEEN
 from estimator.tabular.preprocessing.numeric import Scaling
 from estimator.tabular.preprocessing.targets import UNSCALED, Classes, Scores
@@ -40,6 +40,7 @@ class CannedState:
     options: list[str]
     scalars: list[str]
     robust: Scaling | None = None
+    gaps: Sequence[str] = ()
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "CannedState":
@@ -50,7 +51,18 @@ class CannedState:
         scalars = saved.get("scalars", [])
         chosen = derived_features.from_plain(saved.get("readings", ()))
         robust = robust_scaling.from_state(state)
-        return cls(given, inferred, saved["kinds"], scaling, state["target"], chosen, options, scalars, robust)
+        return cls(
+            given,
+            inferred,
+            saved["kinds"],
+            scaling,
+            state["target"],
+            chosen,
+            options,
+            scalars,
+            robust,
+            saved.get("gaps", ()),
+        )
 
     def state(self) -> dict[str, Any]:
         given, inferred = ({t: fc.to_plain(c) for t, c in towers.items()} for towers in (self.given, self.inferred))
@@ -59,6 +71,7 @@ class CannedState:
             "readings": derived_features.to_plain(self.derivations),
             "options": self.options,
             "scalars": self.scalars,
+            "gaps": list(self.gaps),
         }
         return {"columns": columns | extras, "target": self.target} | robust_scaling.to_state(self.robust)
 
@@ -151,6 +164,7 @@ def for_prediction(model: Model, preprocessor: Preprocessor, source: CheckpointR
         new.derivations = {key: derivation for key, derivation in old.derivations.items() if key in read}
         new.scaling = _with_old_scaling(scaling, old.scaling)
         new.scalars = [k for k in old.scalars if k in read]
+        new.gaps = [k for k in old.gaps if k in read]
         new.options = sorted({*new.options, *old.options})
     if preprocessor.robust is not None:
         new.robust = _robust_scaling_of(old, new.columns["dnn"], source)
@@ -189,8 +203,12 @@ def _keep_old_derivations(new: CannedState, old: CannedState) -> None:
                 _log.warning("Feature %r is read with the %s after all, as in the warm start.", key, before.order)
                 now = before
             span = min(now.first, before.first), max(now.last, before.last)
-            new.derivations[key] = CalendarParts(key, now.order or before.order, *span, now.is_guess)
+            new.derivations[key] = CalendarParts(
+                key, now.order or before.order, *span, now.is_guess, now.zone, now.offsets
+            )
             columns = {tower: _with_all_parts(each, old_columns.get(tower, [])) for tower, each in columns.items()}
+        elif isinstance(before, Codes) and isinstance(now, Codes):
+            new.derivations[key] = before
         elif not all(old_columns.get(tower) for tower, each in columns.items() if each):
             continue
         elif isinstance(now, TruthValues) and key not in old.scaling:  # The source has a vocabulary of TRUE and FALSE.

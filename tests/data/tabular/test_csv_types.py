@@ -50,12 +50,31 @@ def test_a_header_that_recurs_does_not_make_numbers_text(read):
         read("a,b\n1,2\n3,4\n5,6\n" * 3)
 
 
-def test_a_given_type_or_skipping_keeps_a_column_numeric(read, caplog):
+def test_only_a_given_type_keeps_a_column_with_common_words_numeric(read):
     cells = [1, "x", 2, "y", 3]
     with pytest.raises(DataError, match="line 3: column 'v' holds 'x'"):
         read(cells, types={"v": "float64"})
-    assert read(cells, skip_bad_rows=True)["v"].tolist() == [1, 2, 3]
-    assert "To keep them, read the column as text" in caplog.text
+    assert read(cells, types={"v": "int64"}, skip_bad_rows=True)["v"].tolist() == [1, 2, 3]
+    assert read(cells, skip_bad_rows=True)["v"].tolist() == list(map(str, cells))
+
+
+@pytest.mark.parametrize(
+    ("cells", "types"),
+    [
+        (["1200.5"] * 298, None),
+        (["1.200,5"] * 3, None),
+        (["1\u00a0200.5"] * 3, None),
+        (["$1200.50"] * 3, None),
+        (["1200.5"] * 3, {"v": "float64"}),
+    ],
+)
+def test_a_word_that_recurs_among_numbers_is_a_missing_value(read, cells, types):
+    found = read([*cells, "k.A.", "k.A."], types=types)["v"]
+    np.testing.assert_array_equal(found, [1200.5] * len(cells) + [np.nan] * 2)
+
+
+def test_a_rare_code_that_recurs_keeps_its_column_text(read):
+    assert read([*range(298), "2A", "2A"], skip_bad_rows=True)["v"].tolist()[-3:] == ["297", "2A", "2A"]
 
 
 @pytest.mark.parametrize("types", [None, {"v": "float64"}])
