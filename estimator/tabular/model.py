@@ -257,6 +257,11 @@ class CannedModel(Estimator):
             target.also_expected = labels
             target.label_keys = target.label_keys or label_keys
 
+    def announce_columns(self, input_fn: InputFn) -> None:
+        """Says of a whole input what `prepare` would say of one fold, unless a subclass or a warm start has a say."""
+        if is_ready_made(type(self)) and not self.warm_start_from:
+            self._study(input_fn)
+
     def declared_label_keys(self) -> list[Any] | None:
         target = self._preprocessor.target
         return target.label_keys if isinstance(target, Classes) else None

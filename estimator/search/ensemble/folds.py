@@ -1,56 +1,82 @@
 """Divides a Dataset into folds. They depend on its rows alone, and on no seed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimator.data import Batch, Dataset, splits
+from estimator.data import Batch, Dataset, copies, splits
 from estimator.data.batches import fingerprint
 from estimator.data.checksum import derive
-from estimator.data.sources import RowSource
-from estimator.data.spec import DatasetSpec
+from estimator.data.sources import RowSource, Split
 from estimator.errors import DataError, listed
+
+BORROWS_STEPS = "folds.borrow_steps"  # Among a run's defaults: see `Fold.has_one_class`.
+_HAS_FINAL_RUNS = "folds.final_runs"  # Likewise: see `make_folds`.
+_FINAL_RUNS = 2  # Each trains on the rows that stop the other.
+_FINAL_PARTS = 5
 
 
 class Fold(NamedTuple):
+    """The rows of one run.
+
+    Attributes:
+        positions: Those of the held-out rows in the input.
+        has_one_class: Whether the held-out rows have, so that their loss is lowest for a model that ignores the others.
+        is_scored: Whether the run's predictions for the held-out rows are out-of-fold scores.
+        predicts: Whether the run is a part of the trained Ensemble.
+    """
+
     train: Dataset
     held_out: Dataset
-    positions: np.ndarray  # Of the held-out rows, in the input.
+    positions: np.ndarray
+    has_one_class: bool
+    is_scored: bool = True
+    predicts: bool = True
 
 
-def make_folds(dataset: Dataset, count: int, group: str | None, time: str | None, classes: Any) -> list[Fold]:
-    """`classes` has each row's class, for the folds to share them out evenly, or is None."""
+def make_folds(
+    dataset: Dataset, count: int, group: str | None, time: str | None, classes: Any, defaults: Mapping[str, Any]
+) -> list[Fold]:
+    """`classes` has each row's class, for the folds to share them out evenly, or is None.
+
+    No fold by time trains on the last period, so those only score. Two final runs over all periods follow, to predict.
+    """
     spec = dataset.spec
     shards, index = spec.shard or (1, 0)
     rows = np.arange(index, len(spec.source), shards)
-    if time is not None:  # The first period is only trained on.
-        numbers = (splits.time_positions(_times(_column(spec, rows, time), time)) * (count + 1)).astype(int) - 1
-    elif group is not None:
-        numbers = _by_group(splits.group_positions(_column(spec, rows, group)), count)
-    else:
-        order = np.lexsort([splits.even_positions(len(rows)), np.zeros(len(rows)) if classes is None else classes])
-        numbers = np.argsort(order) * count // len(rows) if classes is None else np.argsort(order) % count
-    if not set(range(count)) <= set(numbers.tolist()):
-        what = f"different values of {group or time!r}" if group or time else "rows"
-        raise DataError(f"The input has too few {what} to fill {count} folds. Lower `folds`.")
-
     checksum = functools.cache(spec.checksum)
     split = getattr(spec.source, "split", None)  # A named validator must avoid all of it, as the blend has seen all.
 
     def part(chosen: np.ndarray, split: Any = None, **changes: Any) -> Dataset:
         return dataset.with_spec(source=_Part(spec.source, rows[chosen], checksum, split), shard=None, **changes)
 
-    once: Any = {"shuffle": False, "epochs": 1, "drop_remainder": False, "span_epochs": False}
-    return [
-        Fold(
-            part(numbers != fold if time is None else numbers < fold, split),
-            part(numbers == fold, **once),
-            np.flatnonzero(numbers == fold),
-        )
-        for fold in range(count)
-    ]
+    def fold(is_trained: np.ndarray, is_held_out: np.ndarray, **roles: bool) -> Fold:
+        if not is_held_out.any():
+            what = f"different values of {group or time!r}" if group or time else "different rows"
+            raise DataError(f"The input has too few {what} to fill {count} folds. Lower `folds`.")
+        held_out = part(is_held_out, shuffle=False, epochs=1, drop_remainder=False, span_epochs=False)
+        has_one_class = classes is not None and not np.ptp(classes[is_held_out])
+        return Fold(part(is_trained, split), held_out, np.flatnonzero(is_held_out), has_one_class, **roles)
+
+    if group is not None:
+        numbers = _by_group(splits.group_positions(_column(spec.source, rows, group)), count)
+        return [fold(numbers != number, numbers == number) for number in range(count)]
+    keeps_copies = defaults.get(copies.KEEPS_COPIES, True)
+    originals = copies.originals(spec.source, rows) if keeps_copies else np.arange(len(rows))
+    if time is None:
+        numbers = _evenly(originals, classes, count)
+        return [fold(numbers != number, numbers == number) for number in range(count)]
+
+    times = splits.settle_times(splits.parse_times(_column(spec.source, rows, time), time), time)
+    periods = np.zeros(len(rows), int)  # A row with no time is only trained on.
+    is_dated = times == times
+    periods[is_dated] = splits.time_positions(times[is_dated]) * (count + 1)
+    final_runs = _FINAL_RUNS if defaults.get(_HAS_FINAL_RUNS, True) else 0
+    folds = [fold(periods < period, periods == period, predicts=not final_runs) for period in range(1, count + 1)]
+    numbers = _evenly(originals, classes, min(_FINAL_PARTS, len(np.unique(originals))))
+    return folds + [fold(numbers != number, numbers == number, is_scored=False) for number in range(final_runs)]
 
 
 class _Part:
@@ -80,20 +106,40 @@ class _Part:
         return getattr(self._source, "origins", lambda rows: None)(self._rows[rows])
 
 
-def _column(spec: DatasetSpec, rows: np.ndarray, name: str) -> np.ndarray:
-    parts = []
-    for start in range(0, len(rows), spec.source.window_rows):
-        features, _ = spec.source.read(rows[start : start + spec.source.window_rows])
-        if name not in features:
-            raise DataError(f"The folds are to follow {name!r}, but the input has only {listed(features)}.")
-        if getattr(features[name], "ndim", None) != 1:
-            raise DataError(f"The folds are to follow {name!r}, so it must hold one value in each row.")
-        parts.append(features[name])
+def _column(source: RowSource, rows: np.ndarray, name: str) -> np.ndarray:
+    features, _ = source.read(rows[:1])
+    if name not in features and hasattr(source, "read_again"):
+        source = _with_column(source, [*features, name])
+    elif name not in features:
+        raise DataError(f"The folds are to follow {name!r}, but the input has only {listed(features)}.")
+    parts = [
+        source.read(rows[start : start + source.window_rows])[0][name]
+        for start in range(0, len(rows), source.window_rows)
+    ]
+    if getattr(parts[0], "ndim", None) != 1:
+        raise DataError(f"The folds are to follow {name!r}, so it must hold one value in each row.")
     return np.concatenate(parts)
 
 
-def _times(column: np.ndarray, name: str) -> np.ndarray:
-    return splits.settle_times(splits.parse_times(column, name), name)
+def _with_column(source: Any, columns: list[str]) -> Any:
+    """Returns the same rows, with the last of these columns, which the reader has left out."""
+    again = source.read_again(columns=columns, exclude=None).spec.source
+    before, now = (each.split.table if each.split else each for each in (source, again))
+    if len(now) != len(before):
+        raise DataError(
+            f"The folds are to follow {columns[-1]!r}, but with that column {source.name} has {len(now):,} usable "
+            f"rows, and not {len(before):,}. Correct its cells, or give it the type string."
+        )
+    return Split(now, source.split.rows, 1) if source.split else now
+
+
+def _evenly(originals: np.ndarray, classes: Any, count: int) -> np.ndarray:
+    """Returns each row's fold, which for a copy is that of its original."""
+    firsts, kind = np.unique(originals, return_inverse=True)
+    positions = splits.even_positions(len(firsts))
+    if classes is None:
+        return (np.argsort(np.argsort(positions)) * count // len(firsts))[kind]
+    return (np.argsort(np.lexsort([positions, classes[firsts]])) % count)[kind]
 
 
 def _by_group(groups: np.ndarray, count: int) -> np.ndarray:

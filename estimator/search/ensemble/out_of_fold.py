@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from estimator.data import Batch, count_rows
-from estimator.metrics import accumulation, resolve
+from estimator.metrics import F1, Precision, Recall, accumulation, resolve
 from estimator.metrics.charts import PR_CURVES
 from estimator.metrics.thresholds import BestThreshold, with_threshold
 from estimator.search.ensemble.blend import Blend, Predictions, Trained, mix
@@ -62,19 +62,39 @@ def charts(blend: Blend, batches: Sequence[HeldOut], threshold: float | None) ->
     }
 
 
-def spread(folds: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    names = [name for name in folds[0] if name not in (*BOOKKEEPING, "threshold")]
-    columns = {name: [float(fold[name]) for fold in folds] for name in names}
-    return {
-        name: {"mean": float(np.mean(values)), "std": float(np.std(values, ddof=1)), "folds": values}
-        for name, values in columns.items()
-    }
+def summarize(
+    found: Sequence[Mapping[str, Any]], weights: Any, folds: Sequence[Sequence[HeldOut]], metrics: Any, threshold: Any
+) -> dict[str, dict[str, Any]]:
+    """Returns the `mean` and `std` of each score that was `found`, over the folds for which it is defined.
+
+    If a fold lacks a class, precision, recall and F1 are those of all folds' rows together (Forman and Scholz, 2010).
+    Then the mean counts the false alarms in that fold, and no recall of 0 for a class that was not there to find.
+    """
+    names = [name for name in found[0] if name not in (*BOOKKEEPING, "threshold")]
+    columns = {name: np.array([float(each[name]) for each in found]) for name in names}
+    means = {}
+    if by_class := {name: each for name, each in resolve(metrics).items() if isinstance(each, Precision | Recall | F1)}:
+        classes = [{label for batch in fold for label in np.unique(batch.labels).tolist()} for fold in folds]
+        if any(each != classes[0] for each in classes):
+            means = _measure(weights, [batch for fold in folds for batch in fold], by_class, threshold)
+            for name in means:
+                columns[name][[len(each) < 2 for each in classes]] = np.nan
+    return {name: _spread(values, means.get(name)) for name, values in columns.items()}
 
 
 def score_kept(folds: Sequence[Mapping[str, Any]], metrics: Any, threshold: float | None) -> dict[str, dict[str, Any]]:
     """Scores the folds that a checkpoint has kept."""
     batches = [HeldOut([fold["predictions"]], fold["labels"], fold["weights"]) for fold in folds]
-    return spread([_measure([1], [batch], metrics, threshold) for batch in batches])
+    found = [_measure([1], [batch], metrics, threshold) for batch in batches]
+    return summarize(found, [1], [[batch] for batch in batches], metrics, threshold)
+
+
+def _spread(values: np.ndarray, mean: float | None) -> dict[str, Any]:
+    defined = values[~np.isnan(values)]
+    if mean is None:
+        mean = defined.mean() if len(defined) else np.nan
+    std = defined.std(ddof=1) if len(defined) > 1 else np.nan
+    return {"mean": float(mean), "std": float(std), "folds": values.tolist()}
 
 
 def _measure(weights: Any, batches: Sequence[HeldOut], metrics: Any, threshold: float | None) -> dict[str, float]:

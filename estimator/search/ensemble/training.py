@@ -5,14 +5,15 @@ import contextlib
 import functools
 import logging
 import secrets
+import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from estimator.data import Dataset, InputFn, open_cursor
 from estimator.data.checksum import is_same
-from estimator.data.dataset import for_training, one_pass
+from estimator.data.dataset import for_training, one_pass, split_as_recorded
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator
 from estimator.inference import export
@@ -26,7 +27,7 @@ from estimator.run.setup.changes import DATA, MODEL, SEED, Effect
 from estimator.run_config import RunConfig
 from estimator.search.ensemble import kept, out_of_fold
 from estimator.search.ensemble.blend import Blend, Trained, mix
-from estimator.search.ensemble.folds import Fold, make_folds
+from estimator.search.ensemble.folds import BORROWS_STEPS, Fold, make_folds
 from estimator.storage import scratch
 from estimator.tabular import importance
 from estimator.tabular.model import CannedModel
@@ -88,26 +89,31 @@ class _Training:
         self._members: list[Estimator] = ensemble.members
         self._are_canned = all(isinstance(member, CannedModel) for member in self._members)
         self._decision: Threshold = ensemble.threshold_keeper
+        self._input = dataset
+        self._announced: set[int] = set()
+        record = self._run.record()
+        seeds = ensemble.config.tf_random_seed, record.seed, secrets.randbits(31)
+        self._seed: int = next(seed for seed in seeds if seed is not None)
 
+    def _divide(self, defaults: Mapping[str, Any]) -> None:
+        ensemble = self._ensemble
+        self._dataset = dataset = cast(Dataset, split_as_recorded(self._input, defaults)())
         self._labels = _labels_if_classes(self._members, dataset)
         strata = None
         if self._labels is not None:
             strata = np.unique(self._labels.astype(str), return_inverse=True)[1]
             if strata.max() > 1:
                 self._decision.check(sorted(set(self._labels.tolist()), key=str))
-        self._folds = make_folds(dataset, ensemble.folds, ensemble.split_group, ensemble.split_time, strata)
-        self._division = [fold.held_out.spec.checksum() for fold in self._folds]
-
-        self._dataset = dataset
-        record = self._run.record()
-        seeds = ensemble.config.tf_random_seed, record.seed, secrets.randbits(31)
-        self._seed: int = next(seed for seed in seeds if seed is not None)
+        self._folds = make_folds(dataset, ensemble.folds, ensemble.split_group, ensemble.split_time, strata, defaults)
+        self._scored = [fold for fold in self._folds if fold.is_scored]  # They come first.
+        self._division = [fold.held_out.spec.checksum() for fold in self._scored]
 
     def settle_changes(self) -> None:
         """Refuses or restarts as a whole, before any of the runs is touched."""
         run = self._run
         on_change = self._ensemble.config.on_change
         saved = run.setup() if any(each.latest() for each in run.with_children()) else None
+        self._divide(saved.defaults if saved else self._ensemble.defaults_of_parent)
         self._setup = self._describe(saved or Setup(self._seed))
         if saved is None:
             return
@@ -118,6 +124,7 @@ class _Training:
         if not is_divided_alike:
             too_late = edits = [*edits, "The folds hold other rows, so those now held out may have been trained on"]
         if edits and on_change == "restart":
+            self._divide(self._ensemble.defaults_of_parent)
             self._try_members()
             notices.restarted(edits, run.move_to_previous())
             self._setup = self._describe(Setup(self._seed))
@@ -151,9 +158,7 @@ class _Training:
 
     def run(self) -> None:
         run = self._run
-        models = [
-            [self._train(member, fold) for fold in range(len(self._folds))] for member in range(len(self._members))
-        ]
+        models = [self._train_member(member) for member in range(len(self._members))]
         outcomes = [model.outcome for member in models for model in member if model.outcome]
         step = sum(each.step for each in outcomes)
         steps_run = sum(each.steps_run for each in outcomes)
@@ -175,13 +180,26 @@ class _Training:
 
     # The runs.
 
-    def _train(self, member: int, fold: int) -> Estimator:
+    def _train_member(self, member: int) -> list[Estimator]:
+        """A fold of one class cannot tell when to stop, so its run takes the median of the others' best steps."""
+        blind = [number for number, fold in enumerate(self._folds) if fold.has_one_class]
+        if len(blind) == len(self._folds) or not self._setup.defaults.get(BORROWS_STEPS, True):
+            blind = []
+        models = {fold: self._train(member, fold) for fold in range(len(self._folds)) if fold not in blind}
+        steps = statistics.median_high(_best_weights(model.stored_run)[0] for model in models.values())
+        models |= {fold: self._train(member, fold, steps) for fold in blind}
+        return [models[fold] for fold in sorted(models)]
+
+    def _train(self, member: int, fold: int, steps: int | None = None) -> Estimator:
         model = self._copy(member, fold, self._run)
+        if isinstance(model, CannedModel) and member not in self._announced and not model.stored_run.latest():
+            self._announced.add(member)
+            cast(CannedModel, self._copy(member, fold, self._run)).announce_columns(self._dataset)
         rows = self._folds[fold]
         train = rows.train.spec
         epoch = -(-train.length // ((train.batch_size or 1) * model.accumulate_steps))
         interval = model.steps_per_validation or min(max(epoch, _FEWEST_STEPS), _MOST_STEPS)
-        validator = ValidationMonitor(
+        validator = (_KeepsLatest if steps else ValidationMonitor)(
             input_fn=self._held_out(rows),
             every_n_steps=interval,
             early_stopping_rounds=interval * self._ensemble.patience,
@@ -190,15 +208,15 @@ class _Training:
         monitors = [validator, _AtFirstStep(self._begin), *passed_on]
         passes = None if self._request.passes == 1 else self._request.passes
         input_fn = self._for_training(rows.train, self._setup)
-        model.run_fit(
-            FitRequest(input_fn, monitors, max_steps=self._request.max_steps, num_epochs=passes, is_quiet=True)
-        )
+        max_steps = steps or self._request.max_steps
+        model.run_fit(FitRequest(input_fn, monitors, max_steps=max_steps, num_epochs=passes, is_quiet=True))
 
         if validator.best_step is None:
             raise ConfigError(f"{model.model_dir} has no weights with a finite loss on its fold: {model.outcome}.")
         if model.outcome and model.outcome.steps_run:
             best = f"loss {validator.best_value:.4g} at step {validator.best_step:,}"
-            announce(_log, f"{_name(self._members, member)}, fold {fold + 1} of {len(self._folds)}: {best}")
+            title = f"fold {fold + 1} of {len(self._scored)}" if rows.is_scored else "on all periods"
+            announce(_log, f"{_name(self._members, member)}, {title}: {best}")
         return model
 
     def _copy(self, member: int, fold: int, parent: Run) -> Estimator:
@@ -251,7 +269,7 @@ class _Training:
 
     def _blend(self, models: list[list[Estimator]]) -> tuple[Blend, float | None, list[Any]]:
         """Returns the blend, its threshold, and each fold's predictions."""
-        sizes = np.array([fold.train.spec.length for fold in self._folds])
+        sizes = np.array([fold.train.spec.length if fold.predicts else 0 for fold in self._folds])
         runs = [
             [
                 Trained.load(member, share, export.content_of(model.load_predictor("best")), self._members)
@@ -259,12 +277,12 @@ class _Training:
             ]
             for member, folds in enumerate(models)
         ]
-        blend = Blend([run for folds in runs for run in folds], np.ones(len(runs)), {})
+        blend = Blend([run for folds in runs for run in folds if run.share], np.ones(len(runs)), {})
         decision = self._decision
         decision.check(blend.metadata().classes or range(2))
-        by_fold = [(of_fold, self._held_out(fold)) for fold, *of_fold in zip(self._folds, *runs, strict=True)]
+        by_fold = [(of_fold, self._held_out(fold)) for fold, *of_fold in zip(self._scored, *runs, strict=False)]
         predicted = []
-        if len(runs) > 1 or decision.metric or self._are_canned:
+        if len(runs) > 1 or decision.metric or self._are_canned or any(fold.has_one_class for fold in self._scored):
             predicted = [list(out_of_fold.predict(blend, *each, self._ensemble.weight_column_name)) for each in by_fold]
         pooled = [batch for fold in predicted for batch in fold]
         if len(runs) > 1:
@@ -283,10 +301,10 @@ class _Training:
             }
         if inherits(self._members[0], Estimator, "forward"):  # It has only an `objective`.
             return blend, threshold, []
-        batches = predicted or [
+        batches: Sequence[Any] = predicted or [
             out_of_fold.predict(blend, *each, self._ensemble.weight_column_name) for each in by_fold
         ]
-        pairs = zip(batches, self._folds, strict=True)
+        pairs = zip(batches, self._scored, strict=True)
         return blend, threshold, [kept.of_fold(blend, each, fold.positions) for each, fold in pairs]
 
     def _report(
@@ -295,20 +313,23 @@ class _Training:
         """Returns `Ensemble.cross_validation`."""
         are_regressors = all(member.task_of_class == "regression" for member in self._members)
         extra = resolve(["rmse", "r2"] if are_regressors else None)
-        scores: dict[str, list[Any]] = {}
-        for member, folds in enumerate(models):
-            scores[_name(self._members, member)] = found = []
-            for model, fold in zip(folds, self._folds, strict=True):
+        scores = {}
+        for member, (folds, alone) in enumerate(zip(models, np.eye(len(models)), strict=True)):
+            found = []
+            for model, fold in zip(folds, self._scored, strict=False):
                 if isinstance(model, CannedModel):  # It is scored with the blend's threshold.
                     model.threshold_keeper = Threshold(threshold)
                     model.loaded_predictor = None
                 found.append(model.evaluate(input_fn=self._held_out(fold), metrics=extra, checkpoint_path="best"))
+            own = folds[0].default_metrics()
+            scores[_name(self._members, member)] = out_of_fold.summarize(found, alone, predicted, own, threshold)
         if len(models) > 1:
             metrics = resolve(self._decision.metrics(blend.default_metrics())) | extra
-            scores[BLEND] = [out_of_fold.score(blend, fold, metrics, threshold) for fold in predicted]
+            found = [out_of_fold.score(blend, fold, metrics, threshold) for fold in predicted]
+            scores[BLEND] = out_of_fold.summarize(found, blend.weights, predicted, metrics, threshold)
         weights = [*blend.weights.tolist(), 1.0]
         return {
-            name: {"weight": weight, "metrics": out_of_fold.spread(found)}
+            name: {"weight": weight, "metrics": found}
             for (name, found), weight in zip(scores.items(), weights, strict=False)
         }
 
@@ -329,6 +350,11 @@ class _Training:
         with contextlib.closing(run.open_logger(self._ensemble.config.loggers)) as logger:
             *_, last = blend.report.values()
             logger.scalars(step, {name: each["mean"] for name, each in last["metrics"].items()}, _CURVES)
+
+
+class _KeepsLatest(ValidationMonitor):
+    def is_best(self, metrics: Mapping[str, Any]) -> bool:
+        return bool(np.isfinite(metrics["loss"]))
 
 
 class _AtFirstStep(BaseMonitor):
