@@ -53,8 +53,9 @@ class Ensemble(Estimator):
             numbers and restatements of the label, and splits by a date that the label follows.
         task, weight_column_name: For the members that it chooses. By default the labels decide the task.
         folds: How many parts the rows are divided into, by default 5. A canned classifier's are stratified by class.
-        split_group: A feature whose rows stay together in one fold.
-        split_time: A feature that orders the rows. Each run is then validated on the period after its training rows.
+        split_group: A column whose rows stay together in one fold.
+        split_time: A column that orders the rows. Each fold is then scored on the period after its training rows,
+            and two more runs, over all periods, predict. A table reader may `exclude` either column.
         patience: How many validations without improvement end a run. One comes every epoch, or every 10 trees.
     """
 
