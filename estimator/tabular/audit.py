@@ -12,12 +12,13 @@ from estimator.data.dataset import one_pass
 from estimator.errors import DataError
 from estimator.tabular.preprocessing.column_inference import is_running_number
 
-_SAMPLE_ROWS = 50_000
+_SAMPLE_ROWS = 20_000
 _FEWEST_ROWS = 5  # For each value of a code, on average. With fewer, it may match the label by chance.
 _MOST_CODES = 20
 _NEIGHBOURS = 5
 _LEAST_CORRELATION = 0.1
 _STANDARD_ERRORS = 3.5
+_LEAST_DATED = 0.8  # The share of rows that must have a date.
 _PERIODS = 6  # Five folds, and the period before them.
 _IS_SOURCE = "gives the label by a threshold"
 _TIME_NAME = re.compile(r"(\b|_|(?=[A-Z]))(?i:year|yr|quarter|month|week|day|date|hour|time(stamp)?|period)(?![a-z])")
@@ -102,19 +103,24 @@ def _present(column: np.ndarray) -> np.ndarray:
 
 def _codes(column: np.ndarray) -> np.ndarray:
     """Numbers the different values in ascending order."""
-    return np.unique(column, return_inverse=True)[1]
+    if _are_numbers(column):
+        return np.unique(column, return_inverse=True)[1]
+    places = {text: place for place, text in enumerate(sorted(set(column)))}  # NumPy would sort every cell.
+    return np.fromiter(map(places.get, column), int)
 
 
 def _count(*columns: np.ndarray) -> int:
     """Returns the number of different values, or of their combinations."""
-    return len(set(zip(*(column.tolist() for column in columns), strict=True)))
+    cells = [column.tolist() for column in columns]
+    return len(set(zip(*cells, strict=True) if len(cells) > 1 else cells[0]))
 
 
 def _restates(column: np.ndarray, labels: np.ndarray) -> bool:
     present = _present(column) & _present(labels)
     if _is_recoding(present, labels):  # As a date of cancellation is filled in only for those who cancelled.
         return True
-    column, labels = column[present], labels[present]
+    column = column[present]
+    labels = labels[present]
     return _is_recoding(column, labels) or _is_rescaling(column, labels) or _is_binning(column, of=labels)
 
 
@@ -151,13 +157,13 @@ def _is_sorted(numbers: np.ndarray) -> bool:
 
 def _is_binning(bins: np.ndarray, *, of: np.ndarray) -> bool:
     """Tells whether each bin is one range of the numbers `of`. Clusters that lie well apart are no such thing."""
-    present = _present(of)
-    bins, numbers = bins[present], of[present]
-    values, firsts = np.unique(numbers, return_index=True)
-    if not (_are_numbers(numbers) and _is_code(bins)) or not _count(bins) < len(values) == _count(numbers, bins):
+    if not _are_numbers(of):
         return False
+    bins = bins[_present(of)]
+    numbers = of[_present(of)]
+    values, firsts = np.unique(numbers, return_index=True)
     cuts = np.flatnonzero(np.diff(_codes(bins)[firsts]))
-    if len(cuts) >= _count(bins):
+    if not (_is_code(bins) and len(cuts) < _count(bins) < len(values) == _count(numbers, bins)):
         return False
     gaps = np.diff(values)
     inner = np.delete(gaps, cuts)
@@ -169,7 +175,9 @@ def _is_binning(bins: np.ndarray, *, of: np.ndarray) -> bool:
 def _follows_time(labels: np.ndarray, name: str, column: np.ndarray, groups: Collection[np.ndarray]) -> bool:
     """A table may hold several series, such as one for each shop, which one of the `groups` then tells apart."""
     present = _present(column)
-    times = _as_times(name, column[present]) if present.mean() > 0.9 else None
+    if not _are_numbers(column) and any(any(dates.parse(text)) for text in column[present][:_FEWEST_ROWS]):
+        present = np.array([any(dates.parse(text)) for text in column])
+    times = _as_times(name, column[present]) if present.mean() > _LEAST_DATED else None
     if times is None or _count((splits.time_positions(times) * _PERIODS).astype(int)) < _PERIODS:
         return False
     series = (each[present] for each in groups if _count(each[present], times) > 0.9 * len(times))
@@ -212,9 +220,12 @@ def _follows(labels: np.ndarray, column: np.ndarray, series: np.ndarray | None =
     codes = _codes(labels)
     commonest = np.argsort(-np.bincount(codes))[:3]
     signals = [codes] if _are_numbers(labels) else [codes == each for each in commonest]
-    least = max(_LEAST_CORRELATION, _STANDARD_ERRORS / math.sqrt(_NEIGHBOURS * len(labels)))
+    lags = np.arange(1, _NEIGHBOURS + 1)
+    least = np.maximum(_LEAST_CORRELATION, _STANDARD_ERRORS / np.sqrt(lags * len(labels)))
+    ordered = series[order]
     for signal in signals:
         rest = (signal - (np.bincount(series, signal) / np.bincount(series))[series])[order]
-        if np.mean([rest[lag:] @ rest[:-lag] for lag in range(1, _NEIGHBOURS + 1)]) > least * (rest @ rest):
+        products = [(rest[lag:] * rest[:-lag])[ordered[lag:] == ordered[:-lag]].sum() for lag in lags]
+        if (np.cumsum(products) / lags > least * (rest @ rest)).any():  # The mean autocorrelation up to each lag.
             return True
     return False

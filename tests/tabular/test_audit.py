@@ -74,6 +74,7 @@ def test_some_column_always_remains():
         (WALK, "when", DAYS),
         (WALK, "when", pd.to_datetime(DAYS).strftime("%d/%m/%Y")),
         (WALK, "when", pd.to_datetime(DAYS).strftime("%Y%m%d").astype(int)),
+        (WALK, "when", np.select([SHUFFLED < 5, np.arange(ROWS) == 0], ["", "unknown"], DAYS.astype(str))),
         (WALK, "week", np.arange(ROWS)),
         (WALK, "SaleYear", 1990 + np.arange(ROWS) // 20),
         (np.where(np.arange(ROWS) / 100 + B > 2, "late", "early"), "when", DAYS),
@@ -85,8 +86,8 @@ def test_a_label_that_follows_a_date_is_split_by_it(labels, name, times):
 
 
 def test_each_of_several_series_may_follow_the_date():
-    shops = np.arange(ROWS) // 40
-    assert findings(shops * 100 + WALK, SHUFFLED, shop=shops, day=np.tile(DAYS[:40], 10)).split_time == "day"
+    shops = np.arange(ROWS) // 10
+    assert findings(shops * 100 + WALK, SHUFFLED, shop=shops, day=np.tile(DAYS[:10], 40)).split_time == "day"
 
 
 def test_a_date_that_the_label_does_not_follow_splits_nothing():
