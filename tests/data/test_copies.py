@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from estimator import read_csv, read_excel, read_jsonl, read_parquet
+from estimator import LinearClassifier, read_csv, read_excel, read_jsonl, read_parquet
 
 FORMATS = {
     "csv": (read_csv, lambda table, path: table.to_csv(path, index=False)),
@@ -45,6 +45,28 @@ def test_copies_of_some_rows_stay_on_their_side_as_the_table_grows(tmp_path, cop
     before = sides(table, tmp_path)
     after = sides(pd.concat([table, table.iloc[copies]]), tmp_path)
     assert list(map(set, after)) == list(map(set, before))
+
+
+def test_lists_count_by_their_items_in_order(tmp_path):
+    tags = [[row, row + 1, 0][:: 1 if row % 2 else -1] for row in range(100)]
+    table = pd.DataFrame({"tags": [*tags, [], *tags], "row": range(201), "y": 1})
+    train, test = sides(table, tmp_path, "parquet", "row")
+    assert not {row % 101 for row in train} & {row % 101 for row in test}
+
+
+def test_a_run_that_began_by_parting_copies_keeps_its_split(tmp_path):
+    table = pd.concat([measurements()] * 2)
+    table.to_csv(path := tmp_path / "table.csv", index=False)
+    train, test = (read_csv(path, label="y", split=split) for split in [(0, 0.8), (0.8, 1)])
+    earlier = LinearClassifier(model_dir=tmp_path / "run")
+    earlier.defaults_of_parent = {"split.keep_copies": False}
+    earlier.fit(input_fn=train, max_steps=1)
+
+    model = LinearClassifier(model_dir=tmp_path / "run").fit(input_fn=train, max_steps=2)
+    rows = sides(measurements(300).assign(row=range(300)), tmp_path, column="row")[1]
+    held_out = table.iloc[rows]
+    expected = model.evaluate(held_out.drop(columns="y"), held_out.y)["loss"]
+    assert model.evaluate(input_fn=test)["loss"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("columns", "levels"), [(1, 5), (3, 4), (6, 4)])

@@ -97,7 +97,9 @@ def test_folds_follow_a_group_or_time(tmp_path, option):
     seen = Seen()
     make(tmp_path, [Noisy()], **{option: "key"}).fit({"x": x, "id": ids, "key": key}, y, max_steps=2, monitors=[seen])
     if option == "split_time":
-        assert list(seen.ids.values()) == [set(range(end)) for end in (20, 40, 60)]
+        *scored, one, other = seen.ids.values()
+        assert scored == [set(range(end)) for end in (20, 40, 60)]
+        assert one | other == set(range(80))
     else:
         held_out = [set(range(80)) - each for each in seen.ids.values()]
         assert sorted(id for each in held_out for id in each) == list(range(80))
