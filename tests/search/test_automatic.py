@@ -1,5 +1,8 @@
 """An Ensemble without members."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -93,6 +96,10 @@ def test_it_opens_any_blend_of_canned_models_with_its_threshold(tmp_path):
     model = Ensemble([LinearClassifier(threshold=0.1)], folds=2, model_dir=tmp_path).fit(TABLE, CHURN, max_steps=5)
 
     assert list(Ensemble(model_dir=tmp_path).predict_classes(TABLE)) == list(model.predict_classes(TABLE))
+
+
+def test_it_can_be_the_first_import():
+    assert subprocess.run([sys.executable, "-c", "from estimator import Ensemble"]).returncode == 0
 
 
 def test_mistakes_are_named():

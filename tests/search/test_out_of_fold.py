@@ -40,6 +40,12 @@ def test_rows_that_no_fold_holds_out_are_null():
     assert np.array(list(model.predict_scores({"x": X, "day": days}))).shape == (90,)
 
 
+def test_folds_may_predict_in_different_precisions():
+    labels = np.array([0.0, 0.1, 0.2, 5.0])  # Without the last, they are small enough to be held as float64.
+
+    assert Ensemble([LinearRegressor()], folds=4).fit(X[:4], labels, max_steps=1).out_of_fold.num_rows == 4
+
+
 def test_a_model_of_ones_own_is_scored_by_a_function():
     model = Ensemble([LeastSquares()], folds=2).fit(X, SCORES, max_steps=5)
     errors = np.abs(np.ravel(model.out_of_fold["scores"].to_pylist()) - SCORES)

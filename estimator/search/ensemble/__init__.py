@@ -22,7 +22,7 @@ from estimator.inference.weights import Weights
 from estimator.model.context import Context
 from estimator.model.protocol import inherits
 from estimator.run_config import RunConfig
-from estimator.search.ensemble import automatic, kept, out_of_fold, training
+from estimator.search.ensemble import kept, out_of_fold, training
 from estimator.search.ensemble.blend import Blend
 from estimator.storage import PathArg
 from estimator.tabular.model import CannedModel
@@ -34,6 +34,8 @@ from estimator.training.request import FitRequest
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from estimator.search.ensemble.automatic import Choice
 
 _FOLDS = 5
 
@@ -162,6 +164,8 @@ class Ensemble(Estimator):
         with self._while_fitting():
             if self.members:
                 return training.fit(self, dataset, request, {})
+            from estimator.search.ensemble import automatic  # It imports config, which imports this class.
+
             choice = automatic.choose(self, dataset)
             request = choice.applied_to(request, dataset)
             chosen = self._with_members(choice)
@@ -196,7 +200,7 @@ class Ensemble(Estimator):
             importance=findings.get("importance"),
         )
 
-    def _with_members(self, choice: automatic.Choice) -> "Ensemble":
+    def _with_members(self, choice: "Choice") -> "Ensemble":
         """Returns a copy, so that this one chooses anew for other data."""
         chosen = copy.copy(self)
         Ensemble.__init__(

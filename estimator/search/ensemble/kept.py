@@ -62,7 +62,7 @@ def as_table(predictor: Predictor, state: dict[str, Any]) -> "pa.Table":
     positions = np.concatenate([fold["positions"] for fold in state["folds"]])
     places = np.full(state["rows"], -1)
     places[positions] = np.arange(len(positions))
-    return pa.concat_tables(tables).take(pa.array(places, mask=places < 0))
+    return pa.concat_tables(tables, promote_options="permissive").take(pa.array(places, mask=places < 0))
 
 
 def _joined(parts: Sequence[Any], rows: int) -> np.ndarray | None:
