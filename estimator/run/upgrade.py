@@ -33,6 +33,9 @@ _DEFAULTS = {
     "split.keep_copies": False,
     "folds.final_runs": False,
     "folds.borrow_steps": False,
+    "folds.economize": False,
+    "min_child_samples": 10,
+    "trees.limits": {"min_child_samples": 10},
     "counts_tokens": False,
     "refuses_rounding": False,
 }
@@ -45,7 +48,7 @@ _READERS = {  # Whether training shuffled and repeated, by the kind of reader.
     "config.repeat": True,
 }
 _COLUMNS = dict.fromkeys(["infer_dates", "infer_text", "standardize", "choose_positive", "leave_out_ids"], False)
-_COLUMNS |= {"guess_dates": True, "reconcile_cells": False}
+_COLUMNS |= {"guess_dates": True, "reconcile_cells": False, "scale_words": False}
 _LONGEST_TEXT = 120  # Today, a longer setting is shortened.
 
 

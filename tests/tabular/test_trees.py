@@ -42,6 +42,12 @@ TASKS = {
     "three classes": (BoostedTreesClassifier, lambda z: np.digitize(z, [-0.5, 1]), {}),
     "regression": (BoostedTreesRegressor, lambda z: z, {}),
     "two outputs": (BoostedTreesRegressor, lambda z: np.stack([z, 1e-6 * z**2], 1), {"label_dimension": 2}),
+    "two medians": (
+        BoostedTreesRegressor,
+        lambda z: np.stack([z, 1e-6 * z**2], 1),
+        {"label_dimension": 2, "objective": "absolute_error"},
+    ),
+    "poisson": (BoostedTreesRegressor, lambda z: np.exp(z).round(), {"objective": "poisson"}),
 }
 X, Z = make_table()
 

@@ -16,16 +16,18 @@ from estimator.model.protocol import inherits, live_session
 from estimator.model.step import Step
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
+from estimator.tabular.columns.base import to_plain
 from estimator.tabular.layers.heads import head_for
 from estimator.tabular.model import CannedModel, Classifier, Regressor
 from estimator.tabular.preprocessing import checked_weights
 from estimator.tabular.preprocessing.class_weights import ClassWeight
 from estimator.tabular.preprocessing.features import Columns
 from estimator.tabular.preprocessing.targets import Classes, Scores, Target
-from estimator.tabular.trees import inputs
+from estimator.tabular.trees import inputs, objectives
 from estimator.tabular.trees.encoding import Encoder, check_columns
 from estimator.tabular.trees.forest import Forest, ForestGraph, import_lightgbm
 from estimator.tabular.trees.inputs import MATRIX, HeldOutBatches
+from estimator.tabular.trees.objectives import ObjectiveHead, PoissonHead, QuantileHead
 from estimator.tabular.trees.step import BoostingStep, Settings, Table
 from estimator.training.request import FitRequest
 from monitors import BaseMonitor, ProgressBar
@@ -75,7 +77,8 @@ class BoostedTrees(CannedModel):
         return Forest(self._encoder.width, self._head.units, self.config.tf_config.intra_op_parallelism_threads)
 
     def forward(self, variables: Any, features: Any, context: Context) -> dict[str, Any]:
-        return self._head.predictions(variables.logits(features[MATRIX]).astype(np.float32))
+        logits = variables.logits(features[MATRIX])
+        return self._head.predictions(logits if isinstance(self._head, ObjectiveHead) else logits.astype(np.float32))
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         feed = cast(Feed, dataset_fn)
@@ -139,7 +142,8 @@ class BoostedTreesClassifier(BoostedTrees, Classifier):
         learning_rate: The factor on each new tree, at most 1.
         num_leaves: The most leaves that a tree may have.
         max_depth: The most levels that a tree may have. None sets no limit.
-        min_child_samples: The fewest rows in a leaf, as LightGBM estimates them from the hessians.
+        min_child_samples: The fewest rows in a leaf, as LightGBM estimates them from the hessians. None is a
+            hundredth of the rows, from 2 to 10.
         min_child_weight: The least sum of hessians in a leaf.
         reg_lambda: The L2 penalty on a leaf's value.
         max_delta_step: The largest value of a leaf, before the learning rate.
@@ -162,7 +166,7 @@ class BoostedTreesClassifier(BoostedTrees, Classifier):
         learning_rate: float = 0.04,
         num_leaves: int = 31,
         max_depth: int | None = None,
-        min_child_samples: int = 10,
+        min_child_samples: int | None = None,
         min_child_weight: float = 0.001,
         reg_lambda: float = 1.0,
         max_delta_step: float | None = 2.0,
@@ -202,6 +206,11 @@ class BoostedTreesRegressor(BoostedTrees, Regressor):
     """Gradient-boosted trees that predict `label_dimension` numbers, with one tree for each in a step.
 
     Other arguments are as in BoostedTreesClassifier and DNNRegressor. `max_delta_step` is in standardised labels.
+
+    Args:
+        objective: The loss, and so what a score estimates: "squared_error" the mean, "absolute_error" the median,
+            "quantile" that `quantile`, and "poisson" the mean of a count or other label that is never negative.
+        quantile: The share of the labels that are to lie below their score, such as 0.9.
     """
 
     def __init__(
@@ -213,10 +222,12 @@ class BoostedTreesRegressor(BoostedTrees, Regressor):
         config: RunConfig | None = None,
         label_dimension: int = 1,
         standardize_labels: bool | None = None,
+        objective: str = "squared_error",
+        quantile: float | None = None,
         learning_rate: float = 0.04,
         num_leaves: int = 31,
         max_depth: int | None = None,
-        min_child_samples: int = 10,
+        min_child_samples: int | None = None,
         min_child_weight: float = 0.001,
         reg_lambda: float = 1.0,
         max_delta_step: float | None = None,
@@ -249,3 +260,20 @@ class BoostedTreesRegressor(BoostedTrees, Regressor):
             infer_text=infer_text,
         )
         self.label_dimension = label_dimension
+        objectives.check(objective, quantile)
+        self._objective = objective  # Every Estimator has a method of that name.
+        self.quantile = quantile
+
+    def export_arguments(self) -> dict[str, Any] | None:
+        arguments = super().export_arguments()
+        return arguments and arguments | {"objective": self._objective, "quantile": to_plain(self.quantile)}
+
+    def _assemble(self) -> None:
+        super()._assemble()
+        target = cast(Scores, self._preprocessor.target)
+        if self._objective == "poisson":
+            self._head = PoissonHead(target.units)
+        elif self._objective == "absolute_error":
+            self._head = QuantileHead(target.units, target.scale, 0.5, factor=2)
+        elif self.quantile:
+            self._head = QuantileHead(target.units, target.scale, self.quantile)

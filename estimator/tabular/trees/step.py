@@ -7,6 +7,7 @@ LightGBM ignores a new `bagging_seed` once training has begun.
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from estimator.errors import ConfigError, DataError, check_count, check_number, 
 from estimator.model.step import StandardInputStep
 from estimator.tabular.layers.heads import Head, RegressionHead
 from estimator.tabular.trees.forest import Forest, import_lightgbm
+from estimator.tabular.trees.objectives import ObjectiveHead, QuantileHead
 
 _FIXED = {
     "objective": "none",
@@ -29,6 +31,8 @@ _FIXED = {
     "is_enable_sparse": False,
 }
 _MAX_LEAVES = 131_072  # LightGBM's limit.
+_AMPLE_ROWS = 5000  # From here, LightGBM's own defaults serve.
+_FEW_ROWS = 1000
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +44,7 @@ class Settings:
     learning_rate: float
     num_leaves: int
     max_depth: int | None
-    min_child_samples: int
+    min_child_samples: int | None
     min_child_weight: float
     reg_lambda: float
     max_delta_step: float | None
@@ -59,8 +63,7 @@ class Settings:
                 f"num_leaves must be at most {_MAX_LEAVES}, not {self.num_leaves}.", argument="num_leaves"
             )
         check_count("max_bin", self.max_bin, 2)
-        check_count("min_child_samples", self.min_child_samples)
-        check_optional_counts(1, max_depth=self.max_depth)
+        check_optional_counts(1, max_depth=self.max_depth, min_child_samples=self.min_child_samples)
         check_number("min_child_weight", self.min_child_weight, positive=True)
         check_number("reg_lambda", self.reg_lambda)
         if self.max_delta_step is not None:
@@ -68,6 +71,19 @@ class Settings:
 
     def for_lightgbm(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None and name != "subsample"}
+
+
+def _limits_for(rows: int) -> dict[str, Any]:
+    """LightGBM wants 100 rows on each side of a split on categories, so in a small table it would make none."""
+    share = min(1, rows / _AMPLE_ROWS)
+    limits = {
+        "min_child_samples": min(max(2, rows // 100), 10),
+        "min_data_per_group": math.ceil(100 * share),
+        "min_data_in_bin": min(1 + rows // 100, 3),
+        "cat_smooth": max(1, 10 * share),
+    }
+    # Setting one category apart overfits less than dividing them all by their labels' means.
+    return limits | {"max_cat_to_onehot": 32} if rows < _FEW_ROWS else limits
 
 
 class Table(NamedTuple):
@@ -86,7 +102,10 @@ class BoostingStep(StandardInputStep):
         super().__init__(Dataset.from_arrays(np.zeros(1)).batch(1).repeat(epochs))
         self._head = head
         self._settings = settings
+        self._matrix = table.matrix if isinstance(head, QuantileHead) else None
         self._labels = table.labels
+        if isinstance(head, ObjectiveHead):
+            self._labels = table.labels.reshape(-1, head.units).astype(np.float64)
         self._weights = table.weights
         if table.weights is not None and not table.weights.any():
             raise DataError("Every example's weight is zero, so there is nothing to learn from.")
@@ -98,7 +117,7 @@ class BoostingStep(StandardInputStep):
         forest: Forest = self.graph.variables
         if forest.is_empty:
             forest.start_from(self._best_constant())
-        self._first_logits = forest.logits(table.matrix)
+        self._logits = forest.logits(table.matrix)
         self._booster = self._make_booster(table)
         self._fetched = 0
         forest.new_trees = self._new_trees if self._booster else None
@@ -109,26 +128,48 @@ class BoostingStep(StandardInputStep):
         rng = self.graph.context(training=True).rng
         outputs = {"learning_rate": self._settings.learning_rate}
 
+        weights = self._relative_weights
+
         def objective(logits: np.ndarray, dataset: Any = None) -> tuple[np.ndarray, np.ndarray]:
-            losses, gradients, hessians = self._derivatives(logits.reshape(self._first_logits.shape))
+            nonlocal weights
+            losses, gradients, hessians = self._derivatives(logits.reshape(self._logits.shape))
             outputs["loss"] = (losses if self._weights is None else losses * self._weights).mean(dtype=np.float64)
-            weights = self._relative_weights
             if self._settings.subsample < 1:
                 weights = weights * (rng.random(len(weights), np.float32) < self._settings.subsample)
             return (gradients * weights[:, None]).ravel("F"), (hessians * weights[:, None]).ravel("F")
 
         if self._booster is None:
-            objective(self._first_logits)
+            objective(self._logits)
             return outputs
         self._booster.reset_parameter({"feature_fraction_seed": int(rng.integers(2**31))})
         is_first = self._booster.current_iteration() == 0
-        if self._booster.update(fobj=objective) and is_first:
-            self._fetched = 1  # LightGBM drops a round that finds no split, unless it is its first. We always do.
+        if self._booster.update(fobj=objective):
+            if is_first:
+                self._fetched = 1  # LightGBM drops a round that finds no split, unless it is its first. We always do.
+        elif isinstance(self._head, QuantileHead):
+            self._refit_leaves(self._head, weights)
         return outputs
+
+    def _refit_leaves(self, head: QuantileHead, weights: np.ndarray) -> None:
+        """LightGBM's running scores do not follow the new values, so `_logits` does."""
+        last = self._booster.current_iteration() - 1
+        threads = self._booster.params["num_threads"]
+        leaves = self._booster.predict(self._matrix, last, num_iteration=1, pred_leaf=True, num_threads=threads)
+        for output, of_rows in enumerate(leaves.reshape(self._logits.shape).T):
+            values = head.leaf_values(of_rows, self._labels[:, output] - self._logits[:, output], weights)
+            limit = (self._settings.max_delta_step or np.inf) * head.scale[output]
+            values = self._settings.learning_rate * values.clip(-limit, limit)
+            for leaf, value in enumerate(values.tolist()):
+                self._booster.set_leaf_output(last * head.units + output, leaf, value)
+            self._logits[:, output] += values[of_rows]
 
     def _derivatives(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
         """Returns each row's loss, and the first and second derivatives by each logit."""
         head = self._head
+        if isinstance(head, ObjectiveHead):
+            gradients = (self._logits if isinstance(head, QuantileHead) else logits).copy()
+            losses = head.differentiate(gradients, self._labels)
+            return losses, *head.newton_terms(gradients, self._labels)
         if isinstance(head, RegressionHead):  # Of half the squared error, in the labels' deviations.
             errors = logits - (self._labels.reshape(logits.shape) - head.offset) / head.scale
             return np.square(errors * head.scale).mean(axis=1), errors.astype(np.float32), np.ones((1, head.units), "f")
@@ -140,6 +181,8 @@ class BoostingStep(StandardInputStep):
     def _best_constant(self) -> np.ndarray:
         head = self._head
         weights = self._relative_weights
+        if isinstance(head, ObjectiveHead):
+            return head.best_constant(self._labels, weights)
         if isinstance(head, RegressionHead):
             labels = self._labels.reshape(-1, head.units).astype(np.float64)
             return np.asarray(np.average((labels - head.offset) / head.scale, axis=0, weights=weights))
@@ -150,8 +193,9 @@ class BoostingStep(StandardInputStep):
         """Returns None if no column can be split, which LightGBM would refuse."""
         lightgbm = import_lightgbm()
         threads = self.graph.settings.intra_op_parallelism_threads  # type: ignore[attr-defined]
-        params = _FIXED | self._settings.for_lightgbm() | {"num_class": self._head.units, "num_threads": threads}
-        scores = self._first_logits.ravel("F")
+        params = _FIXED | self.graph.defaults.get("trees.limits", _limits_for(len(table.matrix)))
+        params |= self._settings.for_lightgbm() | {"num_class": self._head.units, "num_threads": threads}
+        scores = self._logits.ravel("F")
         dataset = lightgbm.Dataset(
             table.matrix, init_score=scores, categorical_feature=table.categorical, params=params
         )
