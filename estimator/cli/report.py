@@ -95,11 +95,14 @@ def _print_cross_validation(report: Mapping[str, Any], classes: Sequence[str]) -
     for name in dict.fromkeys(name for column in columns for name in column):
         title = f"{name} of {classes[1]}" if len(classes) == 2 and name in ("precision", "recall", "f1") else name
         found = (column.get(name) for column in columns)
-        rows.append(
-            [title, *(f"{_figure(each['mean'], 4)} ± {_figure(each['std'], 2)}" if each else "-" for each in found)]
-        )
+        rows.append([title, *(_with_spread(each) if each else "-" for each in found)])
     print_table(rows)
     print()
+
+
+def _with_spread(score: Mapping[str, Any]) -> str:
+    spread = "(one fold)" if score["std"] is None else f"± {_figure(score['std'], 2)}"
+    return f"{_figure(score['mean'], 4)} {spread}"
 
 
 def _shortened(metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -76,11 +76,13 @@ class Run:
 
     Attributes:
         unsaved: The last step of a `fit` whose checkpoint this process cannot read, as when saving is off.
+        has_curves: Whether it writes to TensorBoard.
     """
 
     def __init__(self, path: PathArg) -> None:
         self.path = storage.resolve(path)
         self.unsaved: Checkpoint | None = None
+        self.has_curves = True
 
     # Places.
 
@@ -352,9 +354,14 @@ class Run:
 
     # Curves.
 
+    def open_tensorboard(self, resumed_step: int | None, *, provisional: bool = False) -> Logger:
+        return (
+            tensorboard.TensorBoard(self.path, resumed_step, provisional=provisional) if self.has_curves else Logger()
+        )
+
     def open_logger(self, others: Sequence[Logger] = (), resumed_step: int | None = None) -> Logger:
         """Returns a logger that writes to TensorBoard, and to `others`. Training gives the step that it resumes."""
-        own = tensorboard.TensorBoard(self.path, resumed_step)
+        own = self.open_tensorboard(resumed_step)
         if not others:
             return own
         from estimator.loggers.tee import Tee

@@ -148,7 +148,7 @@ class Recorder:
 
     def provisional_logger(self, step: int) -> contextlib.AbstractContextManager[Logger]:
         """What this one logs is withdrawn by the next `take_over`, which only TensorBoard's files allow."""
-        return contextlib.closing(tensorboard.TensorBoard(self.run.path, step, provisional=True))
+        return contextlib.closing(self.run.open_tensorboard(step, provisional=True))
 
     def end(self, outcome: Outcome, closing: Mapping[str, Any]) -> None:
         if self._is_chief:

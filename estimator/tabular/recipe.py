@@ -9,11 +9,12 @@ import numpy as np
 
 Task = Literal["classification", "regression"]
 
-# Of the network.
-_EPOCHS = 20
-_FEWEST_STEPS = 400
+_SMALL_TABLE = 3000  # Rows. Up to here, what each run and step costs by itself outweighs what its rows cost.
+_SMALL_TABLE_STEPS = 240
+_MEDIUM_TABLE = 10_000  # Up to here, shallow trees often do better, and cost little.
+_MANY_CLASSES = 10
+_EPOCHS = 20  # Of the network.
 _MOST_STEPS = 20_000
-_SMALL_TABLE = 10_000  # Rows. Up to here, shallow trees often do better, and cost little.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,23 +33,37 @@ def has_trees() -> bool:
 
 def plan_for(task: Task, rows: int, classes: int = 0) -> Plan:
     kind = "Classifier" if task == "classification" else "Regressor"
-    folds = min(5, rows)
-    training_rows = rows * (folds - 1) // folds
-    batch_size = 2 ** int(np.clip(round(math.log2(max(training_rows, 1) / 40)), 4, 8))
-    steps = int(np.clip(round(_EPOCHS * training_rows / batch_size, -2), _FEWEST_STEPS, _MOST_STEPS))
-    trees = _trees(kind, rows) if has_trees() else []
-    return Plan([*trees, _network(kind, steps)], folds, batch_size, max(steps, 2000))
-
-
-def _trees(kind: str, rows: int) -> list[dict[str, Any]]:
     deep = {"type": f"BoostedTrees{kind}"}
     shallow = deep | {"num_leaves": 8, "colsample_bynode": 0.3}
-    return [deep, shallow] if rows <= _SMALL_TABLE else [deep]
+    if rows <= _SMALL_TABLE:
+        folds = min(4, rows)
+        batch_size = _batch_size(rows / 16)
+        max_steps = _SMALL_TABLE_STEPS
+        sampling = {"colsample_bynode": 0.6, "subsample": 0.6} if task == "regression" else {}
+        trees = [shallow | sampling | {"learning_rate": 0.1}]
+        network = _network(kind, max_steps, 0.008)
+    else:
+        folds = 5
+        training_rows = rows * (folds - 1) // folds
+        batch_size = _batch_size(training_rows / 40)
+        steps = min(int(round(_EPOCHS * training_rows / batch_size, -2)), _MOST_STEPS)
+        max_steps = max(steps, 2000)
+        trees = [deep, shallow] if rows <= _MEDIUM_TABLE else [deep]
+        network = _network(kind, steps, 0.005)
+    if not has_trees():
+        trees = []
+    # A member is dropped if it loses to those before it, and trees cost more with each class.
+    members = [network, *trees] if classes > _MANY_CLASSES else [*trees, network]
+    return Plan(members, folds, batch_size, max_steps)
 
 
-def _network(kind: str, steps: int) -> dict[str, Any]:
+def _batch_size(wanted: float) -> int:
+    return int(2 ** np.clip(round(math.log2(max(wanted, 1))), 4, 8))
+
+
+def _network(kind: str, steps: int, learning_rate: float) -> dict[str, Any]:
     warmup = steps // 10
-    decay = {"type": "Cosine", "initial": 0.005, "steps": steps - warmup}
+    decay = {"type": "Cosine", "initial": learning_rate, "steps": steps - warmup}
     return {
         "type": f"DNN{kind}",
         "hidden_units": [128, 128],

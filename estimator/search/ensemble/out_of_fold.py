@@ -13,6 +13,10 @@ from estimator.search.ensemble.blend import Blend, Predictions, Trained, mix
 from monitors.session import BOOKKEEPING
 
 _ROUNDS = 20
+# A member is clearly losing if all three hold.
+_MOST_WEIGHT = 0.1
+_LEAST_EXCESS = 0.25  # Of its loss over the blend's, as a share of that.
+_STANDARD_ERRORS = 2
 
 
 class HeldOut(NamedTuple):
@@ -44,6 +48,20 @@ def choose_weights(blend: Blend, batches: Sequence[HeldOut]) -> np.ndarray:
         counts = candidates[losses.argmin()]
         tried.append((losses.min(), counts / counts.sum()))
     return min(tried, key=lambda each: each[0])[1]
+
+
+def is_last_losing(blend: Blend, batches: Sequence[HeldOut]) -> bool:
+    """Tells whether the blend has little use for its last member, whose loss is much higher, and not by chance."""
+    weights = choose_weights(blend, batches)
+    if weights[-1] > _MOST_WEIGHT:
+        return False
+    blended = _losses(blend, batches, weights)
+    excess = _losses(blend, batches, np.eye(len(weights))[-1]) - blended
+    shares = np.concatenate([each.weights for each in batches])
+    shares /= shares.sum()
+    mean = excess @ shares
+    error = np.linalg.norm((excess - mean) * shares)
+    return bool(mean > max(_STANDARD_ERRORS * error, _LEAST_EXCESS * abs(blended @ shares)))
 
 
 def choose_threshold(blend: Blend, batches: Sequence[HeldOut], metric: str) -> float:
@@ -94,7 +112,7 @@ def _spread(values: np.ndarray, mean: float | None) -> dict[str, Any]:
     if mean is None:
         mean = defined.mean() if len(defined) else np.nan
     std = defined.std(ddof=1) if len(defined) > 1 else np.nan
-    return {"mean": float(mean), "std": float(std), "folds": values.tolist()}
+    return {"mean": float(mean), "std": float(std) if len(values) > 1 else None, "folds": values.tolist()}
 
 
 def _measure(weights: Any, batches: Sequence[HeldOut], metrics: Any, threshold: float | None) -> dict[str, float]:
@@ -109,5 +127,11 @@ def _measure(weights: Any, batches: Sequence[HeldOut], metrics: Any, threshold: 
 
 
 def _loss(blend: Blend, batches: Sequence[HeldOut], weights: np.ndarray) -> float:
-    sums = [blend.loss(mix(each.predictions, weights.tolist()), each.labels).ravel() @ each.weights for each in batches]
-    return float(sum(sums) / sum(each.weights.sum() for each in batches))
+    of_rows = np.concatenate([each.weights for each in batches])
+    return float(_losses(blend, batches, weights) @ of_rows / of_rows.sum())
+
+
+def _losses(blend: Blend, batches: Sequence[HeldOut], weights: np.ndarray) -> np.ndarray:
+    return np.concatenate(
+        [blend.loss(mix(each.predictions, weights.tolist()), each.labels).ravel() for each in batches]
+    )

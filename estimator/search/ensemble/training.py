@@ -46,6 +46,8 @@ BLEND = "blend"
 _CURVES = "eval_out_of_fold"
 _FEWEST_STEPS = 20  # Between two validations, if those come once an epoch.
 _MOST_STEPS = 1000
+_FEW_ROWS = 2500  # Below this, a canned model's validation and save cost more than the steps between two.
+_ECONOMIZES = "folds.economize"  # One of `Setup.defaults`.
 _CANNED_BATCH = 4096
 
 _log = logging.getLogger(__name__)
@@ -91,6 +93,9 @@ class _Training:
         self._decision: Threshold = ensemble.threshold_keeper
         self._input = dataset
         self._announced: set[int] = set()
+        self._models: list[dict[int, Estimator]] = []  # Each member's runs, by fold.
+        self._dropped: set[int] = set()
+        self._loaded: dict[tuple[int, int], Trained] = {}
         record = self._run.record()
         seeds = ensemble.config.tf_random_seed, record.seed, secrets.randbits(31)
         self._seed: int = next(seed for seed in seeds if seed is not None)
@@ -158,18 +163,20 @@ class _Training:
 
     def run(self) -> None:
         run = self._run
-        models = [self._train_member(member) for member in range(len(self._members))]
-        outcomes = [model.outcome for member in models for model in member if model.outcome]
+        for member in range(len(self._members)):
+            self._train_member(member)
+        models = [runs[fold] for runs in self._models for fold in sorted(runs)]
+        outcomes = [model.outcome for model in models if model.outcome]
         step = sum(each.step for each in outcomes)
         steps_run = sum(each.steps_run for each in outcomes)
         outcome = Outcome(step, steps_run, f"trained {len(outcomes)} runs", Ending.STOPPED)
 
         with run.reporting_faults():
             run.discard_drafts()
-            blended = [_best_weights(model.stored_run) for member in models for model in member]
+            blended = [_best_weights(model.stored_run) for model in models]
             if not self._is_blended(blended, step):
                 self._begin()
-                self._save(*self._blend(models), step)
+                self._save(*self._blend(), step)
                 run.keep_note(BLEND, blended)
             elif not steps_run:
                 announce(_log, "Nothing to train: every run has ended. To start afresh, use another model_dir.")
@@ -180,15 +187,47 @@ class _Training:
 
     # The runs.
 
-    def _train_member(self, member: int) -> list[Estimator]:
+    @property
+    def _economizes(self) -> bool:
+        return bool(self._setup.defaults.get(_ECONOMIZES, True))
+
+    def _train_member(self, member: int) -> None:
         """A fold of one class cannot tell when to stop, so its run takes the median of the others' best steps."""
         blind = [number for number, fold in enumerate(self._folds) if fold.has_one_class]
         if len(blind) == len(self._folds) or not self._setup.defaults.get(BORROWS_STEPS, True):
             blind = []
-        models = {fold: self._train(member, fold) for fold in range(len(self._folds)) if fold not in blind}
+        models: dict[int, Estimator] = {}
+        self._models.append(models)
+        telling = [number for number, fold in enumerate(self._scored) if not fold.has_one_class]
+        if member and telling and self._economizes:
+            trial = telling[-1 if self._ensemble.split_time else 0]  # Early periods have few rows to learn from.
+            models[trial] = self._train(member, trial)
+            if self._is_losing(member, trial):
+                self._dropped.add(member)
+                return
+        others = [fold for fold in range(len(self._folds)) if fold not in (*blind, *models)]
+        models |= {fold: self._train(member, fold) for fold in others}
         steps = statistics.median_high(_best_weights(model.stored_run)[0] for model in models.values())
         models |= {fold: self._train(member, fold, steps) for fold in blind}
-        return [models[fold] for fold in sorted(models)]
+
+    def _is_losing(self, member: int, fold: int) -> bool:
+        """Judges it beside the members before it, by their best weights alone, so that a rerun judges alike."""
+        runs = [self._trained(each, fold) for each in range(member + 1) if each not in self._dropped]
+        blend = Blend(runs, np.ones(len(runs)), {})
+        rows = self._held_out(self._folds[fold])
+        batches = list(out_of_fold.predict(blend, runs, rows, self._ensemble.weight_column_name))
+        is_losing = out_of_fold.is_last_losing(blend, batches)
+        outcome = self._models[member][fold].outcome
+        if is_losing and outcome and outcome.steps_run:
+            announce(_log, f"{_name(self._members, member)} is clearly losing, so it trains on no other fold.")
+        return is_losing
+
+    def _trained(self, member: int, fold: int) -> Trained:
+        if (member, fold) not in self._loaded:
+            sizes = [each.train.spec.length if each.predicts else 0 for each in self._folds]
+            content = export.content_of(self._models[member][fold].load_predictor("best"))
+            self._loaded[member, fold] = Trained.load(member, sizes[fold] / sum(sizes), content, self._members)
+        return self._loaded[member, fold]
 
     def _train(self, member: int, fold: int, steps: int | None = None) -> Estimator:
         model = self._copy(member, fold, self._run)
@@ -199,12 +238,16 @@ class _Training:
         train = rows.train.spec
         epoch = -(-train.length // ((train.batch_size or 1) * model.accumulate_steps))
         interval = model.steps_per_validation or min(max(epoch, _FEWEST_STEPS), _MOST_STEPS)
+        if self._economizes and isinstance(model, CannedModel) and train.length < _FEW_ROWS:
+            interval = max(interval, 2 * (model.steps_per_validation or _FEWEST_STEPS))
         validator = (_KeepsLatest if steps else ValidationMonitor)(
             input_fn=self._held_out(rows),
             every_n_steps=interval,
             early_stopping_rounds=interval * self._ensemble.patience,
         )
         passed_on = [each for each in self._request.monitors if not each.is_passive]
+        if fold and self._economizes and not (passed_on or model.config.loggers):
+            model.stored_run.has_curves = False  # The first fold's show how a member learns.
         monitors = [validator, _AtFirstStep(self._begin), *passed_on]
         passes = None if self._request.passes == 1 else self._request.passes
         input_fn = self._for_training(rows.train, self._setup)
@@ -267,22 +310,21 @@ class _Training:
             and self._decision.is_settled_in(checkpoint)
         )
 
-    def _blend(self, models: list[list[Estimator]]) -> tuple[Blend, float | None, list[Any]]:
-        """Returns the blend, its threshold, and each fold's predictions."""
-        sizes = np.array([fold.train.spec.length if fold.predicts else 0 for fold in self._folds])
-        runs = [
-            [
-                Trained.load(member, share, export.content_of(model.load_predictor("best")), self._members)
-                for model, share in zip(folds, (sizes / sizes.sum()).tolist(), strict=True)
-            ]
-            for member, folds in enumerate(models)
-        ]
+    def _blend(self) -> tuple[Blend, float | None, list[Any]]:
+        """Returns the blend, its threshold, and each fold's predictions. Dropped members get their weight of 0 last."""
+        members = [member for member in range(len(self._members)) if member not in self._dropped]
+        runs = [[self._trained(member, fold) for fold in range(len(self._folds))] for member in members]
         blend = Blend([run for folds in runs for run in folds if run.share], np.ones(len(runs)), {})
         decision = self._decision
         decision.check(blend.metadata().classes or range(2))
         by_fold = [(of_fold, self._held_out(fold)) for fold, *of_fold in zip(self._scored, *runs, strict=False)]
         predicted = []
-        if len(runs) > 1 or decision.metric or self._are_canned or any(fold.has_one_class for fold in self._scored):
+        if (
+            len(self._members) > 1
+            or decision.metric
+            or self._are_canned
+            or any(fold.has_one_class for fold in self._scored)
+        ):
             predicted = [list(out_of_fold.predict(blend, *each, self._ensemble.weight_column_name)) for each in by_fold]
         pooled = [batch for fold in predicted for batch in fold]
         if len(runs) > 1:
@@ -291,7 +333,7 @@ class _Training:
             out_of_fold.choose_threshold(blend, pooled, decision.metric) if decision.metric else decision.of(None)
         )
 
-        blend.report = self._report(blend, models, predicted, threshold)
+        blend.report = self._report(blend, members, predicted, threshold)
         if self._are_canned:
             charts = out_of_fold.charts(blend, pooled, threshold)
             blend.findings = {
@@ -299,39 +341,42 @@ class _Training:
                 "threshold": threshold,
                 "importance": _importance(blend, by_fold, charts),
             }
-        if inherits(self._members[0], Estimator, "forward"):  # It has only an `objective`.
-            return blend, threshold, []
-        batches: Sequence[Any] = predicted or [
-            out_of_fold.predict(blend, *each, self._ensemble.weight_column_name) for each in by_fold
-        ]
-        pairs = zip(batches, self._scored, strict=True)
-        return blend, threshold, [kept.of_fold(blend, each, fold.positions) for each, fold in pairs]
+        folds = []
+        if not inherits(self._members[0], Estimator, "forward"):  # Otherwise it has only an `objective`.
+            batches: Sequence[Any] = predicted or [
+                out_of_fold.predict(blend, *each, self._ensemble.weight_column_name) for each in by_fold
+            ]
+            pairs = zip(batches, self._scored, strict=True)
+            folds = [kept.of_fold(blend, each, fold.positions) for each, fold in pairs]
+        blend.weights = np.bincount(members, blend.weights, len(self._members))
+        return blend, threshold, folds
 
     def _report(
-        self, blend: Blend, models: list[list[Estimator]], predicted: list[Any], threshold: float | None
+        self, blend: Blend, members: list[int], predicted: list[Any], threshold: float | None
     ) -> dict[str, Any]:
-        """Returns `Ensemble.cross_validation`."""
+        """Returns `Ensemble.cross_validation`. The blend's weights are those of `members`."""
         are_regressors = all(member.task_of_class == "regression" for member in self._members)
         extra = resolve(["rmse", "r2"] if are_regressors else None)
-        scores = {}
-        for member, (folds, alone) in enumerate(zip(models, np.eye(len(models)), strict=True)):
+        report = {}
+        for member, models in enumerate(self._models):
             found = []
-            for model, fold in zip(folds, self._scored, strict=False):
-                if isinstance(model, CannedModel):  # It is scored with the blend's threshold.
+            for number in sorted(models)[: len(self._scored)]:
+                model = models[number]
+                if isinstance(model, CannedModel) and threshold is not None:  # It is scored with the blend's.
                     model.threshold_keeper = Threshold(threshold)
                     model.loaded_predictor = None
-                found.append(model.evaluate(input_fn=self._held_out(fold), metrics=extra, checkpoint_path="best"))
-            own = folds[0].default_metrics()
-            scores[_name(self._members, member)] = out_of_fold.summarize(found, alone, predicted, own, threshold)
-        if len(models) > 1:
+                rows = self._held_out(self._folds[number])
+                found.append(model.evaluate(input_fn=rows, metrics=extra, checkpoint_path="best"))
+            alone = np.equal(members, member).astype(float)
+            batches = predicted if member in members else []
+            scores = out_of_fold.summarize(found, alone, batches, model.default_metrics(), threshold)
+            report[_name(self._members, member)] = {"weight": float(blend.weights @ alone), "metrics": scores}
+        if len(report) > 1:
             metrics = resolve(self._decision.metrics(blend.default_metrics())) | extra
             found = [out_of_fold.score(blend, fold, metrics, threshold) for fold in predicted]
-            scores[BLEND] = out_of_fold.summarize(found, blend.weights, predicted, metrics, threshold)
-        weights = [*blend.weights.tolist(), 1.0]
-        return {
-            name: {"weight": weight, "metrics": found}
-            for (name, found), weight in zip(scores.items(), weights, strict=False)
-        }
+            scores = out_of_fold.summarize(found, blend.weights, predicted, metrics, threshold)
+            report[BLEND] = {"weight": 1.0, "metrics": scores}
+        return report
 
     def _save(self, blend: Blend, threshold: float | None, folds: list[Any], step: int) -> None:
         """Replaces the last checkpoint. Nothing is lost if a kill comes between, as the runs are all still there."""

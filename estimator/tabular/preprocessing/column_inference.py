@@ -37,6 +37,8 @@ _ID_DISTINCT_FRACTION = 0.95
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|index|key)$|[a-z](Id|ID)$|^Unnamed: 0$")
 _LEFT_OUT = "Feature %r looks like an id, with %s, so the model leaves it out. To use it, name it in feature_columns."
 _WORD_BUCKETS = 1 << 16
+_FEWEST_WORD_BUCKETS = 1024
+_BUCKETS_PER_TEXT = 3
 _WORD_DIMENSION = 16
 _MAX_COUNTED = 1024  # Trees read a dense matrix, with a column for each word or value of a list.
 _PROSE_SAMPLE = 1000
@@ -88,7 +90,7 @@ def choose(
         return _for_numbers(detector.truths)._replace(derivation=TruthValues(key))
 
     if "infer_text" in options and not calendar and _is_prose(profile):
-        return _for_prose(profile, with_categories=profile.distinct * _ROWS_PER_CATEGORY <= profile.total)
+        return _for_prose(profile, defaults)
     if not named and profile.distinct >= _ID_DISTINCT_FRACTION * max(profile.total, _ID_MIN_ROWS):
         _log.warning(_LEFT_OUT, key, f"{profile.distinct} different values among {profile.total}")
         return None
@@ -147,11 +149,15 @@ def _for_categories(profile: TokenProfile) -> InferredColumns:
     return InferredColumns([words], [dense])
 
 
-def _for_prose(profile: TokenProfile, *, with_categories: bool) -> InferredColumns:
+def _for_prose(profile: TokenProfile, defaults: Defaults) -> InferredColumns:
     derivation = Words(profile.key)
     words = HashedColumn(derivation.name("words"), _WORD_BUCKETS)
-    whole = _for_categories(profile) if with_categories else InferredColumns([], [])
-    embedded = EmbeddingColumn(words, _WORD_DIMENSION, "sqrtn")
+    recurs = profile.distinct * _ROWS_PER_CATEGORY <= profile.total
+    whole = _for_categories(profile) if recurs else InferredColumns([], [])
+    buckets = _WORD_BUCKETS
+    if defaults.scale_words:  # The whole table takes 4 MB, three times over in each checkpoint.
+        buckets = min(max(_FEWEST_WORD_BUCKETS, _BUCKETS_PER_TEXT * profile.total), buckets)
+    embedded = EmbeddingColumn(HashedColumn(words.key, buckets), _WORD_DIMENSION, "sqrtn")
     return InferredColumns([*whole.linear, words], [*whole.dnn, embedded], derivation)
 
 

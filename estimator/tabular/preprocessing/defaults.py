@@ -16,6 +16,7 @@ class Defaults:
         guess_dates: Whether dates that may have the day or the month first are read all the same, or refused.
         reconcile_cells: Whether text that is numbers and a few words is read as numbers, the spellings of a code are
             one category, and times are read on the local clock and not in UTC.
+        scale_words: Whether a network's table of hashed words is smaller if the rows are few.
     """
 
     infer_dates: bool = True
@@ -25,6 +26,7 @@ class Defaults:
     leave_out_ids: bool = True
     guess_dates: bool = False
     reconcile_cells: bool = True
+    scale_words: bool = True
 
     @classmethod
     def of(cls, recorded: Mapping[str, Any]) -> "Defaults":
