@@ -40,8 +40,13 @@ def of_fold(blend: Blend, batches: Iterable[HeldOut], positions: np.ndarray) -> 
 def read(run: Run) -> dict[str, Any]:
     """Returns the input's number of `rows`, and the `folds` as `of_fold` made them."""
     checkpoint = run.read("latest", (OUT_OF_FOLD,))
-    if checkpoint is None or OUT_OF_FOLD not in checkpoint.parts:
-        raise NotFittedError(f"{run.path} has no out-of-fold predictions yet. Call fit, even if it has ended before.")
+    if checkpoint is None:
+        raise NotFittedError(f"There is no checkpoint in {run.path}, and only that has out-of-fold predictions.")
+    if OUT_OF_FOLD not in checkpoint.parts:
+        raise NotFittedError(
+            f"{checkpoint.path} is from a release that kept no out-of-fold predictions. Delete that folder and call "
+            "fit again, which blends the same runs anew."
+        )
     state: dict[str, Any] = checkpoint.parts[OUT_OF_FOLD].state()
     if not (state["folds"] and all(fold["predictions"] for fold in state["folds"])):
         raise ConfigError("There are no out-of-fold predictions, as no output has one value or vector for each row.")

@@ -301,14 +301,8 @@ class _Training:
 
     def _is_blended(self, weights: list[Any], step: int) -> bool:
         is_current = self._run.record().notes.get(BLEND) == weights and self._run.saved_step() == step
-        checkpoint = (
-            self._run.read("latest", (format.MODEL, format.OUT_OF_FOLD)) if is_current and self._run.latest() else None
-        )
-        return (
-            checkpoint is not None
-            and format.OUT_OF_FOLD in checkpoint.parts
-            and self._decision.is_settled_in(checkpoint)
-        )
+        checkpoint = self._run.read("latest", (format.MODEL,)) if is_current and self._run.latest() else None
+        return checkpoint is not None and self._decision.is_settled_in(checkpoint)
 
     def _blend(self) -> tuple[Blend, float | None, list[Any]]:
         """Returns the blend, its threshold, and each fold's predictions. Dropped members get their weight of 0 last."""
