@@ -10,7 +10,6 @@ import numpy as np
 Task = Literal["classification", "regression"]
 
 _SMALL_TABLE = 3000  # Rows. Up to here, what each run and step costs by itself outweighs what its rows cost.
-_SMALL_TABLE_STEPS = 240
 _MEDIUM_TABLE = 10_000  # Up to here, shallow trees often do better, and cost little.
 _MANY_CLASSES = 10
 _EPOCHS = 20  # Of the network.
@@ -38,7 +37,7 @@ def plan_for(task: Task, rows: int, classes: int = 0) -> Plan:
     if rows <= _SMALL_TABLE:
         folds = min(4, rows)
         batch_size = _batch_size(rows / 16)
-        max_steps = _SMALL_TABLE_STEPS
+        max_steps = 160 if 0 < classes <= _MANY_CLASSES else 240  # A few classes are soon overfitted.
         sampling = {"colsample_bynode": 0.6, "subsample": 0.6} if task == "regression" else {}
         trees = [shallow | sampling | {"learning_rate": 0.1}]
         network = _network(kind, max_steps, 0.008)
