@@ -337,10 +337,8 @@ class _Training:
             }
         folds = []
         if not inherits(self._members[0], Estimator, "forward"):  # Otherwise it has only an `objective`.
-            batches: Sequence[Any] = predicted or [
-                out_of_fold.predict(blend, *each, self._ensemble.weight_column_name) for each in by_fold
-            ]
-            pairs = zip(batches, self._scored, strict=True)
+            unread = (out_of_fold.predict(blend, *each, self._ensemble.weight_column_name) for each in by_fold)
+            pairs = zip(predicted or unread, self._scored, strict=True)
             folds = [kept.of_fold(blend, each, fold.positions) for each, fold in pairs]
         blend.weights = np.bincount(members, blend.weights, len(self._members))
         return blend, threshold, folds
