@@ -45,7 +45,8 @@ def test_a_run_in_a_bucket_resumes_pins_rotates_and_serves_like_one_on_a_disk(bu
     exported = load_export(remote.export(f"{bucket}/export"), model=Noisy())
     assert list(exported.predict(X)) == list(local.predict(X))
     warm = Noisy(tmp_path / "warm", optimizer=estimator.optimizers.Adam(1e-30), warm_start_from=f"{bucket}/run")
-    np.testing.assert_array_equal(warm.fit(X, Y, steps=1).get_variable_value("w"), load_variable(tmp_path, "w"))
+    best = load_variable(local.export(tmp_path / "export"), "w")
+    np.testing.assert_array_equal(warm.fit(X, Y, steps=1).get_variable_value("w"), best)
 
 
 @pytest.mark.parametrize("store", ["s3", "memory"])
