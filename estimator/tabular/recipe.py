@@ -32,14 +32,18 @@ def has_trees() -> bool:
 
 def plan_for(task: Task, rows: int, classes: int = 0) -> Plan:
     kind = "Classifier" if task == "classification" else "Regressor"
-    deep = {"type": f"BoostedTrees{kind}"}
+    has_many_classes = classes > _MANY_CLASSES
+    deep: dict[str, Any] = {"type": f"BoostedTrees{kind}"}
     shallow = deep | {"num_leaves": 8, "colsample_bynode": 0.3}
     if rows <= _SMALL_TABLE:
         folds = min(4, rows)
-        batch_size = _batch_size(rows / 16)
-        max_steps = 160 if 0 < classes <= _MANY_CLASSES else 240  # A few classes are soon overfitted.
-        sampling = {"colsample_bynode": 0.6, "subsample": 0.6} if task == "regression" else {}
-        trees = [shallow | sampling | {"learning_rate": 0.1}]
+        batch_size = _batch_size(rows / (8 if has_many_classes else 16))
+        max_steps = 160 if classes else 240  # Classes are soon overfitted.
+        trees = [shallow | {"learning_rate": 0.1}]
+        if task == "regression":
+            trees[0] |= {"colsample_bynode": 0.6, "subsample": 0.6}
+        elif has_many_classes:  # Each tree has only one small class to find.
+            trees[0] |= {"num_leaves": 3, "learning_rate": 0.25}
         network = _network(kind, max_steps, 0.008)
     else:
         folds = 5
@@ -52,7 +56,7 @@ def plan_for(task: Task, rows: int, classes: int = 0) -> Plan:
     if not has_trees():
         trees = []
     # A member is dropped if it loses to those before it, and trees cost more with each class.
-    members = [network, *trees] if classes > _MANY_CLASSES else [*trees, network]
+    members = [network, *trees] if has_many_classes else [*trees, network]
     return Plan(members, folds, batch_size, max_steps)
 
 

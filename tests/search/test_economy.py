@@ -51,3 +51,8 @@ def test_a_small_table_with_text_leaves_a_small_folder_and_the_curves_of_one_fol
     assert sum(each.stat().st_size for each in tmp_path.rglob("*")) < 2e6
     curves = {each.parent.relative_to(tmp_path).as_posix() for each in tmp_path.rglob("events.*")}
     assert curves == {"eval_out_of_fold", "0-DNNRegressor/fold-0", "0-DNNRegressor/fold-0/eval"}
+
+
+def test_with_many_classes_the_network_goes_first_so_that_the_trees_can_be_stopped(tmp_path):
+    model = Ensemble(task="classification", folds=2, model_dir=tmp_path).fit(X, np.arange(300) % 12, max_steps=1)
+    assert list(model.cross_validation) == ["DNNClassifier", "BoostedTreesClassifier", "blend"]

@@ -9,7 +9,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from estimator.data import Dataset
 from estimator.errors import ConfigError, DataError, check_count, check_number, check_optional_counts
 from estimator.model.step import StandardInputStep
 from estimator.tabular.layers.heads import Head, RegressionHead
-from estimator.tabular.trees.forest import Forest, import_lightgbm
+from estimator.tabular.trees.forest import Forest, ForestGraph, import_lightgbm
 from estimator.tabular.trees.objectives import ObjectiveHead, QuantileHead
 
 _FIXED = {
@@ -192,8 +192,9 @@ class BoostingStep(StandardInputStep):
     def _make_booster(self, table: Table) -> Any:
         """Returns None if no column can be split, which LightGBM would refuse."""
         lightgbm = import_lightgbm()
-        threads = self.graph.settings.intra_op_parallelism_threads  # type: ignore[attr-defined]
-        params = _FIXED | self.graph.defaults.get("trees.limits", _limits_for(len(table.matrix)))
+        graph = cast(ForestGraph, self.graph)
+        threads = graph.settings.intra_op_parallelism_threads
+        params = _FIXED | graph.defaults.get("trees.limits", _limits_for(len(table.matrix)))
         params |= self._settings.for_lightgbm() | {"num_class": self._head.units, "num_threads": threads}
         scores = self._logits.ravel("F")
         dataset = lightgbm.Dataset(
