@@ -11,7 +11,7 @@ Task = Literal["classification", "regression"]
 
 _SMALL_TABLE = 3000  # Rows. Up to here, what each run and step costs by itself outweighs what its rows cost.
 _MEDIUM_TABLE = 10_000  # Up to here, shallow trees often do better, and cost little.
-_MANY_CLASSES = 10
+_MANY_CLASSES = 20
 _EPOCHS = 20  # Of the network.
 _MOST_STEPS = 20_000
 

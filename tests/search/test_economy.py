@@ -54,5 +54,5 @@ def test_a_small_table_with_text_leaves_a_small_folder_and_the_curves_of_one_fol
 
 
 def test_with_many_classes_the_network_goes_first_so_that_the_trees_can_be_stopped(tmp_path):
-    model = Ensemble(task="classification", folds=2, model_dir=tmp_path).fit(X, np.arange(300) % 12, max_steps=1)
+    model = Ensemble(task="classification", folds=2, model_dir=tmp_path).fit(X, np.arange(300) % 25, max_steps=1)
     assert list(model.cross_validation) == ["DNNClassifier", "BoostedTreesClassifier", "blend"]
