@@ -21,7 +21,7 @@ from tests.helpers import LeastSquares, make_rows
 class Unseeded(LeastSquares):
     def penalty(self, variables):
         time.sleep(0.002)
-        return (variables["w"] ** 2).sum() * random.random()
+        return (variables["w"] ** 2).sum() * random.SystemRandom().random()
 
 Unseeded(sys.argv[1], RunConfig(save_checkpoints_steps=1, save_summary_steps=5)).fit(*make_rows(), max_steps=40)
 """
@@ -43,7 +43,7 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(tmp_path
         assert curves(tmp_path / "broken-1" / run) == curves(tmp_path / "unbroken" / run) != {}
 
 
-def test_randomness_from_outside_the_context_is_found_out(tmp_path, capsys, monkeypatch):
+def test_randomness_that_no_seed_governs_is_found_out(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
 
     assert main(["--kills", "1", "--folder", str(tmp_path), "--", sys.executable, "-c", UNSEEDED, "{model_dir}"]) == 1

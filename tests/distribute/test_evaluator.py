@@ -38,7 +38,8 @@ def stop_early(folder, rounds, fault=None, timeout=30):
     if config.is_chief:
         time.sleep(0.5)  # So that the evaluator first finds what an earlier launch has left.
     model.fit(X, Y, batch_size=16, max_steps=1000, monitors=monitors)
-    return [model.outcome.step, model.outcome.reason, float(np.float32(model.evaluate(X, -Y, name="again")["loss"]))]
+    last = model.evaluate(X, -Y, name="again", checkpoint_path="latest")
+    return [model.outcome.step, model.outcome.reason, float(np.float32(last["loss"]))]
 
 
 @pytest.mark.parametrize("unlisted", [[], ["evaluator"]])
@@ -109,11 +110,12 @@ class OwnEvaluation(BaseMonitor):
 def validate_at(folder, address, fault=None, timeout=30):
     config = RunConfig(tf_random_seed=3, evaluation_master=address, cluster_timeout_secs=timeout)
     reads, own = [], OwnEvaluation()
+    os.environ["FAULT"] = fault or ""  # In the closure, it would be an edit to the validation data.
 
     def held_out():
         reads.append(None)
-        if fault and len(reads) == 2:
-            FAULTS[fault]()
+        if os.getenv("FAULT") and len(reads) == 2:
+            FAULTS[os.getenv("FAULT")]()
         return [(X, Y < 0)]
 
     validator = ValidationMonitor(input_fn=held_out, every_n_steps=5, early_stopping_rounds=10)
