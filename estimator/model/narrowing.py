@@ -23,7 +23,7 @@ def wraps(array: np.ndarray, dtype: Any) -> bool:
 def loses_digits(array: Any) -> bool:
     """Tells whether float32 would spoil a column of float64, as it does ids and timestamps.
 
-    It does if it changes whole numbers, or if its error is more than a thousandth of the column's range.
+    Those lie close together, far from zero. Amounts, such as prices, vary so widely that rounding does them no harm.
     """
     if not isinstance(array, np.ndarray) or array.dtype != np.float64 or not array.ndim:
         return False
@@ -33,8 +33,11 @@ def loses_digits(array: Any) -> bool:
         error = np.fmax.reduce(np.abs(array - array.astype(np.float32)))
         is_whole = ~(array % 1 > 0).any(axis=0)
     spread = np.fmax.reduce(array) - np.fmin.reduce(array)
-    is_narrow = (len(array) >= _ROWS_FOR_SPREAD) & (spread > 0) & (spread < 1000 * error)
-    return bool(np.any(np.isinf(error) | ((error > 0) & (is_whole | is_narrow))))
+    if len(array) < _ROWS_FOR_SPREAD:  # A few amounts may be close by chance.
+        is_narrow = spread < 10 * error
+    else:
+        is_narrow = (spread < 1000 * error) | (is_whole & (spread < np.fmax.reduce(np.abs(array)) / 100))
+    return bool(np.any(np.isinf(error) | ((error > 0) & (spread > 0) & is_narrow)))
 
 
 class Withholding(dict[str, Any]):

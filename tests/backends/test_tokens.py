@@ -139,6 +139,15 @@ def test_a_real_nan_beside_an_empty_microbatch_is_caught(tmp_path, base):
         Broken(tmp_path, SEEDED, accumulate_steps=4).fit(input_fn=batches(2), max_steps=1)
 
 
+def test_several_cross_entropies_over_the_same_tokens_need_no_weight(tmp_path):
+    class TwoHeads(OnTorch):
+        def objective(self, module, features, labels, context):
+            logits = module(features["x"]).transpose(1, 2)
+            return Objective(sum(share * torch.nn.functional.cross_entropy(logits, labels) for share in (0.7, 0.3)))
+
+    assert_as_one_batch(TwoHeads, tmp_path, batches, expected()[1])
+
+
 class LanguageModel(OnTorch):
     """It finds its labels among the features, shifts them, and does not say how many there are."""
 

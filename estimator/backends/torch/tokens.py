@@ -41,7 +41,7 @@ def counting_tokens(objective: Callable[..., Any]) -> Callable[..., Objective]:
         with _Means() as means:
             result = as_objective(objective(*arguments))
         found = [each for each in means.found if each.loss is result.loss] or means.found
-        if result.weight is None and len(found) == 1:
+        if result.weight is None and found and all(each.weight == found[0].weight for each in found[1:]):
             return Objective(result.loss, weight=found[0].weight, predictions=result.predictions)
         return result
 
