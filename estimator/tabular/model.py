@@ -24,10 +24,11 @@ from estimator.model.registry import is_ready_made
 from estimator.model.row_wise import row_wise
 from estimator.model.step import Step
 from estimator.model.warm_start import Translation
-from estimator.optimizers import Adagrad, ByPrefix, Ftrl, Optimizer
+from estimator.optimizers import SGD, Adagrad, ByPrefix, Ftrl, Optimizer
 from estimator.optimizers.gradients import Gradients
 from estimator.run.readers.base import CheckpointReader
 from estimator.run.readers.tensorflow import TensorFlowCheckpoint
+from estimator.run.setup.settings import arguments_of, flatten
 from estimator.tabular import memory, parameter_servers
 from estimator.tabular.columns.base import DenseColumn, to_plain
 from estimator.tabular.layers import embeddings
@@ -280,7 +281,8 @@ class CannedModel(Estimator):
             defaults = dataclasses.replace(defaults, standardize=False)
         if self.warm_start_from:  # Its source may have settled the order of day and month.
             defaults = dataclasses.replace(defaults, guess_dates=True)
-        self._preprocessor.fit(input_fn, defaults)
+        uses_sgd = any(isinstance(value, SGD) for _, _, value in flatten(arguments_of(self)))
+        self._preprocessor.fit(input_fn, defaults, uses_sgd=uses_sgd)
         self.threshold_keeper.check(self._preprocessor.classes())
 
     def _bind_optimizer(self, variables: Any) -> Any:

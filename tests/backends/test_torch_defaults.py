@@ -35,6 +35,12 @@ def test_a_scheduler_that_is_usually_counted_in_epochs_needs_an_interval(tmp_pat
     assert Net(tmp_path, scheduler=scheduler, scheduler_interval="step").fit(**ROWS, max_steps=8).outcome.step == 8
 
 
+def test_spelling_out_the_interval_that_a_run_has_is_no_edit(tmp_path):
+    cosine = partial(lr_scheduler.CosineAnnealingLR, T_max=2)
+    Net(tmp_path, scheduler=cosine, scheduler_interval=None).fit(**ROWS, max_steps=2)
+    assert Net(tmp_path, scheduler=cosine, scheduler_interval="step").fit(**ROWS, max_steps=8).outcome.steps_run == 6
+
+
 @pytest.mark.parametrize("monitors", [[], [ValidationMonitor(X, Y, name="other")]])
 def test_a_plateau_scheduler_needs_a_validator(tmp_path, monitors):
     with pytest.raises(ConfigError, match="ReduceLROnPlateau follows"):

@@ -69,3 +69,35 @@ def test_the_settings_are_true_or_false():
         fc.numeric_column("area", standardize="no")
     with pytest.raises(ConfigError, match="standardize_labels must be True or False"):
         LinearRegressor(standardize_labels="no")
+
+
+def test_a_declared_vector_of_fractions_keeps_its_scale_also_through_a_warm_start(tmp_path):
+    rng = np.random.default_rng(0)
+    tf_idf = rng.random((200, 50)) * (rng.random((200, 50)) < 0.05)
+
+    def model(name, standardize=None, **options):
+        column = fc.numeric_column("x", 50, standardize=standardize)
+        return E.LinearClassifier([column], tmp_path / name, config=SEEDED, **options)
+
+    def loss(name, standardize=None):
+        return model(name, standardize).fit(tf_idf, labels, max_steps=20).evaluate(tf_idf, labels)["loss"]
+
+    labels = tf_idf[:, :10].any(axis=1)
+    assert loss("open") == loss("off", standardize=False) != loss("on", standardize=True)
+    warm = model("warm", warm_start_from=tmp_path / "open")
+    assert warm.evaluate(tf_idf, labels)["loss"] == pytest.approx(loss("open"), rel=1e-4)
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1])
+def test_with_declared_columns_a_rate_of_sgd_suits_labels_in_any_unit(tmp_path, unit):
+    columns = list(map(fc.numeric_column, X))
+    model = DNNLinearCombinedRegressor(
+        tmp_path, dnn_feature_columns=columns, dnn_hidden_units=[8], dnn_optimizer=E.optimizers.SGD(0.05), config=SEEDED
+    )
+    assert model.fit(X, PRICE * unit, max_steps=200).evaluate(X, PRICE * unit, metrics=["r2"])["r2"] > 0.95
+
+
+def test_spelling_out_what_is_inferred_by_default_is_no_edit(tmp_path):
+    LinearRegressor(model_dir=tmp_path).fit(X, PRICE, max_steps=1)
+    spelled = LinearRegressor(model_dir=tmp_path, infer_dates=True, infer_text=True)
+    assert spelled.fit(X, PRICE, max_steps=2).outcome.steps_run == 1

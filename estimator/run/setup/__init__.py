@@ -39,6 +39,7 @@ _WORDED_BY = (
     (code.LAYERS, "torch"),
     (f"{code.VALUE}optimizer", "optax"),
 )  # An upgrade may change these.
+_NEW_DEFAULTS = {"infer_dates": True, "infer_text": True, "scheduler_interval": "step"}  # What None always means.
 _OWNERS = (MODEL, INPUT, FIT, RUN_CONFIG)
 _EFFECTS = {
     (INPUT, "num_epochs"): Effect.NONE,
@@ -251,7 +252,7 @@ class Setup:
         """Returns an owner's changed settings, less those that only follow from another change."""
         after = now.settings[owner]
         if owner == MODEL:
-            before, after = settings.with_defaults(before, after, self.defaults)
+            before, after = settings.with_defaults(before, after, {**_NEW_DEFAULTS, **self.defaults})
             if not any(WARM_START in key for key in after):  # Only `fit` looks at its source.
                 before = {key: text for key, text in before.items() if WARM_START not in key}
         found = settings.compare(before, after)

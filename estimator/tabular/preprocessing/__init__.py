@@ -47,7 +47,8 @@ class Preprocessor:
         self.class_weight: class_weights.ClassWeight | None = None
         self._keep_findings({})
 
-    def fit(self, input_fn: InputFn, defaults: Defaults) -> None:
+    def fit(self, input_fn: InputFn, defaults: Defaults, *, uses_sgd: bool = False) -> None:
+        """SGD's steps grow with the loss. A rate that suits labels as they are suits only a standardised loss too."""
         self.features.reset(defaults)
         self.target.reset()
         self.batch_size = 0
@@ -62,7 +63,8 @@ class Preprocessor:
         if isinstance(self.target, Classes):
             self.target.finish(defaults)
         else:
-            self.target.finish(standardize=defaults.standardize or not self.features.has_declared_weights)
+            declared = self.features.has_declared_weights
+            self.target.finish(standardize=defaults.standardize or not declared, scale_loss=declared and uses_sgd)
         if self.robust is not None:  # In a second pass, as only now is it known which features are numbers.
             numeric = [column for column in self.features.columns("dnn") if isinstance(column, NumericColumn)]
             self.robust = robust_scaling.fit(numeric, (self.features.values(batch[0]) for batch in _scan(input_fn)))

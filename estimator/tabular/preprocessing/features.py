@@ -152,6 +152,9 @@ class FeatureSelection:
         for hashed in self._hashed:
             if codes := Codes.fitting(hashed.key, hashed.counts):
                 self.derivations.setdefault(hashed.key, codes)
+        for tower in self._given:
+            kept = {each.name: each for each in self.declared(tower) if self._holds_fractions(each)}
+            self._given_in_use[tower] = [kept.get(each.name, each) for each in self._given_in_use[tower]]
         if "trees" in self._given:  # If training shows them no gap, LightGBM would take one for zero.
             self._given_in_use["trees"] = list(map(self._filled_unless_gappy, self._given_in_use["trees"]))
         if inferred := [column for columns in self._inferred.values() for column in columns]:
@@ -225,6 +228,13 @@ class FeatureSelection:
         self.gap_keys = [key for key in self._profiles if is_text(found[key])]
         self._hashed = [TokenProfile(key, text=True) for key in _hashed_as_text(given, kinds)]
         self._set_state(kinds, {})
+
+    def _holds_fractions(self, column: Column) -> bool:
+        """Tells a vector such as pixels or tf-idf, in which standardising would magnify the rare entries' noise."""
+        if not (isinstance(column, NumericColumn) and column.width > 1 and column.key in self._profiles):
+            return False
+        moments = self._profiles[column.key].moments
+        return bool(moments.low.min() == 0 and 0.5 <= moments.high.max() <= 1)
 
     def _filled_unless_gappy(self, column: Column) -> Column:
         if (

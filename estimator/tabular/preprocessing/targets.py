@@ -72,14 +72,15 @@ class Scores:
         self._exact.add(numbers := self._numbers(labels))
         self._rounded.add(np.nan_to_num(_to_float32(numbers)))
 
-    def finish(self, *, standardize: bool) -> None:
-        """`standardize` holds if the setting is None."""
+    def finish(self, *, standardize: bool, scale_loss: bool) -> None:
+        """`standardize` holds if the setting is None. With `scale_loss`, ordinary labels are `standardized` too."""
         exact = self._exact
         rounded = self._rounded
         is_small_constant = exact.is_flat & (exact.magnitude > 0) & (exact.magnitude < 1)
         spread = np.where(is_small_constant, exact.magnitude, exact.deviation)
         is_plain = (
-            spread.min() >= max(_MIN_PLAIN_SPREAD, spread.max() / _MAX_PLAIN_RATIO)
+            not scale_loss
+            and spread.min() >= max(_MIN_PLAIN_SPREAD, spread.max() / _MAX_PLAIN_RATIO)
             and exact.magnitude.max() <= _MAX_PLAIN_LABEL
             and not exact.is_far_from_zero.any()
         )
