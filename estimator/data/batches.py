@@ -150,7 +150,7 @@ def select(tree: Any, rows: int | slice | np.ndarray) -> Any:
 
 def stack(examples: Sequence[Any]) -> Any:
     """Joins single examples, as `select` gives them, into a batch."""
-    first = examples[0]
+    first = next((example for example in examples if example is not None), None)  # None may be a missing cell.
     if first is None:
         return None
     if isinstance(first, Mapping):
@@ -162,7 +162,8 @@ def stack(examples: Sequence[Any]) -> Any:
         indices[:, 0] = np.repeat(np.arange(len(examples)), [len(example.values) for example in examples])
         shape = np.max([example.dense_shape for example in examples], axis=0)
         return SparseTensor(indices, np.concatenate([each.values for each in examples]), [len(examples), *shape[1:]])
-    return np.array(examples, object if isinstance(first, str | bytes) else None)
+    has_text = any(isinstance(example, str | bytes) for example in examples)
+    return np.array(examples, object if has_text else None)
 
 
 def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:

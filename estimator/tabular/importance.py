@@ -37,7 +37,7 @@ def permutation_importance(
     weight = 0.0
     for part in parts:
         sample = _sample(part, len(names), len(parts))
-        if sample is None or not isinstance(sample[0], Mapping):
+        if sample is None:
             return {"metric": metric, "rises": {}}
         errors, weights = _errors(judge, part.forward, _shuffled_copies(sample, names), metric)
         totals += (errors * weights).reshape(len(totals), -1).sum(axis=1)
@@ -63,10 +63,14 @@ def _sample(part: HeldOut, columns: int, parts: int) -> Batch | None:
         start = stop
         if start > wanted[-1]:
             break
+    if len(found) < len(wanted) or not isinstance(found[0][0], Mapping):
+        return None
     try:
-        return stack(found) if len(found) == len(wanted) else None
+        features, labels = stack(found)
     except ValueError:  # Each batch is padded to a length of its own.
         return None
+    blank = np.full(rows, None)  # A column whose sampled cells are all missing.
+    return {name: blank if column is None else column for name, column in features.items()}, labels
 
 
 def _shuffled_copies(sample: Batch, names: Sequence[str]) -> Batch:
