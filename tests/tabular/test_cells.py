@@ -196,3 +196,9 @@ def test_years_before_1900_are_years(spelling):
     model = fit("run", {"month": [spelling.format(*each) for each in months]}, np.arange(48))
     in_full = fit("in full", {"month": ["{}-{:02}-01".format(*each) for each in months]}, np.arange(48))
     assert scores(model, {"month": ["1750-06-01"]}) == scores(in_full, {"month": ["1750-06-01"]})
+
+
+def test_a_few_values_that_are_mostly_words_are_categories(tmp_path):
+    vitamins = ["enriched"] * 39 + ["100%"] * 4
+    pd.DataFrame({"vitamins": vitamins}).to_csv("cereals.csv", index=False)
+    assert next(iter(E.read_csv("cereals.csv")))[0]["vitamins"].tolist() == vitamins

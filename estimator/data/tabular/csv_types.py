@@ -43,6 +43,7 @@ class _Column:
         self.examples: dict[int, Cell] = {}
         self.headings = 0  # How often its own heading recurs, as it does in files that were joined end to end.
         self.strays: Counter[str] = Counter()  # The cells that are nothing like a number, until there are too many.
+        self.values: set[str] = set()  # Likewise all cells that are not missing, in the chunks that have strays.
 
     def count(self, flags: int) -> int:
         """Returns the number of cells that have any of these flags."""
@@ -147,6 +148,8 @@ class TypeDetector:
                     column.examples[form] = chunk.cell(place, int((forms == form).argmax()))
             if counts[0] and len(column.strays) <= MOST_WORDS:
                 column.strays.update(chunk.text.take(chunk.codes[place][forms == 0]).to_pylist())
+            if counts[0] and len(column.values) <= MOST_WORDS:
+                column.values.update(chunk.text.take(chunk.codes[place][forms != Form.MISSING]).unique().to_pylist())
             if recurring and (heading := recurring.get(key(name))):
                 column.headings += pc.equal(chunk.text.take(chunk.codes[place]), heading).true_count
 
@@ -179,6 +182,8 @@ class TypeDetector:
             are_missing = False
         elif forced:
             are_missing = not column.is_mostly_words
+        elif column.is_mostly_words and len(column.values) <= MOST_WORDS:  # Categories, as in "enriched" and 100%.
+            are_missing = False
         else:  # Plain numbers with many words may be categories, as in 1, 2 and "more". The model decides.
             telling = _NOT_PLAIN | (Form.HAS_POINT if name in self._labels else 0)
             are_missing = bool(column.count(telling)) or not column.common_words(_EITHER_MARK)
