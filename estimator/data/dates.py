@@ -16,6 +16,7 @@ ORDERS: tuple[Order, Order] = ("day first", "month first")
 
 _MONTH_NAMES = "january february march april may june july august september october november december"
 _MONTHS = {name[:size]: number for number, name in enumerate(_MONTH_NAMES.split(), 1) for size in (3, 4, 9)}
+_MONTHS |= {"q1": 1, "q2": 4, "q3": 7, "q4": 10}
 _ZONE_HOURS = {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}  # RFC 2822's.
 _ZONE_HOURS |= {"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2}
 _MAX_CHARACTERS = 80
@@ -41,6 +42,8 @@ _SPELLINGS = [
         rf"{_FULL_YEAR}(?P<month>\d\d)(?P<day>\d\d)",
         rf"{_FULL_YEAR}[-/](?P<month>\d\d)",
         rf"(?P<month>\d\d?|[a-z]{{3,9}})[-/ ]{_FULL_YEAR}",
+        rf"{_FULL_YEAR}[-/ ]?(?P<month>q[1-4])",
+        rf"(?P<month>q[1-4])[-/ ]{_FULL_YEAR}",
     )
 ]
 

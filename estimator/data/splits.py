@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from estimator.data import dates
+from estimator.data.cells import plain_code
 from estimator.errors import ConfigError, DataError
+
+LEAST_DATED = 0.8  # The share of rows that must have a date, for folds by time.
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -20,13 +23,18 @@ def even_positions(count: int) -> np.ndarray:
     return np.arange(count) * _GOLDEN_RATIO % 1
 
 
-def group_positions(groups: np.ndarray) -> np.ndarray:
+def group_positions(groups: np.ndarray, *, merge_spellings: bool = True) -> np.ndarray:
     """Places each row by a hash of its group, which thus has one position in every file and order of rows.
 
     7, 7.0 and "7" are one group, as a column's type may differ between files. So are all missing values.
+    With `merge_spellings`, "007" belongs to it too.
     """
     values = groups.tolist()
-    positions = {value: _hashed(value) for value in set(values) if value == value}
+    positions = {
+        value: _hashed(plain_code(value) if merge_spellings and isinstance(value, str) else value)
+        for value in set(values)
+        if value == value
+    }
     return np.fromiter((positions.get(value, 0.0) for value in values), np.float64, len(values))
 
 

@@ -18,7 +18,6 @@ _MOST_CODES = 20
 _NEIGHBOURS = 5
 _LEAST_CORRELATION = 0.1
 _STANDARD_ERRORS = 3.5
-_LEAST_DATED = 0.8  # The share of rows that must have a date.
 _PERIODS = 6  # Five folds, and the period before them.
 _IS_SOURCE = "gives the label by a threshold"
 _TIME_NAME = re.compile(r"(\b|_|(?=[A-Z]))(?i:year|yr|quarter|month|week|day|date|hour|time(stamp)?|period)(?![a-z])")
@@ -40,10 +39,12 @@ class Findings:
     notes: list[str]
 
 
-def audit(dataset: Dataset, *, keep: Collection[str | None] = (), is_split: bool = False) -> Findings:
+def audit(
+    dataset: Dataset, *, keep: Collection[str | None] = (), group: str | None = None, is_split: bool = False
+) -> Findings:
     """Looks at the columns that hold one value a row. Of a large table it reads an even sample.
 
-    The caller has a use for those in `keep`, and with `is_split` has chosen the folds already.
+    The caller has a use for those in `keep`, and with `is_split` or a `group` has chosen the folds already.
     """
     rows = len(dataset.spec.source)
     batches = list(one_pass(dataset).shard(math.ceil(rows / _SAMPLE_ROWS) | 1, 0))
@@ -61,9 +62,9 @@ def audit(dataset: Dataset, *, keep: Collection[str | None] = (), is_split: bool
     groups = [each for each in codes[firsts, 1:].T if 0 < each.max() < len(each) / _FEWEST_ROWS]
     time = next((name for name in distinct if _follows_time(labels[firsts], name, distinct[name], groups)), None)
     suspects = [name for name in columns if name != time and name not in keep]
-    time = None if is_split else time
+    time = None if is_split or group else time
 
-    exclude = {}
+    exclude = {group: "groups the folds, so that no score can show its worth"} if group in columns else {}
     for name in suspects:
         if _are_numbers(distinct[name]) and is_running_number(name, distinct[name][_present(distinct[name])], rows):
             exclude[name] = "is a running number or an id"
@@ -177,7 +178,7 @@ def _follows_time(labels: np.ndarray, name: str, column: np.ndarray, groups: Col
     present = _present(column)
     if not _are_numbers(column) and any(any(dates.parse(text)) for text in column[present][:_FEWEST_ROWS]):
         present = np.array([any(dates.parse(text)) for text in column])
-    times = _as_times(name, column[present]) if present.mean() > _LEAST_DATED else None
+    times = _as_times(name, column[present]) if present.mean() > splits.LEAST_DATED else None
     if times is None or _count((splits.time_positions(times) * _PERIODS).astype(int)) < _PERIODS:
         return False
     series = (each[present] for each in groups if _count(each[present], times) > 0.9 * len(times))

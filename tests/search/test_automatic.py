@@ -109,3 +109,31 @@ def test_mistakes_are_named():
         Ensemble(task="classification").fit(TABLE, AMOUNT)
     with pytest.raises(ConfigError, match="Members have theirs"):
         Ensemble([LinearClassifier()], task="regression")
+
+
+@pytest.mark.parametrize("labels", [CHURN, AMOUNT, (AMOUNT > 0).astype(float)])
+def test_a_missing_label_costs_its_row_and_the_others_stay_in_line(tmp_path, labels):
+    table = TABLE.assign(number=range(120))
+    gaps = table.number.isin([0, 57, 119])
+    model = ensemble(tmp_path).fit(table, labels.mask(gaps), max_steps=2)
+    clean = ensemble().fit(table[~gaps], labels[~gaps], max_steps=2)
+
+    assert model.out_of_fold["fold"].is_null().to_pylist() == gaps.tolist()
+    assert model.out_of_fold.drop_null() == clean.out_of_fold
+    assert ensemble(tmp_path).fit(table, labels.mask(gaps), max_steps=2).outcome.steps_run == 0
+
+
+def test_a_row_of_totals_is_left_out():
+    table = pd.concat([TABLE, pd.DataFrame({"a": [TABLE.a.sum()], "town": ["Total"]})])
+
+    model = ensemble().fit(table, [*AMOUNT, AMOUNT.sum()], max_steps=2)
+
+    assert model.out_of_fold["fold"].is_null().to_pylist() == [False] * 120 + [True]
+
+
+def test_the_column_that_groups_the_folds_is_no_feature(tmp_path):
+    customers = np.arange(120) // 4
+    model = ensemble(split_group="customer").fit(TABLE.assign(customer=customers), CHURN, max_steps=2)
+
+    assert (model.out_of_fold.to_pandas().groupby(customers).fold.nunique() == 1).all()
+    assert sorted(load_export(model.export(tmp_path)).columns) == ["a", "town"]

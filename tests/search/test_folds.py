@@ -116,3 +116,43 @@ def test_the_gaps_that_are_reported_are_those_of_the_whole_table(tmp_path, caplo
     caplog.set_level(logging.INFO)
     make(tmp_path, LinearClassifier()).fit({"a": table.a.mask(table.index < 30)}, table.y, max_steps=1)
     assert caplog.text.count(" missing") == caplog.text.count("for 30 missing") == 1
+
+
+def held_out_in(folder, table, **options):
+    model = make(folder, LinearRegressor(weight_column_name=options.pop("weights", None)), **options)
+    return model.fit(table, np.arange(len(table)) % 7, max_steps=1).out_of_fold["fold"].to_pylist()
+
+
+def test_a_few_words_among_dates_are_missing_times(tmp_path):
+    days = pd.Series(pd.date_range("2020-01-01", periods=82).astype(str))
+    days[[0, 81]] = ["2020-02-30", "unknown"]
+
+    folds = held_out_in(tmp_path, pd.DataFrame({"day": days}), split_time="day")
+
+    assert folds == [None] * 21 + [0] * 20 + [1] * 20 + [2] * 20 + [None]
+
+
+def test_a_group_is_one_with_or_without_its_leading_zeros(tmp_path):
+    shops = [f"{number:0{width}}" for width in (1, 3) for number in range(30)]
+
+    folds = held_out_in(tmp_path, pd.DataFrame({"shop": shops, "x": np.linspace(0, 1, 60)}), split_group="shop")
+
+    assert folds[:30] == folds[30:]
+
+
+def test_a_fold_without_weight_is_named(tmp_path):
+    table = pd.DataFrame({"shop": np.arange(60) // 20, "w": (np.arange(60) >= 20) * 1.0})
+
+    with pytest.raises(DataError, match=r"fold \d is scored have the weight 0"):
+        held_out_in(tmp_path, table, split_group="shop", weights="w")
+
+
+@pytest.mark.parametrize("filled", [slice(10, None), slice(50, 51)])
+def test_a_column_of_text_may_begin_with_none(tmp_path, filled):
+    cabins = np.full(60, None)
+    cabins[filled] = "aft"
+    model = make(tmp_path, LinearRegressor(), folds=2)
+
+    model.fit({"cabin": cabins, "x": np.linspace(0, 1, 60)}, np.linspace(0, 1, 60), max_steps=1)
+
+    assert sorted(model.own_result().importance["rises"]) == ["cabin", "x"]

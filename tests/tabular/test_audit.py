@@ -75,6 +75,7 @@ def test_some_column_always_remains():
         (WALK, "when", pd.to_datetime(DAYS).strftime("%d/%m/%Y")),
         (WALK, "when", pd.to_datetime(DAYS).strftime("%Y%m%d").astype(int)),
         (WALK, "when", np.select([SHUFFLED < 5, np.arange(ROWS) == 0], ["", "unknown"], DAYS.astype(str))),
+        (WALK, "when", pd.period_range("1920Q1", periods=ROWS, freq="Q").astype(str)),
         (WALK, "week", np.arange(ROWS)),
         (WALK, "SaleYear", 1990 + np.arange(ROWS) // 20),
         (np.where(np.arange(ROWS) / 100 + B > 2, "late", "early"), "when", DAYS),

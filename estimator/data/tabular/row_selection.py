@@ -50,11 +50,13 @@ class RowSelection:
         return TableSplit(rows, chosen, self._split[1] - self._split[0], find_positions)
 
     def _keys_of(self, column: pa.ChunkedArray) -> np.ndarray:
-        """Returns a few bytes for each row: its position if the split is by group, or else its time."""
+        """Returns a few bytes for each row: its time, or its group's position with and without `merge_spellings`."""
         if pa.types.is_nested(column.type):
             raise DataError(f"{self._option} holds lists, but a split needs one value in each row.")
         values = column.to_numpy()
-        return splits.group_positions(values) if self._by_group else splits.parse_times(values, str(self.column))
+        if not self._by_group:
+            return splits.parse_times(values, str(self.column))
+        return np.column_stack([splits.group_positions(values, merge_spellings=each) for each in (True, False)])
 
     def _positions(self, rows: Rows, *, keeps_copies: bool) -> np.ndarray:
         if self.column is None:
@@ -62,7 +64,7 @@ class RowSelection:
             return positions[copies.originals(rows, np.arange(len(rows)))] if keeps_copies else positions
         keys = np.concatenate(self._keys)
         if self._by_group:
-            return keys
+            return keys[:, 0] if keeps_copies else keys[:, 1]
         times = splits.settle_times(keys, self.column)
         try:
             return splits.time_positions(times)

@@ -1,5 +1,6 @@
 """What every table reader does, from its arguments to a Dataset. A format only has to open its files."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from estimator.data.tabular.csv_text import CsvFile
 from estimator.data.tabular.kept_rows import KeptRows
 from estimator.data.tabular.row_selection import RowSelection
 from estimator.data.tabular.schema_hints import hints_in
-from estimator.errors import check_count
+from estimator.errors import DataError, check_count
 
 
 class TableReader:
@@ -69,8 +70,9 @@ class TableReader:
         rows = spool.to_source(tables, self.request, self._max_memory_mb, self._paths[0])
         self._bad_rows.report()
         source = self._source(rows, keeps_copies=True)
-        if source.split and self._selection.column is None:
-            source.parting_copies = self._source(rows, keeps_copies=False)
+        if source.split:
+            with contextlib.suppress(DataError):  # If that split is empty, no run has used it.
+                source.parting_copies = self._source(rows, keeps_copies=False)
         return from_reader(source, "table", batch_size, shuffle, num_epochs)
 
     def _source(self, rows: Rows, *, keeps_copies: bool) -> TableSource:

@@ -166,6 +166,7 @@ class Ensemble(Estimator):
                 return training.fit(self, dataset, request, {})
             from estimator.search.ensemble import automatic  # It imports config, which imports this class.
 
+            dataset = automatic.usable_rows(dataset)
             choice = automatic.choose(self, dataset)
             request = choice.applied_to(request, dataset)
             chosen = self._with_members(choice)

@@ -7,15 +7,20 @@ import logging
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from estimator.config import checks, document, plan
 from estimator.config.recipe import choose_task
-from estimator.data import Batch, Dataset
+from estimator.data import Batch, Dataset, dates
+from estimator.data.batches import leaves
 from estimator.data.checksum import is_same
+from estimator.data.containers import is_missing
 from estimator.data.dataset import one_pass
-from estimator.data.sources import RowSource
+from estimator.data.sources import ArraySource, RowSource
+from estimator.data.tabular.totals import TAIL_ROWS, without_totals
 from estimator.errors import DataError
 from estimator.estimator import Estimator
+from estimator.search.ensemble import folds
 from estimator.tabular.audit import audit
 from estimator.tabular.recipe import plan_for
 from estimator.training.request import FitRequest
@@ -60,6 +65,22 @@ class Choice:
         return dataclasses.replace(request, input_fn=dataset, max_steps=max_steps)
 
 
+def usable_rows(dataset: Dataset) -> Dataset:
+    """Leaves out the rows that have no label or hold totals, as the reader in a config of `init` does."""
+    if dataset.spec.maps:  # Their labels need not line up with the source's rows.
+        return dataset
+    labels = _labels(dataset)
+    is_blank = np.vectorize(is_missing, [bool])(labels).reshape(len(labels), -1).any(axis=1)
+    if is_blank.all():
+        raise DataError("No row has a label, so there is nothing to learn.")
+    if is_blank.any():
+        _log.warning("It leaves out the rows that have no label: %s of %s.", is_blank.sum(), len(labels))
+    is_used = ~is_blank
+    if isinstance(dataset.spec.source, ArraySource) and not dataset.spec.shard:
+        is_used[_totals(dataset.spec.source)] = False
+    return folds.only(dataset, is_used)
+
+
 def choose(ensemble: Any, dataset: Dataset) -> Choice:
     checksum = dataset.spec.checksum()
     named = [ensemble.split_group, ensemble.split_time, ensemble.weight_column_name]
@@ -68,9 +89,9 @@ def choose(ensemble: Any, dataset: Dataset) -> Choice:
     if saved and saved["given"] == given and is_same(saved["checksum"], checksum) and not dataset.spec.maps:
         return Choice(**saved)
 
-    labels = _labels(dataset)
+    labels = np.array(_labels(dataset).tolist())  # pandas may hold numbers as objects.
     task, notes = choose_task(labels, "y", ensemble.task, option='task="{}"')
-    findings = audit(dataset, keep=named, is_split=bool(ensemble.split_group or ensemble.split_time))
+    findings = audit(dataset, keep=named, group=ensemble.split_group, is_split=bool(ensemble.split_time))
     for note in [*notes, *findings.notes]:
         announce(_log, note)
     recipe = plan_for(task, len(labels), len(set(labels.ravel().tolist())) if task == "classification" else 0)
@@ -93,7 +114,19 @@ def _labels(dataset: Dataset) -> np.ndarray:
     parts = [labels for _, labels in one_pass(dataset)]
     if not all(isinstance(each, np.ndarray) for each in parts):
         raise DataError("The members are chosen by the labels, which must be one array. Give y, or the label column.")
-    return np.array(np.concatenate(parts).tolist())  # pandas may hold numbers as objects.
+    return np.concatenate(parts)
+
+
+def _totals(source: ArraySource) -> np.ndarray:
+    def chunk(rows: np.ndarray) -> tuple[np.ndarray, pa.Table]:
+        flat = [each for each in leaves(source.read(rows)) if isinstance(each, np.ndarray) and each.size == len(rows)]
+        return rows, pa.table({str(place): dates.as_text(each.ravel()) for place, each in enumerate(flat)})
+
+    rows = np.arange(len(source))
+    tail = rows[-TAIL_ROWS:]
+    windows = np.split(rows, rows[source.window_rows :: source.window_rows])
+    [(kept, _)] = without_totals(iter([chunk(tail)]), lambda: map(chunk, windows), "Row {} of x".format, warn=True)
+    return np.setdiff1d(tail, kept)
 
 
 def _without(names: list[str], features: Any, labels: Any) -> Batch:
@@ -104,14 +137,14 @@ class _Narrowed:
     """A source without some of its columns."""
 
     def __init__(self, source: RowSource, names: list[str]) -> None:
-        self._source = source
+        self.with_all_columns = source
         self._names = names
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self.with_all_columns)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._source, name)
+        return getattr(self.with_all_columns, name)
 
     def read(self, rows: np.ndarray) -> Batch:
-        return _without(self._names, *self._source.read(rows))
+        return _without(self._names, *self.with_all_columns.read(rows))

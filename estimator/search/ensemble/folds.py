@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimator.data import Batch, Dataset, copies, splits
+from estimator.data import Batch, Dataset, copies, dates, splits
 from estimator.data.batches import fingerprint
 from estimator.data.checksum import derive
 from estimator.data.sources import RowSource, Split
@@ -44,8 +44,8 @@ def make_folds(
     No fold by time trains on the last period, so those only score. Two final runs over all periods follow, to predict.
     """
     spec = dataset.spec
-    shards, index = spec.shard or (1, 0)
-    rows = np.arange(index, len(spec.source), shards)
+    rows = _rows_of(dataset)
+    positions = np.flatnonzero(used_rows(dataset))
     checksum = functools.cache(spec.checksum)
     split = getattr(spec.source, "split", None)  # A named validator must avoid all of it, as the blend has seen all.
 
@@ -58,18 +58,19 @@ def make_folds(
             raise DataError(f"The input has too few {what} to fill {count} folds. Lower `folds`.")
         held_out = part(is_held_out, shuffle=False, epochs=1, drop_remainder=False, span_epochs=False)
         has_one_class = classes is not None and not np.ptp(classes[is_held_out])
-        return Fold(part(is_trained, split), held_out, np.flatnonzero(is_held_out), has_one_class, **roles)
+        return Fold(part(is_trained, split), held_out, positions[is_held_out], has_one_class, **roles)
 
-    if group is not None:
-        numbers = _by_group(splits.group_positions(_column(spec.source, rows, group)), count)
-        return [fold(numbers != number, numbers == number) for number in range(count)]
     keeps_copies = defaults.get(copies.KEEPS_COPIES, True)
+    if group is not None:
+        groups = splits.group_positions(_column(spec.source, rows, group), merge_spellings=keeps_copies)
+        numbers = _by_group(groups, count)
+        return [fold(numbers != number, numbers == number) for number in range(count)]
     originals = copies.originals(spec.source, rows) if keeps_copies else np.arange(len(rows))
     if time is None:
         numbers = _evenly(originals, classes, count)
         return [fold(numbers != number, numbers == number) for number in range(count)]
 
-    times = splits.settle_times(splits.parse_times(_column(spec.source, rows, time), time), time)
+    times = splits.settle_times(splits.parse_times(_without_strays(_column(spec.source, rows, time)), time), time)
     periods = np.zeros(len(rows), int)  # A row with no time is only trained on.
     is_dated = times == times
     periods[is_dated] = splits.time_positions(times[is_dated]) * (count + 1)
@@ -79,8 +80,29 @@ def make_folds(
     return folds + [fold(numbers != number, numbers == number, is_scored=False) for number in range(final_runs)]
 
 
+def only(dataset: Dataset, is_used: np.ndarray) -> Dataset:
+    """Leaves rows out of every fold. The others keep their `positions` in the input."""
+    if is_used.all():
+        return dataset
+    source = _Part(dataset.spec.source, _rows_of(dataset)[is_used], functools.cache(dataset.spec.checksum), None)
+    source.is_used = is_used
+    return dataset.with_spec(source=source, shard=None)
+
+
+def used_rows(dataset: Dataset) -> np.ndarray:
+    """Tells of each row of the input whether `only` has kept it."""
+    return getattr(dataset.spec.source, "is_used", np.ones(dataset.spec.length, bool))
+
+
+def _rows_of(dataset: Dataset) -> np.ndarray:
+    shards, index = dataset.spec.shard or (1, 0)
+    return np.arange(index, len(dataset.spec.source), shards)
+
+
 class _Part:
     """Some of a source's rows."""
+
+    is_used: np.ndarray
 
     def __init__(self, source: RowSource, rows: np.ndarray, whole_checksum: Callable[[], str], split: Any) -> None:
         self.split = split
@@ -107,6 +129,7 @@ class _Part:
 
 
 def _column(source: RowSource, rows: np.ndarray, name: str) -> np.ndarray:
+    source = getattr(source, "with_all_columns", source)
     features, _ = source.read(rows[:1])
     if name not in features and hasattr(source, "read_again"):
         source = _with_column(source, [*features, name])
@@ -119,6 +142,15 @@ def _column(source: RowSource, rows: np.ndarray, name: str) -> np.ndarray:
     if getattr(parts[0], "ndim", None) != 1:
         raise DataError(f"The folds are to follow {name!r}, so it must hold one value in each row.")
     return np.concatenate(parts)
+
+
+def _without_strays(column: np.ndarray) -> np.ndarray:
+    """A little other text among dates, such as "unknown", stands for no time."""
+    if column.dtype.kind not in "OSU":
+        return column
+    texts = np.array(dates.as_text(column), object)
+    is_date = np.array([any(dates.parse(text)) for text in texts])
+    return np.where(is_date, texts, "") if is_date.sum() > splits.LEAST_DATED * np.sum(texts != "") else column
 
 
 def _with_column(source: Any, columns: list[str]) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from estimator.data import Dataset, InputFn, open_cursor
 from estimator.data.checksum import is_same
 from estimator.data.dataset import for_training, one_pass, split_as_recorded
-from estimator.errors import ConfigError
+from estimator.errors import ConfigError, DataError
 from estimator.estimator import Estimator
 from estimator.inference import export
 from estimator.metrics import resolve
@@ -27,7 +27,7 @@ from estimator.run.setup.changes import DATA, MODEL, SEED, Effect
 from estimator.run_config import RunConfig
 from estimator.search.ensemble import kept, out_of_fold
 from estimator.search.ensemble.blend import Blend, Trained, mix
-from estimator.search.ensemble.folds import BORROWS_STEPS, Fold, make_folds
+from estimator.search.ensemble.folds import BORROWS_STEPS, Fold, make_folds, used_rows
 from estimator.storage import scratch
 from estimator.tabular import importance
 from estimator.tabular.model import CannedModel
@@ -110,6 +110,8 @@ class _Training:
             if strata.max() > 1:
                 self._decision.check(sorted(set(self._labels.tolist()), key=str))
         self._folds = make_folds(dataset, ensemble.folds, ensemble.split_group, ensemble.split_time, strata, defaults)
+        if ensemble.weight_column_name:
+            _require_weight(self._folds, ensemble.weight_column_name)
         self._scored = [fold for fold in self._folds if fold.is_scored]  # They come first.
         self._division = [fold.held_out.spec.checksum() for fold in self._scored]
 
@@ -377,7 +379,9 @@ class _Training:
         parts = {
             format.VARIABLES: CheckpointFile({BLEND: blend.weights}),
             format.MODEL: CheckpointFile.of(state, "state of the members"),
-            format.OUT_OF_FOLD: CheckpointFile.of({"rows": self._dataset.spec.length, "folds": folds}, "predictions"),
+            format.OUT_OF_FOLD: CheckpointFile.of(
+                {"rows": len(used_rows(self._dataset)), "folds": folds}, "predictions"
+            ),
         }
         for folder in directory.folders(run.path):
             format.delete(folder)
@@ -432,6 +436,16 @@ def _labels_if_classes(members: Sequence[Estimator], dataset: Dataset) -> np.nda
     are_arrays = all(isinstance(each, np.ndarray) for each in labels)
     is_one_each = are_arrays and sum(map(np.size, labels)) == dataset.spec.length
     return np.concatenate(labels).ravel() if is_one_each else None  # Otherwise the member says what is wrong.
+
+
+def _require_weight(folds: Sequence[Fold], name: str) -> None:
+    for number, fold in enumerate(folds, 1):
+        for role, rows in ("is scored", fold.held_out), ("trains", fold.train):
+            if not any(np.any(features.get(name, 1)) for features, _ in one_pass(rows)):
+                raise DataError(
+                    f"All the rows on which fold {number} {role} have the weight 0. "
+                    "Remove the rows that have no weight, or lower `folds`."
+                )
 
 
 def _require_sorted_ids(labels: np.ndarray) -> None:

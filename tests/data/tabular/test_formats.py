@@ -99,6 +99,7 @@ def test_a_group_is_on_the_same_side_in_any_file_order_or_type(tmp_path):
     early = {row for row in held_out(VISITS, "csv") if row < 100}
     assert early == held_out(VISITS[:100][::-1], "parquet", types={"row": "float64"})
     assert early == held_out(VISITS[:100], "jsonl", types="string")
+    assert early == held_out(VISITS[:100].assign(row=[f"{row:03}" for row in range(100)]), "csv")
 
 
 @pytest.mark.parametrize(
@@ -227,6 +228,20 @@ def test_a_row_of_totals_is_not_read_as_data(tmp_path, caplog, kind, last):
     path = saved(pd.concat([SALES, pd.DataFrame([last], columns=SALES.columns)]).infer_objects(), tmp_path, kind)
     assert columns_of(READERS[kind](path, label="sales"))["units"] == list(range(1, 9))
     assert caplog.text.count("holds totals") == 1
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        [["Subtotal", 36, 2814], ["Total", 36, 2814]],
+        [["Total", 36, 2814], ["Total", 36, 2814]],
+        [["Total", 36, 2814], ["Average", 4, 352]],
+    ],
+)
+def test_the_totals_and_means_below_a_total_go_with_it(tmp_path, last):
+    sales = SALES.assign(shop=[*"abcdefg", "Average"])
+    path = saved(pd.concat([sales, pd.DataFrame(last, columns=SALES.columns)]), tmp_path, "csv")
+    assert columns_of(E.read_csv(path, label="sales"))["units"] == list(range(1, 9))
 
 
 def test_totals_are_found_above_a_footnote_and_in_numbers_as_people_write_them(tmp_path):
