@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from numbers import Integral
@@ -23,7 +24,7 @@ class _Unset:
 
 _UNSET: Any = _Unset()
 _UNRECORDED = (
-    *("master", "evaluation_master", "model_dir", "loggers", "progress"),
+    *("master", "evaluation_master", "model_dir", "loggers", "progress", "time_limit_secs"),
     *("tf_random_seed", "on_change", "deterministic"),
 )
 
@@ -73,6 +74,7 @@ class RunConfig:
         deterministic: Whether kernels are deterministic, and the global random generators follow the run's seed. None
             means True, except in a run that began before that was the default.
         progress: Whether `fit` shows a bar on a terminal or in a notebook.
+        time_limit_secs: Training saves and stops, as on SIGUSR1, so long after this process made the RunConfig.
     """
 
     master: str | None = None
@@ -94,11 +96,13 @@ class RunConfig:
     on_change: Literal["refuse", "restart", "continue"] = "refuse"
     deterministic: bool | None = None
     progress: bool = True
+    time_limit_secs: float | None = None
+    _made_at: float = field(init=False, repr=False, compare=False)
     _cluster: Cluster = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         tf_config = read_tf_config()
-        vars(self).update(_cluster=Cluster.from_tf_config(tf_config))
+        vars(self).update(_cluster=Cluster.from_tf_config(tf_config), _made_at=time.monotonic())
         shared_dir = tf_config.get("model_dir")
         for folder in (self.model_dir, shared_dir):
             storage.refuse_credentials(str(folder))
@@ -173,6 +177,11 @@ class RunConfig:
             timeout_secs=self.cluster_timeout_secs,
             virtual_workers=self.virtual_workers,
         )
+
+    @property
+    def seconds_left(self) -> float | None:
+        """What remains of `time_limit_secs`."""
+        return self.time_limit_secs and self._made_at + self.time_limit_secs - time.monotonic()
 
     def recorded_settings(self) -> dict[str, Any]:
         """Returns the settings that a run records. It leaves out places, and what the run resolves, as the seed."""
@@ -262,6 +271,7 @@ _RULES = {
     "cluster_timeout_secs": ("a number above 0", _is_positive),
     "on_change": ("'refuse', 'restart' or 'continue'", lambda v: isinstance(v, str) and v in ON_CHANGE),
     "deterministic": ("True, False or None", lambda v: isinstance(v, bool | None)),
+    "time_limit_secs": ("None or a number above 0", lambda v: v is None or _is_positive(v)),
     "progress": ("True or False", lambda v: isinstance(v, bool)),
     "evaluation_master": ("a string", lambda v: isinstance(v, str)),
     "model_dir": ("None or a path", lambda v: v is None or (isinstance(v, str | os.PathLike) and v != "")),

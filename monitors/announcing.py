@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 
-from monitors.terminal import has_handlers, printable
+from monitors.terminal import Expendable, has_handlers, printable
 
 
 def announce(log: logging.Logger, message: str) -> None:
@@ -15,7 +15,7 @@ def announce(log: logging.Logger, message: str) -> None:
     elif log.getEffectiveLevel() <= logging.WARNING and log.filter(
         logging.makeLogRecord({"msg": "%s", "args": (message,)})
     ):
-        print(printable(message), file=sys.stderr)
+        print(printable(message), file=Expendable(sys.stderr))
 
 
 @contextlib.contextmanager

@@ -3,7 +3,9 @@
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TextIO, cast
+
+from monitors.terminal import Expendable
 
 _REDRAW_SECS = 0.1
 _BAR_WIDTH = 20
@@ -59,7 +61,7 @@ class ProgressDisplay:
             return
         done = step - self._first
         rate = f"  {done / (now - self._started):,.1f} steps/s" if done > 1 else ""
-        print("  ".join(lines) + rate, file=sys.stderr, flush=True)
+        print("  ".join(lines) + rate, file=Expendable(sys.stderr), flush=True)
 
     def _redraw(self, step: int, text: str) -> None:
         """A notebook obeys a carriage return, whereas rich would need ipywidgets."""
@@ -76,7 +78,7 @@ class ProgressDisplay:
             progress.BarColumn(bar_width=_BAR_WIDTH),
             progress.TimeRemainingColumn(),
             progress.TextColumn("{task.description}", markup=False),
-            console=console.Console(stderr=True),
+            console=console.Console(file=cast(TextIO, Expendable(sys.stderr))),
             auto_refresh=False,
             redirect_stdout=sys.stdout.isatty(),
         )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import logging
 import os
 import signal
@@ -10,7 +11,7 @@ import textwrap
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from typing import NoReturn, TextIO, cast
 
 from estimator import __version__
 from estimator.cli import compare, evaluate, export, init, inspect, predict, replay, serve, sweep, train
@@ -28,7 +29,7 @@ from estimator.storage import scratch
 from estimator.storage.store import Outage
 from monitors import NanLossDuringTrainingError
 from monitors.errors import SettingError
-from monitors.terminal import printable
+from monitors.terminal import Expendable, printable
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
@@ -38,7 +39,12 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status. Results go to stdout; logs, progress and errors to stderr."""
-    arguments = _parse(argv)
+    stdout, stderr = (cast(TextIO, Expendable(each)) for each in (sys.stdout, sys.stderr))
+    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        return _run(_parse(argv))
+
+
+def _run(arguments: argparse.Namespace) -> int:
     scratch.clear_abandoned()
     try:
         with _logging_to_stderr():
@@ -50,12 +56,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not _later_worker():
             _say(f"Interrupted.{resume}")
         return 128 + getattr(error, "signum", signal.SIGINT)
-    except BrokenPipeError:  # As in `estimator inspect run | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return FAILED
     except Exception as error:
         if (status := _status_of(error)) is None and isinstance(error, MemoryError):
             _say(f"error: {out_of_memory(error)}")
+        elif status is None and getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            _say(f"error: A disk is full ({error}). Free some space, and run the same command again.")
         elif status is None:  # A fault in someone's code, for which the traceback is the explanation.
             text = traceback.format_exc().rstrip()
             if not _later_worker() and printable(text) == text:

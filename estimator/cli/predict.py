@@ -2,6 +2,8 @@
 
 import argparse
 import logging
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from estimator import storage
@@ -11,6 +13,7 @@ from estimator.errors import ConfigError
 from estimator.estimator import Estimator
 from estimator.experiment import choose_checkpoint
 from estimator.metrics.charts import class_names
+from estimator.run import Run
 from estimator.serving import load_export
 
 if TYPE_CHECKING:
@@ -45,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from estimator.config import batch_prediction, read_options
+    from estimator.config import batch_prediction, read_files, read_options
     from estimator.data.tabular import writers  # These bring pyarrow, which --help does not need.
 
     source = storage.resolve(arguments.input)
@@ -54,12 +57,14 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"--output must end in .csv, .parquet or .jsonl, but is {arguments.output}.")
     if not (storage.is_url(output) or output.parent.is_dir()) or output.is_dir():
         raise ConfigError(f"--output must be a file in a folder that exists, but is {arguments.output}.")
-    if storage.is_same(output, source):
-        raise ConfigError(f"--output would replace the input, {arguments.input}. Choose another name.")
+    if read_files.is_among(output, source):
+        raise ConfigError(f"--output would replace the input, {arguments.input}, or add to it. Choose another name.")
 
     given = storage.resolve(arguments.config)
     is_export = not given.is_file() if storage.is_url(given) else given.is_dir()
     model, config, checkpoint = (_from_export if is_export else _from_config)(arguments)
+    if any(read_files.is_named_in(output, *each) for each in _configs(config, given)):
+        raise ConfigError(f"--output would change the data that the config reads, at {output}. Choose another name.")
     predictor = model.load_predictor(checkpoint)  # It tells which columns to read.
     own_reader = read_options.own_reader(config.inputs() if config else [], source)
     if own_reader and is_export and arguments.overrides:
@@ -74,6 +79,15 @@ def run(arguments: argparse.Namespace) -> int:
     writers.write(output, output_format.write, chosen if arguments.column else tables)
     _log.info("Wrote %s predictions to %s.", f"{tables.rows:,}", arguments.output)
     return common.OK
+
+
+def _configs(config: "Config | None", given: Path) -> Iterator[tuple[str, Path]]:
+    """Yields the text and the model_dir of this config, and of any run that an export is inside."""
+    if config:
+        yield config.to_yaml(), config.model_dir
+    for run in map(Run, () if storage.is_url(given) else given.parents[:2]):
+        if run.config_file.is_file():
+            yield run.config_file.read_text("utf-8"), run.path
 
 
 def _from_config(arguments: argparse.Namespace) -> tuple[Estimator, "Config | None", Any]:

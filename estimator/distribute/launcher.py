@@ -66,7 +66,7 @@ def _started(arguments: Sequence[str], envs: dict[int, dict[str, str]]) -> Itera
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
-    handlers = {signum: signal.getsignal(signum) for signum in (*signals.DEFERRED, signal.SIGHUP, signal.SIGQUIT)}
+    handlers = {signum: signal.getsignal(signum) for signum in (*signals.DEFERRED, signal.SIGQUIT)}
 
     def restore_handlers() -> None:
         for signum, handler in handlers.items():

@@ -26,7 +26,7 @@ from estimator.data.loader_pass import idle_workers
 from estimator.data.loaders import torch_generators
 from estimator.errors import Interrupted
 
-DEFERRED = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+DEFERRED = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
 
 _WORKER_TARGET = "_worker_loop"  # In torch's DataLoader and in torchdata's StatefulDataLoader.
 _EXIT_SECS = 1
@@ -57,6 +57,19 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
         yield
     if received:
         raise_for(received[0])
+
+
+@contextlib.contextmanager
+def after(seconds: float | None, notify: Callable[[int], None]) -> Iterator[None]:
+    """Calls `notify` as for SIGUSR1 if the block lasts so long."""
+    with contextlib.ExitStack() as stack:
+        if seconds is not None:
+            signum = getattr(signal, "SIGUSR1", signal.SIGTERM)
+            timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), notify, [signum])
+            timer.daemon = True
+            timer.start()
+            stack.callback(timer.cancel)
+        yield
 
 
 def raise_for(signum: int) -> None:

@@ -117,6 +117,11 @@ class Run:
         """Makes this process the folder's only trainer for the length of a block."""
         return storage.exclusive(self.path)
 
+    def check_ownership(self) -> None:
+        """Raises if the folder that this process has locked is no longer at `path`."""
+        with self.reporting_faults():
+            storage.check_ownership(self.path)
+
     def reporting_faults(self) -> contextlib.AbstractContextManager[None]:
         return failing_to(f"use the model_dir {self.path}")
 
@@ -311,7 +316,7 @@ class Run:
             return self.read_latest(only)[0]
         if not (isinstance(which, str) and self._is_pin(which)):
             return directory.read_path(which, only)
-        checkpoint, _ = directory.read_newest(self.path, only, lambda: self._ever_pinned(which), f"{which} checkpoint")
+        checkpoint, _ = directory.read_newest(self.path, only, lambda: self._stand_ins(which), f"{which} checkpoint")
         if checkpoint is None:
             pins = ", ".join(self.pins()) or "none; a ValidationMonitor pins the best"
             raise NotFittedError(f"No checkpoint in {self.path} is pinned as {which!r} (pins: {pins}).")
@@ -342,6 +347,12 @@ class Run:
     def _is_pin(self, word: str) -> bool:
         is_no_path = word.isidentifier() and not storage.resolve(word).exists()
         return is_no_path or word == "best" or word in self.pins()
+
+    def _stand_ins(self, pin: str) -> list[Path]:
+        """Returns the folders that may serve for a pin, in order. The latest does if all that had it are damaged."""
+        pinned = list(self._ever_pinned(pin))
+        latest = self.latest()
+        return [*pinned, latest] if pinned and latest and latest not in pinned else pinned
 
     def _ever_pinned(self, pin: str) -> Iterator[Path]:
         """Yields the folders that have had this pin, newest first. The older ones serve if the newest is damaged."""

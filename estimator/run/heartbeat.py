@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from estimator import storage
+
 _NAME = ".pulse"
 _PERIOD_SECS = 2.0
 
@@ -22,14 +24,19 @@ def beating(model_dir: Path, timeout: float) -> Iterator[None]:
 
     def beat() -> None:
         with contextlib.suppress(OSError):  # A save will report a model_dir that cannot be written.
+            storage.check_ownership(path)
             path.write_bytes(str(time.time_ns()).encode())
 
     def beat_until_stopped() -> None:
         while not stop.wait(min(_PERIOD_SECS, timeout / 4)):
             beat()
         with contextlib.suppress(OSError):
+            storage.check_ownership(path)
             path.unlink()
 
+    with contextlib.suppress(OSError):
+        if not storage.is_url(path):
+            storage.open_to_append(path).close()  # Which replaces a link.
     beat()
     thread = threading.Thread(target=beat_until_stopped, name="heartbeat", daemon=True)
     thread.start()

@@ -108,6 +108,7 @@ class LossRecorder:
         """Drops what an earlier process recorded after the resumed step, and starts to write."""
         self._check = check
         with self._reporting():
+            storage.make_folder(self._model_dir / FOLDER)
             files = _files(self._model_dir)
             while files and files[-1][0] >= self._first_step:
                 files.pop()[1].unlink()
@@ -121,8 +122,7 @@ class LossRecorder:
             if files and files[-1][1].stat().st_size >= (needed := 8 * (self._first_step - files[-1][0])):
                 path = files[-1][1]
                 length = needed
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("ab")
+            self._file = storage.open_to_append(path)
             self._file.truncate(length)
             storage.sync(path.parent)
 

@@ -75,6 +75,20 @@ class Recorder:
             checkpoint, self._damaged = self.run.read_latest()
         return checkpoint
 
+    def find_lost(self, pins: Mapping[str, int]) -> list[str]:
+        """Returns the pins whose checkpoint is gone or damaged. The first write sets a damaged one aside."""
+        lost = []
+        for name, step in pins.items() if self._is_chief else ():
+            folder = self.run.checkpoint_folder(step)
+            try:
+                with self.run.reporting_faults():
+                    format.read(folder)
+            except format.Damaged:
+                lost.append(name)
+                if folder.exists() and folder not in self._damaged:
+                    self._damaged.append(folder)
+        return lost
+
     def choose_seed(self, given: int | None, checkpoint: Checkpoint | None) -> int:
         """Returns the given seed, or else the one that the run has used so far, or else a new one."""
         if given is not None or not self._is_chief:

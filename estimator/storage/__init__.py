@@ -14,7 +14,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, BinaryIO, cast
 from urllib.parse import unquote
 
 from estimator.errors import CheckpointError, ConfigError
@@ -36,7 +36,7 @@ _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9]+:/")  # A single letter is a drive.
 _SECRETS = re.compile(r"(?<=:/)(/?)[^/]*:.*(?=@)|(?<=\?)[\w.-]+=.*")
 _LOCK_ATTEMPTS = 10
 
-_lease_checks: dict[Path, Callable[[Path], None]] = {}  # By the folder on a disk that this process has a lease on.
+_ownership_checks: dict[Path, Callable[[Path], None]] = {}  # By the folder on a disk that this process holds.
 
 
 def is_url(path: object) -> bool:
@@ -124,13 +124,30 @@ def write_atomically(path: Path, data: bytes) -> None:
     if isinstance(path, Url):
         return path.write_bytes(data)
     temporary = draft_of(path)
+    check_ownership(path)
     try:
+        temporary.unlink(missing_ok=True)  # It may be a link.
         temporary.write_bytes(data)
         publish(temporary, path)
     except OSError:
         temporary.unlink(missing_ok=True)
         raise
     sync(path.parent)
+
+
+def open_to_append(path: Path) -> BinaryIO:
+    """Opens a local file. A symbolic or hard link is first replaced by a copy, so that the other file stays."""
+    if path.is_symlink() or (path.exists() and path.stat().st_nlink > 1):
+        write_atomically(path, path.read_bytes() if path.is_file() else b"")
+    return path.open("ab")
+
+
+def make_folder(path: Path) -> None:
+    """Makes a folder of a run's own, if need be."""
+    check_ownership(path)
+    if not isinstance(path, Url) and path.is_symlink():
+        raise OSError(f"{path} is a link, and nothing is written through one. Put a copy in its place")
+    path.mkdir(parents=True, exist_ok=True)
 
 
 def draft_of(path: Path) -> Path:
@@ -146,13 +163,15 @@ def discard_draft(path: Path) -> None:
 
 
 def publish(draft: Path, path: Path) -> None:
-    """Puts a finished draft in the place of `path`, all at once."""
+    """Puts a finished draft in the place of `path`, all at once, and with the permissions of what was there."""
     if isinstance(path, Url):
         path.upload(draft)
         draft.unlink()
     else:
         sync(draft)
-        _check_lease(path)
+        with _ignoring((*_REFUSED, errno.ENOENT)):
+            shutil.copymode(path, draft)
+        check_ownership(path)
         os.replace(draft, path)
 
 
@@ -167,7 +186,7 @@ def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[
             content = view(draft)
             path.upload(draft)
             return len(content), checksum(content)
-    _check_lease(path)
+    check_ownership(path)
     write(path)
     with _ignoring(_REFUSED):  # Some libraries write 0600, which locks out the rest of a team.
         path.chmod(path.parent.stat().st_mode & 0o666)
@@ -180,7 +199,7 @@ def write_with(write: Callable[[Path], object], path: Path, checksum: Callable[[
 def move(source: Path, target: Path) -> None:
     """Renames a file or a folder. A store copies all and then deletes, so a kill may leave both but never neither."""
     if not isinstance(source, Url):
-        _check_lease(source)
+        check_ownership(source)
         source.replace(target)
         return
     files = source.files()
@@ -334,16 +353,18 @@ def _try_to_lock(folder: Path) -> contextlib.ExitStack:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise PermissionError("permission denied")
-        is_locked = False
+        check = None
         if lock.is_dir():  # The folder was copied from a store, or is a mounted bucket.
             lease_folder = lock
         else:
             with contextlib.suppress(file_lock.Unsupported):
-                stack.enter_context(file_lock.held(lock))
-                is_locked = True
-        if not is_locked or lease_folder.is_dir():  # Another machine may have mounted the folder without locks.
+                check = stack.enter_context(file_lock.held(lock))
+        if not check or lease_folder.is_dir():  # Another machine may have mounted the folder without locks.
             stack.callback(_remove_if_empty, lease_folder)
-            stack.enter_context(lease.held(lease_folder, _lease_checks))
+            stack.enter_context(lease.held(lease_folder, _ownership_checks))
+        else:
+            _ownership_checks[folder] = check
+            stack.callback(_ownership_checks.pop, folder, None)
         return stack.pop_all()
 
 
@@ -352,8 +373,8 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _check_lease(path: Path) -> None:
-    """Raises an OSError if this process has lost its lease on a folder above `path`."""
-    for folder, check in list(_lease_checks.items()):
-        if path.is_relative_to(folder):
+def check_ownership(path: Path) -> None:
+    """Raises an OSError if this process has lost its lock or lease on a folder above `path`. A Url checks itself."""
+    for folder, check in list(_ownership_checks.items()):
+        if not isinstance(path, Url) and path.is_relative_to(folder):
             check(path)

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -23,16 +23,22 @@ class Unsupported(Exception):
 
 
 @contextlib.contextmanager
-def held(path: Path) -> Iterator[None]:
+def held(path: Path) -> Iterator[Callable[[Path], None]]:
     """Locks `path` without waiting or writing to it, and deletes it afterwards.
 
     A file that was there before, as after a kill, is deleted only if the holder has changed its folder anyway.
+    It yields a function to call before each change, which raises once the lock is no longer at `path`.
     """
     descriptor, created = _acquire(path)
     _descriptors.add(descriptor)
     changed_at = path.parent.stat().st_mtime_ns
+
+    def check(changed: Path) -> None:
+        if descriptor in _descriptors and not _is_at(path, descriptor):
+            raise OSError(f"{path.parent} has been deleted or moved since this process began to train in it")
+
     try:
-        yield
+        yield check
     finally:
         delete = False
         with contextlib.suppress(OSError):

@@ -243,6 +243,8 @@ class _Fit:
 
         if any(weights.changes_scores(self._model, change) for change in decision.changes):
             self._forget_scores()
+        if not self._previous:
+            self._forget_lost_pins()
         lasting = [change for change in decision.changes if change.effect is not Effect.NONE]
         if state.checkpoint and self._request.steps is None and state.setup.as_phase() != self._setup.as_phase():
             state.progress.phases.append(state.setup.as_phase())
@@ -257,6 +259,17 @@ class _Fit:
             self._state.step.gradient_update.validation_changed()
         if names and self._is_chief:
             notices.scores_voided()
+
+    def _forget_lost_pins(self) -> None:
+        """A validator would otherwise hold new weights against a score whose own are lost."""
+        state = self._state
+        earlier = {name: step for name, step in state.pins.items() if step != state.first_step}
+        for pin in self._workers.broadcast(self._recorder.find_lost(earlier)):
+            del state.pins[pin]
+            validators = self._monitors.validators
+            state.forget(self._monitors.only(key for key in validators if validators[key].pin_name == pin))
+            if self._is_chief:
+                _log.warning("The checkpoint that was pinned as %r is damaged or gone, so another is chosen.", pin)
 
     def _add_skips(self) -> None:
         skips = self._workers.broadcast(list(self._request.skip_steps))

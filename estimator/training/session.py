@@ -86,9 +86,9 @@ class TrainingSession:
         writer = recorder.writer
         state.model.fit_session = session
         try:
-            with signals.deferred(session.interrupt):
+            with signals.deferred(session.interrupt), signals.after(state.model.config.seconds_left, session.interrupt):
                 yield session
-            if session.agreed_signum:  # Another worker received it.
+            if session.agreed_signum:  # Another worker received it, or the time is up.
                 signals.raise_for(session.agreed_signum)
         except KeyboardInterrupt as interrupt:  # In a notebook, its text is all that the user sees.
             if 0 < session.saved_step == session.global_step and not (writer.busy or writer.failed):
@@ -219,6 +219,7 @@ class TrainingSession:
     def _report(self, name: str | None, metrics: dict[str, Any]) -> dict[str, Any]:
         """Charts an evaluation of the live weights, and tells the Step and every monitor of it."""
         if self.is_chief:
+            self.recorder.run.check_ownership()
             evaluation.log_results(self._provisional or self._logger, name, metrics)
         if self._provisional:
             return metrics

@@ -160,10 +160,11 @@ def write(folder: Path, checkpoint: Checkpoint, *, marker: bytes = b"") -> Manif
 
 def begin(folder: Path, marker: bytes) -> None:
     """The first stage of `write`: makes the folder and its marker."""
+    storage.check_ownership(folder)
     if taken := [name for name in storage.names_in(folder) if is_ours(name)]:
         raise FileExistsError(f"{folder} already holds {taken[0]}, which this run did not write")
     with _deleting_on_failure(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        storage.make_folder(folder)
         (folder / MARKER).write_bytes(marker)
         storage.sync(folder)  # Or a power cut could leave files without their marker, which would pass for damage.
 
@@ -203,6 +204,7 @@ def delete(folder: Path) -> None:
     """Removes the files that a save writes, and then the folder unless someone has put other files in it."""
     if folder.is_symlink():  # It leads to files that another run wrote.
         return
+    storage.check_ownership(folder)
     if (folder / MANIFEST).exists():
         storage.move(folder / MANIFEST, folder / MARKER)  # On a disk this is one step, and needs no free space.
     for name in sorted(filter(is_ours, storage.names_in(folder)), key=lambda name: name == MARKER):

@@ -58,7 +58,7 @@ class TrialProcess:
             if self.log.exists():
                 self._output.write_bytes(self.log.read_bytes())
         self.connection, child_end = multiprocessing.Pipe()
-        with child_end, self._output.open("ab") as output:
+        with child_end, storage.open_to_append(self._output) as output:
             command = [sys.executable, "-u", "-c", _PROGRAM, str(child_end.fileno()), *sys.path]
             env = os.environ | shared_environment(parallel)
             self._process = subprocess.Popen(
