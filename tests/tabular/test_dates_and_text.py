@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import estimator as E
+from estimator import DNNClassifier
 from estimator import feature_column as fc
 from estimator.errors import ConfigError, DataError
 from tests.helpers import CONTINUE, Crash, crash_at, weights_of
@@ -152,3 +153,12 @@ def test_the_options_work_from_yaml(tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         E.load_experiment(tmp_path / "job.yaml").train()
     assert "'review': hashed words" in caplog.text and "the date's weekday" in caplog.text
+
+
+def test_a_warm_start_on_more_rows_keeps_the_table_of_words(tmp_path):
+    def train(rows, **options):
+        x = {"note": np.array([f"one of many {row}" for row in range(rows)])}
+        model = DNNClassifier(hidden_units=[2], **options).fit(x, np.arange(rows) % 2, max_steps=1)
+        return model.get_variable_value("dnn/input_from_feature_columns/note:words_embedding/weights")
+
+    assert train(400, model_dir=tmp_path).shape == train(900, warm_start_from=tmp_path).shape == (1200, 16)

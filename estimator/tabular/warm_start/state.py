@@ -240,6 +240,8 @@ def _with_old_encoding(columns: list[Column], old: list[Column]) -> list[Column]
         match now, before:
             case [NumericColumn(shape=shape), *_], [NumericColumn(shape=old_shape), *_] if shape == old_shape:
                 kept += before
+            case [EmbeddingColumn(HashedColumn())], [EmbeddingColumn(HashedColumn())]:
+                kept += before
             case [IndicatorColumn(words) | EmbeddingColumn(words)], [IndicatorColumn() | EmbeddingColumn() as form]:
                 kept.append(dataclasses.replace(form, categorical_column=words))
             case _:
