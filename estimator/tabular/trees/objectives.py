@@ -60,6 +60,10 @@ class QuantileHead(ObjectiveHead):
     def newton_terms(self, gradients: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return gradients, np.ones((1, self.units))
 
+    def fewest_rows(self, rows: int) -> int:
+        """A leaf needs a few rows beyond its quantile, or its value lies too near the median."""
+        return min(round(2 / min(self._quantile, 1 - self._quantile)), rows // 10)
+
     def leaf_values(self, leaves: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Returns the weighted quantile of the residuals in each leaf, given each row's leaf."""
         order = np.lexsort((residuals, leaves))

@@ -195,6 +195,8 @@ class BoostingStep(StandardInputStep):
         graph = cast(ForestGraph, self.graph)
         threads = graph.settings.intra_op_parallelism_threads
         params = _FIXED | graph.defaults.get("trees.limits", _limits_for(len(table.matrix)))
+        if isinstance(self._head, QuantileHead):
+            params["min_child_samples"] = max(params["min_child_samples"], self._head.fewest_rows(len(table.matrix)))
         params |= self._settings.for_lightgbm() | {"num_class": self._head.units, "num_threads": threads}
         scores = self._logits.ravel("F")
         dataset = lightgbm.Dataset(
