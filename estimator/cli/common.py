@@ -64,7 +64,11 @@ def load_config(path: str, overrides: Sequence[str] = ()) -> "Config":
 
 def model_dir_of(word: str) -> Path:
     """Returns the run that a word on the command line means: a folder, or the model_dir of a config."""
-    return resolve(load_config(word).model_dir if is_config(word) else word)
+    if not is_config(word):
+        return resolve(word)
+    from estimator import config
+
+    return resolve(config.model_dir_of(word))
 
 
 def is_config(word: str) -> bool:

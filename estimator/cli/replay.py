@@ -7,6 +7,7 @@ import shlex
 from estimator.cli import common
 from estimator.distribute import launcher
 from estimator.errors import check_count
+from estimator.redaction import redact_override
 from estimator.run import Run
 from estimator.training.replay.replayer import recorded_setup
 from monitors.terminal import printable
@@ -52,7 +53,12 @@ def run(arguments: argparse.Namespace) -> int:
         then = recorded_setup(source, step)
         skips = ",".join(map(str, sorted({*then.skip_steps, step})))
         kept_overrides = [each for each in overrides if each.partition("=")[0] not in ("model_dir", "train.skip_steps")]
-        words = [path, *kept_overrides, f"model_dir={common.shown(target.path)}", f"train.skip_steps=[{skips}]"]
+        words = [
+            path,
+            *map(redact_override, kept_overrides),
+            f"model_dir={common.shown(target.path)}",
+            f"train.skip_steps=[{skips}]",
+        ]
         if then.workers > 1:
             words.append(f"--workers={then.workers}")
         print(f"\n{common.shown(target.path)} stands just before step {step}. To go on without that step:")

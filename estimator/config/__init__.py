@@ -16,6 +16,7 @@ from estimator.estimator import Estimator
 from estimator.experiment import Experiment
 from estimator.metrics import Metric, TorchMetric, resolve
 from estimator.metrics.base import PerExample
+from estimator.redaction import redact_data
 from estimator.run.folder import CONFIG_HEADER, Run
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
@@ -59,6 +60,15 @@ def load_experiment(path: PathArg, overrides: Sequence[str] = ()) -> Experiment:
     return Config(path, overrides).experiment()
 
 
+def model_dir_of(path: PathArg) -> Any:
+    """Returns a config's model_dir. It reads no other key, so none of the config's code runs."""
+    root = document.read(path)
+    node = root.entries.get("model_dir")
+    if node is None or not isinstance(node.value, str):
+        raise root.error("The key 'model_dir' must give the run's folder.")
+    return plan.build(checks.check(node, Path))
+
+
 class Config:
     """A YAML file with its `dotted.key=value` overrides. All keys are checked at once; objects are built on demand."""
 
@@ -76,7 +86,7 @@ class Config:
         place = storage.resolve(folder or self.model_dir).resolve()
         plain = plan.to_plain(self._file, Run(place).original_path())  # See `document.read`.
         plain["model_dir"] = plan.to_plain(self._sections["model_dir"], place)
-        return header + yaml.dump(plain, Dumper=resolved.Dumper, sort_keys=False, allow_unicode=True)
+        return header + yaml.dump(redact_data("", plain), Dumper=resolved.Dumper, sort_keys=False, allow_unicode=True)
 
     def estimator(self) -> Estimator:
         block = self._sections["estimator"]

@@ -12,9 +12,10 @@ from estimator import storage
 from estimator.config import annotations, names
 from estimator.config.annotations import Parameter
 from estimator.config.document import Node
-from estimator.config.plan import Block, Input, Location, Named, yaml_key
+from estimator.config.plan import Block, Input, Location, Named, Redacted, yaml_key
 from estimator.errors import ConfigError, suggest
 from estimator.estimator import Estimator
+from estimator.redaction import REDACTED, has_secret
 from estimator.run_config import RunConfig
 from monitors import ValidationMonitor
 
@@ -36,6 +37,8 @@ def check(node: Node, annotation: Any, *, is_argument: bool = True) -> Any:
     if isinstance(node.value, dict):
         return _check_mapping(node, node.value, annotation, is_argument)
     text = node.value
+    if REDACTED in text:
+        return Redacted(node)
     classes = annotations.classes(annotation)
     if annotations.is_path(annotation) and not node.is_null:
         if not text:
@@ -128,6 +131,8 @@ def _check_block(
             continue
         if parameter.default is inspect.Parameter.empty:
             raise node.error(f"The key {key!r} is missing.")
+        if has_secret(argument, parameter.default):
+            continue
         if type(parameter.default) in (bool, int, float, str) and not annotations.is_path(parameter.annotation):
             defaults[argument] = parameter.default
     return Block(node, factory, name, annotation, arguments, defaults)

@@ -14,6 +14,7 @@ import yaml
 from estimator import storage
 from estimator.errors import ConfigError
 from estimator.loggers.uris import without_secrets
+from estimator.redaction import redact, redact_override
 from estimator.run.folder import CONFIG_HEADER, Run
 
 MAX_BYTES = 1 << 20
@@ -51,7 +52,10 @@ class Node:
         return Node(value, (*self.keys, key), self.where, self.folder)
 
     def error(self, problem: str) -> ConfigError:
-        return ConfigError(without_secrets(": ".join(filter(None, [self.where, ".".join(self.keys), problem]))))
+        path = ".".join(self.keys)
+        if isinstance(self.value, str):
+            problem = problem.replace(repr(self.value), repr(redact(path, self.value)))
+        return ConfigError(without_secrets(": ".join(filter(None, [self.where, path, problem]))))
 
 
 def read(source: storage.PathArg) -> Node:
@@ -89,7 +93,7 @@ def override(root: Node, assignment: str) -> None:
 def read_override(assignment: str) -> Node:
     dotted, equals, text = assignment.partition("=")
     keys = tuple(dotted.strip().split("."))
-    where = f"override {without_secrets(assignment)!r}"
+    where = f"override {without_secrets(redact_override(assignment))!r}"
     if not equals or not all(keys) or len(keys) > MAX_DEPTH:
         raise ConfigError(f"{where}: An override has the form dotted.key=value, such as train.max_steps=500.")
     # The shell has already removed one layer of quotes, so a `#` or `: ` in anything else is just text.

@@ -38,6 +38,13 @@ class Named:
     target: Callable[..., Any]
 
 
+@dataclasses.dataclass(frozen=True)
+class Redacted:
+    """A secret that a saved config leaves out. Only a command that builds it asks for it."""
+
+    node: Node
+
+
 @dataclasses.dataclass
 class Block:
     """One call: a block's `type`, and its other keys as arguments."""
@@ -87,6 +94,8 @@ def build(plan: Any) -> Any:
             return plan.build()
         case Named():
             return plan.target
+        case Redacted(node):
+            raise node.error(f"Its secret was not saved. Give the whole value again, as {'.'.join(node.keys)}=VALUE.")
         case Location():
             return plan.path if plan.as_text else Path(plan.path)
         case dict():
@@ -109,6 +118,8 @@ def to_plain(plan: Any, folder: Path) -> Any:
             file = names.local_source(plan.node)
             text = str(plan.node.value)
             return f"{storage.relative(file, folder)}:{text.rpartition(':')[2]}" if file else text
+        case Redacted(node):
+            return node.value
         case Location():
             return storage.relative(plan.path, folder)
         case dict():

@@ -1,11 +1,13 @@
 """Upgrades what version 0.1 stored, as it is read. The rest of the code knows only today's format.
 
 Format 1 recorded a few settings, in a spelling of their own. Later runs of 0.1 also have a full `setup`, and are in
-format 2 if they used a feature that needed it. Nothing here touches a file, or imports any of this package.
+format 2 if they used a feature that needed it. Both held secrets in the clear. Nothing here touches a file.
 """
 
 import re
 from typing import Any, Literal
+
+from estimator.redaction import has_secret, redact
 
 FORMAT = 3
 
@@ -49,6 +51,7 @@ _READERS = {  # Whether training shuffled and repeated, by the kind of reader.
 }
 _COLUMNS = dict.fromkeys(["infer_dates", "infer_text", "standardize", "choose_positive", "leave_out_ids"], False)
 _COLUMNS |= {"guess_dates": True, "reconcile_cells": False, "scale_words": False}
+_NOTED_CHANGE = re.compile(r"(\S+): (?=(.*) -> (.*))")
 _LONGEST_TEXT = 120  # Today, a longer setting is shortened.
 
 
@@ -87,13 +90,17 @@ def _progress(run: Json) -> Json:
 def _setup(run: Json) -> Json:
     is_partial = not run.get("setup")
     stored = _first_settings(run.get("settings", {})) if is_partial else run["setup"]
-    settings = {_OWNERS.get(owner, owner): texts for owner, texts in stored.items()}
+    settings = {
+        _OWNERS.get(owner, owner): {key: redact(key, text) for key, text in texts.items()}
+        for owner, texts in stored.items()
+    }
     if not run.get("sets_epoch"):
         settings["input"] = settings.get("input", {}) | {"set_epoch": "False"}
 
     environment = {"estimator": "0.1.0", "workers": str(run.get("workers", 1))} | run.get("versions", {})
     if run.get("threads"):
         environment["threads"] = str(run["threads"])
+    notes = [each for each in run.get("history", ()) if not _quotes_secret(each["text"])]
     data = {"identity": run.get("input"), "checksum": run.get("input_checksum"), "description": "the earlier input"}
     return {
         "seed": run["seed"],
@@ -105,8 +112,12 @@ def _setup(run: Json) -> Json:
         "is_partial": is_partial,
         "skip_steps": run.get("skip_steps", []),
         "guards_updates": run.get("guards", is_partial),
-        "history": [[each["step"], "note", each["kind"], "", each["text"]] for each in run.get("history", ())],
+        "history": [[each["step"], "note", each["kind"], "", each["text"]] for each in notes],
     }
+
+
+def _quotes_secret(note: str) -> bool:
+    return any(has_secret(key, old) or has_secret(key, new) for key, old, new in _NOTED_CHANGE.findall(note))
 
 
 def _comparable(code: Json) -> Json:

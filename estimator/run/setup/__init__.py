@@ -10,6 +10,7 @@ from typing import Any
 from estimator import storage
 from estimator.data import sketch
 from estimator.data.checksum import checksum_of, is_same
+from estimator.redaction import has_secret
 from estimator.run.checkpoints.format import Checkpoint, known_fields
 from estimator.run.setup import code, files, settings
 from estimator.run.setup.bytecode import digest
@@ -161,6 +162,8 @@ class Setup:
         found = dict(self.contents.get(owner, {}))
         places = dict(self.places)
         for name, value in values:
+            if has_secret(name, value):  # It may name a file of credentials.
+                continue
             if is_array(value):
                 found[name] = f"an array (#{checksum_of([value])[-8:]})"
             elif isinstance(value, str | PurePath) and _LIKE_A_PATH.search(str(value)) and not storage.is_url(value):

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from estimator.redaction import has_secret
 from estimator.run.setup import imports, values
 from estimator.run.setup.bytecode import ANY_KEY, Summary, digest, key_of, summarize
 from estimator.run.setup.changes import UNSET
@@ -110,6 +111,7 @@ class Walk:
         self._settings = known or {}
         self._known = {*given, *self._settings}
         self._told = {id(each) for each in self._settings.values() if values.is_ours(type(each))}
+        self._secrets = {each for name, each in self._settings.items() if has_secret(name, each)}
         self._code: dict[str, tuple[str | None, str | None]] = {}
         self._files: dict[str, Summary] = {}
         self._functions: dict[FunctionType, Summary] = {}
@@ -196,6 +198,8 @@ class Walk:
         self, name: str, slot: Slot, value: Any, seen: dict[int, str], *, is_layer: bool = False
     ) -> Iterator[_Leaf]:
         if id(value) in self._told or (id(value), ANY_KEY) in self._state:
+            return
+        if has_secret(name, value) or (isinstance(value, str) and value in self._secrets):
             return
         if id(value) in seen:
             yield from [] if name in self._known else [_Leaf(VALUE + name, slot, f"#{digest(seen[id(value)])}")]

@@ -1,4 +1,7 @@
-"""The one reader of settings. It writes them as text by dotted path, which is the same in every process."""
+"""The one reader of settings. It writes them as text by dotted path, which is the same in every process.
+
+No text holds a secret, so whatever is made of them may be stored, sent and printed.
+"""
 
 import contextlib
 import dataclasses
@@ -14,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from estimator.redaction import REDACTED, redact
 from estimator.run.setup.bytecode import digest
 from estimator.run.setup.changes import UNSET
 from estimator.run.setup.origins import closure_of, functions_of, is_third_party
@@ -135,6 +139,8 @@ def compare(before: Mapping[str, str], now: Mapping[str, str]) -> list[tuple[str
 
 
 def _same(old: str, new: str) -> bool:
+    if REDACTED in (old, new):
+        return True
     if _LOCATION in (old, new):  # The other may be the same place, as a relative path.
         return not {old, new} & {UNSET, "None"}
     if _LOCATION in old + new and old.count(", ") == new.count(", ") and old[:1] == new[:1] == "[":
@@ -144,7 +150,7 @@ def _same(old: str, new: str) -> bool:
 
 def _describe(path: str, value: Any, depth: int) -> Iterator[tuple[str, str, Any]]:
     text, parts = _split(value)
-    yield path, shortened(text), value
+    yield path, shortened(redact("" if parts else path, text)), value
     for key, part in parts.items() if depth < _DEEPEST else ():
         yield from _describe(f"{path}.{shortened(_split(key)[0])}", part, depth + 1)
 

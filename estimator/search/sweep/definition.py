@@ -15,6 +15,7 @@ from estimator.errors import suggest
 from estimator.estimator import Estimator
 from estimator.experiment import Experiment
 from estimator.inference.evaluation import metric_names
+from estimator.redaction import redact_data
 from estimator.run import Setup
 from estimator.run_config import ON_CHANGE
 from estimator.search.sweep import setups
@@ -105,7 +106,7 @@ class Definition:
     def constants(self) -> dict[str, Any]:
         """Returns the sweep's goal, and the keys of the config that all its trials share, by dotted key."""
         goal = {"sweep.parameters": sorted(self.space.parameters), "sweep.metric": self.metric}
-        return goal | {"sweep.minimize": self.minimize} | dict(self._leaves(self._root, ()))
+        return goal | {"sweep.minimize": self.minimize} | redact_data("", dict(self._leaves(self._root, ())))
 
     def _take_on_change(self) -> str:
         """It is for the sweep as a whole. In a trial's config, it would let `train` replace a trial that is ranked."""

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from estimator import storage
 from estimator.errors import CheckpointError
+from estimator.redaction import redact_data
 from estimator.run import Setup
 from estimator.run.checkpoints.format import known_fields, too_new
 from estimator.search.sweep.space import Values
@@ -69,8 +70,10 @@ class Record:
             fields = json.loads(self._path.read_bytes())
             if (version := fields["sweep_format"]) > FORMAT:
                 raise too_new(self._path, f"format {version}", FORMAT)
-            self.constants = dict(fields["constants"])
+            self.constants = dict(redact_data("", fields["constants"]))  # Version 0.1 stored secrets.
             self.trials = [Trial(**known_fields(Trial, entry)) for entry in fields["trials"]]
+            for trial in self.trials:
+                trial.values = redact_data("", trial.values)
             self.setups = {name: Setup.from_json(each) for name, each in fields.get("setups", {}).items()}
         except FileNotFoundError:
             if any(name.startswith("trial-") for name in storage.names_in(self._path.parent)):

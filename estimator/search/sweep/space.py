@@ -10,6 +10,7 @@ from typing import Any
 from estimator.config import annotations, checks
 from estimator.config.document import Node
 from estimator.errors import is_number
+from estimator.redaction import redact_data
 
 Values = dict[str, Any]  # One trial's, as JSON data by dotted key.
 
@@ -25,7 +26,8 @@ class Choices:
             raise node.error("Give at least one value.")
         self.node = node
         self._items = items
-        self.values = [to_data(item, lambda path: os.path.relpath(path, node.folder)) for item in items]
+        given = [to_data(item, lambda path: os.path.relpath(path, node.folder)) for item in items]
+        self.values = redact_data(".".join(node.keys), given)
         self.size = len(items)
         for index, item in enumerate(items):
             if self.values[index] in self.values[:index]:

@@ -1,0 +1,71 @@
+"""The one rule that tells a secret, by its name or by its form, so that it stays out of what we store and print."""
+
+import re
+from typing import Any
+
+REDACTED = "<redacted>"
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_NAME = re.compile(
+    r"(password|passwd|passphrase|\bpwd|\bsecret|credential|authorization|\bauth|\bcookie|\btoken(?!s)"
+    r"|(api|access|account|auth|encryption|license|private|secret|signing|subscription) ?key( id)?"
+    r"|\b(api|access|auth|client)(token|secret)|\b(api|access|auth) tokens|\bwebhook( url)?)s?$"
+)
+_OF_A_VOCABULARY = re.compile(
+    r"\b(pad|padding|bos|eos|sos|eot|unk|unknown|oov|sep|separator|cls|class|mask|blank|null|special|delimiter"
+    r"|start|end|stop|first|last|next|prefix|suffix|pool|pooling|image|placeholder|target|per|by) token$"
+)
+_HOLDS_SECRETS = {"auth", "credentials", "secrets"}
+_BY_COLUMN = "types"  # Its keys are the names of a table's columns.
+_NO_SECRET = re.compile(r"None|True|False|''|\{\.\.\.\}|<.*>|\[[A-Z]+\]|[-+\d.e, \[\]]*")
+_PASSCODE = re.compile(r"\d{4,}")
+
+_IN_FORM = re.compile(r"(://[^/:@\s]*:(?!\d+/))[^\s?]+(?=@)|(https?://)[^/:@\s]+(?=@)|(\bBearer )[\w.~+/=-]{8,}")
+_ASSIGNED = re.compile(r"([?&]|(?<![\w.-]))([\w.-]+)=('[^']*'|\{[^}]*\}|[^\s&;?]+)")
+_IN_A_QUERY = re.compile(r"(sig|signature|\bkey|\bcode)$", re.IGNORECASE)
+_IN_A_BLOCK = re.compile(r"""(?<![\w.-])([\w.-]+)["']?: +("[^"]*"|'[^']*'|\[[^\]]*\]|[^,{}\[\]]+)""")
+
+
+def redact(path: str, text: str) -> str:
+    """Returns the text of the setting at a dotted path, less any secret that it is or holds."""
+    if _is_named_secret(path, text):
+        return REDACTED
+    return _ASSIGNED.sub(_redact_assigned, _IN_FORM.sub(rf"\1\2\3{REDACTED}", text))
+
+
+def has_secret(path: str, value: object) -> bool:
+    return isinstance(value, str | bytes | int) and redact(path, str(value)) != str(value)
+
+
+def redact_data(path: str, data: Any) -> Any:
+    """Returns a copy of JSON data without its secrets."""
+    if isinstance(data, dict):
+        return {key: redact_data(f"{path}.{key}", each) for key, each in data.items()}
+    if isinstance(data, list):
+        return [redact_data(path, each) for each in data]
+    return redact(path, str(data)) if has_secret(path, data) else data
+
+
+def redact_override(assignment: str) -> str:
+    """Takes a `dotted.key=value`, whose value may be a block in YAML."""
+    path, equals, text = assignment.partition("=")
+    is_block = text.lstrip().startswith("{")
+    if any(has_secret(f"{path}.{key}", value) for key, value in _IN_A_BLOCK.findall(text)):
+        return f"{path}={REDACTED}"
+    return redact("", path) + equals + redact("" if is_block else path, text)
+
+
+def _is_named_secret(path: str, text: str) -> bool:
+    names = [" ".join(_WORD.findall(name)).lower() for name in path.split(".") if not name.isdecimal()]
+    *parents, name = names or [""]
+    is_inside = not _HOLDS_SECRETS.isdisjoint(parents[-1:]) and name != "type"
+    if not (is_inside or _NAME.search(name)) or _OF_A_VOCABULARY.search(name) or _BY_COLUMN in parents:
+        return False
+    return not _NO_SECRET.fullmatch(text) or bool(_PASSCODE.fullmatch(text) and not name.endswith("token"))
+
+
+def _redact_assigned(match: re.Match[str]) -> str:
+    """Takes a `name=value` in a URL's query or in a database's connection string."""
+    mark, name, value = match.groups()
+    is_secret = _is_named_secret(name, value) or (mark and _IN_A_QUERY.search(name))
+    return f"{mark}{name}={REDACTED}" if is_secret else match[0]
