@@ -17,7 +17,7 @@ from estimator.experiment import Experiment
 from estimator.inference.evaluation import metric_names
 from estimator.redaction import redact_data
 from estimator.run import Setup
-from estimator.run_config import ON_CHANGE
+from estimator.run_config import RunConfig
 from estimator.search.sweep import setups
 from estimator.search.sweep.record import Trial
 from estimator.search.sweep.setups import validator_of
@@ -56,7 +56,7 @@ class Definition:
         if "sweep" not in self._root.entries:
             raise self._root.error("This command needs the section 'sweep', with `parameters`.")
         self.node = self._root.entries.pop("sweep")
-        self.on_change = self._take_on_change()
+        self.settings = self._take_own_settings()
         self._given = given = {key: node for key, node in self.node.entries.items() if not node.is_null}
         unread = {key: self.node.child(key, "") for key in ("parameters", "sampler", "pruner")}
         block = checks.check(dataclasses.replace(self.node, value=given | unread), _SweepSection).build()
@@ -108,16 +108,15 @@ class Definition:
         goal = {"sweep.parameters": sorted(self.space.parameters), "sweep.metric": self.metric}
         return goal | {"sweep.minimize": self.minimize} | redact_data("", dict(self._leaves(self._root, ())))
 
-    def _take_on_change(self) -> str:
-        """It is for the sweep as a whole. In a trial's config, it would let `train` replace a trial that is ranked."""
+    def _take_own_settings(self) -> RunConfig:
+        """They are for the sweep as a whole. With a trial's `on_change`, `train` could replace one that is ranked."""
         section = self._root.entries.get("run_config")
-        if not (section and isinstance(section.value, dict) and (node := section.value.pop("on_change", None))):
-            return "refuse"
-        if node.value not in ON_CHANGE:
-            raise node.error(f"Expected one of {', '.join(ON_CHANGE)}.")
-        if not section.value:
+        if not (section and isinstance(section.value, dict)):
+            return RunConfig()
+        own = {key: section.value.pop(key) for key in ("on_change", "time_limit_secs") if key in section.value}
+        if own and not section.value:
             del self._root.entries["run_config"]
-        return str(node.value)
+        return checks.check(dataclasses.replace(section, value=own), RunConfig).build()
 
     def _leaves(self, node: Node, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         if self.space.covers(keys) or keys[:1] in (("model_dir",), ("export",)):

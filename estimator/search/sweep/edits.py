@@ -38,10 +38,10 @@ def settled_record(definition: Definition) -> Record:
 
     if changes and not begun:  # The edit probably mends what made the trials fail.
         record.clear()
-    elif changes and definition.on_change == "restart":
+    elif changes and definition.settings.on_change == "restart":
         _restart(definition, parent, changes)
         record.clear()
-    elif changes and not (definition.on_change == "continue" and can_continue):
+    elif changes and not (definition.settings.on_change == "continue" and can_continue):
         opening = f"New trials could not be ranked with those in {definition.folder}, which were run otherwise:"
         raise SetupChanged.listing(opening, changes, [_RESTART, _CONTINUE] if can_continue else [_RESTART])
     record.constants = definition.constants()

@@ -91,6 +91,7 @@ class _Runner:
         upcoming = self._upcoming()
         started = 0
         with signals.deferred(self._interrupt), contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(signals.after(self._definition.settings.seconds_left, signal.raise_signal))
             cleanup.callback(self._kill_all)
             while True:
                 while self._can_start() and (trial := next(upcoming, None)):

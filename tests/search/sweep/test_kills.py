@@ -76,3 +76,10 @@ def test_a_trial_that_keeps_dying_fails(tmp_path, sweep):
 
     assert result.status == 1 and "also after 2 restarts" in result.err
     assert states_in(tmp_path) == ["failed"]
+
+
+def test_a_time_limit_is_for_the_whole_sweep_and_fails_no_trial(tmp_path, sweep):
+    project.write(tmp_path, {RATE: [0.1, 0.01]})
+    assert sweep("run_config.time_limit_secs=0.001").status == 128 + signal.SIGUSR1
+    assert sweep().status == 0
+    assert states_in(tmp_path) == ["completed", "completed"]
