@@ -22,6 +22,7 @@ import pyarrow.csv
 from estimator import storage
 from estimator.data.files import COMPRESSIONS, BadRows
 from estimator.data.tabular.columns import ColumnRequest, key, locate, no_such_column, numbered
+from estimator.data.tabular.limits import check_columns
 from estimator.errors import DataError, listed
 
 MAX_ROW_BYTES = 4 << 20
@@ -30,6 +31,7 @@ _COLUMN_BYTES = 1 << 10  # A block costs time for each column, so a wide table g
 _CHUNK_BYTES = 4 << 20  # The shuffle of a table on disk depends on this, so changing it would break resuming.
 _WIDE_COLUMNS = 1024  # From here on the shuffle's blocks are at their smallest anyway, so chunks may grow too.
 _HEADER_LINES = 100
+_HEADER_CHARACTERS = 2 * MAX_ROW_BYTES
 _DELIMITERS = ",;\t|"
 _TOO_LONG = f"a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Is a quote left open?"
 
@@ -61,18 +63,19 @@ class CsvFile:
         self._encoding = encoding
         self._version_read = self._version()
         with self._lines() as lines:
-            head = list(itertools.islice(lines, skip_rows, skip_rows + _HEADER_LINES))
+            head = list(_head(itertools.islice(lines, skip_rows, skip_rows + _HEADER_LINES)))
             rows = [row for mark in delimiter or _DELIMITERS for row in _filled_rows(head, mark)]
         # Candidates for the header: the earliest row first, and for one row the delimiter that gives most cells.
         rows.sort(key=lambda row: (row.start, -len(row.cells)))
         if not rows:
             raise DataError(f"{path} is empty.")
+        first = _without_titles(rows)[0]
+        check_columns(len(first.cells), path)
 
         if names is None:
             _, end, self._headings, self.delimiter = self._find_header(rows, wanted)
             self.header = numbered(self._headings)
         else:
-            first = _without_titles(rows)[0]
             fitting = (row for row in rows if row.start <= first.start and len(row.cells) == len(names))
             start, end, cells, self.delimiter = next(fitting, first)
             self.header = self._headings = list(names)
@@ -258,6 +261,15 @@ def _allowing_long_cells() -> Iterator[None]:
 def _joined(blocks: Iterator[pa.RecordBatch], count: int) -> Iterator[pa.RecordBatch]:
     while some := list(itertools.islice(blocks, count)):
         yield from pa.Table.from_batches(some).combine_chunks().to_batches()
+
+
+def _head(lines: Iterator[str]) -> Iterator[str]:
+    size = 0
+    for line in lines:
+        yield line
+        size += len(line)
+        if size > _HEADER_CHARACTERS:
+            return
 
 
 def _filled_rows(lines: list[str], delimiter: str) -> Iterator[_Row]:

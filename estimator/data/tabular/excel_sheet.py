@@ -4,13 +4,17 @@ import csv
 import datetime
 import io
 import itertools
+import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 import pyarrow as pa
 
 from estimator.data.tabular.csv_text import CsvFile
+from estimator.data.tabular.excel_limits import WorkbookLimits
 from estimator.errors import DataError, did_you_mean, install_command, listed
 
 
@@ -66,16 +70,21 @@ def _load(path: Path, sheet: str | None) -> tuple[str, list[list[Any]]]:
         raise DataError(f"Reading {path} needs python-calamine: {install_command('excel')}") from error
 
     try:
-        with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
+        with path.open("rb") as file:
+            limits = WorkbookLimits(file, path)
+            file.seek(0)
+            book = calamine.CalamineWorkbook.from_filelike(file)
             if sheet is None:
                 shown = (each for each in book.sheets_metadata if each.visible == calamine.SheetVisibleEnum.Visible)
-                grids = (each.name for each in shown if each.typ == calamine.SheetTypeEnum.WorkSheet)
-                filled = [each for each in map(book.get_sheet_by_name, grids) if each.height]
+                names = [each.name for each in shown if each.typ == calamine.SheetTypeEnum.WorkSheet]
             elif sheet in book.sheet_names:
-                filled = [book.get_sheet_by_name(sheet)]
+                names = [sheet]
             else:
                 advice = f"{did_you_mean(sheet, book.sheet_names)}Its sheets are {listed(book.sheet_names)}."
                 raise DataError(f"{path} has no sheet {sheet!r}. {advice}")
+            for name in names:
+                limits.check_extent(name)
+            filled = [each for each in map(book.get_sheet_by_name, names) if each.height]
             if len(filled) > 1:
                 raise DataError(
                     f"{path} has the sheets {listed([each.name for each in filled])}. Choose one with sheet."
@@ -83,7 +92,7 @@ def _load(path: Path, sheet: str | None) -> tuple[str, list[list[Any]]]:
             if not filled:
                 raise DataError(f"{path} is empty.")
             return filled[0].name, filled[0].to_python(skip_empty_area=False)
-    except (OSError, calamine.CalamineError) as error:
+    except (OSError, KeyError, ParseError, zipfile.BadZipFile, zlib.error, calamine.CalamineError) as error:
         raise DataError(f"Cannot read {path} as an Excel workbook: {error}") from error
 
 

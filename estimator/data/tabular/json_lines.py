@@ -10,6 +10,7 @@ import io
 import itertools
 import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,15 @@ import pyarrow.json
 
 from estimator.data.cells import WordsAreMissing, is_word
 from estimator.data.files import COMPRESSIONS, BadRows, are_common
+from estimator.data.tabular import limits
 from estimator.data.tabular.columns import ColumnRequest, key, locate
 from estimator.errors import DataError, listed
 
 _BLOCK_CHARACTERS = 4 << 20
+_BLOCK_CELLS = 1 << 24  # A key takes memory on every line of a block, also on those that lack it.
+_MAX_KEYS_PER_VALUE = 1000
+_MAX_BRACKETS = 500
+_KEY = re.compile(r'"([^"]*)"\s*:')
 _SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _LONG_INTEGER = pa.uint64()  # Marks whole numbers that int64 cannot hold. They are identifiers, and are read as text.
 _WORD = pa.large_string()  # Marks text with no digit, such as "unknown".
@@ -43,9 +49,19 @@ class JsonLinesFile:
     def __init__(self, path: Path, request: ColumnRequest) -> None:
         self.path = path
         counts: dict[str, collections.Counter[pa.DataType]] = collections.defaultdict(collections.Counter)
+        rows = 0
         for _, lines in self._blocks():
+            rows += len(lines)
             for name, kind, count in _types_in(lines):
                 counts[name][kind] += count
+                limits.check_columns(len(counts), path)
+        values = sum(each.total() for each in counts.values())
+        if not request.features and len(counts) * rows > max(_BLOCK_CELLS, _MAX_KEYS_PER_VALUE * values):
+            raise DataError(
+                f"{path} has {len(counts):,} different keys, such as {list(counts)[-1]!r}, and a line has fewer than "
+                f"the limit of one in {_MAX_KEYS_PER_VALUE:,} of them. Each key is a column, so write ids and words "
+                "as values, or choose keys with columns."
+            )
         if not counts:  # If a line is at fault, say which.
             for numbers, lines in self._blocks():
                 self._one_by_one(numbers, lines, pa.schema([]), BadRows(skip=False))
@@ -66,7 +82,7 @@ class JsonLinesFile:
     def chunks(self, names: list[str], bad_rows: BadRows) -> Iterator[tuple[np.ndarray, pa.Table]]:
         places = locate(names, self.schema.names, self.path)
         schema = pa.schema(self.schema.field(place) for place in set(places.values()))
-        for numbers, lines in self._blocks():
+        for numbers, lines in self._blocks(len(schema)):
             if (table := _parsed(lines, schema)) is None:
                 numbers, table = self._one_by_one(numbers, lines, schema, bad_rows)
             yield (
@@ -106,18 +122,34 @@ class JsonLinesFile:
                 bad_rows.found(1, f"{self.location_of(number)}: {error}".__str__)
         return kept, pa.Table.from_pylist(rows, schema)
 
-    def _blocks(self) -> Iterator[tuple[list[int], list[str]]]:
+    def _blocks(self, columns: int = 0) -> Iterator[tuple[list[int], list[str]]]:
         """Yields the lines that are not blank, with their numbers from 0."""
         try:
             with (
                 self.path.open("rb") as file,
                 io.TextIOWrapper(pa.input_stream(file, COMPRESSIONS.get(self.path.suffix)), "utf-8-sig") as text,
             ):
-                start = 0
-                while lines := text.readlines(_BLOCK_CHARACTERS):
-                    if filled := [place for place, line in enumerate(lines) if not line.isspace()]:
-                        yield [start + place for place in filled], [lines[place] for place in filled]
-                    start += len(lines)
+                numbers: list[int] = []
+                lines: list[str] = []
+                size = 0
+                for number, line in enumerate(iter(lambda: text.readline(limits.MAX_RECORD_BYTES + 1), "")):
+                    if len(line) > limits.MAX_RECORD_BYTES:
+                        raise DataError(
+                            f"{self.location_of(number)} is longer than the limit of "
+                            f"{limits.MAX_RECORD_BYTES >> 20} MiB. JSON Lines has one object on each line."
+                        )
+                    if not line.isspace():
+                        numbers.append(number)
+                        lines.append(line)
+                    size += len(line)
+                    if size > _BLOCK_CHARACTERS or len(lines) * columns > _BLOCK_CELLS:
+                        if lines:
+                            yield numbers, lines
+                        numbers = []
+                        lines = []
+                        size = 0
+                if lines:
+                    yield numbers, lines
         except UnicodeError as error:
             raise DataError(
                 f"{self.path} is not UTF-8 text, as JSON must be. Save it in that encoding. "
@@ -165,7 +197,7 @@ def _record(line: str) -> dict[str, Any]:
 
 def _types_in(lines: list[str]) -> Iterator[tuple[str, pa.DataType, int]]:
     """Yields each key, a type of value that it has, and on how many lines."""
-    table = _parsed(lines)
+    table = _parsed(lines) if _is_safe_to_infer(lines) else None
     if table is not None and not any(map(_may_have_lost_digits, table.columns)):
         for name, column in zip(table.column_names, table.columns, strict=True):
             yield name, _simplified(column.type), len(column) - column.null_count
@@ -173,6 +205,13 @@ def _types_in(lines: list[str]) -> Iterator[tuple[str, pa.DataType, int]]:
     for line in lines:
         with contextlib.suppress(ValueError):
             yield from ((name, _type_of(value), 1) for name, value in _record(line).items())
+
+
+def _is_safe_to_infer(lines: list[str]) -> bool:
+    """pyarrow makes a column for every key at any depth, and recurses into nested values without a limit."""
+    keys = len(set(_KEY.findall("".join(lines))))
+    brackets = max(line.count("[") + line.count("{") for line in lines)
+    return keys <= limits.MAX_COLUMNS and keys * len(lines) <= _BLOCK_CELLS and brackets <= _MAX_BRACKETS
 
 
 def _may_have_lost_digits(column: pa.ChunkedArray) -> bool:

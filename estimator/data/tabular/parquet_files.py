@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from estimator import storage
 from estimator.data.files import BadRows, Patterns, find_files, pattern_list
+from estimator.data.tabular import limits
 from estimator.data.tabular.columns import key, locate
 from estimator.errors import DataError
 from estimator.storage.url import BLOCK_BYTES
@@ -36,6 +37,7 @@ class ParquetFile:
         self.partitions: dict[str, pa.Scalar] = {}
         with self._opened() as file:
             self.stored = file.schema_arrow
+        limits.check_columns(len(self.stored), path)
 
     @property
     def schema(self) -> pa.Schema:
@@ -48,7 +50,7 @@ class ParquetFile:
         spelling = {name: header[place] for name, place in locate(names, header, self.path).items()}
         stored = [name for name in dict.fromkeys(spelling.values()) if name not in self.partitions]
         with self._opened() as file:
-            for batch in file.iter_batches(_CHUNK_ROWS, columns=stored):
+            for batch in file.iter_batches(self._chunk_rows(file, stored), columns=stored):
                 columns = {name: pa.repeat(value, len(batch)) for name, value in self.partitions.items()}
                 columns |= {name: batch[name] for name in stored}
                 yield start + np.arange(len(batch)), pa.table({name: columns[spelling[name]] for name in names})
@@ -59,6 +61,22 @@ class ParquetFile:
 
     def origin_of(self, name: str, number: int) -> str:
         return f"{name} row {number}"
+
+    def _chunk_rows(self, file: pq.ParquetFile, names: list[str]) -> int:
+        """Returns how many rows to read at once, which is fewer if they are long. Refuses those that are too long."""
+        leaves = [file.schema.column(place).path for place in range(file.metadata.num_columns)]
+        wanted = set(names)
+        places = [place for place, leaf in enumerate(leaves) if {leaf, leaf.partition(".")[0]} & wanted]
+        longest = 1
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            size = sum(group.column(place).total_uncompressed_size for place in places)
+            longest = max(longest, size // max(group.num_rows, 1))
+        if longest > limits.MAX_RECORD_BYTES:
+            raise DataError(
+                f"{self.path} has rows of {longest >> 20:,} MiB, longer than the limit of "
+                f"{limits.MAX_RECORD_BYTES >> 20} MiB. List the long column in exclude."
+            )
+        return min(_CHUNK_ROWS, limits.MAX_RECORD_BYTES // longest)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
