@@ -5,7 +5,7 @@ import re
 
 from estimator import storage
 from estimator.cli import common
-from estimator.errors import ConfigError
+from estimator.errors import ConfigError, check_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8501, help="the port to listen on (default: 8501; 0 takes any)")
     parser.add_argument("--name", default="model", help="the model's name in URLs (default: model)")
     parser.add_argument("--model", metavar="CONFIG", help="for an export of your own class: a config that names it")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=30,
+        metavar="SECS",
+        help="the time to send a request, to answer it, and to read the answer (default: 30 for each)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -25,6 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not re.fullmatch(r"[\w.-]+", arguments.name):
         raise ConfigError(f"--name is part of a URL, so it takes letters, digits and _.- only, not {arguments.name!r}.")
+    check_number("--timeout", arguments.timeout, positive=True)
     model = common.load_config(arguments.model).estimator() if arguments.model else None
-    serve(Versions(storage.resolve(arguments.export_dir), model), arguments.name, arguments.host, arguments.port)
+    versions = Versions(storage.resolve(arguments.export_dir), model)
+    serve(versions, arguments.name, arguments.host, arguments.port, arguments.timeout)
     return common.OK

@@ -19,10 +19,24 @@ MAX_DEPTH = 32
 MAX_EXAMPLES = 100_000
 
 _TOO_DEEP = f"The request nests lists and objects more than {MAX_DEPTH} deep."
-_KINDS = {str: "text", bytes: "binary data", dict: "an object", list: "a list", float: "a fraction", type(None): "null"}
 
 
-def parse(body: bytes) -> dict[str, Any]:
+class _NotBase64(str):
+    """Stands for a bad `b64` value until it is known which input holds it."""
+
+
+_KINDS = {
+    _NotBase64: "invalid base64",
+    str: "text",
+    bytes: "binary data",
+    dict: "an object",
+    list: "a list",
+    float: "a fraction",
+    type(None): "null",
+}
+
+
+def parse(body: bytes | bytearray) -> dict[str, Any]:
     """Returns a request's object, with bytes in place of each `{"b64": ...}`. NaN and Infinity are numbers."""
     try:
         request = json.loads(body, object_hook=_decoded)
@@ -107,8 +121,8 @@ def _decoded(fields: Mapping[str, Any]) -> Any:
         return fields
     try:
         return base64.b64decode(text, validate=True)
-    except ValueError as error:
-        raise DataError(f"A b64 value is not valid base64: {error}.") from None
+    except ValueError:
+        return _NotBase64(text)
 
 
 def _typed(name: str, values: list[Any], kinds: set[type], dtype: str | None) -> np.ndarray:

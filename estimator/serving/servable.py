@@ -3,7 +3,10 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError
 from typing import Any
 
 import numpy as np
@@ -15,10 +18,15 @@ from estimator.metrics.charts import class_names
 from estimator.serving import json_tensors
 from estimator.serving.export import Export
 from estimator.serving.json_tensors import checked_rows, to_array, to_feature, to_lists
+from estimator.serving.redaction import without_paths
 from estimator.serving.signatures import DEFAULT, Signature, Tensor, signatures_of
 
 _BATCH_SIZE = 1024  # It bounds the memory that one large request takes.
 _MAX_CONTEXT_VALUES = 10_000_000  # Once the context has been copied into every example.
+_MAX_ANSWER_BYTES = 100_000_000
+_VALUE_BYTES = 20  # About what a float takes in JSON.
+
+_log = logging.getLogger(__name__)
 
 
 class Servable:
@@ -29,9 +37,13 @@ class Servable:
         self._classes = export.classes
         self._signatures = signatures_of(export.section, export.predictor.metadata)
         self._is_canned = bool(export.predictor.metadata.input_types)  # If so, it checks the shapes itself.
+        self._abandoned = threading.Event()
+        self._blank_bytes = 0  # Of the answer for one blank row.
         self.metadata = {name: self._with_outputs(each).metadata() for name, each in self._signatures.items()}
 
-    def answer(self, method: str, body: bytes) -> dict[str, Any]:
+    def answer(self, method: str, body: bytes | bytearray, abandoned: threading.Event | None = None) -> dict[str, Any]:
+        """Raises CancelledError before the next batch once `abandoned` is set. A DataError is for the client."""
+        self._abandoned = abandoned or threading.Event()
         request = json_tensors.parse(body)
         name = request.get("signature_name") or DEFAULT
         if not isinstance(name, str) or name not in self._signatures:
@@ -80,9 +92,11 @@ class Servable:
             if tensor.examples is None:
                 features[tensor.name] = self._shaped(key, to_array(key, rows, tensor.dtype), tensor)
             elif set(map(type, rows)) <= {bytes, str}:
-                features |= parse_example(
-                    [r if type(r) is bytes else r.encode(errors="replace") for r in rows], tensor.examples
-                )
+                records = [row if type(row) is bytes else row.encode(errors="replace") for row in rows]
+                try:
+                    features |= parse_example(records, tensor.examples)
+                except DataError as error:
+                    raise DataError(f"The input {key!r} holds a bad Example. {error}") from None
             else:
                 raise DataError(f'The input {key!r} takes serialized Examples, each as {{"b64": "..."}}.')
         if len(sizes := {name: len(column) for name, column in features.items()}) < 1 or len(set(sizes.values())) > 1:
@@ -116,13 +130,25 @@ class Servable:
 
     def _run(self, features: dict[str, Any], signature: Signature) -> dict[str, np.ndarray]:
         size = len(next(iter(features.values())))
-        starts = range(0, size, _BATCH_SIZE)
-        parts = [
-            self._predictor.forward(select(features, slice(s, s + _BATCH_SIZE)) if size > _BATCH_SIZE else features)
-            for s in starts
-        ]
-        self._predictor.observe(features)
-        raw = {name: np.concatenate([part[name] for part in parts]) for name in parts[0] if np.ndim(parts[0][name])}
+        parts = []
+        with _naming_inputs(features):
+            if size * self._blank_bytes > _MAX_ANSWER_BYTES:  # Even one batch may be too much, so one row goes first.
+                _check_answer(size * _json_bytes(self._outputs(select(features, slice(1)), signature)), size)
+            total = 0
+            for start in range(0, size, _BATCH_SIZE):
+                end = min(start + _BATCH_SIZE, size)
+                batch = select(features, slice(start, end)) if size > _BATCH_SIZE else features
+                parts.append(self._outputs(batch, signature))
+                total += _json_bytes(parts[-1])
+                _check_answer(total * size // end, size)
+            self._predictor.observe(features)
+            return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _outputs(self, batch: dict[str, Any], signature: Signature) -> dict[str, np.ndarray]:
+        if self._abandoned.is_set():
+            raise CancelledError
+        size = len(next(iter(batch.values())))
+        raw = {name: np.asarray(array) for name, array in self._predictor.forward(batch).items() if np.ndim(array)}
         found = dict(self._predictor.decode(raw))
         if not signature.outputs:
             return found
@@ -140,18 +166,50 @@ class Servable:
             names = to_lists("classes", outputs["classes"])
         else:
             names = [class_names(self._classes or range(scores.shape[1]))] * len(scores)
+            _check_answer(len(str(names[0])) * len(scores), len(scores))
         return [list(zip(*row, strict=True)) for row in zip(names, scores.tolist(), strict=True)]
 
     def _with_outputs(self, signature: Signature) -> Signature:
         """Learns the outputs from one blank row. That also builds the model before the first request."""
         with contextlib.suppress(Exception):  # A model need not accept such a row.
             blank = {each.name: _blank(each) for each in signature.inputs.values() if each.examples is None}
+            found = self._run(blank, signature)
+            self._blank_bytes = max(self._blank_bytes, _json_bytes(found))
             outputs = {
                 name: Tensor(name, "string" if array.dtype.kind in "OSUT" else array.dtype.name, (-1, *array.shape[1:]))
-                for name, array in self._run(blank, signature).items()
+                for name, array in found.items()
             }
             return dataclasses.replace(signature, outputs=signature.outputs or outputs)
         return signature
+
+
+@contextlib.contextmanager
+def _naming_inputs(features: Mapping[str, Any]) -> Iterator[None]:
+    """A user's layers refuse a shape or an id without saying of which input, so this names all that they got."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        if isinstance(error, DataError) and not error.__cause__:
+            raise
+        reason = f"{type(error).__name__}: {error}"
+        if (shown := without_paths(reason)) != reason:
+            _log.warning("The model refused a request. %s", reason)
+        raise DataError(f"The model refused the input {listed(features)}. {shown}") from None
+
+
+def _json_bytes(outputs: Mapping[str, np.ndarray]) -> int:
+    """Estimates the size of an answer before it is written."""
+    values = sum(array.size for array in outputs.values())
+    texts = (text for array in outputs.values() if array.dtype.kind in "OSUT" for text in array.flat)
+    return values * _VALUE_BYTES + sum(len(str(text)) for text in texts)
+
+
+def _check_answer(size: int, examples: int) -> None:
+    if size > _MAX_ANSWER_BYTES:
+        raise DataError(
+            f"The answer for {examples:,} examples would have about {size / 1e6:,.0f} MB, and the limit is "
+            f"{_MAX_ANSWER_BYTES / 1e6:,.0f} MB. Send fewer in each request."
+        )
 
 
 def _columns(rows: list[Any], inputs: Mapping[str, Tensor], noun: str) -> dict[str, list[Any]]:

@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
+import gzip
+import io
 import json
 import logging
 import re
 import socket
+import threading
+import zlib
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
 from estimator.errors import ConfigError, DataError, needs_extra
@@ -23,7 +28,12 @@ with needs_extra("serve"):
     from starlette.responses import Response
     from starlette.routing import Route
 
+    from estimator.serving.connections import Connection
+
 _POLL_SECS = 1.0
+_IDLE_SECS = 620  # Proxies reuse a connection for up to ten minutes, and answer 502 if it closes as they send.
+_MAX_HELD_BYTES = 128 << 20  # Of all the requests under way.
+_SMALL_BYTES = 64 << 10  # Such a request is always let in, or a few stalled uploads would stop the service.
 _PATH = re.compile(
     r"/v1/models/(?P<name>[^/:]+)(/versions/(?P<version>[0-9]{1,18})|/labels/(?P<label>[^/:]+))?"
     r"(?P<action>/metadata|:predict|:classify|:regress)?",
@@ -33,7 +43,7 @@ _PATH = re.compile(
 _log = logging.getLogger(__name__)
 
 
-def serve(versions: Versions, name: str, host: str, port: int) -> None:
+def serve(versions: Versions, name: str, host: str, port: int, timeout: float) -> None:
     """Answers until a signal comes, and then finishes the requests under way."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -43,7 +53,13 @@ def serve(versions: Versions, name: str, host: str, port: int) -> None:
     address = f"[{host}]" if ":" in host else host
     _log.info("Listening on http://%s:%d/v1/models/%s", address, listener.getsockname()[1], name)
     config = uvicorn.Config(
-        _Api(versions, name).app, log_level="warning", access_log=False, timeout_graceful_shutdown=30
+        _Api(versions, name, timeout).app,
+        http=functools.partial(Connection, timeout=timeout),  # type: ignore[arg-type]
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=_IDLE_SECS,
+        timeout_graceful_shutdown=30,
     )
     uvicorn.Server(config).run([listener])
 
@@ -51,9 +67,11 @@ def serve(versions: Versions, name: str, host: str, port: int) -> None:
 class _Api:
     """Predictions take turns in one thread, which leaves the event loop free to answer health checks."""
 
-    def __init__(self, versions: Versions, name: str) -> None:
+    def __init__(self, versions: Versions, name: str, timeout: float) -> None:
         self._versions = versions
         self._name = name
+        self._timeout = timeout
+        self._held_bytes = 0
         self._predicting = ThreadPoolExecutor(1, thread_name_prefix="predict")
         self.app = Starlette(
             routes=[Route("/{path:path}", self._handle, methods=["GET", "POST"])],
@@ -82,8 +100,49 @@ class _Api:
             return _json_response(
                 {"model_spec": spec, "metadata": {"signature_def": {"signature_def": servable.metadata}}}
             )
-        body = await _read(request)
-        return await asyncio.get_running_loop().run_in_executor(self._predicting, _answer, servable, action[1:], body)
+        body = bytearray()
+        try:
+            await self._read(request, body)
+            return await self._answer_in_time(request, servable, action[1:], body)
+        finally:
+            self._held_bytes -= len(body)
+            body.clear()  # A cancelled job stays in the thread's queue until its turn.
+
+    async def _read(self, request: Request, body: bytearray) -> None:
+        _check_size(int(request.headers.get("content-length", 0)))
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                self._held_bytes += len(chunk)
+                _check_size(len(body))
+                if self._held_bytes > _MAX_HELD_BYTES and len(body) > _SMALL_BYTES:
+                    raise HTTPException(
+                        503, f"The requests under way fill the limit of {_MAX_HELD_BYTES >> 20} MiB. Try again later."
+                    )
+        except ClientDisconnect:
+            raise HTTPException(400, "The request ended early.") from None
+
+    async def _answer_in_time(self, request: Request, servable: Servable, method: str, body: bytearray) -> Response:
+        """Gives the work up when the time is over or the client has left."""
+        abandoned = threading.Event()
+        encoding = request.headers.get("content-encoding", "").lower()
+        job = self._predicting.submit(_answer, servable, method, body, encoding, abandoned)
+        answer: asyncio.Future[Any] = asyncio.wrap_future(job)
+        disconnect: asyncio.Future[Any] = asyncio.ensure_future(
+            request.receive()
+        )  # After the body, no other message can come.
+        try:
+            await asyncio.wait([answer, disconnect], timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                return answer.result()
+            raise HTTPException(
+                504,
+                f"There was no answer in {self._timeout:g} s. Send fewer examples, or raise the server's --timeout.",
+            )
+        finally:
+            abandoned.set()
+            answer.cancel()
+            disconnect.cancel()
 
     def _statuses(self, name: str, wanted: int | None) -> list[dict[str, Any]]:
         if name != self._name:
@@ -116,31 +175,37 @@ class _Api:
         task.cancel()
 
 
-async def _read(request: Request) -> bytes:
-    too_large = HTTPException(413, f"The request is larger than the limit of {MAX_BYTES >> 20} MiB. Send several.")
-    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise HTTPException(400, "The request ended early.") from None
-    return bytes(body)
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise HTTPException(413, f"The request is larger than the limit of {MAX_BYTES >> 20} MiB. Send several.")
 
 
-def _answer(servable: Servable, method: str, body: bytes) -> Response:
+def _inflated(body: bytearray, encoding: str) -> bytes | bytearray:
+    if encoding in ("br", "compress", "deflate", "zstd"):
+        raise HTTPException(415, f"The server cannot read the Content-Encoding {encoding}. Use gzip, or none.")
+    if encoding not in ("gzip", "x-gzip"):
+        return body
     try:
-        return _json_response(servable.answer(method, body))
-    except (DataError, ConfigError) as error:
+        content = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise HTTPException(400, f"The request is not valid gzip: {error}.") from None
+    _check_size(len(content))
+    return content
+
+
+def _answer(servable: Servable, method: str, body: bytearray, encoding: str, abandoned: threading.Event) -> Response:
+    content = _inflated(body, encoding)
+    try:
+        return _json_response(servable.answer(method, content, abandoned))
+    except DataError as error:
         return _json_response({"error": str(error)}, 400)
-    except (ValueError, TypeError, LookupError, RuntimeError) as error:  # How a user's layers refuse a shape or an id.
-        return _json_response({"error": f"The model refused this input. {type(error).__name__}: {error}"}, 400)
+    except CancelledError:
+        raise
     except Exception as error:
         _log.exception("A %s request failed.", method)
-        return _json_response({"error": f"The model failed. {type(error).__name__}: {error}"}, 500)
+        return _json_response(
+            {"error": f"The model failed with {type(error).__name__}. The server's log says why."}, 500
+        )
 
 
 async def _error_response(request: Request, error: Any) -> Response:

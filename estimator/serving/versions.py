@@ -2,19 +2,30 @@
 
 import contextlib
 import logging
+import math
+import os
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from estimator import storage
 from estimator.errors import EstimatorError
 from estimator.estimator import Estimator
-from estimator.run.checkpoints import directory
+from estimator.run.checkpoints import directory, format
 from estimator.serving.export import load_export
+from estimator.serving.redaction import without_paths
 from estimator.serving.servable import Servable
 
 _REMEMBERED = 10
+_RETRY_PAUSE = 10  # Times as long as the failed attempt took, so that retries cost predictions little.
 
 _log = logging.getLogger(__name__)
+
+
+class _Refusal(NamedTuple):
+    look: Any = None  # How the folder looked. One that is still being copied gets another try at once.
+    problem: str | None = None
+    retry_at: float = 0
 
 
 class Versions:
@@ -22,7 +33,7 @@ class Versions:
 
     Attributes:
         current: The version that is served, and its Servable. A request reads this once, and so never sees a swap.
-        ended: For the latest of the other versions, the reason why it could not be loaded, or "".
+        ended: For the latest of the other versions, the reason why it could not be loaded, or "". Clients see it.
     """
 
     current: tuple[int, Servable]
@@ -31,7 +42,7 @@ class Versions:
         self._export_dir = export_dir
         self._model = model
         self.ended: dict[int, str] = {}
-        self._refused: dict[Path, Any] = {}  # How each looked then. One that is still being copied gets another try.
+        self._refused: dict[Path, _Refusal] = {}
         self._served: tuple[Path, Any] | None = None
         errors = self.refresh()
         if self._served is None:
@@ -43,22 +54,27 @@ class Versions:
         """Loads the newest export that it can, if that is not the present one. Returns why newer ones failed."""
         errors = []
         folders = directory.exports(self._export_dir)[::-1] or [self._export_dir]
-        self._refused = {folder: look for folder, look in self._refused.items() if folder in folders}
+        self._refused = {folder: refusal for folder, refusal in self._refused.items() if folder in folders}
         for folder in folders:
             look = _look(folder)
             if (folder, look) == self._served:
                 break
-            if self._refused.get(folder) == look or not directory.is_committed(folder):
+            refusal = self._refused.get(folder, _Refusal())
+            started = time.monotonic()
+            if (refusal.look == look and started < refusal.retry_at) or not directory.is_committed(folder):
                 continue
             version = int(number) if (number := folder.name.removeprefix("v")).isdecimal() else 1
             try:
                 servable = Servable(load_export(folder, model=self._model))
             except Exception as error:  # Whatever it is, the last good export must stay in service.
                 errors.append(error)
-                self._refused[folder] = look
-                self._end(version, str(error))
-                if self._served or folder != folders[-1]:
-                    _log.warning("Passing over %s: %s", folder.name, error)
+                problem = str(error) or type(error).__name__
+                is_damaged = isinstance(error.__context__, format.Damaged)
+                pause = math.inf if is_damaged else _RETRY_PAUSE * (time.monotonic() - started)
+                self._refused[folder] = _Refusal(look, problem, started + pause)
+                self._end(version, without_paths(problem.replace(f"{folder}{os.sep}", "").replace(str(folder), "it")))
+                if problem != refusal.problem and (self._served or folder != folders[-1]):
+                    _log.warning("Passing over %s: %s", folder.name, problem)
                 continue
             before = self.current[0] if self._served else None
             self.current = (version, servable)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import gzip
 import http.client
 import json
 import re
@@ -33,10 +34,12 @@ def serving(*arguments, cwd=None):
         try:
             port = next(int(found[1]) for line in server.stderr if (found := re.search(r"127.0.0.1:(\d+)", line)))
 
-            def ask(path, body=None):
+            def ask(path, body=None, encoding="identity"):
                 with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
                     content = body if body is None or isinstance(body, bytes) else json.dumps(body)
-                    connection.request("GET" if body is None else "POST", f"/v1/models/{path}", content)
+                    connection.request(
+                        "GET" if body is None else "POST", f"/v1/models/{path}", content, {"Content-Encoding": encoding}
+                    )
                     response = connection.getresponse()
                     return response.status, json.loads(response.read())
 
@@ -110,7 +113,12 @@ def test_status_and_metadata(classifier):
         ("m:predict", {"inputs": COLUMNS | {"size": [10**400, 1]}}, 400, "too large"),
         ("m:predict", {"inputs": COLUMNS | {"place": [[1, 2, 3]] * 2}}, 400, "place"),
         ("m:predict", {"inputs": COLUMNS | {"place": [[1, 2], [3]]}}, 400, "place"),
-        ("m:predict", {"inputs": COLUMNS | {"colour": [{"b64": "*"}, "a"]}}, 400, "base64"),
+        (
+            "m:predict",
+            {"inputs": COLUMNS | {"colour": [{"b64": "*"}, "a"]}},
+            400,
+            "'colour' takes text, but holds invalid base64",
+        ),
         ("m:regress", {"examples": ROWS}, 400, "one number"),
         ("m:predict", b'{"a":' + b"[" * 32 + b"]" * 32 + b"}", 400, "32 deep"),
         pytest.param("m:predict", b"[" * 10**6, 400, "32 deep", id="deep"),
@@ -125,6 +133,15 @@ def test_a_large_request_is_refused_before_it_is_read(classifier):
     with socket.create_connection(("127.0.0.1", classifier[0].port)) as connection:
         connection.sendall(b"POST /v1/models/m:predict HTTP/1.1\r\nHost: x\r\nContent-Length: 99999999\r\n\r\n")
         assert b" 413 " in connection.recv(100)
+
+
+def test_gzip_is_read_within_the_limit(classifier):
+    ask, expected = classifier
+    body = gzip.compress(json.dumps({"inputs": COLUMNS}).encode())
+    assert ask("m:predict", body, "gzip") == (200, {"outputs": expected})
+    assert ask("m:predict", body[:-9], "gzip")[0] == 400
+    assert ask("m:predict", gzip.compress(b" " * (17 << 20), 1), "gzip")[0] == 413
+    assert ask("m:predict", body, "br")[0] == 415
 
 
 def wait_for(condition):

@@ -48,7 +48,7 @@ class NumericBlock:
                     if table.dtype.kind not in NUMERIC:  # The same layout makes BLAS round alike for any container.
                         table = np.array([values.numbers(key, 1)[:, 0] for key in self._keys])
                     return table.T
-            except (KeyError, ValueError):
+            except (KeyError, TypeError, ValueError):
                 pass  # The slower way below takes any shapes, or names the fault.
         blocks = [values.numbers(key, width) for key, width in self._widths.items()]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
