@@ -7,9 +7,9 @@ REDACTED = "<redacted>"
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _NAME = re.compile(
-    r"(password|passwd|passphrase|\bpwd|\bsecret|credential|authorization|\bauth|\bcookie|\btoken(?!s)"
-    r"|(api|access|account|auth|encryption|license|private|secret|signing|subscription) ?key( id)?"
-    r"|\b(api|access|auth|client)(token|secret)|\b(api|access|auth) tokens|\bwebhook( url)?)s?$"
+    r"(password|passwd|passphrase|\bpwd|\b(db|smtp) pass|\bsecret|credential|authorization|\bauth|\bcookie|\btoken(?!s)"
+    r"|(api|access|account|auth|encryption|license|private|secret|signing|subscription|openai|wandb) ?key( id)?"
+    r"|\b(api|access|auth|client|hf)(token|secret)|\b(api|access|auth) tokens|\bwebhook( url)?)s?$"
 )
 _OF_A_VOCABULARY = re.compile(
     r"\b(pad|padding|bos|eos|sos|eot|unk|unknown|oov|sep|separator|cls|class|mask|blank|null|special|delimiter"
@@ -17,11 +17,13 @@ _OF_A_VOCABULARY = re.compile(
 )
 _HOLDS_SECRETS = {"auth", "credentials", "secrets"}
 _BY_COLUMN = "types"  # Its keys are the names of a table's columns.
-_NO_SECRET = re.compile(r"None|True|False|''|\{\.\.\.\}|<.*>|\[[A-Z]+\]|[-+\d.e, \[\]]*")
-_PASSCODE = re.compile(r"\d{4,}")
+_NO_SECRET = re.compile(r"None|True|False|''|\{\.\.\.\}|[-+\d.e, \[\]]*")
+_PASSCODE = re.compile(r"\d[\d-]{3,}")
+_NO_TOKEN = re.compile(r"<.*>|\[[A-Z]+\]|\d{,7}")  # An entry of a vocabulary, or its id.
 
-_IN_FORM = re.compile(r"(://[^/:@\s]*:(?!\d+/))[^\s?]+(?=@)|(https?://)[^/:@\s]+(?=@)|(\bBearer )[\w.~+/=-]{8,}")
-_ASSIGNED = re.compile(r"([?&]|(?<![\w.-]))([\w.-]+)=('[^']*'|\{[^}]*\}|[^\s&;?]+)")
+_LONGEST_FORM = 8192  # A longer text is data, and no URL or connection string.
+_IN_FORM = re.compile(r"(://[^/:\s]*:(?!\d+[/?]))\S+(?=@)|(https?://)[^/:@\s]+(?=@)|(\bBearer )[\w.~+/=-]{8,}")
+_ASSIGNED = re.compile(r"([?&]|(?<![\w./-]))([\w.-]+)=('[^']*'|\{[^}]*\}|[^\s&;?]+)")
 _IN_A_QUERY = re.compile(r"(sig|signature|\bkey|\bcode)$", re.IGNORECASE)
 _IN_A_BLOCK = re.compile(r"""(?<![\w.-])([\w.-]+)["']?: +("[^"]*"|'[^']*'|\[[^\]]*\]|[^,{}\[\]]+)""")
 
@@ -30,6 +32,8 @@ def redact(path: str, text: str) -> str:
     """Returns the text of the setting at a dotted path, less any secret that it is or holds."""
     if _is_named_secret(path, text):
         return REDACTED
+    if len(text) > _LONGEST_FORM:
+        return text
     return _ASSIGNED.sub(_redact_assigned, _IN_FORM.sub(rf"\1\2\3{REDACTED}", text))
 
 
@@ -61,7 +65,9 @@ def _is_named_secret(path: str, text: str) -> bool:
     is_inside = not _HOLDS_SECRETS.isdisjoint(parents[-1:]) and name != "type"
     if not (is_inside or _NAME.search(name)) or _OF_A_VOCABULARY.search(name) or _BY_COLUMN in parents:
         return False
-    return not _NO_SECRET.fullmatch(text) or bool(_PASSCODE.fullmatch(text) and not name.endswith("token"))
+    if name.endswith("token") and _NO_TOKEN.fullmatch(text):
+        return False
+    return bool(_PASSCODE.fullmatch(text)) or not _NO_SECRET.fullmatch(text)
 
 
 def _redact_assigned(match: re.Match[str]) -> str:

@@ -59,6 +59,8 @@ def files_with_secrets():
 def test_secrets_are_not_stored_and_new_ones_are_no_edit(capsys):
     secrets = {
         "HF_TOKEN": "made-up",
+        "db_password": "<made-up>",
+        "mirror": "db://me@corp:made-up?@host/a",
         "apiKey": "made-up",
         "aws_secret_access_key": "made-up",
         "headers": {"Authorization": "Basic made-up", "X-Api-Key": "made-up"},
@@ -83,6 +85,7 @@ def test_settings_that_only_look_like_secrets_are_kept(capsys):
         "types": {"password": "str"},
         "page": "http://host:80/@a?v=1",
     }
+    params["part"] = "table/token=a/rows"
     given = f"estimator.params={json.dumps(params)}"
     assert main(["train", "job.yaml", given]) == 0
     assert yaml.safe_load(Path("run/resolved.yaml").read_text())["estimator"]["params"] == params
