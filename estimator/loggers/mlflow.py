@@ -41,7 +41,8 @@ class MLflow(Logger):
     Args:
         tracking_uri: A server's URL, or a store such as "sqlite:///mlflow.db". None leaves it to MLflow, which reads
             MLFLOW_TRACKING_URI.
-        experiment: Its name. It is created if need be. None takes MLFLOW_EXPERIMENT_NAME, or else "Default".
+        experiment: Its name. It is created if need be. None takes that of `mlflow.set_experiment` or
+            MLFLOW_EXPERIMENT_ID, or else MLFLOW_EXPERIMENT_NAME, or else "Default".
     """
 
     def __init__(self, tracking_uri: str | None = None, experiment: str | None = None) -> None:
@@ -66,7 +67,12 @@ class MLflow(Logger):
         import mlflow
 
         uri = self.tracking_uri or mlflow.get_tracking_uri()
-        self._mirror = _Mirror(run, uri, self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default")
+        name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
+        experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID")  # `mlflow.set_experiment` sets it.
+        is_another_store = mlflow.is_tracking_uri_set() and uri != mlflow.get_tracking_uri()
+        if self.experiment or is_another_store:
+            experiment_id = None
+        self._mirror = _Mirror(run, uri, MLflowRun(run, uri, name, experiment_id))
         if run.resumed_step is not None:
             self.poll()
 
@@ -89,10 +95,10 @@ class MLflow(Logger):
 class _Mirror:
     """Keeps MLflow up to date with a model_dir during one `fit` or `evaluate`."""
 
-    def __init__(self, run: Run, uri: str, experiment: str) -> None:
+    def __init__(self, run: Run, uri: str, remote: MLflowRun) -> None:
         self._run = run
         self._uri = uri
-        self._remote = MLflowRun(run, uri, experiment)
+        self._remote = remote
         self.status = None if run.resumed_step is None else "RUNNING"
         self.finished_step = 0
         self._evaluated: Curves = {}
@@ -116,7 +122,7 @@ class _Mirror:
         except Exception as error:
             if not self._has_warned:
                 self._has_warned = True
-                _log.warning("%s Training goes on, and MLflow will get what it has missed.", self._describe(error))
+                self._warn(error, "Training goes on, and MLflow will get what it has missed.")
         # Reading the files takes longer as they grow, and competes with training for the interpreter.
         self._due = time.monotonic() + max(1.0, 50 * (time.thread_time() - start))
 
@@ -125,8 +131,8 @@ class _Mirror:
             try:
                 return self._update(self._final_step())
             except Exception as error:
-                if isinstance(error, TimeoutError) or not tries_left:
-                    _log.warning("%s Run the same command again to send what is missing.", self._describe(error))
+                if isinstance(error, TimeoutError | ModuleNotFoundError) or not tries_left:
+                    self._warn(error, "Run the same command again to send what is missing.")
                     return None
                 time.sleep(0.2)
 
@@ -150,6 +156,8 @@ class _Mirror:
                     curves.setdefault((name, tag), {})[step] = (value, written)
         return curves
 
-    def _describe(self, error: Exception) -> str:
+    def _warn(self, error: Exception, advice: str) -> None:
+        if isinstance(error, ModuleNotFoundError):
+            advice = f"This store needs {error.name}. Install that, and a rerun sends what is missing."
         cause = masked(f"{type(error).__name__}: {error}", self._uri).strip().partition("\n")[0].rstrip(".")
-        return printable(f"Cannot log to MLflow at {without_secrets(self._uri)} ({cause}).")
+        _log.warning("%s", printable(f"Cannot log to MLflow at {without_secrets(self._uri)} ({cause}). {advice}"))

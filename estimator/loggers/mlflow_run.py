@@ -6,7 +6,7 @@ import re
 import threading
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -24,18 +24,24 @@ _LOCAL_SECS = 120.0
 # MLflow's limits.
 _MOST_METRICS = 1000
 _MOST_SETTINGS = 100
+_MOST_EXPERIMENTS = 100
 _LONGEST_KEY = 250
 _ID = "estimator.run_id"
+_EXPERIMENT = "estimator.experiment"  # The name that was asked for, which the experiment may since have lost.
 _SETTING = "settings."
 
 
 class MLflowRun:
-    """The MLflow run that is tagged with `run.id`. The first `update` finds or creates it."""
+    """The MLflow run that is tagged with `run.id`. The first `update` finds or creates it.
 
-    def __init__(self, run: Run, uri: str, experiment: str) -> None:
+    It is in the experiment with `experiment_id`, or without one, in the experiment that has or had that name.
+    """
+
+    def __init__(self, run: Run, uri: str, experiment: str, experiment_id: str | None) -> None:
         self._run = run
         self._uri = uri
         self._experiment = experiment
+        self._experiment_id = experiment_id
         self._is_local = "://" not in uri or uri.startswith(("sqlite:", "file:"))
         self._client: Any = None
         self._sent: dict[tuple[str, str], dict[int, float]] = {}  # By run and key, the value at each step.
@@ -57,19 +63,39 @@ class MLflowRun:
     def _find_or_create(self) -> Any:
         client = self._client or self._ask(_connect, self._uri)
         self._client = client
-        if not (experiment := self._ask(client.get_experiment_by_name, self._experiment, secs=FIRST_ANSWER_SECS)):
-            experiment = self._ask(client.get_experiment, self._ask(client.create_experiment, self._experiment))
-        found = self._ask(client.search_runs, [experiment.experiment_id], f"tags.`{_ID}` = '{self._run.id}'")
+        if self._experiment_id:
+            experiment = self._ask(client.get_experiment, self._experiment_id, secs=FIRST_ANSWER_SECS)
+        else:
+            experiment = self._ask(client.get_experiment_by_name, self._experiment, secs=FIRST_ANSWER_SECS)
+        asked = self._experiment_id or self._experiment
+        found = self._runs_in([experiment]) if experiment else []
+        if not found and not self._experiment_id:
+            found = [each for each in self._runs_anywhere() if each.data.tags.get(_EXPERIMENT) == asked]
         if not found:
+            experiment_id = experiment.experiment_id if experiment else self._ask(client.create_experiment, asked)
             folder = self._run.model_dir
             tags = {_ID: self._run.id, "estimator.model_dir": str(folder).encode(errors="replace").decode()}
             name = tags["estimator.model_dir"].rpartition("/")[2]
-            return self._ask(client.create_run, experiment.experiment_id, None, tags, name)
+            return self._ask(client.create_run, experiment_id, None, tags | {_EXPERIMENT: asked}, name)
         stored, *others = sorted(found, key=lambda each: (-len(each.data.metrics), -len(each.data.tags)))
         for other in others:  # Made by a request that arrived after its sender had given up on it, or had died.
             if not other.data.metrics:
                 self._ask(client.delete_run, other.info.run_id)
+        if stored.data.tags.get(_EXPERIMENT) != asked:
+            self._ask(client.set_tag, stored.info.run_id, _EXPERIMENT, asked, synchronous=True)
         return stored
+
+    def _runs_in(self, experiments: list[Any]) -> list[Any]:
+        ids = [experiment.experiment_id for experiment in experiments]
+        return list(self._ask(self._client.search_runs, ids, f"tags.`{_ID}` = '{self._run.id}'"))
+
+    def _runs_anywhere(self) -> Iterator[Any]:
+        token = None
+        while True:
+            page = self._ask(self._client.search_experiments, max_results=_MOST_EXPERIMENTS, page_token=token)
+            yield from self._runs_in(page)
+            if not (token := page.token):
+                return
 
     def _send_settings(self, stored: Any, are_final: bool) -> None:
         """Params cannot change, so they wait for a checkpoint and keep its values. Tags have the latest values."""
@@ -129,6 +155,9 @@ class MLflowRun:
 
 def _connect(uri: str) -> Any:
     from mlflow.tracking import MlflowClient
+
+    if uri.startswith(("sqlite", "postgresql", "mysql", "mssql")):
+        import alembic  # noqa: F401  It brings SQLAlchemy, without which MLflow says only that the URI is unsupported.
 
     if (match := re.fullmatch(r"sqlite:///([^?%:]+)", uri)) and not (path := Path(match[1])).exists():
         # MLflow makes the tables one by one. A kill, or a second process doing the same, would leave them unusable.

@@ -160,6 +160,38 @@ def test_a_run_killed_before_and_after_its_first_checkpoint_is_one_run(store, fo
     assert (run.data.params[RATE], run.data.tags[f"settings.{RATE}"]) == ("0.01", "0.02")
 
 
+def test_set_experiment_chooses_the_experiment_of_its_own_store(store, folder, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "overruled")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", client_of(store).create_experiment(folder.name))  # As it does.
+
+    LeastSquares(folder, RunConfig(loggers=[MLflow()])).fit(X, Y, max_steps=2)
+
+    the_run(store, folder)
+
+
+def test_a_run_stays_in_its_experiment_when_that_is_renamed(store, folder, monkeypatch):
+    monkeypatch.setattr(mlflow_run, "_MOST_EXPERIMENTS", 1)
+    train(folder, store, max_steps=10)
+    (run,) = runs_in(store, folder.name)
+    client_of(store).rename_experiment(run.info.experiment_id, "renamed")
+    client_of(store).create_experiment("newer")
+
+    train(folder, store, max_steps=20)
+
+    assert client_of(store).get_experiment_by_name(folder.name) is None
+    client_of(store).rename_experiment(run.info.experiment_id, folder.name)
+    the_run(store, folder)
+
+
+def test_a_store_that_needs_a_missing_package_names_it(tmp_path, folder, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "alembic", None)
+
+    train(folder, f"sqlite:///{tmp_path}/mlflow.db", max_steps=2)
+
+    assert "needs alembic. Install" in caplog.text and "same command again" not in caplog.text
+
+
 def test_the_status_follows_the_ending_and_withdrawn_points_are_never_sent(store, folder):
     with pytest.raises(Crash):
         train(folder, store, crash_at(23), every=8, rate=0.1, save_checkpoints_steps=None, save_checkpoints_secs=None)
