@@ -2,7 +2,8 @@
 
 TensorBoard reads a folder's files in name order. Its Python readers drop earlier points from a restart marker's step
 on; its Rust data server ignores markers, and drops a tag's points once that tag goes back to an earlier step. So each
-run adds a file that sorts last, opens it with a marker, and never writes a point that is already there.
+run takes the withdrawn points out of the files, adds a file that sorts last, opens it with a marker for the readers
+that are already running, and never writes a point that is already there.
 
 tensorboardX supplies the messages. Its writer is not used, as it holds events in a queue that a kill would lose.
 """
@@ -11,6 +12,7 @@ import contextlib
 import functools
 import importlib.util
 import math
+import os
 import re
 import sys
 import textwrap
@@ -124,18 +126,18 @@ class TensorBoard(Logger):
         """Forces what has been written onto the disk, or into the store. Another thread may go on writing meanwhile."""
         with self._closing, self._reporting():
             for file in list(self._files.values()):
-                if isinstance(file, GrowingFile):
-                    file.sync()
-                else:
-                    file.flush()  # Whatever a failed write left in the buffer.
-                    storage.sync_descriptor(file.fileno())
+                _sync(file)
             while self._unsynced_folders:
                 storage.sync(self._unsynced_folders.pop())
 
     def close(self) -> None:
-        with self._closing, self._reporting(), contextlib.ExitStack() as files:
-            while self._files:
-                files.callback(self._files.popitem()[1].close)
+        """Syncs too, as no checkpoint follows a run's final scores."""
+        try:
+            self.sync()
+        finally:
+            with self._closing, self._reporting(), contextlib.ExitStack() as files:
+                while self._files:
+                    files.callback(self._files.popitem()[1].close)
 
     def _is_new(self, run: str, step: int, tag: str) -> bool:
         """Claims a point, unless its curve has already come this far."""
@@ -153,22 +155,60 @@ class TensorBoard(Logger):
         """`points` are Summary.Value messages, or dicts of their fields."""
         record = _record(step=step, summary={"value": points})
         with self._reporting():
-            file = self._files.get(run) or self._open(run)
+            file = self._files.get(run)
+            if file is None or _has_hard_link(file):
+                file = self._open(run)
             file.write(record)
             file.flush()
 
     def _open(self, run: str) -> BinaryIO | GrowingFile:
+        """Begins a run's file, or goes on in a new one."""
         folder = self._model_dir / run
         file = _open_last_file(folder, self._suffix)
-        self._files[run] = file
-        self._unsynced_folders.add(folder)
         file.write(_record(file_version="brain.Event:2"))
-        if self._resumed_step is not None:  # Also on a first run: one reader ignores the first marker it meets.
+        with self._closing:
+            earlier = self._files.get(run)
+            self._files[run] = file
+            self._unsynced_folders |= {folder, self._model_dir}
+        if earlier:
+            with contextlib.closing(earlier):
+                _sync(earlier)
+        elif self._resumed_step is not None:  # Also on a first run: one reader ignores the first marker it meets.
             file.write(_record(step=self._resumed_step + 1, session_log={"status": "START"}))
         return file
 
     def _reporting(self) -> contextlib.AbstractContextManager[None]:
         return failing_to(f"write TensorBoard summaries to {self._model_dir}")
+
+
+def withdraw_after(model_dir: Path, step: int) -> None:
+    """Takes the points after `step` out of our files, and any that a marker has withdrawn. It needs the lock."""
+    evaluations = [model_dir / run for run in storage.names_in(model_dir) if run.partition("_")[0] == "eval"]
+    for folder in [model_dir, *(folder for folder in evaluations if not folder.is_symlink())]:
+        last_step = step
+        for name in filter(_FILE_NAME.match, reversed(storage.names_in(folder))):
+            if name.endswith(_PERMANENT):
+                events = _events(folder / name)
+                kept = [event for event in events if event.step <= last_step or not event.summary.value]
+                if len(kept) < len(events):
+                    # A running data server reads a renamed file anew, and drops what follows its points.
+                    new_name = _FILE_NAME.sub(rf"\g<0>.{step}", name) if last_step == step else name
+                    _replace(folder / name, kept, new_name)
+                last_step = min([last_step, *(event.step - 1 for event in events if _is_marker(event))])
+
+
+def _replace(path: Path, events: list[Any], new_name: str) -> None:
+    """Makes a new file, so that one which `path` is linked to stays as it is. In a store, it keeps its name."""
+    content = b"".join(frame(event.SerializeToString()) for event in events)
+    if isinstance(path, Url):
+        path.write_bytes(content)
+        return
+    draft = path.with_name(".events")  # TensorBoard would read one with "tfevents" in its name.
+    storage.write_atomically(draft, content)
+    storage.move(draft, path)
+    storage.move(path, path.with_name(new_name))
+    path.touch()  # A running Python reader stalls if its file has gone.
+    storage.sync(path.parent)
 
 
 def withdraw_provisional(model_dir: Path) -> None:
@@ -195,6 +235,21 @@ def copy(source: Path, target: Path, last_step: int) -> None:
             file.write(_record(file_version="brain.Event:2"))
             for step, value, wall_time in sorted(points, key=lambda point: point.step):
                 file.write(_record(wall_time=wall_time, step=step, summary={"value": [value]}))
+            _sync(file)
+        storage.sync(target)
+
+
+def _sync(file: BinaryIO | GrowingFile) -> None:
+    if isinstance(file, GrowingFile):
+        file.sync()
+    else:
+        file.flush()
+        storage.sync_descriptor(file.fileno())
+
+
+def _has_hard_link(file: BinaryIO | GrowingFile) -> bool:
+    """Tells whether a snapshot, as by `cp -al`, has come to share a file that we are writing."""
+    return not isinstance(file, GrowingFile) and os.fstat(file.fileno()).st_nlink > 1
 
 
 def _open_last_file(folder: Path, suffix: str) -> BinaryIO | GrowingFile:
@@ -230,11 +285,15 @@ def read_scalars(folder: Path) -> Iterator[tuple[str, int, float, float]]:
 
 def _read_points(folder: Path, *, provisional: bool) -> dict[str, list[_Point]]:
     curves: dict[str, list[_Point]] = defaultdict(list)
-    for name in filter(_FILE_NAME.match, storage.names_in(folder)):
+    names = storage.names_in(folder)
+    for name in filter(_FILE_NAME.match, names):
         if name.endswith(_PROVISIONAL) and not provisional:
             continue
-        for event in _events(folder / name):
-            if event.session_log.status == event.session_log.START:
+        events = _events(folder / name)
+        if not events and any(new < name for new in set(storage.names_in(folder)).difference(names)):
+            return _read_points(folder, provisional=provisional)  # `withdraw_after` has just renamed it.
+        for event in events:
+            if _is_marker(event):
                 for points in curves.values():
                     while points and points[-1].step >= event.step:
                         points.pop()
@@ -243,22 +302,31 @@ def _read_points(folder: Path, *, provisional: bool) -> dict[str, list[_Point]]:
     return {tag: points for tag, points in curves.items() if points}
 
 
+def _is_marker(event: Any) -> bool:
+    return bool(event.session_log.status == event.session_log.START)
+
+
 def _last_steps(folder: Path, resumed_step: int | None) -> dict[str, int]:
     limit = math.inf if resumed_step is None else resumed_step
     return {tag: step for tag, points in read_curves(folder).items() for step, _ in points if step <= limit}
 
 
-def _events(path: Path) -> Iterator[Any]:
-    """Yields a file's events up to the first that is torn, as TensorBoard does."""
-    content = path.read_bytes()
+def _events(path: Path) -> list[Any]:
+    """Returns a file's events up to the first that is torn, as TensorBoard does."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:  # A trainer has withdrawn it since the folder was listed.
+        return []
+    events = []
     offset = 0
     while (start := offset + HEADER.size) <= len(content):
         end = start + HEADER.unpack_from(content, offset)[0]
         data = content[start:end]
         if content[offset : end + FOOTER.size] != frame(data):
-            return
-        yield _tensorboardx("proto.event_pb2").Event.FromString(data)
+            break
+        events.append(_tensorboardx("proto.event_pb2").Event.FromString(data))
         offset = end + FOOTER.size
+    return events
 
 
 def _bucket_edges(values: np.ndarray) -> np.ndarray:

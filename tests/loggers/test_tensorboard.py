@@ -1,5 +1,7 @@
 import contextlib
 import html
+import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,7 +17,7 @@ from tensorboard.plugins.text import text_plugin
 from tensorboard.util import grpc_util, tensor_util
 
 from estimator.errors import CheckpointError
-from estimator.loggers.tensorboard import TensorBoard
+from estimator.loggers.tensorboard import TensorBoard, withdraw_after
 
 
 def writing(folder, resumed_step):
@@ -70,6 +72,56 @@ def test_what_a_killed_run_wrote_past_its_checkpoint_is_dropped(tmp_path, reader
     log(tmp_path, 30, [40, 50], run)
 
     assert reader(tmp_path, run) == [(10, 0), (20, 0), (30, 20), (40, 30), (50, 30)]
+
+
+def test_the_fast_loader_shows_no_withdrawn_point_that_no_new_one_replaces(tmp_path):
+    log(tmp_path, 0, [10, 20, 30, 40], "eval")
+    log(tmp_path, 20, [50, 60], "eval")  # With only a marker, as earlier releases resumed.
+
+    withdraw_after(tmp_path, 50)
+
+    assert rust_reader(tmp_path, "eval") == classic_reader(tmp_path, "eval") == [(10, 0), (20, 0), (50, 20)]
+
+
+def test_a_reader_that_is_already_running_follows_a_withdrawal(tmp_path):
+    log(tmp_path, 0, [1, 2, 3])
+    reader = read(tmp_path)
+
+    withdraw_after(tmp_path, 1)
+    log(tmp_path, 1, [4])
+
+    assert [point.step for point in reader.Reload().Scalars("loss")] == [1, 4]
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_resuming_a_linked_copy_leaves_the_original_alone(tmp_path, link):
+    log(tmp_path / "run", 0, [1, 2, 3])
+    shutil.copytree(tmp_path / "run", tmp_path / "copy", copy_function=link)
+
+    withdraw_after(tmp_path / "copy", 1)
+    log(tmp_path / "copy", 1, [4])
+
+    assert classic_reader(tmp_path, "run") == [(1, 0), (2, 0), (3, 0)]
+    assert classic_reader(tmp_path, "copy") == [(1, 0), (4, 1)]
+
+
+def test_a_hard_linked_snapshot_of_a_live_run_does_not_grow(tmp_path):
+    with writing(tmp_path / "run", 0) as summaries:
+        summaries.scalars(1, {"loss": 0})
+        shutil.copytree(tmp_path / "run", tmp_path / "copy", copy_function=os.link)
+        summaries.scalars(2, {"loss": 0})
+
+    assert classic_reader(tmp_path, "copy") == [(1, 0)]
+    assert classic_reader(tmp_path, "run") == [(1, 0), (2, 0)]
+
+
+def test_closing_makes_the_points_and_their_new_folder_durable(tmp_path, monkeypatch):
+    synced = {}
+    monkeypatch.setattr(os, "fsync", lambda file: synced.update({os.fstat(file).st_ino: os.fstat(file).st_size}))
+
+    log(tmp_path, None, [1], "eval")
+
+    assert synced == {path.stat().st_ino: path.stat().st_size for path in [tmp_path, *tmp_path.rglob("*")]}
 
 
 def test_nothing_is_created_until_there_is_a_point(tmp_path):
