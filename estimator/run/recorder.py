@@ -138,6 +138,8 @@ class Recorder:
         self.run.update(seed=setup.seed, setup=setup.to_json(), goal=self.goal, ended=None, results={}, **restarts)
         with self.run.reporting_faults():
             tensorboard.withdraw_provisional(self.run.path)
+            if not self._is_looping:
+                tensorboard.withdraw_after(self.run.path, self._resumed_step)
             for folder in self._damaged:
                 retention.set_aside(folder)
             self.writer.tidy()
@@ -166,6 +168,7 @@ class Recorder:
 
     def end(self, outcome: Outcome, closing: Mapping[str, Any]) -> None:
         if self._is_chief:
+            self.logger.sync()
             self.run.update(ended=outcome.to_json() | dict(closing), results={})
 
     def _move_old_run(self) -> None:
