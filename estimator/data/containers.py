@@ -20,6 +20,7 @@ Hint = Literal[
     "nan_text",  # Text in which NumPy has spelled NaN as "nan".
 ]
 _MISSING_TEXT: dict[str, Any] = {"S": b"", "O": "", "U": "", "T": ""}  # By the kind of dtype.
+_MAX_PADDED_CHARACTERS = 1 << 24
 
 
 class DenseRows:
@@ -82,9 +83,21 @@ def to_array(column: Any) -> np.ndarray:
         return _from_series(column)
     if isinstance(column, list) and _is_ragged(column):
         return as_objects(column)
-    array = np.asarray(column)
-    has_nan = array.dtype.kind == "U" and isinstance(column, list | tuple) and any(item != item for item in column)
+    if not isinstance(column, list | tuple):
+        return np.asarray(column)
+    is_padded = _is_mostly_padding(column)
+    array = as_objects(list(map(str, column))) if is_padded else np.asarray(column)
+    has_nan = (is_padded or array.dtype.kind == "U") and any(item != item for item in column)
     return with_hint(array, "nan_text") if has_nan else array
+
+
+def _is_mostly_padding(items: Sequence[Any]) -> bool:
+    """Tells whether a few long cells would make NumPy's text, in which all are as wide as the longest, huge."""
+    types = set(map(type, items))
+    if str not in types or not types <= {str, int, float}:
+        return False
+    lengths = [len(item) for item in items if type(item) is str]
+    return len(items) * max(lengths) > max(_MAX_PADDED_CHARACTERS, 10 * sum(lengths))
 
 
 def as_objects(items: Sequence[Any]) -> np.ndarray:

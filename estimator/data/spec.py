@@ -20,6 +20,7 @@ from estimator.data.sources import RowSource
 from estimator.errors import counted
 
 _IDENTITY_ROWS = 256
+_IN_ORDER_ROWS = 1 << 15  # Only a shuffle gains from a larger window, whose text would take much memory as objects.
 _SHUFFLE, _WINDOW, _MAP = range(3)  # What a random generator is for.
 T = TypeVar("T")
 
@@ -242,7 +243,7 @@ class DatasetSpec:
         window_rows = self.source.window_rows
         block_rows = self.source.block_rows
         if not self.shuffle:
-            return Order(self.length, window_rows)
+            return Order(self.length, min(window_rows, _IN_ORDER_ROWS))
         if block_rows is None:
             return FullShuffle(self.length, window_rows, seed, epoch)
         count = self.shard[0] if self.shard else 1

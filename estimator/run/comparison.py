@@ -14,12 +14,24 @@ from estimator.run.losses import Losses
 from estimator.run.setup import Setup
 from estimator.run.setup.changes import KERNELS, NOTE, UNSET, Change, Effect
 
+_WINDOW_STEPS = 1 << 16  # Losses are compared this many at a time, so that memory does not grow with the runs.
+
 
 class _Account(NamedTuple):
     run: Run
     setup: Setup
-    losses: Losses
-    exact_from: float  # The losses of earlier steps are charted ones, in float32.
+    charted: Losses  # Those of the steps before the recorded ones, in float32.
+    recorded: range
+
+    @property
+    def last_step(self) -> int:
+        return int(max([0, *self.charted.steps[-1:], *self.recorded[-1:]]))
+
+    def window(self, start: int, exact_from: int) -> Losses:
+        stop = start + _WINDOW_STEPS
+        steps, values = self.charted.between(start, stop - 1).followed_by(losses.read(self.run.path, start, stop))
+        with np.errstate(over="ignore"):
+            return Losses(steps, np.where(steps < exact_from, values.astype(np.float32), values))
 
 
 def compare(runs: Sequence[Run]) -> dict[str, Any]:
@@ -46,21 +58,17 @@ def compare(runs: Sequence[Run]) -> dict[str, Any]:
 def _read(run: Run) -> _Account:
     if (setup := run.setup()) is None:
         raise NotFittedError(f"There is no run at {run.path}.")
-    exact_from = min(losses.read(run.path).steps[:1], default=np.inf)
-    return _Account(run, setup, curves.all_losses(run), exact_from)
+    return _Account(run, setup, curves.charted_losses(run), losses.span(run.path))
 
 
 def _parting(a: _Account, b: _Account) -> int | None:
-    exact_from = max(a.exact_from, b.exact_from)
-    with np.errstate(over="ignore"):
-        one, other = (
-            Losses(steps, np.where(steps < exact_from, values.astype(np.float32), values))
-            for steps, values in (a.losses, b.losses)
-        )
-    reached = min(max(each.steps[-1:], default=0) for each in (one, other))
+    exact_from = max(each.recorded.start or each.last_step + 1 for each in (a, b))
+    reached = min(a.last_step, b.last_step)
+    starts = range(1, reached + 1, _WINDOW_STEPS)
+    differences = (a.window(start, exact_from).first_difference(b.window(start, exact_from)) for start in starts)
     skipped_by_one = set(a.setup.skip_steps) ^ set(b.setup.skip_steps)  # Such a step has no loss to compare.
     partings = [step for step in skipped_by_one if step <= reached]
-    return min(filter(None, [*partings, one.first_difference(other)]), default=None)
+    return min([*partings, *itertools.islice(filter(None, differences), 1)], default=None)
 
 
 def _causes(a: _Account, b: _Account, step: int) -> list[str]:

@@ -45,12 +45,15 @@ def read_history(model_dir: PathArg) -> "pa.Table":
 
 def all_losses(run: Run) -> losses.Losses:
     """Returns the recorded losses, after the charted ones of any steps that an older release took."""
-    steps, values = recorded = losses.read(run.path)
-    if 1 in steps[:1]:
-        return recorded
-    charted = scalars(run.path).get("loss", {})
-    older = {step: value for step, value in charted.items() if not len(steps) or step < steps[0]}
-    return losses.Losses(np.append(np.array(list(older), np.int64), steps), np.append(list(older.values()), values))
+    return charted_losses(run).followed_by(losses.read(run.path))
+
+
+def charted_losses(run: Run) -> losses.Losses:
+    """Returns the charted losses of the steps before the first that is recorded."""
+    recorded = losses.span(run.path)
+    charted = {} if 1 in recorded else scalars(run.path).get("loss", {})
+    older = {step: value for step, value in charted.items() if not recorded or step < recorded.start}
+    return losses.Losses(np.array(list(older), np.int64), np.array(list(older.values())))
 
 
 def evaluations(run: Run) -> list[str]:

@@ -47,6 +47,9 @@ class Losses(NamedTuple):
         start, stop = self.steps.searchsorted([first, last + 1])
         return Losses(self.steps[start:stop], self.values[start:stop])
 
+    def followed_by(self, later: "Losses") -> "Losses":
+        return Losses(np.append(self.steps, later.steps), np.append(self.values, later.values))
+
     def first_difference(self, other: "Losses") -> int | None:
         """Returns the first step that both have and whose loss differs in any bit. All NaNs count as one value."""
         steps, ours, theirs = np.intersect1d(self.steps, other.steps, assume_unique=True, return_indices=True)
@@ -66,16 +69,28 @@ class Check(Protocol):
     def close(self) -> None: ...
 
 
-def read(model_dir: Path, needed_from: int = 0) -> Losses:
-    """Returns the recorded steps in order, of which it may leave out earlier ones. It is safe beside a live run."""
+def read(model_dir: Path, start: int = 0, stop: float = math.inf) -> Losses:
+    """Returns the recorded steps from `start` up to `stop`, in order. It is safe beside a live run."""
     parts = [Losses(np.zeros(0, np.int64), np.zeros(0))]
     files = _files(model_dir)
     for (first, path), (following, _) in zip(files, [*files[1:], (math.inf, None)], strict=False):
-        with contextlib.suppress(FileNotFoundError):
-            content = path.read_bytes() if following > needed_from else b""
-            count = int(min(len(content) // 8, following - first))
-            parts.append(Losses.starting_at(first, np.frombuffer(content, "<f8", count)))
+        begin = max(first, start)
+        end = min(following, stop)
+        if begin < end:
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(8 * (begin - first))
+                content = file.read(-1 if end == math.inf else 8 * int(end - begin))
+                parts.append(Losses.starting_at(begin, np.frombuffer(content, "<f8", len(content) // 8)))
     return Losses(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def span(model_dir: Path) -> range:
+    """Returns the steps from the first that is recorded to the last, without reading their losses."""
+    files = _files(model_dir)
+    for first, path in reversed(files):
+        with contextlib.suppress(FileNotFoundError):  # A resume may have just deleted it.
+            return range(files[0][0], first + path.stat().st_size // 8)
+    return range(0)
 
 
 def copy(source: Path, target: Path, last_step: int) -> None:

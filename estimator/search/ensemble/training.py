@@ -33,6 +33,7 @@ from estimator.tabular import importance
 from estimator.tabular.model import CannedModel
 from estimator.tabular.preprocessing.defaults import Defaults
 from estimator.tabular.preprocessing.positive_class import positive_last
+from estimator.tabular.preprocessing.targets import check_class_lengths
 from estimator.tabular.threshold import Threshold
 from estimator.training import describe, notices
 from estimator.training.decide import refusal
@@ -106,6 +107,7 @@ class _Training:
         self._labels = _labels_if_classes(self._members, dataset)
         strata = None
         if self._labels is not None:
+            check_class_lengths(self._labels.flat)
             strata = np.unique(self._labels.astype(str), return_inverse=True)[1]
             if strata.max() > 1:
                 self._decision.check(sorted(set(self._labels.tolist()), key=str))

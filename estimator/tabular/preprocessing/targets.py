@@ -6,7 +6,7 @@ A target is fitted to the training labels by `reset`, then `observe` for each ba
 import collections
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ _MAX_PLAIN_RATIO = 10  # Between two outputs' spreads. Above it, the larger one 
 # Whose squares float64 can hold.
 _MIN_SPREAD = 1e-150
 _MAX_SPREAD = 1e150
+_MAX_CLASS_CHARACTERS = 1000  # Each predicted class takes the memory of the longest.
 
 UNSCALED = {"offset": 0, "scale": 1}  # The state of Scores that are not standardised.
 
@@ -242,6 +243,7 @@ class Classes:
         if len({type(key) for key in self._seen} - {bool}) > 1:
             raise DataError(f"The labels mix types: {listed(self._seen)}. Make them all text or all whole numbers.")
         keys = sorted(self._seen)
+        check_class_lengths(keys)
         count = self._n_classes
         if count and len(keys) < count and self._seen.keys() <= set(range(count)):
             return list(range(count))
@@ -269,6 +271,15 @@ class Classes:
 
 
 Target = Classes | Scores
+
+
+def check_class_lengths(labels: Iterable[Any]) -> None:
+    for label in labels:
+        if isinstance(label, str | bytes) and len(label) > _MAX_CLASS_CHARACTERS:
+            raise DataError(
+                f"The label that begins {label[:40]!r} is {len(label):,} characters long, and the limit for a class "
+                f"is {_MAX_CLASS_CHARACTERS:,}. Correct it, or check that this column is the label."
+            )
 
 
 def _warn_if_float32_rounds(labels: Moments) -> None:

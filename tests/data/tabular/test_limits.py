@@ -6,13 +6,14 @@ import os
 import resource
 import subprocess
 import sys
+import tracemalloc
 
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from estimator import read_csv, read_excel, read_jsonl, read_parquet
+from estimator import Dataset, Ensemble, LinearClassifier, read_csv, read_excel, read_jsonl, read_parquet
 from estimator.data.tabular import json_lines, limits
 from estimator.errors import DataError
 
@@ -115,3 +116,30 @@ def test_formatted_cells_and_other_sheets_do_not_count_towards_a_sheets_extent(t
     assert labels_of(read_excel(path, label="y", sheet="Sheet")) == [0]
     with pytest.raises(DataError, match="sheet 'Notes' reaches to column Z and row 1,048,576"):
         read_excel(path, label="y", sheet="Notes")
+
+
+@pytest.mark.parametrize("model", [LinearClassifier, Ensemble])
+def test_class_past_the_limit_is_refused(tmp_path, model):
+    rows = "".join(f"{n},{'yes' if n % 2 else 'no'}\n" for n in range(200))
+    (path := tmp_path / "rows.csv").write_text(f"a,y\n0,{'x' * 1001}\n{rows}")
+    with pytest.raises(DataError, match="1,001 characters long, and the limit for a class is 1,000"):
+        model(model_dir=tmp_path / "run").fit(input_fn=read_csv(path, label="y"), max_steps=1)
+
+
+def test_one_long_cell_does_not_widen_the_others():
+    cells = ["short"] * 5000 + ["x" * 5000]
+    ((features, _),) = Dataset.from_arrays({"text": cells}).batch(len(cells))
+    assert features["text"].tolist() == cells
+    assert features["text"].nbytes < 100_000
+
+
+def test_large_table_is_read_in_order_a_few_rows_at_a_time(tmp_path):
+    pq.write_table(pa.table({"id": pa.array(range(400_000)).cast("string")}), path := tmp_path / "ids.parquet")
+    rows = read_parquet(path, max_memory_mb=3)
+    tracemalloc.start()
+    try:
+        next(iter(rows))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 << 20
