@@ -2,12 +2,28 @@
 
 import asyncio
 import os
+import socket
 import time
 from typing import Any
 
+import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MAX_CONNECTIONS = 1000
+
+
+class Server(uvicorn.Server):
+    """asyncio accepts a whole backlog at once, before `Connection` can drop any, and so would run out of files.
+
+    It is therefore told of a short backlog, and the kernel afterwards of a long one.
+    """
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        backlog = self.config.backlog
+        self.config.backlog = _capacity() // 8 + 1
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(backlog)
 
 
 class Connection(H11Protocol):

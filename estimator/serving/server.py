@@ -28,7 +28,7 @@ with needs_extra("serve"):
     from starlette.responses import Response
     from starlette.routing import Route
 
-    from estimator.serving.connections import Connection
+    from estimator.serving.connections import Connection, Server
 
 _POLL_SECS = 1.0
 _IDLE_SECS = 620  # Proxies reuse a connection for up to ten minutes, and answer 502 if it closes as they send.
@@ -61,7 +61,7 @@ def serve(versions: Versions, name: str, host: str, port: int, timeout: float) -
         timeout_keep_alive=_IDLE_SECS,
         timeout_graceful_shutdown=30,
     )
-    uvicorn.Server(config).run([listener])
+    Server(config).run([listener])
 
 
 class _Api:
