@@ -20,6 +20,7 @@ from estimator.errors import ConfigError, DataError, check_count
 from estimator.storage import PathArg, framing, scratch
 
 MAX_RECORD_BYTES = 1 << 30
+_MAX_LINE_BYTES = 64 << 20  # Lower, as a line's length is known only once it has been read.
 _CHUNK_BYTES = 1 << 20
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 _MAGIC = {"gzip": (b"\x1f\x8b",), "zlib": (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")}
@@ -253,8 +254,8 @@ def _line_bounds(chunks: Iterator[bytes], path: Path) -> Iterator[np.ndarray]:
             yield np.array([line_start])
         ends = offset + 1 + np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))
         offset += len(chunk)
-        if (ends[0] if len(ends) else offset) - line_start > MAX_RECORD_BYTES:
-            raise Unreadable(_TOO_LONG)
+        if (ends[0] if len(ends) else offset) - line_start > _MAX_LINE_BYTES:
+            raise Unreadable(f"a line is at most {_MAX_LINE_BYTES >> 20} MiB long, and this one is longer.")
         line_start = ends[-1] if len(ends) else line_start
         yield ends
     if offset > line_start:

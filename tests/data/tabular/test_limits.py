@@ -13,7 +13,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from estimator import Dataset, Ensemble, LinearClassifier, read_csv, read_excel, read_jsonl, read_parquet
+from estimator import (
+    Dataset,
+    Ensemble,
+    LinearClassifier,
+    TextLineReader,
+    read_batch_examples,
+    read_csv,
+    read_excel,
+    read_jsonl,
+    read_parquet,
+)
 from estimator.data.tabular import json_lines, limits
 from estimator.errors import DataError
 
@@ -143,3 +153,9 @@ def test_large_table_is_read_in_order_a_few_rows_at_a_time(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 8 << 20
+
+
+def test_line_of_text_past_the_limit_is_refused(tmp_path):
+    (path := tmp_path / "lines.gz").write_bytes(gzip.compress(b"short\n") + gzip.compress(b"a" * (1 << 20)) * 65)
+    with pytest.raises(DataError, match="line 2: a line is at most 64 MiB long"):
+        read_batch_examples(path, 8, TextLineReader(compression="gzip"))
