@@ -164,6 +164,10 @@ class TensorBoard(Logger):
     def _open(self, run: str) -> BinaryIO | GrowingFile:
         """Begins a run's file, or goes on in a new one."""
         folder = self._model_dir / run
+        if run:
+            storage.make_folder(folder)
+        else:  # The model_dir itself may be a link.
+            storage.check_ownership(folder)
         file = _open_last_file(folder, self._suffix)
         file.write(_record(file_version="brain.Event:2"))
         with self._closing:
@@ -218,7 +222,9 @@ def withdraw_provisional(model_dir: Path) -> None:
 
 
 def clear(folder: Path, suffix: str = _PERMANENT) -> None:
-    """Deletes the event files that we wrote in one run's folder."""
+    """Deletes the event files that we wrote in one run's folder. Those behind a link are another run's."""
+    if folder.is_symlink():
+        return
     with failing_to(f"remove TensorBoard summaries from {folder}"):
         for name in storage.names_in(folder):
             if _FILE_NAME.match(name) and name.endswith(suffix):

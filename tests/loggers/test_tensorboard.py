@@ -17,7 +17,7 @@ from tensorboard.plugins.text import text_plugin
 from tensorboard.util import grpc_util, tensor_util
 
 from estimator.errors import CheckpointError
-from estimator.loggers.tensorboard import TensorBoard, withdraw_after
+from estimator.loggers.tensorboard import TensorBoard, clear, withdraw_after
 
 
 def writing(folder, resumed_step):
@@ -103,6 +103,18 @@ def test_resuming_a_linked_copy_leaves_the_original_alone(tmp_path, link):
 
     assert classic_reader(tmp_path, "run") == [(1, 0), (2, 0), (3, 0)]
     assert classic_reader(tmp_path, "copy") == [(1, 0), (4, 1)]
+
+
+def test_the_curves_behind_a_linked_folder_are_left_alone(tmp_path):
+    log(tmp_path, 0, [1, 2], "other")
+    (tmp_path / "eval").symlink_to(tmp_path / "other")
+
+    withdraw_after(tmp_path, 1)
+    clear(tmp_path / "eval")
+    with pytest.raises(CheckpointError, match="eval is a link"):
+        log(tmp_path, 1, [3], "eval")
+
+    assert classic_reader(tmp_path, "other") == [(1, 0), (2, 0)]
 
 
 def test_a_hard_linked_snapshot_of_a_live_run_does_not_grow(tmp_path):
