@@ -79,6 +79,7 @@ SCALER = "class Scaler:\n    def fit(self, k):\n        self.k = k\n        retu
 SCALER += "        return self.k\n"
 EDITED = {
     "named like an attribute": scaled("k = 0.25\nclass A:\n    def __init__(self):\n        self.k = k", "A().k"),
+    "text with a link": scaled("TEXT = 'See https://example.org/a for 0.25'", "float(TEXT.split()[-1])"),
     "dict in an assignment": scaled("D = {'k': 0.25}", "D['k']"),
     "entry beside state": scaled("D = {'k': 0.25, 'n': 0}\ndef f():\n    D['n'] += 1\n    return D['k']", "f()"),
     "dataclass": scaled(DATACLASS + "options = Options(0.25 * 2)", "pick(options)"),

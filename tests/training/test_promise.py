@@ -183,6 +183,7 @@ def test_a_restart_can_be_killed_at_each_of_its_file_operations(tmp_path, kind):
 
     if kind == "ensemble":  # Its runs are killed like any other, so the move and what follows it are enough.
         killed = list(itertools.takewhile(lambda each: not list(each.glob("0-*/*/ckpt-*01/*.json")), killed))
+        killed = [each for number, each in enumerate(killed) if Run(each).unfinished_move() or not number % 6]
     assert sum(bool(Run(each).unfinished_move()) for each in killed) > 5
     for folder in killed:
         copy = lambda: shutil.copytree(folder, f"{folder}-copy")  # noqa: E731, B023

@@ -51,9 +51,9 @@ _HOW = {"device", "n_jobs", "num_replicas", "num_workers", "persistent_workers",
 
 def is_location(value: Any) -> bool:
     """Tells a path or URL, which a checkpoint must not hold: folders move, and URLs carry secrets."""
-    return isinstance(value, os.PathLike) or (
-        isinstance(value, str) and (os.path.isabs(value) or storage.is_url(value))
-    )
+    if isinstance(value, str):  # A text may begin with a slash, or hold a link.
+        return "\n" not in value and (os.path.isabs(value) or storage.is_url(value.partition(" ")[0]))
+    return isinstance(value, os.PathLike)
 
 
 def is_array(value: Any) -> bool:
