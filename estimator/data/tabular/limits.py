@@ -6,6 +6,7 @@ from estimator.errors import DataError
 
 MAX_COLUMNS = 100_000
 MAX_RECORD_BYTES = 64 << 20  # Of a line of JSON, or a row of Parquet.
+MAX_REPEATED_BYTES = 64 << 10  # For each row of Parquet, of text that the file stores only once.
 
 
 def check_columns(count: int, path: Path) -> None:

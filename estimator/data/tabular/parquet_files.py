@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from estimator import storage
@@ -20,6 +22,7 @@ from estimator.errors import DataError
 from estimator.storage.url import BLOCK_BYTES
 
 _CHUNK_ROWS = 8192
+_PROBED_ROWS = 256
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = r"-?(0|[1-9]\d{0,17})"  # With leading zeros or more digits it is an identifier, and stays text.
 _PARTITION_TYPES = {
@@ -68,9 +71,18 @@ class ParquetFile:
         wanted = set(names)
         places = [place for place, leaf in enumerate(leaves) if {leaf, leaf.partition(".")[0]} & wanted]
         longest = 1
-        for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            size = sum(group.column(place).total_uncompressed_size for place in places)
+        repeated = 0
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            columns = list(map(group.column, places))
+            size = sum(column.total_uncompressed_size for column in columns)
             longest = max(longest, size // max(group.num_rows, 1))
+            repeated += sum(self._repeated_bytes(file, number, column) for column in columns)
+        if repeated > limits.MAX_REPEATED_BYTES * max(file.metadata.num_rows, _CHUNK_ROWS):
+            raise DataError(
+                f"{self.path} repeats long cells that unpack to {repeated >> 20:,} MiB, more than the limit of "
+                f"{limits.MAX_REPEATED_BYTES >> 10} KiB for each row. List the long column in exclude."
+            )
         if longest > limits.MAX_RECORD_BYTES:
             raise DataError(
                 f"{self.path} has rows of {longest >> 20:,} MiB, longer than the limit of "
@@ -78,14 +90,32 @@ class ParquetFile:
             )
         return min(_CHUNK_ROWS, limits.MAX_RECORD_BYTES // longest)
 
+    def _repeated_bytes(self, file: pq.ParquetFile, group: int, column: pq.ColumnChunkMetaData) -> int:
+        """Returns how much a column of text grows as it is unpacked, if its dictionary has a long entry."""
+        size: int = column.total_uncompressed_size
+        names = [column.path_in_schema]
+        if size <= limits.MAX_REPEATED_BYTES or column.physical_type != "BYTE_ARRAY" or not column.has_dictionary_page:
+            return 0
+        unpacked = 0
+        with self._opened(metadata=file.metadata, read_dictionary=names) as coded:
+            for batch in coded.iter_batches(_PROBED_ROWS, row_groups=[group], columns=names):
+                if not isinstance(cells := batch[0], pa.DictionaryArray):
+                    break
+                lengths = pc.binary_length(cells.dictionary)
+                if (pc.max(lengths).as_py() or 0) <= limits.MAX_REPEATED_BYTES:
+                    break
+                unpacked += pc.sum(lengths.take(cells.indices), min_count=0).as_py()
+        return max(unpacked - size, 0)
+
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[pq.ParquetFile]:
+    def _opened(self, **options: Any) -> Iterator[pq.ParquetFile]:
         remote = storage.is_url(self.path)
         size = BLOCK_BYTES if remote else 1 << 16  # Per column. In an object store, each refill is a request.
+        options |= {"buffer_size": size, "pre_buffer": False, "page_checksum_verification": True}
         try:
             with (
                 self.path.open("rb") if remote else contextlib.nullcontext(self.path) as source,
-                pq.ParquetFile(source, buffer_size=size, pre_buffer=False, page_checksum_verification=True) as file,
+                pq.ParquetFile(source, **options) as file,
             ):
                 yield file
         except (OSError, pa.ArrowException) as error:

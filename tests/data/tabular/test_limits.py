@@ -118,6 +118,18 @@ def test_long_parquet_rows_are_refused_unless_their_column_is_left_out(tmp_path,
     assert labels_of(read_parquet(path, label="y", exclude=["text"])) == [0, 1]
 
 
+@pytest.mark.parametrize("group_rows", [300, 3000])
+def test_a_long_parquet_cell_is_refused_if_many_rows_repeat_it(tmp_path, monkeypatch, group_rows):
+    monkeypatch.setattr(limits, "MAX_REPEATED_BYTES", 100)
+    path = tmp_path / "rows.parquet"
+    pq.write_table(pa.table({"text": [None, *["x" * 2000] * 999], "a": [1] * 1000, "y": [0] * 1000}), path, group_rows)
+    with pytest.raises(DataError, match="repeats long cells"):
+        read_parquet(path, label="y")
+    assert len(labels_of(read_parquet(path, label="y", exclude=["text"]))) == 1000
+    pq.write_table(pa.table({"text": ["short"] * 990 + ["x" * 2000] * 10, "y": [0] * 1000}), path, group_rows)
+    assert len(labels_of(read_parquet(path, label="y"))) == 1000
+
+
 def test_formatted_cells_and_other_sheets_do_not_count_towards_a_sheets_extent(tmp_path):
     book = workbook()
     book.active["XFD1048576"].number_format = "0.00"
