@@ -22,7 +22,10 @@ _PASSCODE = re.compile(r"\d[\d-]{3,}")
 _NO_TOKEN = re.compile(r"<.*>|\[[A-Z]+\]|\d{,7}")  # An entry of a vocabulary, or its id.
 
 _LONGEST_FORM = 8192  # A longer text is data, and no URL or connection string.
-_IN_FORM = re.compile(r"(://[^/:\s]*:(?!\d+[/?]))\S+(?=@)|(https?://)[^/:@\s]+(?=@)|(\bBearer )[\w.~+/=-]{8,}")
+_IN_FORM = re.compile(
+    r"(://[^/:\s]*:(?!\d+[/?]))\S+(?=@)|(https?://)[^/:@\s]+(?=@)|(\bBearer )[\w.~+/=-]{8,}"
+    r"|\b(?:hf|gh[pousr])_(?=\w*[A-Z])[A-Za-z\d]{34,}|(?<![\w-])sk-(?=[\w-]*[A-Z])[\w-]{48,}"  # Tokens with a prefix.
+)
 _ASSIGNED = re.compile(r"([?&]|(?<![\w./-]))([\w.-]+)=('[^']*'|\{[^}]*\}|[^\s&;?]+)")
 _IN_A_QUERY = re.compile(r"(sig|signature|\bkey|\bcode)$", re.IGNORECASE)
 _IN_A_BLOCK = re.compile(r"""(?<![\w.-])([\w.-]+)["']?: +("[^"]*"|'[^']*'|\[[^\]]*\]|[^,{}\[\]]+)""")

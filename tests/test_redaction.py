@@ -62,6 +62,8 @@ def test_secrets_are_not_stored_and_new_ones_are_no_edit(capsys):
         "db_password": "<made-up>",
         "mirror": "db://me@corp:made-up?@host/a",
         "apiKey": "made-up",
+        "key": "sk-made-up-" + "aB3" * 16,
+        "flags": ["hf_" + "aB" * 17 + " ghp_" + "aB3" * 12],
         "aws_secret_access_key": "made-up",
         "headers": {"Authorization": "Basic made-up", "X-Api-Key": "made-up"},
         "credentials": {"pass": "made-up"},
@@ -75,6 +77,7 @@ def test_secrets_are_not_stored_and_new_ones_are_no_edit(capsys):
     assert main(["train", "job.yaml", *renewed, "train.max_steps=4"]) == 0
     assert main(["evaluate", "job.yaml", *given, "estimator.params.HF_TOKEN=null"]) == 0
     assert files_with_secrets() == []
+    assert "aBa" not in Path("run/resolved.yaml").read_text()
     assert "made-up" not in str(capsys.readouterr())
 
 
@@ -85,6 +88,7 @@ def test_settings_that_only_look_like_secrets_are_kept(capsys):
         "types": {"password": "str"},
         "page": "http://host:80/@a?v=1",
     }
+    params["name"] = "sk-learn-baseline"
     params["part"] = "table/token=a/rows"
     given = f"estimator.params={json.dumps(params)}"
     assert main(["train", "job.yaml", given]) == 0
