@@ -74,7 +74,7 @@ class RunConfig:
         deterministic: Whether kernels are deterministic, and the global random generators follow the run's seed. None
             means True, except in a run that began before that was the default.
         progress: Whether `fit` shows a bar on a terminal or in a notebook.
-        time_limit_secs: Training saves and stops, as on SIGUSR1, so long after this process made the RunConfig.
+        time_limit_secs: Training saves and stops, as on SIGUSR1, so long after this process has set it.
     """
 
     master: str | None = None
@@ -124,6 +124,8 @@ class RunConfig:
             changes = dict.fromkeys(intervals) | changes
         changed = copy.copy(self)  # Not a new RunConfig, which would read TF_CONFIG again.
         vars(changed).update(changes)
+        if "time_limit_secs" in changes:
+            vars(changed).update(_made_at=time.monotonic())
         changed._resolve()  # noqa: SLF001
         return changed
 

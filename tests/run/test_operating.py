@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from estimator import RunConfig, latest_checkpoint, list_checkpoints, read_history
+from estimator import Ensemble, LinearRegressor, RunConfig, latest_checkpoint, list_checkpoints, read_history
 from estimator.cli import main
 from estimator.errors import CheckpointError, Interrupted
 from monitors import ValidationMonitor
@@ -103,6 +103,31 @@ def test_a_time_limit_saves_and_stops_and_is_no_edit(tmp_path):
     assert list_checkpoints(tmp_path)
     saved = int(latest_checkpoint(tmp_path).name.removeprefix("ckpt-"))
     assert train(tmp_path, saved + 2, time_limit_secs=600).outcome.steps_run == 2
+
+
+def test_a_time_limit_counts_from_when_it_is_set(monkeypatch):
+    base = RunConfig(time_limit_secs=600)
+    monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 1000)
+    assert base.replace(num_cores=1).seconds_left < 0
+    assert base.replace(time_limit_secs=600).seconds_left > 500
+
+
+def test_an_ensembles_time_limit_holds_for_a_member_with_a_config_of_its_own(tmp_path):
+    members = [LinearRegressor(config=RunConfig(tf_random_seed=3))]
+    model = Ensemble(members, folds=2, model_dir=tmp_path, config=RunConfig(time_limit_secs=1e-6))
+    with pytest.raises(Interrupted):
+        model.fit(X, Y, max_steps=500)
+    assert not list(tmp_path.glob("*/fold-1"))
+
+
+def test_no_export_goes_through_a_link_in_the_model_dir(job, capsys):
+    for name in ("run", "served"):
+        os.mkdir(name)
+    os.symlink(job / "served", "run/export")
+    assert main(["train", "job.yaml"]) == 2
+    assert (os.listdir("served"), list_checkpoints("run")) == ([], [])
+    assert "is a link in the model_dir" in capsys.readouterr().err
+    assert main(["train", "job.yaml", "export.export_dir=served"]) == 0
 
 
 def test_a_command_whose_output_nobody_reads_does_its_work(job):

@@ -32,6 +32,11 @@ def check_folder(export_dir: PathArg, model_dir: Path) -> None:
             what = "a file" if path.exists() else "a broken link"
             where = f"is {what}" if path == folder else f"lies below {path}, which is {what}"
             raise ConfigError(f"export_dir must be a folder, but {export_dir} {where}.")
+        if not storage.is_url(path) and model_dir in path.parents and path.is_symlink():
+            raise ConfigError(
+                f"{path} is a link in the model_dir, and nothing is written through one. "
+                f"To export to where it leads, give {folder.resolve()} as export_dir."
+            )
     if folder.resolve() == model_dir.resolve():
         raise ConfigError(f"export_dir cannot be the model_dir itself. Use a folder such as {model_dir / 'export'}.")
 

@@ -271,6 +271,8 @@ class _Training:
         folder = parent.child(f"{member}-{type(pattern).__name__}", f"fold-{fold}").path
         has_own = pattern.config != RunConfig(model_dir=pattern.model_dir)
         config = pattern.config if has_own else self._ensemble.config.replace(loggers=())
+        if (left := self._ensemble.config.seconds_left) is not None:
+            config = config.replace(time_limit_secs=max(left, 1e-9))
         seed = self._seed + member if pattern.config.tf_random_seed is None else pattern.config.tf_random_seed
         model = pattern.untrained_copy(
             config.replace(
