@@ -149,9 +149,11 @@ class Experiment:
         if not model.config.is_chief or (outcome and outcome.diverged):
             return Result(outcome)
         result = model.own_result(self.eval_metrics if self.eval_input_fn is None else None)
-        if self.eval_input_fn is not None:
-            result = self._evaluate_once(result, checksum, dataset, with_importance=with_importance)
-        return dataclasses.replace(result, exports=[self._export_once(self.export_dir)] if self.export_dir else [])
+        with storage.watching(model.stored_run.path):
+            if self.eval_input_fn is not None:
+                result = self._evaluate_once(result, checksum, dataset, with_importance=with_importance)
+            model.stored_run.check_ownership()
+            return dataclasses.replace(result, exports=[self._export_once(self.export_dir)] if self.export_dir else [])
 
     def report(self, checkpoint_path: PathArg | None = None, *, with_importance: bool = False) -> Result:
         """Evaluates as `evaluate` does, and returns all that there is to report."""

@@ -373,6 +373,24 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
+@contextlib.contextmanager
+def watching(folder: Path) -> Iterator[None]:
+    """Makes `check_ownership` raise once a folder on a disk is deleted or moved, though others may write in it."""
+    with contextlib.ExitStack() as stack:
+
+        def check(changed: Path) -> None:
+            if not (folder.exists() and os.path.samestat(os.fstat(descriptor), folder.stat())):
+                raise OSError(f"{folder} has been deleted or moved since this process trained in it")
+
+        if not isinstance(folder, Url) and folder not in _ownership_checks:
+            with contextlib.suppress(OSError):  # Windows opens no folder.
+                descriptor = os.open(folder, os.O_RDONLY)  # While it is open, no new folder gets its number.
+                stack.callback(os.close, descriptor)
+                _ownership_checks[folder] = check
+                stack.callback(_ownership_checks.pop, folder, None)
+        yield
+
+
 def check_ownership(path: Path) -> None:
     """Raises an OSError if this process has lost its lock or lease on a folder above `path`. A Url checks itself."""
     for folder, check in list(_ownership_checks.items()):

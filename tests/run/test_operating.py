@@ -10,7 +10,15 @@ import time
 
 import pytest
 
-from estimator import Ensemble, LinearRegressor, RunConfig, latest_checkpoint, list_checkpoints, read_history
+from estimator import (
+    Ensemble,
+    LinearRegressor,
+    RunConfig,
+    latest_checkpoint,
+    list_checkpoints,
+    load_experiment,
+    read_history,
+)
 from estimator.cli import main
 from estimator.errors import CheckpointError, Interrupted
 from monitors import ValidationMonitor
@@ -53,6 +61,24 @@ def test_a_trainer_does_not_write_into_the_run_that_has_replaced_its_own(tmp_pat
     with pytest.raises(CheckpointError, match="deleted or moved"):
         train(tmp_path / "run", 20, At(5, replace), ValidationMonitor(X, Y, every_n_steps=every))
     assert files_in((tmp_path / "run").rename(tmp_path / "other")) == other
+
+
+def test_a_run_that_is_replaced_during_its_final_evaluation_is_neither_scored_nor_exported(job):
+    train(job / "other", 4)
+    other = files_in(job / "other")
+
+    def replace(predictions, labels):
+        if (job / "other").exists() and not (job / "run/.lock").exists():
+            shutil.rmtree(job / "run")
+            (job / "other").rename(job / "run")
+        return labels
+
+    experiment = load_experiment("job.yaml", ["export.export_dir=served"])
+    experiment.eval_metrics = {"replace": replace}
+    with pytest.raises(CheckpointError, match="deleted or moved"):
+        experiment.train_and_evaluate()
+    assert files_in((job / "run").rename(job / "other")) == other
+    assert not (job / "served").exists()
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])
