@@ -8,7 +8,7 @@ REDACTED = "<redacted>"
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _NAME = re.compile(
     r"(password|passwd|passphrase|\bpwd|\b(db|smtp) pass|\bsecret|credential|authorization|\bauth|\bcookie|\btoken(?!s)"
-    r"|(api|access|account|auth|encryption|license|private|secret|signing|subscription|openai|wandb) ?key( id)?"
+    r"|(api|access|account|auth|encryption|license|private|secret|signing|subscription|openai|wandb) ?key( id| base)?"
     r"|\b(api|access|auth|client|hf)(token|secret)|\b(api|access|auth) tokens|\bwebhook( url)?)s?$"
 )
 _OF_A_VOCABULARY = re.compile(
@@ -27,6 +27,8 @@ _IN_FORM = re.compile(
     r"|\b(?:hf|gh[pousr])_(?=\w*[A-Z])[A-Za-z\d]{34,}|(?<![\w-])sk-(?=[\w-]*[A-Z])[\w-]{48,}"  # Tokens with a prefix.
 )
 _ASSIGNED = re.compile(r"([?&]|(?<![\w./-]))([\w.-]+)=('[^']*'|\{[^}]*\}|[^\s&;?]+)")
+_NAMES_THE_NEXT = r"--[\w-]+|Authorization|X-[\w-]+"  # An option among a command's words, or a header in a pair.
+_FOLLOWING = re.compile(rf"({_NAMES_THE_NEXT})(, | )((?:Basic |Token )?[^\s,\]-][^\s,\]]*)")
 _IN_A_QUERY = re.compile(r"(sig|signature|\bkey|\bcode)$", re.IGNORECASE)
 _IN_A_BLOCK = re.compile(r"""(?<![\w.-])([\w.-]+)["']?: +("[^"]*"|'[^']*'|\[[^\]]*\]|[^,{}\[\]]+)""")
 
@@ -37,7 +39,8 @@ def redact(path: str, text: str) -> str:
         return REDACTED
     if len(text) > _LONGEST_FORM:
         return text
-    return _ASSIGNED.sub(_redact_assigned, _IN_FORM.sub(rf"\1\2\3{REDACTED}", text))
+    text = _IN_FORM.sub(rf"\1\2\3{REDACTED}", text)
+    return _FOLLOWING.sub(_redact_following, _ASSIGNED.sub(_redact_assigned, text))
 
 
 def has_secret(path: str, value: object) -> bool:
@@ -49,7 +52,9 @@ def redact_data(path: str, data: Any) -> Any:
     if isinstance(data, dict):
         return {key: redact_data(f"{path}.{key}", each) for key, each in data.items()}
     if isinstance(data, list):
-        return [redact_data(path, each) for each in data]
+        names = [each if isinstance(each, str) and re.fullmatch(_NAMES_THE_NEXT, each) else None for each in data]
+        pairs = zip([None, *names], names, data, strict=False)
+        return [redact_data(before if before and not name else path, each) for before, name, each in pairs]
     return redact(path, str(data)) if has_secret(path, data) else data
 
 
@@ -71,6 +76,11 @@ def _is_named_secret(path: str, text: str) -> bool:
     if name.endswith("token") and _NO_TOKEN.fullmatch(text):
         return False
     return bool(_PASSCODE.fullmatch(text)) or not _NO_SECRET.fullmatch(text)
+
+
+def _redact_following(match: re.Match[str]) -> str:
+    name, gap, value = match.groups()
+    return f"{name}{gap}{REDACTED}" if _is_named_secret(name, value) else match[0]
 
 
 def _redact_assigned(match: re.Match[str]) -> str:

@@ -20,6 +20,7 @@ from estimator.data.checksum import checksum_of, checksum_of_many
 from estimator.data.containers import is_data_frame
 from estimator.data.dataset import Dataset
 from estimator.data.iterable_content import IterableContent
+from estimator.redaction import redact_data
 from estimator.run.setup.bytecode import LENGTH, key_of, summarize
 from estimator.run.setup.origins import (
     PYTHON,
@@ -214,7 +215,7 @@ def _split_container(value: Any) -> Split:
     if isinstance(value, set | frozenset):
         return checksum_of([{_portable(item) for item in value}]), {}
     if all(isinstance(item, SCALARS) and not is_location(item) and not _is_the_time(item) for item in value):
-        return repr([spell(item) for item in value]), {}
+        return repr([spell(item) for item in redact_data("", list(value))]), {}
     return repr([os.path.basename(item) if is_location(item) else "" for item in value]), dict(enumerate(value))
 
 
