@@ -53,8 +53,8 @@ def check_command(command, shown, folder):
     result = subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True, text=True)
 
     assert result.returncode == 0 or command.startswith("timeout"), result.stderr
-    printed = (result.stdout + result.stderr).splitlines()
-    assert [line for line in shown if line and not re.search(r"\d|\.\.\.", line) and line not in printed] == []
+    printed = [line.split() for line in (result.stdout + result.stderr).splitlines()]  # Figures set a table's widths.
+    assert [line for line in shown if line and not re.search(r"\d|\.\.\.", line) and line.split() not in printed] == []
 
 
 def prose_of(page):

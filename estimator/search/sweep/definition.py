@@ -113,7 +113,8 @@ class Definition:
         section = self._root.entries.get("run_config")
         if not (section and isinstance(section.value, dict)):
             return RunConfig()
-        own = {key: section.value.pop(key) for key in ("on_change", "time_limit_secs") if key in section.value}
+        keys: tuple[str, ...] = ("on_change", "time_limit_secs")
+        own = {key: section.value.pop(key) for key in keys if key in section.value}
         if own and not section.value:
             del self._root.entries["run_config"]
         return checks.check(dataclasses.replace(section, value=own), RunConfig).build()
