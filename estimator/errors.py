@@ -56,7 +56,7 @@ class SetupChanged(ConfigError):
         return cls("\n".join([opening, *(f"  {change}" for change in changes), *ways_out]))
 
 
-class Misfit(SetupChanged):
+class VariablesChanged(SetupChanged):
     """The variables that `build` gives are not those in the checkpoint."""
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from estimator import storage
 from estimator.data import InputFn
-from estimator.errors import TO_RESTART, ConfigError, EstimatorError, Misfit, NotFittedError, listed
+from estimator.errors import TO_RESTART, ConfigError, EstimatorError, NotFittedError, VariablesChanged, listed
 from estimator.model import restoring, warm_start
 from estimator.model.attributes.history import History
 from estimator.model.model_graph import ModelGraph
@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 def setup_of(model: Model, seed: int) -> Setup:
     """Returns the model's settings, its code, and the versions of what it computes with."""
-    setup = _with_code(_as_it_is(model, seed), model)
+    setup = _with_code(_without_code(model, seed), model)
     for (part, key), (before, after) in model.changed_by_training.items():
         texts = _parts(setup)[part]
         if texts.get(key) == after:
@@ -55,7 +55,7 @@ def noting_own_changes(model: Model) -> Iterator[Setup]:
         try:
             yield before
         finally:
-            after = _parts(_as_it_is(model, 0))
+            after = _parts(_without_code(model, 0))
             model.changed_by_training = {
                 (part, key): (old.get(key), after[part].get(key))
                 for part, old in _parts(before).items()
@@ -67,7 +67,7 @@ def _parts(setup: Setup) -> dict[str, Any]:
     return {"settings": setup.settings[MODEL], "contents": setup.contents[MODEL]}
 
 
-def _as_it_is(model: Model, seed: int) -> Setup:
+def _without_code(model: Model, seed: int) -> Setup:
     libraries = ("estimator", "numpy", *model.graph.libraries)
     versions = {library: str(sys.modules[library].__version__) for library in libraries}
     given = settings.flatten(settings.arguments_of(model))
@@ -277,7 +277,7 @@ def _load_variables(graph: ModelGraph, checkpoint: Checkpoint) -> None:
             problems.append(f"{name!r} was saved with shape {saved[name].shape}, but is built as {np.shape(array)}")
     if problems:
         more = f"; and {len(problems) - _MOST_PROBLEMS} more" if len(problems) > _MOST_PROBLEMS else ""
-        raise Misfit(
+        raise VariablesChanged(
             f"The model, as built for this input, does not fit {checkpoint.path or 'its last weights'}: "
             f"{'; '.join(problems[:_MOST_PROBLEMS])}{more}. Check the input. {TO_RESTART}"
         )

@@ -12,7 +12,7 @@ import time
 from estimator.data import Cursor, Dataset
 from estimator.data.dataset import for_training
 from estimator.distribute import connect
-from estimator.errors import ConfigError, DataError, Misfit
+from estimator.errors import ConfigError, DataError, VariablesChanged
 from estimator.inference import weights
 from estimator.model import loading
 from estimator.model.feed import Rewindable
@@ -157,7 +157,7 @@ class _Fit:
                 self._state.fill_module(has_input=self._has_input)
             elif decision.action is not Action.RESTART:
                 self._state.attributes.load()
-        except Misfit:
+        except VariablesChanged:
             if self._model.config.on_change != "restart":
                 raise
             return Decision(Action.RESTART, [Change(NOTE, "code", "", "The model's variables are not the saved ones")])

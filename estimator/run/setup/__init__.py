@@ -99,7 +99,8 @@ class Setup:
         source_names: What each warm start's source was last called, by its setting. It counts once that is gone.
         earlier_data: The inputs that the run has gone on from: the first, and the latest few.
         environment: The versions of the libraries, and the numbers of threads and workers.
-        defaults: The value, in this run, of each of the model's arguments that is left at None.
+        defaults: Those that the run began with, where today's differ: what an argument that is left at None means, by
+            its name, and other behaviour under names such as "split.keep_copies". `upgrade.py` lists them.
         adjustable: The names or paths of the model's settings that apply to weights as they are, such as a threshold.
         is_partial: Whether `settings` may lack any key, so that a missing one says nothing.
         skip_steps: Those that were skipped, or are still to be.
