@@ -57,13 +57,13 @@ class ResumeCheck:
     """Make it before the run's record and its losses after `step` are replaced. `setup` is today's."""
 
     def __init__(self, run: Run, step: int, setup: Setup) -> None:
-        recorded = losses.read(run.path, step + 1).between(step + 1, _ENDLESS)
+        recorded = losses.read(run.path, step + 1)
         before = setup
         if len(recorded.steps):
             before = run.setup() or setup  # That of the last `fit`, which may differ from the checkpoint's.
         self._run = run
         self._changes = before.diff(setup)
-        self._recorded = recorded.between(step + 1, _last_alike(before, setup, step))
+        self._recorded = recorded.between(step + 1, _last_alike(before, setup, self._changes, step))
         self._resume = Resume(step)
         self._matched_until = step
         self._is_resume = bool(run.saved_step() or len(self._recorded.steps))
@@ -113,9 +113,9 @@ class ResumeCheck:
         )
 
 
-def _last_alike(before: Setup, setup: Setup, step: int) -> int:
+def _last_alike(before: Setup, setup: Setup, changes: Sequence[Change], step: int) -> int:
     """Returns the last step that should go as it went. That is `step` itself if an edit lies between the two."""
-    is_edited = any(change.effect is Effect.WEIGHTS for change in before.diff(setup))
+    is_edited = any(change.effect is Effect.WEIGHTS for change in changes)
     is_of_several_fits = any(after > step and change.key != "skip_steps" for after, change in before.history)
     if is_edited or is_of_several_fits:
         return step

@@ -58,16 +58,16 @@ def with_warm_start(setup: Setup, model: Model, saved: Setup, prefix: str = "") 
     if not (start := model.warm_start_from):
         return with_settings(setup, MODEL, {key: None})
     source = "this run"
-    name = storage.resolve(start.ckpt_to_initialize_from).name
-    if not model.stored_run.holds(storage.resolve(start.ckpt_to_initialize_from)):
+    path = storage.resolve(start.ckpt_to_initialize_from)
+    if not model.stored_run.holds(path):
         try:
-            source = f"weights #{open_reader(start.ckpt_to_initialize_from, verify=False, averaged=True).fingerprint()}"
+            source = f"weights #{open_reader(path, verify=False, averaged=True).fingerprint()}"
         except EstimatorError:
-            if saved.source_names.get(key, name) != name:
+            if saved.source_names.get(key, path.name) != path.name:
                 raise
             recorded = saved.settings.get(MODEL, {}).get(key, "None")
             source = "weights that cannot be read" if recorded == "None" else recorded
     options = {f"{key}.{name}": value for name, value in vars(start).items() if name != "ckpt_to_initialize_from"}
     setup = setup.with_contents(MODEL, [(name, value) for name, _, value in settings.flatten(options)])
-    setup = dataclasses.replace(setup, source_names={**setup.source_names, key: name})
+    setup = dataclasses.replace(setup, source_names={**setup.source_names, key: path.name})
     return with_settings(setup, MODEL, {key: source} | options)

@@ -150,12 +150,14 @@ class _Fit:
     def _decide_and_build(self) -> Decision:
         """Weights that do not fit the model show an edit that the setup has missed."""
         decision = self._decide()
+        if decision.action is Action.RESTART:
+            return decision
         try:
             if decision.action is Action.TRAIN:
                 return self._build(decision)
-            if decision.action is not Action.RESTART and self._owes_weights():
+            if self._owes_weights():
                 self._state.fill_module(has_input=self._has_input)
-            elif decision.action is not Action.RESTART:
+            else:
                 self._state.attributes.load()
         except VariablesChanged:
             if self._model.config.on_change != "restart":

@@ -4,7 +4,6 @@ Code is followed by name, from `build`, `transform` and `forward`, but not into 
 the model or of a user's layer is needed if that code names it, and with it all that it refers to.
 """
 
-import contextlib
 import dis
 import functools
 from collections.abc import Iterable, Iterator
@@ -116,9 +115,7 @@ def _methods(cls: type) -> list[tuple[str, FunctionType]]:
 
 def _outer_values(function: FunctionType, names: set[str]) -> Iterator[Any]:
     yield from (function.__globals__[name] for name in names & function.__globals__.keys())
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It is empty.
-            yield cell.cell_contents
+    yield from origins.closure_of(function).values()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -131,7 +131,8 @@ class Tracker:
         whole = parent.whole if parent else None
         if kind is kinds.OBJECT and not (kinds.is_users(cls) or kinds.of_new(cls)):
             whole = whole or path
-            if any(type(each).__module__ in ("_io", "_thread", "threading") for each in _shallow(value)):
+            held = kinds.attributes_of(value).values()
+            if any(type(each).__module__ in ("_io", "_thread", "threading") for each in held):
                 kind = None  # It is a connection to something outside.
         if hasattr(cls, "__next__") and not (kinds.is_harmless(cls) or kinds.of_new(cls) or kind is kinds.STATEFUL):
             kind = None
@@ -302,10 +303,6 @@ class Tracker:
 
 def is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and type(first) in SCALARS and first == second)
-
-
-def _shallow(value: Any) -> Iterable[Any]:
-    return kinds.attributes_of(value).values()
 
 
 def _checksum(atom: Any) -> Any:
