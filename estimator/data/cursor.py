@@ -48,6 +48,10 @@ class Cursor(Protocol):
         """The number of batches not yet taken, or None if it is unknown or endless."""
 
     @property
+    def epoch_length(self) -> int | None:
+        """The number of batches in an epoch, or None if it is unknown."""
+
+    @property
     def epoch(self) -> int:
         """The epoch, from 0, in which the batch that `peek` has just returned begins."""
 
@@ -135,6 +139,10 @@ class DatasetCursor:
     @property
     def remaining(self) -> int | None:
         return self._spec.batches_from(self._position)
+
+    @property
+    def epoch_length(self) -> int | None:
+        return self._spec.epoch_length
 
     @property
     def epoch(self) -> int:

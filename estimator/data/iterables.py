@@ -161,9 +161,9 @@ class IterableCursor:
         self._start(batches, 0)
         self.content = IterableContent(batches)
         self.description = self.content.description
-        self._length: int | None = None
+        self.epoch_length: int | None = None
         with contextlib.suppress(TypeError):
-            self._length = len(batches)  # type: ignore[arg-type]
+            self.epoch_length = len(batches)  # type: ignore[arg-type]
         _ = self._epoch.iterator  # Calls iter() now, while random generators are as `before_fetch` left them.
         self._next: Batch | None = None
         self._saved: _Position | None = None  # The position to save, if the iterator is elsewhere.
@@ -177,9 +177,9 @@ class IterableCursor:
     @property
     def remaining(self) -> int | None:
         epoch, index = self._saved[:2] if self._saved else (self._epoch.number, self._epoch.fetched)
-        if self._length is None or self._num_epochs is None:
+        if self.epoch_length is None or self._num_epochs is None:
             return None
-        return max(0, (self._num_epochs - epoch) * self._length - index)
+        return max(0, (self._num_epochs - epoch) * self.epoch_length - index)
 
     def peek(self) -> Batch:
         if self._next is None:

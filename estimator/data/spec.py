@@ -148,6 +148,11 @@ class DatasetSpec:
     def description(self) -> str:
         return f"{self.source.name}, {counted(self.length, 'row', 'rows')}"
 
+    @property
+    def epoch_length(self) -> int | None:
+        """The number of batches in an epoch, or None if batches run across the ends of epochs."""
+        return None if self.span_epochs else dataclasses.replace(self, epochs=1).batches_from(0)
+
     def batches_from(self, position: int) -> int | None:
         """Returns how many batches follow `position`, or None if they never end."""
         size = self.batch_size or 1

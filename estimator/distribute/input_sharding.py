@@ -45,6 +45,7 @@ class ShardedCursor:
         self.checksum = cursor.checksum if len(set(checksums)) == 1 else _combined(checksums)
         self.description = cursor.description if same_content else f"{cursor.description} on worker {distribution.rank}"
         self.split = cursor.split
+        self.epoch_length = cursor.epoch_length
         self.endless = any(endless)
         if isinstance(distribution, VirtualWorkers) and not self._same_input:
             raise ConfigError(

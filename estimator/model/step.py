@@ -1,6 +1,6 @@
 """Steps: one update each. A Step owns its input and its optimizer's state; the loop owns the global step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from estimator.data import Batch, Cursor
@@ -35,6 +35,14 @@ class Step:
         `requests` are the names that monitors asked for, so that a costly output need only be made when wanted.
         """
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, requests=()).")
+
+    def batch_indices(self) -> Iterable[int]:
+        """Counts off the batches of one step. Take each from the input before asking for the next."""
+        return range(self.batches_per_step)
+
+    def steps_for(self, batches: int) -> int:
+        """Returns how many steps use up an input that has so many batches left."""
+        return -(-batches // self.batches_per_step)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint must hold beside the variables and the input's position."""

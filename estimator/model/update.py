@@ -1,6 +1,6 @@
 """A gradient step, written once for all back ends: take microbatches, guard against NaN, and apply the update."""
 
-import contextlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -180,23 +180,29 @@ class GradientStep(StandardInputStep):
         """Returns fewer at the end of the input. An idle worker's dummy batches are dropped unless it has no others."""
         if self._is_virtual:
             return self._next_virtual_microbatches()
-        batches = [(self.next_batch(), self.distribution.idle)]
-        with contextlib.suppress(EndOfInput):
-            while len(batches) < self.batches_per_step:
-                batches.append((self.next_batch(), self.distribution.idle))
+        batches = self._take_each(lambda _: (self.next_batch(), self.distribution.idle))
         real = [batch for batch, is_dummy in batches if not is_dummy]
         self.distribution.idle = not real
         return real or [batches[0][0]]
 
     def _next_virtual_microbatches(self) -> list[Batch]:
         """Returns those of all this process's virtual workers, one worker after another. There may be none."""
-        assert self.input_cursor is not None
+        cursor = self.input_cursor
+        assert cursor is not None
         first = self.graph.steps_done * self.batches_per_step
-        batches = self._feed.virtual_batches(self.input_cursor, first)
-        with contextlib.suppress(EndOfInput):
-            for number in range(first + 1, first + self.batches_per_step):
-                batches += self._feed.virtual_batches(self.input_cursor, number)
-        return sorted(batches, key=worker_of)
+        parts = self._take_each(lambda index: self._feed.virtual_batches(cursor, first + index))
+        return sorted(itertools.chain.from_iterable(parts), key=worker_of)
+
+    def _take_each(self, take: Callable[[int], Any]) -> list[Any]:
+        """Raises EndOfInput only if the step has no batch at all."""
+        taken = []
+        try:
+            for index in self.batch_indices():
+                taken.append(take(index))
+        except EndOfInput:
+            if not taken:
+                raise
+        return taken
 
 
 def average_step(

@@ -240,7 +240,7 @@ class TrainingSession:
         self.total_steps = last_step
         if None not in remaining:
             batches = max(filter(None, remaining), default=0)
-            end = self.global_step + -(-batches // self.state.step.batches_per_step)
+            end = self.global_step + self.state.step.steps_for(batches)
             self.total_steps = end if last_step is None else min(end, last_step)
         monitors = list(self.state.monitors.values())
         for monitor in monitors:

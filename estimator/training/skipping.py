@@ -39,7 +39,7 @@ def passing_over(steps: Collection[int], train_step: Step, variables: Collection
             return train_step(requests)
         if cursor := train_step.input_cursor:
             with contextlib.suppress(EndOfInput):  # The loop has seen that there is at least one.
-                for _ in range(train_step.batches_per_step):
+                for _ in train_step.batch_indices():
                     cursor.take()
         if update := train_step.gradient_update:
             update.skip()
