@@ -11,6 +11,7 @@ EVALUATOR = "an evaluator task"
 REPLAY = "a replay"
 OWN_MODEL = "a model of your own"
 OWN_STEP = "a Step of your own"
+MANUAL_UPDATE = "an update written by hand"
 TREES = "boosted trees"
 ENSEMBLE = "an Ensemble"
 
@@ -31,6 +32,10 @@ _REFUSED = {
         OWN_STEP,
         "virtual_workers",
     ): "it reads its own batches, so its work cannot be divided. `transform` can change them",
+    (MANUAL_UPDATE, "accumulate_steps"): "it steps its own optimizers. To add gradients up, step them less often",
+    (MANUAL_UPDATE, "compile"): "torch compiles no backward() or step(). In `build`, call compile() on each network",
+    (MANUAL_UPDATE, "fsdp"): "the module is gathered for one forward and one backward pass a step",
+    (MANUAL_UPDATE, "virtual_workers"): "they take turns, and the first would change the weights for the others",
     (REPLAY, SERVERS): "it runs on workers alone",
     (REPLAY, EVALUATOR): "it runs on workers alone",
     (TREES, WORKERS): "they train in one process, and use its cores by themselves",

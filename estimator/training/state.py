@@ -32,6 +32,7 @@ from estimator.training import broadcast
 from estimator.training.attributes import TrainedAttributes
 from estimator.training.draws import GlobalDraws
 from estimator.training.monitor_set import MonitorSet
+from estimator.training.unused_options import refuse_unused
 
 
 class TrainState(contextlib.ExitStack):
@@ -223,6 +224,7 @@ class TrainState(contextlib.ExitStack):
             combinations.check({combinations.OWN_STEP, *self.model.options_in_use()})
         elif self.model.config.virtual_workers:
             step.check_virtual(self.feed)
+        refuse_unused(self.model, step)
         step.initialize()
         self.callback(lambda: step.input_cursor.close() if step.input_cursor else None)
         return step

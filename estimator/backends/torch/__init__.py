@@ -9,6 +9,7 @@ from estimator import combinations
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
+from estimator.model.context import Context
 from estimator.model.protocol import inherits
 from estimator.model.step import Step
 from estimator.model.update import GradientStep
@@ -130,6 +131,16 @@ class TorchEstimator(Estimator):
         """Returns the `optimizer` argument. Override it for parameter groups, or for a list of optimizers."""
         return torch.optim.Adam if self.optimizer is None else self.optimizer
 
+    def train_step(
+        self, module: torch.nn.Module, optimizers: list[Optimizer], features: Any, labels: Any, context: Context
+    ) -> Mapping[str, Any]:
+        """Define it to write the update by hand, as for a GAN. It returns a dict of outputs, with "loss".
+
+        `optimizers` is a list of those from `make_optimizer`. Call `zero_grad`, `backward` and `step` as in any torch
+        loop. Mixed precision, clipping, schedulers and the average over several workers are applied for you.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define train_step.")
+
     def fsdp_blocks(self, module: torch.nn.Module) -> Sequence[torch.nn.Module]:
         """Returns the parts of the module that `fsdp` gathers one at a time. The rest is gathered for a whole step.
 
@@ -147,16 +158,42 @@ class TorchEstimator(Estimator):
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         check_devices(self.graph.device, distribution)
-        module = self.graph.variables
-        objective: Callable[..., Any] = self.objective
-        updater_type: Any = Updater
+        return GradientStep(dataset_fn, distribution, self.make_update(distribution), self.accumulate_steps)
+
+    def make_update(self, distribution: Distribution) -> TorchUpdate:
+        updater = self.make_updater()
+        reseed = not inherits(self, Estimator, "transform")
+        if not inherits(self, TorchEstimator, "train_step"):
+            from estimator.backends.torch.manual import ManualUpdate
+
+            return ManualUpdate(self.graph, self.train_step, updater, distribution, reseed=reseed)
+
         update_type: Any = ParallelTorchUpdate if distribution.num_replicas > 1 else TorchUpdate
         if isinstance(distribution, VirtualWorkers):
             update_type = VirtualTorchUpdate
         elif self.graph.is_sharded:
-            from estimator.backends.torch.fsdp.step import ShardedUpdate, ShardedUpdater
+            from estimator.backends.torch.fsdp.step import ShardedUpdate
 
             update_type = ShardedUpdate
+        objective: Callable[..., Any] = self.objective
+        backend = "inductor" if self.compile is True else self.compile
+        if backend and self.graph.deterministic:
+            objective = compiled_by_shape(objective, backend, self.graph.first_shapes)
+        elif backend:
+            objective = torch.compile(objective, backend=backend)
+        if not inherits(self, Estimator, "objective"):
+            is_pooled = self.accumulate_steps > 1 or update_type is not TorchUpdate
+            objective = tokens.for_training(objective, counts=is_pooled and self.graph.counts_tokens)
+        return update_type(
+            self.graph, objective, updater, distribution, accumulate_steps=self.accumulate_steps, reseed=reseed
+        )
+
+    def make_updater(self) -> Updater:
+        module = self.graph.variables
+        updater_type: Any = Updater
+        if self.graph.is_sharded:
+            from estimator.backends.torch.fsdp.step import ShardedUpdater
+
             updater_type = ShardedUpdater
         updater = updater_type(
             module,
@@ -170,20 +207,18 @@ class TorchEstimator(Estimator):
         if not self.graph.steps_done:
             updater.refuse_extra_calls(self)
         updater.count_in(self.scheduler_interval or self.graph.defaults.get("scheduler_interval"))
-        backend = "inductor" if self.compile is True else self.compile
-        if backend and self.graph.deterministic:
-            objective = compiled_by_shape(objective, backend, self.graph.first_shapes)
-        elif backend:
-            objective = torch.compile(objective, backend=backend)
-        if not inherits(self, Estimator, "objective"):
-            is_pooled = self.accumulate_steps > 1 or update_type is not TorchUpdate
-            objective = tokens.for_training(objective, counts=is_pooled and self.graph.counts_tokens)
-        options: Any = {"accumulate_steps": self.accumulate_steps, "reseed": not inherits(self, Estimator, "transform")}
-        update = update_type(self.graph, objective, updater, distribution, **options)
-        return GradientStep(dataset_fn, distribution, update, self.accumulate_steps)
+        return updater
 
     def options_in_use(self) -> set[str]:
-        options = {"fsdp": self.fsdp, "save_frozen=False": self.save_frozen is False}
+        options = {
+            combinations.MANUAL_UPDATE: not inherits(self, TorchEstimator, "train_step"),
+            "autocast": self.autocast,
+            "compile": self.compile,
+            "fsdp": self.fsdp,
+            "save_frozen=False": self.save_frozen is False,
+            "scheduler": self.scheduler is not None,
+            "scheduler_interval": self.scheduler_interval,
+        }
         return super().options_in_use() | {name for name, is_used in options.items() if is_used}
 
     def __sklearn_clone__(self) -> Estimator:

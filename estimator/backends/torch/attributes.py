@@ -1,7 +1,7 @@
 """Torch's values among the attributes that training changes, and the parameters that no optimizer trains."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,7 @@ def watch_gradients(tracker: Tracker, earlier: Tracker) -> Callable[[], None]:
     optimizers = [value for value in values if isinstance(value, Optimizer)]
     held = {id(each) for optimizer in optimizers for each in slots.parameters_of(optimizer)}
     for optimizer in itertools.filterfalse(managed_optimizer.is_managed, optimizers):
-        for parameter in slots.parameters_of(optimizer):
-            if parameter.requires_grad and parameter not in _versions_at_backward:
-                _versions_at_backward[parameter] = None
-                parameter.register_post_accumulate_grad_hook(_note_backward)
+        keep_unapplied_gradients(slots.parameters_of(optimizer))
     outside = [node for node in tracker.nodes.values() if isinstance(node.value, nn.Parameter) and not node.is_graphs]
     before = {node: _gradient_of(node.value) for node in outside if id(node.value) not in held}
 
@@ -62,6 +59,14 @@ def watch_gradients(tracker: Tracker, earlier: Tracker) -> Callable[[], None]:
             )
 
     return check
+
+
+def keep_unapplied_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """Has checkpoints hold these parameters' gradients from a backward pass until the next update."""
+    for parameter in parameters:
+        if parameter.requires_grad and parameter not in _versions_at_backward:
+            _versions_at_backward[parameter] = None
+            parameter.register_post_accumulate_grad_hook(_note_backward)
 
 
 def _gradient_of(parameter: torch.Tensor) -> tuple[int, int] | None:

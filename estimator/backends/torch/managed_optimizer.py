@@ -64,7 +64,7 @@ def refuse_extra_calls(optimizer: Any, model: object) -> None:
 def _cannot_drive(optimizer: Any, need: str) -> ConfigError:
     return ConfigError(
         f"{type(optimizer).__name__} {need}, but a step is only backward() and then step() or step(closure). "
-        "Use another optimizer, or drive this one in a Step of your own."
+        "Use another optimizer, or drive this one in train_step."
     )
 
 
@@ -162,13 +162,25 @@ class ManagedOptimizer:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Puts the optimizer in eval mode. Going there and back rounds the weights, so they return from a copy."""
-        undo = _undo_for(list(self.moved_by_modes().values()))
+        undo = undo_for(list(self.moved_by_modes().values()))
         try:
             self.optimizer.eval()
             yield
         finally:
             self.optimizer.train()
             undo()
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a function that gives the optimizer its present slots and options back."""
+        state = map_leaves(copy.copy, slots.save(self.optimizer, self._names))
+        groups = [group.copy() for group in self.optimizer.param_groups]
+
+        def undo() -> None:
+            slots.load(self.optimizer, self._names, state, keep_dtypes=True)
+            for group, before in zip(self.optimizer.param_groups, groups, strict=False):
+                group.update(before)
+
+        return undo
 
     def state_dict(self) -> dict[str, Any]:
         self.notice_groups()
@@ -294,10 +306,9 @@ class ManagedOptimizer:
         """Steps without a closure. If the optimizer fails, undoes whatever it had done by then and returns False."""
         optimizer = self.optimizer
         parameters = list(self.parameters.values())
-        state = map_leaves(copy.copy, slots.save(optimizer, self._names))
-        groups = [group.copy() for group in optimizer.param_groups]
+        undo_state = self.snapshot()
         gradients = [each.grad for each in parameters]
-        undo = _undo_for([*parameters, *(each for each in gradients if each is not None)])
+        undo = undo_for([*parameters, *(each for each in gradients if each is not None)])
         try:
             optimizer.step()
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
@@ -308,9 +319,7 @@ class ManagedOptimizer:
             if not any(clue in str(error).lower() for clue in ("closure", "nonetype")) and str(error):
                 raise
             undo()
-            slots.load(optimizer, self._names, state, keep_dtypes=True)
-            for group, before in zip(optimizer.param_groups, groups, strict=True):
-                group.update(before)
+            undo_state()
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
             return False
@@ -333,7 +342,7 @@ def _same(first: Any, second: Any) -> bool:
     return first is second or np.array_equal(map_leaves(to_array, first), map_leaves(to_array, second))
 
 
-def _undo_for(tensors: list[torch.Tensor]) -> Callable[[], None]:
+def undo_for(tensors: list[torch.Tensor]) -> Callable[[], None]:
     """Returns a function that gives the tensors their present values back. The copies take no memory on a GPU."""
     copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 

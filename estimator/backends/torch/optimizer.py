@@ -1,8 +1,10 @@
 """The update of a torch module: its optimizers and schedulers, with loss scaling and gradient clipping."""
 
+import contextlib
 import copy
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +49,7 @@ class Updater:
     ) -> None:
         optimizers = _make_optimizers(optimizer, module)
         schedulers = _make_schedulers(scheduler, optimizers)
+        self.optimizers = optimizers
         self.optimizer: Optimizer = optimizers[0]
         self.scheduler: Any = schedulers[0]
         self._managed = [ManagedOptimizer(module, *pair) for pair in zip(optimizers, schedulers, strict=True)]
@@ -61,10 +64,11 @@ class Updater:
         graph = get_default_graph()
         if isinstance(graph, TorchGraph):
             graph.optimizers_with_modes += [each for each in self._managed if each.has_modes]
-        first = next(iter(self._parameters().values()))
+        first = next(iter(self._managed[0].parameters.values()))
         self._trainable = Trainable(module)
         self._clip_norm = gradient_clip_norm
         self._scaler = torch.amp.GradScaler(first.device.type) if loss_scaling else None
+        self._unscaled: list[Any] = []
         self._interval: str | None = None
         self._steps = 0
         self._epochs = 0
@@ -85,7 +89,7 @@ class Updater:
             )
         if loss.is_cuda:
             make_attention_strict(loss)
-        (self._scaler.scale(loss) if self._scaler else loss).backward()
+        self.scaled(loss).backward()
 
     def average(self, distribution: Distribution, weight: float) -> None:
         """Replaces the gradients by the workers' mean, in which this worker's count by `weight`, such as its rows."""
@@ -143,8 +147,8 @@ class Updater:
         self._epochs = state.get("epochs", 0)
         self._epochs_loss = state.get("epochs_loss")
         self._trainable.restore(state.get("requires_grad", {}))
-        for each in self._managed:
-            saved = _state_for(each, state) if len(self._managed) > 1 or "optimizers" in state else state
+        for place, each in enumerate(self._managed):
+            saved = _state_for(each, place, state) if len(self._managed) > 1 or "optimizers" in state else state
             each.load_state_dict(saved, self._epochs if self._by_epoch else self._steps, self._validation_losses)
         if self._scaler and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
@@ -228,6 +232,34 @@ class Updater:
         elif self._on_plateau:
             self._follow_validation(loss)
 
+    # What an update that is written by hand needs besides.
+
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        return self._scaler.scale(loss) if self._scaler else loss
+
+    def unscale(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Takes the loss scale out of gradients that one backward pass has made. `update_scale` must follow."""
+        if self._scaler:
+            self._unscaled.append(types.SimpleNamespace(param_groups=[{"params": parameters}]))
+            self._scaler.unscale_(self._unscaled[-1])  # It takes each optimizer only once between two updates.
+
+    def update_scale(self) -> None:
+        """Lowers the loss scale if any backward pass has overflowed, and now and then raises it."""
+        if self._scaler and self._unscaled:
+            self._scaler.update()
+            self._unscaled = []
+
+    def clip(self, parameters: list[torch.Tensor]) -> None:
+        if self._clip_norm:
+            _clip_by_global_norm(parameters, self._clip_norm)
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a function that gives the optimizers their present state back."""
+        undo = contextlib.ExitStack()
+        for each in self._managed:
+            undo.callback(each.snapshot())
+        return undo.close
+
     def _parameters(self) -> dict[str, torch.Tensor]:
         found: dict[str, torch.Tensor] = {}
         for each in self._managed:
@@ -242,7 +274,7 @@ class Updater:
 
     def _clip(self) -> None:
         if self._clip_norm:
-            _clip_by_global_norm(list(self._parameters().values()), self._clip_norm)
+            self.clip(list(self._parameters().values()))
 
     def _step_scaled(self, scaler: torch.amp.GradScaler) -> None:
         """An overflow leaves out the whole update, where the scaler would step the optimizers that had none."""
@@ -252,7 +284,7 @@ class Updater:
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
             self._clip()
-        if len(optimizers) == 1 or all(entries_of(each).isfinite().all() for each in self.gradients().values()):
+        if len(optimizers) == 1 or all_finite(self.gradients().values()):
             for optimizer in optimizers:
                 scaler.step(optimizer)
         scaler.update()
@@ -267,6 +299,20 @@ class Updater:
 def entries_of(gradient: torch.Tensor) -> torch.Tensor:
     """Returns a dense gradient, or the values of a sparse one with those of a repeated row added up."""
     return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    """Waits for the device only once."""
+    flags = [entries_of(each).isfinite().all() for each in tensors]
+    return not flags or bool(torch.stack(flags).all())
+
+
+def norms_of(gradients: Mapping[str, torch.Tensor]) -> dict[str, float]:
+    norms = []
+    for entries in map(entries_of, gradients.values()):
+        dtype = torch.float32 if entries.is_mps else torch.float64  # Where no square overflows.
+        norms.append(torch.linalg.vector_norm(entries.abs() if entries.is_complex() else entries, dtype=dtype))
+    return dict(zip(gradients, torch.stack(norms).tolist() if norms else [], strict=True))
 
 
 def _clip_by_global_norm(parameters: list[torch.Tensor], max_norm: float) -> None:
@@ -334,12 +380,18 @@ def _not_made(given: Any, name: str, kind: type, example: str) -> ConfigError:
     )
 
 
-def _state_for(managed: ManagedOptimizer, state: Mapping[str, Any]) -> Mapping[str, Any]:
+def _state_for(managed: ManagedOptimizer, place: int, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Finds an optimizer's state by its class and its parameters, so that a list may be edited between runs."""
     parts = state.get("optimizers", [state])
     name = type(managed.optimizer).__name__
+    held = managed.parameters.keys()
+
+    def likeness(part: Mapping[str, Any]) -> tuple[int, int, bool]:
+        saved = part.get("parameters", ())
+        return len(held & saved), -len(saved), place < len(parts) and part is parts[place]
+
     return max(
         (part for part in parts if part["optimizer"] == name),
-        key=lambda part: len(managed.parameters.keys() & part.get("parameters", ())),
+        key=likeness,
         default={"optimizer": state["optimizer"]},
     )

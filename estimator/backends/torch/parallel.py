@@ -7,6 +7,7 @@ NCCL has no all-reduce for sparse tensors, so on GPUs the workers gather those g
 """
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,29 +15,27 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from estimator.backends.torch import devices
+from estimator.backends.torch.buffers import PURPOSE, BufferExchange
 from estimator.backends.torch.convert import to_array, to_tensor
-from estimator.backends.torch.packing import is_native
 from estimator.backends.torch.step import TorchUpdate
-from estimator.backends.torch.wrappers import own_name
 from estimator.data import Batch, count_rows
+from estimator.distribute import Distribution
 from estimator.distribute.data_parallel import DataParallel
 from estimator.model.context import Objective
-
-_PURPOSE = "finish the step"
 
 
 class ParallelTorchUpdate(TorchUpdate):
     distribution: DataParallel
 
     _reducer: DistributedDataParallel
-    _gathered: list[nn.Parameter]  # Those that DDP leaves to `_gather_sparse_gradients`.
+    _gathered: list[nn.Parameter]  # Those that DDP leaves to `sum_sparse_gradients`.
     _reduced: list[bool] | None = None
 
     def _mean_gradients(self, batches: list[Batch]) -> tuple[torch.Tensor, dict[str, Any]]:
         distribution = self.distribution
         updater = self.updater
         reducer = self._current_reducer()
-        before = {name: tensor.clone() for name, tensor in self._state().items()}
+        buffers = BufferExchange(self.graph, distribution)
         rows = [count_rows(*batch) for batch in batches]
         losses = []
         weights = []
@@ -48,80 +47,24 @@ class ParallelTorchUpdate(TorchUpdate):
                 updater.backward(losses[-1] * (weights[-1] / sum(rows)))
 
         with torch.no_grad():
-            total, loss, changes = self._exchange(torch.stack(weights), torch.stack(losses), before)
+            total, loss = buffers.exchange(torch.stack(weights), torch.stack(losses))
             scale = distribution.num_replicas / total
             for gradient in updater.gradients().values():
                 gradient.mul_(scale * sum(rows))
-        with distribution.group.waiting(_PURPOSE):
+        with distribution.group.waiting(PURPOSE):
             try:
                 updater.backward(reducer(losses[-1] * (weights[-1] * scale)))
             except BaseException:  # The traceback keeps DDP alive, and it would take a later fit for this backward.
                 reducer._remove_autograd_hooks()  # noqa: SLF001
                 raise
         if self._gathered:
-            self._gather_sparse_gradients()
-        self._share_state(before, changes)
+            sum_sparse_gradients(self._gathered, distribution, divisor=distribution.num_replicas)
+        buffers.share(counters_too=self._accumulates)
         return loss, context.logged
 
     def _weight_of(self, objective: Objective, rows: int) -> torch.Tensor:
         weight = rows if objective.weight is None else objective.weight
         return torch.as_tensor(0 if self.distribution.idle else weight).detach()
-
-    def _share_state(self, before: dict[str, torch.Tensor], changes: dict[str, torch.Tensor]) -> None:
-        """Gives all workers the same buffers. Call it only after backward, which needs this worker's own values."""
-        distribution = self.distribution
-        state = self._state()
-        for name, change in changes.items():
-            state[name].copy_(before[name] + change.view_as(before[name]))
-        if reshaped := sorted(state.keys() - changes.keys()):  # There is no change to average, so the chief's holds.
-            self.graph.assign(distribution.broadcast({name: self.graph.array(name) for name in reshaped}, _PURPOSE))
-        if self._accumulates:
-            self._take_chiefs_counters()
-        distribution.has_averaged = True
-
-    def _exchange(
-        self, weights: torch.Tensor, losses: torch.Tensor, before: dict[str, torch.Tensor]
-    ) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
-        """Returns all the workers' weight, their mean loss, and the mean change of each tensor of the state."""
-        weight = weights.sum(0, keepdim=True)
-        parts = [weight, torch.where(weights == 0, 0, losses * weights).sum(0, keepdim=True)]
-        state = {name: t for name, t in self._state().items() if name in before and t.shape == before[name].shape}
-        for name, tensor in state.items():
-            unchanged = (tensor == before[name]) | (weight[0] == 0)  # A mask may hold infinities.
-            parts.append(torch.where(unchanged, 0, tensor - before[name]).flatten() * weight)
-        sums = torch.cat(parts)
-        self.distribution.group.sum(sums, _PURPOSE)
-        total = torch.where(sums[0] == 0, 1, sums[0])
-        _, loss, *changes = (sums / total).split([len(part) for part in parts])
-        return total, loss[0], dict(zip(state, changes, strict=True))
-
-    def _gather_sparse_gradients(self) -> None:
-        """Averages them as DDP would. Every worker adds up the same rows on its CPU, so all get the same bits."""
-        gradients = [None if each.grad is None else each.grad.coalesce() for each in self._gathered]
-        ours = [None if each is None else (to_array(each.indices()), to_array(each.values())) for each in gradients]
-        for parameter, *everyone in zip(self._gathered, *self.distribution.gather(ours, _PURPOSE), strict=True):
-            if parts := [part for part in everyone if part is not None]:
-                indices = torch.cat([to_tensor(indices) for indices, _ in parts], dim=1)
-                values = torch.cat([to_tensor(values) for _, values in parts]) / len(everyone)
-                mean = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False).coalesce()
-                parameter.grad = mean.to(parameter.device)
-
-    def _take_chiefs_counters(self) -> None:
-        """In accumulation, a worker that runs out of rows counts fewer batches."""
-        if counters := list(self._state(floats=False).values()):
-            values = torch.cat([counter.flatten().long() for counter in counters])
-            if not self.distribution.is_chief:
-                values.zero_()
-            self.distribution.group.sum(values, _PURPOSE)
-            for counter, value in zip(counters, values.split([each.numel() for each in counters]), strict=True):
-                counter.copy_(value.view_as(counter))
-
-    def _state(self, *, floats: bool = True) -> dict[str, torch.Tensor]:
-        """Returns either the floating-point state that checkpoints hold, or the rest of it."""
-        saved = set(self.graph.names())
-        tensors = {own_name(name): each for name, each in self._module.named_buffers()} | self.graph.state
-        tensors = {name: each for name, each in tensors.items() if name in saved and is_native(each)}
-        return {name: each.detach() for name, each in tensors.items() if each.is_floating_point() == floats}
 
     def _current_reducer(self) -> DistributedDataParallel:
         """DDP watches the parameters that were trainable when it was made, so unfreezing a layer needs a new one."""
@@ -163,6 +106,18 @@ class _LossOf(nn.Module):
 
     def forward(self, loss: torch.Tensor) -> torch.Tensor:
         return loss
+
+
+def sum_sparse_gradients(parameters: Sequence[torch.Tensor], distribution: Distribution, divisor: int = 1) -> None:
+    """Every worker adds up the same rows on its CPU, so all get the same bits."""
+    gradients = [None if each.grad is None else each.grad.coalesce() for each in parameters]
+    ours = [None if each is None else (to_array(each.indices()), to_array(each.values())) for each in gradients]
+    for parameter, *everyone in zip(parameters, *distribution.gather(ours, PURPOSE), strict=True):
+        if parts := [part for part in everyone if part is not None]:
+            indices = torch.cat([to_tensor(indices) for indices, _ in parts], dim=1)
+            values = torch.cat([to_tensor(values) for _, values in parts]) / divisor
+            total = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False).coalesce()
+            parameter.grad = total.to(parameter.device)
 
 
 def _sparse_parameters(module: nn.Module) -> list[Any]:

@@ -9,7 +9,7 @@ import torch
 from estimator.backends.torch import module_state
 from estimator.backends.torch.convert import Outputs, as_views, to_array
 from estimator.backends.torch.graph import TorchGraph
-from estimator.backends.torch.optimizer import Updater, entries_of
+from estimator.backends.torch.optimizer import Updater, all_finite, norms_of
 from estimator.backends.torch.wrappers import own_name
 from estimator.data import Batch, count_rows
 from estimator.distribute import Distribution
@@ -57,12 +57,8 @@ class TorchUpdate(Update):
         return (loss.is_cuda and not guarded) or self._is_finite(loss, gradients_too=guarded)
 
     def gradient_norms(self) -> dict[str, float]:
-        gradients = self.updater.gradients()
         scale = self.updater.loss_scale()
-        dtype = torch.float32 if self.graph.device.type == "mps" else torch.float64  # Where no square overflows.
-        entries = map(entries_of, gradients.values())
-        norms = [torch.linalg.vector_norm(each.abs() if each.is_complex() else each, dtype=dtype) for each in entries]
-        return {name: norm.item() / scale for name, norm in zip(gradients, norms, strict=True)}
+        return {name: norm / scale for name, norm in norms_of(self.updater.gradients()).items()}
 
     def find_non_finite(self, microbatches: list[Batch]) -> str | None:
         suspects = microbatches, dict(self._module.named_parameters()), self.updater.gradients()
@@ -80,10 +76,7 @@ class TorchUpdate(Update):
         self.updater.apply(lambda: self._backward()[0])
 
     def overflowed(self) -> bool:
-        if not self.updater.scales_loss:
-            return False
-        gradients = map(entries_of, self.updater.gradients().values())
-        return not torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
+        return self.updater.scales_loss and not all_finite(self.updater.gradients().values())
 
     def discard(self) -> None:
         self.graph.state.update(self._old_state)
@@ -161,8 +154,7 @@ class TorchUpdate(Update):
     def _is_finite(self, loss: torch.Tensor, *, gradients_too: bool) -> bool:
         if not gradients_too or self.updater.scales_loss:
             return math.isfinite(loss.item())
-        tensors = [loss, *map(entries_of, self.updater.gradients().values())]
-        return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+        return all_finite([loss, *self.updater.gradients().values()])
 
 
 def _without_rounded(placed: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

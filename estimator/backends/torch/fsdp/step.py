@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from estimator.backends.torch import dtensors
+from estimator.backends.torch.buffers import PURPOSE, BufferExchange
 from estimator.backends.torch.fsdp.graph import ShardedGraph
 from estimator.backends.torch.optimizer import Updater
 from estimator.backends.torch.parallel import ParallelTorchUpdate
@@ -22,8 +23,6 @@ from estimator.data import Batch, count_rows
 from estimator.errors import ConfigError
 from estimator.model.context import Context, Objective
 from estimator.model.update import first_non_finite
-
-_PURPOSE = "finish the step"
 
 
 class ShardedUpdater(Updater):
@@ -90,7 +89,7 @@ class ShardedUpdate(ParallelTorchUpdate):
         if self._norms is not None:
             return self._norms
         own = super().gradient_norms()
-        everyone = self.distribution.gather(list(own.values()), _PURPOSE)
+        everyone = self.distribution.gather(list(own.values()), PURPOSE)
         return {
             name: math.hypot(*norms) if dtensors.is_dtensor(self._parameters[name]) else norms[0]
             for name, *norms in zip(own, *everyone, strict=True)
@@ -102,7 +101,7 @@ class ShardedUpdate(ParallelTorchUpdate):
 
     def apply(self) -> None:
         try:
-            with self.distribution.group.waiting(_PURPOSE):
+            with self.distribution.group.waiting(PURPOSE):
                 super().apply()
         except RuntimeError as error:
             if not re.search("DTensor|[Ss]harding", str(error)):
@@ -111,14 +110,14 @@ class ShardedUpdate(ParallelTorchUpdate):
                 f"fsdp cannot go with this optimizer, as torch cannot run it on sharded tensors: {error}\n"
                 "Use one that works element by element, such as AdamW."
             ) from error
-        self.graph.barrier(_PURPOSE)
+        self.graph.barrier(PURPOSE)
 
     def overflowed(self) -> bool:
-        return self.updater.scales_loss and self.distribution.any(super().overflowed(), _PURPOSE)
+        return self.updater.scales_loss and self.distribution.any(super().overflowed(), PURPOSE)
 
     def _is_finite(self, loss: torch.Tensor, *, gradients_too: bool) -> bool:
         is_finite = super()._is_finite(loss, gradients_too=gradients_too)
-        return not self.distribution.any(not is_finite, _PURPOSE) if gradients_too else is_finite
+        return not self.distribution.any(not is_finite, PURPOSE) if gradients_too else is_finite
 
     def _forward(self, batch: Batch, index: int) -> tuple[Objective, Context]:
         forward = super()._forward
@@ -130,7 +129,7 @@ class ShardedUpdate(ParallelTorchUpdate):
                 raise self._root.misuse()
             return results[0].loss.clone()  # FSDP hooks it, so it must be no view.
 
-        with self.distribution.group.waiting(_PURPOSE):
+        with self.distribution.group.waiting(PURPOSE):
             hooked = self._root(loss)
         objective, context = results
         return Objective(**vars(objective) | {"loss": hooked}), context
@@ -139,11 +138,11 @@ class ShardedUpdate(ParallelTorchUpdate):
         distribution = self.distribution
         workers = distribution.num_replicas
         self._root.used.clear()
-        before = {name: tensor.clone() for name, tensor in self._state().items()}
+        buffers = BufferExchange(self.graph, distribution)
         rows = [count_rows(*batch) for batch in batches]
         all_rows = 0
         if self._accumulates:
-            everyone = distribution.gather(rows, _PURPOSE)
+            everyone = distribution.gather(rows, PURPOSE)
             all_rows = sum(map(sum, everyone))
             for _ in range(max(map(len, everyone)) - len(batches)):  # It has run out of rows before the others.
                 with self.graph.as_worker(distribution.rank):
@@ -158,29 +157,29 @@ class ShardedUpdate(ParallelTorchUpdate):
                 self._backward_from(losses[-1] * (weights[-1] * workers / all_rows))
 
         with torch.no_grad():
-            total, loss, changes = self._exchange(torch.stack(weights), torch.stack(losses), before)
+            total, loss = buffers.exchange(torch.stack(weights), torch.stack(losses))
             for gradient in self.updater.gradients().values():
                 gradient.mul_(all_rows / total)
         self._backward_from(losses[-1] * (weights[-1] * workers / total))
         self._settle_gradients()
-        self._share_state(before, changes)
+        buffers.share(counters_too=self._accumulates)
         return loss, context.logged
 
     def _backward_from(self, loss: torch.Tensor) -> None:
-        with self.distribution.group.waiting(_PURPOSE):
+        with self.distribution.group.waiting(PURPOSE):
             self.updater.backward(loss)
 
     def _settle_gradients(self) -> None:
         """Leaves them as one process would: none for an unused parameter, and the workers' mean for a scalar."""
         group = self.distribution.group
         used = np.array([self._wants_norms, *(name in self._root.used for name in self._parameters)], np.int32)
-        group.sum(used, _PURPOSE)
+        group.sum(used, PURPOSE)
         for parameter, is_used in zip(self._parameters.values(), used[1:], strict=True):
             if not is_used:
                 parameter.grad = None
             elif not dtensors.is_dtensor(parameter):
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                group.sum(gradient, _PURPOSE)
+                group.sum(gradient, PURPOSE)
                 parameter.grad = gradient / group.num_workers
         self._wants_norms = False
         self._norms = None

@@ -1,0 +1,54 @@
+"""Refuses an option that only the built-in Step would act on, where a `make_step` of the user's leaves it unread."""
+
+from types import FunctionType
+
+from estimator.errors import ConfigError
+from estimator.model.attributes import kinds
+from estimator.model.protocol import Model
+from estimator.model.step import Step
+from estimator.run.setup import origins
+from estimator.run.setup.bytecode import summarize
+
+# Each option, with the other members through which code can use it.
+_STEP_OPTIONS = {
+    "accumulate_steps": (),
+    "autocast": (),
+    "compile": (),
+    "gradient_clip_norm": (),
+    "optimizer": ("make_optimizer",),
+    "scheduler": (),
+    "scheduler_interval": (),
+}
+
+
+def refuse_unused(model: Model, step: Step) -> None:
+    author = next(each for each in type(model).__mro__ if "make_step" in vars(each))
+    if not kinds.is_users(author):
+        return
+    read = _names_read_by([*type(model).__mro__, *type(step).__mro__])
+    if "make_step" in read:  # It builds on the built-in Step.
+        return
+    for option in sorted(_STEP_OPTIONS.keys() & model.options_in_use()):
+        if read.isdisjoint([option, *_STEP_OPTIONS[option]]):
+            raise ConfigError(
+                f"{option} would have no effect: {author.__name__}.make_step returns a Step of its own, and neither "
+                f"reads self.{option}. Use it there, or remove it.",
+                argument=option,
+            )
+
+
+def _names_read_by(classes: list[type]) -> set[str]:
+    """Returns what the user's classes among these read, and the functions that they call by name."""
+    functions = [
+        function
+        for each in filter(kinds.is_users, classes)
+        for member in vars(each).values()
+        for function in origins.unwrapped(member)
+    ]
+    names: set[str] = set()
+    for function in functions:
+        summary = summarize(function.__code__)
+        names.update(summary.names)
+        called = [*map(function.__globals__.get, summary.globals), *origins.closure_of(function).values()]
+        functions += [each for each in called if isinstance(each, FunctionType) and each not in functions]
+    return names
