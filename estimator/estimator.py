@@ -17,6 +17,7 @@ from estimator import combinations, storage
 from estimator.backends.numpy.graph import NumpyGraph
 from estimator.backends.numpy.step import StandardSingleLossStep
 from estimator.data import Batch, InputFn, as_input_fn, count_rows, records
+from estimator.data.batches import normalise
 from estimator.distribute import Distribution
 from estimator.errors import CheckpointError, ConfigError, check_count, check_number, check_optional_counts
 from estimator.inference import evaluation, export, variables, weights
@@ -270,6 +271,7 @@ class Estimator:
         request = FitRequest.of(
             x, y, input_fn, batch_size, monitors, skip_steps, steps=steps, max_steps=max_steps, num_epochs=num_epochs
         )
+        request = self.complete_request(request)
         if self.config.task_type == "evaluator":
             Evaluator(self, request.monitors).run(max_steps)
             return self
@@ -290,7 +292,7 @@ class Estimator:
         monitors: Sequence[BaseMonitor] | None = None,
     ) -> Self:
         """Takes `steps` more steps, usually on data that has just arrived."""
-        request = FitRequest.of(x, y, input_fn, batch_size, monitors, steps=steps)
+        request = self.complete_request(FitRequest.of(x, y, input_fn, batch_size, monitors, steps=steps))
         self.run_fit(dataclasses.replace(request, validates_last_step=False))
         return self
 
@@ -388,6 +390,12 @@ class Estimator:
         return np.array(variables.value(self, name))
 
     # For the rest of this package. A ready-made model or a back end may override these.
+
+    item_as_batch = staticmethod(normalise)  # Makes features and labels of what an iterable yields.
+
+    def complete_request(self, request: FitRequest) -> FitRequest:
+        """Adds what the model itself brings to a `fit`. The request still has the limits of the whole run."""
+        return request
 
     def run_fit(self, request: FitRequest) -> None:
         """Carries out `fit`, and sets `outcome`."""

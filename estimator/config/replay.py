@@ -1,5 +1,6 @@
 """Replays a step of a config's run, and makes the new model_dir that stands just before it."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 
@@ -38,13 +39,14 @@ def _request(experiment: Experiment, step: int) -> FitRequest:
     """Returns the `fit` that ends just before the step."""
     assert experiment.train_input_fn is not None
     monitors = fork.monitors_for(experiment.train_monitors, step)
-    return FitRequest(
+    whole = FitRequest(
         experiment.train_input_fn,
         monitors,
-        max_steps=step - 1,
+        max_steps=experiment.train_steps,
         skip_steps=experiment.skip_steps,
         validates_last_step=False,
     )
+    return dataclasses.replace(experiment.estimator.complete_request(whole), max_steps=step - 1)
 
 
 def _train_up_to(experiment: Experiment, step: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from estimator.data.batches import Batch, part_of
+from estimator.data.batches import Batch, normalise, part_of
 from estimator.data.dataset import Dataset, InputFn
 from estimator.data.iterables import FetchHook, IterableCursor, OpenHook
 from estimator.data.spec import DatasetSpec, PositionedBatch
@@ -85,12 +85,13 @@ def open_cursor(
     num_epochs: int | None = 1,
     before_fetch: FetchHook | None = None,
     on_open: OpenHook | None = None,
+    as_batch: Callable[[Any], Batch] = normalise,
 ) -> Cursor:
     """Returns a cursor at the start of `num_epochs` passes over `input_fn()` (None: passes without end).
 
     `before_fetch(epoch, index)` runs before each epoch is opened (index -1) and before each batch is asked of an
     iterable other than a Dataset, in a replay too. That is the moment to seed a global generator that the input uses.
-    `on_open(iterable, epoch)` runs before each pass over such an iterable.
+    `on_open(iterable, epoch)` runs before each pass over such an iterable, and `as_batch` on each of its items.
     """
     if num_epochs is not None:
         num_epochs = check_count("num_epochs", num_epochs)
@@ -98,7 +99,7 @@ def open_cursor(
         before_fetch(0, -1)
     batches = input_fn()
     if not isinstance(batches, Dataset):
-        return IterableCursor(input_fn, batches, num_epochs, before_fetch, on_open)
+        return IterableCursor(input_fn, batches, num_epochs, before_fetch, on_open, as_batch)
     if batches.batches is None and num_epochs not in (1, None):
         raise ConfigError(
             f"num_epochs is {num_epochs}, but the input repeats without end, so its first pass would never finish. "

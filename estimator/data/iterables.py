@@ -149,7 +149,9 @@ class IterableCursor:
         num_epochs: int | None,
         before_fetch: FetchHook | None,
         on_open: OpenHook | None,
+        as_batch: Callable[[Any], Batch],
     ) -> None:
+        self._as_batch = as_batch
         self._input_fn = input_fn
         self._num_epochs = num_epochs
         self._before_fetch = before_fetch
@@ -288,10 +290,10 @@ class IterableCursor:
         is_made_elsewhere = epoch.loader.is_indexed if epoch.loader else iterator is epoch.batches
         if self._before_fetch and is_made_elsewhere:  # Possibly: by a worker, or earlier, for `prepare`.
             self._before_fetch(epoch.number, _AFTER_FETCH + epoch.fetched)
-        batch = normalise(item)
+        batch = self._as_batch(item)
         if not epoch.fetched:
             epoch.first_batch = fingerprint(batch)
-        if epoch.fetched < _CHECKED_BATCHES and not epoch.number and has_index(item):
+        if epoch.fetched < _CHECKED_BATCHES and not epoch.number and self._as_batch is normalise and has_index(item):
             check_index(item)
         epoch.fetched += 1
         return batch

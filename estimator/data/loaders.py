@@ -1,6 +1,7 @@
 """What is particular to PyTorch's DataLoader. Nothing here imports torch."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,8 +22,9 @@ class LoaderInput:
         return self.loader
 
 
+@functools.singledispatch
 def callable_input(value: Any) -> Any:
-    """Returns a bare DataLoader as an input_fn, and anything else as it is."""
+    """Returns a bare DataLoader as an input_fn, and anything else as it is, unless its type is registered."""
     return LoaderInput(value) if is_loader(value) else value
 
 

@@ -4,10 +4,10 @@ import contextlib
 import copy
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from estimator.data import Cursor, InputFn, count_rows
+from estimator.data import Batch, Cursor, InputFn, count_rows
 from estimator.data.dataset import split_as_recorded
 from estimator.data.records import unpack_records
 from estimator.distribute import Distribution
@@ -73,7 +73,7 @@ class Predictor:
 
     def predict(self, input_fn: InputFn, outputs: Sequence[str] | None, *, by_batch: bool) -> Iterator[dict[str, Any]]:
         """Reads the input only as predictions are asked for."""
-        feed = Feed(split_as_recorded(input_fn, self.weights.setup.defaults), seed=0)
+        feed = Feed(split_as_recorded(input_fn, self.weights.setup.defaults), seed=0, as_batch=self.model.item_as_batch)
         with contextlib.closing(feed), contextlib.closing(self._predict_batches(feed)) as batches:
             _check_order(feed.preview())
             for _, features, predictions in batches:
@@ -102,7 +102,14 @@ class Predictor:
         workers = workers or Distribution()
         before_fetch = graph.before_evaluation_fetch
         input_fn = split_as_recorded(input_fn, self.weights.setup.defaults)
-        feed = Feed(input_fn, seed=0, transform=model.transform, before_fetch=before_fetch, distribution=workers)
+        feed = Feed(
+            input_fn,
+            seed=0,
+            transform=model.transform,
+            before_fetch=before_fetch,
+            distribution=workers,
+            as_batch=model.item_as_batch,
+        )
         own = feed.own_batches(steps or None, dummies=graph.is_sharded)
         with (
             graph.running(),
@@ -121,7 +128,13 @@ class Predictor:
                 first, batches = evaluation.peek(batches)
                 graph = self.weights.graph_for(first[0])
             with self.weights.running(graph):
-                return evaluation.evaluate(graph, self.objective, batches, metrics, model.weight_column_name, workers)
+                return self.score(graph, batches, metrics, workers)
+
+    def score(
+        self, graph: ModelGraph, batches: Iterable[Batch], metrics: Mapping[str, Any], workers: Distribution
+    ) -> dict[str, Any]:
+        """Goes through this worker's batches, with the weights in place."""
+        return evaluation.evaluate(graph, self.objective, batches, metrics, self.model.weight_column_name, workers)
 
     @property
     def objective(self) -> Callable[..., Any]:

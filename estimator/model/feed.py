@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, cast
 
 from estimator.data import Cursor, open_cursor
-from estimator.data.batches import Batch, own_labels
+from estimator.data.batches import Batch, normalise, own_labels
 from estimator.data.cursor import DatasetCursor
 from estimator.data.iterables import OpenHook
 from estimator.data.loaders import with_set_epoch
@@ -75,6 +75,7 @@ class Feed:
     Args:
         first_epoch: The number that `before_fetch` and `set_epoch` are given for the first pass.
         set_epoch: Gets an iterable other than a Dataset, and the epoch, before each pass over it.
+        as_batch: Makes features and labels of each item of such an iterable.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class Feed:
         distribution: Distribution | None = None,
         first_epoch: int = 0,
         set_epoch: OpenHook | None = None,
+        as_batch: Callable[[Any], Batch] = normalise,
     ) -> None:
         self.input_fn = input_fn
         self.seed = seed
@@ -96,6 +98,7 @@ class Feed:
         self.before_fetch = before_fetch
         self.first_epoch = first_epoch
         self._set_epoch = set_epoch
+        self._as_batch = as_batch
         self.distribution = distribution or Distribution()
         self._unread: Cursor | None = None
         self._windows: tuple[DatasetCursor, WindowTransform] | None = None
@@ -173,4 +176,5 @@ class Feed:
             num_epochs=self.num_epochs,
             before_fetch=(lambda epoch, i: before_fetch(first + epoch, i)) if before_fetch and first else before_fetch,
             on_open=(lambda batches, epoch: set_epoch(batches, first + epoch)) if set_epoch else None,
+            as_batch=self._as_batch,
         )

@@ -45,6 +45,8 @@ def with_input(setup: Setup, cursor: Cursor, input_fn: InputFn, monitors: Iterab
 def with_run(setup: Setup, model: Model, request: FitRequest, workers: int) -> Setup:
     setup = with_settings(setup, RUN_CONFIG, model.config.recorded_settings())
     setup = with_settings(setup, FIT, {"max_steps": request.max_steps, "num_epochs": request.passes})
+    if request.deciding:
+        setup = with_settings(setup, INPUT, request.deciding)
     kernels = {KERNELS + key: str(value) for key, value in model.graph.kernel_settings().items()}
     environment = {**setup.environment, **kernels, "workers": str(workers)}
     if threads := model.graph.thread_count():

@@ -1,7 +1,7 @@
 """What one call of `fit` is asked to do, once its arguments are checked."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from estimator.data import InputFn, as_input_fn
@@ -19,6 +19,7 @@ class FitRequest:
         has_one_batch: Whether those arrays came with no `batch_size`.
         validates_last_step: Whether weights that end between two validations are validated too.
         is_quiet: Whether the run is one of many, whose owner tells the user how each went.
+        deciding: Those of its values that the model computes with, such as a limit. A rerun must keep them.
     """
 
     input_fn: InputFn
@@ -31,6 +32,7 @@ class FitRequest:
     has_one_batch: bool = False
     validates_last_step: bool = True
     is_quiet: bool = False
+    deciding: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(

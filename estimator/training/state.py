@@ -144,6 +144,7 @@ class TrainState(contextlib.ExitStack):
             distribution=self.workers,
             first_epoch=self.progress.first_epoch,
             set_epoch=self.epoch_setter,
+            as_batch=self.model.item_as_batch,
         )
         self.callback(self.feed.close)
 

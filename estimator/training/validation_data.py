@@ -65,7 +65,7 @@ def find_changed(progress: Progress, monitors: MonitorSet, model: Model) -> dict
         read = _keyed(reader.fingerprint()) | files.listed_in(reader.lists, reader.constants)
 
         as_recorded = split_as_recorded(input_fn, model.graph.defaults)
-        feed = Feed(as_recorded, seed=0, before_fetch=model.graph.before_evaluation_fetch)
+        feed = Feed(as_recorded, seed=0, before_fetch=model.graph.before_evaluation_fetch, as_batch=model.item_as_batch)
         with contextlib.closing(feed):
             if isinstance(input_fn, Dataset) or before["stable"]:
                 cursor = feed.preview()

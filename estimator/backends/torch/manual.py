@@ -40,6 +40,7 @@ class ManualUpdate(TorchUpdate):
     """
 
     distribution: Any
+    keeps_gradients = True  # Whether the user's code may add gradients up over several steps.
 
     def __init__(
         self, graph: TorchGraph, train_step: TrainStep, updater: Updater, distribution: Distribution, *, reseed: bool
@@ -52,7 +53,8 @@ class ManualUpdate(TorchUpdate):
         needs_strict_attention = graph.device.type == "cuda" and graph.deterministic
         self._intercepts = self._is_parallel or updater.scales_loss or needs_strict_attention
         self._wants_norms = False
-        attributes.keep_unapplied_gradients(self._all_parameters)
+        if self.keeps_gradients:
+            attributes.keep_unapplied_gradients(self._all_parameters)
 
     def compute(self, microbatches: list[Batch], guarded: bool) -> bool:
         self._is_guarded = guarded
