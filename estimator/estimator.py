@@ -378,8 +378,9 @@ class Estimator:
         if not self.config.is_chief:
             _log.info("Leaving the export to the chief.")
             return storage.resolve(export_dir)
-        content = export.content_of(self.load_predictor(checkpoint_path, stored=True))
-        return exports.write(storage.resolve(export_dir), restoring.for_predictions(content), exports_to_keep)
+        predictor = self.load_predictor(checkpoint_path, stored=True)
+        content = restoring.for_predictions(export.content_of(predictor))
+        return exports.write(storage.resolve(export_dir), content, exports_to_keep, predictor.export_attachments())
 
     def get_variable_names(self) -> list[str]:
         """Returns the names that `get_variable_value` accepts, sorted."""

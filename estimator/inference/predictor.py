@@ -21,6 +21,7 @@ from estimator.model.feed import Feed
 from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import Model
 from estimator.run.checkpoints import format
+from estimator.run.checkpoints.attachments import Attach
 from estimator.run.leakage import refuse_trained_rows
 
 Predictions = Mapping[str, Any]
@@ -145,6 +146,10 @@ class Predictor:
         assert self.weights.checkpoint
         part = self.weights.checkpoint.parts.get(format.MODEL)
         return part.state() if part else {}
+
+    def export_attachments(self) -> Attach | None:
+        """Returns what adds another library's files to an export, if anything does."""
+        return None
 
     def _predict_batches(self, feed: Feed) -> Any:
         """Yields each batch's features as they came and as the model got them, and its predictions."""

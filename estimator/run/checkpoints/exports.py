@@ -16,6 +16,7 @@ import numpy as np
 from estimator import storage
 from estimator.errors import CheckpointError, ConfigError, NotFittedError
 from estimator.run.checkpoints import directory, format, retention
+from estimator.run.checkpoints.attachments import Attach
 from estimator.run.checkpoints.format import Checkpoint, Manifest
 from estimator.storage import PathArg
 
@@ -41,8 +42,8 @@ def check_folder(export_dir: PathArg, model_dir: Path) -> None:
         raise ConfigError(f"export_dir cannot be the model_dir itself. Use a folder such as {model_dir / 'export'}.")
 
 
-def write(export_dir: Path, content: Checkpoint, keep: int | None) -> Path:
-    """Adds `content`, and then deletes all but the newest `keep`.
+def write(export_dir: Path, content: Checkpoint, keep: int | None, attach: Attach | None = None) -> Path:
+    """Adds `content` with any attachments, and then deletes all but the newest `keep`.
 
     If it is the newest export already, no file changes, except to complete what a kill cut short.
     """
@@ -51,13 +52,13 @@ def write(export_dir: Path, content: Checkpoint, keep: int | None) -> Path:
         if newest and not remains and _holds(newest, content):
             return newest  # Without the lock, which is a file too.
         with storage.exclusive(export_dir):
-            return _write_locked(export_dir, content, keep)
+            return _write_locked(export_dir, content, keep, attach)
     except (OSError, CheckpointError) as error:  # The latter is the lock's, which speaks of a model_dir.
         reason = error if isinstance(error, OSError) else error.__cause__ or "another process is writing there"
         raise CheckpointError(f"Cannot export to {export_dir}: {reason}. Earlier exports are unharmed.") from error
 
 
-def _write_locked(export_dir: Path, content: Checkpoint, keep: int | None) -> Path:
+def _write_locked(export_dir: Path, content: Checkpoint, keep: int | None, attach: Attach | None) -> Path:
     newest, remains = _survey(export_dir, names := directory.export_names(export_dir))
     if remains:
         _finish_interrupted(export_dir, remains)
@@ -65,7 +66,7 @@ def _write_locked(export_dir: Path, content: Checkpoint, keep: int | None) -> Pa
     if newest and _holds(newest, content):
         return newest
     folder = export_dir / f"v{int(names[0][1:]) + 1 if names else 1:06d}"
-    format.write(folder, content, marker=retention.marker_for(keep))
+    format.write(folder, content, marker=retention.marker_for(keep), attach=attach)
     _rotate(export_dir, [folder.name, *names], keep)
     (folder / format.MARKER).unlink()
     return folder

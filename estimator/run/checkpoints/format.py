@@ -22,7 +22,7 @@ import safetensors.numpy
 
 from estimator import storage
 from estimator.errors import CheckpointError
-from estimator.run.checkpoints import large_arrays, tree
+from estimator.run.checkpoints import attachments, large_arrays, tree
 from estimator.run.checkpoints.slices import Joined
 from estimator.run.upgrade import FORMAT, upgrade
 
@@ -34,11 +34,14 @@ VARIABLES = "variables"
 AVERAGE = "average"  # Moving averages, which stand in for their variables outside training.
 OPTIMIZER = "optimizer"
 MODEL = "model"
+DESCRIPTION = "description"  # MODEL, in an export with attachments, which may have a file of that name.
 ATTRIBUTES = "attributes"  # What training has changed in the attributes of the chief's model and its layers.
 OUT_OF_FOLD = "out_of_fold"  # An Ensemble's predictions for its training rows.
 
 FOLDER = re.compile(r"ckpt-(\d{8}|[1-9]\d{8,})")
-_PART = re.compile(r"((variables|average|optimizer)(-shard-\d+)?|model|attributes|out_of_fold|rank-\d+)\.safetensors")
+_PART = re.compile(
+    r"((variables|average|optimizer)(-shard-\d+)?|model|description|attributes|out_of_fold|rank-\d+)\.safetensors"
+)
 _SHARD = "-shard-"
 _SCRATCH = re.compile(rf"\.tmp\w{{6}}|\.{MANIFEST}{storage.TEMPORARY_SUFFIX}")  # The first is safetensors' own.
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
@@ -144,14 +147,20 @@ def is_ours(file_name: str) -> bool:
     return file_name in (MANIFEST, MARKER) or bool(_PART.fullmatch(file_name) or _SCRATCH.fullmatch(file_name))
 
 
-def write(folder: Path, checkpoint: Checkpoint, *, marker: bytes = b"") -> Manifest:
+def write(
+    folder: Path, checkpoint: Checkpoint, *, marker: bytes = b"", attach: attachments.Attach | None = None
+) -> Manifest:
     """Writes and commits a checkpoint whose arrays are contiguous. A failure leaves nothing behind.
 
     With `marker`, the marker file has that content and stays, until the caller removes it.
     """
     begin(folder, marker)
+    parts = checkpoint.parts
     with _deleting_on_failure(folder):
-        written = write_parts(folder, checkpoint.parts)
+        if attach:
+            attachments.add(folder, attach)
+            parts = {DESCRIPTION if name == MODEL else name: part for name, part in parts.items()}
+        written = write_parts(folder, parts)
     manifest = commit(folder, checkpoint.manifest, written)
     if not marker:
         (folder / MARKER).unlink()
@@ -207,6 +216,7 @@ def delete(folder: Path) -> None:
     storage.check_ownership(folder)
     if (folder / MANIFEST).exists():
         storage.move(folder / MANIFEST, folder / MARKER)  # On a disk this is one step, and needs no free space.
+    attachments.delete(folder)
     for name in sorted(filter(is_ours, storage.names_in(folder)), key=lambda name: name == MARKER):
         (folder / name).unlink()
     if folder.exists() and not storage.names_in(folder):
@@ -284,6 +294,8 @@ def read(folder: Path, only: tuple[str, ...] | None = None, *, verify: bool = Tr
             parts[name] = view_part(content, is_outline=not verify)
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{path} is not a safetensors file") from None
+    if DESCRIPTION in parts:
+        parts[MODEL] = parts.pop(DESCRIPTION)
     if MODEL in parts:
         parts[MODEL] = CheckpointFile(parts[MODEL].arrays, upgrade("model state", parts[MODEL].skeleton, version))
     return Checkpoint(manifest, _joined(parts), folder)
