@@ -1,7 +1,7 @@
 """Finds how many tokens a model's own loss is the mean of, and keeps a batch with none out of the gradients."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import functional
@@ -9,6 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from estimator.model import tokens
 from estimator.model.context import Context, Objective, as_objective
+
+Method = TypeVar("Method", bound=Callable[..., Objective])
 
 _LOSSES = (functional.cross_entropy, functional.nll_loss)
 
@@ -31,11 +33,19 @@ class _Means(TorchFunctionMode):
         return result
 
 
+def states_weight(objective: Method) -> Method:
+    """Marks an `objective` that always gives its weight. It is spared the counting, which slows every operation."""
+    vars(objective)["states_weight"] = True
+    return objective
+
+
 def counting_tokens(objective: Callable[..., Any]) -> Callable[..., Objective]:
     """Gives an Objective that has no weight the denominator of its cross-entropy, if there is no doubt which that is.
 
     It is read from the call itself, so it is right however the model shifts, masks or makes its labels.
     """
+    if getattr(objective, "states_weight", False):
+        return objective
 
     def call(*arguments: Any) -> Objective:
         with _Means() as means:
