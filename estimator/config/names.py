@@ -25,7 +25,7 @@ _INSTALL_COMMANDS = {
     "jax": install_command("jax"),
     "optax": install_command("jax"),
     "flax": "pip install flax",
-    "transformers": "pip install transformers",
+    "transformers": install_command("transformers"),
 }
 
 
