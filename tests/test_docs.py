@@ -142,7 +142,7 @@ def test_the_fine_tuning_tutorial_survives_sigterm(tmp_path, monkeypatch):
     resumed, unbroken = fine_tune("resumed"), fine_tune("unbroken")
 
     assert (resumed.outcome.steps_run, unbroken.outcome.steps_run) == (96 - 42, 96)
-    assert len({Path(run, "pretrained/model.safetensors").read_bytes() for run in ("resumed", "unbroken")}) == 1
+    assert len({Path(run, "export/v000001/model.safetensors").read_bytes() for run in ("resumed", "unbroken")}) == 1
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=name_of)

@@ -2,45 +2,21 @@
 
     python examples/torch/lora.py examples/data/census.jsonl runs/lora --prompt "Age 40,"
 
-Each line is {"text": ...}, and every tenth is held out. It needs `pip install transformers peft`.
+Each line is {"text": ...}, and every tenth is held out. It needs the `transformers` extra, and `peft`.
 """
 
 import argparse
 import json
-from functools import partial
 from pathlib import Path
 
-import torch
 from peft import LoraConfig, get_peft_model
-from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
 
-from estimator import Objective, RunConfig
-from estimator.backends.torch import TorchEstimator
+from estimator import RunConfig
+from estimator.integrations.transformers import TransformersEstimator
 from monitors import EveryN, ValidationMonitor
 
 MAX_TOKENS = 128
-
-
-class LanguageModel(TorchEstimator):
-    def __init__(self, model_dir, config, *, pretrained, rank=4, **options):
-        super().__init__(model_dir, config, **options)
-        self.pretrained, self.rank = pretrained, rank
-        self.tokenizer = AutoTokenizer.from_pretrained(pretrained, padding_side="right")
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-
-    def transform(self, features, labels):
-        texts = [text + self.tokenizer.eos_token for text in features["text"]]
-        tokens = self.tokenizer(texts, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt")
-        return dict(tokens), tokens["input_ids"].masked_fill(tokens["attention_mask"] == 0, -100)
-
-    def build(self, features, context):
-        adapters = LoraConfig(task_type="CAUSAL_LM", r=self.rank, lora_alpha=4 * self.rank, lora_dropout=0.05)
-        return get_peft_model(AutoModelForCausalLM.from_pretrained(self.pretrained), adapters)
-
-    def objective(self, module, features, labels, context):
-        # Weighed by its tokens, a batch counts as it would in one large batch, both in accumulation and in validation.
-        return Objective(module(**features, labels=labels).loss, weight=(labels[:, 1:] != -100).sum())
 
 
 class SampleText(EveryN):
@@ -64,15 +40,15 @@ class SampleText(EveryN):
         print(f"Step {step}: {text!r}")
 
 
-def read_examples(path):
-    examples = []
+def read_texts(path):
+    texts = []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
             if line.strip() and (text := json.loads(line)["text"].strip()):
-                examples.append({"text": text})
+                texts.append(text)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise SystemExit(f'{path}:{number} must be UTF-8 JSON with a string as "text": {error}') from None
-    return examples
+    return texts
 
 
 def main():
@@ -85,24 +61,31 @@ def main():
     parser.add_argument("--every", type=int, default=20, help="steps between checkpoints, validations and samples")
     args = parser.parse_args()
 
-    examples = read_examples(args.data)
-    train = DataLoader([each for row, each in enumerate(examples) if row % 10], batch_size=4, shuffle=True)
-    held_out = DataLoader(examples[::10], batch_size=16)
-    model = LanguageModel(
+    def with_adapters():
+        adapters = LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=16, lora_dropout=0.05)
+        return get_peft_model(AutoModelForCausalLM.from_pretrained(args.pretrained), adapters)
+
+    tokenizer = AutoTokenizer.from_pretrained(args.pretrained, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = [text + tokenizer.eos_token for text in read_texts(args.data)]
+    tokens = tokenizer(texts, truncation=True, max_length=MAX_TOKENS)["input_ids"]
+    examples = [{"input_ids": each, "labels": each} for each in tokens]
+
+    model = TransformersEstimator(
+        with_adapters,
         args.model_dir,
         RunConfig(tf_random_seed=7, save_checkpoints_steps=args.every, save_summary_steps=5),
-        pretrained=args.pretrained,
-        optimizer=partial(torch.optim.AdamW, lr=1e-3),
+        tokenizer=tokenizer,
+        collator=DataCollatorForSeq2Seq(tokenizer),  # It pads labels too, so the end of a text is learned.
+        learning_rate=1e-3,
+        batch_size=4,
         accumulate_steps=4,
-        gradient_clip_norm=1,
         save_frozen=False,
     )
-    validation = ValidationMonitor(input_fn=lambda: held_out, every_n_steps=args.every)
+    train = [each for row, each in enumerate(examples) if row % 10]
+    validation = ValidationMonitor(examples[::10], every_n_steps=args.every)
     model.fit(train, max_steps=args.max_steps, monitors=[validation, SampleText(args.prompt, args.every)])
-
-    folder = args.model_dir / "adapter"
-    model.get_module("best").save_pretrained(folder)
-    print(f"The best adapters are in {folder}, for peft's AutoPeftModelForCausalLM.from_pretrained.")
+    print(f"The best adapters and their base model are in {model.export(args.model_dir / 'export')}.")
 
 
 if __name__ == "__main__":
