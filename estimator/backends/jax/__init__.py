@@ -7,11 +7,12 @@ from estimator.data import Batch
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
-from estimator.model import checks
+from estimator.model import checks, loading
 from estimator.model.context import Context, Objective
 from estimator.model.feed import Feed
 from estimator.model.step import Step
 from estimator.model.update import GradientStep
+from estimator.run import Progress
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 
@@ -56,6 +57,19 @@ class JaxEstimator(Estimator):
             raise ConfigError(f"{type(self).__name__} defines `gradients`, but JAX derives them. Use jax.custom_vjp.")
         super().__init__(model_dir, config, params, optimizer=optimizer, **options)
         claim_gpu(self.config.cluster)
+
+    def get_module(self, checkpoint_path: PathArg | None = None) -> Any:
+        """Returns a pytree like that from `build`, in eval mode, with the weights that `evaluate` would use.
+
+        With `ema_decay` they are the average. It has arrays of its own, so further training leaves it as it is.
+        """
+        weights = self.load_predictor(checkpoint_path).weights
+        graph: Any = self.graph
+        if checkpoint := weights.checkpoint:
+            with loading.dummy_features(Progress.of(checkpoint)) as features:
+                graph = weights.graph_for(features)
+        with weights.running(graph):
+            return graph.copy_for_inference()
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         def loss_fn(context: Context, batch: Batch) -> Objective:

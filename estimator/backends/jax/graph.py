@@ -69,6 +69,11 @@ class JaxGraph(ModelGraph):
             structure, keeps_eval_mode=self.defaults.get("module.keep_eval_mode", True)
         )
 
+    def copy_for_inference(self) -> Any:
+        """Returns the model's pytree in eval mode, with arrays that no step will donate."""
+        arrays = {name: trees.owned(array) for name, array in (self.trained | self.untrained).items()}
+        return self.structure.join(arrays, training=False)
+
     def add(self, name: str, value: Any, *, trainable: bool = True) -> np.ndarray:
         raise ConfigError(f"JAX arrays cannot change in place. Return {name!r} from `build`, or put it in its state.")
 
@@ -80,6 +85,11 @@ class JaxGraph(ModelGraph):
         self._held = HeldModules(tree)
         for name, array in self._held.first_values().items():
             (self.trained if name in self.trained else self.untrained)[name] = array
+        if isinstance(tree, getattr(sys.modules.get("keras"), "Layer", ())) and not self.trained:
+            raise ConfigError(
+                "build returns a Keras model, which is no pytree. Train it in a TorchEstimator, and set the "
+                "environment variable KERAS_BACKEND=torch before keras is imported."
+            )
         if not self.trained:
             raise ConfigError("build must return a pytree with at least one array of floating-point numbers.")
         self.state = jax.tree.map_with_path(_state_array, context.state)
