@@ -4,6 +4,7 @@ import builtins
 import dataclasses
 import inspect
 import os
+import types
 from collections import abc
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,8 @@ def _check_mapping(node: Node, entries: dict[str, Node], annotation: Any, is_arg
                 raise named.error(f"Expected the name of a type. {suggest('', table)}")
             name = Named(named, names.look_up(named, table))
             rest = {key: value for key, value in entries.items() if key != "type"}
+            if text in table and annotations.is_deferred(annotation):  # A built-in one waits for no argument.
+                annotation = name.target
             return _check_block(node, rest, name.target, name, Input if Input in classes else annotation)
     for cls, arguments in annotations.options(annotation):
         if cls in (*_DICTS, Any):
@@ -106,7 +109,7 @@ def _check_block(
 ) -> Block:
     parameters, takes_kwargs = annotations.parameters(factory)
     if annotations.is_deferred(annotation):
-        parameters = dict(list(parameters.items())[1:])
+        parameters = _deferred_parameters(entries, parameters, annotation)
     bases = getattr(factory, "__mro__", ())
     elsewhere = {key: place for base in bases for key, place in _ELSEWHERE.get(base, {}).items()}
     by_key = {yaml_key(argument): argument for argument in parameters if argument not in elsewhere}
@@ -138,11 +141,29 @@ def _check_block(
     return Block(node, factory, name, annotation, arguments, defaults)
 
 
+def _deferred_parameters(
+    entries: dict[str, Node], parameters: dict[str, Parameter], annotation: Any
+) -> dict[str, Parameter]:
+    """Leaves out the argument that comes later. The `schedulers` that a SequentialLR joins wait for it too."""
+    later = "optimizer" if "optimizer" in parameters else next(iter(parameters), "")
+    if later in entries:
+        raise entries[later].error(
+            f"{later!r} cannot be set, as that is where the estimator passes the parameters or the optimizer. "
+            "The type must be one that takes those, as torch.optim:Adam does."
+        )
+    found = {name: parameter for name, parameter in parameters.items() if name != later}
+    if "schedulers" in found and later == "optimizer":
+        found["schedulers"] = dataclasses.replace(found["schedulers"], annotation=types.GenericAlias(list, annotation))
+    return found
+
+
 def _built_in(annotation: Any) -> dict[str, Any]:
     """Returns the built-in types that could serve as this argument."""
 
     def fits(candidate: type, cls: Any) -> bool:
         return cls is Any or cls in candidate.__mro__ or (cls is abc.Callable and "__call__" in dir(candidate))
 
-    classes = [] if annotations.is_deferred(annotation) else annotations.classes(annotation)
+    classes = annotations.classes(annotation)
+    if annotations.is_deferred(annotation):
+        return {name: found for name, found in names.OBJECTS.items() if found in classes}
     return {name: found for name, found in names.OBJECTS.items() if any(fits(found, cls) for cls in classes)}

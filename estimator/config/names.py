@@ -24,6 +24,7 @@ _INSTALL_COMMANDS = {
     "torch": install_command("torch"),
     "jax": install_command("jax"),
     "optax": install_command("jax"),
+    "keras": install_command("keras"),
     "flax": "pip install flax",
     "transformers": install_command("transformers"),
 }

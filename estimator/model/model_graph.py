@@ -114,6 +114,10 @@ class ModelGraph(Graph, ABC):
         """Wraps a model's `objective`, so that it has its tokens as its weight if the back end can see them."""
         return objective
 
+    def with_layer_losses(self, objective: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a model's `objective` for training, so that it includes any penalties that its layers declare."""
+        return objective
+
     def as_worker(self, rank: int) -> contextlib.AbstractContextManager[None]:
         """Gives the model that worker's random streams for a block, and then undoes what its forward passes changed."""
         return contextlib.nullcontext()

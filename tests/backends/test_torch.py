@@ -21,7 +21,6 @@ from estimator import (
 )
 from estimator.errors import ConfigError, DataError
 from estimator.run import Run
-from estimator.schedules import Cosine
 from monitors import BaseMonitor, NanLoss, ValidationMonitor
 from tests.helpers import CONTINUE, At, Crash, Losses, crash_at, make_rows, weights_of
 
@@ -553,7 +552,7 @@ def test_a_compiled_model_is_compiled_once_and_keeps_its_names(tmp_path):
         ({"optimizer": "Adam"}, "must be a torch Optimizer"),
         ({"optimizer": SGD(line().parameters())}, "not in the module"),
         ({"scheduler": lr_scheduler.StepLR(SGD(line().parameters()), 1)}, "another optimizer"),
-        ({"scheduler": Cosine(0.1, 10)}, "must be a torch LRScheduler"),
+        ({"scheduler": 0.1}, "must be a torch LRScheduler"),
         ({"device": "cuda:99"}, "no device 'cuda:99'"),
         ({"autocast": "half"}, "autocast must be"),
     ],

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
-from estimator import combinations
+from estimator import combinations, schedules
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
@@ -21,7 +21,7 @@ with needs_extra("torch"):
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
 
-    from estimator.backends.torch import tokens
+    from estimator.backends.torch import keras_layers, tokens
     from estimator.backends.torch.compiling import compiled_by_shape
     from estimator.backends.torch.convert import Outputs
     from estimator.backends.torch.devices import check_devices, choose_device
@@ -38,7 +38,8 @@ with needs_extra("torch"):
 __all__ = ["Outputs", "TorchEstimator", "Updater"]
 
 _Optimizer = Optimizer | functools.partial[Optimizer] | Callable[..., Any]
-_Scheduler = LRScheduler | functools.partial[LRScheduler] | Callable[..., LRScheduler] | None
+_Schedule = schedules.Warmup | schedules.Cosine | schedules.Exponential | schedules.Piecewise
+_Scheduler = LRScheduler | functools.partial[LRScheduler] | Callable[..., LRScheduler] | _Schedule | None
 
 _PRECISIONS = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -51,8 +52,8 @@ class TorchEstimator(Estimator):
     Args:
         optimizer: A torch optimizer, or a function from the module's parameters to one. Adam by default. Several,
             each with parameters of its own, go in a list.
-        scheduler: A torch scheduler, or a function from the optimizer to one. For several optimizers, a function
-            serves each, or a list has one for each.
+        scheduler: A torch scheduler, a function from the optimizer to one, or one of `estimator.schedules`. For
+            several optimizers, a function or a schedule serves each, or a list has one for each.
         scheduler_interval: Whether the scheduler moves on with every "step" or every "epoch". One that is usually
             counted in epochs, such as StepLR, needs it. Others move with every step.
         device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one: in a cluster, this worker's own.
@@ -129,7 +130,10 @@ class TorchEstimator(Estimator):
 
     def make_optimizer(self, module: torch.nn.Module) -> _Optimizer | Sequence[_Optimizer]:
         """Returns the `optimizer` argument. Override it for parameter groups, or for a list of optimizers."""
-        return torch.optim.Adam if self.optimizer is None else self.optimizer
+        if self.optimizer is not None:
+            return self.optimizer
+        keras_layers.refuse_compiled(module)
+        return torch.optim.Adam
 
     def train_step(
         self, module: torch.nn.Module, optimizers: list[Optimizer], features: Any, labels: Any, context: Context
@@ -184,6 +188,7 @@ class TorchEstimator(Estimator):
         if not inherits(self, Estimator, "objective"):
             is_pooled = self.accumulate_steps > 1 or update_type is not TorchUpdate
             objective = tokens.for_training(objective, counts=is_pooled and self.graph.counts_tokens)
+        objective = self.graph.with_layer_losses(objective)
         return update_type(
             self.graph, objective, updater, distribution, accumulate_steps=self.accumulate_steps, reseed=reseed
         )

@@ -113,7 +113,7 @@ def _put_in_layer(layer: nn.Module, name: str, value: Any) -> None:
     own = vars(layer)
     if name == IN_EVAL_MODE:
         for part in [] if value is ABSENT else value.split():
-            layer.get_submodule(part).train(modes.is_kept(layer.get_submodule(part)))
+            own["_modules"][part].train(modes.is_kept(own["_modules"][part]))
     elif isinstance(value, nn.Module | nn.Parameter):
         setattr(layer, name, value)
     elif name.startswith(_BUFFER):
@@ -197,7 +197,8 @@ kinds.register(
     torch.Generator,
 )
 kinds.register(Kind(lambda value: [pack(value)], make=lambda cls, parts: unpack(*parts)), torch.dtype, torch.device)
-kinds.register(Kind(is_open=True, attributes=_attributes_of_layer, put=_put_in_layer, has_weights=True), nn.Module)
+LAYER = Kind(is_open=True, attributes=_attributes_of_layer, put=_put_in_layer, has_weights=True)
+kinds.register(LAYER, nn.Module)
 kinds.register(Kind(is_open=True, transient=("_iterator",)), DataLoader)
 # By attribute, and not by `state_dict`, which would bring back settings that the user has edited since.
 kinds.register(Kind(is_open=True, transient=("step",), is_left_alone=managed_optimizer.is_managed), Optimizer)

@@ -6,6 +6,7 @@ A view, which evaluates other weights than those in training, loads them into a 
 
 import contextlib
 import functools
+import inspect
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
@@ -19,6 +20,8 @@ from estimator.backends.torch import (
     attributes,
     determinism,
     dtensors,
+    keras_layers,
+    keras_layout,
     meta,
     modes,
     module_state,
@@ -29,9 +32,10 @@ from estimator.backends.torch import (
 from estimator.backends.torch.averages import TorchAverages
 from estimator.backends.torch.compiling import shapes_of
 from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
+from estimator.backends.torch.keras_layers import KerasLayers
 from estimator.backends.torch.managed_optimizer import ManagedOptimizer
 from estimator.backends.torch.packing import is_packed, unpack
-from estimator.backends.torch.wrappers import own_name, unwrapped
+from estimator.backends.torch.wrappers import own_name, parameter_named, unwrapped
 from estimator.data import Batch
 from estimator.errors import ConfigError, listed
 from estimator.estimator import Estimator
@@ -54,6 +58,7 @@ class TorchGraph(ModelGraph):
         device: Where the module and its batches go.
         precision: The type that `autocast` computes in, if any.
         first_shapes: Those of the features that it was built from.
+        keras: The Keras layers in the module.
         optimizers_with_modes: Those of the `fit` under way whose `eval` moves the weights, as schedule-free ones do.
     """
 
@@ -62,6 +67,7 @@ class TorchGraph(ModelGraph):
     owns_generators = True  # Dropout and the initial weights come from them.
     device = _CPU
     precision: torch.dtype | None = None
+    keras = KerasLayers()
 
     _dtype = torch.float32
     _training: bool | None = None
@@ -79,10 +85,17 @@ class TorchGraph(ModelGraph):
 
     def create_variables(self, build: Build, features: Any) -> None:
         def make() -> nn.Module:
-            with self.own_generators():
+            had_keras = keras_layers.is_imported()
+            with self.own_generators(), keras_layers.running(_CPU):
                 self.variables = nn.Module()
+                self.keras = KerasLayers()
                 context = self._context(_CPU, False, 0, 0, 0)  # On the CPU, any device starts from the same weights.
-                module = build(_convert(as_views(features), _CPU, torch.get_default_dtype()), context)
+                tensors = _convert(as_views(features), _CPU, torch.get_default_dtype())
+                module = build(tensors, context)
+                if not had_keras and keras_layout.layers_in(module):
+                    return make()  # The import of Keras has drawn from the seeded generators.
+                model = getattr(inspect.unwrap(build), "__self__", None)
+                keras_layers.adopt(module, model, tensors, context, self.device)
             if self.defaults.get("module.unwrap", True):
                 module = unwrapped(module)
             module_state.adopt(module)
@@ -112,6 +125,7 @@ class TorchGraph(ModelGraph):
                 shared.state = state
         self._swapped_in = {} if self._is_view and module is shared.module else None
         self.variables = module
+        self.keras = KerasLayers(module)
         self._training = None
         self._names = tuple(module.state_dict())
         self.optimizers_with_modes = []
@@ -151,7 +165,7 @@ class TorchGraph(ModelGraph):
         with self._in_eval_mode():
             arrays = module_state.arrays(self.variables, names) if self._names else {}
             if moved:  # The arrays share the parameters' memory, which is about to go back to train mode.
-                memory = {self.variables.get_parameter(name).data_ptr() for name in moved}
+                memory = {parameter_named(self.variables, name).data_ptr() for name in moved}
                 arrays |= {name: array.copy() for name, array in arrays.items() if array.ctypes.data in memory}
         return arrays | map_leaves(to_array, self.state)
 
@@ -188,6 +202,9 @@ class TorchGraph(ModelGraph):
     def counting_tokens(self, objective: Callable[..., Any]) -> Callable[..., Any]:
         is_users = getattr(objective, "__func__", None) is not Estimator.objective
         return tokens.counting_tokens(objective) if is_users and self.counts_tokens else objective
+
+    def with_layer_losses(self, objective: Callable[..., Any]) -> Callable[..., Any]:
+        return self.keras.with_losses(objective)
 
     def device_of(self, name: str) -> str:
         return str(getattr(self._tensor(name), "device", _CPU))
@@ -296,6 +313,7 @@ class TorchGraph(ModelGraph):
                 stack.enter_context(self._swap(self._swapped_in))
             if self.device.type == "cuda":  # NCCL and pinned memory use the current device, which is per thread.
                 stack.enter_context(torch.cuda.device(self.device))
+            stack.enter_context(keras_layers.running(self.device))
             if self.deterministic:
                 stack.enter_context(determinism.kernels)
             if threads := self.settings.intra_op_parallelism_threads:
@@ -325,6 +343,7 @@ class TorchGraph(ModelGraph):
             self._training = training
         seed = generators.seed_for(self.seed, training, step, rank, piece)
         generators.seed(seed, self.gpu_generators)
+        self.keras.begin(seed, training=training)
         return Context(
             training=training,
             step=step,
@@ -357,6 +376,7 @@ class TorchGraph(ModelGraph):
         """Puts `weights` into the shared module for the length of a block, and then leaves it as it was."""
         with _LOCK:
             module = self.variables = self._shared.module
+            self.keras = KerasLayers(module)
             found = modes.modes_of(module)
             self._training = None
             before = {name: array.copy() for name, array in module_state.arrays(module).items()}

@@ -22,7 +22,7 @@ from estimator.backends.torch import slots
 from estimator.backends.torch.convert import map_leaves, to_array, to_tensor
 from estimator.backends.torch.packing import is_native, pack, unpack
 from estimator.backends.torch.scheduler import SCHEDULED, Schedule, options_of
-from estimator.backends.torch.wrappers import own_name
+from estimator.backends.torch.wrappers import own_name, parameter_named
 from estimator.errors import ConfigError
 from estimator.model.attributes import kinds
 from estimator.model.attributes.stream import subclasses_of
@@ -280,7 +280,7 @@ class ManagedOptimizer:
             return
         options = map_leaves(to_tensor, addition["options"]) if with_options else {}
         type(self.optimizer).add_param_group(
-            self.optimizer, options | {"params": [self._module.get_parameter(name) for name in names]}
+            self.optimizer, options | {"params": [parameter_named(self._module, name) for name in names]}
         )
         optimizer: Any = weakref.proxy(self.optimizer)
 

@@ -177,7 +177,7 @@ def _layers_above(module: nn.Module, name: str) -> list[nn.Module]:
     """Returns the modules on the way to an entry, as far as its name follows them."""
     layers = [module]
     for part in name.split(".")[:-1]:
-        child = getattr(layers[-1], part, None)
+        child = layers[-1]._modules.get(part, getattr(layers[-1], part, None))  # noqa: SLF001
         if not isinstance(child, nn.Module):
             break
         layers.append(child)

@@ -12,11 +12,12 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from estimator import schedules
 from estimator.backends.torch.convert import map_leaves, to_array, to_host
 from estimator.backends.torch.determinism import make_attention_strict
 from estimator.backends.torch.graph import TorchGraph
+from estimator.backends.torch.keras_layers import refuse_keras_optimizer
 from estimator.backends.torch.managed_optimizer import ManagedOptimizer, refuse_extra_calls
+from estimator.backends.torch.scheduler import make_scheduler
 from estimator.backends.torch.trainable import Trainable
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
@@ -326,6 +327,7 @@ def _clip_by_global_norm(parameters: list[torch.Tensor], max_norm: float) -> Non
 
 
 def _make_optimizers(given: Any, module: nn.Module) -> list[Any]:
+    refuse_keras_optimizer(given)
     made = given(module.parameters()) if _is_factory(given, Optimizer) else given
     if type(made).__module__.startswith(("optax", "estimator.")):
         raise ConfigError(
@@ -356,7 +358,7 @@ def _make_schedulers(given: Any, optimizers: list[Any]) -> list[Any]:
         if _is_factory(each, LRScheduler):
             for group in optimizers[index].param_groups:  # An earlier fit's scheduler may have moved this optimizer on.
                 group["lr"] = copy.copy(group.get("initial_lr", group["lr"]))
-            made = each(optimizers[index])
+            made = make_scheduler(each, optimizers[index])
         if not isinstance(made, LRScheduler):
             raise _not_made(each, "scheduler", LRScheduler, "StepLR, step_size=1000")
         owners = [i for i, optimizer in enumerate(optimizers) if optimizer.param_groups is made.optimizer.param_groups]
@@ -370,7 +372,7 @@ def _make_schedulers(given: Any, optimizers: list[Any]) -> list[Any]:
 
 
 def _is_factory(given: Any, kind: type) -> bool:
-    return callable(given) and not isinstance(given, kind) and type(given) not in vars(schedules).values()
+    return callable(given) and not isinstance(given, kind)
 
 
 def _not_made(given: Any, name: str, kind: type, example: str) -> ConfigError:

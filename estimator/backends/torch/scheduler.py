@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import warnings
 import weakref
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+from estimator import schedules
 from estimator.errors import ConfigError
 from estimator.model.attributes import kinds
 from estimator.model.attributes.stream import subclasses_of
@@ -40,6 +42,36 @@ _progress: weakref.WeakKeyDictionary[LRScheduler, _Progress] = weakref.WeakKeyDi
 
 def is_managed(scheduler: LRScheduler) -> bool:
     return scheduler in _progress
+
+
+class _OnSchedule(LRScheduler):
+    """Gives the group with the highest `lr` the rate of one of our schedules. The others keep their ratio to it."""
+
+    def __init__(self, optimizer: Any, schedule: schedules.Schedule) -> None:
+        self.schedule = schedule
+        self.highest = max(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups)
+        if not self.highest:
+            raise ConfigError(f"{schedule} sets the rates in proportion to the optimizer's lr, so that cannot be 0.")
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        rate = self.schedule(self.last_epoch + 1)
+        return [rate * (first / self.highest) for first in self.base_lrs]
+
+
+def make_scheduler(factory: Any, optimizer: Any) -> Any:
+    """Calls a function from an optimizer to its scheduler. In a partial, `schedulers` may list more such functions."""
+    if type(factory) in vars(schedules).values():
+        return _OnSchedule(optimizer, factory)
+    if not (isinstance(factory, functools.partial) and isinstance(factory.func, type)):
+        return factory(optimizer)
+    if not issubclass(factory.func, lr_scheduler.SequentialLR | lr_scheduler.ChainedScheduler):
+        return factory(optimizer)
+    options = factory.keywords | {"optimizer": optimizer}
+    if "schedulers" in options:
+        parts = options["schedulers"]
+        options["schedulers"] = [make_scheduler(part, optimizer) if callable(part) else part for part in parts]
+    return factory.func(*factory.args, **options)
 
 
 def refuse_idle(optimizer: Any, model: object) -> None:

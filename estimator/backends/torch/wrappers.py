@@ -34,6 +34,16 @@ def own_name(name: str) -> str:
     return name.replace("_checkpoint_wrapped_module.", "")
 
 
+def parameter_named(module: nn.Module, name: str) -> nn.Parameter:
+    """Like `get_parameter`, which goes by attributes, and so in a Keras layer finds Keras' wrapper or nothing."""
+    try:
+        return module.get_parameter(name)
+    except AttributeError:
+        if (found := dict(module.named_parameters(remove_duplicate=False)).get(name)) is None:
+            raise
+        return found
+
+
 def _compiled(wrapper: Any, inner: Any) -> Any:
     call = inner._compiled_call_impl or inner._call_impl  # noqa: SLF001
     is_torchs = type(inner).forward.__module__.startswith("torch.")  # Its code is compiled only when called from other.

@@ -102,6 +102,7 @@ class _Withheld:
 def _in_training(model: Model, parts: list[Microbatch]) -> tuple[np.ndarray | None, float]:
     """Repeats the forward pass with the step's own randomness. Returns what `loss` gave, if called, and the mean."""
     graph = model.graph
+    as_trained = graph.with_layer_losses(graph.counting_tokens(model.objective))
     means = []
     shares = []
     losses = [np.empty(0)] * len(parts)
@@ -109,7 +110,7 @@ def _in_training(model: Model, parts: list[Microbatch]) -> tuple[np.ndarray | No
 
     def objective(place: int, variables: Any, features: Any, labels: Any, context: Context) -> None:
         with _noting(model, "loss") as results:
-            result = as_objective(graph.counting_tokens(model.objective)(variables, features, labels, context))
+            result = as_objective(as_trained(variables, features, labels, context))
         rows = count_rows(features, labels)
         means.append(float(graph.to_host(result.loss)))
         shares.append(rows if result.weight is None else float(graph.to_host(result.weight)))

@@ -85,6 +85,7 @@ class ShardedGraph(TorchGraph):
             self._fit.enter_context(self._peers.serving())
             return self.barrier("build the model")
 
+        @functools.wraps(build)
         def build_whole(features: Any, context: Context) -> Any:
             with root.process_group():
                 module = build(features, context)
