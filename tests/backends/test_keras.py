@@ -26,6 +26,8 @@ from tests.backends.twins import Dawdle  # noqa: E402
 from tests.distribute.clusters import results_of, run_cluster  # noqa: E402
 from tests.helpers import At, Losses, make_rows, weights_of  # noqa: E402
 
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # Keras' own.
+
 ROOT = Path(__file__).parents[2]
 X, Y = (each.astype(np.float32) for each in make_rows(20))
 CONFIG = RunConfig(tf_random_seed=1)
@@ -162,6 +164,18 @@ def test_a_model_that_is_held_is_trained_and_then_behaves_as_keras_made_it(tmp_p
 
     np.testing.assert_allclose(held(X).detach()[:, 0], scores_of(model), atol=1e-6)
     assert (held(X, training=True) != held(X)).any()
+
+
+def test_a_dropout_that_nothing_passes_training_to_acts_in_training_alone(tmp_path):
+    class Bare(Masked):
+        def build(self, features, context):
+            return nn.Sequential(layers.Dropout(0.5), layers.Dense(1, None, False, "zeros"))
+
+    model = Bare(tmp_path, optimizer=partial(SGD, lr=1)).fit(X[:1], Y[:1], max_steps=1)
+    kernel = model.get_variable_value("1.kernel")
+
+    assert set(kernel.ravel()) == {0, 2}
+    assert set(scores_of(model)) == {kernel.sum()}
 
 
 def test_a_part_in_eval_mode_stays_so_and_a_training_that_is_passed_holds(tmp_path):

@@ -113,6 +113,7 @@ def adopt(module: Any, model: Any, features: Any, context: Context, device: torc
     layers = keras_layout.layers_in(module)
     if not layers:
         return
+    _refuse_old_keras()
     if isinstance(model, Estimator) and not all(layer.built for layer in layers):
         _build_by_calling(module, model, features, context)
         layers = keras_layout.layers_in(module)
@@ -179,6 +180,16 @@ def _build_by_calling(module: nn.Module, model: Estimator, features: Any, contex
             model.forward(module, features, context)
     finally:
         modes.restore(found)
+
+
+def _refuse_old_keras() -> None:
+    """Before 3.16, a hook cannot tell a layer's default for `training` from one that the user has passed."""
+    version = sys.modules["keras"].__version__
+    if tuple(map(int, version.split(".")[:2])) < (3, 16):
+        raise ConfigError(
+            f"Keras {version} would not follow train and eval mode, which takes 3.16 or later. "
+            "Upgrade it with: pip install --upgrade keras"
+        )
 
 
 def _refuse_options(layer: Any, model: Any) -> None:
