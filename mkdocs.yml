@@ -48,6 +48,7 @@ nav:
       - api/estimator.md
       - api/canned.md
       - api/backends.md
+      - api/integrations.md
       - api/data.md
       - api/monitors.md
       - api/optimizers.md
