@@ -1,4 +1,4 @@
-"""Opens whatever a path holds: our checkpoints and exports, TensorFlow's checkpoints, or a bare safetensors file."""
+"""Opens whatever a path holds: our checkpoints and exports, TensorFlow's or Lightning's, or a safetensors file."""
 
 import math
 from collections.abc import Iterator
@@ -148,9 +148,13 @@ def _open_foreign(path: Path) -> CheckpointReader:
             raise Damaged(f"{path} is not a safetensors file, or holds a type that NumPy lacks") from None
     if prefix := tensorflow.find_prefix(path):
         return tensorflow.TensorFlowCheckpoint(prefix)
+    if path.suffix == ".ckpt" and storage.is_file(path):
+        from estimator.run.readers.lightning import LightningCheckpoint
+
+        return LightningCheckpoint(path)
     if storage.is_file(path):
         raise CheckpointError(
             f"{path.name} is in a format that is not supported. Weights are read from checkpoints and exports, "
-            "TensorFlow's checkpoints and SavedModels, and .safetensors files."
+            "TensorFlow's checkpoints and SavedModels, Lightning's .ckpt files, and .safetensors files."
         )
     raise NotFittedError(f"There is no checkpoint at {path}.")
