@@ -182,7 +182,7 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[
         yield tree
 
 
-def normalise(batch: Any) -> Batch:
+def normalise(batch: Any, /) -> Batch:
     """Returns whatever an input yielded as (dict of features, labels)."""
     if not isinstance(batch, (tuple, list)):
         features = batch

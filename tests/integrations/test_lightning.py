@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from estimator import RunConfig, load_export, read_history
 from estimator.cli import main
@@ -284,15 +284,38 @@ def test_another_hyperparameter_is_an_edit(tmp_path):
         LightningEstimator(Classifier(rate=0.2), tmp_path).fit(Blobs(), num_epochs=1)
 
 
+def test_another_batch_hook_of_the_data_module_is_an_edit(tmp_path):
+    def scaled(factor):
+        class Scaled(Blobs):
+            def on_after_batch_transfer(self, batch, dataloader_idx):
+                return batch[0] * factor, batch[1]
+
+        return Scaled()
+
+    for epochs in (1, 2):
+        LightningEstimator(Linear, tmp_path).fit(scaled(0.5), num_epochs=epochs)
+
+    with pytest.raises(SetupChanged, match="on_after_batch_transfer"):
+        LightningEstimator(Linear, tmp_path).fit(scaled(2), num_epochs=2)
+
+
+def test_another_limit_restarts_a_module_that_was_made_outside(tmp_path):
+    for epochs in (1, 2):
+        model = LightningEstimator(Classifier(), tmp_path, RunConfig(on_change="restart"))
+        model.fit(Blobs(), num_epochs=epochs)
+
+    assert model.outcome.steps_run == 10
+
+
 def test_another_limit_is_an_edit_only_if_the_module_reads_it(tmp_path):
     for epochs in (1, 2):
         model = LightningEstimator(Linear, tmp_path / "constant").fit(LOADER, num_epochs=epochs)
     assert model.outcome.steps_run == 3
 
     LightningEstimator(Classifier, tmp_path / "cycle").fit(Blobs(), num_epochs=2)
-    for epochs in (1, 3):
+    for limit in ({"max_steps": 5}, {"num_epochs": 3}):
         with pytest.raises(SetupChanged, match="estimated_stepping_batches"):
-            LightningEstimator(Classifier, tmp_path / "cycle").fit(Blobs(), num_epochs=epochs)
+            LightningEstimator(Classifier, tmp_path / "cycle").fit(Blobs(), **limit)
     model = LightningEstimator(Classifier, tmp_path / "cycle", RunConfig(on_change="continue"))
     assert model.fit(Blobs(), num_epochs=3).outcome.steps_run == 5
 
@@ -412,7 +435,7 @@ def test_the_module_can_stop_training_and_write_curves(tmp_path):
 
 
 def test_a_bad_row_is_named_or_its_update_left_out(tmp_path):
-    rows = blobs(40)
+    rows = TensorDataset(*blobs(40).tensors, torch.ones(40, 2))
     rows.tensors[0][20, 1] = torch.nan
     loader = DataLoader(rows, 16)
 

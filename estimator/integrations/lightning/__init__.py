@@ -19,7 +19,7 @@ from estimator.inference.weights import Weights
 from estimator.model import generators
 from estimator.model.context import Context, Objective
 from estimator.model.feed import Feed
-from estimator.model.protocol import inherits, live_session
+from estimator.model.protocol import inherits
 from estimator.model.step import Step
 from estimator.run import curves
 from estimator.run.setup.changes import FIT, INPUT
@@ -136,7 +136,7 @@ class LightningEstimator(TorchEstimator):
         driver.is_replay = self.fitting_thread is None
         update = LightningUpdate(driver, distribution, reseed=not inherits(self, Estimator, "transform"))
         if driver.is_replay:
-            recorded = curves.scalars(self.stored_run.path / "eval") if distribution.is_chief else None
+            recorded = curves.scalars(self.stored_run.path / "eval") if distribution.is_chief else {}
             update.revalidate = functools.partial(self._revalidate, driver, distribution.broadcast(recorded))
         self.live_update = update
         return LightningStep(dataset_fn, update)
@@ -162,7 +162,8 @@ class LightningEstimator(TorchEstimator):
         num_epochs: int | None = None,
     ) -> Replay:
         check_count("step", step)
-        check_replayable(self)
+        model: Estimator = self
+        check_replayable(model)
         workers = connect(self.config.cluster)
         with workers.together():
             recorded = workers.broadcast(recorded_setup(self.stored_run, step).settings if workers.is_chief else None)
@@ -177,7 +178,7 @@ class LightningEstimator(TorchEstimator):
         )
         with self._training():
             request = self.complete_request(request)
-            return Replayer(self).replay(step, request.input_fn, request.passes)
+            return Replayer(model).replay(step, request.input_fn, request.passes)
 
     def evaluate(
         self,
@@ -197,7 +198,7 @@ class LightningEstimator(TorchEstimator):
             raise ConfigError(f"stage must be 'validate' or 'test', not {stage!r}.", argument="stage")
         source = self._source(x, input_fn)
         if not stage:
-            can_test = overrides(self._sample, "test_step") and not live_session(self)
+            can_test = overrides(self._sample, "test_step") and not self.fit_session
             has_test_data = source is not None and data.has_loader(source, "test")
             stage = (
                 "test" if can_test and (has_test_data or not overrides(self._sample, "validation_step")) else "validate"
@@ -237,7 +238,9 @@ class LightningEstimator(TorchEstimator):
 
         read = limits_read_by(type(self._sample), type(plan.datamodule))
         limits = plan.limits(self.accumulate_steps)
-        deciding = {f"trainer.{name}": value for name, value in limits.items() if name in read}
+        deciding: dict[str, Any] = data.code_of_hooks(plan.datamodule)
+        if used := {name: value for name, value in limits.items() if name in read}:
+            deciding["trainer"] = used
         return dataclasses.replace(request, monitors=[*monitors, LightningHooks(monitors)], deciding=deciding)
 
     def make_predictor(self, held: Weights) -> inference.LightningPredictor:

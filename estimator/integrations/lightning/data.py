@@ -11,10 +11,12 @@ from estimator.data.containers import is_loader
 from estimator.data.loaders import callable_input
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError
-from estimator.integrations.lightning.driver import Driver
+from estimator.integrations.lightning.driver import TRANSFER_HOOKS, Driver
 from estimator.integrations.lightning.inspection import base_of, not_honoured, overrides
 from estimator.integrations.lightning.trainer import Plan
 from estimator.model import generators
+from estimator.run.setup import code
+from estimator.run.setup.bytecode import digest
 
 _HOOKS = {
     "fit": "train_dataloader",
@@ -58,6 +60,17 @@ callable_input.register(DataSource, DataInput)
 
 def has_loader(source: Any, stage: str) -> bool:
     return overrides(source, _HOOKS[stage])
+
+
+def code_of_hooks(datamodule: Any) -> dict[str, str]:
+    """Fingerprints the hooks by which a data module changes its batches, which no loader shows."""
+    found = {}
+    for hook in TRANSFER_HOOKS if datamodule is not None else ():
+        if overrides(datamodule, hook):
+            fingerprint = code.fingerprint({hook: getattr(datamodule, hook)})
+            compiler = fingerprint.pop(code.INTERPRETER, "")  # Another one's digests cannot be compared.
+            found[f"{hook} ({compiler})"] = f"#{digest(repr(sorted(fingerprint.items())))}"
+    return found
 
 
 def open_source(model: Any, source: Any, stages: list[str], workers: Distribution, plan: Plan) -> None:

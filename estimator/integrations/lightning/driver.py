@@ -17,7 +17,7 @@ from estimator.integrations.lightning.logbook import Logbook
 from estimator.integrations.lightning.trainer import Plan, Trainer
 from estimator.metrics.torch_metric import is_torchmetrics
 
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _ABSENT = object()
 _EVER = "ever"  # Among the stages that are set up. No teardown takes it away.
 
@@ -144,7 +144,7 @@ class Driver:
     def _find_transfers(self) -> Iterator[Callable[[Any], Any]]:
         """A data module's version of one of these hooks comes before the module's."""
         owners = [each for each in (self.plan.datamodule, self.module) if each is not None]
-        for hook in _TRANSFER_HOOKS:
+        for hook in TRANSFER_HOOKS:
             method = next((getattr(each, hook) for each in owners if overrides(each, hook)), None)
             arguments: tuple[Any, ...] = (0,)
             if hook == "transfer_batch_to_device":

@@ -114,15 +114,14 @@ def evaluate(driver: Driver, graph: Any, batches: Iterable[Batch]) -> Results:
     examples, total, weight = map(sum, zip(*driver.workers.gather(own, "finish evaluating"), strict=True))
     if not examples:
         raise DataError("The input has no examples.")
-    for name in [name.removesuffix("_epoch") for name in logged]:
-        logged.setdefault(name, logbook.latest.get(name))
-    loss = _loss_among(logged)
-    if loss is None and weight:
-        loss = total / weight
-    results = Results({"loss": math.nan if loss is None else loss})
-    results |= {name: value for name, value in logged.items() if value is not None}
+    plain_names = [name.removesuffix("_epoch") for name in logged]
+    logged = {name: logbook.latest[name] for name in plain_names if name in logbook.latest} | logged
+    mean = _loss_among(logged)
+    if mean is None and weight:
+        mean = total / weight
+    results = Results({"loss": math.nan if mean is None else mean} | logged)
     results |= {"global_step": graph.steps_done, "examples": examples}
-    results.lacks_loss = loss is None
+    results.lacks_loss = mean is None
     return results
 
 

@@ -110,7 +110,7 @@ class Logbook:
         entries = self._entries
         self._entries = []
         if self._workers.num_replicas > 1:
-            own = [tuple(each._replace(value=float(each.value))) for each in entries]
+            own: list[Any] = [tuple(each._replace(value=float(each.value))) for each in entries]
             entries = [_Entry(*each) for theirs in self._workers.gather(own, "share their logs") for each in theirs]
         of_step: dict[str, _Total] = {}
         for name, value, weight, on_step, on_epoch, reduction, metric in entries:

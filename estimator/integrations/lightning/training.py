@@ -9,8 +9,10 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+import numpy as np
 import torch
 
+from estimator.backends.torch.convert import map_leaves
 from estimator.backends.torch.manual import ManualUpdate
 from estimator.backends.torch.optimizer import Updater
 from estimator.backends.torch.packing import pack, unpack
@@ -165,6 +167,16 @@ class LightningUpdate(ManualUpdate):
         optimization.step_schedulers("step", driver.batch_index, on_plateau=False)
         return results[0]
 
+    def find_non_finite(self, microbatches: list[Batch]) -> str | None:
+        """A batch may be nested in any way, so its tensors are looked at one by one."""
+        flat: list[Batch] = []
+        for features, labels in microbatches:
+            for name, value in features.items():
+                found: list[Any] = []
+                map_leaves(found.append, value)
+                flat += [({name: each}, labels) for each in found if isinstance(each, torch.Tensor | np.ndarray)]
+        return super().find_non_finite(flat)
+
     # Epochs.
 
     def _reach_epoch(self) -> None:
@@ -193,6 +205,8 @@ class LightningUpdate(ManualUpdate):
             driver.call("on_train_epoch_end")
             results = driver.logbook.end_epoch()
             self._optimization.step_schedulers("epoch", driver.epoch, on_plateau=True)
+        if "loss" in results:  # The curve of that name has every step's.
+            results["loss_epoch"] = results.pop("loss")
         return results
 
     def note_validation(self, results: Mapping[str, Any]) -> None:
