@@ -309,8 +309,8 @@ def test_another_limit_restarts_a_module_that_was_made_outside(tmp_path):
 
 def test_another_limit_is_an_edit_only_if_the_module_reads_it(tmp_path):
     for epochs in (1, 2):
-        model = LightningEstimator(Linear, tmp_path / "constant").fit(LOADER, num_epochs=epochs)
-    assert model.outcome.steps_run == 3
+        model = LightningEstimator(Classifier(schedule="plateau"), tmp_path / "plateau").fit(Blobs(), num_epochs=epochs)
+    assert model.outcome.steps_run == 5
 
     LightningEstimator(Classifier, tmp_path / "cycle").fit(Blobs(), num_epochs=2)
     for limit in ({"max_steps": 5}, {"num_epochs": 3}):

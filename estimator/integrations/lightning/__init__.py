@@ -35,10 +35,10 @@ with needs_extra("lightning"):
     import torch
 
     from estimator.backends.torch.devices import check_devices
-    from estimator.integrations.lightning import batches, data, inference
+    from estimator.integrations.lightning import batches, data, inference, limits
     from estimator.integrations.lightning.data import DataInput, DataSource
     from estimator.integrations.lightning.driver import Driver
-    from estimator.integrations.lightning.inspection import check_module, limits_read_by, overrides, takes
+    from estimator.integrations.lightning.inspection import check_module, overrides, takes
     from estimator.integrations.lightning.monitor import LightningHooks
     from estimator.integrations.lightning.trainer import Plan
     from estimator.integrations.lightning.training import LightningStep, LightningUpdate
@@ -236,11 +236,7 @@ class LightningEstimator(TorchEstimator):
             self._prepare_validator(validator, plan)
         plan.request = request
 
-        read = limits_read_by(type(self._sample), type(plan.datamodule))
-        limits = plan.limits(self.accumulate_steps)
-        deciding: dict[str, Any] = data.code_of_hooks(plan.datamodule)
-        if used := {name: value for name, value in limits.items() if name in read}:
-            deciding["trainer"] = used
+        deciding = data.code_of_hooks(plan.datamodule) | self._deciding_limits(plan)
         return dataclasses.replace(request, monitors=[*monitors, LightningHooks(monitors)], deciding=deciding)
 
     def make_predictor(self, held: Weights) -> inference.LightningPredictor:
@@ -286,6 +282,15 @@ class LightningEstimator(TorchEstimator):
             return None, y, DataInput(source)
         data.single(x, "fit")  # Which refuses several loaders.
         return x, y, input_fn
+
+    def _deciding_limits(self, plan: Plan) -> dict[str, Any]:
+        read = limits.read_by(type(self._sample), type(plan.datamodule))
+        today = {name: value for name, value in plan.limits(self.accumulate_steps).items() if name in read}
+        idle: list[str] = []
+        if today and self.config.on_change != "continue":
+            workers = self._workers()
+            idle = workers.broadcast(limits.changed_but_unread(self.stored_run, today) if workers.is_chief else [])
+        return {limits.as_setting(name): value for name, value in today.items() if name not in idle}
 
     def _prepare_validator(self, validator: ValidationMonitor, plan: Plan) -> None:
         """A run reads its validators' data by itself too, so a data module gives way to its loader."""

@@ -2,15 +2,11 @@
 
 import importlib
 import inspect
-import itertools
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from estimator.errors import ConfigError
-from estimator.run.setup import origins, settings, values
-from estimator.run.setup.bytecode import key_of, summarize
-
-LIMITS = ("max_epochs", "max_steps", "estimated_stepping_batches")
+from estimator.run.setup import settings, values
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _CORES = tuple(f"{package}.core." for package in _PACKAGES)
@@ -87,24 +83,3 @@ def _settings_of(module: Any) -> tuple[str, dict[str, Any]]:
         if base_of(type(part)):
             found |= {f"{path}.{key}".lstrip("."): value for key, value in part.hparams.items()}
     return type(module).__name__, found
-
-
-def limits_read_by(*classes: type) -> set[str]:
-    """Returns the trainer's LIMITS that these classes read, or the functions that they call by name."""
-    functions = [each for cls in classes for each in origins.functions_of(cls) if not _is_lightnings(each)]
-    found = set()
-    for function in functions:
-        summary = summarize(function.__code__)
-        for path in summary.reads:
-            pairs = itertools.pairwise(map(key_of, path))
-            found |= {name for owner, name in pairs if name in LIMITS and "trainer" in str(owner)}
-        if "trainer" in summary.names:  # It may hand the trainer on, or keep it under another name.
-            found |= summary.names & {"estimated_stepping_batches"}
-        if "self" in function.__code__.co_varnames[:1] or not origins.is_third_party(function):
-            called = map(function.__globals__.get, summary.globals)
-            functions += [each for each in called if isinstance(each, FunctionType) and each not in functions]
-    return found
-
-
-def _is_lightnings(function: FunctionType) -> bool:
-    return str(function.__module__).startswith((*_PACKAGES, "lightning", "torch."))
