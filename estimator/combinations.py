@@ -12,6 +12,7 @@ REPLAY = "a replay"
 OWN_MODEL = "a model of your own"
 OWN_STEP = "a Step of your own"
 MANUAL_UPDATE = "an update written by hand"
+MODEL_FN = "a TensorFlow model"
 TREES = "boosted trees"
 ENSEMBLE = "an Ensemble"
 
@@ -38,6 +39,10 @@ _REFUSED = {
     (MANUAL_UPDATE, "virtual_workers"): "they take turns, and the first would change the weights for the others",
     (REPLAY, SERVERS): "it runs on workers alone",
     (REPLAY, EVALUATOR): "it runs on workers alone",
+    (MODEL_FN, WORKERS): _ALONE,
+    (MODEL_FN, SERVERS): _ALONE,
+    (MODEL_FN, EVALUATOR): _ALONE,
+    (MODEL_FN, REPLAY): "its batches never leave the graph",
     (TREES, WORKERS): "they train in one process, and use its cores by themselves",
     (TREES, SERVERS): "they train in one process, and use its cores by themselves",
     (TREES, "virtual_workers"): "they train in one process, and use its cores by themselves",

@@ -90,6 +90,7 @@ class Estimator:
     infers_columns = False  # Whether it reads every column that its first input had, and no other.
     step_of_new_run = 0  # Of a run that has no checkpoint yet.
     builds_from_batch = True  # Whether `build` needs features to look at.
+    reads_tensorflow_checkpoints = False  # Whether it goes on from those in its model_dir.
     steps_per_validation: int | None = None  # In an Ensemble. None is once an epoch.
     task_of_class: str | None = None  # "classification" or "regression", if the class decides it.
     validates_itself = False  # Whether it scores and stops its own training, on rows that it holds out.

@@ -124,6 +124,10 @@ class BaseMonitor:
         self.epoch_under_way = None
         return None
 
+    def checkpoint_taken(self, step: int, is_last: bool) -> bool | None:
+        """Called once a checkpoint is handed to the writer, so too late to add to it. Returns True to stop."""
+        return False
+
     def acts_on_epochs(self, has_input: bool) -> bool:
         """Tells whether the run must call the epoch hooks. A Step may have no input whose passes could be counted."""
         return has_input and self._has_own_epoch_hooks(BaseMonitor)

@@ -97,7 +97,9 @@ def open_cursor(
         num_epochs = check_count("num_epochs", num_epochs)
     if before_fetch:
         before_fetch(0, -1)
-    batches = input_fn()
+    batches: Any = input_fn()
+    if hasattr(batches, "open_cursor"):  # A back end reads it by itself.
+        return batches.open_cursor()
     if not isinstance(batches, Dataset):
         return IterableCursor(input_fn, batches, num_epochs, before_fetch, on_open, as_batch)
     if batches.batches is None and num_epochs not in (1, None):

@@ -166,6 +166,8 @@ def start_afresh(model: Model, input_fn: InputFn, *, training: bool) -> Translat
 
 def refuse_tensorflow_model_dir(model: Model) -> None:
     """A ported script that keeps its model_dir expects to go on from there, and must not silently start afresh."""
+    if model.reads_tensorflow_checkpoints:
+        return
     is_suspect = not model.warm_start_from and "checkpoint" in storage.names_in(model.model_dir)
     if is_suspect and tensorflow.latest_in(model.model_dir):
         raise ConfigError(

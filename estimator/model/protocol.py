@@ -59,6 +59,7 @@ class Model(Protocol):
     step_of_new_run: int
     infers_columns: bool
     builds_from_batch: bool
+    reads_tensorflow_checkpoints: bool
 
     @property
     def adjustable_settings(self) -> tuple[str, ...]: ...

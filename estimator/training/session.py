@@ -123,7 +123,7 @@ class TrainingSession:
     def evaluate(self, x: Any = None, y: Any = None, input_fn: Any = None, **options: Any) -> dict[str, Any]:
         arguments = {"x": x, "y": y, "input_fn": input_fn, **options}
         if self._remote and self._all_take_part and self._remote.takes(arguments):
-            return self._report(options.get("name"), self._remote.evaluate(options.get("name")))
+            return self.report(options.get("name"), self._remote.evaluate(options.get("name")))
         return self._model.evaluate(x, y, input_fn, **options)  # Which calls `validate`.
 
     def metric_names(self, metrics: Any = None) -> list[str] | None:
@@ -197,7 +197,7 @@ class TrainingSession:
                 validation_data.note_read(self.progress, name, cursor, steps, self._model)
 
         results = predictor.evaluate(input_fn, steps, metrics, workers=self._evaluators, on_open=note_input)
-        return self._report(name, results)
+        return self.report(name, results)
 
     def try_out(self, arguments: Mapping[str, Any], title: str) -> None:
         """Raises now what `evaluate(**arguments)` would raise after hours of training. `title` names the data."""
@@ -216,7 +216,7 @@ class TrainingSession:
     def _all_take_part(self) -> bool:
         return self._evaluators.num_workers == self._workers.num_workers
 
-    def _report(self, name: str | None, metrics: dict[str, Any]) -> dict[str, Any]:
+    def report(self, name: str | None, metrics: dict[str, Any]) -> dict[str, Any]:
         """Charts an evaluation of the live weights, and tells the Step and every monitor of it."""
         if self.is_chief:
             self.recorder.run.check_ownership()
@@ -325,6 +325,9 @@ class TrainingSession:
         self.state.pins |= dict.fromkeys(pins, step)
         self._graph.locked(self._hand_over)(scheduled, is_last)
         self.saved_step = step
+        for key, monitor in self.state.monitors.items():
+            if monitor.checkpoint_taken(step, is_last or bool(self.agreed_signum)):
+                self.stop(key)
 
     def copy_of_state(self) -> Checkpoint:
         """Returns a whole checkpoint, for a run whose checkpoints are turned off."""

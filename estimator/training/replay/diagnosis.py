@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator
 
+from estimator import combinations
 from estimator.model.feed import Rewindable
 from estimator.model.protocol import Model
 from estimator.training.replay.replayer import Replayer
@@ -18,6 +19,8 @@ _log = logging.getLogger(__name__)
 
 def diagnose(model: Model, step: int, seconds: float, input_fn: Rewindable, passes: int | None) -> str:
     """`seconds` is how long the `fit` took."""
+    if combinations.MODEL_FN in model.options_in_use():
+        return "To find the operation that caused it, see tf.debugging.check_numerics."
     run = model.stored_run
     deadline = time.monotonic() + LIMIT_SECS
 

@@ -1,0 +1,80 @@
+"""Opens a session on a graph that a `model_fn` has built, with the weights of a checkpoint or with its first ones."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from estimator.backends.tensorflow import tf
+from estimator.backends.tensorflow.variables import TEXT, Variables
+from estimator.errors import VariablesChanged, listed
+from estimator.run.readers.base import CheckpointReader
+
+_log = logging.getLogger(__name__)
+
+
+class Weights(NamedTuple):
+    """The arrays of a checkpoint in any format, by name. `source` is what messages call it."""
+
+    names: Collection[str]
+    read: Callable[[str], np.ndarray]
+    source: str
+
+    @classmethod
+    def of(cls, reader: CheckpointReader) -> "Weights":
+        """TensorFlow's own checkpoints have no suffix for strings."""
+        names = {name + TEXT: name for name in reader.tensors} | {name: name for name in reader.tensors}
+        return cls(names, lambda name: reader.read(names[name]), str(reader.path))
+
+
+def saved_variables(saver: Any = None) -> tuple[Any, Variables]:
+    """Returns a Saver, by default of everything in the default graph, and what it saves."""
+    saver = saver or tf.train.Saver(allow_empty=True, save_relative_paths=True)
+    saver.build()
+    return saver, Variables(saver)
+
+
+def open_session(
+    scaffold: Any, hooks: Sequence[Any], config: Any, weights: Weights | None, saved: tuple[Any, Variables]
+) -> Any:
+    """Returns a MonitoredSession on the default graph, which can no longer be changed.
+
+    Of a whole checkpoint no initializer runs, as one may read a warm start that is gone. A checkpoint may lack
+    variables that are not trained, such as the slots of another optimizer, which then start afresh.
+    """
+    saver, variables = saved
+    options: dict[str, Any] = {}
+    if weights:
+        missing = [name for name in variables.names if name not in weights.names]
+        if lost := trainable_among(missing):
+            raise VariablesChanged(f"The model has variables that {weights.source} lacks: {listed(lost)}.")
+        if missing:
+            _log.warning("%s lacks %s, which start afresh.", weights.source, listed(missing))
+
+        def restore(scaffold: Any, session: Any) -> None:
+            fresh = {name: variables.read(session, name)[name] for name in missing}
+            variables.write(session, lambda name: fresh[name] if name in fresh else _fitting(weights, name, outlines))
+
+        outlines = {name: array for name, array in variables.outlines().items() if variables.has_fixed_shape(name)}
+        is_whole = not missing and not (scaffold and scaffold.saver is saver)
+        options = {"init_fn": restore, "init_op": tf.no_op() if is_whole else None}
+    scaffold = tf.train.Scaffold(
+        saver=scaffold.saver if scaffold and scaffold.saver else saver, copy_from_scaffold=scaffold, **options
+    )
+    return tf.train.SingularMonitoredSession(list(hooks), scaffold, config=config)
+
+
+def trainable_among(names: Collection[str]) -> list[str]:
+    trainable = {each.op.name.rpartition("/part_")[0] or each.op.name for each in tf.trainable_variables()}
+    return [name for name in names if name in trainable]
+
+
+def _fitting(weights: Weights, name: str, outlines: dict[str, np.ndarray]) -> np.ndarray:
+    array = weights.read(name)
+    if name in outlines and array.shape != outlines[name].shape:
+        raise VariablesChanged(
+            f"Variable {name!r} has shape {array.shape} in {weights.source}, but the model builds it as "
+            f"{outlines[name].shape}. To train the changed model, use a new model_dir."
+        )
+    return array
