@@ -216,6 +216,25 @@ def test_what_training_changes_by_another_name_is_no_edit_but_a_later_change_is(
         run(f"STATS['n'] = -1\n{FIT}", names)
 
 
+@pytest.mark.parametrize("kind", ["list", "Cell"])
+def test_what_training_changed_in_an_object_that_is_gone_says_nothing_of_a_new_one(run, kind):
+    definitions = """
+import gc
+class Cell(list):
+    pass
+def mark(cells):
+    for cell in cells:
+        cell[0] = 1
+    return 1
+"""
+    cells = f"CELLS = [{kind}([1]) for _ in range(40)]"
+    names = run(scaled(definitions + cells.replace("[1]", "[0]"), "mark(CELLS)"))
+    fit = FIT.replace("'run'", "'other'")
+    run(f"del CELLS, model\ngc.collect()\n{cells}\n{fit}", names)  # Some of them get the addresses of the old ones.
+
+    assert run(f"{cells}\n{fit}", names)["model"].outcome.steps_run == 0
+
+
 def test_a_module_may_be_adapted_by_build_but_not_in_a_later_cell(run):
     pytest.importorskip("torch")
     source = TORCH.replace("    return net\nnet", "    net[1] = nn.Tanh()\n    return net\nnet")

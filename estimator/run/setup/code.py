@@ -51,6 +51,7 @@ class _Leaf(NamedTuple):
 
 _noted: contextvars.ContextVar[list[tuple[Callable[[], "Walk"], dict[str, str]]]] = contextvars.ContextVar("noted")
 _before_training: dict[Slot, tuple[str, str]] = {}  # The text that training has left a value with, and its old one.
+_kept_owners: dict[Slot, Any] = {}
 
 
 def fingerprint(given: Mapping[str, Any]) -> dict[str, str]:
@@ -69,9 +70,10 @@ def noting_changes() -> Iterator[None]:
             for leaves in walk.leaves().values():
                 for key, slot, text in leaves:
                     _before_training.pop(slot, None)
+                    _kept_owners.pop(slot, None)
                     if before.get(key, text) != text:
                         _before_training[slot] = text, before[key]
-                        walk.forget_with_model(slot)
+                        walk.forget_with_owner(slot)
         _noted.reset(token)
 
 
@@ -167,10 +169,13 @@ class Walk:
         _noted.get([]).append((self._again, every))
         return found and found | {INTERPRETER: f"{sys.implementation.cache_tag}-O{min(sys.flags.optimize, 1)}"}
 
-    def forget_with_model(self, slot: Slot) -> None:
-        """Another object may get the model's `id`."""
-        if self._model is not None and slot[0] == id(self._model):
-            weakref.finalize(self._model, _before_training.pop, slot, None)
+    def forget_with_owner(self, slot: Slot) -> None:
+        """Another object may get the owner's `id`. An owner whose end cannot be seen, such as a tuple, is kept."""
+        owner = self._model if slot[0] == id(self._model) else self._splits.get(slot[0], [None])[0]
+        if type(owner).__weakrefoffset__:
+            weakref.finalize(owner, _before_training.pop, slot, None)
+        elif owner is not None:
+            _kept_owners[slot] = owner
 
     def unread_settings(self) -> list[str]:
         """Returns the paths of the known values that are limits or outputs, and that the code does not read."""
