@@ -94,6 +94,7 @@ class Estimator:
     steps_per_validation: int | None = None  # In an Ensemble. None is once an epoch.
     task_of_class: str | None = None  # "classification" or "regression", if the class decides it.
     validates_itself = False  # Whether it scores and stops its own training, on rows that it holds out.
+    adds_validator = False  # Whether `complete_request` may add a ValidationMonitor.
     adjustable_settings: tuple[str, ...] = ()  # Those that apply to trained weights as they are.
     training_only_settings: tuple[str, ...] = (  # The endings of the names of those that bear on no prediction.
         *("optimizer", "scheduler", "scheduler_interval", "learning_rate", "lr", "weight_decay", "dropout"),

@@ -136,7 +136,7 @@ class Config:
             train_steps=train.max_steps,
             skip_steps=train.skip_steps,
             eval_steps=evaluation.steps,
-            train_monitors=self._monitors(evaluation, trained, model.config.progress) if training else (),
+            train_monitors=self._monitors(model, evaluation, trained) if training else (),
             **self.export_options(),
         )
 
@@ -153,13 +153,14 @@ class Config:
         sections = [self._sections[name] for name in ("eval", "train") if name in self._sections]
         return [each.arguments["input_fn"] for each in sections if each.arguments.get("input_fn")]
 
-    def _monitors(self, evaluation: _Eval, trained: Mapping[str, Any], shows_progress: bool) -> list[BaseMonitor]:
+    def _monitors(self, model: Estimator, evaluation: _Eval, trained: Mapping[str, Any]) -> list[BaseMonitor]:
         blocks: list[Block] = self._sections.get("monitors", [])
         built = [block.build(**self._from_eval(block, evaluation, trained)) for block in blocks]
-        for block, monitor in zip(blocks, built, strict=True):
-            with block.locating_errors():
-                monitor.check_peers(built)
-        if shows_progress and not any(isinstance(monitor, ProgressBar) for monitor in built):
+        if not model.adds_validator:  # Or else only `fit` knows all the peers.
+            for block, monitor in zip(blocks, built, strict=True):
+                with block.locating_errors():
+                    monitor.check_peers(built)
+        if model.config.progress and not any(isinstance(monitor, ProgressBar) for monitor in built):
             built.append(ProgressBar())  # Which writes to a log too.
         return built
 

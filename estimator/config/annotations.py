@@ -77,8 +77,14 @@ def classes(annotation: Any) -> list[Any]:
 
 
 def is_deferred(annotation: Any) -> bool:
-    """Tells whether a block stands for a call whose first argument comes later, such as an optimizer's parameters."""
+    """Tells whether a block stands for a call that is made later."""
     return functools.partial in classes(annotation)
+
+
+def awaits_argument(annotation: Any) -> bool:
+    """Tells whether that call's first argument comes later too, such as an optimizer's parameters."""
+    takes_none = any(cls is Callable and arguments[:1] == ([],) for cls, arguments in options(annotation))
+    return is_deferred(annotation) and not takes_none
 
 
 def is_path(annotation: Any) -> bool:

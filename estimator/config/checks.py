@@ -108,7 +108,7 @@ def _check_block(
     node: Node, entries: dict[str, Node], factory: abc.Callable[..., Any], name: Named | None, annotation: Any
 ) -> Block:
     parameters, takes_kwargs = annotations.parameters(factory)
-    if annotations.is_deferred(annotation):
+    if annotations.awaits_argument(annotation):
         parameters = _deferred_parameters(entries, parameters, annotation)
     bases = getattr(factory, "__mro__", ())
     elsewhere = {key: place for base in bases for key, place in _ELSEWHERE.get(base, {}).items()}
