@@ -392,7 +392,49 @@ eval: {{input: {{type: {source}:Blobs}}}}
     assert list(curves(tmp_path / "run", "eval")["val_loss"]) == [3, 6, 9]
 
 
+def test_a_yaml_file_sets_any_argument_and_stops_by_the_data_modules_validation(tmp_path):
+    source = lightning_modules.__name__
+    (tmp_path / "run.yaml").write_text(f"""
+model_dir: run
+estimator:
+  type: estimator.integrations.lightning:LightningEstimator
+  module: {{type: {source}:Classifier, noisy: false}}
+train: {{input: {{type: {source}:Blobs}}, max_steps: 30}}
+monitors: [{{type: EarlyStopping, patience: 1, min_delta: 10}}]
+""")
+
+    assert not main(["train", str(tmp_path / "run.yaml")])
+
+    assert list(curves(tmp_path / "run", "eval")["val_loss"]) == [5, 10]
+
+
 # Monitors.
+
+
+def test_named_validators_take_the_place_of_several_validation_loaders(tmp_path):
+    loaders = {"near": LOADER, "far": DataLoader(blobs(8, seed=1), 16)}
+    module = linear_with(
+        train_dataloader=lambda self: LOADER,
+        val_dataloader=lambda self: list(loaders.values()),
+        validation_step=lambda self, batch, index, dataloader_idx=0: self.log("rows", len(batch[0]), reduce_fx="sum"),
+    )
+    monitors = [ValidationMonitor(loader, name=name, every_n_epochs=1) for name, loader in loaders.items()]
+
+    with pytest.raises(ConfigError, match="several loaders from val_dataloader"):
+        LightningEstimator(module, tmp_path).fit()
+    LightningEstimator(module, tmp_path).fit(monitors=monitors)
+
+    assert [curves(tmp_path, f"eval_{name}")["rows"] for name in loaders] == [{3: 40}, {3: 8}]
+
+
+def test_examples_are_counted_by_the_batch_size_that_the_module_states(tmp_path):
+    def validation_step(self, batch):
+        self.log("width", len(batch["time_major"]), batch_size=batch["time_major"].shape[1])
+
+    model = LightningEstimator(linear_with(validation_step=validation_step), tmp_path).fit(LOADER)
+    held_out = DataLoader(torch.zeros(10, 7), 4, collate_fn=lambda rows: {"time_major": torch.stack(rows, 1)})
+
+    assert model.evaluate(held_out)["examples"] == 10
 
 
 def test_monitors_see_the_logged_names(tmp_path):

@@ -74,6 +74,7 @@ class LightningEstimator(TorchEstimator):
 
     item_as_batch = staticmethod(batches.as_batch)
     builds_from_batch = False
+    adds_validator = True
     live_update: LightningUpdate | None = None  # That of the `fit` or replay under way.
     _plan: Plan | None = None  # Likewise.
     _made_sample: Any = None
@@ -222,7 +223,8 @@ class LightningEstimator(TorchEstimator):
             if given.held_out is None:
                 plan.request = dataclasses.replace(request, input_fn=LoaderInput(iter(())))  # Its length is unknown.
                 stages = ["fit", "validate"] if overrides(self._sample, "validation_step") else ["fit"]
-                data.open_source(self, given.source, stages, self._workers(), plan)
+                has_validators = bool(validators(request.monitors))
+                data.open_source(self, given.source, stages, self._workers(), plan, has_validators=has_validators)
             else:
                 plan.loaders = {"fit": given.source, "validate": given.held_out}
             request = dataclasses.replace(request, input_fn=LoaderInput(plan.loaders["fit"]))

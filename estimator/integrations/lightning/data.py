@@ -73,10 +73,13 @@ def code_of_hooks(datamodule: Any) -> dict[str, str]:
     return found
 
 
-def open_source(model: Any, source: Any, stages: list[str], workers: Distribution, plan: Plan) -> None:
+def open_source(
+    model: Any, source: Any, stages: list[str], workers: Distribution, plan: Plan, *, has_validators: bool = False
+) -> None:
     """Prepares the data, and adds the loaders for these stages to `plan`. Only the first stage must have one.
 
-    The generators have a fixed seed meanwhile, so that a random split is the same in every process and call.
+    The generators have a fixed seed meanwhile, so that a random split is the same in every process and call. Several
+    validation loaders are left to the user's validators, if there are any.
     """
     is_module = base_of(type(source)) is not None
     if not has_loader(source, stages[0]):
@@ -94,7 +97,10 @@ def open_source(model: Any, source: Any, stages: list[str], workers: Distributio
             generators.seed(generators.seed_for("setup"), ())
             set_up(stage)
         for stage in stages:
-            if has_loader(source, stage) and (loader := single(getattr(source, _HOOKS[stage])(), stage)) is not None:
+            loaders = getattr(source, _HOOKS[stage])() if has_loader(source, stage) else None
+            if stage == "validate" and has_validators and len(_loaders_in(loaders)) > 1:
+                continue
+            if (loader := single(loaders, stage)) is not None:
                 plan.loaders[stage] = loader
     if stages[0] not in plan.loaders:
         raise ConfigError(f"{type(source).__name__}.{_HOOKS[stages[0]]} has returned no loader.")
@@ -102,14 +108,19 @@ def open_source(model: Any, source: Any, stages: list[str], workers: Distributio
 
 def single(loaders: Any, stage: str) -> Any:
     """Returns the one loader, or None. Lightning also takes several in a list or a dict."""
-    if not isinstance(loaders, list | tuple | Mapping):
-        return loaders
-    parts = list(loaders.values() if isinstance(loaders, Mapping) else loaders)
-    if parts and not any(map(is_loader, parts)):  # They are batches.
-        return loaders
-    if len(parts) > 1 or (parts and stage == "fit"):
+    parts = _loaders_in(loaders)
+    if not parts:  # It is one loader, or a list of batches.
+        return None if isinstance(loaders, list | tuple | Mapping) and not loaders else loaders
+    if len(parts) > 1 or stage == "fit":
         raise not_honoured(
             f"several loaders from {_HOOKS[stage]}",
             "Join their datasets. To validate on each, give fit a ValidationMonitor with a name for each.",
         )
-    return parts[0] if parts else None
+    return parts[0]
+
+
+def _loaders_in(given: Any) -> list[Any]:
+    if not isinstance(given, list | tuple | Mapping):
+        return []
+    parts = list(given.values() if isinstance(given, Mapping) else given)
+    return parts if any(map(is_loader, parts)) else []

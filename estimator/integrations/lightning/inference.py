@@ -96,13 +96,15 @@ def evaluate(driver: Driver, graph: Any, batches: Iterable[Batch]) -> Results:
         for index, batch in enumerate(batches):
             graph.reseed(False, graph.steps_done, driver.workers.rank, index)
             item = driver.take(batch)
-            examples += logbook.weight
+            logbook.stated_size = None
             driver.call(f"on_{prefix}_batch_start", item, index)
             with graph.autocast():
                 outputs = step(item, index) if takes_index else step(item)
             driver.call(f"on_{prefix}_batch_end", outputs, item, index)
+            size = logbook.stated_size or logbook.weight  # The first tensor may be of a graph's nodes, or time-major.
+            examples += size
             if (loss := _loss_in(outputs)) is not None:
-                returned.append((loss, logbook.weight))
+                returned.append((loss, size))
         logbook.weight = 1
         logbook.sum_up()
         graph.reseed("evaluation end", graph.steps_done)

@@ -57,12 +57,14 @@ class Logbook:
     Attributes:
         latest: The last value under each name, as in `trainer.callback_metrics`.
         weight: The size of the batch under way, or 0 if it is an idle worker's dummy. Between batches it is 1.
+        stated_size: The `batch_size` that `log` was last given.
         is_training_batch: Whether values go by step, and not by epoch, unless `log` is told otherwise.
     """
 
     def __init__(self, module: torch.nn.Module, workers: Distribution, latest: Mapping[str, Any] | None = None) -> None:
         self.latest = dict(latest or {})
         self.weight = 1
+        self.stated_size: int | None = None
         self.is_training_batch = False
         self._module = module
         self._workers = workers
@@ -102,6 +104,8 @@ class Logbook:
         if metric and not (by_step and value is not None):
             by_step = False
             value = 0.0
+        if batch_size is not None:
+            self.stated_size = int(batch_size)
         weight = self.weight and (self.weight if batch_size is None else int(batch_size))
         self._entries.append(_Entry(name, _scalar(name, value), weight, by_step, by_epoch, reduction, metric))
 
