@@ -1,10 +1,33 @@
 """`tensorflow.compat.v1` with `tf.estimator` put back: `import estimator.compat as tf`. See docs/migration.md."""
 
+import importlib
+import sys
 from typing import Any
 
 from estimator.backends.tensorflow import tf
-from estimator.compat import estimator
+from estimator.compat import estimator, modules, v2
+from estimator.compat.v2 import compat
+
+v1 = sys.modules[__name__]
+config = tf.config  # And not our file of that name.
+sys.meta_path.insert(0, modules.AttributeImporter())
 
 
 def __getattr__(name: str) -> Any:
-    return getattr(tf, name)
+    return importlib.import_module(f"{__name__}.contrib") if name == "contrib" else getattr(tf, name)
+
+
+def placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Any:
+    """Outside any graph it gets one of its own, where it can still describe a serving input."""
+    with (tf.Graph() if tf.executing_eagerly() else tf.get_default_graph()).as_default():
+        return tf.placeholder(dtype, shape, name)
+
+
+def install() -> None:
+    """Puts `estimator` and `contrib` back on TensorFlow's own modules. Call it before importing what needs them."""
+    versions = {"tensorflow": v2, "tensorflow.compat.v2": v2, "tensorflow.compat.v1": v1}
+    for name, ours in versions.items():
+        real = importlib.import_module(name)
+        for part, module in {"estimator": ours.estimator, "contrib": v1.contrib}.items():
+            setattr(real, part, module)
+            sys.modules[f"{name}.{part}"] = module
