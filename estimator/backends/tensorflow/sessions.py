@@ -46,23 +46,30 @@ def open_session(
     saver, variables = saved
     options: dict[str, Any] = {}
     if weights:
-        missing = [name for name in variables.names if name not in weights.names]
-        if lost := trainable_among(missing):
-            raise VariablesChanged(f"The model has variables that {weights.source} lacks: {listed(lost)}.")
-        if missing:
-            _log.warning("%s lacks %s, which start afresh.", weights.source, listed(missing))
-
-        def restore(scaffold: Any, session: Any) -> None:
-            fresh = {name: variables.read(session, name)[name] for name in missing}
-            variables.write(session, lambda name: fresh[name] if name in fresh else _fitting(weights, name, outlines))
-
-        outlines = {name: array for name, array in variables.outlines().items() if variables.has_fixed_shape(name)}
+        missing = missing_from(weights, variables)
         is_whole = not missing and not (scaffold and scaffold.saver is saver)
-        options = {"init_fn": restore, "init_op": tf.no_op() if is_whole else None}
+        options["init_op"] = tf.no_op() if is_whole else None
+        options["init_fn"] = lambda scaffold, session: restore(session, variables, weights)
     scaffold = tf.train.Scaffold(
         saver=scaffold.saver if scaffold and scaffold.saver else saver, copy_from_scaffold=scaffold, **options
     )
     return tf.train.SingularMonitoredSession(list(hooks), scaffold, config=config)
+
+
+def missing_from(weights: Weights, variables: Variables) -> list[str]:
+    """Returns the variables that must be initialised before `restore`, and refuses any that is trained."""
+    missing = [name for name in variables.names if name not in weights.names]
+    if lost := trainable_among(missing):
+        raise VariablesChanged(f"The model has variables that {weights.source} lacks: {listed(lost)}.")
+    if missing:
+        _log.warning("%s lacks %s, which start afresh.", weights.source, listed(missing))
+    return missing
+
+
+def restore(session: Any, variables: Variables, weights: Weights) -> None:
+    fresh = {name: variables.read(session, name)[name] for name in variables.names if name not in weights.names}
+    outlines = {name: array for name, array in variables.outlines().items() if variables.has_fixed_shape(name)}
+    variables.write(session, lambda name: fresh[name] if name in fresh else _fitting(weights, name, outlines))
 
 
 def trainable_among(names: Collection[str]) -> list[str]:
