@@ -12,9 +12,11 @@ import numpy as np
 from estimator.backends.tensorflow import checkpoints, inference, tf
 from estimator.backends.tensorflow.model import ModelFnEstimator
 from estimator.backends.tensorflow.sessions import Weights
-from estimator.backends.tensorflow.spec import call_with_known
+from estimator.backends.tensorflow.spec import ModeKeys, call_with_known
 from estimator.backends.tensorflow.variables import TEXT, decoded
+from estimator.compat import export
 from estimator.compat.config import RunConfig, whole
+from estimator.compat.unsupported import refuse
 from estimator.errors import ConfigError, NotFittedError, check_optional_counts, unknown_variable
 
 
@@ -122,6 +124,33 @@ class Estimator:
     ) -> Iterator[Any]:
         for batch in self._engine.predict_batches(input_fn, predict_keys, hooks or (), _text(checkpoint_path)):
             yield from inference.examples_of(batch) if yield_single_examples else [batch]
+
+    def export_saved_model(
+        self,
+        export_dir_base: Any,
+        serving_input_receiver_fn: Any,
+        assets_extra: Any = None,
+        as_text: bool = False,
+        checkpoint_path: Any = None,
+        experimental_mode: str = ModeKeys.PREDICT,
+    ) -> bytes:
+        """Returns the SavedModel's folder, which is the newest one if that holds the same already."""
+        if experimental_mode != ModeKeys.PREDICT:
+            refuse(f"experimental_mode={experimental_mode!r}", "Export for prediction, and train from the model_dir")
+        recipe = export.Recipe(serving_input_receiver_fn, assets_extra, as_text)
+        return recipe.export(self._engine, export_dir_base, _text(checkpoint_path))
+
+    def export_savedmodel(
+        self,
+        export_dir_base: Any,
+        serving_input_receiver_fn: Any,
+        assets_extra: Any = None,
+        as_text: bool = False,
+        checkpoint_path: Any = None,
+        strip_default_attrs: bool = False,
+    ) -> bytes:
+        recipe = export.Recipe(serving_input_receiver_fn, assets_extra, as_text, strip_default_attrs)
+        return recipe.export(self._engine, export_dir_base, _text(checkpoint_path))
 
     def eval_dir(self, name: str | None = None) -> str:
         return os.path.join(self.model_dir, f"eval_{name}" if name else "eval")
