@@ -35,10 +35,11 @@ _INPUT_BEGAN = "input_began"  # A note of the run: the step at which the last ca
 
 
 class ModelFnEstimator(Estimator):
-    """Set `run_config`, `session_config`, `warm_start` and `version` after construction. They are no settings of a run.
+    """Set its attributes, and `session_config`, after construction. They are no settings of a run.
 
     Attributes:
         run_config: What `model_fn` and `input_fn` get as `config`.
+        params_by_mode: What they get in place of `params`, in these modes.
         warm_start: Called in a graph that has no checkpoint to start from, to change its initializers.
         version: The major version of TensorFlow whose shapes and control flow the graph has.
     """
@@ -49,6 +50,7 @@ class ModelFnEstimator(Estimator):
     transient = ("_call",)
 
     run_config: Any = None
+    params_by_mode: Mapping[str, Any] = {}
     session_config: Any = None
     warm_start: Callable[[], None] | None = None
     version = 1
@@ -93,14 +95,16 @@ class ModelFnEstimator(Estimator):
     def call_input_fn(self, input_fn: Callable[..., Any], mode: str) -> tuple[Any, Any, list[Any]]:
         if not callable(input_fn):
             raise ConfigError(f"input_fn must be a function, as in `lambda: dataset`, not {type(input_fn).__name__}.")
-        call = functools.partial(call_with_known, input_fn, mode=mode, params=self.params, config=self.run_config)
+        params = self.params_by_mode.get(mode, self.params)
+        call = functools.partial(call_with_known, input_fn, mode=mode, params=params, config=self.run_config)
         with self.building(), tf.device("/cpu:0"):
             return inputs.build_input(call)
 
     def call_model_fn(self, features: Any, labels: Any, mode: str) -> EstimatorSpec:
         with self.building():
             given = {"features": features, "labels": labels, "mode": mode}
-            return checked(call_with_known(self.model_fn, **given, params=self.params, config=self.run_config), mode)
+            params = self.params_by_mode.get(mode, self.params)
+            return checked(call_with_known(self.model_fn, **given, params=params, config=self.run_config), mode)
 
     def find_weights(self, checkpoint_path: Any = None) -> Weights | None:
         """Returns those at this path, or else the live ones, the run's latest, or the latest that TensorFlow left."""
