@@ -4,6 +4,8 @@ from estimator.backends.tensorflow import tf
 from estimator.backends.tensorflow.spec import EstimatorSpec, ModeKeys
 from estimator.compat import export
 from estimator.compat.config import RunConfig
+from estimator.compat.contrib import tpu
+from estimator.compat.contrib.metrics import add_metrics
 from estimator.compat.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
 from estimator.compat.model import Estimator, WarmStartSettings
 from estimator.compat.unsupported import missing_from
