@@ -3,6 +3,16 @@
 from estimator.backends.tensorflow import tf
 from estimator.backends.tensorflow.spec import EstimatorSpec, ModeKeys
 from estimator.compat import export
+from estimator.compat.canned import (
+    DNNClassifier,
+    DNNLinearCombinedClassifier,
+    DNNLinearCombinedRegressor,
+    DNNRegressor,
+    LinearClassifier,
+    LinearRegressor,
+    classifier_parse_example_spec,
+    regressor_parse_example_spec,
+)
 from estimator.compat.config import RunConfig
 from estimator.compat.contrib import tpu
 from estimator.compat.contrib.metrics import add_metrics

@@ -7,6 +7,7 @@ from typing import Any
 import tf_keras as keras
 
 from estimator.backends.tensorflow import tf
+from estimator.compat import canned
 from estimator.compat import estimator as _v1
 from estimator.compat.modules import module
 
@@ -23,6 +24,7 @@ estimator = module(
     "tf.v2.estimator",
     functools.partial(getattr, _v1),
     Estimator=Estimator,
+    **canned.VERSION_2,
 )
 compat = module(
     "tf.compat", functools.partial(getattr, tf.compat), v1=sys.modules[__package__], v2=sys.modules[__name__]
