@@ -1,5 +1,6 @@
 """`tensorflow.compat.v1` with `tf.estimator` put back: `import estimator.compat as tf`. See docs/migration.md."""
 
+import functools
 import importlib
 import sys
 from typing import Any
@@ -10,6 +11,11 @@ from estimator.compat.v2 import compat
 
 v1 = sys.modules[__name__]
 config = tf.config  # And not our file of that name.
+keras = importlib.import_module("tf_keras.api._v1.keras")  # TensorFlow may have chosen Keras 3 before our import.
+layers = keras.__internal__.legacy.layers
+train = modules.module(
+    "tf.train", functools.partial(getattr, tf.train), CheckpointSaverHook=estimator.CheckpointSaverHook
+)
 sys.meta_path.insert(0, modules.AttributeImporter())
 
 
@@ -25,9 +31,9 @@ def placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Any:
 
 def install() -> None:
     """Puts `estimator` and `contrib` back on TensorFlow's own modules. Call it before importing what needs them."""
+    tf.train.CheckpointSaverHook = estimator.CheckpointSaverHook
     versions = {"tensorflow": v2, "tensorflow.compat.v2": v2, "tensorflow.compat.v1": v1}
     for name, ours in versions.items():
-        real = importlib.import_module(name)
         for part, module in {"estimator": ours.estimator, "contrib": v1.contrib}.items():
-            setattr(real, part, module)
+            setattr(importlib.import_module(name), part, module)
             sys.modules[f"{name}.{part}"] = module

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import monitors
 from estimator.backends.tensorflow import checkpoints, inference, tf
 from estimator.backends.tensorflow.model import ModelFnEstimator
 from estimator.backends.tensorflow.sessions import Weights
@@ -29,10 +30,15 @@ class WarmStartSettings(NamedTuple):
     var_name_to_prev_var_name: Any = None
 
 
+class NanLossDuringTrainingError(monitors.NanLossDuringTrainingError, tf.train.NanLossDuringTrainingError):
+    """Is caught under TensorFlow's names and under ours, whichever noticed the NaN."""
+
+
 class Estimator:
     """Trains, evaluates and exports the graphs that `model_fn(features, labels, mode, params, config)` builds."""
 
     _version = 1
+    _metric_fns: Sequence[Callable[..., Any]] = ()  # From `add_metrics`.
 
     def __init__(
         self,
@@ -95,7 +101,12 @@ class Estimator:
         engine = self._engine
         engine.config = engine.config.replace(on_change=self._on_change(max_steps))
         given = [*(hooks or ()), *([_LossLog(every)] if (every := self.config.log_step_count_steps) else [])]
-        engine.train(input_fn, given, steps, max_steps, list(saving_listeners or ()))
+        try:
+            engine.train(input_fn, given, steps, max_steps, list(saving_listeners or ()))
+        except (monitors.NanLossDuringTrainingError, tf.train.NanLossDuringTrainingError) as error:
+            either = NanLossDuringTrainingError()
+            vars(either).update(vars(error))
+            raise either.with_traceback(error.__traceback__) from None
         return self
 
     def evaluate(
@@ -108,7 +119,12 @@ class Estimator:
     ) -> dict[str, Any]:
         check_optional_counts(1, steps=whole(steps))
         results = self._engine.evaluate(
-            input_fn=input_fn, steps=whole(steps), hooks=hooks or (), checkpoint_path=_text(checkpoint_path), name=name
+            input_fn=input_fn,
+            steps=whole(steps),
+            hooks=hooks or (),
+            checkpoint_path=_text(checkpoint_path),
+            name=name,
+            metric_fns=self._metric_fns,
         )
         shown = ", ".join(f"{key} = {value!s}" for key, value in sorted(results.items()))
         tf.logging.info("Saving dict for global step %d: %s", results["global_step"], shown)

@@ -17,7 +17,7 @@ def module(path: str, fallback: Callable[[str], Any] | None = None, /, **members
 
 
 class AttributeImporter:
-    """Makes `import estimator.compat.a.b` give the module that is the attribute `b` of `a`, and no second copy of it."""
+    """Makes `import estimator.compat.a.b` give the module that is the attribute `b` of `a`, and not a second copy."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         parent_name, _, child = name.rpartition(".")

@@ -4,14 +4,14 @@ import functools
 import sys
 from typing import Any
 
-import tf_keras as keras
-
-from estimator.backends.tensorflow import tf
+from estimator.backends.tensorflow import tf, tf_keras
 from estimator.compat import canned
 from estimator.compat import estimator as _v1
 from estimator.compat.modules import module
 
 __path__: list[str] = []
+keras = tf_keras
+_FROM_KERAS = ("initializers", "losses", "metrics", "optimizers")
 
 
 class Estimator(_v1.Estimator):
@@ -32,4 +32,4 @@ compat = module(
 
 
 def __getattr__(name: str) -> Any:
-    return getattr(tf.compat.v2, name)
+    return getattr(keras if name in _FROM_KERAS else sys.modules["tensorflow"], name)

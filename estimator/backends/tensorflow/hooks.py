@@ -1,15 +1,53 @@
 """Where TensorFlow's hooks, listeners and summaries meet our loop."""
 
+import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from estimator import storage
 from estimator.backends.tensorflow import checkpoints, tf
+from estimator.errors import ConfigError
 from estimator.model.attributes import kinds
-from monitors import BaseMonitor
+from monitors import BaseMonitor, CheckpointSaver
 
 _SUMMARIES = ("ScalarSummary", "HistogramSummary", "ImageSummary")
+_TENSORFLOWS_SAVER_HOOK = tf.train.CheckpointSaverHook
+
+
+class CheckpointSaverHook(tf.train.CheckpointSaverHook):
+    """In a model_dir it only says when the run saves, and who hears of it. Elsewhere it is TensorFlow's."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        given = inspect.signature(super().__init__).bind(*args, **options).arguments
+        self.folder = storage.resolve(given["checkpoint_dir"])
+        self.interval = given.get("save_secs"), given.get("save_steps")
+        self.listeners = given.get("listeners") or ()
+        self.has_saver = bool(given.get("saver") or (given.get("scaffold") and given["scaffold"].saver))
+        self.is_renamed = given.get("checkpoint_basename", "model.ckpt") != "model.ckpt"
+
+
+def without_savers(hooks: Sequence[Any], model_dir: Path) -> tuple[list[Any], list[CheckpointSaverHook]]:
+    """Returns the hooks to run, and apart from them those that would write over the run's checkpoints."""
+    savers = []
+    for hook in (each for each in hooks if isinstance(each, _TENSORFLOWS_SAVER_HOOK)):
+        if not isinstance(hook, CheckpointSaverHook):
+            raise ConfigError("TensorFlow's own CheckpointSaverHook may damage the run. Use that of tf.estimator.")
+        is_ours = os.path.realpath(str(hook.folder)) == os.path.realpath(str(model_dir))
+        if is_ours and (hook.has_saver or hook.is_renamed):
+            raise ConfigError(
+                f"The run names and keeps the checkpoints in {model_dir} itself, as keep_checkpoint_max says. Remove "
+                "the saver and checkpoint_basename of the CheckpointSaverHook, or give it another folder."
+            )
+        if is_ours:
+            savers.append(hook)
+        elif not hook.has_saver:
+            raise ConfigError(f"A CheckpointSaverHook for {hook.folder}, which is not the model_dir, needs a saver.")
+    return [each for each in hooks if each not in savers], savers
 
 
 class Hooks(BaseMonitor):
@@ -20,9 +58,10 @@ class Hooks(BaseMonitor):
         max_steps: None for a call that adds steps, which no earlier stop holds back.
     """
 
-    transient = ("open_session", "listeners", "_monitored")
+    transient = ("open_session", "listeners", "model_savers", "_schedules", "_monitored")
     open_session: Callable[[], Any]
-    listeners: Sequence[Any]
+    listeners: list[Any]
+    model_savers: Sequence[CheckpointSaverHook]  # Those that `model_fn` returned, too late to be monitors.
 
     def __init__(self, hooks: list[str], max_steps: int | None) -> None:
         super().__init__()
@@ -31,12 +70,18 @@ class Hooks(BaseMonitor):
 
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)
+        self.listeners += [listener for each in self.model_savers for listener in each.listeners]
+        self._schedules = [CheckpointSaver(*each.interval) for each in self.model_savers]
+        for schedule in self._schedules:
+            schedule.begin()
         for listener in self.listeners:
             listener.begin()
         self._monitored = self.open_session()
 
     def step_end(self, step: int, output: Mapping[str, Any]) -> bool:
         super().step_end(step, output)
+        for schedule in self._schedules:
+            schedule.post_step(step, self.session)
         self.stop_reason = "a hook asked to stop"
         return self._monitored.should_stop()
 

@@ -13,7 +13,7 @@ from estimator.backends.tensorflow import checkpoints, hooks, inference, inputs,
 from estimator.backends.tensorflow.graph import TensorFlowGraph
 from estimator.backends.tensorflow.randomness import Draws
 from estimator.backends.tensorflow.sessions import Weights
-from estimator.backends.tensorflow.spec import EstimatorSpec, ModeKeys, call_with_known, checked
+from estimator.backends.tensorflow.spec import EstimatorSpec, ModeKeys, call_with_known, checked, refuse_keras_3
 from estimator.backends.tensorflow.step import SessionStep, step_after
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, NotFittedError
@@ -28,7 +28,7 @@ from estimator.run.checkpoints import format
 from estimator.run.readers import open_reader
 from estimator.run_config import RunConfig
 from estimator.training.request import FitRequest
-from monitors import BaseMonitor
+from monitors import BaseMonitor, CheckpointSaver
 
 _NO_LIMIT = sys.maxsize // 2  # As `steps`, since a call without a limit adds to the run as one with `steps` does.
 _INPUT_BEGAN = "input_began"  # A note of the run: the step at which the last call's input started from its beginning.
@@ -82,6 +82,7 @@ class ModelFnEstimator(Estimator):
         """Holds the user's functions to the behaviour of their version of TensorFlow."""
         with contextlib.ExitStack() as undo:
             undo.enter_context(self.graph.own_generators())
+            undo.enter_context(tf.variable_creator_scope(refuse_keras_3))
             if self.graph.owns_generators:
                 generators.seed(generators.seed_for(tf.get_default_graph().seed), ())
             if self.version == 1 and isinstance(tf.TensorShape([1])[0], int):
@@ -158,9 +159,13 @@ class ModelFnEstimator(Estimator):
         name: str | None = None,
         checkpoint_path: Any = None,
         hooks: Sequence[Any] = (),
+        metric_fns: Sequence[Callable[..., Any]] = (),
         batch_size: None = None,
     ) -> dict[str, Any]:
-        """Each of `metrics` takes the features, the labels and the predictions, and returns what `tf.metrics` do."""
+        """Each of `metrics` takes the features, the labels and the predictions, and returns what `tf.metrics` do.
+
+        Each of `metric_fns` takes them by name, and returns a dict of such.
+        """
         if any(each is not None for each in (x, y, batch_size)):
             raise ConfigError("A model_fn is evaluated on an input_fn, and not on x, y and batch_size.")
         weights = self.find_weights(checkpoint_path)
@@ -171,6 +176,8 @@ class ModelFnEstimator(Estimator):
             spec = self.call_model_fn(features, labels, ModeKeys.EVAL)
             with self.building():
                 more = {key: make(features, labels, spec.predictions) for key, make in (metrics or {}).items()}
+                for metric_fn in metric_fns:
+                    more |= metric_fn(features=features, labels=labels, predictions=spec.predictions)
                 values, updates = inference.metric_ops(spec.loss, {**(spec.eval_metric_ops or {}), **more})
             values[GLOBAL_STEP] = tf.train.get_global_step()
             with self.open_session(spec.scaffold, [*starters, *hooks, *(spec.evaluation_hooks or ())], weights) as run:
@@ -207,6 +214,9 @@ class ModelFnEstimator(Estimator):
     ) -> None:
         """`given` are hooks and monitors. The other arguments are those of tf.estimator."""
         combinations.check(self.options_in_use())
+        given, savers = hooks.without_savers(given, self.model_dir)
+        given += [CheckpointSaver(*each.interval) for each in savers]
+        listeners = [*(listener for each in savers for listener in each.listeners), *listeners]
         first = self._tensorflows_weights()
         self.step_of_new_run = int(first.read(GLOBAL_STEP)) if first and GLOBAL_STEP in first.names else 0
         step = self.stored_run.saved_step() or self.step_of_new_run
@@ -229,6 +239,7 @@ class ModelFnEstimator(Estimator):
             driver = hooks.Hooks([type(each).__name__ for each in own], max_steps)
             driver.open_session = functools.partial(call.start, own, first, was_cut_short)
             driver.listeners = listeners
+            driver.model_savers = call.savers
             monitors = [driver, *(each for each in given if isinstance(each, BaseMonitor))]
             steps = None if max_steps else steps or _NO_LIMIT
             self.run_fit(FitRequest(call, monitors, steps, max_steps, repeats_itself=True))
@@ -263,6 +274,7 @@ class _Call:
         self._resources = resources
         self._input_fn = input_fn
         self._began = began
+        self.savers: list[hooks.CheckpointSaverHook] = []
 
     def __call__(self) -> "_Call":
         return self
@@ -285,6 +297,9 @@ class _Call:
         self._resources.enter_context(self._graph.as_default())  # Hooks and listeners expect it.
         with self._draws.replacing():
             self._spec = model.call_model_fn(self._features, self._labels, ModeKeys.TRAIN)
+        own = [*(self._spec.training_hooks or ()), *(self._spec.training_chief_hooks or ())]
+        own, self.savers[:] = hooks.without_savers(own, model.model_dir)
+        self._spec = self._spec._replace(training_hooks=own, training_chief_hooks=None)
         self._step_after = step_after(self._spec.train_op)
         if model.warm_start and not model.graph.steps_done:
             model.warm_start()

@@ -1,6 +1,7 @@
 """What a `model_fn` is given, and what it returns."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,16 @@ def checked(spec: Any, mode: str) -> EstimatorSpec:
     if loss.shape.num_elements() not in (1, None):
         raise ConfigError(f"The loss of model_fn must be a scalar, but its shape is {loss.shape}.")
     return spec._replace(loss=tf.reshape(loss, []))
+
+
+def refuse_keras_3(create: Callable[..., Any], **options: Any) -> Any:
+    """A variable creator. In such a graph, Keras 3 silently drops updates, such as those of batch normalization."""
+    if any(frame.f_globals.get("__name__", "").startswith("keras.src.") for frame, _ in traceback.walk_stack(None)):
+        raise ConfigError(
+            "Keras 3 does not work in a model_fn. Use tf.keras or tf.layers of estimator.compat, or import tf_keras. "
+            "For a library that imports Keras through TensorFlow, import estimator.compat before either."
+        )
+    return create(**options)
 
 
 def call_with_known(function: Callable[..., Any], **offered: Any) -> Any:

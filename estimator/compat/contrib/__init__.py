@@ -5,6 +5,7 @@ from typing import Any
 from estimator.backends.tensorflow import tf
 from estimator.compat.contrib import layers, lookup, metrics, tpu, training
 from estimator.compat.modules import module
+from estimator.compat.training import add_metrics
 from estimator.compat.unsupported import missing_from
 
 
@@ -31,6 +32,6 @@ rnn = module(
     static_rnn=tf.nn.static_rnn,
     static_bidirectional_rnn=tf.nn.static_bidirectional_rnn,
 )
-estimator = module("tf.contrib.estimator", add_metrics=metrics.add_metrics)
+estimator = module("tf.contrib.estimator", add_metrics=add_metrics)
 
 __getattr__ = missing_from("tf.contrib")

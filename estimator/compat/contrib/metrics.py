@@ -1,4 +1,4 @@
-"""tf.contrib.metrics, whose functions take the predictions first, and the two ways to add a metric to a model."""
+"""tf.contrib.metrics, whose functions take the predictions first, and MetricSpec."""
 
 import functools
 import inspect
@@ -6,8 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from estimator.backends.tensorflow import tf
-from estimator.backends.tensorflow.spec import ModeKeys, call_with_known
-from estimator.compat.model import Estimator
 from estimator.compat.unsupported import missing_from
 from estimator.errors import ConfigError, listed
 
@@ -53,22 +51,6 @@ def _chosen(values: Any, key: str | None, argument: str) -> Any:
     if key not in named:
         raise ConfigError(f"A MetricSpec needs one of {listed(named)} as its {argument}, not {key!r}.")
     return named[key]
-
-
-def add_metrics(estimator: Estimator, metric_fn: Callable[..., Any]) -> Estimator:
-    """Returns an Estimator on the same folder. `metric_fn` names any of features, labels, predictions and config."""
-
-    def model_fn(features: Any, labels: Any, mode: str, config: Any) -> Any:
-        spec = estimator.model_fn(features, labels, mode, config)
-        if mode != ModeKeys.EVAL:
-            return spec
-        more = call_with_known(metric_fn, features=features, labels=labels, predictions=spec.predictions, config=config)
-        return spec._replace(eval_metric_ops={**(spec.eval_metric_ops or {}), **more})
-
-    extended = Estimator(model_fn, config=estimator.config, params=estimator.params)
-    for name in ("version", "warm_start"):
-        setattr(extended._engine, name, getattr(estimator._engine, name))  # noqa: SLF001
-    return extended
 
 
 __getattr__ = missing_from("tf.contrib.metrics")
