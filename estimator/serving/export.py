@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from estimator import storage
 from estimator.data import InputFn
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator
 from estimator.inference import export, weights
 from estimator.metrics.charts import class_names
-from estimator.run.checkpoints import exports
+from estimator.run.checkpoints import directory, exports, saved_models
 from estimator.run.checkpoints.format import MODEL, Checkpoint
 from estimator.storage import PathArg
 from estimator.tabular.rebuilding import rebuild
@@ -63,6 +65,7 @@ def load_export(path: PathArg, *, model: Estimator | None = None) -> Export:
 
     An export holds no code. For a class of your own, pass an object of it as `model`; that object is left as it is.
     """
+    _refuse_saved_model(storage.resolve(path))
     content = exports.read(path)
     name = content.manifest.sections[exports.SECTION]["model"]
     spec = export.arguments_in(content)
@@ -108,6 +111,17 @@ def describe(path: PathArg) -> dict[str, Any]:
     columns = {name: {k: v for k, v in each.items() if k not in _FOR_DRIFT} for name, each in figures.items()}
     found |= {"classes": class_names(classes), "positive_class": _positive(class_names(by_id))}
     return found | {"rows": data.get("rows"), "columns": columns}
+
+
+def _refuse_saved_model(path: Path) -> None:
+    """One of ours beside it is not the newest, so it is loaded only by its own name."""
+    found = [path] if saved_models.is_saved_model(path) else saved_models.folders(path)
+    if found:
+        ours = "".join(f" To load an export of ours, name it: {each}." for each in directory.exports(path)[-1:])
+        raise ConfigError(
+            f"{found[-1]} is a SavedModel, which only TensorFlow runs. Load it with tf.saved_model.load, "
+            f"or serve it with `estimator serve`.{ours}"
+        )
 
 
 def _positive(classes_by_id: Sequence[Any]) -> Any:

@@ -113,7 +113,7 @@ def to_lists(key: str, array: np.ndarray) -> list[Any]:
             return {"b64": base64.b64encode(value).decode()}
         return value
 
-    return np.frompyfunc(spelled, 1, 1)(array).tolist()
+    return np.asarray(np.frompyfunc(spelled, 1, 1)(array), object).tolist()
 
 
 def _decoded(fields: Mapping[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """One export as a server holds it: it answers the bodies of predict, classify and regress requests."""
 
-import collections
 import contextlib
 import dataclasses
 import logging
@@ -15,16 +14,13 @@ from estimator.data import SparseTensor, parse_example
 from estimator.data.batches import select
 from estimator.errors import DataError, listed
 from estimator.metrics.charts import class_names
-from estimator.serving import json_tensors
+from estimator.serving import bodies, json_tensors
 from estimator.serving.export import Export
 from estimator.serving.json_tensors import checked_rows, to_array, to_feature, to_lists
 from estimator.serving.redaction import without_paths
-from estimator.serving.signatures import DEFAULT, Signature, Tensor, signatures_of
+from estimator.serving.signatures import Signature, Tensor, signatures_of
 
 _BATCH_SIZE = 1024  # It bounds the memory that one large request takes.
-_MAX_CONTEXT_VALUES = 10_000_000  # Once the context has been copied into every example.
-_MAX_ANSWER_BYTES = 100_000_000
-_VALUE_BYTES = 20  # About what a float takes in JSON.
 
 _log = logging.getLogger(__name__)
 
@@ -45,37 +41,24 @@ class Servable:
         """Raises CancelledError before the next batch once `abandoned` is set. A DataError is for the client."""
         self._abandoned = abandoned or threading.Event()
         request = json_tensors.parse(body)
-        name = request.get("signature_name") or DEFAULT
-        if not isinstance(name, str) or name not in self._signatures:
-            raise DataError(f"Serving signature name: {name!r:.80} not found. There are: {listed(self._signatures)}.")
+        name = bodies.signature_name(request, self._signatures)
         signature = self._signatures[name]
         if method == "predict":
             return self._predict(request, signature)
         if signature.method not in (None, method):
             raise DataError(f"The signature {name!r} is for {signature.method}, and cannot {method}.")
         outputs = self._run(self._examples(request, signature), signature)
-        return {"results": self._classified(outputs, signature) if method == "classify" else _regressed(outputs)}
+        return {"results": self._classified(outputs, signature) if method == "classify" else bodies.regressed(outputs)}
 
     def _predict(self, request: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
-        if ("instances" in request) == ("inputs" in request):
-            raise DataError("A predict request has either 'instances' (rows) or 'inputs' (columns), and not both.")
-        if by_row := "instances" in request:
+        if by_row := bodies.is_by_row(request):
             given: Any = checked_rows(request["instances"], "'instances'")
             if isinstance(given[0], dict):
-                given = _columns(given, self._inputs(signature, given[0]), "instance")
+                given = bodies.columns(given, self._inputs(signature, given[0]), "instance")
         else:
             given = request["inputs"]
-        if not isinstance(given, dict):
-            if len(signature.inputs) > 1:
-                raise DataError(f"The model has the inputs {listed(signature.inputs)}, so give each by its name.")
-            given = {next(iter(signature.inputs), "x"): given}
-        lists = {
-            key: to_lists(key, array) for key, array in self._run(self._features(given, signature), signature).items()
-        }
-        if len(lists) == 1:
-            return {"predictions" if by_row else "outputs": lists.popitem()[1]}
-        rows = zip(*lists.values(), strict=True)
-        return {"predictions": [dict(zip(lists, row, strict=True)) for row in rows]} if by_row else {"outputs": lists}
+        features = self._features(bodies.by_name(given, signature.inputs), signature)
+        return bodies.predicted(self._run(features, signature), by_row)
 
     def _inputs(self, signature: Signature, given: Mapping[str, Any]) -> Mapping[str, Tensor]:
         """A model of the user's need not read all that it was trained with, and says itself what it lacks."""
@@ -113,16 +96,10 @@ class Servable:
         return array
 
     def _examples(self, request: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
-        examples = checked_rows(request.get("examples"), "'examples'")
-        context = request.get("context", {})
-        if not all(isinstance(each, dict) for each in (context, *examples)):
-            raise DataError("'context', and each of 'examples', must be an object of features by name.")
-        if len(str(context)) * len(examples) > _MAX_CONTEXT_VALUES:
-            raise DataError("'context' is too large to copy into so many examples. Send fewer in each request.")
-        examples = [context | each for each in examples]
+        examples = bodies.examples(request)
         if specs := next((each.examples for each in signature.inputs.values() if each.examples), None):
             return {name: to_feature(name, [each.get(name) for each in examples], spec) for name, spec in specs.items()}
-        columns = _columns(examples, self._inputs(signature, examples[0]), "example")
+        columns = bodies.columns(examples, self._inputs(signature, examples[0]), "example")
         for key, rows in columns.items():  # An Example does not tell a value from a list of one.
             if key in signature.inputs and signature.inputs[key].shape == (-1,):
                 columns[key] = [row[0] if type(row) is list and len(row) == 1 else row for row in rows]
@@ -132,15 +109,19 @@ class Servable:
         size = len(next(iter(features.values())))
         parts = []
         with _naming_inputs(features):
-            if size * self._blank_bytes > _MAX_ANSWER_BYTES:  # Even one batch may be too much, so one row goes first.
-                _check_answer(size * _json_bytes(self._outputs(select(features, slice(1)), signature)), size)
+            if (
+                size * self._blank_bytes > bodies.MAX_ANSWER_BYTES
+            ):  # Even one batch may be too much, so one row goes first.
+                bodies.check_answer(
+                    size * bodies.json_bytes(self._outputs(select(features, slice(1)), signature)), size
+                )
             total = 0
             for start in range(0, size, _BATCH_SIZE):
                 end = min(start + _BATCH_SIZE, size)
                 batch = select(features, slice(start, end)) if size > _BATCH_SIZE else features
                 parts.append(self._outputs(batch, signature))
-                total += _json_bytes(parts[-1])
-                _check_answer(total * size // end, size)
+                total += bodies.json_bytes(parts[-1])
+                bodies.check_answer(total * size // end, size)
             self._predictor.observe(features)
             return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
@@ -166,7 +147,7 @@ class Servable:
             names = to_lists("classes", outputs["classes"])
         else:
             names = [class_names(self._classes or range(scores.shape[1]))] * len(scores)
-            _check_answer(len(str(names[0])) * len(scores), len(scores))
+            bodies.check_answer(len(str(names[0])) * len(scores), len(scores))
         return [list(zip(*row, strict=True)) for row in zip(names, scores.tolist(), strict=True)]
 
     def _with_outputs(self, signature: Signature) -> Signature:
@@ -174,7 +155,7 @@ class Servable:
         with contextlib.suppress(Exception):  # A model need not accept such a row.
             blank = {each.name: _blank(each) for each in signature.inputs.values() if each.examples is None}
             found = self._run(blank, signature)
-            self._blank_bytes = max(self._blank_bytes, _json_bytes(found))
+            self._blank_bytes = max(self._blank_bytes, bodies.json_bytes(found))
             outputs = {
                 name: Tensor(name, "string" if array.dtype.kind in "OSUT" else array.dtype.name, (-1, *array.shape[1:]))
                 for name, array in found.items()
@@ -195,40 +176,6 @@ def _naming_inputs(features: Mapping[str, Any]) -> Iterator[None]:
         if (shown := without_paths(reason)) != reason:
             _log.warning("The model refused a request. %s", reason)
         raise DataError(f"The model refused the input {listed(features)}. {shown}") from None
-
-
-def _json_bytes(outputs: Mapping[str, np.ndarray]) -> int:
-    """Estimates the size of an answer before it is written."""
-    values = sum(array.size for array in outputs.values())
-    texts = (text for array in outputs.values() if array.dtype.kind in "OSUT" for text in array.flat)
-    return values * _VALUE_BYTES + sum(len(str(text)) for text in texts)
-
-
-def _check_answer(size: int, examples: int) -> None:
-    if size > _MAX_ANSWER_BYTES:
-        raise DataError(
-            f"The answer for {examples:,} examples would have about {size / 1e6:,.0f} MB, and the limit is "
-            f"{_MAX_ANSWER_BYTES / 1e6:,.0f} MB. Send fewer in each request."
-        )
-
-
-def _columns(rows: list[Any], inputs: Mapping[str, Tensor], noun: str) -> dict[str, list[Any]]:
-    columns = collections.defaultdict(list)
-    for number, row in enumerate(rows):
-        if not isinstance(row, dict):
-            raise DataError(f"The first {noun} is an object of inputs by name, but {noun} {number} is not.")
-        for key in inputs:
-            if key not in row:
-                raise DataError(f"Missing named input: {key!r} in {noun} {number}. For a missing value, give null.")
-            columns[key].append(row[key])
-    return dict(columns)
-
-
-def _regressed(outputs: Mapping[str, np.ndarray]) -> list[float]:
-    values = next(iter(outputs.values())) if len(outputs) == 1 else outputs.get("scores")
-    if values is None or values.size != len(values) or values.dtype.kind != "f":
-        raise DataError(f"To regress, the model must predict one number as 'scores', but it has {listed(outputs)}.")
-    return values.ravel().tolist()
 
 
 def _cast(array: np.ndarray, tensor: Tensor) -> np.ndarray:

@@ -17,8 +17,7 @@ from typing import Any
 
 from estimator.errors import ConfigError, DataError, needs_extra
 from estimator.serving.json_tensors import MAX_BYTES
-from estimator.serving.servable import Servable
-from estimator.serving.versions import Versions
+from estimator.serving.versions import Answering, Versions
 
 with needs_extra("serve"):
     import uvicorn
@@ -122,7 +121,7 @@ class _Api:
         except ClientDisconnect:
             raise HTTPException(400, "The request ended early.") from None
 
-    async def _answer_in_time(self, request: Request, servable: Servable, method: str, body: bytearray) -> Response:
+    async def _answer_in_time(self, request: Request, servable: Answering, method: str, body: bytearray) -> Response:
         """Gives the work up when the time is over or the client has left."""
         abandoned = threading.Event()
         encoding = request.headers.get("content-encoding", "").lower()
@@ -193,7 +192,7 @@ def _inflated(body: bytearray, encoding: str) -> bytes | bytearray:
     return content
 
 
-def _answer(servable: Servable, method: str, body: bytearray, encoding: str, abandoned: threading.Event) -> Response:
+def _answer(servable: Answering, method: str, body: bytearray, encoding: str, abandoned: threading.Event) -> Response:
     content = _inflated(body, encoding)
     try:
         return _json_response(servable.answer(method, content, abandoned))

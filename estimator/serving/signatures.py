@@ -1,6 +1,6 @@
 """Signatures: what a served model takes and gives, in TensorFlow Serving's terms.
 
-An export's section may hold `signatures`, as JSON data of the form that `Signature.from_plain` reads:
+An export from `estimator.compat`, before that wrote SavedModels, has `signatures` in its section, as JSON data:
 
     {name: {"method": "predict" | "classify" | "regress",
             "inputs": {key: {"dtype", "shape", "feature"}} or {key: {"dtype", "shape", "examples": {feature: spec}}},

@@ -4,14 +4,15 @@ import contextlib
 import logging
 import math
 import os
+import threading
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from estimator import storage
-from estimator.errors import EstimatorError
+from estimator.errors import ConfigError, EstimatorError
 from estimator.estimator import Estimator
-from estimator.run.checkpoints import directory, format
+from estimator.run.checkpoints import directory, format, saved_models
 from estimator.serving.export import load_export
 from estimator.serving.redaction import without_paths
 from estimator.serving.servable import Servable
@@ -20,6 +21,14 @@ _REMEMBERED = 10
 _RETRY_PAUSE = 10  # Times as long as the failed attempt took, so that retries cost predictions little.
 
 _log = logging.getLogger(__name__)
+
+
+class Answering(Protocol):
+    """What the server needs of a loaded export."""
+
+    metadata: dict[str, Any]
+
+    def answer(self, method: str, body: bytes | bytearray, abandoned: threading.Event) -> dict[str, Any]: ...
 
 
 class _Refusal(NamedTuple):
@@ -36,7 +45,7 @@ class Versions:
         ended: For the latest of the other versions, the reason why it could not be loaded, or "". Clients see it.
     """
 
-    current: tuple[int, Servable]
+    current: tuple[int, Answering]
 
     def __init__(self, export_dir: Path, model: Estimator | None) -> None:
         self._export_dir = export_dir
@@ -53,7 +62,8 @@ class Versions:
     def refresh(self) -> list[Exception]:
         """Loads the newest export that it can, if that is not the present one. Returns why newer ones failed."""
         errors = []
-        folders = directory.exports(self._export_dir)[::-1] or [self._export_dir]
+        folders = [*directory.exports(self._export_dir), *saved_models.folders(self._export_dir)]
+        folders = folders[::-1] or [self._export_dir]
         self._refused = {folder: refusal for folder, refusal in self._refused.items() if folder in folders}
         for folder in folders:
             look = _look(folder)
@@ -61,11 +71,12 @@ class Versions:
                 break
             refusal = self._refused.get(folder, _Refusal())
             started = time.monotonic()
-            if (refusal.look == look and started < refusal.retry_at) or not directory.is_committed(folder):
+            is_whole = directory.is_committed(folder) or saved_models.is_saved_model(folder)
+            if (refusal.look == look and started < refusal.retry_at) or not is_whole:
                 continue
             version = int(number) if (number := folder.name.removeprefix("v")).isdecimal() else 1
             try:
-                servable = Servable(load_export(folder, model=self._model))
+                servable = self._load(folder)
             except Exception as error:  # Whatever it is, the last good export must stay in service.
                 errors.append(error)
                 problem = str(error) or type(error).__name__
@@ -84,6 +95,17 @@ class Versions:
             _log.info("Serving version %d, from %s.", version, folder)
             break
         return errors
+
+    def _load(self, folder: Path) -> Answering:
+        if not saved_models.is_saved_model(folder):
+            return Servable(load_export(folder, model=self._model))
+        if self._model is not None:
+            raise ConfigError(f"{folder} is a SavedModel, which holds its own graph. Leave out --model.")
+        try:
+            from estimator.serving.saved_model import SavedModelServable
+        except ImportError as error:
+            raise ConfigError(f"{folder} is a SavedModel. {error}") from None
+        return SavedModelServable(folder)
 
     def _end(self, version: int, problem: str) -> None:
         self.ended = dict(sorted((self.ended | {version: problem}).items())[-_REMEMBERED:])
