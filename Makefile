@@ -1,26 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TF_BIN := $(VENV)-tensorflow/bin
 
 .PHONY: demo test lint docs crash-test bench
 
 demo: $(VENV)/.installed
 	$(BIN)/estimator train configs/digits.yaml
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(VENV)-tensorflow/.installed
 	@$(BIN)/python -m compileall -q estimator monitors  # Hundreds of processes import them.
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(TF_BIN)/pytest -n 2 --dist worksteal tests/compat
 
 # `make crash-test CASES=fsdp` runs one case.
-crash-test: $(VENV)/.installed-dev
-	$(BIN)/python -m tests.crashtest.all_cases $(CASES)
+crash-test: $(VENV)/.installed-dev $(VENV)-tensorflow/.installed
+	TF_PYTHON=$(abspath $(TF_BIN))/python $(BIN)/python -m tests.crashtest.all_cases $(CASES)
 
 # One at a time, and on to the end even if one fails. `make bench BENCHMARKS=dnn` runs one.
 BENCHMARKS ?= loop_overhead import_time checkpoints checkpoint_scaling attributes frozen tfrecord input_scaling input_checksum read_csv \
 	dnn embeddings mixed_table trees hashing remap torch_backend lightning_step transformers_step jax_backend cluster fsdp virtual_workers quality tables serving
 bench: $(VENV)/.installed-bench $(VENV)-tensorflow/.installed
 	@status=0; for name in $(BENCHMARKS); do \
-		TF_PYTHON=$(VENV)-tensorflow/bin/python $(BIN)/python benchmarks/$$name.py || status=1; \
+		TF_PYTHON=$(TF_BIN)/python $(BIN)/python benchmarks/$$name.py || status=1; \
 	done; exit $$status
 
 lint: $(VENV)/.installed-dev
@@ -44,8 +46,9 @@ $(VENV)/.installed-%: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@ $(VENV)/.installed
 
-# TensorFlow is a peer in one benchmark. It has a venv of its own, as other libraries would import it if they found it.
-$(VENV)-tensorflow/.installed:
+# TensorFlow has a venv of its own, as other libraries would import it if they found it, and the other tests prove that
+# nothing else needs it. `make test VENV=.venv-old TENSORFLOW=tensorflow==2.19.*` tests the oldest version of the extra.
+$(VENV)-tensorflow/.installed: setup.cfg
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet tensorflow-cpu
+	$(TF_BIN)/pip install --quiet --editable '.[tensorflow,serve]' $(TENSORFLOW) pandas pytest pytest-xdist
 	@touch $@

@@ -196,7 +196,7 @@ class Estimator:
         raise NotFittedError(f"There is no checkpoint in {self.model_dir}. Train the model first, or check model_dir.")
 
     def _on_change(self, max_steps: int | None) -> str:
-        """As in TensorFlow, a script may go on with other settings. But an edit must not get a finished run's result."""
+        """As in TensorFlow, a script may go on with other settings. But no edit gets a finished run's result."""
         is_finished = self._engine.outcome is None and self._engine.stored_run.saved_step() == max_steps
         return self.config.on_change or ("refuse" if is_finished else "continue")
 

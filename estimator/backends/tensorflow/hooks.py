@@ -110,7 +110,7 @@ def tell_of_save(listeners: Sequence[Any], session: Any, step: int) -> bool:
 
 
 class Summaries(tf.train.SessionRunHook):
-    """Charts the graph's scalars, histograms and images through the run's loggers, which keep a resume's curves whole."""
+    """Charts the graph's scalars, histograms and images through the run's loggers, which know of resumes."""
 
     def __init__(self, session: Any, every_n_steps: int) -> None:
         self._session = session

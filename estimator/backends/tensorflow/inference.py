@@ -24,9 +24,7 @@ def metric_ops(loss: Any, given: Mapping[str, Any]) -> tuple[dict[str, Any], lis
                 tf.add_to_collection(tf.GraphKeys.LOCAL_VARIABLES, variable)
             metric = metric.result(), metric.updates
         if not (isinstance(metric, tuple | list) and len(metric) == 2):
-            raise ConfigError(
-                f"The metric {name!r} must be a pair of value and update, as from tf.metrics: {metric!r}."
-            )
+            raise ConfigError(f"The metric {name!r} must be a value and an update, as from tf.metrics: {metric!r}.")
         pairs[name] = metric
     return {name: value for name, (value, _) in pairs.items()}, [update for _, update in pairs.values()]
 

@@ -76,7 +76,7 @@ def _copied_in(input_fn: Callable[[], Any]) -> Any:
 
 def reads_batches(graph: Any) -> bool:
     """Tells whether a graph's input moves on with each run, as opposed to being constants."""
-    return bool(_reads(graph)) or bool(graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS))
+    return bool(reads_in(graph)) or bool(graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS))
 
 
 def is_endless(session: Any, cardinalities: list[Any]) -> bool:
@@ -92,7 +92,7 @@ def cardinalities_in(graph: Any) -> list[Any]:
     return [] if is_fed else [tf.raw_ops.DatasetCardinality(input_dataset=each) for each in datasets]
 
 
-def _reads(graph: Any) -> list[Any]:
+def reads_in(graph: Any) -> list[Any]:
     return [each for each in graph.get_operations() if each.type in ("IteratorGetNext", "IteratorGetNextSync")]
 
 
@@ -125,7 +125,7 @@ class GraphCursor:
         self._seed = graph.seed
         self._session: Any = None
         self._saved: Mapping[str, Any] = {}
-        self._reads = _reads(graph)
+        self._reads = reads_in(graph)
         self._cardinalities = cardinalities_in(graph)
         self._states = []
         self._restores = {}
@@ -175,7 +175,12 @@ class GraphCursor:
     def state_dict(self) -> dict[str, Any]:
         if not self._session:
             return dict(self._saved)
-        state = {"began": self.began, "batches": self.batches, "endless": self._is_endless, "iterators": None}
+        state: dict[str, Any] = {
+            "began": self.began,
+            "batches": self.batches,
+            "endless": self._is_endless,
+            "iterators": None,
+        }
         state["pipeline"] = [self.checksum, self.settings()]
         with contextlib.suppress(tf.errors.OpError):  # It may fail at some steps only.
             state["iterators"] = [np.frombuffer(each, np.uint8) for each in self._session.run(self._states)]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -45,7 +45,6 @@ class ModelFnEstimator(Estimator):
     """
 
     _graph_type = TensorFlowGraph
-    graph: TensorFlowGraph
     reads_tensorflow_checkpoints = True
     transient = ("_call",)
 
@@ -173,6 +172,7 @@ class ModelFnEstimator(Estimator):
             features, labels, starters = self.call_input_fn(input_fn, ModeKeys.EVAL)
             cardinalities = [] if steps or hooks else inputs.cardinalities_in(graph)
             limit = steps if inputs.reads_batches(graph) or (hooks and steps) else 1
+            reads = inputs.reads_in(graph)  # So that the input ends even if no metric depends on it.
             spec = self.call_model_fn(features, labels, ModeKeys.EVAL)
             with self.building():
                 more = {key: make(features, labels, spec.predictions) for key, make in (metrics or {}).items()}
@@ -183,7 +183,7 @@ class ModelFnEstimator(Estimator):
             with self.open_session(spec.scaffold, [*starters, *hooks, *(spec.evaluation_hooks or ())], weights) as run:
                 if inputs.is_endless(run.raw_session(), cardinalities) and not spec.evaluation_hooks:
                     raise ConfigError("The evaluation input repeats for ever. Make it a single pass, or give `steps`.")
-                results = inference.evaluate(run, values, updates, limit)
+                results = inference.evaluate(run, values, [updates, reads], limit)
         numbers = {key: value.item() for key, value in results.items() if isinstance(value, np.number)}
         if session := live_session(self):
             session.report(name, numbers)
@@ -243,10 +243,10 @@ class ModelFnEstimator(Estimator):
             monitors = [driver, *(each for each in given if isinstance(each, BaseMonitor))]
             steps = None if max_steps else steps or _NO_LIMIT
             self.run_fit(FitRequest(call, monitors, steps, max_steps, repeats_itself=True))
-            if self.graph.session:
-                hooks.tell_of_save(listeners, self.graph.session, self.graph.steps_done)
+            if session := cast(TensorFlowGraph, self.graph).session:
+                hooks.tell_of_save(listeners, session, self.graph.steps_done)
                 for listener in listeners:
-                    listener.end(self.graph.session, self.graph.steps_done)
+                    listener.end(session, self.graph.steps_done)
 
     def _input_beginning(self, step: int, was_cut_short: bool, max_steps: int | None) -> int:
         """Returns the step at which the input is to have started: now, or when the saved position's did."""
@@ -276,7 +276,7 @@ class _Call:
         self._began = began
         self.savers: list[hooks.CheckpointSaverHook] = []
 
-    def __call__(self) -> "_Call":
+    def __call__(self) -> Any:
         return self
 
     def open_cursor(self) -> inputs.GraphCursor:

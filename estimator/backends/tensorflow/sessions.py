@@ -44,15 +44,13 @@ def open_session(
     variables that are not trained, such as the slots of another optimizer, which then start afresh.
     """
     saver, variables = saved
+    own_saver = scaffold and scaffold.saver
     options: dict[str, Any] = {}
     if weights:
-        missing = missing_from(weights, variables)
-        is_whole = not missing and not (scaffold and scaffold.saver is saver)
+        is_whole = not missing_from(weights, variables) and saver is not own_saver
         options["init_op"] = tf.no_op() if is_whole else None
         options["init_fn"] = lambda scaffold, session: restore(session, variables, weights)
-    scaffold = tf.train.Scaffold(
-        saver=scaffold.saver if scaffold and scaffold.saver else saver, copy_from_scaffold=scaffold, **options
-    )
+    scaffold = tf.train.Scaffold(saver=own_saver or saver, copy_from_scaffold=scaffold, **options)
     return tf.train.SingularMonitoredSession(list(hooks), scaffold, config=config)
 
 
