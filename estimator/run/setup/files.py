@@ -17,6 +17,7 @@ _NO_INPUT = re.compile(
     re.IGNORECASE,
 )
 _OF_A_SAVED_MODEL = ("*.safetensors", "*.bin", "vocab.*", "tokenizer*")
+_MODEL_CONFIGS = ("config.json", "adapter_config.json")
 _MOST_IN_FOLDER = 32
 _WINDOW_BYTES = 1 << 20
 _MOST_WINDOWS = 64
@@ -33,7 +34,8 @@ def inputs_at(name: str, place: str | os.PathLike[str]) -> Iterator[tuple[str, P
         yield name, path
         return
     found = sorted({file for pattern in _OF_A_SAVED_MODEL for file in path.glob(pattern)})
-    for file in found[:_MOST_IN_FOLDER]:
+    configs = [path / each for each in _MODEL_CONFIGS] if found else []
+    for file in found[:_MOST_IN_FOLDER] + configs:
         yield f"{name}.{file.name}", file
 
 
