@@ -69,8 +69,9 @@ class _Fit:
         self._request = request
         self._input_fn = input_fn
         self._last_phase = model.outcome and model.outcome.phase
+        may_loop = self._last_phase is None and not request.has_planned_length
         # With one, the caller is a program that loops over `fit`.
-        self._previous: Outcome | None = model.outcome if self._last_phase is None else None
+        self._previous: Outcome | None = model.outcome if may_loop else None
         self._is_chief = model.config.is_chief
         everyone = MonitorSet.of(request.monitors, model.config)
         self._monitors = everyone.only(key for key in everyone if self._is_chief or everyone[key].run_on_all_workers)
@@ -372,5 +373,6 @@ class _Fit:
         if self._state.checkpoint and self._request.skip_steps:
             self._add_skips()  # Which refuses a step that was taken.
         if self._is_chief and not self._request.is_quiet:
-            notices.nothing_to_train(outcome, decision.changes, self._changed_validation)
+            is_planned = self._request.has_planned_length
+            notices.nothing_to_train(outcome, decision.changes, self._changed_validation, has_planned_length=is_planned)
         self._closer.finish(outcome, self._changed_validation)

@@ -42,7 +42,9 @@ def scores_voided() -> None:
     announce(_log, "Earlier scores are those of another model, so the best checkpoint and early stopping start afresh.")
 
 
-def nothing_to_train(outcome: Outcome, changes: list[Change], validation: Mapping[str | None, str]) -> None:
+def nothing_to_train(
+    outcome: Outcome, changes: list[Change], validation: Mapping[str | None, str], *, has_planned_length: bool
+) -> None:
     for change in changes:
         if change.effect is Effect.WEIGHTS:
             _log.warning("%s. That takes no effect, as no step is left.", change)
@@ -54,6 +56,8 @@ def nothing_to_train(outcome: Outcome, changes: list[Change], validation: Mappin
             _validation_changed(name, description),
         )
     cure = _TO_GO_ON.get(outcome.ending, "change or remove the monitor that stopped it")
+    if has_planned_length and outcome.ending in _TO_GO_ON:
+        cure += ' and give RunConfig(on_change="continue"), as that changes the schedule'
     announce(
         _log,
         f"Nothing to train at step {outcome.step} ({outcome.reason}). To go on, {cure}. "

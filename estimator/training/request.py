@@ -20,6 +20,7 @@ class FitRequest:
         validates_last_step: Whether weights that end between two validations are validated too.
         is_quiet: Whether the run is one of many, whose owner tells the user how each went.
         deciding: Those of its values that the model computes with, such as a limit. A rerun must keep them.
+        has_planned_length: Whether the schedule is made for these limits, so that steps beyond them are another run.
     """
 
     input_fn: InputFn
@@ -33,6 +34,7 @@ class FitRequest:
     validates_last_step: bool = True
     is_quiet: bool = False
     deciding: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    has_planned_length: bool = False
 
     @classmethod
     def of(
