@@ -25,7 +25,7 @@ def refuse_unused(model: Model, step: Step) -> None:
     author = next(each for each in type(model).__mro__ if "make_step" in vars(each))
     if not kinds.is_users(author):
         return
-    read = _names_read_by([*type(model).__mro__, *type(step).__mro__])
+    read = names_read_by_user([*type(model).__mro__, *type(step).__mro__])
     if "make_step" in read:  # It builds on the built-in Step.
         return
     for option in sorted(_STEP_OPTIONS.keys() & model.options_in_use()):
@@ -37,7 +37,7 @@ def refuse_unused(model: Model, step: Step) -> None:
             )
 
 
-def _names_read_by(classes: list[type]) -> set[str]:
+def names_read_by_user(classes: list[type]) -> set[str]:
     """Returns what the user's classes among these read, and the functions that they call by name."""
     functions = [
         function

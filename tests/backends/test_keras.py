@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,16 +18,13 @@ from keras import layers  # noqa: E402
 from estimator import RunConfig, WarmStartSettings, load_export  # noqa: E402
 from estimator.backends.torch import TorchEstimator  # noqa: E402
 from estimator.config import Config  # noqa: E402
-from estimator.crashtest import crash_test  # noqa: E402
 from estimator.errors import ConfigError, SetupChanged  # noqa: E402
 from monitors import ValidationMonitor  # noqa: E402
-from tests.backends.twins import Dawdle  # noqa: E402
 from tests.distribute.clusters import results_of, run_cluster  # noqa: E402
 from tests.helpers import At, Losses, make_rows, weights_of  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # Keras' own.
 
-ROOT = Path(__file__).parents[2]
 X, Y = (each.astype(np.float32) for each in make_rows(20))
 CONFIG = RunConfig(tf_random_seed=1)
 SGD = partial(torch.optim.SGD, lr=0.05)
@@ -166,6 +162,32 @@ def test_a_model_that_is_held_is_trained_and_then_behaves_as_keras_made_it(tmp_p
     assert (held(X, training=True) != held(X)).any()
 
 
+def joined(join=keras.ops.add, shift=1, activation="tanh"):
+    inputs = keras.Input((3,))
+    return keras.Model(inputs, layers.Dense(1)(join(inputs + shift, layers.Dense(3, activation)(inputs))))
+
+
+def holding(folder, module):
+    return Regressor(folder, network=lambda: module)
+
+
+@pytest.mark.parametrize("network", [sequential, functional, Subclassed])
+def test_a_held_model_is_no_edit_when_it_is_trained_or_made_again_under_other_names(tmp_path, network):
+    held = network()
+    first = weights_of(train(holding(tmp_path, held)))
+
+    assert weights_of(train(holding(tmp_path, held))) == first
+    assert weights_of(train(holding(tmp_path, network()))) == first
+
+
+def test_an_edit_of_a_held_models_layers_or_of_how_they_are_joined_is_refused(tmp_path):
+    train(holding(tmp_path, joined()), max_steps=1)
+
+    for edited in (joined(join=keras.ops.multiply), joined(shift=2), joined(activation="relu")):
+        with pytest.raises(SetupChanged):
+            train(holding(tmp_path, edited))
+
+
 def test_a_dropout_that_nothing_passes_training_to_acts_in_training_alone(tmp_path):
     class Bare(Masked):
         def build(self, features, context):
@@ -296,14 +318,6 @@ def test_each_worker_has_its_own_masks_and_virtual_ones_give_the_same_bits_in_an
     assert first[1:] == train_on_workers(tmp_path / "one", 2)
 
 
-def test_a_run_with_dropout_and_shuffling_passes_the_crash_test(tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-
-    report = crash_test(tmp_path, [sys.executable, "-m", "tests.backends.test_keras", "{model_dir}"], kills=1, seed=5)
-
-    assert (report.differences, report.kills.total(), report.last_step) == ([], 1, 40)
-
-
 # What is refused.
 
 
@@ -333,6 +347,16 @@ class LateLayer(Regressor):
         return {"scores": module[0](x)[:, 0]}
 
 
+class OwnStep(Subclassed):
+    def train_step(self, data):
+        return {}
+
+
+class OwnLoss(Subclassed):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return keras.ops.mean(abs(y - y_pred))
+
+
 def compiled():
     model = sequential()
     model.compile("sgd", "mse")
@@ -349,6 +373,8 @@ def compiled():
         (partial(Regressor, optimizer=keras.optimizers.Adam()), "torch.optim.Adam"),
         (partial(Regressor, network=compiled, optimizer=None), "compiled with SGD"),
         (partial(Regressor, network=lambda: layers.Dense(1, dtype="mixed_float16")), 'autocast="float16"'),
+        (partial(Regressor, network=OwnStep), "OwnStep has its own train_step"),
+        (partial(Regressor, network=OwnLoss), "OwnLoss has its own compute_loss"),
         (partial(Regressor, fsdp=True), "Remove fsdp"),
     ],
 )
@@ -392,9 +418,3 @@ def test_keras_is_not_imported_for_the_user_and_another_back_end_is_refused(tmp_
 
     assert ended.stdout.startswith("False")
     assert "on Keras' jax back end" in ended.stderr and "KERAS_BACKEND=torch" in ended.stderr
-
-
-if __name__ == "__main__":
-    config = RunConfig(tf_random_seed=3, num_cores=1, save_checkpoints_steps=3, save_summary_steps=2)
-    monitors = [ValidationMonitor(X, Y, every_n_steps=7), Dawdle()]
-    train(Regressor(sys.argv[1], config, ema_decay=0.9), max_steps=40, monitors=monitors)

@@ -339,3 +339,73 @@ def test_workers_that_take_different_branches_are_stopped(tmp_path):
     endings = run_cluster(tmp_path, branch, tmp_path / "run", worker=2)
 
     assert all(each.status and "different calls of backward() and step()" in each.log for each in endings.values())
+
+
+class StepsItsScheduler(ByHand):
+    def make_optimizer(self, module):
+        optimizer = SGD(module.parameters())
+        self.decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+        return optimizer
+
+    def train_step(self, *arguments):
+        outputs = super().train_step(*arguments)
+        self.decay.step()
+        return outputs
+
+
+class StepsOurScheduler(StepsItsScheduler):
+    def make_optimizer(self, module):
+        optimizer = super().make_optimizer(module)
+        self.scheduler = self.decay
+        return optimizer
+
+
+class LateScheduler(ByHand):
+    def train_step(self, module, optimizers, *arguments):
+        if not hasattr(self, "decay"):
+            self.decay = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[0])
+        return super().train_step(module, optimizers, *arguments)
+
+
+class OwnOptimizer(ByHand):
+    def train_step(self, module, optimizers, *arguments):
+        return super().train_step(module, [SGD(module.parameters())], *arguments)
+
+
+class IdleScheduler(Adversaries):
+    def make_optimizer(self, module):
+        optimizers = super().make_optimizer(module)
+        torch.optim.lr_scheduler.LinearLR(optimizers[1])
+        return optimizers
+
+
+class NamedOptimizers(ByHand):
+    def make_optimizer(self, module):
+        return {"only": SGD(module.parameters())}
+
+
+def test_a_scheduler_that_is_stepped_by_hand_resumes_exactly(tmp_path):
+    def train(folder, max_steps):
+        return StepsItsScheduler(tmp_path / folder, CONFIG).fit(X, Y, batch_size=8, max_steps=max_steps)
+
+    train("resumed", 2)
+    resumed = train("resumed", 5)
+
+    assert resumed.decay.get_last_lr() == pytest.approx([0.05 * 0.9**5])
+    assert weights(resumed) == weights(train("straight", 5))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (StepsOurScheduler, "and so does the Estimator"),
+        (LateScheduler, "train_step makes a scheduler"),
+        (IdleScheduler, "nothing would step"),
+        (partial(OwnOptimizer, gradient_clip_norm=1), "gradient_clip_norm would have no effect"),
+        (partial(Adversaries, optimizer=SGD), "never reads self.optimizer"),
+        (NamedOptimizers, r"as \[first, second\]"),
+    ],
+)
+def test_an_optimizer_or_scheduler_that_would_not_act_as_written_is_refused(tmp_path, make, message):
+    with pytest.raises(ConfigError, match=message):
+        make(tmp_path, CONFIG).fit(X, Y, batch_size=8, max_steps=2)

@@ -9,12 +9,14 @@ from estimator import combinations, schedules
 from estimator.distribute import Distribution, VirtualWorkers
 from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
+from estimator.model.attributes import kinds
 from estimator.model.context import Context
 from estimator.model.protocol import inherits
 from estimator.model.step import Step
 from estimator.model.update import GradientStep
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
+from estimator.training.unused_options import names_read_by_user
 
 with needs_extra("torch"):
     import torch
@@ -28,6 +30,7 @@ with needs_extra("torch"):
     from estimator.backends.torch.frozen import FrozenParameters
     from estimator.backends.torch.fsdp.blocks import repeated_blocks
     from estimator.backends.torch.graph import TorchGraph
+    from estimator.backends.torch.manual_checks import CheckedTrainStep
     from estimator.backends.torch.module import load_module
     from estimator.backends.torch.optimizer import Updater
     from estimator.backends.torch.parallel import ParallelTorchUpdate
@@ -170,8 +173,10 @@ class TorchEstimator(Estimator):
         if not inherits(self, TorchEstimator, "train_step"):
             from estimator.backends.torch.manual import ManualUpdate
 
-            return ManualUpdate(self.graph, self.train_step, updater, distribution, reseed=reseed)
+            train_step = CheckedTrainStep(self, updater.optimizers)
+            return ManualUpdate(self.graph, train_step, updater, distribution, reseed=reseed)
 
+        keras_layers.refuse_own_training(self.graph.variables, self)
         update_type: Any = ParallelTorchUpdate if distribution.num_replicas > 1 else TorchUpdate
         if isinstance(distribution, VirtualWorkers):
             update_type = VirtualTorchUpdate
@@ -194,6 +199,7 @@ class TorchEstimator(Estimator):
         )
 
     def make_updater(self) -> Updater:
+        self._refuse_unused_optimizer()
         module = self.graph.variables
         updater_type: Any = Updater
         if self.graph.is_sharded:
@@ -208,7 +214,8 @@ class TorchEstimator(Estimator):
             loss_scaling=self.autocast == "float16",
         )
         if self.scheduler is None and self.optimizer is None:
-            refuse_idle(updater.optimizer, self)
+            for optimizer in updater.optimizers:
+                refuse_idle(optimizer, self)
         if not self.graph.steps_done:
             updater.refuse_extra_calls(self)
         updater.count_in(self.scheduler_interval or self.graph.defaults.get("scheduler_interval"))
@@ -228,3 +235,14 @@ class TorchEstimator(Estimator):
 
     def __sklearn_clone__(self) -> Estimator:
         return self.untrained_copy()  # scikit-learn's own way would deep-copy the user's module.
+
+    def _refuse_unused_optimizer(self) -> None:
+        author = next(each for each in type(self).mro() if "make_optimizer" in vars(each))
+        if self.optimizer is None or not kinds.is_users(author):
+            return
+        if names_read_by_user(type(self).mro()).isdisjoint({"optimizer", "make_optimizer"}):
+            raise ConfigError(
+                f"{type(self).__name__}.make_optimizer makes its own optimizer and never reads self.optimizer, so that "
+                "argument would have no effect. Remove it, or use it there, as in self.optimizer(parameters).",
+                argument="optimizer",
+            )

@@ -16,17 +16,20 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from estimator.backends.torch import attributes, keras_layout, modes
+from estimator.backends.torch import attributes, keras_layout, keras_settings, modes
 from estimator.errors import ConfigError
 from estimator.estimator import Estimator
 from estimator.model import generators
 from estimator.model.attributes import kinds
 from estimator.model.context import Context, Objective, as_objective
 from estimator.model.protocol import inherits
+from estimator.run.setup.values import registered
+from estimator.training.unused_options import names_read_by_user
 
 _GLOBAL_STATE = "keras.src.backend.common.global_state"
 _GLOBAL_GENERATOR = "global_seed_generator"
 _TORCHS = "Give it one of those, as in optimizer=functools.partial(torch.optim.Adam, lr=1e-3)."
+_OF_KERAS_FIT = {"train_step": "train_step", "compute_loss": "loss or objective"}  # With what takes its place here.
 _SEEDS = 2**30  # A generator adds a count to its seed, in 32 bits.
 # What Keras notes in a layer as it is called or put into a model. No weight depends on it.
 _BOOKKEEPING = (
@@ -153,6 +156,19 @@ def refuse_compiled(module: nn.Module) -> None:
         )
 
 
+def refuse_own_training(module: nn.Module, model: object) -> None:
+    """For an estimator with no `train_step`. Only Keras' `fit` calls these methods, unless the user's code does."""
+    if not keras_layout.is_layer(module):
+        return
+    for name, cure in _OF_KERAS_FIT.items():
+        defined_in = getattr(getattr(type(module), name, None), "__module__", "keras.")
+        if not defined_in.startswith("keras.") and name not in names_read_by_user(type(model).mro()):
+            raise ConfigError(
+                f"The Keras model {type(module).__name__} has its own {name}, which an estimator does not call, so "
+                f"it would be trained without it. Move that code out of it, into the estimator's {cure}."
+            )
+
+
 def refuse_keras_optimizer(given: Any) -> None:
     """Takes an optimizer, its class, or a partial of that."""
     maker = given.func if isinstance(given, functools.partial) else given
@@ -233,6 +249,11 @@ def _depends_on(loss: torch.Tensor, terms: list[torch.Tensor]) -> bool:
 
 
 # Hooks.
+
+
+@registered.register(nn.Module)
+def _settings_of(module: nn.Module) -> tuple[str, dict[str, Any]] | None:
+    return (type(module).__name__, keras_settings.of(module)) if keras_layout.is_layer(module) else None
 
 
 @functools.cache

@@ -42,7 +42,7 @@ def layers_in(module: Any) -> list[Any]:
         if is_layer(each):
             _refuse_other_backend(each)
             found.append(each)
-            pending += _parts_of(each)
+            pending += parts_of(each)
         elif isinstance(each, nn.Module):
             pending += each.children()
             pending += [value for value in vars(each).values() if is_layer(value)]
@@ -57,10 +57,10 @@ def lay_out(layer: Any, device: torch.device) -> None:
         own.update(own["_modules"])
     attributes = {id(value): name for name, value in own.items() if isinstance(value, nn.Module)}
     parts = own["_modules"] = _Parts()
-    for part in _parts_of(layer):
+    for part in parts_of(layer):
         if id(part) in attributes:
             parts[attributes[id(part)]] = part
-    for part in _parts_of(layer):
+    for part in parts_of(layer):
         if id(part) not in attributes:
             parts[_unique(_stem(part.name, type(part).__name__, layer), parts)] = part
     parameters: dict[str, Any] = {}
@@ -84,7 +84,7 @@ def own_variables(layer: Any) -> list[Any]:
     return list({id(each): each for each in own["_trainable_variables"] + own["_non_trainable_variables"]}.values())
 
 
-def _parts_of(layer: Any) -> list[Any]:
+def parts_of(layer: Any) -> list[Any]:
     parts = [layer.module] if _wraps_module(layer) else vars(layer)["_layers"]
     return list({id(part): part for part in parts}.values())
 

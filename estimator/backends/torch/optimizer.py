@@ -336,6 +336,11 @@ def _make_optimizers(given: Any, module: nn.Module) -> list[Any]:
         )
     if isinstance(made, list | tuple) and made:
         return [optimizer for each in made for optimizer in _make_optimizers(each, module)]
+    if isinstance(made, Mapping | LRScheduler):
+        raise ConfigError(
+            f"The optimizers must be one or a list, with nothing else in it, but there is a {type(made).__name__}. "
+            "Return them as [first, second], which is how train_step gets them, and give a scheduler as `scheduler`."
+        )
     # A wrapper, such as ScheduleFreeWrapper, need not inherit from Optimizer.
     if not all(hasattr(made, name) for name in ("param_groups", "state", "step", "state_dict", "load_state_dict")):
         raise _not_made(given, "optimizer", Optimizer, "AdamW, lr=1e-3")

@@ -35,6 +35,7 @@ class _Progress:
     state: dict[str, Any]
     groups: list[dict[str, Any]]
     steps: int = 0
+    counts: list[Any] | None = None  # Those of `_counts`, as the last of these steps left them.
 
 
 _progress: weakref.WeakKeyDictionary[LRScheduler, _Progress] = weakref.WeakKeyDictionary()
@@ -102,10 +103,17 @@ class Schedule:
         if scheduler not in _progress:
             _progress[scheduler] = _Progress(copy.deepcopy(scheduler.state_dict()), options_of(scheduler.optimizer))
         self.progress = _progress[scheduler]
+        self.progress.counts = self._counts()
 
     def step(self, *metric: float | None) -> None:
         """A plateau scheduler takes a validation loss, or None to forget its best one."""
         scheduler = self.scheduler
+        if self._counts() != self.progress.counts:
+            raise ConfigError(
+                f"Your code steps the {type(scheduler).__name__}, and so does the Estimator, as it is its `scheduler`. "
+                "Remove your call of step(). Or, to step it yourself, make it in make_optimizer and keep it under "
+                "another name than self.scheduler."
+            )
         if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps:
             raise ConfigError(
                 f"OneCycleLR has total_steps={scheduler.total_steps}, and the run is longer than that. Raise it to the "
@@ -121,6 +129,7 @@ class Schedule:
                 warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
                 scheduler.step(*metric)
         self.progress.steps += 1
+        self.progress.counts = self._counts()
 
     def replay(self, steps: int, validation_losses: list[float | None]) -> None:
         """Goes on until it has taken `steps` in all."""
@@ -135,6 +144,7 @@ class Schedule:
         for group, first in zip(self.scheduler.optimizer.param_groups, self.progress.groups, strict=False):
             group.update({key: copy.deepcopy(first[key]) for key in SCHEDULED if key in first})
         self.progress.steps = 0
+        self.progress.counts = self._counts()
         self.cover_groups()
 
     def refuse_if_in_epochs(self, total_steps: int | None) -> None:
@@ -164,6 +174,10 @@ class Schedule:
                     new = groups[len(values) :]
                     more = [group["initial_lr"] if name == "base_lrs" else values[-1] for group in new]
                     setattr(scheduler, name, values[: len(groups)] + more)
+
+    def _counts(self) -> list[Any]:
+        """Returns how many steps the scheduler and its parts say that they have taken."""
+        return [getattr(part, "last_epoch", None) for part in self._parts()]
 
     def _parts(self) -> list[Any]:
         """Returns the scheduler, and all those that a SequentialLR or a ChainedScheduler joins."""
