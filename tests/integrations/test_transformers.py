@@ -15,7 +15,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader
 
-from estimator import RunConfig, load_experiment, load_export
+from estimator import RunConfig, load_experiment, load_export, schedules
 from estimator.crashtest import crash_test
 from estimator.errors import ConfigError, DataError, SetupChanged
 from estimator.integrations.transformers import TransformersEstimator
@@ -213,6 +213,69 @@ def test_a_restart_for_a_longer_run_gives_the_longer_run(tmp_path):
     restarted = classifier(tmp_path / "edited", config={"on_change": "restart"}).fit(texts(), max_steps=6)
 
     assert weights_of(restarted) == weights_of(classifier(tmp_path / "new").fit(texts(), max_steps=6))
+
+
+def test_a_finished_run_stays_so_and_says_how_to_lengthen_it(tmp_path, caplog):
+    model = classifier(tmp_path).fit(texts(), num_epochs=1)
+    finished = weights_of(model)
+    with caplog.at_level(logging.INFO):
+        model.fit(texts(), num_epochs=1)
+
+    assert weights_of(model) == finished
+    assert 'raise num_epochs and give RunConfig(on_change="continue")' in caplog.text
+    longer = classifier(tmp_path, config={"on_change": "continue"}).fit(texts(), num_epochs=2)
+    assert longer.get_variable_value("global_step") == 10
+
+
+def test_a_dataset_is_known_by_its_content_and_not_by_how_it_was_made(tmp_path):
+    rows = texts()
+    classifier(tmp_path).fit(datasets.Dataset.from_list(rows), max_steps=1)
+    halves = [datasets.Dataset.from_list(half) for half in (rows[:5], rows[5:])]
+    same = datasets.concatenate_datasets(halves)
+    assert classifier(tmp_path).fit(same, max_steps=1).outcome.steps_run == 0
+
+    rows[-1]["input_ids"][0] += 1
+    for other in (datasets.Dataset.from_list(rows), same.shuffle(seed=0)):
+        with pytest.raises(SetupChanged, match="training data changed"):
+            classifier(tmp_path).fit(other, max_steps=1)
+
+
+def test_an_edit_of_a_saved_models_config_is_refused(tmp_path):
+    saved = tmp_path / "pretrained"
+    bert().save_pretrained(saved)
+    load = functools.partial(transformers.BertForSequenceClassification.from_pretrained, saved)
+    classifier(tmp_path / "run", load).fit(texts(), max_steps=1)
+    (saved / "config.json").write_text((saved / "config.json").read_text().replace("gelu", "relu"))
+
+    with pytest.raises(SetupChanged, match=r"config\.json"):
+        classifier(tmp_path / "run", load).fit(texts(), max_steps=1)
+
+
+def test_examples_with_several_labels_are_scored_and_exported_as_such(tmp_path):
+    examples = [example | {"label": [1.0, 0.0, float(example["label"] == 1)]} for example in texts()]
+    classifier(tmp_path).fit(examples, max_steps=2)
+    model = classifier(tmp_path)
+
+    scores = transformers.pipeline("text-classification", str(model.export(tmp_path / "x")), top_k=None)
+    chances = np.array([row["logistic"] for row in model.predict(examples)])
+    assert sorted(each["score"] for each in scores([examples[0]["text"]])[0]) == pytest.approx(sorted(chances[0]))
+    right = (chances > 0.5) == np.array([example["label"] for example in examples])
+    assert model.evaluate(examples, metrics=["accuracy"])["accuracy"] == pytest.approx(right.all(axis=1).mean())
+
+
+@pytest.mark.parametrize(
+    "examples, options, message",
+    [
+        (["a b", "c"], {}, "Tokenize them first"),
+        ([each | {"label": "low"} for each in texts()], {}, "class_encode_column"),
+        ([each | {"label": each["input_ids"]} for each in texts()], {}, "DataCollatorForTokenClassification"),
+        (tokens(), {"collator": transformers.DataCollatorForLanguageModeling(TOKENIZER, False, seed=1)}, "seed=1"),
+        (texts(), {"scheduler": schedules.Cosine(0.1, 5)}, "Remove learning_rate"),
+    ],
+)
+def test_examples_or_options_that_cannot_serve_are_refused_with_the_way_out(tmp_path, examples, options, message):
+    with pytest.raises((ConfigError, DataError), match=message):
+        classifier(tmp_path, **options).fit(examples)
 
 
 def test_with_a_scheduler_of_your_own_a_run_can_be_extended(tmp_path):

@@ -1,11 +1,13 @@
 """TransformersEstimator, which trains a Hugging Face or PEFT model as it is."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
+from estimator import schedules
 from estimator.data import Batch, Dataset, InputFn, count_rows
 from estimator.data.containers import is_loader
 from estimator.data.loaders import LoaderInput
@@ -118,7 +120,7 @@ class TransformersEstimator(TorchEstimator):
     def forward(self, module: Any, features: Any, context: Context) -> dict[str, Any]:
         if not self.traits.is_encoder_decoder:  # A test set's labels may be placeholders that no loss accepts.
             features = {name: value for name, value in features.items() if name != "labels"}
-        return _predictions(self._call(module, features))
+        return _predictions(module, self._call(module, features))
 
     @tokens.states_weight
     def objective(self, module: Any, features: Any, labels: Any, context: Context) -> Objective:
@@ -134,7 +136,7 @@ class TransformersEstimator(TorchEstimator):
                 "model, DataCollatorForLanguageModeling makes them."
             )
         weight = (labels != IGNORED_LABEL).sum() if has_classes else count_rows(features, labels)
-        predictions = _predictions(output)
+        predictions = _predictions(module, output)
         if self.traits.is_causal and "logits" in predictions:  # Prompt tuning puts positions of its own in front.
             predictions["logits"] = predictions["logits"][:, -1 - labels.shape[-1] : -1]
         return Objective(output["loss"], weight=weight, predictions=predictions)
@@ -187,6 +189,7 @@ class TransformersEstimator(TorchEstimator):
     def run_fit(self, request: FitRequest) -> None:
         if self._has_linear_schedule:
             self._plan_schedule(planned_steps(request, self.accumulate_steps))
+            request = dataclasses.replace(request, has_planned_length=True)
         with self._validating_in_batches(request.monitors):
             super().run_fit(request)
 
@@ -226,6 +229,8 @@ class TransformersEstimator(TorchEstimator):
     ) -> dict[str, Any]:
         """Returns these arguments as Estimator takes them."""
         collate = batches.Collate(self.traits.inputs, self.tokenizer, self.collator)
+        for collator in (self.collator, getattr(x, "collate_fn", None), getattr(input_fn, "collate_fn", None)):
+            batches.refuse_own_seed(collator)
         size = self.batch_size if batch_size is None else batch_size
         if batches.is_examples(x):
             if y is not None:
@@ -251,6 +256,8 @@ class TransformersEstimator(TorchEstimator):
     def _refuse_idle_options(self) -> None:
         if self.optimizer is not None and (self.learning_rate != _LEARNING_RATE or self.weight_decay):
             raise ConfigError("learning_rate and weight_decay are the default optimizer's. Set them in your optimizer.")
+        if self.learning_rate != _LEARNING_RATE and type(self.scheduler) in vars(schedules).values():
+            raise ConfigError(f"The scheduler {self.scheduler} sets the rate by itself. Remove learning_rate.")
         if self.warmup_steps and not self._has_linear_schedule:
             raise ConfigError("warmup_steps is part of the default schedule. Put the warm-up into your scheduler.")
         if self.scheduler_interval == "epoch" and self._has_linear_schedule:
@@ -269,6 +276,9 @@ def _check_model(model: Any) -> Any:
     return model
 
 
-def _predictions(output: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the outputs that have a row for each example."""
-    return {name: value for name, value in output.items() if isinstance(value, torch.Tensor) and value.ndim}
+def _predictions(module: Any, output: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the outputs that have a row for each example. Metrics of several labels read `logistic`."""
+    found = {name: value for name, value in output.items() if isinstance(value, torch.Tensor) and value.ndim}
+    if "logits" in found and models.is_multi_label(module):
+        found["logistic"] = found["logits"].float().sigmoid()
+    return found

@@ -38,6 +38,11 @@ def without_peft(module: Any) -> Any:
     return module.get_base_model() if hasattr(module, "get_base_model") else module
 
 
+def is_multi_label(module: nn.Module) -> bool:
+    """Unless its config says so, a model learns this from its first labels."""
+    return getattr(without_peft(module).config, "problem_type", None) == "multi_label_classification"
+
+
 def adopt_special_tokens(module: nn.Module, tokenizer: Any) -> None:
     """Tells the model of a token that the tokenizer was given, such as the padding that GPT-2 lacks."""
     base = without_peft(module)
