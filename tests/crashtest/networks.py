@@ -10,6 +10,8 @@ from monitors import ValidationMonitor
 from tests.backends.twins import BACK_ENDS, X, Y
 from tests.training import usual_style
 
+CONFIG = RunConfig(tf_random_seed=3, num_cores=1, save_checkpoints_steps=13, keep_checkpoint_max=2)
+
 
 def twin(back_end, model_dir, steps, **settings):
     """Shuffling, dropout, batch norm, Adam and a moving average."""
@@ -20,8 +22,7 @@ def twin(back_end, model_dir, steps, **settings):
 
 
 def usual(kind, model_dir):
-    config = RunConfig(tf_random_seed=3, num_cores=1, save_checkpoints_steps=13, keep_checkpoint_max=2)
-    kind(model_dir, config).fit(usual_style.X, usual_style.Y, batch_size=16, max_steps=600)
+    kind(model_dir, CONFIG).fit(usual_style.X, usual_style.Y, batch_size=16, max_steps=600)
 
 
 def augmentation_in_persistent_workers(model_dir):
@@ -44,8 +45,32 @@ def augmentation_in_persistent_workers(model_dir):
 
     workers = {"num_workers": random.choice([1, 2]), "multiprocessing_context": "fork", "worker_init_fn": seed_worker}
     loader = torch.utils.data.DataLoader(Augmented(), 16, shuffle=True, persistent_workers=True, **workers)
-    config = RunConfig(tf_random_seed=3, num_cores=1, save_checkpoints_steps=13, keep_checkpoint_max=2)
-    BACK_ENDS["torch"]()(model_dir, config=config).fit(loader, max_steps=600)
+    BACK_ENDS["torch"]()(model_dir, config=CONFIG).fit(loader, max_steps=600)
+
+
+def by_hand(model_dir):
+    from tests.backends.test_train_step import Adversaries, X, Y
+
+    Adversaries(model_dir, CONFIG, {"dropout": 0.2}, ema_decay=0.9).fit(X, Y, batch_size=16, max_steps=600)
+
+
+def from_transformers(model_dir):
+    import peft
+
+    from estimator.integrations.transformers import TransformersEstimator
+    from tests.integrations.test_transformers import TOKENIZER, noisy_bert, seeded, text_dataset
+
+    adapters = peft.LoraConfig(task_type="SEQ_CLS", r=2, lora_dropout=0.2)
+    module = seeded(lambda: peft.get_peft_model(noisy_bert(), adapters))
+    model = TransformersEstimator(module, model_dir, CONFIG, tokenizer=TOKENIZER, batch_size=4, accumulate_steps=2)
+    model.fit(text_dataset(), num_epochs=100, monitors=[ValidationMonitor(text_dataset(), every_n_steps=25)])
+
+
+def from_keras(model_dir):
+    from tests.backends.test_keras import Regressor, X, Y, functional
+
+    model = Regressor(model_dir, CONFIG, functional, ema_decay=0.9)
+    model.fit(X, Y, batch_size=8, max_steps=300, monitors=[ValidationMonitor(X, Y, every_n_steps=25)])
 
 
 def sharded(model_dir):
@@ -70,6 +95,13 @@ def in_processes(count, train):
         sys.exit("A worker failed.")
 
 
+PROGRAMS = {
+    "augmentation": augmentation_in_persistent_workers,
+    "train_step": by_hand,
+    "transformers": from_transformers,
+    "keras": from_keras,
+}
+
 if __name__ == "__main__":
     logging.basicConfig()
     logging.getLogger("estimator").setLevel(logging.INFO)
@@ -78,8 +110,8 @@ if __name__ == "__main__":
         in_processes(2, lambda: sharded(folder))
     elif case == "virtual":
         in_processes(random.choice([1, 2, 4]), lambda: twin("torch", folder, 300, virtual_workers=4))
-    elif case == "augmentation":
-        augmentation_in_persistent_workers(folder)
+    elif case in PROGRAMS:
+        PROGRAMS[case](folder)
     elif case in usual_style.MODELS:
         usual(usual_style.MODELS[case], folder)
     else:
