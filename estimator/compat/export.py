@@ -103,7 +103,7 @@ class Recipe(NamedTuple):
     def export(self, model: ModelFnEstimator, export_dir: Any, checkpoint_path: Any, **note: Any) -> bytes:
         """`note` is JSON data to keep with the export."""
         exports.check_folder(export_dir, model.model_dir)
-        options = {"as_text": bool(self.as_text), "strip_default_attrs": bool(self.strip_default_attrs)}
+        options: dict[str, Any] = {"as_text": bool(self.as_text), "strip_default_attrs": bool(self.strip_default_attrs)}
         with model.new_graph(), tf.Session(config=model.config_proto()) as session:
             saved = SavedModel(session, *self.build(model), self.assets_extra or {})
             saved.restore(model, checkpoint_path)
