@@ -34,7 +34,7 @@ def line(features, labels, mode, params):
     with tf.control_dependencies([update]):
         runs = tf.get_variable("runs", initializer=0, trainable=False).assign_add(1)
     train_op = params.get("train_op", lambda runs, step: tf.group(runs, step.assign_add(1)))(runs, step)
-    metrics = {"error": tf.metrics.mean_absolute_error(labels, scores), "each": tf.metrics.mean_tensor(scores)}
+    metrics = {"error": tf.metrics.mean_absolute_error(labels, scores), "each": tf.metrics.mean_tensor([loss, slope])}
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op, eval_metric_ops=metrics)
 
 
@@ -65,7 +65,7 @@ def test_evaluate_and_predict_give_tensorflows_types_and_shapes(tmp_path):
     assert list(results) == ["each", "error", "loss", "global_step"]
     assert results["loss"] == pytest.approx(np.mean((3 * X - slope * X) ** 2), rel=1e-4)
     assert results["loss"].dtype == np.float32
-    assert results["each"].shape == (4,)
+    assert results["each"].shape == (2,)
     np.testing.assert_allclose([each["scores"] for each in model.predict(rows, ["scores"])], slope * X)
     assert len(list(model.predict(rows, yield_single_examples=False))) == 3
     assert len(list(model.predict(lambda: {"x": tf.constant(X)}, ["scores"]))) == 12

@@ -23,11 +23,11 @@ class TensorFlowGraph(ModelGraph):
     libraries = ("tensorflow",)
     seeds_calls = False  # An input may draw from NumPy in a thread of its own, so its draws follow no step.
     session: Any = None
-    assigned: Mapping[str, np.ndarray] = {}
+    assigned: Mapping[str, np.ndarray] | None = None
 
     def create_variables(self, build: Build, features: Any) -> None:
         self.session = None
-        self.assigned = {}
+        self.assigned = None
         self.variables = build(features, self.context(training=False))
         self._saved: Variables = self.variables[1]
         self._trainable = sessions.trainable_among(self._saved.names)
@@ -43,7 +43,7 @@ class TensorFlowGraph(ModelGraph):
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Before the session opens, only the shapes are known of what has not been assigned."""
-        arrays = self._saved.read(self.session) if self.session else self._saved.outlines() | dict(self.assigned)
+        arrays = self._saved.read(self.session) if self.session else self._saved.outlines() | {**(self.assigned or {})}
         del arrays[GLOBAL_STEP]
         return arrays
 

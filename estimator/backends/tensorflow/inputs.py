@@ -71,7 +71,8 @@ def _copied_in(input_fn: Callable[[], Any]) -> Any:
 
     with ThreadPoolExecutor(1) as eager:  # Another thread has no default graph.
         serialized, element_spec = eager.submit(serialize).result()
-    return tf.data.experimental.from_variant(tf.raw_ops.DatasetFromGraph(graph_def=serialized), element_spec)
+    unfolded = tf.where(tf.timestamp() > 0, serialized, b"")  # TensorFlow fails if it makes a constant of the Dataset.
+    return tf.data.experimental.from_variant(tf.raw_ops.DatasetFromGraph(graph_def=unfolded), element_spec)
 
 
 def reads_batches(graph: Any) -> bool:

@@ -64,7 +64,7 @@ class SessionStep(StandardInputStep):
         spec = self._spec
         self._name_inexact()
         weights = first
-        if graph.assigned:
+        if graph.assigned is not None:
             arrays = {**graph.assigned, GLOBAL_STEP: np.array(self._state[GLOBAL_STEP])}
             weights = sessions.Weights(arrays, arrays.__getitem__, "The checkpoint")
         hooks = [*hooks, *(spec.training_hooks or ()), *(spec.training_chief_hooks or ())]
@@ -73,7 +73,7 @@ class SessionStep(StandardInputStep):
             sessions.open_session(spec.scaffold, hooks, config, weights, graph.variables)
         )
         graph.session = self.session.raw_session()
-        graph.assigned = {}
+        graph.assigned = None
         resources.callback(setattr, graph, "session", None)
 
         counters = [*self._state["counters"], *self._first_counters[len(self._state["counters"]) :]]
