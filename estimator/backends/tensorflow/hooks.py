@@ -97,7 +97,8 @@ class Hooks(BaseMonitor):
         self.estimator.fit_session.wait_for_saves()
         checkpoints.sync(self.estimator.stored_run)
         self.stop_reason = "a saving listener asked to stop"
-        return not is_last and tell_of_save(self.listeners, self._monitored.raw_session(), step)
+        self.has_told = not is_last
+        return self.has_told and tell_of_save(self.listeners, self._monitored.raw_session(), step)
 
     def after_training(self, estimator: Any) -> None:
         checkpoints.sync(estimator.stored_run)

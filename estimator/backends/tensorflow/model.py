@@ -244,7 +244,8 @@ class ModelFnEstimator(Estimator):
             steps = None if max_steps else steps or _NO_LIMIT
             self.run_fit(FitRequest(call, monitors, steps, max_steps, repeats_itself=True))
             if session := cast(TensorFlowGraph, self.graph).session:
-                hooks.tell_of_save(listeners, session, self.graph.steps_done)
+                if not driver.has_told:
+                    hooks.tell_of_save(listeners, session, self.graph.steps_done)
                 for listener in listeners:
                     listener.end(session, self.graph.steps_done)
 
