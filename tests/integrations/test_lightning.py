@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import MeanMetric
 
 from estimator import RunConfig, load_export, read_history
 from estimator.cli import main
@@ -185,6 +186,53 @@ def test_a_batch_reaches_the_module_as_it_was_made(tmp_path, batch):
     LightningEstimator(linear_with(training_step=training_step), tmp_path).fit(input_fn=lambda: [batch])
 
     assert seen == [repr(batch)]
+
+
+class Scale:
+    def __init__(self):
+        self.factor = 1.0
+
+
+class Framework(Linear):
+    """As libraries build on Lightning: with a `log` of its own, and with objects in its checkpoints."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = Scale()
+        self.error = MeanMetric()
+
+    def log(self, name, value, **options):
+        super().log(f"{self.trainer.state.fn.value}_{self.trainer.state.stage.value}_{name}", value, **options)
+
+    def training_step(self, batch, batch_idx):
+        self.scale.factor *= 0.9
+        self.log("factor", self.scale.factor)
+        return self.scale.factor * super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.error.update(self(batch[0]).abs())
+        self.log_dict({"error": self.error, "rows": len(batch[0])})
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["scale"] = self.scale
+
+    def on_load_checkpoint(self, checkpoint):
+        self.scale = checkpoint["scale"]
+
+
+def test_a_module_with_its_own_log_and_objects_in_its_checkpoints_resumes_to_lightnings_results(tmp_path):
+    module = seeded(Framework)
+    theirs = trainer(max_steps=6)
+    theirs.fit(module, LOADER, LOADER)
+
+    for max_steps in (4, 6):
+        model = LightningEstimator(seeded(Framework), tmp_path, CONFIG).fit(LOADER, LOADER, max_steps=max_steps)
+
+    assert weights(model.get_module()) == weights(module)
+    logged = curves(tmp_path) | curves(tmp_path, "eval")
+    assert len(theirs.callback_metrics) == 3
+    for name, value in theirs.callback_metrics.items():
+        assert logged[name][6] == pytest.approx(float(value))
 
 
 def test_a_module_of_pytorch_lightning_trains_on_its_own_loaders(tmp_path):

@@ -134,12 +134,25 @@ class Driver:
         is_cluster = torch.distributed.is_available() and torch.distributed.is_initialized()
         for part in self.module.modules():
             if base_of(type(part)):
-                loans += [(vars(part), "_trainer", self.trainer), (vars(part), "log", self._log)]
+                loans += [(vars(part), name, value) for name, value in self._loans_to(part).items()]
             elif is_cluster and is_torchmetrics(part, "Metric"):  # It would wait for tasks that take no part.
                 group = getattr(self.workers, "group", None)
                 loans.append((vars(part), "distributed_available_fn", lambda: self.workers.num_replicas > 1))
                 loans.append((vars(part), "process_group", group and group.workers))
         return loans
+
+    def _loans_to(self, part: Any) -> dict[str, Any]:
+        """A module's own `log` calls Lightning's, which checks the call and hands it to the trainer's results."""
+        method = type(part).log
+        if method is getattr(base_of(type(part)), "log", None) or not callable(method):
+            return {"_trainer": self.trainer, "log": self._log}
+
+        def log(*arguments: Any, **options: Any) -> Any:
+            hook = "training_step" if self.logbook.is_training_batch else "validation_step"  # For its defaults.
+            vars(part)["_current_fx_name"] = hook
+            return method(part, *arguments, **options)
+
+        return {"_trainer": self.trainer, "log": log, "_current_fx_name": None, "_metric_attributes": None}
 
     def _find_transfers(self) -> Iterator[Callable[[Any], Any]]:
         """A data module's version of one of these hooks comes before the module's."""

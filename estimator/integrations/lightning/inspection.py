@@ -12,7 +12,6 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _CORES = tuple(f"{package}.core." for package in _PACKAGES)
 _REFUSED_HOOKS = {
     "configure_sharded_model": "Make the layers in __init__, setup or configure_model.",
-    "log": "Log through the LightningModule's own, from a method with another name.",
     "training_epoch_end": "Lightning 2 has on_train_epoch_end in its place.",
     "validation_epoch_end": "Lightning 2 has on_validation_epoch_end in its place.",
     "test_epoch_end": "Lightning 2 has on_test_epoch_end in its place.",
@@ -33,9 +32,11 @@ def base_of(cls: type) -> type | None:
     return next((each for each in bases if each.__module__.startswith(_CORES)), None)
 
 
-def optimizer_tools(module: Any) -> ModuleType:
-    """Returns `core.optimizer` from the package that the module belongs to."""
-    return importlib.import_module("..optimizer", getattr(base_of(type(module)), "__module__", None))
+def import_for(owner: Any, name: str) -> ModuleType:
+    """Imports a part of Lightning, such as "core.optimizer", from the package of a module or a data module."""
+    homes = [each.__module__ for each in type(owner).__mro__]
+    package = next(package for home in homes for package in _PACKAGES if home.startswith(f"{package}.core."))
+    return importlib.import_module(f"{package}.{name}")
 
 
 def overrides(owner: Any, hook: str) -> bool:
@@ -66,7 +67,7 @@ def check_module(module: Any) -> Any:
         )
     name = type(module).__name__
     for hook, cure in _REFUSED_HOOKS.items():
-        if overrides(module, hook) and callable(getattr(type(module), hook, None)):
+        if overrides(module, hook):
             raise not_honoured(f"{name}.{hook}", cure)
     for step in ("training_step", "validation_step", "test_step", "predict_step"):
         arguments = inspect.signature(getattr(module, step)).parameters if overrides(module, step) else {}

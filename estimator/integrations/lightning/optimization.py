@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from estimator.backends.torch.packing import pack, unpack
 from estimator.errors import ConfigError, listed
 from estimator.integrations.lightning.driver import Driver
-from estimator.integrations.lightning.inspection import optimizer_tools
+from estimator.integrations.lightning.inspection import import_for
 
 
 class Optimization:
@@ -23,7 +23,7 @@ class Optimization:
 
     def __init__(self, driver: Driver) -> None:
         module = driver.module
-        tools = optimizer_tools(module)
+        tools = import_for(module, "core.optimizer")
         name = type(module).__name__
         self._driver = driver
         self.is_automatic = module.automatic_optimization

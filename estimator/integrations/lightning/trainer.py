@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from estimator.backends.torch.convert import to_array, to_tensor
 from estimator.errors import ConfigError, DataError
 from estimator.integrations.epochs import epoch_length, planned_steps
-from estimator.integrations.lightning.inspection import not_honoured
+from estimator.integrations.lightning.inspection import import_for, not_honoured
 from estimator.integrations.lightning.logger import Logger, StandIn
 from estimator.training.request import FitRequest
 
@@ -80,10 +81,30 @@ class Trainer(StandIn):
     is_last_batch = property(lambda self: self._driver.batch_index + 1 >= self.num_training_batches)
 
     @property
+    def state(self) -> Any:
+        driver = self._driver
+        states = import_for(driver.plan.datamodule or driver.module, "trainer.states")
+        stage = states.RunningStage("train" if self.training else driver.stage)
+        function = states.TrainerFn("fit" if driver.optimization else driver.stage)
+        return states.TrainerState(states.TrainerStatus.RUNNING, function, stage)
+
+    @property
     def callback_metrics(self) -> dict[str, torch.Tensor]:
         return {name: torch.tensor(float(value)) for name, value in self._driver.logbook.latest.items()}
 
     logged_metrics = callback_metrics
+
+    # For `LightningModule.log`, which runs only if the module has its own version that calls it.
+
+    _accelerator_connector = types.SimpleNamespace(is_distributed=False)  # The logbook reduces every value.
+    _logger_connector = types.SimpleNamespace(should_reset_tensors=lambda hook: False)
+
+    @property
+    def _results(self) -> Any:
+        def log(hook: str, name: str, value: Any, sync_dist_fn: Any, **options: Any) -> None:
+            self._driver.logbook.log(name, value, **options)
+
+        return types.SimpleNamespace(log=log)
 
     # Limits.
 
@@ -164,6 +185,11 @@ class Strategy(StandIn):
         clip = torch.nn.utils.clip_grad_value_ if algorithm == "value" else torch.nn.utils.clip_grad_norm_
         if limit > 0:
             clip(parameters, limit)
+
+    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.world_size > 1:
+            raise not_honoured("trainer.strategy.reduce with several workers", "Reduce the result of all_gather.")
+        return tensor
 
     def barrier(self, name: str | None = None) -> None:
         self._driver.workers.any(False, "reach the module's barrier")

@@ -257,6 +257,8 @@ class LightningUpdate(ManualUpdate):
 
     def state_dict(self) -> dict[str, Any]:
         driver = self.driver
+        added = self._added_by_hook()
+        storable = {key: value for key, value in added.items() if _can_pack(value)}
         own = {
             "epoch": driver.epoch,
             "global_step": driver.global_step,
@@ -265,7 +267,8 @@ class LightningUpdate(ManualUpdate):
             "limits_read": dict(driver.limits_read),
             "logbook": driver.logbook.state_dict(),
             "schedulers": self._optimization.state_dict(),
-            "of_hook": self._saved_by_hook(),
+            "of_hook": pack(storable),
+            "needs_pickle": len(storable) < len(added),
             "datamodule": None,
         }
         if driver.plan.datamodule is not None:
@@ -280,15 +283,23 @@ class LightningUpdate(ManualUpdate):
         driver.global_step = own["global_step"]
         self._next_index = own["next_index"]
         self._is_in_epoch = own["is_in_epoch"]
-        if driver.own("on_load_checkpoint"):
-            with driver.attached():
-                driver.call("on_load_checkpoint", _Checkpoint(self._checkpoint() | unpack(own["of_hook"])))
-        self._start_again()
+        entries = unpack(own["of_hook"])
+        if own["needs_pickle"]:  # Such as a scaler. Today's serves, and its changes are restored as attributes.
+            self._start_again()  # A start hook may make it.
+            self._call_load_hook(self._added_by_hook() | entries)
+        else:
+            self._call_load_hook(entries)
+            self._start_again()
         super().load_state_dict(state)
         self._optimization.load_state_dict(own["schedulers"])
         driver.logbook.load_state_dict(own["logbook"])
         if driver.plan.datamodule is not None and (saved := unpack(own["datamodule"])):
             driver.plan.datamodule.load_state_dict(saved)
+
+    def _call_load_hook(self, entries: dict[str, Any]) -> None:
+        if self.driver.own("on_load_checkpoint"):
+            with self.driver.attached():
+                self.driver.call("on_load_checkpoint", _Checkpoint(self._checkpoint() | entries))
 
     def _checkpoint(self) -> dict[str, Any]:
         driver = self.driver
@@ -299,7 +310,7 @@ class LightningUpdate(ManualUpdate):
             "hyper_parameters": dict(driver.module.hparams),
         }
 
-    def _saved_by_hook(self) -> Any:
+    def _added_by_hook(self) -> dict[str, Any]:
         """Returns the entries that `on_save_checkpoint` adds."""
         added = {}
         if self.driver.own("on_save_checkpoint"):
@@ -308,7 +319,7 @@ class LightningUpdate(ManualUpdate):
             with self.driver.attached():
                 self.driver.call("on_save_checkpoint", checkpoint)
             added = {key: value for key, value in checkpoint.items() if key not in given}
-        return _packed(added, "What on_save_checkpoint adds")
+        return added
 
     def _check_limits(self, read: Mapping[str, int]) -> None:
         """Catches the use of a limit that could not be seen in the code, and so is no part of the run's setup."""
@@ -360,6 +371,14 @@ def _as_outputs(returned: Any) -> dict[str, Any]:
 
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def _can_pack(value: Any) -> bool:
+    try:
+        pack(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _packed(value: Any, title: str) -> Any:
