@@ -24,6 +24,7 @@ from tests.test_public_api import documented_members, public_modules
 
 ROOT = Path(__file__).parent.parent
 README, DOCS = ROOT / "README.md", ROOT / "docs"
+NEEDS_TENSORFLOW = DOCS / "migration.md"  # tests/compat runs its code.
 PAGES = [README, *sorted(DOCS.rglob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -74,7 +75,7 @@ def resolves(page, link):
     return target.exists() and (not url.fragment or target.suffix != ".md" or url.fragment in anchors_in(target))
 
 
-@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=name_of)
+@pytest.mark.parametrize("page", [page for page in PAGES if script_of(page) and page != NEEDS_TENSORFLOW], ids=name_of)
 def test_python_blocks_run_in_order_in_an_empty_folder(page, tmp_path):
     script, folder = tmp_path / f"{page.name}.py", tmp_path / "empty"
     script.write_text(script_of(page), "utf-8")

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import shutil
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from estimator.errors import EstimatorError
 KILLS = {"numpy": 800, "trees": 50, "ensemble": 40, "torch": 25, "jax": 25, "workers": 20, "fsdp": 20, "virtual": 20}
 KILLS |= dict.fromkeys(["bptt", "teacher", "gan", "dqn"], 10)  # Code that keeps its state in plain attributes.
 KILLS["augmentation"] = 10  # In a DataLoader's persistent workers.
-KILLS |= dict.fromkeys(["train_step", "transformers", "keras"], 10)  # Each with dropout and shuffling.
+KILLS |= dict.fromkeys(["train_step", "transformers", "keras", "tensorflow"], 10)  # Each with dropout and shuffling.
 
 TRAINING = """
 run_config: {tf_random_seed: 1, save_checkpoints_steps: 13, keep_checkpoint_max: 2, save_summary_steps: 3}
@@ -43,6 +44,8 @@ def prepare(case, folder):
     """Writes what a case needs into `folder`, and returns its command."""
     if case == "numpy":
         return None
+    if case == "tensorflow":
+        return [os.environ.get("TF_PYTHON", sys.executable), "-m", "tests.compat.images", "{model_dir}", "600"]
     if case not in ("ensemble", *MODELS):
         return [sys.executable, "-m", "tests.crashtest.networks", case, "{model_dir}"]
     table, config = write_table(folder, 1000), folder / "experiment.yaml"

@@ -58,10 +58,11 @@ class Hooks(BaseMonitor):
         max_steps: None for a call that adds steps, which no earlier stop holds back.
     """
 
-    transient = ("open_session", "listeners", "model_savers", "_schedules", "_monitored")
+    transient = ("open_session", "listeners", "has_told", "model_savers", "_schedules", "_monitored")
     open_session: Callable[[], Any]
     listeners: list[Any]
     model_savers: Sequence[CheckpointSaverHook]  # Those that `model_fn` returned, too late to be monitors.
+    has_told = False  # Whether the listeners have heard of the latest checkpoint.
 
     def __init__(self, hooks: list[str], max_steps: int | None) -> None:
         super().__init__()
