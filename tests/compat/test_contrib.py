@@ -1,14 +1,20 @@
 """tf.contrib. Numbers that are called TensorFlow's were printed by 1.15."""
 
+import json
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import estimator.compat as tf
 from estimator.errors import ConfigError
 
-layers, tpu = tf.contrib.layers, tf.contrib.tpu
+layers, learn, tpu = tf.contrib.layers, tf.contrib.learn, tf.contrib.tpu
+OLD = Path(__file__).parents[1] / "reference" / "tf_checkpoints"
 X = np.random.RandomState(0).normal(size=(24, 3)).astype(np.float32)
 Y = (X[:, 0] > 0).astype(np.int64)
+BARE = learn.infer_real_valued_columns_from_input(X)
 
 
 def run(build):
@@ -79,12 +85,103 @@ def test_lookup_tables_map_words_to_ids_and_back(tmp_path):
     assert run(lambda: lookup.index_to_string_table_from_tensor(words).lookup(tf.constant(1, tf.int64))) == b"low"
 
 
+def constants(recorded):
+    return lambda: ({key: tf.constant(each) for key, each in recorded["features"].items()}, recorded["labels"])
+
+
+def test_an_old_model_dir_of_learn_goes_on_with_its_slots(tmp_path):
+    folder = shutil.copytree(OLD / "learn_dnn", tmp_path / "old")
+    recorded = json.loads((folder / "model.json").read_text())
+    columns = [layers.real_valued_column("z", 3), layers.real_valued_column("a")]
+    model = learn.DNNClassifier([8, 5], columns, folder, n_classes=3)
+    slot = "dnn/logits/weights/nn/logits/weights/part_0/Adagrad"
+    squares = model.get_variable_value(slot)
+
+    assert model.evaluate(input_fn=constants(recorded)) == pytest.approx(recorded["expected"]["metrics"])
+    assert model.partial_fit(input_fn=constants(recorded)).get_variable_value("global_step") == 41
+    assert (model.get_variable_value(slot) >= squares).all()
+
+
+def test_every_kind_of_column_is_read_in_contribs_order_and_under_its_names(tmp_path):
+    folder = shutil.copytree(OLD / "learn_mixed", tmp_path / "old")
+    tf.train.update_checkpoint_state(str(folder), "model.ckpt-20")
+    recorded = json.loads((folder / "model.json").read_text())
+    ids = [
+        layers.sparse_column_with_vocabulary_file("a_file", folder / "words.txt", vocab_size=3),
+        layers.sparse_column_with_keys("b_keys", ["p", "q", "r"]),
+        layers.sparse_column_with_hash_bucket("c_hash", 7),
+        layers.sparse_column_with_integerized_feature("d_id", 4),
+    ]
+    numbers = [layers.real_valued_column(key) for key in ("a", "a_2", "z")]
+    numbers.append(layers.bucketized_column(numbers[-1], [-0.5, 0.5]))
+    cross = layers.crossed_column([ids[1], numbers[-1]], 11, hash_key=layers.SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY)
+    dense = [*(layers.embedding_column(each, 2) for each in [*ids, cross]), *map(layers.one_hot_column, ids), *numbers]
+    model = learn.DNNLinearCombinedClassifier(
+        folder, 3, linear_feature_columns=[*ids, *numbers, cross], dnn_feature_columns=dense, dnn_hidden_units=[6]
+    )
+    recorded["features"]["d_id"] = np.add(recorded["features"]["d_id"], 8)  # Which wrap around.
+
+    logits = model.predict(input_fn=constants(recorded), outputs=["logits"], as_iterable=False)["logits"]
+
+    odds = np.exp(logits + model.get_variable_value("multi_class_head/centered_bias_weight"))
+    np.testing.assert_allclose(odds / odds.sum(1, keepdims=True), recorded["probabilities"], atol=1e-5)
+
+
+def test_a_cross_without_a_hash_key_has_contribs_buckets_and_a_binary_model_its_metrics():
+    words = layers.sparse_column_with_hash_bucket("words", 5)
+    cross = layers.crossed_column([words, layers.bucketized_column(layers.real_valued_column("a"), [0])], 1000)
+
+    def input_fn():
+        sparse = tf.SparseTensor([[0, 0], [0, 1], [2, 0]], ["p", "q", "p"], [3, 2])
+        return {"words": sparse, "a": tf.constant([-1.0, 1, 1]), "w": tf.constant([1.0, 2, 5])}, tf.constant([1, 0, 0])
+
+    model = learn.LinearClassifier([cross], weight_column_name="w").fit(input_fn=input_fn, steps=2)
+
+    assert np.flatnonzero(model.get_variable_value("linear/a_bucketized_X_words/weights")).tolist() == [272, 406, 700]
+    results = model.evaluate(input_fn=input_fn)
+    assert (results["loss"], results["labels/actual_label_mean"]) == pytest.approx((0.48996094, 0.125))
+
+
+def test_an_experiment_validates_evaluates_and_exports(tmp_path):
+    columns = [layers.real_valued_column("x", 3)]
+    serving = learn.build_parsing_serving_input_fn(layers.create_feature_spec_for_parsing(columns))
+    inputs = learn.io.numpy_input_fn({"x": X}, Y, 8, None), learn.io.numpy_input_fn({"x": X}, Y)
+    options = {"train_steps": 4, "min_eval_frequency": 2, "export_strategies": learn.make_export_strategy(serving)}
+
+    metrics, (path,) = learn.learn_runner.run(
+        lambda folder: learn.Experiment(learn.LinearRegressor(columns, folder), *inputs, **options), str(tmp_path)
+    )
+
+    assert metrics["global_step"] == 4
+    with tf.Graph().as_default(), tf.Session() as session:
+        signatures = tf.saved_model.load(session, ["serve"], path).signature_def
+    assert signatures["serving_default"].method_name == "tensorflow/serving/regress"
+
+
+def test_learns_estimator_runs_a_model_fn_over_arrays():
+    def model_fn(rows, targets, mode, params):
+        scores = layers.fully_connected(rows, 1, None)[:, 0]
+        if mode == learn.ModeKeys.INFER:
+            return learn.ModelFnOps(mode, {"score": scores})
+        loss = tf.losses.mean_squared_error(targets, scores)
+        return {"score": scores}, loss, layers.optimize_loss(loss, tf.train.get_global_step(), params["rate"], "SGD")
+
+    model = learn.SKCompat(learn.Estimator(model_fn, params={"rate": 0.2})).fit(X, X[:, 0], 8, steps=60)
+
+    np.testing.assert_allclose(model.predict(X, 10)["score"], X[:, 0], atol=1e-3)
+    errors = {"error": learn.MetricSpec(tf.contrib.metrics.streaming_mean_absolute_error)}
+    assert model.score(X, X[:, 0] + 2, metrics=errors)["error"] == pytest.approx(2, abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [
         (lambda: tpu.TPUEstimator(tpu_model_fn), "use_tpu=False"),
         (lambda: tpu.RunConfig(master="a worker"), "master"),
         (lambda: tpu.TPUEstimatorSpec("train", host_call=(print, [])), "host_call"),
+        (lambda: learn.LinearClassifier(BARE, enable_centered_bias=True), "enable_centered_bias"),
+        (lambda: learn.LinearClassifier(BARE).fit(X, Y, input_fn=noisy_input), "either x"),
+        (lambda: learn.KMeansClustering, "tf.contrib.learn.KMeansClustering"),
         (lambda: tf.contrib.predictor, "tf.contrib.predictor"),
         (lambda: tf.contrib.rnn.LSTMBlockCell, "tf.contrib.rnn.LSTMBlockCell"),
     ],

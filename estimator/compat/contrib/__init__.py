@@ -3,9 +3,10 @@
 from typing import Any
 
 from estimator.backends.tensorflow import tf
-from estimator.compat.contrib import layers, lookup, metrics, tpu, training
+from estimator.compat import early_stopping
+from estimator.compat.contrib import layers, learn, lookup, metrics, tpu, training
 from estimator.compat.modules import module
-from estimator.compat.training import add_metrics
+from estimator.compat.training import InMemoryEvaluatorHook, add_metrics
 from estimator.compat.unsupported import missing_from
 
 
@@ -32,6 +33,8 @@ rnn = module(
     static_rnn=tf.nn.static_rnn,
     static_bidirectional_rnn=tf.nn.static_bidirectional_rnn,
 )
-estimator = module("tf.contrib.estimator", add_metrics=add_metrics)
+estimator = module(
+    "tf.contrib.estimator", add_metrics=add_metrics, InMemoryEvaluatorHook=InMemoryEvaluatorHook, **early_stopping.HOOKS
+)
 
 __getattr__ = missing_from("tf.contrib")

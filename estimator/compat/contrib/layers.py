@@ -1,9 +1,21 @@
-"""The commonest functions of tf.contrib.layers, with their variables' names."""
+"""tf.contrib.layers: its columns, and its commonest functions with their variables' names."""
 
 import functools
 from typing import Any
 
 from estimator.backends.tensorflow import tf
+from estimator.compat.contrib.columns import (
+    SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY,
+    bucketized_column,
+    crossed_column,
+    embedding_column,
+    one_hot_column,
+    real_valued_column,
+    sparse_column_with_hash_bucket,
+    sparse_column_with_integerized_feature,
+    sparse_column_with_keys,
+    sparse_column_with_vocabulary_file,
+)
 from estimator.compat.unsupported import missing_from
 from estimator.errors import ConfigError, listed
 
@@ -16,6 +28,8 @@ OPTIMIZER_CLS_NAMES = {
     "SGD": tf.train.GradientDescentOptimizer,
 }
 _TRUNCATED_SCALE = 1.3 * 0.87962566**2  # contrib made up for truncation by 1.3, where TensorFlow is exact.
+
+create_feature_spec_for_parsing = tf.feature_column.make_parse_example_spec
 
 
 def variance_scaling_initializer(
@@ -112,12 +126,15 @@ def optimize_loss(
     with tf.variable_scope(name, "OptimizeLoss"):
         with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
             loss = tf.identity(loss)
-        gradients, variables = zip(*optimizer.compute_gradients(loss, variables), strict=True)
-        if clip_gradients:
-            gradients, _ = tf.clip_by_global_norm(gradients, clip_gradients)
-        pairs = zip(gradients, variables, strict=True)
+        pairs = clipped(optimizer.compute_gradients(loss, variables), clip_gradients)
         with tf.control_dependencies([optimizer.apply_gradients(pairs, step if increment_global_step else None)]):
             return tf.identity(loss)
+
+
+def clipped(pairs: Any, norm: float | None) -> Any:
+    """Returns these pairs of a gradient and its variable, with a global norm of at most `norm`."""
+    gradients, variables = zip(*pairs, strict=True)
+    return zip(tf.clip_by_global_norm(gradients, norm)[0], variables, strict=True) if norm else pairs
 
 
 __getattr__ = missing_from("tf.contrib.layers")

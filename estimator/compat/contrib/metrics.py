@@ -44,6 +44,15 @@ class MetricSpec(NamedTuple):
         return result if isinstance(result, tuple) else tf.metrics.mean(result)
 
 
+def as_specs(metrics: Any) -> dict[str, MetricSpec]:
+    """A metric may also be a function, under its name or under (name, prediction key)."""
+    specs = {}
+    for label, metric in (metrics or {}).items():
+        name, key = label if isinstance(label, tuple) else (label, None)
+        specs[name] = metric if isinstance(metric, MetricSpec) else MetricSpec(metric, key)
+    return specs
+
+
 def _chosen(values: Any, key: str | None, argument: str) -> Any:
     named = values if isinstance(values, dict) else {None: values}
     if key is None and len(named) == 1:
