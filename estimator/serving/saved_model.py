@@ -67,7 +67,7 @@ class SavedModelServable:
         for name, given in features.items():
             if given is None:
                 continue
-            values = np.ravel(json_tensors.to_array(name, [given], self._feature_types.get(name)))
+            values = json_tensors.to_sparse(name, [_flat(given)], self._feature_types.get(name)).values
             dtype = {"O": "string", "f": "float32"}.get(values.dtype.kind, "int64")
             plain = map(_encoded, values) if dtype == "string" else values.astype(dtype).tolist()
             getattr(example.features.feature[name], _LISTS[dtype]).value.extend(plain)
@@ -97,7 +97,7 @@ def _array(key: str, given: Any, tensor: Any) -> Any:
     """A value may stand for a list of one, and the other way round."""
     dtype = tensor.dtype.name
     if not isinstance(given, list):
-        return json_tensors.to_array(key, [given], dtype).reshape(())
+        return json_tensors.to_sparse(key, [[given]], dtype).values.reshape(())
     rows = json_tensors.checked_rows(given, f"The input {key!r}")
     if isinstance(tensor, tf.SparseTensor):
         sparse = json_tensors.to_sparse(key, rows, dtype)
@@ -125,7 +125,7 @@ def _classified(outputs: Mapping[str, np.ndarray]) -> list[Any]:
 
 def _parsed_types(graph: Any) -> dict[str, str]:
     """Returns the type of each feature that the graph reads from Examples."""
-    types = {}
+    types: dict[str, str] = {}
     for operation in graph.get_operations():
         if operation.type == "ParseExampleV2":
             for keys, attribute in zip(operation.inputs[2:5], _TYPES_OF_KEYS, strict=True):
@@ -141,6 +141,10 @@ def _metadata(signature: Any) -> dict[str, Any]:
         sizes = [{"size": each.get("size", "0"), "name": ""} for each in shape.get("dim", ())]
         tensor["tensor_shape"] = {"dim": sizes, "unknown_rank": shape.get("unknown_rank", False)}
     return plain
+
+
+def _flat(value: Any) -> list[Any]:
+    return [each for part in value for each in _flat(part)] if isinstance(value, list) else [value]
 
 
 def _encoded(text: str | bytes) -> bytes:

@@ -219,6 +219,21 @@ def test_exporters_keep_the_same_if_every_evaluation_is_repeated_by_a_rerun(mode
     assert steps_in(tmp_path) == kept
 
 
+def test_train_and_evaluate_exports_the_best_after_a_crash_and_nothing_on_a_rerun(tmp_path):
+    def script(receiver):
+        model = new_model(tmp_path, config=tf.estimator.RunConfig(save_checkpoints_steps=1))
+        exporters = [tf.estimator.BestExporter("best", receiver), tf.estimator.FinalExporter("final", receiver)]
+        evaluation = tf.estimator.EvalSpec(batches, steps=1, exporters=exporters, throttle_secs=0)
+        return tf.estimator.train_and_evaluate(model, tf.estimator.TrainSpec(batches, 3), evaluation)[1]
+
+    with pytest.raises(ZeroDivisionError):  # At the second step, whose loss is the lowest.
+        script(lambda: 1 / 0 if (tmp_path / "run/export/best").exists() else raw())
+
+    assert script(raw) == script(raw)
+    assert steps_in(tmp_path / "run/export/best") == [1, 2]
+    assert steps_in(tmp_path / "run/export/final") == [3]
+
+
 def test_the_best_of_tensorflows_own_exports_is_found_in_its_event_files(model, tmp_path):
     theirs = model.export_saved_model(tmp_path, raw, checkpoint_path=at(model, 1))
     os.remove(theirs + b"/estimator.json")
@@ -255,7 +270,7 @@ def test_predict_takes_rows_columns_and_serialized_examples(served):
 
 
 def test_classify_and_regress_take_examples_as_json(served):
-    classified = ask(served["parsing"], "classify", examples=[{"size": 2}], context={"town": "Lima"})
+    classified = ask(served["parsing"], "classify", examples=[{"size": [2], "more": []}], context={"town": "Lima"})
 
     assert classified == {"results": [[["no", -7], ["yes", 7]]]}
     assert ask(served["parsing"], "regress", signature_name="regression", examples=ROWS) == {"results": [3, 7, 11]}

@@ -2,8 +2,6 @@
 
 import sys
 
-import pytest
-
 from estimator import storage
 from estimator.cli import main
 from estimator.run.checkpoints import saved_models
