@@ -53,6 +53,7 @@ class Linear(towers.Linear):
         return tf.add_n(terms) + tf.get_variable("bias_weight", [units], initializer=zeros)
 
 
+@dataclasses.dataclass
 class Deep(towers.Deep):
     variable_names = ("weights", "biases")
 
