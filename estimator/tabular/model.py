@@ -27,7 +27,6 @@ from estimator.model.warm_start import Translation
 from estimator.optimizers import SGD, Adagrad, ByPrefix, Ftrl, Optimizer
 from estimator.optimizers.gradients import Gradients
 from estimator.run.readers.base import CheckpointReader
-from estimator.run.readers.tensorflow import TensorFlowCheckpoint
 from estimator.run.setup.settings import arguments_of, flatten
 from estimator.tabular import memory, parameter_servers
 from estimator.tabular.columns.base import DenseColumn, to_plain
@@ -234,7 +233,7 @@ class CannedModel(Estimator):
         new = CannedState.of(preprocessor.state_dict())
         if old := state_of(source):
             return FromCanned(new, self._network, source, old)
-        if isinstance(source, TensorFlowCheckpoint):
+        if source.is_from_tensorflow:
             return FromTensorFlow(new, self._network, source, preprocessor.features.declared("dnn"))
         return Translation(source)
 

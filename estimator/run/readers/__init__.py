@@ -1,6 +1,7 @@
 """Opens whatever a path holds: our checkpoints and exports, TensorFlow's or Lightning's, or a safetensors file."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from estimator.run.checkpoints.slices import Joined
 from estimator.run.folder import Run
 from estimator.run.readers import tensorflow
 from estimator.run.readers.base import Block, CheckpointReader, Tensor
-from estimator.run.setup import Setup
+from estimator.run.setup import Setup, changes
 from estimator.storage import PathArg
 
 
@@ -100,7 +101,10 @@ class _NativeReader(_SafetensorsReader):
         self.tensors = {**self.tensors, **{name: Tensor(each.shape, each.dtype) for name, each in self.omitted.items()}}
         state = tree.copy(checkpoint.parts[MODEL].state()) if MODEL in checkpoint.parts else {}
         self.state = state.get("state", {}) if "export" in manifest.sections else state
-        self.model_type = Setup.of(checkpoint).model_type if "setup" in manifest.sections else None
+        setup = Setup.of(checkpoint) if "setup" in manifest.sections else None
+        self.model_type = setup and setup.model_type
+        self._settings = setup.settings.get(changes.MODEL, {}) if setup else {}
+        self.is_from_tensorflow = bool(setup and "tensorflow" in setup.environment and "model_fn" in self._settings)
         self._averages: CheckpointReader | None = None
         if part := checkpoint.parts.get(AVERAGE):
             file = checkpoint.path / f"{AVERAGE}.safetensors"
@@ -125,6 +129,16 @@ class _NativeReader(_SafetensorsReader):
             file["crc32c"] for name, file in sorted(self._files.items()) if name.startswith((VARIABLES, AVERAGE))
         ]
         return f"{crc32.iscsi(repr(checksums).encode()):08x}"
+
+    def variables(self) -> list[str]:
+        names = super().variables()
+        return [name for name in names if not (self.is_from_tensorflow and tensorflow.BOOKKEEPING.search(name))]
+
+    def sorts_inputs_by_name(self) -> bool:
+        """A canned model's settings list its network's columns in that order."""
+        found = (re.fullmatch(r"model_fn\.towers\.0\.columns\.([^.]+)", path) for path in self._settings)
+        names = [match[1] for match in found if match]
+        return bool(names) and names == sorted(names)
 
     def _joined_blocks(self, name: str, rows: int) -> Iterator[Block]:
         array = open_reader(self.path, averaged=self._averages is not None).read(name)  # This one may be unverified.

@@ -24,6 +24,7 @@ class CheckpointReader(ABC):
     Attributes:
         state: The `state_dict` of the model that they belong to, if it is known.
         model_type: The name of that model's class.
+        is_from_tensorflow: Whether they have the names of a TensorFlow graph's variables.
         omitted: Those of `tensors` that cannot be read, because `save_frozen=False` left them out.
     """
 
@@ -31,6 +32,7 @@ class CheckpointReader(ABC):
     tensors: Mapping[str, Tensor]
     state: Mapping[str, Any] = {}
     model_type: str | None = None
+    is_from_tensorflow = False
     omitted: Mapping[str, Fingerprint] = {}
 
     @abstractmethod
@@ -51,6 +53,10 @@ class CheckpointReader(ABC):
     def find(self, name: str) -> str | None:
         """Returns the key in `tensors` that `name` stands for."""
         return name if name in self.tensors else None
+
+    def sorts_inputs_by_name(self) -> bool:
+        """Tells whether a network from TensorFlow is known to have the input layer of tf.feature_column."""
+        return False
 
     def require(self, name: str) -> str:
         if (found := self.find(name)) is None:

@@ -30,8 +30,9 @@ _VERSION = 1
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _SUFFIX = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 _SHARD = re.compile(r"\.data-\d{5}-of-\d{5}$")
+_SLOT_PARTITION = re.compile(r"_\d+/\w+$")
 _V1_SHARD = re.compile(r"-[\d?]{5}-of-\d{5}$")
-_BOOKKEEPING = re.compile(
+BOOKKEEPING = re.compile(
     r"^(global_step|_CHECKPOINTABLE_OBJECT_GRAPH)$|^(save_counter|optimizer|training)/|/\.OPTIMIZER_SLOT/"
     r"|(^|/)(learning_rate|beta\d_power|(Adagrad|Adadelta|Adam|Ftrl|Momentum|RMSProp)(_\d+)?)$"
 )
@@ -69,6 +70,8 @@ def latest_in(folder: Path) -> Path | None:
 class TensorFlowCheckpoint(CheckpointReader):
     """Each tensor's checksum is verified as it is read. bfloat16 is widened to float32, and strings are bytes."""
 
+    is_from_tensorflow = True
+
     def __init__(self, prefix: Path) -> None:
         self.path = prefix
         with self._reading("the index"):
@@ -86,15 +89,15 @@ class TensorFlowCheckpoint(CheckpointReader):
         return super().find(name) or super().find(name + _VALUE)
 
     def variables(self) -> list[str]:
-        return [name for name in self.tensors if not _BOOKKEEPING.search(name)]
+        return [name for name in self.tensors if not BOOKKEEPING.search(name)]
 
-    def graph_mentions(self, text: str) -> bool:
+    def sorts_inputs_by_name(self) -> bool:
         """Searches the graph that was saved with the checkpoint, if that is still there."""
         folder = self.path.parent
         files = (folder / f"{self.path.name}.meta", folder / "graph.pbtxt", folder.parent / "saved_model.pb")
         file = next(filter(storage.is_file, files), None)
         with self._reading("the graph"):
-            return bool(file and re.search(re.escape(text.encode()), storage.view(file)))
+            return bool(file and re.search(b"_columns/input_layer/", storage.view(file)))
 
     def fingerprint(self) -> str:
         """The index has a checksum of each tensor."""
@@ -137,8 +140,8 @@ class TensorFlowCheckpoint(CheckpointReader):
         if whole.dtype not in _DTYPES:
             raise CheckpointError(f"{name!r} in {self.path} has the type {dtype}, which is not supported.")
         slices = [] if whole.slices else [(tuple(slice(0, size) for size in shape), whole)]
-        for part in whole.slices:
-            entry = self._entries.get(tf_index.slice_key(name.encode(), part.extents))
+        for key, part in self._partitions(name):
+            entry = self._entries.get(tf_index.slice_key(key, part.extents))
             if entry is None or entry.dtype != whole.dtype or len(part.extents) != len(entry.shape.axes):
                 raise ValueError("one of its partitions is missing")
             spans = zip(part.extents, entry.shape.axes, strict=True)
@@ -151,6 +154,16 @@ class TensorFlowCheckpoint(CheckpointReader):
             if count > entry.size if dtype == "string" else count * _stored_dtype(dtype).itemsize != entry.size:
                 raise ValueError(f"its shape does not fit its {entry.size} bytes")
         return slices
+
+    def _partitions(self, name: str) -> list[tuple[bytes, Any]]:
+        """An optimizer's slot has a name for each partition, as in "kernel/t_0/Adagrad" and "kernel/t_1/Adagrad"."""
+        keys = [name]
+        if self._entries[name.encode()].slices and _SLOT_PARTITION.search(name):
+            owner = next((each for each in self.tensors if name.startswith(f"{each}/")), None)
+            ending = name[name.rindex("/") :]
+            siblings = (each for each in self.tensors if each.startswith(f"{owner}/") and each.endswith(ending))
+            keys = list(filter(_SLOT_PARTITION.search, siblings)) or keys
+        return [(key.encode(), part) for key in keys for part in self._entries[key.encode()].slices]
 
     def _numbers(self, index: tuple[slice, ...], entry: Any, rows: int | None) -> Iterator[Block]:
         shape, dtype = _describe(entry)

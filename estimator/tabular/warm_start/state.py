@@ -12,7 +12,6 @@ from estimator.errors import NotFittedError, listed
 from estimator.model.protocol import Model
 from estimator.model.warm_start.settings import chosen_by
 from estimator.run.readers.base import CheckpointReader
-from estimator.run.readers.tensorflow import TensorFlowCheckpoint
 from estimator.tabular.columns import base as fc
 from estimator.tabular.columns.base import Column, EmbeddingColumn, IndicatorColumn, NumericColumn
 from estimator.tabular.columns.categorical import CrossedColumn, HashedColumn, VocabularyColumn
@@ -110,7 +109,7 @@ def for_training(model: Model, preprocessor: Preprocessor, source: CheckpointRea
         new.inferred = {t: _with_old_encoding(now, old.inferred.get(t, [])) for t, now in new.inferred.items()}
         new.scaling = _with_old_scaling(new.scaling, old.scaling)
         new.robust = new.robust and _with_old_scaling(new.robust, old.robust or {})
-    if isinstance(source, TensorFlowCheckpoint):
+    if source.is_from_tensorflow:
         new.given = {tower: preprocessor.features.declared(tower) for tower in preprocessor.features.names}
     state = model.state_dict()
     target = preprocessor.target
@@ -265,7 +264,7 @@ def _output_scaling(
         return None
     if old and "scale" in old.target and np.size(old.target["scale"]) in (1, target.units):
         return old.target
-    return UNSCALED if isinstance(source, TensorFlowCheckpoint) else None
+    return UNSCALED if source.is_from_tensorflow else None
 
 
 def _kinds(columns: Sequence[str | Column]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from estimator.errors import ConfigError
 from estimator.model.warm_start import Places
-from estimator.run.readers.tensorflow import TensorFlowCheckpoint
+from estimator.run.readers.base import CheckpointReader
 from estimator.tabular.columns import base as fc
 from estimator.tabular.columns.base import BucketizedColumn, Column, EmbeddingColumn, IndicatorColumn, NumericColumn
 from estimator.tabular.columns.categorical import CrossedColumn, HashedColumn, IdentityColumn, VocabularyFileColumn
@@ -26,13 +26,13 @@ class FromTensorFlow(FromCanned):
     _source_has_our_names = False
 
     def __init__(
-        self, new: CannedState, network: Network | None, source: TensorFlowCheckpoint, declared: list[Column]
+        self, new: CannedState, network: Network | None, source: CheckpointReader, declared: list[Column]
     ) -> None:
         # tf.contrib.learn also took the columns of tf.feature_column, which then chose the names and the order.
         # An input layer without embeddings has no variables, so only the graph shows which it was.
         names = "\n".join(source.tensors)
         self._is_contrib = {
-            "dnn": not (re.search("/kernel|/input_layer/", names) or source.graph_mentions("_columns/input_layer/")),
+            "dnn": not (re.search("/kernel|/input_layer/", names) or source.sorts_inputs_by_name()),
             "linear": "/linear_model/" not in names,
         }
         self._inferred = {c.name for columns in new.inferred.values() for c in columns}
