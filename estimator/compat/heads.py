@@ -87,7 +87,8 @@ class BinaryHead(MultiClassHead):
 
     def predictions(self, logits: Any) -> dict[str, Any]:
         of_both = super().predictions(tf.concat([tf.zeros_like(logits), logits], axis=1))
-        return {"logits": logits, "logistic": tf.sigmoid(logits)} | of_both | {"logits": logits}
+        del of_both["logits"]
+        return {"logits": logits, "logistic": tf.sigmoid(logits)} | of_both
 
     def signatures(self, predictions: dict[str, Any]) -> dict[str, Any]:
         return super().signatures(predictions) | {"regression": export.RegressionOutput(predictions["logistic"])}

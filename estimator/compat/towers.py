@@ -10,11 +10,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from estimator.backends.tensorflow import tf, tf_keras
 from estimator.backends.tensorflow.spec import EstimatorSpec, ModeKeys
 from estimator.compat import export
 from estimator.compat.heads import Head
 from estimator.errors import ConfigError, DataError, listed
+from estimator.run.setup.values import Split, registered
 
 _KERAS = tf_keras.optimizers.legacy
 _OPTIMIZERS = {  # In versions 1 and 2.
@@ -52,6 +55,19 @@ class Tower:
         return copy.deepcopy(made) if made is given else made  # An optimizer holds on to the graph that used it.
 
 
+@registered.register
+def _settings(tower: Tower) -> Split:
+    """An optimizer keeps its settings private, where an edit would go unnoticed."""
+    return type(tower).__name__, vars(tower) | {"optimizer_settings": _numbers_in(tower.optimizer)}
+
+
+def _numbers_in(optimizer: Any) -> dict[str, Any]:
+    if not isinstance(optimizer, tf.train.Optimizer):
+        return optimizer.get_config() if isinstance(optimizer, _KERAS.Optimizer) else {}
+    found = {name.lstrip("_"): each for name, each in vars(optimizer).items()}
+    return {name: each if np.isscalar(each) else _numbers_in(each) for name, each in found.items()}
+
+
 @dataclasses.dataclass
 class Linear(Tower):
     scope = "linear"
@@ -70,11 +86,15 @@ class Deep(Tower):
     dropout: float | None = None
     batch_norm: bool = False
 
+    def __post_init__(self) -> None:
+        self.columns = sorted(self.columns, key=lambda column: column.name)  # As the input layer has them.
+
     def inputs(self, features: Any, version: int) -> Any:
         with tf.variable_scope("input_from_feature_columns"):
             if version == 1:
                 return tf.feature_column.input_layer(features, self.columns)
-            return tf_keras.layers.DenseFeatures(self.columns, name="input_layer")(features)
+            with tf.variable_scope(tf.VariableScope(reuse=False), auxiliary_name_scope=False):  # For shared embeddings.
+                return tf_keras.layers.DenseFeatures(self.columns, name="input_layer")(features)
 
     def logits(self, features: Any, units: int, training: bool, version: int) -> Any:
         values = self.inputs(features, version)
@@ -172,5 +192,9 @@ class CannedModel:
                     optimizer.iterations = step
                     counts_steps = True
                 updates.append(optimizer.apply_gradients(self.gradients(tower, optimizer, loss)))
+        saved = tf.get_collection_ref(tf.GraphKeys.GLOBAL_VARIABLES)
+        for setting in tf.global_variables(r"training/\w+/(?!iter:)\w+:"):  # Saved, Keras' would undo an edited rate.
+            saved[:] = [each for each in saved if each is not setting]
+            tf.add_to_collection(tf.GraphKeys.LOCAL_VARIABLES, setting)
         with tf.control_dependencies(updates):
             return tf.no_op() if counts_steps else step.assign_add(1, read_value=False)
