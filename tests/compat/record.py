@@ -10,4 +10,5 @@ HERE = Path(__file__).resolve().parent
 for name in sys.argv[1:] or [path.stem for path in HERE.glob("scripts/*.py") if path.stem != "common"]:
     with tempfile.TemporaryDirectory() as folder:
         printed = subprocess.check_output([sys.executable, "-B", HERE / "scripts" / f"{name}.py"], cwd=folder)
-    (HERE / "printed" / f"{name}.jsonl").write_bytes(printed)
+    suffix = "json" if printed.startswith(b"{\n") else "jsonl"
+    (HERE / "printed" / f"{name}.{suffix}").write_bytes(printed)

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.release.samples import assert_agrees
+
 HERE = Path(__file__).parent
 EXACT = ("linear_crosses", "variants")  # Zero weights and no shuffling leave nothing to chance.
 AT_LEAST = {"accuracy": 0.03, "auc": 0.02, "precision": 0.15, "recall": 0.15}  # How far below TensorFlow's they may be.
@@ -24,20 +26,34 @@ def flattened(lines):
     return {key: leaf for line in lines.splitlines() for key, leaf in leaves((), json.loads(line)).items()}
 
 
+@pytest.fixture
+def printed_by(tmp_path, monkeypatch, capsys, caplog):
+    def run(name):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(HERE / "scripts")
+        monkeypatch.setattr(sys, "argv", [name])
+        caplog.set_level(logging.WARNING, "tensorflow")  # Which puts back a level that the script sets.
+        source = (HERE / "scripts" / f"{name}.py").read_text()
+        source = re.sub(r"import tensorflow(\.compat\.v1)? as tf", "import estimator.compat as tf", source)
+        try:
+            exec(source, {"__name__": "__main__"})
+        except SystemExit as ending:
+            assert not ending.code
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in HERE.glob("printed/*.json")))
+def test_a_script_with_a_model_fn_prints_tensorflows_results(name, printed_by):
+    assert_agrees(json.loads(printed_by(name)), json.loads((HERE / "printed" / f"{name}.json").read_text()))
+
+
 @pytest.mark.parametrize("name", sorted(path.stem for path in HERE.glob("printed/*.jsonl")))
-def test_a_script_prints_the_same_keys_types_and_shapes_and_scores_as_well(name, tmp_path, monkeypatch, capsys, caplog):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(HERE / "scripts")
-    monkeypatch.setattr(sys, "argv", [name])
-    caplog.set_level(logging.WARNING, "tensorflow")  # Which puts back a level that the script sets.
-    source = (HERE / "scripts" / f"{name}.py").read_text()
+def test_a_script_prints_the_same_keys_types_and_shapes_and_scores_as_well(name, printed_by):
+    ours = flattened(printed_by(name))
+    theirs = flattened((HERE / "printed" / f"{name}.jsonl").read_text())
 
-    try:
-        exec(source.replace("import tensorflow as tf", "import estimator.compat as tf"), {"__name__": "__main__"})
-    except SystemExit as ending:
-        assert not ending.code
-
-    ours, theirs = flattened(capsys.readouterr().out), flattened((HERE / "printed" / f"{name}.jsonl").read_text())
     assert {key: kind for key, (kind, _) in ours.items()} == {key: kind for key, (kind, _) in theirs.items()}
     for key, (kind, expected) in theirs.items():
         found = ours[key][1]

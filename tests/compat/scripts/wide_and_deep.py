@@ -11,7 +11,7 @@ DEFAULTS = [[0] if train[name].dtype.kind == "i" else [""] for name in CENSUS]
 
 
 def parse_csv(line):
-    features = dict(zip(CENSUS, tf.decode_csv(line, record_defaults=DEFAULTS)))  # noqa: B905
+    features = dict(zip(CENSUS, tf.decode_csv(line, record_defaults=DEFAULTS)))
     return features, features.pop("income")
 
 
