@@ -15,8 +15,9 @@ from estimator.backends.tensorflow.model import ModelFnEstimator
 from estimator.backends.tensorflow.sessions import Weights
 from estimator.backends.tensorflow.spec import ModeKeys, call_with_known
 from estimator.backends.tensorflow.variables import TEXT, decoded
-from estimator.compat import export
+from estimator.compat import export, stored
 from estimator.compat.config import RunConfig, whole
+from estimator.compat.towers import CannedModel
 from estimator.compat.unsupported import refuse
 from estimator.errors import ConfigError, NotFittedError, check_optional_counts, unknown_variable
 
@@ -53,7 +54,8 @@ class Estimator:
         config = config or RunConfig()
         if not isinstance(config, RunConfig):
             raise ConfigError(f"config must be a tf.estimator.RunConfig, not {config!r:.80}.")
-        engine = ModelFnEstimator(model_fn, _text(model_dir), config.ours, copy.copy(params))
+        kind = stored.CannedEstimator if isinstance(model_fn, CannedModel) else ModelFnEstimator
+        engine = kind(model_fn, _text(model_dir), config.ours, copy.copy(params))
         engine.run_config = config.replace(model_dir=str(_text(model_dir) or config.model_dir or engine.model_dir))
         engine.session_config = config.session_config
         engine.version = self._version
@@ -218,7 +220,8 @@ class _LossLog(tf.train.SessionRunHook):
 def _warm_start(path: Any, *options: Any) -> None:
     """The source may also be a SavedModel."""
     of_export = os.path.join(_text(path), "variables", "variables")
-    tf.train.warm_start(of_export if tf.train.checkpoint_exists(of_export) else _text(path), *options)
+    source = of_export if tf.train.checkpoint_exists(of_export) else stored.for_warm_start(_text(path))
+    tf.train.warm_start(source, *options)
 
 
 def _text(path: Any) -> Any:

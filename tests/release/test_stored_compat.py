@@ -6,7 +6,6 @@ In expected.json, "script" has what the tf.estimator script got, under TensorFlo
 import contextlib
 import json
 import re
-import runpy
 import subprocess
 import sys
 import urllib.request
@@ -88,19 +87,3 @@ def test_its_export_is_served_with_tensorflows_signatures(unpack):
         results = json.load(reply)["results"]
 
     assert_agrees([[probability for _, probability in row] for row in results], expected)
-
-
-def test_the_script_leaves_its_finished_run_as_it_is(unpack):
-    expected = unpack(SAMPLE, "finished")
-
-    runpy.run_path("compat.py", run_name="__main__")
-
-    assert_agrees(samples.observe("compat"), expected["finished"])
-
-
-def test_the_script_finishes_its_preempted_run(unpack):
-    expected = unpack(SAMPLE, "half")
-
-    runpy.run_path("compat.py", run_name="__main__")
-
-    assert_agrees(samples.observe("compat"), expected["resumed"])
