@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from estimator.backends.tensorflow import tf
-from estimator.compat import estimator, modules, v2
+from estimator.compat import estimator, modules, towers, v2
 from estimator.compat.v2 import compat
 
 v1 = sys.modules[__name__]
@@ -37,3 +37,11 @@ def install() -> None:
         for part, module in {"estimator": ours.estimator, "contrib": v1.contrib}.items():
             setattr(importlib.import_module(name), part, module)
             sys.modules[f"{name}.{part}"] = module
+    private = {"head": {"_Head": object}, "optimizers": {"get_optimizer_instance": _optimizer}}  # DeepCTR uses these.
+    for name, members in private.items():
+        path = f"python.estimator.canned.{name}"
+        sys.modules[f"tensorflow.{path}"] = modules.module(f"tf.{path}", **members)
+
+
+def _optimizer(opt: Any, learning_rate: float | None = None) -> Any:
+    return towers.Tower([], opt, learning_rate).new_optimizer(version=1)

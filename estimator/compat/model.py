@@ -107,7 +107,7 @@ class Estimator:
             engine.train(input_fn, given, steps, max_steps, list(saving_listeners or ()))
         except (monitors.NanLossDuringTrainingError, tf.train.NanLossDuringTrainingError) as error:
             either = NanLossDuringTrainingError()
-            vars(either).update(vars(error))
+            either.__dict__.update(error.__dict__)
             raise either.with_traceback(error.__traceback__) from None
         return self
 

@@ -65,6 +65,8 @@ tf.install()
 from tensorflow import estimator
 from tensorflow.compat.v1.estimator.inputs import numpy_input_fn
 from tensorflow.contrib.layers import layer_norm
+from tensorflow.python.estimator.canned.optimizers import get_optimizer_instance
+assert isinstance(get_optimizer_instance("Ftrl", 0.1), tf.train.FtrlOptimizer)
 assert estimator is tf.compat.v2.estimator
 assert tensorflow.compat.v1.estimator is tf.estimator
 assert layer_norm is tf.contrib.layers.layer_norm

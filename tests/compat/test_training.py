@@ -238,3 +238,13 @@ def test_other_arrays_do_not_get_a_finished_runs_result(tmp_path):
 def test_a_bad_evaluation_input_is_refused(tmp_path, input_fn, message):
     with pytest.raises(ValueError, match=message):
         line(tmp_path).train(SHUFFLED, max_steps=1).evaluate(input_fn, steps=None)
+
+
+def test_hooks_fetch_a_canned_models_losses_by_name(tmp_path):
+    seen = []
+    hook = tf.train.LoggingTensorHook(["loss", "average_loss"], every_n_iter=1, formatter=seen.append)
+    model = tf.estimator.LinearRegressor([tf.feature_column.numeric_column("x")], tmp_path)
+
+    model.train(OPPOSITE, [hook, tf.train.NanTensorHook("loss")])
+
+    assert seen == [pytest.approx({"loss": np.sum(4 * X**2), "average_loss": np.mean(4 * X**2)})]
