@@ -139,7 +139,8 @@ class CannedModel:
         labels = self.head.targets(labels)
         losses = self.head.losses(labels, logits)
         weights = self.weights(features)
-        loss = self.loss(losses, weights)
+        loss = tf.identity(self.loss(losses, weights), "loss")  # Hooks may ask for this and the next by name.
+        tf.identity(tf.losses.compute_weighted_loss(losses, weights, None, None, "weighted_mean"), "average_loss")
         if mode == ModeKeys.TRAIN:
             return EstimatorSpec(mode, predictions, loss, self.train_op(loss))
         metrics = self.head.metrics(labels, predictions, weights, self.version)

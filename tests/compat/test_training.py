@@ -245,6 +245,6 @@ def test_hooks_fetch_a_canned_models_losses_by_name(tmp_path):
     hook = tf.train.LoggingTensorHook(["loss", "average_loss"], every_n_iter=1, formatter=seen.append)
     model = tf.estimator.LinearRegressor([tf.feature_column.numeric_column("x")], tmp_path)
 
-    model.train(OPPOSITE, [hook, tf.train.NanTensorHook("loss")])
+    model.train(OPPOSITE, [hook, tf.train.NanTensorHook("loss:0")])
 
     assert seen == [pytest.approx({"loss": np.sum(4 * X**2), "average_loss": np.mean(4 * X**2)})]
