@@ -14,7 +14,7 @@ from estimator.errors import ConfigError, listed
 _V1 = tf.losses.Reduction
 _REDUCTIONS = {each: each for each in _V1.all() if each != _V1.NONE}
 _REDUCTIONS |= {"sum": _V1.SUM, "sum_over_batch_size": _V1.SUM_OVER_BATCH_SIZE}  # Keras' names.
-_DEFAULTS = {"n_classes": 2, "label_dimension": 1, "batch_norm": False}  # Any that is not listed is None.
+_DEFAULTS: dict[str, Any] = {"n_classes": 2, "label_dimension": 1, "batch_norm": False}  # Those not listed are None.
 _DEFAULTS |= {"dnn_optimizer": "Adagrad", "dnn_activation_fn": tf.nn.relu}
 _DEFAULTS |= {"linear_optimizer": "Ftrl", "linear_sparse_combiner": "sum"}
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from estimator.backends.tensorflow import tf
 from estimator.compat import early_stopping
-from estimator.compat.contrib import layers, learn, lookup, metrics, tpu, training
+from estimator.compat.contrib import clipping, layers, learn, lookup, metrics, tpu, training
 from estimator.compat.modules import module
 from estimator.compat.training import InMemoryEvaluatorHook, add_metrics
 from estimator.compat.unsupported import missing_from
@@ -34,7 +34,11 @@ rnn = module(
     static_bidirectional_rnn=tf.nn.static_bidirectional_rnn,
 )
 estimator = module(
-    "tf.contrib.estimator", add_metrics=add_metrics, InMemoryEvaluatorHook=InMemoryEvaluatorHook, **early_stopping.HOOKS
+    "tf.contrib.estimator",
+    add_metrics=add_metrics,
+    clip_gradients_by_norm=clipping.Clipped,
+    InMemoryEvaluatorHook=InMemoryEvaluatorHook,
+    **early_stopping.HOOKS,
 )
 
 __getattr__ = missing_from("tf.contrib")

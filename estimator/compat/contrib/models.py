@@ -10,6 +10,7 @@ import numpy as np
 from estimator.backends.tensorflow import tf
 from estimator.backends.tensorflow.spec import EstimatorSpec
 from estimator.compat import heads, model
+from estimator.compat.canned import bound_arguments
 from estimator.compat.contrib import canned
 from estimator.compat.contrib.metrics import as_specs
 from estimator.compat.inputs import numpy_input_fn
@@ -151,14 +152,12 @@ class _Canned(Estimator):
     _arguments: str
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        signature = inspect.Signature([inspect.Parameter(name, kind) for name in self._arguments.split()])
-        given = signature.bind_partial(*args, **kwargs).arguments
+        given = bound_arguments(self._arguments.split(), self._tower, args, kwargs)
         unsupported = {name: given.get(name) for name in ("enable_centered_bias", "embedding_lr_multipliers")}
         refuse_given(type(self).__name__, "Leave it out, or write a model_fn", **unsupported)
         model_fn = canned.CannedModel(
             self._head(given),
-            self._towers(given | {f"{self._tower}_{name}": value for name, value in given.items()}),
+            self._towers(given),
             given.get("weight_column_name"),
             tf.losses.Reduction.SUM_OVER_BATCH_SIZE,
             optimizer_scope=self._tower,

@@ -102,7 +102,7 @@ class _NativeReader(_SafetensorsReader):
         state = tree.copy(checkpoint.parts[MODEL].state()) if MODEL in checkpoint.parts else {}
         self.state = state.get("state", {}) if "export" in manifest.sections else state
         setup = Setup.of(checkpoint) if "setup" in manifest.sections else None
-        self.model_type = setup and setup.model_type
+        self.model_type = setup.model_type if setup else None
         self._settings = setup.settings.get(changes.MODEL, {}) if setup else {}
         self.is_from_tensorflow = bool(setup and "tensorflow" in setup.environment and "model_fn" in self._settings)
         self._averages: CheckpointReader | None = None
