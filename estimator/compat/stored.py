@@ -115,10 +115,11 @@ class CannedEstimator(ModelFnEstimator):
 
 def read(path: Any) -> Checkpoint | None:
     """Returns the checkpoint at `path`, or a model_dir's latest, if it is of such a run."""
-    folder = storage.resolve(path)
-    latest = folder if directory.is_committed(folder) else Run(folder).latest()
-    model = latest and format.read(latest, (format.MODEL,)).parts.get(format.MODEL)
-    return format.read(latest) if latest and model and "reading" in model.state() else None
+    run = Run(path)
+    which = run.path if directory.is_committed(run.path) else "latest"
+    found = run.read(which, (format.MODEL,))
+    model = found.parts.get(format.MODEL) if found else None
+    return run.read(which) if model and "reading" in model.state() else None
 
 
 def for_warm_start(path: str) -> str:
