@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import estimator.compat as tf
-from estimator.errors import ConfigError
+from estimator.errors import ConfigError, SetupChanged
 
 layers, learn, tpu = tf.contrib.layers, tf.contrib.learn, tf.contrib.tpu
 OLD = Path(__file__).parents[1] / "reference" / "tf_checkpoints"
@@ -140,6 +140,20 @@ def test_a_cross_without_a_hash_key_has_contribs_buckets_and_a_binary_model_its_
     assert np.flatnonzero(model.get_variable_value("linear/a_bucketized_X_words/weights")).tolist() == [272, 406, 700]
     results = model.evaluate(input_fn=input_fn)
     assert (results["loss"], results["labels/actual_label_mean"]) == pytest.approx((0.48996094, 0.125))
+
+
+def test_fit_on_arrays_resumes_exactly_with_its_validation_and_refuses_other_arrays_once_finished(tmp_path):
+    def fit(folder, max_steps, x=X):
+        monitor = learn.monitors.ValidationMonitor(X, Y, every_n_steps=2)
+        model = learn.DNNClassifier([4], BARE, tmp_path / folder, dropout=0.5, config=learn.RunConfig(tf_random_seed=1))
+        model.fit(x, Y, batch_size=5, monitors=[monitor], max_steps=max_steps)
+        return model.get_variable_value("dnn/logits/weights").tolist(), monitor.best_step, monitor.best_value
+
+    fit("resumed", 4)
+
+    assert fit("resumed", 6) == fit("straight", 6)
+    with pytest.raises(SetupChanged):
+        fit("resumed", 6, X + 1)
 
 
 def test_an_experiment_validates_evaluates_and_exports(tmp_path):

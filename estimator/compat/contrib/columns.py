@@ -100,7 +100,7 @@ def embedding_column(
 
 def read(features: dict[str, Any], column: Any) -> Any:
     """Returns a dense column's values. Integers wrap around, and a cross without a `hash_key` has an older hash."""
-    ids = getattr(column, "categorical_column", None)
+    ids: Any = getattr(column, "categorical_column", None)
     kind = note_of(ids).place.partition(" ")[0]
     if kind == "Integerized":
         values = _codes(features, ids.key)

@@ -59,6 +59,8 @@ class Experiment:
 
     def _train(self, validators: list[Any]) -> Any:
         monitors = [*(self.train_monitors or ()), *validators]
+        if hasattr(self.estimator, "fit"):
+            return self.estimator.fit(input_fn=self.train_input_fn, monitors=monitors, max_steps=self.train_steps)
         return self.estimator.train(self.train_input_fn, monitors, max_steps=self.train_steps)
 
     def __getattr__(self, name: str) -> Any:
