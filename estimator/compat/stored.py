@@ -28,7 +28,7 @@ from estimator.tabular.warm_start.state import CannedState
 _RENAMED = r"_normalized_\d+"  # A feature had a further name for each function that it was read through.
 _SPELLINGS = {  # From the stored names, or from contrib's, to tf.estimator's.
     _RENAMED: "",
-    r"^linear//": "linear/x/",
+    r"^linear/(?=/|_bucketized)": "linear/x",
     r"^linear/bias_weight$": "linear/linear_model/bias_weights",
     r"^linear/([^/]+)/weights?$": r"linear/linear_model/\1/weights",
     r"(_columns)/([^/]+)/weights$": r"\1/input_layer/\2/embedding_weights",
@@ -99,7 +99,8 @@ class CannedEstimator(ModelFnEstimator):
             betas = {
                 each.op.name: tf.get_static_value(each.initial_value) for each in tf.global_variables(r".*beta\d_power")
             }
-        order = [each.name or "x" for tower in model.towers if tower.scope == "dnn" for each in tower.columns]
+        deep = [each.name for tower in model.towers if tower.scope == "dnn" for each in tower.columns]
+        order = [re.sub("^(?=$|_bucketized)", "x", name) for name in deep]  # contrib's feature "" was stored as "x".
         old = _arrays_of(stored, order)
         shapes = {(_spelled(name), *shape) for name, shape in built.items()}
         if changed := shapes ^ {(name, *each.shape) for name, each in old.items() if "@" not in name and each.ndim}:
