@@ -123,5 +123,6 @@ class _Signature(export.PredictOutput):
         self._of_examples = of_examples
 
     def as_signature_def(self, receiver_tensors: Mapping[str, Any]) -> Any:
-        is_examples = [each.dtype for each in receiver_tensors.values()] == [tf.string]
-        return (self._of_examples if is_examples else super()).as_signature_def(receiver_tensors)
+        if [each.dtype for each in receiver_tensors.values()] == [tf.string]:
+            return self._of_examples.as_signature_def(receiver_tensors)
+        return super().as_signature_def(receiver_tensors)

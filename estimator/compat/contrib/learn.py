@@ -63,13 +63,7 @@ def RunConfig(
     """Returns a tf.estimator.RunConfig, which takes the other settings. Devices and addresses change no result."""
     if settings.get("save_checkpoints_secs") == 0:  # It stood for "not given".
         del settings["save_checkpoints_secs"]
-    session = tf.ConfigProto(
-        allow_soft_placement=True,
-        intra_op_parallelism_threads=num_cores,
-        log_device_placement=log_device_placement,
-        gpu_options={"per_process_gpu_memory_fraction": gpu_memory_fraction % 1},  # 0 stands for all.
-    )
-    return config.RunConfig(tf_random_seed=tf_random_seed, **{"session_config": session} | settings)
+    return config.RunConfig(tf_random_seed=tf_random_seed, **settings)
 
 
 def InputFnOps(features: Any, labels: Any, default_inputs: Any) -> Any:

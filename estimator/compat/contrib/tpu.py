@@ -46,7 +46,8 @@ class TPUEstimatorSpec(EstimatorSpec):
         if eval_metrics:
             function, given = eval_metrics
             rest["eval_metric_ops"] = function(**given) if isinstance(given, Mapping) else function(*given)
-        return super().__new__(cls, *args, scaffold=scaffold_fn and scaffold_fn(), **rest)
+        rest["scaffold"] = scaffold_fn and scaffold_fn()
+        return super().__new__(cls, *args, **rest)
 
     def as_estimator_spec(self) -> EstimatorSpec:
         return self
