@@ -10,7 +10,8 @@ import numpy as np
 
 from estimator.backends.tensorflow import inputs as graph_inputs
 from estimator.backends.tensorflow import spec, tf
-from estimator.compat import config, export, inputs
+from estimator.compat import export, inputs
+from estimator.compat.config import RunConfig as _RunConfig
 from estimator.compat.contrib import experiment, monitors
 from estimator.compat.contrib.columns import real_valued_column
 from estimator.compat.contrib.experiment import Experiment, make_export_strategy
@@ -59,11 +60,11 @@ def RunConfig(
     *,
     evaluation_master: str = "",
     **settings: Any,
-) -> config.RunConfig:
+) -> _RunConfig:
     """Returns a tf.estimator.RunConfig, which takes the other settings. Devices and addresses change no result."""
     if settings.get("save_checkpoints_secs") == 0:  # It stood for "not given".
         del settings["save_checkpoints_secs"]
-    return config.RunConfig(tf_random_seed=tf_random_seed, **settings)
+    return _RunConfig(tf_random_seed=tf_random_seed, **settings)
 
 
 def InputFnOps(features: Any, labels: Any, default_inputs: Any) -> Any:
