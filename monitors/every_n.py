@@ -54,6 +54,10 @@ class EveryN(BaseMonitor):
         self._unchecked = ()
         return self.every_n_step_begin(step)
 
+    def next_active_step(self, step: int) -> int:
+        """Returns the first step after this one at which it acts."""
+        return step + 1 if step < self.first_n_steps else (self._last_active or 0) + self.every_n_steps
+
     def step_end(self, step: int, output: Mapping[str, Any]) -> bool | None:
         BaseMonitor.step_end(self, step, output)
         return self._active and self.every_n_step_end(step, output)

@@ -71,16 +71,18 @@ class NanLoss(BaseMonitor):
         self._unread: tuple[int, Mapping[str, Any]] | None = None
 
     def step_begin(self, step: int) -> Sequence[str]:
-        BaseMonitor.step_begin(self, step)
         return [] if (step - 1) % self.every_n_steps else self._requests
 
     def step_end(self, step: int, output: Mapping[str, Any]) -> bool:
-        BaseMonitor.step_end(self, step, output)
         if self._unread:
             self._catch_up()
         if (step - 1) % self.every_n_steps:
             return False
-        if type(output) is not dict and not self.withholds_updates and getattr(output, "is_on_device", False):
+        if type(output) is dict:
+            loss = output[self.loss_tensor]
+            if type(loss) is float and math.isfinite(loss) and CULPRIT not in output:  # Nearly always.
+                return False
+        elif not self.withholds_updates and getattr(output, "is_on_device", False):
             self._unread = step, output  # Reading it now would stall the device.
             return False
         return self._check(step, output)

@@ -14,6 +14,7 @@ from estimator.errors import DataError
 
 Batch = tuple[dict[str, Any], Any]
 
+_PLAIN_LABELS = (np.ndarray, type(None))
 _BATCH_FORMS = (
     "a batch is (features, labels), or (features, labels, index) with a whole number or a name for each example. "
     "Put several features, or example weights, into a dict."
@@ -184,6 +185,8 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[
 
 def normalise(batch: Any, /) -> Batch:
     """Returns whatever an input yielded as (dict of features, labels)."""
+    if type(batch) is tuple and len(batch) == 2 and type(batch[0]) is dict and type(batch[1]) in _PLAIN_LABELS:
+        return batch
     if not isinstance(batch, (tuple, list)):
         features = batch
         labels = None

@@ -118,8 +118,8 @@ class _Columns:
         if kinds <= _SCALARS:
             self._update(name, "\n".join(map(ascii, values)).encode() + b"\n")
         elif kinds == {tuple} and len(set(map(len, values))) == 1:
-            for index, column in enumerate(zip(*values, strict=True)):
-                self.add_each(f"{name}/{index}", column)
+            for index in range(len(values[0])):
+                self.add_each(f"{name}/{index}", [value[index] for value in values])
         elif kinds == {dict} and len(set(map(tuple, values))) == 1:
             for key in values[0]:
                 self.add_each(f"{name}/{key}", [value[key] for value in values])

@@ -76,15 +76,14 @@ class _Epoch:
         return self._iterator
 
     def position(self) -> _Position:
+        if not (self._keeps_state or self.loader):
+            return self.number, self.fetched, self.first_batch, None, self.generators, None, None, None
         own = self._own_state() if self._keeps_state and self.fetched else None
         generator = given_generator(self.batches) if own and hasattr(self.batches, "state_dict") else None
         generator_state = generator and state_of(generator)
         marks = self.loader and self.loader.marks
-        return self.number, self.fetched, self.first_batch, own, self.generators, generator_state, marks, self.order
-
-    @property
-    def order(self) -> str | None:
-        return self.loader.order if self.loader else None
+        order = self.loader and self.loader.order
+        return self.number, self.fetched, self.first_batch, own, self.generators, generator_state, marks, order
 
     @functools.cached_property
     def has_partial_state(self) -> bool:
@@ -282,14 +281,15 @@ class IterableCursor:
         if epoch.is_over:
             return _END
         iterator = epoch.iterator
-        if self._before_fetch and type(epoch.batches) is not list:  # Seeding is slow, and a list draws nothing.
-            self._before_fetch(epoch.number, epoch.fetched)
+        before_fetch = None if type(epoch.batches) is list else self._before_fetch  # A list draws nothing.
+        if before_fetch:
+            before_fetch(epoch.number, epoch.fetched)
         if (item := next(iterator, _END)) is _END:
             epoch.is_over = True
             return _END
-        is_made_elsewhere = epoch.loader.is_indexed if epoch.loader else iterator is epoch.batches
-        if self._before_fetch and is_made_elsewhere:  # Possibly: by a worker, or earlier, for `prepare`.
-            self._before_fetch(epoch.number, _AFTER_FETCH + epoch.fetched)
+        # It may have been made elsewhere: by a worker, or earlier, for `prepare`.
+        if before_fetch and (epoch.loader.is_indexed if epoch.loader else iterator is epoch.batches):
+            before_fetch(epoch.number, _AFTER_FETCH + epoch.fetched)
         batch = self._as_batch(item)
         if not epoch.fetched:
             epoch.first_batch = fingerprint(batch)
@@ -372,7 +372,7 @@ class IterableCursor:
             self._read_again(index)
         if set_by_others:
             carried.assign(epoch.batches, set_by_others)
-        is_same = first_batch in (None, epoch.first_batch) and order in (None, epoch.order)
+        is_same = first_batch in (None, epoch.first_batch) and order in (None, epoch.loader and epoch.loader.order)
         if index and (epoch.fetched != index or not is_same):
             _log.warning(
                 "The input does not repeat the batches it gave before, so this run will differ from an uninterrupted "

@@ -135,7 +135,7 @@ class Feed:
 
     def prepare(self, batch: Batch) -> Batch:
         """Returns a batch as the model gets it. Labels that come among the features also stay there."""
-        features, labels = batch = self._transformed(batch)
+        features, labels = batch = self._transform_in_window(batch) if self._windows else self.transform(*batch)
         return (features, own_labels(features)) if labels is None else batch
 
     def preview(self) -> Cursor:
@@ -159,11 +159,11 @@ class Feed:
         if self._unread:
             self.open().close()
 
-    def _transformed(self, batch: Batch) -> Batch:
-        if self._windows:
-            cursor, transform = self._windows
-            if (taken := cursor.last_taken) and taken.batch is batch and taken.place:
-                return transform(batch, *taken.place)
+    def _transform_in_window(self, batch: Batch) -> Batch:
+        assert self._windows
+        cursor, transform = self._windows
+        if (taken := cursor.last_taken) and taken.batch is batch and taken.place:
+            return transform(batch, *taken.place)
         return self.transform(*batch)
 
     def _open_cursor(self) -> Cursor:

@@ -157,8 +157,10 @@ class LossRecorder:
     def maximum(self, first: int, last: int) -> float | None:
         """Returns the highest loss of these steps, which is NaN if any is, or None if they have none."""
         self._catch_up()
-        recent = np.array(self._values[max(first - self._first_step, 0) : last - self._first_step + 1])
-        values = Losses.starting_at(first, recent).values
+        recent = self._values[max(first - self._first_step, 0) : last - self._first_step + 1]
+        if first >= self._first_step and math.isfinite(sum(recent)):
+            return max(recent, default=None)
+        values = Losses.starting_at(first, np.array(recent)).values
         if first < self._first_step > 1:
             with self._reporting():
                 values = np.append(values, read(self._model_dir).between(first, self._first_step - 1).values)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from estimator.errors import ConfigError, EndOfInput
 from estimator.model.graph import get_or_create_global_step
@@ -13,7 +14,7 @@ from estimator.training import skipping
 from estimator.training.epochs import EpochHooks
 from estimator.training.session import TrainingSession
 from estimator.training.stalls import Stalls
-from monitors import BaseMonitor, EveryN
+from monitors import BaseMonitor, EveryN, StepCounter, SummarySaver
 from monitors.nan_loss import SKIPPED
 
 
@@ -33,10 +34,11 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, stalls: Stalls, la
     # All that can be looked up before the loop is, since an idle step takes only microseconds.
     state = session.state
     monitors = state.monitors
-    watchers = {key: monitor for key, monitor in monitors.items() if _watches_steps(monitor)}
-    step_begins = [session.hook(key, monitor.step_begin) for key, monitor in watchers.items()]
-    step_ends = [(key, session.hook(key, monitor.step_end)) for key, monitor in watchers.items()]
-    post_steps = [session.hook(key, monitor.post_step) for key, monitor in monitors.items() if _has_post_step(monitor)]
+    # These two are in every run, and act on few steps. On the others they are not even called.
+    sleepers: dict[str, Any] = {key: each for key, each in monitors.items() if type(each) in (SummarySaver, StepCounter)}
+    all_hooks = _step_hooks(session, monitors)
+    usual_hooks = _step_hooks(session, {key: each for key, each in monitors.items() if key not in sleepers})
+    wake_step: float = 0
     cursor = state.cursor
     fetch = session.timed("input", cursor.peek) if cursor else None
     take_step = state.step.__call__
@@ -58,6 +60,7 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, stalls: Stalls, la
             session.step = step = step + 1
             if cursor and cursor.epoch != epochs.entered:
                 epochs.enter(cursor.epoch)
+            step_begins, step_ends, post_steps = usual_hooks if step < wake_step else all_hooks
             requests: list[str] = []
             for step_begin in step_begins:
                 if names := step_begin(step):
@@ -85,6 +88,8 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, stalls: Stalls, la
                 session.stop(key)
         for post_step in post_steps:
             post_step(step, session)
+        if step >= wake_step:
+            wake_step = min((each.next_active_step(step) for each in sleepers.values()), default=math.inf)
         if epochs.is_followed:
             epochs.finish()
 
@@ -101,6 +106,16 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, stalls: Stalls, la
             if signum and not is_last:
                 return Outcome.interrupted(step, step - first_step, signum)
     return Outcome.reached(step, step - first_step)
+
+
+def _step_hooks(session: TrainingSession, monitors: Mapping[str, BaseMonitor]) -> tuple[list[Any], ...]:
+    """Returns the `step_begin`s, the `step_end`s with their monitors' keys, and the `post_step`s."""
+    watchers = {key: monitor for key, monitor in monitors.items() if _watches_steps(monitor)}
+    return (
+        [session.hook(key, monitor.step_begin) for key, monitor in watchers.items()],
+        [(key, session.hook(key, monitor.step_end)) for key, monitor in watchers.items()],
+        [session.hook(key, monitor.post_step) for key, monitor in monitors.items() if _has_post_step(monitor)],
+    )
 
 
 def _check_first(train_step: Step, output: object) -> None:
