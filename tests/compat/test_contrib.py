@@ -203,3 +203,18 @@ def test_learns_estimator_runs_a_model_fn_over_arrays():
 def test_what_cannot_be_honoured_is_refused_by_name(use, message):
     with pytest.raises(ConfigError, match=message):
         use()
+
+
+def test_a_vocabulary_numbers_words_as_they_appear_or_by_frequency():
+    texts = ["to be, or not to be", "HTTPServer isn't NewYork to"]
+    plain = learn.preprocessing.VocabularyProcessor(4)
+    trimmed = learn.preprocessing.VocabularyProcessor(4, min_frequency=1).fit(reversed(texts))
+
+    assert np.array(list(plain.fit_transform(texts))).tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    assert list(plain.vocabulary_)[5:] == ["HTTP", "Server", "isn't", "New", "York"]
+    assert next(plain.transform(["York unheard be"])).tolist() == [9, 0, 2, 0]
+    assert trimmed.vocabulary_ == {"<UNK>": 0, "to": 1, "be": 2}
+
+
+def test_the_global_step_is_found_through_the_framework():
+    assert run(tf.contrib.framework.get_or_create_global_step) == 0

@@ -27,6 +27,15 @@ def _map_and_batch(
 
 
 data = module("tf.contrib.data", **_names_in(tf.data, tf.data.experimental) | {"map_and_batch": _map_and_batch})
+framework = module(
+    "tf.contrib.framework",
+    get_global_step=tf.train.get_global_step,
+    get_or_create_global_step=tf.train.get_or_create_global_step,
+    init_from_checkpoint=tf.train.init_from_checkpoint,
+    list_variables=tf.train.list_variables,
+    load_variable=tf.train.load_variable,
+    nest=tf.nest,
+)
 rnn = module(
     "tf.contrib.rnn",
     **_names_in(tf.nn.rnn_cell),

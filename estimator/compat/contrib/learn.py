@@ -12,7 +12,7 @@ from estimator.backends.tensorflow import inputs as graph_inputs
 from estimator.backends.tensorflow import spec, tf
 from estimator.compat import export, inputs
 from estimator.compat.config import RunConfig as _RunConfig
-from estimator.compat.contrib import experiment, monitors
+from estimator.compat.contrib import experiment, monitors, preprocessing
 from estimator.compat.contrib.columns import real_valued_column
 from estimator.compat.contrib.experiment import Experiment, make_export_strategy
 from estimator.compat.contrib.metrics import MetricSpec
