@@ -11,7 +11,7 @@ from estimator.compat.v2 import compat
 
 v1 = sys.modules[__name__]
 config = tf.config  # And not our file of that name.
-keras = importlib.import_module("tf_keras.api._v1.keras")  # TensorFlow may have chosen Keras 3 before our import.
+keras = modules.keras_module(importlib.import_module("tf_keras.api._v1.keras"))  # TensorFlow may have chosen Keras 3.
 layers = keras.__internal__.legacy.layers
 train = modules.module(
     "tf.train", functools.partial(getattr, tf.train), CheckpointSaverHook=estimator.CheckpointSaverHook

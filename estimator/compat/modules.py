@@ -1,5 +1,6 @@
 """Modules without a file, and `import` statements that reach them and TensorFlow's own through our names."""
 
+import functools
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
@@ -14,6 +15,11 @@ def module(path: str, fallback: Callable[[str], Any] | None = None, /, **members
     made = ModuleType(path.replace("tf", __package__, 1))
     vars(made).update(members, __path__=[], __getattr__=fallback or missing_from(path))
     return made
+
+
+def keras_module(real: Any) -> Any:
+    """Returns `tf.keras`, whose own `estimator` would ask for the archived package."""
+    return module("tf.keras", functools.partial(getattr, real), estimator=module("tf.keras.estimator"))
 
 
 class AttributeImporter:

@@ -7,10 +7,10 @@ from typing import Any
 from estimator.backends.tensorflow import tf, tf_keras
 from estimator.compat import canned
 from estimator.compat import estimator as _v1
-from estimator.compat.modules import module
+from estimator.compat.modules import keras_module, module
 
 __path__: list[str] = []
-keras = tf_keras
+keras = keras_module(tf_keras)
 _FROM_KERAS = ("initializers", "losses", "metrics", "optimizers")
 
 

@@ -39,6 +39,8 @@ def test_a_model_fn_has_the_shapes_of_its_version(version, dimension):
 def test_a_missing_name_is_refused_with_the_way_out():
     with pytest.raises(AttributeError, match=r"tf\.estimator\.BoostedTreesClassifier.*docs/trees\.md"):
         _ = tf2.estimator.BoostedTreesClassifier
+    with pytest.raises(AttributeError, match=r"tf\.keras\.estimator\.model_to_estimator.*model_fn"):
+        _ = tf2.keras.estimator.model_to_estimator
     assert not hasattr(tf.estimator.experimental, "KMeans")
 
 
