@@ -173,6 +173,21 @@ def test_a_dataset_may_be_made_outside_the_input_fn(tmp_path):
     assert model.evaluate(lambda: outside.batch(6))["global_step"] == 3
 
 
+def test_an_input_fn_may_make_its_own_iterator_over_a_dataset_from_outside(tmp_path):
+    outside = tf.data.Dataset.from_tensor_slices(({"x": X}, 3 * X)).shuffle(12).batch(4).repeat()
+
+    def train(folder, max_steps):
+        model = tf.estimator.Estimator(line, tmp_path / folder)
+        return model.train(lambda: outside.make_one_shot_iterator().get_next(), max_steps=max_steps)
+
+    def loss(model):
+        return model.evaluate(rows)["loss"]
+
+    train("resumed", 4)
+
+    assert loss(train("resumed", 8)) == loss(train("straight", 8))
+
+
 def test_a_cluster_is_refused(tmp_path, monkeypatch):
     cluster = {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}}))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -45,6 +46,10 @@ def build_input(input_fn: Callable[[], Any]) -> tuple[Any, Any, list[Any]]:
         if "EagerTensor" not in str(error):
             raise
         result, hooks = _as_tensors(_copied_in(input_fn))
+    except ValueError as error:
+        if "of the iterator is different from the graph" not in str(error):
+            raise
+        result, hooks = _with_iterators_over_copies(input_fn)
     if not isinstance(result, list | tuple):
         return result, None, hooks
     if len(result) != 2:
@@ -59,13 +64,27 @@ def _as_tensors(result: Any) -> tuple[Any, list[Any]]:
     return iterator.get_next(), [Initializer(iterator)]
 
 
+def _with_iterators_over_copies(input_fn: Callable[[], Any]) -> tuple[Any, list[Any]]:
+    """Calls an `input_fn` that makes its own iterator over a Dataset from outside."""
+    hooks = []
+
+    def make_iterator(dataset: Any) -> Any:
+        iterator = tf.data.make_initializable_iterator(_copied_in(lambda: dataset))
+        hooks.append(Initializer(iterator))
+        return iterator
+
+    name = "make_one_shot_iterator"
+    with mock.patch.object(tf.data, name, make_iterator), mock.patch.object(tf.data.Dataset, name, make_iterator):
+        return input_fn(), hooks
+
+
 def _copied_in(input_fn: Callable[[], Any]) -> Any:
     """Copies into the graph a Dataset that was made outside `input_fn`."""
 
     def serialize() -> tuple[bytes, Any]:
         dataset = input_fn()
-        if not isinstance(dataset, tf.compat.v2.data.Dataset):
-            raise DataError("input_fn uses a tensor that was made outside it. Make it inside, or return a Dataset.")
+        if not (isinstance(dataset, tf.compat.v2.data.Dataset) and tf.executing_eagerly()):
+            raise DataError("input_fn uses a tensor or a Dataset that was made outside it. Make that inside.")
         variant = tf.data.experimental.to_variant(dataset)
         return tf.raw_ops.DatasetToGraphV2(input_dataset=variant).numpy(), dataset.element_spec
 
