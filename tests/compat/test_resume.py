@@ -176,6 +176,27 @@ def test_a_finished_run_is_left_as_it_is_and_an_edit_to_it_is_refused(tmp_path):
     assert tf.train.load_variable(str(tmp_path / "run"), "total") == 12
 
 
+def test_examples_that_are_written_again_with_their_features_in_another_order_are_the_same_data(tmp_path):
+    path = str(tmp_path / "train.tfrecord")
+
+    def serialized(name, value):
+        feature = {name: {"int64_list": {"value": [value]}}}
+        return tf.train.Example(features={"feature": feature}).features.SerializeToString()
+
+    def train(names, last):
+        with tf.io.TFRecordWriter(path) as writer:
+            for value in (1, 2, last):
+                features = b"".join(serialized(name, value) for name in names)
+                writer.write(b"\n" + bytes([len(features)]) + features)
+        model = tf.estimator.Estimator(recording([]), tmp_path / "run")
+        model.train(lambda: tf.data.TFRecordDataset(path).map(tf.strings.length), max_steps=2)
+
+    train("ab", last=3)
+    train("ba", last=3)
+    with pytest.raises(SetupChanged, match="training data changed"):
+        train("ba", last=4)
+
+
 def test_tensorflows_tools_read_the_checkpoints_and_a_lost_copy_is_made_again(tmp_path):
     model = make(tmp_path).train(augmented, max_steps=10)
     for file in tmp_path.glob("model.ckpt-10.[di]*"):

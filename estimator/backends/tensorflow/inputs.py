@@ -16,11 +16,10 @@ from unittest import mock
 
 import numpy as np
 
-from estimator.backends.tensorflow import nodes, tf
+from estimator.backends.tensorflow import nodes, records, tf
 from estimator.data import Batch
 from estimator.data.checksum import checksum_of
 from estimator.errors import DataError
-from estimator.run.setup import files
 
 _NO_BATCH: Batch = ({"batch": np.zeros(1)}, None)
 _FAIL_ON_EXTERNAL_STATE = 2  # The policy that only warns would resume in the wrong place.
@@ -244,7 +243,7 @@ def _files_in(constant: np.ndarray) -> list[str | None]:
     for name in (each.decode(errors="replace") for each in names):
         is_pattern = "/" in name and len(name) < 4096 and "\0" not in name and any(each in name for each in "*?[")
         paths = sorted(glob.glob(name))[:_MOST_FILES] if is_pattern else [name]
-        if not any(found := [files.content_of(Path(each)) for each in paths]):
+        if not any(found := [records.content_of(Path(each), len(names) * len(paths)) for each in paths]):
             return []
         contents += found
     return contents
