@@ -173,19 +173,17 @@ def test_a_dataset_may_be_made_outside_the_input_fn(tmp_path):
     assert model.evaluate(lambda: outside.batch(6))["global_step"] == 3
 
 
-def test_an_input_fn_may_make_its_own_iterator_over_a_dataset_from_outside(tmp_path):
-    outside = tf.data.Dataset.from_tensor_slices(({"x": X}, 3 * X)).shuffle(12).batch(4).repeat()
+@pytest.mark.parametrize("read", [lambda rows: rows, lambda rows: rows.make_one_shot_iterator().get_next()])
+def test_a_dataset_from_outside_follows_the_seed_and_resumes_exactly(tmp_path, read):
+    def loss_after(folder, max_steps):
+        pairs = tf.data.Dataset.from_tensor_slices((X, ["text"] * len(X))).map(lambda x, _: ({"x": x}, 3 * x))
+        outside = pairs.cache().shuffle(12).batch(4).repeat()
+        model = tf.estimator.Estimator(line, tmp_path / folder, tf.estimator.RunConfig(tf_random_seed=1))
+        return model.train(lambda: read(outside), max_steps=max_steps).evaluate(rows)["loss"]
 
-    def train(folder, max_steps):
-        model = tf.estimator.Estimator(line, tmp_path / folder)
-        return model.train(lambda: outside.make_one_shot_iterator().get_next(), max_steps=max_steps)
+    loss_after("resumed", 4)
 
-    def loss(model):
-        return model.evaluate(rows)["loss"]
-
-    train("resumed", 4)
-
-    assert loss(train("resumed", 8)) == loss(train("straight", 8))
+    assert loss_after("resumed", 8) == loss_after("straight", 8) == loss_after("straight", 8)
 
 
 def test_a_cluster_is_refused(tmp_path, monkeypatch):

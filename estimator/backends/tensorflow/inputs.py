@@ -64,7 +64,7 @@ def _as_tensors(result: Any) -> tuple[Any, list[Any]]:
 
 
 def _with_iterators_over_copies(input_fn: Callable[[], Any]) -> tuple[Any, list[Any]]:
-    """Calls an `input_fn` that makes its own iterator over a Dataset from outside."""
+    """Calls an `input_fn` that returns a Dataset from outside as it is, or makes its own iterator over one."""
     hooks = []
 
     def make_iterator(dataset: Any) -> Any:
@@ -74,23 +74,41 @@ def _with_iterators_over_copies(input_fn: Callable[[], Any]) -> tuple[Any, list[
 
     name = "make_one_shot_iterator"
     with mock.patch.object(tf.data, name, make_iterator), mock.patch.object(tf.data.Dataset, name, make_iterator):
-        return input_fn(), hooks
+        result = input_fn()
+    return make_iterator(result).get_next() if isinstance(result, tf.compat.v2.data.Dataset) else result, hooks
 
 
 def _copied_in(input_fn: Callable[[], Any]) -> Any:
     """Copies into the graph a Dataset that was made outside `input_fn`."""
 
-    def serialize() -> tuple[bytes, Any]:
+    def serialize() -> tuple[Any, Any]:
         dataset = input_fn()
         if not (isinstance(dataset, tf.compat.v2.data.Dataset) and tf.executing_eagerly()):
             raise DataError("input_fn uses a tensor or a Dataset that was made outside it. Make that inside.")
         variant = tf.data.experimental.to_variant(dataset)
-        return tf.raw_ops.DatasetToGraphV2(input_dataset=variant).numpy(), dataset.element_spec
+        graph_def = tf.GraphDef.FromString(tf.raw_ops.DatasetToGraphV2(input_dataset=variant).numpy())
+        for value in (node.attr["value"].tensor for node in graph_def.node if node.op == "Const"):
+            if value.dtype == tf.string:  # They come packed in a way that Python cannot read.
+                value.CopyFrom(tf.make_tensor_proto(tf.io.parse_tensor(value.SerializeToString(), tf.string).numpy()))
+        return graph_def, dataset.element_spec
 
     with ThreadPoolExecutor(1) as eager:  # Another thread has no default graph.
-        serialized, element_spec = eager.submit(serialize).result()
-    unfolded = tf.where(tf.timestamp() > 0, serialized, b"")  # TensorFlow fails if it makes a constant of the Dataset.
-    return tf.data.experimental.from_variant(tf.raw_ops.DatasetFromGraph(graph_def=unfolded), element_spec)
+        graph_def, element_spec = eager.submit(serialize).result()
+    result = graph_def.node.pop().input[0]
+    _seed_shuffles(graph_def)
+    variant = tf.import_graph_def(graph_def, return_elements=[f"{result}:0"])[0]
+    return tf.data.experimental.from_variant(variant, element_spec)
+
+
+def _seed_shuffles(graph_def: Any) -> None:
+    """Makes the shuffles that were given no seed follow the default graph's."""
+    values = {node.name: node.attr["value"].tensor.int64_val for node in graph_def.node if node.op == "Const"}
+    shuffles = [node for node in graph_def.node if node.op.startswith("Shuffle")]
+    for number, shuffle in enumerate(shuffles, 1):
+        seed, seed2 = (values[name] for name in shuffle.input[2:4])
+        if not (seed[0] or seed2[0]):
+            seed[0] = tf.get_default_graph().seed or 0
+            seed2[0] = number
 
 
 def reads_batches(graph: Any) -> bool:
@@ -179,7 +197,7 @@ class GraphCursor:
     @functools.cached_property
     def _constants(self) -> list[np.ndarray]:
         values = [node.attr["value"].tensor for node in self.nodes if node.op == "Const"]
-        return [tf.make_ndarray(each) for each in values if each.dtype != tf.variant.as_datatype_enum]
+        return [tf.make_ndarray(each) for each in values if tf.as_dtype(each.dtype).is_numpy_compatible]
 
     # Its position.
 
