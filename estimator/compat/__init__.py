@@ -37,7 +37,8 @@ def install() -> None:
         for part, module in {"estimator": ours.estimator, "contrib": v1.contrib}.items():
             setattr(importlib.import_module(name), part, module)
             sys.modules[f"{name}.{part}"] = module
-    private = {"head": {"_Head": object}, "optimizers": {"get_optimizer_instance": _optimizer}}  # DeepCTR uses these.
+    # DeepCTR imports these.
+    private: dict[str, Any] = {"head": {"_Head": object}, "optimizers": {"get_optimizer_instance": _optimizer}}
     for name, members in private.items():
         path = f"python.estimator.canned.{name}"
         sys.modules[f"tensorflow.{path}"] = modules.module(f"tf.{path}", **members)

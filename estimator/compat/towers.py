@@ -68,13 +68,21 @@ def _numbers_in(optimizer: Any) -> dict[str, Any]:
     return {name: each if np.isscalar(each) else _numbers_in(each) for name, each in found.items()}
 
 
+def with_stand_in(features: dict[str, Any], column: Any) -> Any:
+    """A column of tf.contrib may compute its own ids. It then adds them to `features`, for a plain one to read."""
+    if hasattr(getattr(column, "categorical_column", None), "stand_in"):
+        return column._replace(categorical_column=column.categorical_column.stand_in(features))
+    return column.stand_in(features) if hasattr(column, "stand_in") else column
+
+
 @dataclasses.dataclass
 class Linear(Tower):
     scope = "linear"
     sparse_combiner: str = "sum"
 
     def logits(self, features: Any, units: int, training: bool, version: int) -> Any:
-        return tf.feature_column.linear_model(features, self.columns, units, self.sparse_combiner)
+        columns = [with_stand_in(features, each) for each in self.columns]
+        return tf.feature_column.linear_model(features, columns, units, self.sparse_combiner)
 
 
 @dataclasses.dataclass
@@ -90,11 +98,12 @@ class Deep(Tower):
         self.columns = sorted(self.columns, key=lambda column: column.name)  # As the input layer has them.
 
     def inputs(self, features: Any, version: int) -> Any:
+        columns = [with_stand_in(features, each) for each in self.columns]
         with tf.variable_scope("input_from_feature_columns"):
             if version == 1:
-                return tf.feature_column.input_layer(features, self.columns)
+                return tf.feature_column.input_layer(features, columns)
             with tf.variable_scope(tf.VariableScope(reuse=False), auxiliary_name_scope=False):  # For shared embeddings.
-                return tf_keras.layers.DenseFeatures(self.columns, name="input_layer")(features)
+                return tf_keras.layers.DenseFeatures(columns, name="input_layer")(features)
 
     def logits(self, features: Any, units: int, training: bool, version: int) -> Any:
         values = self.inputs(features, version)

@@ -82,7 +82,7 @@ class _Epoch:
         generator = given_generator(self.batches) if own and hasattr(self.batches, "state_dict") else None
         generator_state = generator and state_of(generator)
         marks = self.loader and self.loader.marks
-        order = self.loader and self.loader.order
+        order = self.loader.order if self.loader else None
         return self.number, self.fetched, self.first_batch, own, self.generators, generator_state, marks, order
 
     @functools.cached_property

@@ -35,7 +35,9 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, stalls: Stalls, la
     state = session.state
     monitors = state.monitors
     # These two are in every run, and act on few steps. On the others they are not even called.
-    sleepers: dict[str, Any] = {key: each for key, each in monitors.items() if type(each) in (SummarySaver, StepCounter)}
+    sleepers: dict[str, Any] = {
+        key: each for key, each in monitors.items() if type(each) in (SummarySaver, StepCounter)
+    }
     all_hooks = _step_hooks(session, monitors)
     usual_hooks = _step_hooks(session, {key: each for key, each in monitors.items() if key not in sleepers})
     wake_step: float = 0

@@ -218,3 +218,18 @@ def test_a_vocabulary_numbers_words_as_they_appear_or_by_frequency():
 
 def test_the_global_step_is_found_through_the_framework():
     assert run(tf.contrib.framework.get_or_create_global_step) == 0
+
+
+def test_a_cross_of_contrib_has_the_same_buckets_in_the_models_of_tf_estimator(tmp_path):
+    keys = [tf.contrib.layers.sparse_column_with_hash_bucket(name, 10) for name in "ab"]
+    cross = tf.contrib.layers.crossed_column(keys, 1000)
+
+    def input_fn():
+        return {"a": tf.constant([["x"], ["y"]]), "b": tf.constant([["u"], ["v"]])}, tf.constant([[1.0], [2.0]])
+
+    old = tf.contrib.learn.LinearRegressor([cross], str(tmp_path / "old")).fit(input_fn=input_fn, steps=1)
+    new = tf.estimator.LinearRegressor([cross], tmp_path / "new").train(input_fn, steps=1)
+
+    buckets = np.flatnonzero(old.get_variable_value("linear/a_X_b/weights")).tolist()
+    assert len(buckets) == 2
+    assert np.flatnonzero(new.get_variable_value("linear/linear_model/a_X_b/weights")).tolist() == buckets

@@ -1,11 +1,13 @@
 """The columns of tf.contrib.layers: those of tf.feature_column, each with a note of how contrib's differed."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from estimator.backends.tensorflow import tf
+from estimator.compat.towers import with_stand_in
 
 SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY = 0xDECAFCAFFE
 _OLD_HASH_TERM = np.uint64(0x9E3779B97F4A7800).view(np.int64)
@@ -79,9 +81,11 @@ def sparse_column_with_integerized_feature(
 def crossed_column(
     columns: Iterable[Any], hash_bucket_size: int, combiner: str = "sum", *, hash_key: Any = None
 ) -> Any:
-    """Unlike tf.feature_column's, it crosses a sparse column's values and not its ids."""
+    """Unlike tf.feature_column's, it crosses a column's values and not its ids, by default with an older hash."""
     ordered = sorted(columns, key=lambda column: column.name)
     column = core.crossed_column([getattr(each, "key", each) for each in ordered], int(hash_bucket_size), hash_key)
+    if not hash_key:
+        column.stand_in = functools.partial(_with_old_hash, column)
     return _noted(column, " ".join(["Crossed", *(note_of(each).place for each in ordered)]), combiner)
 
 
@@ -99,16 +103,18 @@ def embedding_column(
 
 
 def read(features: dict[str, Any], column: Any) -> Any:
-    """Returns a dense column's values. Integers wrap around, and a cross without a `hash_key` has an older hash."""
+    """Returns a dense column's values. Integers wrap around."""
     ids: Any = getattr(column, "categorical_column", None)
-    kind = note_of(ids).place.partition(" ")[0]
-    if kind == "Integerized":
+    features = dict(features)
+    if note_of(ids).place.startswith("Integerized"):
         values = _codes(features, ids.key)
         features = {ids.key: (values % ids.num_buckets).to_sparse()}
-    elif kind == "Crossed" and not ids.hash_key:
-        features = {ids.name: _old_cross(features, ids)}
-        column = column._replace(categorical_column=core.categorical_column_with_identity(ids.name, ids.num_buckets))
-    return core.input_layer(features, [column])
+    return core.input_layer(features, [with_stand_in(features, column)])
+
+
+def _with_old_hash(cross: Any, features: dict[str, Any]) -> Any:
+    features[cross.name] = _old_cross(features, cross)
+    return core.categorical_column_with_identity(cross.name, cross.num_buckets)
 
 
 def _old_cross(features: dict[str, Any], cross: Any) -> Any:
