@@ -18,8 +18,8 @@ crash-test: $(VENV)/.installed-dev $(VENV)-tensorflow/.installed
 	TF_PYTHON=$(abspath $(TF_BIN))/python $(BIN)/python -m tests.crashtest.all_cases $(CASES)
 
 # One at a time, and on to the end even if one fails. `make bench BENCHMARKS=dnn` runs one.
-BENCHMARKS ?= loop_overhead import_time checkpoints checkpoint_scaling attributes frozen tfrecord input_scaling input_checksum read_csv \
-	dnn embeddings mixed_table trees hashing remap torch_backend lightning_step jax_backend cluster fsdp virtual_workers quality tables serving
+BENCHMARKS ?= loop_overhead checkpoints checkpoint_scaling frozen remap resume read_csv tfrecord input_scaling dnn embeddings \
+	torch_backend jax_backend tensorflow_backend lightning_step llama cluster fsdp virtual_workers quality tables serving
 bench: $(VENV)/.installed-bench $(VENV)-tensorflow/.installed
 	@status=0; for name in $(BENCHMARKS); do \
 		TF_PYTHON=$(TF_BIN)/python $(BIN)/python benchmarks/$$name.py || status=1; \
