@@ -21,6 +21,7 @@ WORDS = ["Private", "Self-emp-not-inc", "Bachelors", "Never-married", "Adm-cleri
 SCALARS = {f"count_{i}": "int64" for i in range(3)} | {f"measure_{i}": "float32" for i in range(3)}
 SCALARS |= {f"category_{i}": "string" for i in range(8)}
 DEFAULTS = {"int64": -1, "float32": 0.0, "string": ""}
+LISTS = {dtype: (dtype, None, None) for dtype in DEFAULTS} | {"label": ("int64", [], None)}
 
 
 def values(rng, dtype, count):
@@ -42,6 +43,10 @@ def ragged(rng):
     return lists | {"label": rng.integers(2)}
 
 
+def ragged_distinct(rng):
+    return ragged(rng) | {"string": [rng.bytes(5).hex() for _ in range(rng.integers(20))]}
+
+
 def missing(rng):
     return {name: value for name, value in scalars(rng).items() if rng.random() > 0.2}
 
@@ -50,7 +55,8 @@ def missing(rng):
 CASES = {
     "14 scalars": (scalars, 200_000, 1.5, {name: (dtype, [], None) for name, dtype in SCALARS.items()}),
     "784 floats": (image, 50_000, 1.2, {"pixels": ("float32", [784], None), "label": ("int64", [], None)}),
-    "3 ragged lists": (ragged, 100_000, 1.2, {d: (d, None, None) for d in DEFAULTS} | {"label": ("int64", [], None)}),
+    "3 ragged lists": (ragged, 100_000, 1.2, LISTS),
+    "3 ragged lists, of strings that seldom repeat": (ragged_distinct, 100_000, None, LISTS),
     "14 scalars, a fifth missing": (missing, 200_000, None, {n: (d, [], DEFAULTS[d]) for n, d in SCALARS.items()}),
 }
 

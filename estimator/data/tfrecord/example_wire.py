@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from estimator.data.tfrecord.records import PADDING, Records, at_any_byte
+from estimator.data.tfrecord.records import PADDING, Records, at_any_byte, hash_rows
 
 MIN_RECORDS = 16  # One vectorized step costs about as much as protobuf takes for this many records.
 _FIELD_1 = 0x0A
@@ -23,7 +23,6 @@ _LENGTH_BYTES = 4
 _VARINT_BYTES = 10
 _TOP_BITS = np.uint64(0x8080808080808080)
 _CONTINUATIONS = np.array([int.from_bytes(b"\x80" * (size - 1), "little") for size in range(9)], np.uint64)
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class FeatureValues(NamedTuple):
@@ -42,9 +41,8 @@ class Names:
         self._lengths = encoded.ends - encoded.starts
         self._width = min(int(self._lengths.max()) // 8 + 1, PADDING // 8)  # With room to tell a longer key apart.
         self._words = encoded.words(self._width)
-        self._mixers = np.cumprod(np.full(self._width, _MIXER))
-        self._order = np.argsort(self._words @ self._mixers)
-        self._hashes = self._words[self._order] @ self._mixers
+        self._order = np.argsort(hash_rows(self._words))
+        self._hashes = hash_rows(self._words[self._order])
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -56,7 +54,7 @@ class Names:
         if (lengths == lengths[0]).all() and (words[1:] == words[:-1]).all():  # As a rule, so one look-up does for all.
             words = words[:1]
             lengths = lengths[:1]
-        hashes = words @ self._mixers
+        hashes = hash_rows(words)
         places = np.searchsorted(self._hashes[:-1], hashes)
         numbers = self._order[places]
         found = self._hashes[places] == hashes
@@ -97,8 +95,8 @@ def _strings(lists: Records, unusual: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
     steps = list(_repeated_field(lists, unusual))
     counts = np.zeros(len(lists), np.int64)
-    for rows, _ in steps:
-        counts[rows] += 1
+    for step, (rows, _) in enumerate(steps):
+        counts[rows] = step + 1
     firsts = np.cumsum(counts) - counts
     starts, ends = np.empty((2, counts.sum()), np.int64)
     for step, (rows, strings) in enumerate(steps):
@@ -128,26 +126,42 @@ def _integers(lists: Records, unusual: np.ndarray) -> tuple[np.ndarray, np.ndarr
             return sum((words >> k & 0x7F << 7 * k for k in range(1, longest)), words & 0x7F), np.minimum(sizes, 1)
 
     digits = _gather(packed, sizes, np.dtype(np.uint8))
-    lasts = np.flatnonzero(digits < 0x80)
-    row_ends = np.cumsum(sizes)
-    lengths = np.diff(lasts, prepend=-1)
-    values = digits[lasts].astype(np.int64)
-    overflows = lengths + (values > 1) > _VARINT_BYTES
-    unusual[np.searchsorted(row_ends, lasts[overflows], "right")] = True
-    for back in range(1, min(lengths.max(initial=0), _VARINT_BYTES)):
-        values = np.where(lengths > back, values << 7 | digits.take(lasts - back, mode="clip") & 0x7F, values)
-    return values, np.diff(np.searchsorted(lasts, row_ends), prepend=0)
+    firsts = np.flatnonzero(np.append(True, digits < 0x80))  # One more than there are values.
+    row_ends = np.searchsorted(firsts, np.cumsum(sizes))
+    firsts = firsts[:-1]
+    byte = digits.take(firsts)
+    values = (byte & 0x7F).astype(np.int64)
+    for place in range(1, _VARINT_BYTES):
+        continues = byte >= 0x80
+        if not continues.any():
+            break
+        byte = digits[place:].take(firsts, mode="clip") * continues
+        values |= np.left_shift(byte & 0x7F, 7 * place, dtype=np.int64)
+    else:  # The tenth byte has room for one bit.
+        unusual[np.searchsorted(row_ends, np.flatnonzero(byte > 1), "right")] = True
+    return values, np.diff(row_ends, prepend=0)
 
 
 def _gather(packed: Records, counts: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Joins the first `counts[i]` items of every record."""
-    total = counts.sum()
-    longest = counts.max()
-    if longest and total == longest * np.count_nonzero(counts):  # Lists of one length are copied whole.
-        return at_any_byte(packed.data, f"V{longest * dtype.itemsize}")[packed.starts[counts > 0]].view(dtype)
-    shifts = packed.starts - (np.cumsum(counts) - counts) * dtype.itemsize
-    starts = np.repeat(shifts, counts) + np.arange(0, total * dtype.itemsize, dtype.itemsize)
-    return at_any_byte(packed.data, dtype.str)[starts]
+    sizes = counts * dtype.itemsize
+    total = sizes.sum()
+    longest = int(sizes.max())
+    if longest and total == longest * np.count_nonzero(sizes):  # Lists of one length are copied whole.
+        return at_any_byte(packed.data, f"V{longest}")[packed.starts[sizes > 0]].view(dtype)
+
+    # NumPy copies blocks of one width at a time. Two that overlap cover any list that is up to twice as long.
+    joined = np.empty(total, np.uint8)
+    places = np.cumsum(sizes) - sizes
+    for power in range(longest.bit_length()):
+        rows = np.flatnonzero(sizes >> power == 1)
+        if len(rows):
+            width = 1 << power
+            source = at_any_byte(packed.data, f"V{width}")
+            target = at_any_byte(joined, f"V{width}")
+            for offset in (0, sizes[rows] - width):
+                target[places[rows] + offset] = source[packed.starts[rows] + offset]
+    return joined.view(dtype)
 
 
 def _first_field(messages: Records, tag: int) -> tuple[Records, np.ndarray]:
@@ -191,8 +205,9 @@ def _repeated_field(messages: Records, unusual: np.ndarray) -> Iterator[tuple[np
     while True:
         has_more = messages.starts < messages.ends
         if not has_more.all():
-            rows = rows[has_more]
-            messages = messages[has_more]
+            kept = np.flatnonzero(has_more)
+            rows = rows[kept]
+            messages = messages[kept]
         if len(rows) < MIN_RECORDS:
             unusual[rows] = True
             return

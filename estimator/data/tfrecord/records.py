@@ -11,7 +11,11 @@ import numpy as np
 from estimator.errors import DataError
 
 PADDING = 128  # Spare bytes at the end of a buffer, so that this many can be read at any place in it.
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 _SHORT_STRING = 48
+_SAMPLE_SIZE = 256
+_SLOT_BITS = 11  # Of the hash table that holds a sample of the strings.
+_SLOTS = 1 << _SLOT_BITS
 
 
 class BadRecords(DataError):
@@ -57,9 +61,9 @@ class Records:
         """Returns the records as an array of bytes objects."""
         lengths = self.ends - self.starts
         # NumPy makes objects of its own strings several times faster than slicing does, but drops trailing zeros.
-        sliced = (lengths > _SHORT_STRING) | ((self.data[self.ends - 1] == 0) & (lengths > 0))
+        sliced = (lengths > _SHORT_STRING) | ((self.data.take(self.ends - 1) == 0) & (lengths > 0))
         count = (int(np.max(lengths * ~sliced, initial=1)) + 7) // 8
-        array = self.words(count).view(f"S{8 * count}").ravel().astype(object)
+        array = _as_objects(self.words(count))
         if sliced.any():
             array[sliced] = np.fromiter(map(bytes, self[sliced].views()), object)
         return array
@@ -68,6 +72,38 @@ class Records:
 def at_any_byte(data: np.ndarray, dtype: str) -> np.ndarray:
     """Returns a view whose item `i` is the `dtype` that starts at byte `i`."""
     return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data.data, strides=(1,))
+
+
+def hash_rows(words: np.ndarray) -> np.ndarray:
+    """Returns a hash of each row of 64-bit words. Its top bits are the best mixed."""
+    hashes = words[:, 0] * _MIXER
+    for column in words.T[1:]:
+        hashes += column
+        hashes *= _MIXER
+    return hashes
+
+
+def _as_objects(words: np.ndarray) -> np.ndarray:
+    """Returns each row as bytes. Those that are common share an object, which is far quicker to find than to make."""
+    strings = words.view(f"S{8 * words.shape[1]}").ravel()
+    if len(strings) < _SLOTS:
+        return strings.astype(object)
+    sample = slice(None, None, len(strings) // _SAMPLE_SIZE)
+    common = np.zeros(_SLOTS, strings.dtype)
+    common[_slots(words[sample])] = strings[sample]
+    if np.count_nonzero(common != b"") > _SAMPLE_SIZE // 2:  # Too few repeats to gain by.
+        return strings.astype(object)
+
+    slots = _slots(words)
+    array = common.astype(object).take(slots)
+    differs = common.take(slots).view("<u8").reshape(words.shape) != words
+    rare = np.flatnonzero(functools.reduce(np.logical_or, differs.T))
+    array[rare] = strings[rare]
+    return array
+
+
+def _slots(words: np.ndarray) -> np.ndarray:
+    return (hash_rows(words) >> np.uint64(64 - _SLOT_BITS)).view(np.int64)
 
 
 @functools.cache

@@ -99,6 +99,25 @@ def test_any_valid_example_parses_as_protobuf_reads_it(most_values, odd, data):
     assert_same_as_protobuf(records * data.draw(st.sampled_from([1, 17])), {name: TYPES[name] for name in names})
 
 
+@pytest.mark.parametrize("share_of_rare", [0, 0.2, 1])
+def test_many_lists_of_every_length_parse_as_protobuf_reads_them(share_of_rare):
+    rng = random.Random(0)
+    common = [b"", b"\0", b"a", b"a\0", b"a\0b", b"12345678", b"123456789", b"x" * 48, b"x" * 49, b"x" * 50]
+
+    def word():
+        if rng.random() < share_of_rare:
+            return rng.choice(common) + rng.randbytes(2)
+        return rng.choice(common)
+
+    def example(length):
+        numbers = [rng.randrange(-(2**63), 2**63) >> rng.randrange(64) for _ in range(length)]
+        return encode_example({"n": numbers, "x": [rng.random() for _ in numbers], "s": [word() for _ in numbers]})
+
+    records = [example(rng.randrange(40)) for _ in range(400)]
+
+    assert_same_as_protobuf(records, {"n": "int64", "x": "float32", "s": "string"})
+
+
 def test_encoded_values_come_back_with_their_types_and_defaults():
     rows = [{"n": True, "x": np.eye(2), "s": "é"}, {"n": -5, "x": None, "s": []}] * 20
     features = {"n": FixedLenFeature([], np.int64), "x": FixedLenFeature([2, 2], "float32", [9] * 4)}
