@@ -14,7 +14,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from estimator import storage
 from estimator.errors import CheckpointError, NotFittedError, failing_to
@@ -71,6 +71,17 @@ class Record:
     restarts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
+class _Default(NamedTuple):
+    """The `weights` that `default_weights` found, and the names and files that they follow from."""
+
+    weights: tuple[str, list[Any]]
+    names: list[str]
+    files: dict[Path, bytes]
+
+    def holds_in(self, folder: Path) -> bool:
+        return self.names == storage.names_in(folder) and all(map(storage.holds, self.files, self.files.values()))
+
+
 class Run:
     """A run's folder, which need not exist yet.
 
@@ -83,6 +94,7 @@ class Run:
         self.path = storage.resolve(path)
         self.unsaved: Checkpoint | None = None
         self.has_curves = True
+        self._default: _Default | None = None
 
     # Places.
 
@@ -340,6 +352,26 @@ class Run:
             with contextlib.suppress(format.Damaged, OSError):
                 found.append((folder, format.read_manifest(folder)))
         return found
+
+    def default_weights(self) -> tuple[str, list[Any]]:
+        """Returns the `best_pin` or else "latest", and its `version`.
+
+        Every prediction asks, so nothing is parsed while the folder's names, its newest manifest and its record are
+        the same. Their bytes are compared, since two writes may share a modification time.
+        """
+        known = self._default
+        if known and not self.unsaved and known.holds_in(self.path):
+            return known.weights
+        names = storage.names_in(self.path)
+        files = {}
+        latest = self.latest()
+        if latest and not self.unsaved and [latest] == directory.folders(self.path)[-1:]:  # No save is under way.
+            with contextlib.suppress(FileNotFoundError):
+                files = {path: path.read_bytes() for path in (latest / format.MANIFEST, self._record_file)}
+        which = self.best_pin() or "latest"
+        weights = which, self.version(which)
+        self._default = _Default(weights, names, files) if files else None
+        return weights
 
     def owns(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.path is None or checkpoint.path.parent == self.path

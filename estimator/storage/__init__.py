@@ -287,6 +287,20 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+def holds(path: Path, content: bytes) -> bool:
+    """Tells whether a small file has just this content, in as few system calls as there can be."""
+    try:
+        if isinstance(path, Url):
+            return path.read_bytes() == content
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            return os.read(descriptor, len(content) + 1) == content
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+
+
 def size_of(path: Path) -> int:
     """Returns the bytes in a file or a folder. Links, and what a live run has just deleted, count as nothing."""
     try:
