@@ -363,7 +363,7 @@ class Estimator:
         if records.is_labelled_series(x):  # Only the model's features tell a row from a column.
             known = () if self.builds_from_batch else self.load_predictor(checkpoint_path).metadata.input_types
             x = records.series_as_input(x, list(known))
-        source = as_input_fn([x] if records.is_record(x) else x, None, input_fn, batch_size=batch_size, training=False)
+        source = records.input_to_predict(x, input_fn, batch_size)
         names = [outputs] if isinstance(outputs, str) else outputs
         return self.load_predictor(checkpoint_path, source).predict(source, names, by_batch=iterate_batches)
 
@@ -438,8 +438,7 @@ class Estimator:
         loaded = self.loaded_predictor  # Another thread may replace the attribute.
         if loaded and loaded[0] is None:
             return loaded[1]
-        which = which or self.stored_run.best_pin() or "latest"
-        version = self.stored_run.version(which)
+        which, version = (which, self.stored_run.version(which)) if which else self.stored_run.default_weights()
         if not loaded or loaded[0] != version:
             loaded = self.loaded_predictor = None  # Frees its memory first.
             loaded = self.loaded_predictor = version, self.make_predictor(weights.load(self, which, input_fn))

@@ -59,6 +59,7 @@ class Predictor:
     model: Model
     weights: Weights
     metadata: Metadata = dataclasses.field(default_factory=Metadata)
+    reads_records: bool = False  # Whether the model takes a `Record` for features, as no code of the user's sees them.
 
     def forward(self, features: Any) -> Predictions:
         """Returns what the model computes for one batch, before `decode`."""

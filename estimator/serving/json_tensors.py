@@ -78,6 +78,18 @@ def to_array(name: str, rows: Sequence[Any], dtype: str | None) -> np.ndarray | 
     return _typed(name, values, kinds, dtype).reshape(shape)
 
 
+def to_cell(value: Any, dtype: str | None) -> float | str | None:
+    """Returns the one item of `to_array(name, [value], dtype)`, or None if it takes `to_array` to tell."""
+    kind = type(value)
+    if dtype == "float64":
+        if kind is float or (kind in (int, bool) and abs(value) < 2**63):
+            return float(value)
+        return math.nan if value is None else None
+    if dtype == "string" and kind in (str, int, float, bool, type(None)):
+        return value if kind is str else _text(value)
+    return None
+
+
 def to_sparse(name: str, rows: Sequence[Any], dtype: str | None) -> SparseTensor:
     lists = [row if type(row) is list else [] if row is None else [row] for row in rows]
     values = list(itertools.chain.from_iterable(lists))

@@ -48,6 +48,9 @@ class SavedModelServable:
         outputs = self._run(signature, {"inputs": np.array(examples, object)}, len(examples))
         return {"results": _classified(outputs) if method == "classify" else bodies.regressed(outputs)}
 
+    def answer_at_once(self, body: bytes | bytearray) -> None:
+        """A program may take any time."""
+
     def _predict(self, request: Mapping[str, Any], signature: Any) -> dict[str, Any]:
         by_row = bodies.is_by_row(request)
         keys = sorted(signature.inputs)

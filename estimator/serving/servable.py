@@ -12,15 +12,17 @@ import numpy as np
 
 from estimator.data import SparseTensor, parse_example
 from estimator.data.batches import select
+from estimator.data.records import Record
 from estimator.errors import DataError, listed
 from estimator.metrics.charts import class_names
 from estimator.serving import bodies, json_tensors
 from estimator.serving.export import Export
-from estimator.serving.json_tensors import checked_rows, to_array, to_feature, to_lists
+from estimator.serving.json_tensors import checked_rows, to_array, to_cell, to_feature, to_lists
 from estimator.serving.redaction import without_paths
 from estimator.serving.signatures import Signature, Tensor, signatures_of
 
 _BATCH_SIZE = 1024  # It bounds the memory that one large request takes.
+_MAX_RECORD_BYTES = 32 << 10
 
 _log = logging.getLogger(__name__)
 
@@ -33,13 +35,13 @@ class Servable:
         self._classes = export.classes
         self._signatures = signatures_of(export.section, export.predictor.metadata)
         self._is_canned = bool(export.predictor.metadata.input_types)  # If so, it checks the shapes itself.
-        self._abandoned = threading.Event()
+        self._abandoned: threading.Event | None = None
         self._blank_bytes = 0  # Of the answer for one blank row.
         self.metadata = {name: self._with_outputs(each).metadata() for name, each in self._signatures.items()}
 
     def answer(self, method: str, body: bytes | bytearray, abandoned: threading.Event | None = None) -> dict[str, Any]:
         """Raises CancelledError before the next batch once `abandoned` is set. A DataError is for the client."""
-        self._abandoned = abandoned or threading.Event()
+        self._abandoned = abandoned
         request = json_tensors.parse(body)
         name = bodies.signature_name(request, self._signatures)
         signature = self._signatures[name]
@@ -49,6 +51,18 @@ class Servable:
             raise DataError(f"The signature {name!r} is for {signature.method}, and cannot {method}.")
         outputs = self._run(self._examples(request, signature), signature)
         return {"results": self._classified(outputs, signature) if method == "classify" else bodies.regressed(outputs)}
+
+    def answer_at_once(self, body: bytes | bytearray) -> dict[str, Any] | None:
+        """Answers a predict request if that is sure to be quick: a canned model, and one instance of single values."""
+        if not self._predictor.reads_records or len(body) > _MAX_RECORD_BYTES:
+            return None
+        self._abandoned = None
+        request = json_tensors.parse(body)
+        signature = self._signatures[bodies.signature_name(request, self._signatures)]
+        instances = request["instances"] if bodies.is_by_row(request) else None
+        if type(instances) is list and len(instances) == 1 and (record := _as_record(instances[0], signature)):
+            return bodies.predicted(self._run(record, signature), by_row=True)
+        return None
 
     def _predict(self, request: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
         if by_row := bodies.is_by_row(request):
@@ -105,8 +119,8 @@ class Servable:
                 columns[key] = [row[0] if type(row) is list and len(row) == 1 else row for row in rows]
         return self._features(columns, signature)
 
-    def _run(self, features: dict[str, Any], signature: Signature) -> dict[str, np.ndarray]:
-        size = len(next(iter(features.values())))
+    def _run(self, features: Mapping[str, Any], signature: Signature) -> dict[str, np.ndarray]:
+        size = _size(features)
         parts = []
         with _naming_inputs(features):
             if (
@@ -123,17 +137,19 @@ class Servable:
                 total += bodies.json_bytes(parts[-1])
                 bodies.check_answer(total * size // end, size)
             self._predictor.observe(features)
+            if len(parts) == 1:
+                return parts[0]
             return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
-    def _outputs(self, batch: dict[str, Any], signature: Signature) -> dict[str, np.ndarray]:
-        if self._abandoned.is_set():
+    def _outputs(self, batch: Mapping[str, Any], signature: Signature) -> dict[str, np.ndarray]:
+        if self._abandoned and self._abandoned.is_set():
             raise CancelledError
-        size = len(next(iter(batch.values())))
         raw = {name: np.asarray(array) for name, array in self._predictor.forward(batch).items() if np.ndim(array)}
         found = dict(self._predictor.decode(raw))
         if not signature.outputs:
             return found
         if classes := self._classes:
+            size = _size(batch)
             found["class_ids"] = raw["classes"]
             found["all_class_ids"] = np.tile(np.arange(len(classes)), (size, 1))
             found["all_classes"] = np.tile(np.array(classes), (size, 1))
@@ -176,6 +192,23 @@ def _naming_inputs(features: Mapping[str, Any]) -> Iterator[None]:
         if (shown := without_paths(reason)) != reason:
             _log.warning("The model refused a request. %s", reason)
         raise DataError(f"The model refused the input {listed(features)}. {shown}") from None
+
+
+def _as_record(instance: Any, signature: Signature) -> Record | None:
+    """Returns an instance's features, if each input has a single value of its type."""
+    if type(instance) is not dict:
+        return None
+    cells = {}
+    for key, tensor in signature.inputs.items():
+        cell = to_cell(instance[key], tensor.dtype) if key in instance and tensor.examples is None else None
+        if cell is None:
+            return None
+        cells[tensor.name] = cell
+    return Record(cells)
+
+
+def _size(features: Mapping[str, Any]) -> int:
+    return 1 if type(features) is Record else len(next(iter(features.values())))
 
 
 def _cast(array: np.ndarray, tensor: Tensor) -> np.ndarray:

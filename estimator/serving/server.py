@@ -64,7 +64,10 @@ def serve(versions: Versions, name: str, host: str, port: int, timeout: float) -
 
 
 class _Api:
-    """Predictions take turns in one thread, which leaves the event loop free to answer health checks."""
+    """Predictions take turns in one thread, which leaves the event loop free to answer health checks.
+
+    A single record takes less time than handing it to that thread would, so the loop answers it if it is its turn.
+    """
 
     def __init__(self, versions: Versions, name: str, timeout: float) -> None:
         self._versions = versions
@@ -72,6 +75,7 @@ class _Api:
         self._timeout = timeout
         self._held_bytes = 0
         self._predicting = ThreadPoolExecutor(1, thread_name_prefix="predict")
+        self._turn = threading.Lock()
         self.app = Starlette(
             routes=[Route("/{path:path}", self._handle, methods=["GET", "POST"])],
             exception_handlers={HTTPException: _error_response},
@@ -102,6 +106,9 @@ class _Api:
         body = bytearray()
         try:
             await self._read(request, body)
+            is_plain = action == ":predict" and "content-encoding" not in request.headers
+            if is_plain and (response := self._answer_at_once(servable, body)):
+                return response
             return await self._answer_in_time(request, servable, action[1:], body)
         finally:
             self._held_bytes -= len(body)
@@ -121,11 +128,35 @@ class _Api:
         except ClientDisconnect:
             raise HTTPException(400, "The request ended early.") from None
 
+    def _answer_at_once(self, servable: Answering, body: bytearray) -> Response | None:
+        if not self._turn.acquire(blocking=False):
+            return None
+        try:
+            answer = servable.answer_at_once(body)
+            return None if answer is None else _json_response(answer)
+        except Exception as error:
+            return _failure(error, "predict")
+        finally:
+            self._turn.release()
+
+    def _answer_in_turn(
+        self, servable: Answering, method: str, body: bytearray, encoding: str, abandoned: threading.Event
+    ) -> Response:
+        content = _inflated(body, encoding)
+        try:
+            with self._turn:
+                answer = servable.answer(method, content, abandoned)
+            return _json_response(answer)
+        except CancelledError:
+            raise
+        except Exception as error:
+            return _failure(error, method)
+
     async def _answer_in_time(self, request: Request, servable: Answering, method: str, body: bytearray) -> Response:
         """Gives the work up when the time is over or the client has left."""
         abandoned = threading.Event()
         encoding = request.headers.get("content-encoding", "").lower()
-        job = self._predicting.submit(_answer, servable, method, body, encoding, abandoned)
+        job = self._predicting.submit(self._answer_in_turn, servable, method, body, encoding, abandoned)
         answer: asyncio.Future[Any] = asyncio.wrap_future(job)
         disconnect: asyncio.Future[Any] = asyncio.ensure_future(
             request.receive()
@@ -192,19 +223,11 @@ def _inflated(body: bytearray, encoding: str) -> bytes | bytearray:
     return content
 
 
-def _answer(servable: Answering, method: str, body: bytearray, encoding: str, abandoned: threading.Event) -> Response:
-    content = _inflated(body, encoding)
-    try:
-        return _json_response(servable.answer(method, content, abandoned))
-    except DataError as error:
+def _failure(error: Exception, method: str) -> Response:
+    if isinstance(error, DataError):
         return _json_response({"error": str(error)}, 400)
-    except CancelledError:
-        raise
-    except Exception as error:
-        _log.exception("A %s request failed.", method)
-        return _json_response(
-            {"error": f"The model failed with {type(error).__name__}. The server's log says why."}, 500
-        )
+    _log.error("A %s request failed.", method, exc_info=error)
+    return _json_response({"error": f"The model failed with {type(error).__name__}. The server's log says why."}, 500)
 
 
 async def _error_response(request: Request, error: Any) -> Response:

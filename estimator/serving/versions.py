@@ -30,6 +30,9 @@ class Answering(Protocol):
 
     def answer(self, method: str, body: bytes | bytearray, abandoned: threading.Event) -> dict[str, Any]: ...
 
+    def answer_at_once(self, body: bytes | bytearray) -> dict[str, Any] | None:
+        """Answers a predict request, unless that may take long."""
+
 
 class _Refusal(NamedTuple):
     look: Any = None  # How the folder looked. One that is still being copied gets another try at once.

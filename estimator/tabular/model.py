@@ -223,7 +223,14 @@ class CannedModel(Estimator):
     def make_predictor(self, held: Weights) -> Predictor:
         decision = self.threshold_keeper
         metadata = self._preprocessor.metadata(decision.of(held.checkpoint))
-        return TablePredictor(self, held, metadata, drift=self._preprocessor.drift(), threshold_metric=decision.metric)
+        return TablePredictor(
+            self,
+            held,
+            metadata,
+            reads_records=is_ready_made(type(self)) and "transform" not in vars(self),
+            drift=self._preprocessor.drift(),
+            threshold_metric=decision.metric,
+        )
 
     def translate_warm_start(self, source: CheckpointReader, input_fn: InputFn | None) -> Translation:
         """Gives the model the source's scaling and columns, and returns how to carry the weights over."""

@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from estimator.data import InputFn
+from estimator.data.records import OneRecord
+from estimator.inference import evaluation
 from estimator.inference.predictor import Predictions, Predictor
 from estimator.metrics.thresholds import with_threshold
 from estimator.model.context import Objective
@@ -22,6 +25,11 @@ class TablePredictor(Predictor):
 
     drift: Drift
     threshold_metric: str | None
+
+    def predict(self, input_fn: InputFn, outputs: Sequence[str] | None, *, by_batch: bool) -> Iterator[dict[str, Any]]:
+        if type(input_fn) is OneRecord and self.reads_records:
+            return self._predict_record(input_fn, outputs, by_batch)
+        return super().predict(input_fn, outputs, by_batch=by_batch)
 
     def decode(self, predictions: Predictions) -> Predictions:
         by_id = self.metadata.classes_by_id
@@ -52,6 +60,16 @@ class TablePredictor(Predictor):
 
     def export_state(self) -> dict[str, Any]:
         return threshold.made_final(super().export_state(), self.metadata.threshold, self.threshold_metric)
+
+    def _predict_record(
+        self, source: OneRecord, outputs: Sequence[str] | None, by_batch: bool
+    ) -> Iterator[dict[str, Any]]:
+        given = source.columns()
+        features = self.model.transform(given, None)[0]
+        predictions = self._infer(self.weights.graph_for(features), features, 0)
+        self.observe(given)
+        selected = evaluation.select(self.decode(predictions), outputs)
+        yield selected if by_batch else {name: values[0] for name, values in selected.items()}
 
     def _predict_batches(self, feed: Feed) -> Any:
         with contextlib.closing(self.drift.watch(feed.preview().remaining)) as watch:

@@ -97,6 +97,17 @@ def test_a_server_judges_single_rows_together(folder, caplog):
     assert sorted(drifted(caplog)) == ["minutes", "town"]
 
 
+def test_records_and_small_batches_are_judged_together(folder, caplog):
+    export = load_export(folder)
+    records = NEW.head(150).assign(minutes=NEW.minutes * 60, town=None).to_dict("records")
+
+    for start in range(0, len(records), 3):
+        list(export.predict(records[start]))
+        list(export.predict(records[start + 1 : start + 3]))
+
+    assert sorted(drifted(caplog)) == ["minutes", "town"]
+
+
 def test_an_export_lists_its_columns_and_describes_its_training_data(folder):
     export = load_export(folder)
     columns = export.training_data["columns"]

@@ -1,12 +1,13 @@
 """The base classes of feature columns, the dense columns, and their JSON form."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal, cast
 
@@ -83,6 +84,10 @@ class CategoricalColumn(Column):
     @abstractmethod
     def ids(self, values: Values) -> Ragged:
         """Returns int64 ids, with -1 for a value that is present but unknown."""
+
+    def id_of_cell(self, cells: Mapping[str, Any]) -> int | None:
+        """A shortcut for `Values.cells`: the one known id that `ids` would give, or None if it takes `ids` to tell."""
+        return None
 
     def labels(self) -> Sequence[Hashable] | None:
         """Returns what each id stands for, or None if ids mean nothing beyond their number."""
@@ -182,6 +187,12 @@ class BucketizedColumn(DenseColumn, CategoricalColumn):
         boundaries = np.array(self.boundaries, np.float32 if matrix.dtype == np.float32 else np.float64)
         ids = boundaries.searchsorted(matrix, "right") + np.arange(0, self.size, len(boundaries) + 1)
         return Ragged(np.arange(values.size).repeat(source.width), ids.ravel()).where(~np.isnan(matrix.ravel()))
+
+    def id_of_cell(self, cells: Mapping[str, Any]) -> int | None:
+        cell = cells.get(self.source.key)
+        if isinstance(cell, int | float) and self.source.width == 1 and not math.isnan(cell):
+            return bisect.bisect_right(self.boundaries, float(cell))
+        return None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -82,6 +82,10 @@ class VocabularyColumn(FeatureColumn, CategoricalColumn):
             ids[others[rows]] = found
             is_present[others[rows]] = True
         return Ragged(np.arange(len(cells)), ids).where(is_present)
+
+    def id_of_cell(self, cells: Mapping[str, Any]) -> int | None:
+        cell: Any = cells.get(self.key)
+        return self._ids.get(cell) if type(cell) in (str, int) and cell not in ("", -1) else None
 
     def _look_up(self, values: Values) -> Ragged:
         is_words = isinstance(self.vocabulary_list[0], str)

@@ -1,8 +1,10 @@
 """Reads a batch's features as numbers, text or whole numbers, whatever dtype the input gives them."""
 
+import contextlib
+import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +12,12 @@ import numpy as np
 from estimator.data.batches import SparseTensor, ragged_indices, row_lengths
 from estimator.data.cells import MOST_WORDS, are_repeated, is_word, plain_code, truth_value
 from estimator.data.containers import as_objects, has_hint, is_missing, is_sequence, to_array, with_hint
+from estimator.data.records import NUMBER_TYPES, Record
 from estimator.errors import DataError, listed
 
 NUMERIC = "biuf"
+
+_NUMBER_OR_NONE = NUMBER_TYPES | {type(None)}
 
 
 class Ragged(NamedTuple):
@@ -32,6 +37,9 @@ class Values:
         size: The number of examples.
         text_keys: The features that held text in training.
         gap_keys: The numeric features in which a word is a missing value even if it does not recur.
+
+    Attributes:
+        cells: The values of a Record, by feature. Any other batch has none.
     """
 
     def __init__(
@@ -41,6 +49,7 @@ class Values:
         self.size = size
         self.text_keys = text_keys
         self.gap_keys = gap_keys
+        self.cells = features.cells if type(features) is Record else {}
 
     def __getitem__(self, key: str) -> np.ndarray | SparseTensor:
         value = feature(self.features, key)
@@ -59,6 +68,21 @@ class Values:
                 "Correct the input, or the shape of its numeric_column."
             )
         return _as_numbers(key, array, has_gaps=key in self.gap_keys).reshape(self.size, width)
+
+    def table(self, keys: Sequence[str]) -> np.ndarray:
+        """Returns `numbers` for features of width 1, side by side. There may be hundreds, so it joins them first."""
+        if self.cells:
+            cells = list(map(self.cells.get, keys, itertools.repeat("")))
+            types = set(map(type, cells))
+            if types <= _NUMBER_OR_NONE and types != {bool}:  # Bools alone would make a narrower type.
+                return np.array([cells], np.float64)
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # The way below takes any shape, or names the fault.
+            table = np.array([self.features[key] for key in keys])
+            if table.shape[1:] == (self.size,):
+                if table.dtype.kind not in NUMERIC:  # The same layout makes BLAS round alike for any container.
+                    table = np.array([self.numbers(key, 1)[:, 0] for key in keys])
+                return table.T
+        return np.concatenate([self.numbers(key, 1) for key in keys], axis=1)
 
     def tokens(self, key: str, *, text: bool, keep_missing: bool = False) -> Ragged:
         """Returns str objects or int64. In dense input, "" and -1 stand for a missing value."""

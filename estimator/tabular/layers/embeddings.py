@@ -64,6 +64,8 @@ def is_table(name: str) -> bool:
 
 
 def known_ids(column: CategoricalColumn, values: Values) -> Ids:
+    if (only := column.id_of_cell(values.cells)) is not None:
+        return OneEach(np.zeros(1, np.int64), np.array([only]))
     ids = column.ids(values)
     rows, known = ids.where(ids.values >= 0)
     return (OneEach if len(rows) == values.size and (rows[1:] > rows[:-1]).all() else Ids)(rows, known)

@@ -123,6 +123,9 @@ class DeepTower(Tower):
             matrix = np.zeros((values.size, self._width), np.float32)
             matrix[:, self._numeric_indices] = numbers
             for column, start in self._indicators:
+                if (only := column.id_of_cell(values.cells)) is not None:
+                    matrix[0, start + only] = 1
+                    continue
                 rows, ids = embeddings.known_ids(column, values)
                 np.add.at(matrix.ravel(), rows * self._width + (ids + start), np.float32(1))
         encoded: dict[str, Any] = {INPUT_LAYER: matrix}

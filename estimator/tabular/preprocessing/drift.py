@@ -7,12 +7,15 @@ and a feature has drifted only when a streak of them has more odd values than al
 
 import logging
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from estimator.data.cells import plain_code
+from estimator.data.containers import as_objects, is_missing
+from estimator.data.records import NUMBER_TYPES, Record
 from estimator.errors import DataError, listed
 from estimator.tabular.columns.values import feature
 from estimator.tabular.preprocessing import training_data
@@ -46,6 +49,7 @@ class Column:
         self._reader = reader
         self.trained = trained
         self.training_rows = training_rows
+        self._hashes = frozenset(trained.get("hashes", ()))
         self._streak: list[Part] = []
         self._streak_rows = 0
         self.has_drifted = False
@@ -67,23 +71,29 @@ class Column:
         found: list[_Finding | None] = []
         if reader.type == "number":
             matrix = reader.numbers(parts)
-            missing = float(np.isnan(matrix).mean())
+            missing = int(np.count_nonzero(np.isnan(matrix))) / matrix.size
             places = trained["magnitudes"]
             for place, (numbers, usual) in enumerate(zip(matrix.T, places, strict=True)):
                 found.append(self._other_scale(numbers, usual, rows, f" at index {place}" * (len(places) > 1)))
         else:
             tokens, missing = reader.tokens(parts)
-            if reader.type == "category" and tokens:
-                hashes = set(trained.get("hashes", ()))
-                unseen = [t for t in tokens if plain_code(t) not in (reader.vocabulary or ())]
-                unseen = [t for t in unseen if training_data.hash_of(t) not in hashes] if hashes else unseen
+            if reader.type == "category" and (unseen := self._unseen(tokens)):
                 share = len(unseen) / len(tokens)
                 examples = listed(list(dict.fromkeys(t[:40] for t in unseen))[:3])
                 text = f"{share:.0%} of its values are unseen categories, such as {examples}"
                 found.append(self._mostly(share, trained["unseen"], rows * (1 - missing), is_fair, text))
+        if not (missing or any(found)):
+            return []
         text = f"it is missing in {missing:.0%} of the rows, against {trained['missing']:.0%} in training"
         is_fair &= trained["missing"] < 0.5  # Otherwise a stretch without any value is no surprise.
         return list(filter(None, [self._mostly(missing, trained["missing"], rows, is_fair, text), *found]))
+
+    def _unseen(self, tokens: list[str]) -> list[str]:
+        known = self._reader.vocabulary or frozenset()
+        new = {token for token in set(tokens) - known if plain_code(token) not in known}
+        if self._hashes:
+            new = {token for token in new if training_data.hash_of(token) not in self._hashes}
+        return [token for token in tokens if token in new] if new else []
 
     def _mostly(self, share: float, usual: float, rows: float, is_fair: bool, text: str) -> _Finding | None:
         if share <= (1 + usual) / 2:
@@ -99,19 +109,23 @@ class Column:
         before = usual["quantiles"]
         if not (len(sizes) and before):
             return None
-        low, median, high = quantiles(sizes, (0.1, 0.5, 0.9))
-        usual_low, usual_median, usual_high = (before[LEVELS.index(level)] for level in (0.1, 0.5, 0.9))
+        (median,) = quantiles(sizes, [0.5])
+        usual_median = before[LEVELS.index(0.5)]
         factor = max(median / usual_median, usual_median / median)
         is_outside = max(median - before[-1], before[0] - median) > (before[-1] - before[0]) / 2
+        if factor < (_FACTOR_OUTSIDE if is_outside else _FACTOR):
+            return None
         if median > usual_median:
             tail = 1 - max(level for level, value in zip(LEVELS, before, strict=True) if value < median)
         else:
             tail = min((level for level, value in zip(LEVELS, before, strict=True) if value > median), default=1)
-        if factor < (_FACTOR_OUTSIDE if is_outside else _FACTOR) or tail > _TAIL:
+        if tail > _TAIL:
             return None
         count = rows * len(sizes) / len(numbers)
         tail = max(tail * usual["nonzero"], 1 / min(self.training_rows, training_data.SAMPLE_ROWS))
         # A change of unit moves all values alike, whereas a stretch of a sorted file is narrow, or rises steadily.
+        low, high = quantiles(sizes, (0.1, 0.9))
+        usual_low, usual_high = (before[LEVELS.index(level)] for level in (0.1, 0.9))
         shifts = low / usual_low, median / usual_median, high / usual_high
         moves_alike = count >= _SHAPE_ROWS and max(shifts) < 2 * min(shifts)
         is_rescaled = factor > _FACTOR**2 and moves_alike and not _has_trend(sizes)
@@ -131,6 +145,7 @@ class Drift:
     def __init__(self, columns: Mapping[str, Column]) -> None:
         self.columns = columns
         self._block = RowSample()
+        self._records: list[Mapping[str, Any]] = []  # Further rows of the block, which become arrays together.
 
     @classmethod
     def of(cls, selection: FeatureSelection, described: Mapping[str, Any]) -> "Drift":
@@ -154,8 +169,24 @@ class Drift:
         """Returns what looks for drift in an input of so many batches. None is an unknown number."""
         return Watch(self, batches)
 
+    def add_record(self, cells: Mapping[str, Any]) -> None:
+        self._records.append(cells)
+        if self._block.rows + len(self._records) >= _BLOCK_ROWS:
+            self._add_records()
+            self._judge_full_block()
+
     def add_to_block(self, columns: Mapping[str, Part]) -> None:
+        self._add_records()
         self._block.add(columns)
+        self._judge_full_block()
+
+    def _add_records(self) -> None:
+        records = self._records
+        self._records = []
+        if records:
+            self._block.add({key: _as_part(list(map(operator.itemgetter(key), records))) for key in self.columns})
+
+    def _judge_full_block(self) -> None:
         if self._block.rows >= _BLOCK_ROWS:
             block = self._block
             self._block = RowSample()
@@ -183,10 +214,14 @@ class Watch:
         if not self._drift.columns:
             return
         features = by_column(features)
+        is_alone = self._batches_left == 1 and not self._sample.rows
+        if is_alone and type(features) is Record and features.cells.keys() >= self._drift.columns.keys():
+            self._drift.add_record(features.cells)
+            return
         if not self._drift.columns.keys() <= features.keys():  # A subclass's `transform` supplies the others.
             return
         columns = {key: feature(features, key) for key in self._drift.columns}
-        is_small = self._batches_left == 1 and not self._sample.rows and len(next(iter(columns.values()))) < _BLOCK_ROWS
+        is_small = is_alone and len(next(iter(columns.values()))) < _BLOCK_ROWS
         if self._batches_left is None or is_small:
             self._drift.add_to_block(columns)
             return
@@ -200,6 +235,14 @@ class Watch:
         self._sample = RowSample()
         if sample.rows:
             self._drift.judge(sample, is_whole=not self._batches_left)
+
+
+def _as_part(cells: list[Any]) -> np.ndarray:
+    """Each cell keeps its type, as True and 1 are different categories."""
+    types = set(map(type, cells))
+    if len(types) == 1 and types <= NUMBER_TYPES:
+        return np.array(cells)
+    return as_objects(cells if types == {str} else ["" if is_missing(cell) else cell for cell in cells])
 
 
 def _has_trend(values: np.ndarray) -> bool:

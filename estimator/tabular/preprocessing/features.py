@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from estimator.data.cells import WordsAreMissing, truth_value
-from estimator.data.records import unpack_records
+from estimator.data.records import Record, unpack_records
 from estimator.errors import TO_RESTART, ConfigError, DataError, SetupChanged, listed
 from estimator.tabular.columns import base as fc
 from estimator.tabular.columns.base import Column, NumericColumn, from_plain, to_plain
@@ -83,20 +83,27 @@ class FeatureSelection:
 
     def values(self, features: Mapping[str, Any]) -> Values:
         """Returns a batch as the columns read it, with the derived features."""
-        features = by_column(features)
+        columns: Any = by_column(features)
+        if type(columns) is Record and columns.cells.keys() >= self._kinds.keys():
+            size = 1
+        else:
+            self._check(columns)
+            foreign = [key for key in self._kinds if type(columns.get(key)) is not np.ndarray]
+            columns = {**columns, **{key: feature(columns, key) for key in foreign}}
+            size = len(feature(columns, next(iter(self._kinds))))
+        truths = {
+            key: np.where(columns[key], words.get(1, "True"), words.get(0, "False"))
+            for key, words in self._truth_words.items()
+            if getattr(columns.get(key), "dtype", None) == np.bool_
+        }
+        columns = columns | truths if truths else columns
         text_keys = self.text_keys
-        self._check(features)
-        if foreign := [key for key in self._kinds if type(features.get(key)) is not np.ndarray]:
-            features = {**features, **{key: feature(features, key) for key in foreign}}
-        for key, words in self._truth_words.items():
-            if getattr(features.get(key), "dtype", None) == np.bool_:
-                features = {**features, key: np.where(features[key], words.get(1, "True"), words.get(0, "False"))}
         if self._unseen:
-            text_keys = text_keys | {key for key in self._unseen if is_text(feature(features, key))}
-        values = Values(features, len(feature(features, next(iter(self._kinds)))), text_keys, self.gap_keys)
+            text_keys = text_keys | {key for key in self._unseen if is_text(feature(columns, key))}
+        values = Values(columns, size, text_keys, self._gap_set)
         if self.derivations:
             derived = {name: array for each in self.derivations.values() for name, array in each.derive(values).items()}
-            return Values({**features, **derived}, values.size, text_keys, self.gap_keys)
+            return Values(columns | derived, size, text_keys, self._gap_set)
         return values
 
     def types(self) -> dict[str, str]:
@@ -293,6 +300,7 @@ class FeatureSelection:
         self._kinds = kinds
         self.scaling = scaling
         self.text_keys = {key for key, kind in kinds.items() if kind == "U"}
+        self._gap_set = frozenset(self.gap_keys)
         self._unseen = [key for key, kind in kinds.items() if kind == UNSEEN]
         self._state = {  # Made once, as every save asks for it.
             "given": {tower: to_plain(columns) for tower, columns in self._given_in_use.items()},

@@ -7,7 +7,7 @@ import numpy as np
 from estimator.errors import DataError
 from estimator.optimizers.gradients import is_finite
 from estimator.tabular.columns.base import NumericColumn
-from estimator.tabular.columns.values import NUMERIC, Values
+from estimator.tabular.columns.values import Values
 
 Scaling = Mapping[str, tuple[np.ndarray, np.ndarray]]  # The mean and standard deviation of each feature.
 
@@ -42,14 +42,7 @@ class NumericBlock:
         if not self._widths:
             return np.empty((values.size, 0), np.float32)
         if len(self._keys) == len(self._widths) > 1:
-            try:  # A table's many plain columns are joined in one call, and checked afterwards as a whole.
-                table = np.array([values.features[key] for key in self._keys])
-                if table.shape[1:] == (values.size,):
-                    if table.dtype.kind not in NUMERIC:  # The same layout makes BLAS round alike for any container.
-                        table = np.array([values.numbers(key, 1)[:, 0] for key in self._keys])
-                    return table.T
-            except (KeyError, TypeError, ValueError):
-                pass  # The slower way below takes any shapes, or names the fault.
+            return values.table(self._keys)
         blocks = [values.numbers(key, width) for key, width in self._widths.items()]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
 

@@ -50,9 +50,7 @@ class RowSample:
     def add(self, columns: Mapping[str, Part]) -> None:
         if not (size := len(next(iter(columns.values())))):
             return
-        width = (
-            sum(np.size(each.values if isinstance(each, SparseTensor) else each) for each in columns.values()) // size
-        )
+        width = sum((each.values if isinstance(each, SparseTensor) else each).size for each in columns.values()) // size
         limit = max(_FEWEST_ROWS, min(SAMPLE_ROWS, _SAMPLE_VALUES // max(width, 1)))
         draws = np.arange(self.rows, self.rows + size) * _GOLDEN_RATIO % 1
         self.rows += size
@@ -92,14 +90,15 @@ class Feature:
                 self.vocabulary = frozenset(plain_code(str(entry)) for entry in column.vocabulary_list)
         if isinstance(self._derivation, CalendarParts | Words):
             self.type = "date" if isinstance(self._derivation, CalendarParts) else "text"
-        self._gap_keys = selection.gap_keys
+        self._gap_keys = [key] if key in selection.gap_keys else []
         self._pads_with_minus_one = key not in selection.text_keys
 
     def numbers(self, parts: list[Part]) -> np.ndarray:
         """Returns a matrix with NaN for missing values, and a column for each entry of `magnitudes`."""
         if isinstance(self._derivation, Durations):
             parts = [dates.as_seconds(part) if isinstance(part, np.ndarray) else part for part in parts]
-        matrix = np.concatenate([self._values(part).numbers(self.key, self._width) for part in parts], dtype=float)
+        blocks = [self._values(part).numbers(self.key, self._width) for part in parts]
+        matrix = np.concatenate(blocks, dtype=float)
         return matrix if self._width <= _MAX_PLACES else matrix.reshape(-1, 1)
 
     def tokens(self, parts: list[Part]) -> tuple[list[str], float]:
@@ -113,7 +112,7 @@ class Feature:
             found = values.tokens(self.key, text=True)
             found = found.where(found.values != "-1") if self._pads_with_minus_one else found
             tokens += found.values.tolist()
-            filled += len(np.unique(found.rows))
+            filled += len(set(found.rows.tolist()))
         return tokens, 1 - filled / sum(map(len, parts))
 
     def describe(self, sample: RowSample) -> dict[str, Any]:
@@ -167,6 +166,9 @@ def describe(selection: FeatureSelection, sample: RowSample) -> dict[str, Any]:
 
 def joined(parts: Iterable[Part]) -> list[Part]:
     """Concatenates neighbours that are alike, as reading a part costs much the same however few rows it has."""
+    parts = list(parts)
+    if len(parts) == 1:
+        return parts
     result: list[Part] = []
     for form, alike in itertools.groupby(parts, lambda p: isinstance(p, np.ndarray) and (p.dtype.kind, p.shape[1:])):
         group: list[Any] = list(alike)
@@ -185,8 +187,8 @@ def magnitudes_of(numbers: np.ndarray) -> np.ndarray:
 
 def quantiles(values: np.ndarray, levels: Any) -> list[float]:
     """Returns the values nearest to these levels, or nothing if there are none."""
-    places = (np.asarray(levels) * (len(values) - 1)).round().astype(int)
-    return np.sort(values)[places].tolist() if len(values) else []
+    ordered = np.sort(values)
+    return [ordered.item(round(level * (len(values) - 1))) for level in levels] if len(values) else []
 
 
 def _describe_numbers(matrix: np.ndarray) -> dict[str, Any]:

@@ -28,7 +28,6 @@ class Encoder:
     """
 
     def __init__(self, columns: Sequence[Column], scaling: Scaling) -> None:
-        self._scaling = scaling
         self.width = 0
         self._places: list[tuple[Column, slice]] = []
         self.categorical: list[int] = []
@@ -37,39 +36,61 @@ class Encoder:
                 self.categorical.append(self.width)
             self._places.append((column, slice(self.width, self.width + _width(column))))
             self.width += _width(column)
+        scalars = [(column, place) for column, place in self._places if _is_scalar(column)]
+        self._scalar_keys = [column.features[0] for column, _ in scalars]
+        self._scalar_places = np.array([place.start for _, place in scalars], np.intp)
+        self._categories = [(each, place) for each, place in self._places if isinstance(each, CategoricalColumn)]
+        self._vectors = [
+            (each, place)
+            for each, place in self._places
+            if not (_is_scalar(each) or isinstance(each, CategoricalColumn))
+        ]
+        self._defaults = np.full(self.width, np.nan)
+        for column, place in self._places:
+            if isinstance(column, NumericColumn) and column.default_value is not None:
+                is_mean = column.default_value == "mean"
+                self._defaults[place] = scaling[column.key][0] if is_mean else column.default_value
 
     def __call__(self, values: Values) -> np.ndarray:
         matrix = np.full((values.size, self.width), np.nan)
-        for column, place in self._places:
-            if isinstance(column, NumericColumn):
-                matrix[:, place] = self._numbers(column, values)
-            elif isinstance(column, BucketizedColumn):
-                rows, ids = column.ids(values)
-                offsets, buckets = np.divmod(ids, len(column.boundaries) + 1)
-                matrix[rows, place.start + offsets] = buckets
-            elif isinstance(column, IndicatorColumn):
-                rows, ids = column.categorical_column.ids(values)
-                matrix[:, place] = 0
-                np.add.at(matrix, (rows[ids >= 0], place.start + ids[ids >= 0]), 1)
-            elif isinstance(column, CategoricalColumn):
-                rows, ids = column.ids(values)
-                if (rows[1:] == rows[:-1]).any():
-                    raise DataError(
-                        f"The column {column.name!r} has several values for one example, and trees read one category. "
-                        "Wrap it in an indicator_column."
-                    )
-                matrix[rows, place.start] = np.where(ids < 0, np.nan, ids)
+        if self._scalar_keys:
+            matrix[:, self._scalar_places] = values.table(self._scalar_keys)
+        for column, place in self._vectors:
+            _fill(matrix[:, place], column, values)
+        for column, place in self._categories:
+            if (only := column.id_of_cell(values.cells)) is None:
+                _fill(matrix[:, place], column, values)
+            else:
+                matrix[0, place.start] = only
+        if np.isfinite(matrix).all():
+            return matrix
+        np.copyto(matrix, self._defaults, where=np.isnan(matrix))
         if np.isinf(matrix).any():
             key = next(column.features[0] for column, place in self._places if np.isinf(matrix[:, place]).any())
             raise DataError(f"Feature {key!r} has an infinite value. Correct it, or drop its row.")
         return matrix
 
-    def _numbers(self, column: NumericColumn, values: Values) -> np.ndarray:
-        numbers = values.numbers(column.key, column.width)
-        if column.default_value is None or not (missing := np.isnan(numbers)).any():
-            return numbers
-        default = self._scaling[column.key][0] if column.default_value == "mean" else column.default_value
-        return np.where(missing, default, numbers.astype(np.float64))
+
+def _fill(block: np.ndarray, column: Column, values: Values) -> None:
+    """Writes a column into its part of the matrix, which is all NaN."""
+    if isinstance(column, NumericColumn):
+        block[:] = values.numbers(column.key, column.width)
+    elif isinstance(column, BucketizedColumn):
+        rows, ids = column.ids(values)
+        offsets, buckets = np.divmod(ids, len(column.boundaries) + 1)
+        block[rows, offsets] = buckets
+    elif isinstance(column, IndicatorColumn):
+        rows, ids = column.categorical_column.ids(values)
+        block[:] = 0
+        np.add.at(block, (rows[ids >= 0], ids[ids >= 0]), 1)
+    elif isinstance(column, CategoricalColumn):
+        rows, ids = column.ids(values)
+        if (rows[1:] == rows[:-1]).any():
+            raise DataError(
+                f"The column {column.name!r} has several values for one example, and trees read one category. "
+                "Wrap it in an indicator_column."
+            )
+        block[rows, 0] = np.where(ids < 0, np.nan, ids)
 
 
 def check_columns(columns: Sequence[Column]) -> None:
@@ -89,6 +110,10 @@ def check_columns(columns: Sequence[Column]) -> None:
                 f"The column {column.name!r} has {size:,} ids, and trees read at most {most:,} in a column of its "
                 "kind. Give it fewer buckets, or a shorter vocabulary."
             )
+
+
+def _is_scalar(column: Column) -> bool:
+    return isinstance(column, NumericColumn) and column.width == 1
 
 
 def _width(column: Column) -> int:
