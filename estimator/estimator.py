@@ -444,6 +444,12 @@ class Estimator:
             loaded = self.loaded_predictor = version, self.make_predictor(weights.load(self, which, input_fn))
         return loaded[1]
 
+    def unload_predictor(self) -> None:
+        """Frees the weights that were loaded last, unless they are an export's, which could not be loaded again."""
+        loaded = self.loaded_predictor
+        if loaded and loaded[0] is not None:
+            self.loaded_predictor = None
+
     def load_exported(self, content: Checkpoint) -> Predictor:
         """Makes an export's weights the model's only ones."""
         self.config_read_options = content.manifest.sections[exports.SECTION]["reading"]

@@ -38,7 +38,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns the loss, the metrics and the logged means that one batch of all the workers' rows would give."""
     tallies = {worker: _Tally(metrics) for worker in distribution.own_workers}
-    with_logged = WithLogged(graph.counting_tokens(objective_fn))
+    with_logged = WithLogged(graph.counting_tokens(objective_fn), keeps_predictions=bool(metrics))
     for batch in batches:
         if graph.is_sharded and distribution.idle:  # It has no rows, but the others need its slices.
             graph.infer(with_logged, *batch)

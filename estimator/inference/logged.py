@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from estimator.data.batches import leaves
 from estimator.model.context import Context, as_objective
 from monitors.session import LOGGED
 
@@ -13,14 +16,18 @@ class WithLogged:
     """Makes an `objective` return its loss, weight, predictions and logged values, as plain data that can leave jit.
 
     A logged value that is no scalar becomes None. Wrappers of one method are equal, so it is compiled only once.
+    Unless it `keeps_predictions`, their values stay on the device.
     """
 
     objective: Callable[..., Any]
+    keeps_predictions: bool
 
     def __call__(self, variables: Any, features: Any, labels: Any, context: Context) -> tuple[Any, ...]:
         objective = as_objective(self.objective(variables, features, labels, context))
-        predictions = objective.predictions
-        if isinstance(predictions, Mapping) and not isinstance(predictions, dict):
+        predictions: Any = objective.predictions
+        if not self.keeps_predictions:  # Only in a batch without labels do they help to count the rows.
+            predictions = tuple(map(_emptied, leaves(predictions))) if labels is None else None
+        elif isinstance(predictions, Mapping) and not isinstance(predictions, dict):
             predictions = dict(predictions)
         logged = {name: value if _is_scalar(value) else None for name, value in context.logged.items()}
         return objective.loss, objective.weight, predictions, logged
@@ -48,6 +55,14 @@ class LoggedMeans:
     def _merge(self, name: str, part: tuple[float, int] | None) -> None:
         before = self.sums.get(name, (0.0, 0))
         self.sums[name] = before and part and (before[0] + part[0], before[1] + part[1])
+
+
+def _emptied(value: Any) -> Any:
+    """Returns an array, or a list of them, with its rows and no values."""
+    if type(value) is list:
+        return list(map(_emptied, value))
+    shape = getattr(value, "shape", None)
+    return np.empty((shape[0], 0), np.float32) if shape else value
 
 
 def _is_scalar(value: Any) -> bool:

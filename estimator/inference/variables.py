@@ -19,7 +19,9 @@ def names(model: Model) -> list[str]:
 def value(model: Model, name: str) -> np.ndarray:
     graph = model.graph
     if live_session(model):
-        arrays = graph.arrays() | {"global_step": graph.read("global_step")}
+        if name == "global_step":
+            return graph.read(name)
+        arrays = {name: graph.array(name)} if name in graph.saved_names() else graph.arrays()  # Training may add one.
     else:
         checkpoint = _latest(model)
         if name in frozen.omitted(checkpoint.manifest):

@@ -45,6 +45,8 @@ def load_state_dict(state: Mapping[str, Any], gpus: Sequence[Any]) -> None:
         numpy = numpy | {"state": numpy["state"] | {"key": numpy["state"]["key"].tolist()}}
     np.random.set_state(numpy)
     for generator, array in zip(_of_torch(gpus), state["torch"], strict=False):
+        if generator in gpus and len(generator.get_state()) != len(array):
+            continue  # It was saved on another kind of GPU.
         generator.set_state(sys.modules["torch"].from_numpy(array))
 
 

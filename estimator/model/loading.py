@@ -268,15 +268,15 @@ def _frozen_values(model: Model, graph: ModelGraph, checkpoint: Checkpoint) -> d
 def _load_variables(graph: ModelGraph, checkpoint: Checkpoint) -> None:
     """Loads a checkpoint into a built graph, unless the model no longer fits it."""
     saved = checkpoint.parts[format.VARIABLES].arrays
-    built = graph.arrays()
-    misfits = [name for name in saved if name not in built or saved[name].shape != np.shape(built[name])]
+    built = graph.shapes()
+    misfits = [name for name in saved if name not in built or saved[name].shape != built[name]]
     misfits = [name for name in misfits if not graph.takes_any_shape(name, saved[name])]
     problems = [f"{name!r} is no longer built" for name in misfits if name not in built]
-    for name, array in built.items():
+    for name, shape in built.items():
         if name not in saved:
             problems.append(f"{name!r} is not in the checkpoint")
         elif name in misfits:
-            problems.append(f"{name!r} was saved with shape {saved[name].shape}, but is built as {np.shape(array)}")
+            problems.append(f"{name!r} was saved with shape {saved[name].shape}, but is built as {shape}")
     if problems:
         more = f"; and {len(problems) - _MOST_PROBLEMS} more" if len(problems) > _MOST_PROBLEMS else ""
         raise VariablesChanged(

@@ -141,8 +141,7 @@ class ModelGraph(Graph, ABC):
         if (shapes := feature_shapes(features)) not in self._fitting_shapes:
             trial = self.view()
             trial.build(build, features)
-            ours, theirs = ({name: array.shape for name, array in graph.arrays().items()} for graph in (self, trial))
-            if ours == theirs:
+            if trial.shapes() == self.shapes():
                 self._fitting_shapes.add(shapes)
         return shapes in self._fitting_shapes
 
@@ -151,6 +150,10 @@ class ModelGraph(Graph, ABC):
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: self.array(name) for name in self.saved_names()}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns those of `arrays`. A back end with a device fetches no values for it."""
+        return {name: np.shape(array) for name, array in self.arrays().items()}
 
     def arrays_except(self, names: Collection[str]) -> dict[str, np.ndarray]:
         """Like `arrays`, for the graph in training. A back end that leaves variables out does not fetch those."""
@@ -163,6 +166,14 @@ class ModelGraph(Graph, ABC):
 
     def hand_back(self) -> None:
         """Gives the weights to such a module, if training works on copies, and the modes that it came in."""
+
+    @property
+    def has_module(self) -> bool:
+        """Whether it is built, and training would change in place an object that the user may hold."""
+        return False
+
+    def drop_gradients(self) -> None:
+        """Frees those that the last step has left on the variables."""
 
     def borrows_variables(self) -> bool:
         """Tells whether this is a view that swaps its weights into variables that others use too."""

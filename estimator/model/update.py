@@ -68,6 +68,9 @@ class Update(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copies `state` in. Its arrays are read-only views of a file."""
 
+    def attend_save(self) -> None:  # noqa: B027
+        """Called in place of `state_dict` on a worker that writes no checkpoint."""
+
     def before_batches(self) -> None:  # noqa: B027
         """Called before a step's microbatches go through the model's `transform`.
 

@@ -90,6 +90,7 @@ class TrainedAttributes:
         made = [node for node in made if id(node.value) in earlier]
         if sum(getattr(node.value, "nbytes", 0) for node in made) <= _MOST_BYTES_AS_MADE:
             tracker.as_made = made
+        self._unread = Tracker({})  # It may hold a module that `build` has replaced.
         if any(entry.action == AS_MADE for entry in self._saved) and self._is_edited(setup):
             self._saved = [entry for entry in self._saved if entry.action != AS_MADE]
 

@@ -332,11 +332,13 @@ class TrainingSession:
     def copy_of_state(self) -> Checkpoint:
         """Returns a whole checkpoint, for a run whose checkpoints are turned off."""
         self.progress.stopped_by = self.stopped_by
-        return self.state.copied(self.state.snapshot(scheduled=False, omitted={}))
+        return self.state.copied(self.state.snapshot(scheduled=False, omitted={}, with_weights=True))
 
     def _hand_over(self, scheduled: bool, is_last: bool) -> None:
         self.progress.stopped_by = self.stopped_by
         omitted = self._graph.frozen.omit(self._graph.variables, thorough=is_last)
-        snapshot = self.state.snapshot(scheduled=scheduled, omitted=omitted)
-        if self.is_chief or self._graph.is_sharded:
-            self.recorder.save(snapshot, self._trainable)
+        is_writer = self.is_chief or self._graph.is_sharded
+        with self.recorder.writer.taking_snapshot():
+            snapshot = self.state.snapshot(scheduled=scheduled, omitted=omitted, with_weights=is_writer)
+            if is_writer:
+                self.recorder.save(snapshot, self._trainable)

@@ -285,8 +285,11 @@ class TrainState(contextlib.ExitStack):
 
     # Saving.
 
-    def snapshot(self, *, scheduled: bool, omitted: Mapping[str, frozen.Fingerprint]) -> Checkpoint:
-        """Returns the state as a checkpoint, less the `omitted` variables. Its arrays are the live ones, not copies."""
+    def snapshot(self, *, scheduled: bool, omitted: Mapping[str, frozen.Fingerprint], with_weights: bool) -> Checkpoint:
+        """Returns the state as a checkpoint, less the `omitted` variables. Its arrays may be the live ones.
+
+        A worker that writes nothing takes part without `with_weights`, and so leaves its replica on the device.
+        """
         progress = self.progress
         progress.seconds = time.monotonic() - self._started
         period = self.model.config.keep_checkpoint_every_n_hours * 3600
@@ -301,16 +304,21 @@ class TrainState(contextlib.ExitStack):
         of_model, others = self.attributes.entries()
         if changes := others if self.workers.rank == 0 else of_model + others:
             own["attributes"] = restoring.to_state(changes)
-        parts = {
-            format.VARIABLES: CheckpointFile(self.graph.arrays_except(omitted)),
-            format.OPTIMIZER: self._step_part(),
-            **restoring.part_of(of_model),
-        }
+        parts = {}
+        if with_weights:
+            parts[format.VARIABLES] = CheckpointFile(self.graph.arrays_except(omitted))
+        if with_weights or not inherits(self.step, GradientStep, "state_dict"):  # The user's may need every worker.
+            parts[format.OPTIMIZER] = self._step_part()
+        else:
+            self.step.gradient_update.attend_save()
+        parts |= restoring.part_of(of_model)
         for rank, state in enumerate(self.workers.gather(own, "send their state for a checkpoint")):
             parts[format.rank_part(rank)] = CheckpointFile.of(state, "state of the input and the monitors")
         manifest = Manifest(self.graph.steps_done, dict(self.pins), scheduled, is_milestone, self._sections())
         if omitted:
             manifest.sections[frozen.SECTION] = {name: each._asdict() for name, each in omitted.items()}
+        if not with_weights:
+            return Checkpoint(manifest, parts | loading.state_part(self.model))
         return self._with_model_state(manifest, parts)
 
     def weights(self) -> Checkpoint:

@@ -68,6 +68,7 @@ class JaxEstimator(Estimator):
         if checkpoint := weights.checkpoint:
             with loading.dummy_features(Progress.of(checkpoint)) as features:
                 graph = weights.graph_for(features)
+            self.unload_predictor()  # Or its arrays would stay on the device beside the copies.
         with weights.running(graph):
             return graph.copy_for_inference()
 

@@ -37,7 +37,7 @@ class JaxAverages(Averages):
         self.values = self._moved(self.values, self._evaluated() | self._buffers(), fraction)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return jax.device_get(self.values)
+        return trees.all_stored(self.values)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:

@@ -43,6 +43,10 @@ class Constants:
         self._roots[role] = traced
         self._find()
 
+    def forget(self, role: object) -> None:
+        if self._roots.get(role):
+            self.follow(role, ())
+
     def checked(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             self._drop_stale_programs()

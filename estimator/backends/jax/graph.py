@@ -10,7 +10,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -26,6 +26,8 @@ from estimator.data import Batch
 from estimator.distribute.cluster import Cluster
 from estimator.distribute.gpus import local_rank
 from estimator.errors import ConfigError
+from estimator.estimator import Estimator
+from estimator.inference.weights import LOADING
 from estimator.model.context import Context, Objective
 from estimator.model.model_graph import Build, ModelGraph, limited_cores
 from estimator.model.step import Step
@@ -40,8 +42,7 @@ class JaxGraph(ModelGraph):
     """A training step donates the arrays and puts new ones in the same dicts, so hold on to the dicts only.
 
     Attributes:
-        trained: The leaves of the model's pytree that get gradients.
-        untrained: Its other arrays: integers, PRNG keys, and Flax NNX variables that are not parameters.
+        untrained: The arrays that are not `trained`: integers, PRNG keys, and Flax NNX's non-parameters.
         evaluation_weights: Returns what stands in for `trained` outside training, if the optimizer has such weights.
         constants: What the model's jitted functions have read, which all views share.
     """
@@ -56,6 +57,29 @@ class JaxGraph(ModelGraph):
         self._held = HeldModules()
         self.constants = Constants()
         _configure(self.settings)
+
+    @property
+    def trained(self) -> Arrays:
+        """The leaves of the model's pytree that get gradients. If they have left the device, they come back."""
+        if self._offloaded:
+            self.trained = {name: jax.device_put(each.copy(), place) for name, (each, place) in self._offloaded.items()}
+        return self._trained
+
+    @trained.setter
+    def trained(self, arrays: Arrays) -> None:
+        self._trained = arrays
+        self._offloaded: dict[str, tuple[np.ndarray, Any]] = {}
+
+    def offload(self) -> None:
+        """Frees the device of the trained weights, and of what is left of the optimizer. Call it only outside `fit`."""
+        self.evaluation_weights = None
+        self.constants.forget("step")
+        arrays = self._trained
+        if arrays and not any(each.is_deleted() for each in arrays.values()):  # A step that failed may have taken them.
+            self._offloaded = {
+                name: (np.array(each), each.sharding if each.committed else None) for name, each in arrays.items()
+            }
+            self._trained = {}
 
     @property
     def variables(self) -> Any:
@@ -78,6 +102,10 @@ class JaxGraph(ModelGraph):
         raise ConfigError(f"JAX arrays cannot change in place. Return {name!r} from `build`, or put it in its state.")
 
     def create_variables(self, build: Build, features: Any) -> None:
+        model = getattr(build, "__self__", None)
+        with LOADING:
+            if isinstance(model, Estimator) and model.graph is not self and model.fitting_thread is None:
+                cast(JaxGraph, model.graph).offload()  # So that a model which fills half the device can be evaluated.
         self._compiled = {}
         self.evaluation_weights = None
         context = self.context(training=False, step=0)
@@ -117,11 +145,11 @@ class JaxGraph(ModelGraph):
         return trees.stored(self._on_device(name))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        arrays = self._all()
-        for array in arrays.values():
-            if not trees.is_key(array):
-                array.copy_to_host_async()  # So that the transfers from a GPU overlap.
-        return {name: trees.stored(array) for name, array in arrays.items()}
+        return trees.all_stored(self._all())
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        arrays = self._all().items()
+        return {name: (jax.random.key_data(each) if trees.is_key(each) else each).shape for name, each in arrays}
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
         def choose(path: Any, old: jax.Array) -> jax.Array:

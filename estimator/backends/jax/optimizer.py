@@ -101,7 +101,7 @@ class BoundOptax:
         return -scaling(before[self._names.index(_SCHEDULE_COUNT)]) if _SCHEDULE_COUNT in self._names else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"slots": dict(zip(self._names, map(trees.stored, self.slots), strict=True))}
+        return {"slots": trees.all_stored(dict(zip(self._names, self.slots, strict=True)))}
 
     def load_state_dict(self, state: Mapping[str, Any], steps_done: int) -> None:
         """Copies `state` in. Slots that it lacks, because the optimizer was changed, start afresh with a warning."""

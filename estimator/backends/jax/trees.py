@@ -12,6 +12,7 @@ import numpy as np
 from estimator.backends.jax import modes, sharding
 from estimator.errors import ConfigError
 from estimator.model import narrowing
+from estimator.run.checkpoints import staging
 
 Arrays = dict[str, jax.Array]
 
@@ -54,7 +55,17 @@ def owned(value: Any) -> jax.Array:
 
 def stored(array: jax.Array) -> np.ndarray:
     """Returns an array as a checkpoint holds it."""
-    return np.asarray(jax.random.key_data(array) if is_key(array) else array)
+    value = np.asarray(jax.random.key_data(array) if is_key(array) else array)
+    if staging.is_saving() and next(iter(array.devices())).platform != "cpu":
+        staging.stage(value)
+    return value
+
+
+def all_stored(arrays: Arrays) -> dict[str, np.ndarray]:
+    for array in arrays.values():
+        if not is_key(array):
+            array.copy_to_host_async()  # So that the transfers from a GPU overlap.
+    return {name: stored(array) for name, array in arrays.items()}
 
 
 def restored(value: np.ndarray, like: jax.Array) -> jax.Array:

@@ -59,7 +59,7 @@ class TorchEstimator(Estimator):
             several optimizers, a function or a schedule serves each, or a list has one for each.
         scheduler_interval: Whether the scheduler moves on with every "step" or every "epoch". One that is usually
             counted in epochs, such as StepLR, needs it. Others move with every step.
-        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one: in a cluster, this worker's own.
+        device: "cpu", "cuda", "cuda:N" or "mps". By default, a CUDA GPU if there is one: in a cluster, the worker's.
         autocast: The type for mixed precision. "float16" comes with loss scaling.
         compile: Whether training goes through `torch.compile`, or the name of a back end for it.
         save_frozen: With False, checkpoints hold a checksum in place of each parameter that has never been trained,

@@ -168,7 +168,7 @@ def _fill_tensor(tensor: torch.Tensor, parts: list[Any]) -> None:
 
 def _nearest(device: str) -> str:
     """A model that was trained on a GPU may be used on a CPU."""
-    return "cpu" if device == "cuda" and not torch.cuda.is_available() else device
+    return device if torch.get_device_module(device).is_available() else "cpu"
 
 
 def _fill_generator(generator: torch.Generator, parts: list[Any]) -> torch.Generator:

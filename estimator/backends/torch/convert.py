@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from estimator.backends.torch import dtensors
+from estimator.backends.torch import dtensors, transfers
 from estimator.data import batches
 from estimator.model import narrowing
 from estimator.model.update import LazyOutputs
-from estimator.run.checkpoints import large_arrays
+from estimator.run.checkpoints import large_arrays, staging
 from estimator.run.checkpoints.large_arrays import Remote
 from estimator.run.checkpoints.slices import Slice
 
@@ -32,9 +32,12 @@ def to_array(value: Any) -> Any:
         if (axis := dtensors.axis_of(value)) is None:
             return to_array(value.full_tensor())  # type: ignore[attr-defined]
         return Slice(to_array(dtensors.local(value)), tuple(value.shape), axis)
-    tensor = value.detach().cpu().to_dense()
+    tensor = transfers.download(value.detach()).to_dense()
     is_bfloat = tensor.dtype is torch.bfloat16
-    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat else tensor.numpy()
+    array = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat else tensor.numpy()
+    if transfers.is_accelerator(value.device):
+        staging.stage(array)
+    return array
 
 
 def to_tensor(value: Any) -> Any:
@@ -69,7 +72,8 @@ def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
         if value.dtype.kind in "iu" and value.dtype != np.uint8 and not narrowing.wraps(value, np.int64):
             value = value.astype(np.int64, copy=False)
         # A view is copied, or an in-place layer would change the caller's data.
-        value = torch.from_numpy(value if value.flags.owndata and value.flags.writeable else value.copy())
+        tensor = torch.from_numpy(value if value.flags.owndata and value.flags.writeable else value.copy())
+        return transfers.upload(tensor, device, dtype if tensor.is_floating_point() else tensor.dtype)
     if not isinstance(value, torch.Tensor):
         # It keeps its lengths on the CPU.
         return value.to(device) if isinstance(value, PackedSequence) else value  # type: ignore[arg-type]

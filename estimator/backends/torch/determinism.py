@@ -48,7 +48,7 @@ kernels = _Kernels()
 def settings_on(device: torch.device) -> dict[str, Any]:
     """Returns what decides the kernels that run on a device now."""
     backends: Any = torch.backends
-    found = {"deterministic": torch.are_deterministic_algorithms_enabled(), "device": "cpu"}
+    found = {"deterministic": torch.are_deterministic_algorithms_enabled(), "device": device.type}
     if device.type == "cuda":
         found |= {
             "device": torch.cuda.get_device_name(device),

@@ -1,6 +1,10 @@
 """The device that a TorchEstimator trains on, and what NCCL requires of the workers' devices."""
 
+import contextlib
 import os
+import types
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -9,17 +13,27 @@ from estimator.distribute.cluster import Cluster
 from estimator.distribute.gpus import local_rank
 from estimator.errors import ConfigError
 
+# Torch's generator for MPS is private, so this stands in for it.
+_MPS_GENERATOR = types.SimpleNamespace(
+    manual_seed=torch.mps.manual_seed, get_state=torch.mps.get_rng_state, set_state=torch.mps.set_rng_state
+)
+
 
 def choose_device(given: str | torch.device | None, cluster: Cluster) -> torch.device:
     """Resolves the `device` argument. A worker's own GPU also becomes the process's current device."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     default = "cuda" if count else "cpu"
-    known = dict.fromkeys(["cpu", default, *(f"cuda:{index}" for index in range(count))])
+    apple = ["mps", "mps:0"] if torch.backends.mps.is_available() else []
+    known = dict.fromkeys(["cpu", default, *(f"cuda:{index}" for index in range(count)), *apple])
     name = default if given is None else str(given)
     if name not in known:
         raise ConfigError(f"There is no device {name!r} to train on. This process has: {', '.join(known)}.")
     if name == "cpu":
         return torch.device(name)
+    if name in apple:
+        if len(cluster.workers) > 1:
+            raise ConfigError("Torch cannot average gradients over workers on 'mps'. Use one worker, or device='cpu'.")
+        return torch.device("mps", 0)
     if name == "cuda" and (rank := local_rank(cluster)) is not None:
         if rank >= count > 1 and "CUDA_VISIBLE_DEVICES" not in os.environ:
             raise ConfigError(
@@ -29,6 +43,26 @@ def choose_device(given: str | torch.device | None, cluster: Cluster) -> torch.d
         torch.cuda.set_device(rank % count)  # Or `.cuda()` in every worker's script would mean the first.
     torch.cuda.init()  # Its generators exist only from here on.
     return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
+
+
+def generators_of(device: torch.device) -> list[Any]:
+    """Returns the global random generators that a device has beside the CPU's."""
+    if device.type == "cuda":
+        return [torch.cuda.default_generators[device.index]]
+    return [_MPS_GENERATOR] if device.type == "mps" else []
+
+
+@contextlib.contextmanager
+def limiting_memory(device: torch.device, fraction: float) -> Iterator[None]:
+    """On MPS the limit outlasts the block, as torch cannot tell what it was before."""
+    with contextlib.ExitStack() as undo:
+        if device.type == "cuda":
+            before = torch.cuda.get_per_process_memory_fraction(device)
+            undo.callback(torch.cuda.set_per_process_memory_fraction, before, device)
+            torch.cuda.set_per_process_memory_fraction(fraction, device)
+        elif device.type == "mps":
+            torch.mps.set_per_process_memory_fraction(fraction)
+        yield
 
 
 def uses_nccl(device: torch.device) -> bool:

@@ -2,10 +2,12 @@
 
 A view, which evaluates other weights than those in training, loads them into a module of its own from `build`. If
 `build` has none to give, because it keeps or reuses its module, they are swapped into the one module and out again.
+Outside `fit`, the trained module makes way for the new one, so that the device never holds two.
 """
 
 import contextlib
 import functools
+import gc
 import inspect
 import threading
 import types
@@ -19,6 +21,7 @@ from torch import nn
 from estimator.backends.torch import (
     attributes,
     determinism,
+    devices,
     dtensors,
     keras_layers,
     keras_layout,
@@ -28,18 +31,22 @@ from estimator.backends.torch import (
     non_finite,
     sharing,
     tokens,
+    transfers,
 )
 from estimator.backends.torch.averages import TorchAverages
 from estimator.backends.torch.compiling import shapes_of
 from estimator.backends.torch.convert import as_views, map_leaves, to_array, to_device, to_host, to_tensor
 from estimator.backends.torch.keras_layers import KerasLayers
 from estimator.backends.torch.managed_optimizer import ManagedOptimizer
+from estimator.backends.torch.module import load_trained_module
 from estimator.backends.torch.packing import is_packed, unpack
 from estimator.backends.torch.wrappers import own_name, parameter_named, unwrapped
 from estimator.data import Batch
 from estimator.errors import ConfigError, listed
 from estimator.estimator import Estimator
+from estimator.inference.weights import LOADING
 from estimator.model import generators
+from estimator.model.attributes.history import History
 from estimator.model.attributes.tracker import Tracker
 from estimator.model.checks import checked_features
 from estimator.model.context import Context, Objective
@@ -83,7 +90,25 @@ class TorchGraph(ModelGraph):
         self._shared = types.SimpleNamespace(module=None, is_kept=None)  # With all views: what `build` last gave.
         self._swapped_in: dict[str, np.ndarray] | None = None  # The weights of a view that has no module of its own.
 
+    @property
+    def variables(self) -> Any:
+        """The module. If it has made way for another, it is loaded again from the latest checkpoint."""
+        if self._reload:
+            self.variables = self._reload()
+        return self._module
+
+    @variables.setter
+    def variables(self, module: Any) -> None:
+        self._module = module
+        self._reload: Callable[[], nn.Module] | None = None
+
+    @property
+    def has_module(self) -> bool:
+        return isinstance(self._module, nn.Module)
+
     def create_variables(self, build: Build, features: Any) -> None:
+        model = getattr(inspect.unwrap(build), "__self__", None)
+
         def make() -> nn.Module:
             had_keras = keras_layers.is_imported()
             with self.own_generators(), keras_layers.running(_CPU):
@@ -94,7 +119,6 @@ class TorchGraph(ModelGraph):
                 module = build(tensors, context)
                 if not had_keras and keras_layout.layers_in(module):
                     return make()  # The import of Keras has drawn from the seeded generators.
-                model = getattr(inspect.unwrap(build), "__self__", None)
                 keras_layers.adopt(module, model, tensors, context, self.device)
             if self.defaults.get("module.unwrap", True):
                 module = unwrapped(module)
@@ -117,7 +141,10 @@ class TorchGraph(ModelGraph):
         else:
             if self._is_view and shared.is_kept is None:
                 shared.is_kept = sharing.is_kept(make)
-            module = self._on_device(make())
+            module = make()
+            if isinstance(model, Estimator):
+                self._make_room(model, module)
+            module = self._on_device(module)
             modes.adopt(module, keeps_eval_mode=self.defaults.get("module.keep_eval_mode", True))
             self._found_modes = modes.modes_of(module)
             if not self._is_view or shared.is_kept:
@@ -155,7 +182,12 @@ class TorchGraph(ModelGraph):
         return [*self._names, *self.state]
 
     def array(self, name: str) -> np.ndarray:
-        return self.arrays()[name]
+        others = set(self.saved_names()) - {name}
+        return (self.arrays_except(others) | (self._swapped_in or {}))[name]
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        others = self.state | (self._swapped_in or {})
+        return module_state.shapes(self.variables) | {name: tuple(value.shape) for name, value in others.items()}
 
     def arrays(self) -> dict[str, np.ndarray]:
         return self.arrays_except(()) | (self._swapped_in or {})
@@ -167,11 +199,16 @@ class TorchGraph(ModelGraph):
             if moved:  # The arrays share the parameters' memory, which is about to go back to train mode.
                 memory = {parameter_named(self.variables, name).data_ptr() for name in moved}
                 arrays |= {name: array.copy() for name, array in arrays.items() if array.ctypes.data in memory}
-        return arrays | map_leaves(to_array, self.state)
+        return arrays | {name: to_array(value) for name, value in self.state.items() if name not in names}
 
     def hand_back(self) -> None:
         modes.restore(self._found_modes)
         self._training = None
+        self.drop_gradients()
+
+    def drop_gradients(self) -> None:
+        for parameter in self._module.parameters() if self.has_module else ():
+            parameter.grad = None
 
     def borrows_variables(self) -> bool:
         return self._swapped_in is not None
@@ -217,7 +254,7 @@ class TorchGraph(ModelGraph):
 
     @property
     def gpu_generators(self) -> list[torch.Generator]:
-        return [torch.cuda.default_generators[self.device.index]] if self.device.type == "cuda" else []
+        return devices.generators_of(self.device)
 
     def view(self, *, during_fit: bool = False) -> ModelGraph:
         view = super().view()
@@ -321,11 +358,34 @@ class TorchGraph(ModelGraph):
             stack.enter_context(super().running())
             if threads:
                 torch.set_num_threads(threads)
-            if self.device.type == "cuda" and (fraction := self.settings.per_process_gpu_memory_fraction) < 1:
-                before = torch.cuda.get_per_process_memory_fraction(self.device)
-                stack.callback(torch.cuda.set_per_process_memory_fraction, before, self.device)
-                torch.cuda.set_per_process_memory_fraction(float(fraction), self.device)
+            if (fraction := self.settings.per_process_gpu_memory_fraction) < 1:
+                stack.enter_context(devices.limiting_memory(self.device, float(fraction)))
             yield
+
+    def _make_room(self, model: Estimator, new: nn.Module) -> None:
+        """Lets go of earlier modules before a new one goes to the device. Only `fit` itself may take one from `fit`."""
+        live: Any = model.graph
+        self._forget_layers()
+        with LOADING:
+            if live is not self and model.fitting_thread is not None:
+                return
+            self._shared.module = None
+            History.of(model).forget_layers_except(attributes.named_parts(new).values())
+            if live is not self and live.has_module and not sharing.have_common_parameters(live.variables, new):
+                live.release(functools.partial(load_trained_module, model))
+        if transfers.is_accelerator(self.device):
+            gc.collect()  # A module or an optimizer may be in a reference cycle.
+
+    def release(self, reload: Callable[[], nn.Module]) -> None:
+        """Gives up the module, until `variables` is read again."""
+        self._forget_layers()
+        self._module = None
+        self._reload = reload
+
+    def _forget_layers(self) -> None:
+        self.keras = KerasLayers()
+        self._found_modes = {}
+        self._observers = []
 
     def _on_device(self, module: nn.Module) -> nn.Module:
         if any(map(dtensors.is_dtensor, module.parameters())):
@@ -375,7 +435,9 @@ class TorchGraph(ModelGraph):
     def _swap(self, weights: Mapping[str, np.ndarray]) -> Iterator[None]:
         """Puts `weights` into the shared module for the length of a block, and then leaves it as it was."""
         with _LOCK:
-            module = self.variables = self._shared.module
+            if self._shared.module is not None:
+                self.variables = self._shared.module
+            module = self.variables
             self.keras = KerasLayers(module)
             found = modes.modes_of(module)
             self._training = None

@@ -101,6 +101,7 @@ class ManagedOptimizer:
         self.optimizer = optimizer
         self.schedule = None if scheduler is None else Schedule(scheduler)
         self._list_parameters()
+        slots.move_to_parameters(optimizer)
         self._history = self._continued_history()
         _histories[optimizer] = self._history
         self.needs_closure = _needs_closure(optimizer)
@@ -182,9 +183,13 @@ class ManagedOptimizer:
 
         return undo
 
-    def state_dict(self) -> dict[str, Any]:
+    def settle_groups(self) -> None:
+        """Takes the groups as they are now for training's work, and not for the user's edit. Each save does so."""
         self.notice_groups()
         self._remember_groups()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.settle_groups()
         state = {
             "optimizer": type(self.optimizer).__name__,
             **slots.save(self.optimizer, self._names),

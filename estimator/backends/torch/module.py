@@ -5,20 +5,38 @@ from typing import Any, cast
 from torch import nn
 
 from estimator.backends.torch import frozen, modes, sharing
-from estimator.errors import ConfigError
+from estimator.errors import ConfigError, NotFittedError
 from estimator.estimator import Estimator
+from estimator.inference.weights import PARTS
 from estimator.model import loading
 from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import Model
 from estimator.run import Progress, Setup
+from estimator.run.checkpoints.format import Checkpoint
 from estimator.storage import PathArg
 
 
 def load_module(model: Estimator, which: PathArg | None) -> nn.Module:
     """Returns a module from `build`, in eval mode, with the weights that `evaluate` would use."""
+    checkpoint = model.load_predictor(which).weights.checkpoint
+    graph = _built(model, checkpoint)
+    if not checkpoint:
+        with model.load_predictor(which).weights.running(model.graph):
+            graph.assign(model.graph.arrays())
+    return modes.hand_out(graph.variables)
+
+
+def load_trained_module(model: Estimator) -> nn.Module:
+    """Returns a module with the latest weights, and not their average."""
+    if (checkpoint := model.stored_run.read("latest", PARTS)) is None:
+        raise NotFittedError(f"There is no checkpoint in {model.model_dir} to load the trained module from.")
+    loading.restore_state(model, checkpoint)
+    return _built(model, checkpoint).variables
+
+
+def _built(model: Estimator, checkpoint: Checkpoint | None) -> ModelGraph:
     session = model.fit_session
-    weights = model.load_predictor(which).weights
-    checkpoint = weights.checkpoint
+    model.unload_predictor()  # It may have a module on the device.
     # Not torch's kind of view, which may only borrow its module. Outside `fit`, later views see that `build` has run.
     graph = ModelGraph.view(model.graph.blank() if session else model.graph)
     graph.seed = Setup.of(checkpoint).seed if checkpoint else model.graph.seed
@@ -31,11 +49,8 @@ def load_module(model: Estimator, which: PathArg | None) -> nn.Module:
             loading.build_for_inference(model, graph, features, checkpoint)
         else:
             loading.build(model, graph, features, None)
-    if not checkpoint:
-        with weights.running(model.graph):
-            graph.assign(model.graph.arrays())
     frozen.note_use(graph.variables)
-    return modes.hand_out(graph.variables)
+    return graph
 
 
 def _refuse_shared(model: Model, graph: ModelGraph, features: Any) -> None:

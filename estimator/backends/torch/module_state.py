@@ -45,7 +45,7 @@ def adopt(module: Any) -> None:
 def stored(module: nn.Module, name: str, value: Any) -> np.ndarray:
     """Returns an entry of the `state_dict` as a checkpoint holds it. A parameter on a CPU is not copied."""
     value = _for_numpy(value)
-    if is_native(value) and (_has_built_shape(module, name, value) or _loads_itself(module, name)):
+    if _is_stored_as_it_is(module, name, value):
         return to_array(value)
     try:
         return pack(value)
@@ -59,6 +59,14 @@ def stored(module: nn.Module, name: str, value: Any) -> np.ndarray:
 def arrays(module: nn.Module, omit: Collection[str] = ()) -> dict[str, np.ndarray]:
     entries = module.state_dict(keep_vars=True).items()
     return {name: stored(module, name, value) for name, value in entries if name not in omit}
+
+
+def shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Returns those of `arrays`, and leaves ordinary tensors on their device."""
+    return {
+        name: tuple((value if _is_stored_as_it_is(module, name, value) else stored(module, name, value)).shape)
+        for name, value in module.state_dict(keep_vars=True).items()
+    }
 
 
 def readable(value: Any) -> Any:
@@ -167,6 +175,10 @@ def _for_numpy(value: Any) -> Any:
 
 def _is_sparse(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout is not torch.strided
+
+
+def _is_stored_as_it_is(module: nn.Module, name: str, value: Any) -> bool:
+    return is_native(value) and (_has_built_shape(module, name, value) or _loads_itself(module, name))
 
 
 def _has_built_shape(module: nn.Module, name: str, value: Any) -> bool:

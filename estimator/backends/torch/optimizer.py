@@ -162,6 +162,10 @@ class Updater:
             raise ConfigError("scheduler_interval is 'epoch', but there is no scheduler. Give one, or remove it.")
         self._interval = interval
 
+    def settle_groups(self) -> None:
+        for each in self._managed:
+            each.settle_groups()
+
     def refuse_extra_calls(self, model: object) -> None:
         for each in self._managed:
             refuse_extra_calls(each.optimizer, model)

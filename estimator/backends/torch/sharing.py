@@ -26,6 +26,10 @@ def is_kept(make: Callable[[], nn.Module]) -> bool:
     return any(reference() is not None for reference in references)
 
 
+def have_common_parameters(first: nn.Module, second: nn.Module) -> bool:
+    return not set(first.parameters()).isdisjoint(second.parameters())
+
+
 def has_been_trained(module: nn.Module) -> bool:
     """Tells whether any parameter has changed since a `build` first returned it. A few of its values stand for each."""
     has_changed = False

@@ -25,6 +25,19 @@ def inner_optimizers(optimizer: Any) -> dict[str, Optimizer]:
     return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
 
 
+def move_to_parameters(optimizer: Any) -> None:
+    """Takes along the slots that were made before the module moved, as Adagrad's are, by torch's rule for `step`."""
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            for key, slot in state.items():
+                if isinstance(slot, torch.Tensor) and (key != "step" or counts_on_device):
+                    state[key] = slot.to(parameter.device)
+    for inner in inner_optimizers(optimizer).values():
+        move_to_parameters(inner)
+
+
 def save(optimizer: Any, names: list[Any]) -> dict[str, Any]:
     """Returns the slots by the `names` of their parameters, and any other state that the optimizer has."""
     state = dict(optimizer.state_dict())

@@ -98,6 +98,9 @@ class TorchUpdate(Update):
     def state_dict(self) -> dict[str, Any]:
         return self.updater.state_dict()
 
+    def attend_save(self) -> None:
+        self.updater.settle_groups()
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.updater.load_state_dict(state)
 

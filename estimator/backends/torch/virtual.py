@@ -56,7 +56,8 @@ class VirtualTorchUpdate(TorchUpdate):
             self._parameters[name].grad = _as_gradient(gradient, self._parameters[name])
         self._assign(mean.state)
         graph.reseed("update", graph.steps_done)  # For an optimizer that draws noise.
-        return torch.tensor(mean.loss, dtype=torch.float64, device=graph.device), mean.logged
+        dtype = torch.float32 if graph.device.type == "mps" else torch.float64
+        return torch.tensor(mean.loss, dtype=dtype, device=graph.device), mean.logged
 
     def _compute_as(self, worker: int, batches: list[Batch]) -> Result:
         self.distribution.rank = worker

@@ -275,6 +275,13 @@ class LightningUpdate(ManualUpdate):
             own["datamodule"] = _packed(driver.plan.datamodule.state_dict(), "The data module's state_dict")
         return super().state_dict() | {"lightning": own}
 
+    def attend_save(self) -> None:
+        """Lightning calls these on every worker, so they may exchange values."""
+        self._added_by_hook()
+        if self.driver.plan.datamodule is not None:
+            self.driver.plan.datamodule.state_dict()
+        super().attend_save()
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         driver = self.driver
         own = state["lightning"]

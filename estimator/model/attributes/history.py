@@ -68,9 +68,12 @@ class History:
 
     def rewind_layers(self, layers: Collection[Any]) -> None:
         """Rewinds those that `build` has returned again, and forgets the others, which the user may be using."""
+        self.forget_layers_except(layers)
+        self.rewind(lambda undo: undo.layer is not None)
+
+    def forget_layers_except(self, layers: Collection[Any]) -> None:
         ids = set(map(id, layers))
         self.undos = [undo for undo in self.undos if undo.layer is None or id(undo.layer) in ids]
-        self.rewind(lambda undo: undo.layer is not None)
 
     def put_edits_back(self, *, for_good: bool = True) -> None:
         for undo, value in self.edits:

@@ -1,13 +1,14 @@
 """Saves in the background: the loop only copies into a reused buffer, and one thread does the rest."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from estimator.errors import CheckpointError
-from estimator.run.checkpoints import format, retention
+from estimator.run.checkpoints import format, retention, staging
 from estimator.run.checkpoints.format import Checkpoint, CheckpointFile, Manifest
 from estimator.run.checkpoints.large_arrays import Remote
 
@@ -44,6 +45,13 @@ class Writer:
         """Clears the way for saves, or else the first save does. A lower `keep_max` takes effect only with a save."""
         self._idle.wait()
         self._prepared_rotation()
+
+    @contextlib.contextmanager
+    def taking_snapshot(self) -> Iterator[None]:
+        """What comes from a device within the block is not copied again. It first lets the last save free its own."""
+        self._idle.wait()
+        with staging.for_save():
+            yield
 
     def save(self, checkpoint: Checkpoint, before_commit: Callable[[Checkpoint], None]) -> None:
         """Returns once the arrays are copied. `before_commit` gets the copy, in the background, and may refuse it."""
@@ -85,6 +93,9 @@ class Writer:
         for key, array in part.arrays.items():
             if isinstance(array, Remote):
                 copies[key] = array.copy()
+                continue
+            if staging.is_staged(array):
+                copies[key] = array
                 continue
             buffer = previous.get((name, key))
             if buffer is None or (buffer.shape, buffer.dtype) != (array.shape, array.dtype):

@@ -12,6 +12,7 @@ import numpy as np
 from estimator.data import Batch, count_rows
 from estimator.data.batches import fields_of, is_dataclass, part_of
 from estimator.model.context import Context, as_objective
+from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import Model
 from estimator.model.step import Step
 from estimator.model.update import Update
@@ -28,9 +29,9 @@ def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
     """Every worker calls it. Afterwards the model's variables are of no further use."""
     graph = model.graph
     distribution = train_step.distribution
-    spoiled = next((name for name in graph.trainable_names() if not is_finite(graph.array(name))), None)
     norms: dict[str, float] = {}
     is_ours = train_step.gradient_update is not None
+    spoiled = None if is_ours else _first_spoiled(graph)  # Ours leaves the weights as they are, to be read if need be.
     if is_ours:
         train_step.gradient_update = _Withheld(train_step.gradient_update, norms)
     feed.taken = []
@@ -56,6 +57,8 @@ def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
 
     suspects: list[str | None] = [None] * 5
     if not (math.isfinite(loss) and all(map(math.isfinite, norms.values()))):
+        if is_ours:
+            spoiled = _first_spoiled(graph)
         bad_rows = np.flatnonzero(~np.isfinite([] if losses is None else losses))
         suspects = [
             spoiled and f"variable {spoiled!r}, which an earlier step spoiled",
@@ -80,6 +83,10 @@ def observe(model: Model, train_step: Step, feed: WatchedFeed) -> Replay:
     )
     result.was_spoiled_earlier = any(own[0] for own in all_suspects)
     return result
+
+
+def _first_spoiled(graph: ModelGraph) -> str | None:
+    return next((name for name in graph.trainable_names() if not is_finite(graph.read(name))), None)
 
 
 class _Withheld:

@@ -80,6 +80,7 @@ class Replayer:
             today = loading.setup_of(model, then.seed)
             has_kept = self._keep_weights()
             state.restore(checkpoint, then.seed)
+            state.callback(model.graph.drop_gradients)
             state.restore_model(input_fn)
             repeats = then.settings.get(INPUT, {}).get("num_epochs") == "None"
             state.open_input(for_training(input_fn, then.defaults, repeats=repeats), passes, WatchedFeed)
@@ -137,7 +138,7 @@ class Replayer:
     def _keep_weights(self) -> bool:
         """A torch module that `build` keeps is the user's own object, so it gets these weights back at the end."""
         graph = self._model.graph
-        is_module = not graph.is_sharded and bool(graph.modules_in(graph.variables))
+        is_module = not graph.is_sharded and graph.has_module
         if is_module:
             self._state.callback(graph.assign, {name: array.copy() for name, array in graph.arrays().items()})
         return is_module
