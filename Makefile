@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TF_BIN := $(VENV)-tensorflow/bin
 
-.PHONY: demo test lint docs crash-test bench
+.PHONY: demo test lint docs crash-test gpu-test bench
 
 demo: $(VENV)/.installed
 	$(BIN)/estimator train configs/digits.yaml
@@ -16,6 +16,11 @@ test: $(VENV)/.installed-dev $(VENV)-tensorflow/.installed
 # `make crash-test CASES=fsdp` runs one case.
 crash-test: $(VENV)/.installed-dev $(VENV)-tensorflow/.installed
 	TF_PYTHON=$(abspath $(TF_BIN))/python $(BIN)/python -m tests.crashtest.all_cases $(CASES)
+
+# Our speed beside a hand-written loop's, and then the tests that need a GPU. Without one, it says so and fails.
+gpu-test: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/pytest -rs -k gpu tests/backends tests/distribute/test_gpus.py
 
 # One at a time, and on to the end even if one fails. `make bench BENCHMARKS=dnn` runs one.
 BENCHMARKS ?= loop_overhead checkpoints checkpoint_scaling frozen remap resume read_csv tfrecord input_scaling dnn embeddings \
