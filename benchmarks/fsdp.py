@@ -2,9 +2,9 @@
 
 Speed is that of steps without a save. Memory is the highest peak of any worker's resident set above its size before
 the model is built, in a run that also saves: ours in the background, and the other with torch.distributed.checkpoint.
-It is measured in runs of its own, in which glibc gives freed tensors back at once. By default it keeps so many of
-FSDP's buffers that sharding seems to save nothing. A shard is a worker's part of the weights and of Adam's two moments,
-which a background save must copy.
+Ours runs as it comes. By default glibc keeps so many of FSDP's buffers that sharding saves nothing, so the hand-written
+loop runs both so and with MALLOC_MMAP_THRESHOLD_, under which glibc gives them back, as it does for us.
+A shard is a worker's part of the weights and of Adam's two moments, which a background save must copy.
 """
 
 import functools
@@ -121,12 +121,23 @@ def launch(function, **settings):
 
 def main():
     ours, theirs = "TorchEstimator(fsdp=True)", "hand-written FSDP2"
-    contestants = {ours: with_estimator, theirs: by_hand}
-    speed = in_turns({name: lambda each=each: launch(each)[0] for name, each in contestants.items()}, ROUNDS)
+    untuned = "hand-written FSDP2, glibc's defaults"
+    contestants = {
+        ours: functools.partial(launch, with_estimator),
+        theirs: functools.partial(launch, by_hand, MALLOC_MMAP_THRESHOLD_="1048576"),
+        untuned: functools.partial(launch, by_hand),
+    }
+    peak = {}
+
+    def speed_of(name):
+        steps_per_second, peak[name] = contestants[name]()
+        return steps_per_second
+
+    speed = in_turns({name: functools.partial(speed_of, name) for name in contestants}, ROUNDS)
     report(f"Speed on {WORKERS} workers", "steps/s", speed)
     ratio("ours / hand-written", speed[ours] / speed[theirs], at_least=0.9)
-    contestants["TorchEstimator, not sharded"] = with_ddp
-    peak = {name: launch(each, MALLOC_MMAP_THRESHOLD_="131072")[1] for name, each in contestants.items()}
+    ratio("ours / hand-written with glibc's defaults", speed[ours] / speed[untuned], at_least=0.9)
+    peak["TorchEstimator, not sharded"] = launch(with_ddp)[1]
     shard = 3 * LAYERS * (WIDTH + 1) * WIDTH * 4 / WORKERS / 2**20
     report(f"A worker's peak memory on {WORKERS} workers", "MiB", peak | {"one shard": shard})
     ratio("ours / (hand-written + one shard)", peak[ours] / (peak[theirs] + shard), at_most=1)

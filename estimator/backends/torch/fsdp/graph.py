@@ -15,7 +15,7 @@ from torch import nn
 
 from estimator.backends.torch import dtensors
 from estimator.backends.torch.convert import to_array, to_host
-from estimator.backends.torch.fsdp import root
+from estimator.backends.torch.fsdp import allocator, root
 from estimator.backends.torch.fsdp.peers import Peers
 from estimator.backends.torch.graph import TorchGraph
 from estimator.data import Batch
@@ -140,12 +140,15 @@ class ShardedGraph(TorchGraph):
 
     def _end_fit(self) -> None:
         self._fit = None
+        vars(self).pop("_peers", None)  # It holds the parameters.
         self.root = None
         self.has_update = False
 
     def _on_device(self, module: nn.Module) -> nn.Module:
         if not (self.is_sharded and self._fit):
             return super()._on_device(module)
+        if self.device.type == "cpu":
+            allocator.return_freed_buffers()
         self.root = root.shard(module, self.choose_blocks, self.device, Group.of(self.cluster))
         self._materialize(module)
         return module
