@@ -98,11 +98,13 @@ class ColumnRequest:
     def with_features_from(self, header: Sequence[str]) -> "ColumnRequest":
         """Settles the features. A column named in `label`, `columns` or `types` keeps the user's spelling."""
         if (features := self.features) is None:
-            spelling = {key(name): name for name in [*self.labels, *self.types] if name not in header}
+            headings = set(header)
+            spelling = {key(name): name for name in [*self.labels, *self.types] if name not in headings}
             features = [spelling.get(key(name), name) for name in header if name]
-            features = [name for name in features if name not in self.labels]
+            labels = set(self.labels)
+            features = [name for name in features if name not in labels]
         exact = set(self.exclude)
-        alike = {key(name) for name in self.exclude if name not in features}
+        alike = set(map(key, exact.difference(features)))
         kept = [name for name in features if name not in exact and key(name) not in alike]
         if features and not kept:
             raise ConfigError(f"exclude leaves no feature, as it names all of {listed(features)}.", argument="exclude")

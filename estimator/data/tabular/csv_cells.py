@@ -1,6 +1,7 @@
 """Says what a cell of a CSV file holds, and reads the number in it. Every function takes a whole array of cells.
 
-Regular expressions define a number, but they are slow, so cells in plain notation take a shorter way.
+Regular expressions define a number, but they are slow, so cells in plain notation take a shorter way. The shortest
+is for arrays that pyarrow can read as floats, whose values tell most of what there is to know.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ _MISSING_NUMBER = ("na", "n/a", "n.a.", "nan", "-nan", "null", "none", "-", "--"
 _SIGN = "[-+\u2212]?"
 _SPACERS = " '\u00a0\u202f\u2019"
 _PLAIN = b"0123456789+-eE"
+_PROBED_CELLS = 32
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -54,10 +56,13 @@ class Form(enum.IntFlag):
     SPACED = enum.auto()  # Spaces or apostrophes set off its thousands.
 
 
+WHOLE = Form.NUMERIC | Form.VALID_WITH_POINT | Form.VALID_WITH_COMMA
+FRACTION = Form.NUMERIC | Form.VALID_WITH_POINT | Form.HAS_POINT
 VALID_WITH = {".": Form.VALID_WITH_POINT, ",": Form.VALID_WITH_COMMA}
 HAS = {".": Form.HAS_POINT, ",": Form.HAS_COMMA}
 UNITS = {"%": Form.PERCENT, "$": Form.DOLLAR, "€": Form.EURO, "£": Form.POUND, "¥": Form.YEN}
 ANY_UNIT = sum(UNITS.values())
+NOT_PLAIN = Form.HAS_COMMA | Form.SPACED | ANY_UNIT
 _MARKS = {"[.]": Form.HAS_POINT, ",": Form.HAS_COMMA, "[eEiI]": Form.SCIENTIFIC, f"[{_SPACERS}]": Form.SPACED}
 
 
@@ -68,21 +73,38 @@ class CellCleaner:
         self.suffixed = request.labels if label_suffix else []
         self._suffix = label_suffix
         self._missing = pa.array(["", *(_MISSING if na_values is None else map(str, na_values))])
+        self._longest_missing = _lengths(self._missing).max()
         self._missing_number = pa.array(_MISSING_NUMBER if na_values is None else [], pa.string())
 
     def text(self, cells: pa.Array, *, suffixed: bool = False) -> pa.Array:
         """Returns the cells without the spaces round them, and null for missing ones."""
-        if not _is_plain(cells, ".,"):
+        if _characters(cells).view(np.int8).min(initial=127) <= ord(" "):  # What is not ASCII is negative.
             if pc.starts_with(cells, ' "').true_count:  # To pyarrow, a quote after a space is part of the cell.
                 cells = pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
             cells = pc.utf8_trim_whitespace(cells)
         if suffixed:
             shortened = pc.utf8_slice_codeunits(cells, 0, -len(self._suffix))
             cells = pc.if_else(pc.ends_with(cells, self._suffix), shortened, cells)
-        return _null_where(cells, pc.is_in(cells, self._missing))
+        short = np.flatnonzero(_lengths(cells) <= self._longest_missing)
+        missing = short[mask(pc.is_in(cells.take(short), self._missing))]
+        if not len(missing):
+            return cells
+        valid = np.ones(cells.offset + len(cells), bool)
+        valid[cells.offset + missing] = False
+        buffers = [pa.py_buffer(np.packbits(valid, bitorder="little")), *cells.buffers()[1:]]
+        return pa.Array.from_buffers(cells.type, len(cells), buffers, offset=cells.offset)
 
-    def forms(self, text: pa.Array) -> np.ndarray:
-        """Returns the Form of each cell that `text` has cleaned, as it counts in a column of numbers."""
+    def forms(self, text: pa.Array, floats: np.ndarray | None = None) -> np.ndarray:
+        """Returns the Form of each cell that `text` has cleaned, as it counts in a column of numbers.
+
+        The result is the same without `floats`, which `as_floats` gives, but takes longer.
+        """
+        if floats is not None:
+            forms = _float_forms(text, floats)
+            unusual = np.flatnonzero(forms == 0)
+            if len(unusual):
+                forms[unusual] = self.forms(text.take(unusual))
+            return forms
         forms = _plain_forms(text)
         others = forms == 0
         if others.any():
@@ -90,6 +112,46 @@ class CellCleaner:
             missing = mask(rest.is_null()) | mask(pc.is_in(pc.ascii_lower(rest), self._missing_number))
             forms[others] = np.where(missing, int(Form.MISSING), _other_forms(rest))
         return forms
+
+
+def as_floats(text: pa.Array) -> np.ndarray | None:
+    """Returns the cells as floats, with NaN for null, if all are finite and in plain notation with a decimal point."""
+    try:
+        text[:_PROBED_CELLS].cast(pa.float64())  # A cast goes on after a failure, and each failure is slow.
+        floats = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
+    return floats if np.count_nonzero(np.isfinite(floats)) == len(text) - text.null_count > 0 else None
+
+
+def _float_forms(cells: pa.Array, floats: np.ndarray) -> np.ndarray:
+    """Returns the Form of cells that `as_floats` has read, and 0 for those with an exponent or many whole digits."""
+    characters = _characters(cells)
+    offsets = _offsets(cells)
+    forms = np.full(len(cells), FRACTION, np.uint16)
+
+    def unsigned(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the lengths of these cells without their signs, and whether they then begin with a zero."""
+        starts = offsets.take(places)
+        starts += characters.take(starts, mode="clip") < ord(".")
+        return offsets.take(places + 1) - starts, characters.take(starts, mode="clip") == ord("0")
+
+    three_decimals = np.flatnonzero(characters.take(offsets[1:] - 4, mode="clip") == ord("."))
+    lengths, leading_zero = unsigned(three_decimals)
+    forms[three_decimals] |= _flag(~leading_zero & (lengths >= 5) & (lengths <= 7), Form.VALID_WITH_COMMA)
+
+    whole = np.flatnonzero(floats == np.trunc(floats))
+    if np.count_nonzero(characters == ord(".")):
+        whole = whole[~mask(pc.match_substring(cells.take(whole), "."))]
+    lengths, leading_zero = unsigned(whole)
+    forms[whole] = _flag(lengths <= 15, WHOLE) | _flag(leading_zero & (lengths > 1) & (lengths <= 15), Form.PADDED)
+
+    letters = np.flatnonzero(characters > ord("9")).astype(offsets.dtype)
+    letters = letters[(letters >= offsets[0]) & (letters < offsets[-1])]
+    forms[offsets.searchsorted(letters, "right") - 1] = 0
+    if cells.null_count:
+        forms[np.isnan(floats)] = Form.MISSING
+    return forms
 
 
 def _plain_forms(cells: pa.Array) -> np.ndarray:
@@ -103,7 +165,7 @@ def _plain_forms(cells: pa.Array) -> np.ndarray:
     core = pc.ascii_trim(unsigned, "0123456789")
 
     whole = one_sign & (lengths > 0) & mask(pc.equal(core, ""))
-    forms = _flag(whole, Form.NUMERIC | Form.VALID_WITH_POINT | Form.VALID_WITH_COMMA)
+    forms = _flag(whole, WHOLE)
     forms |= _flag(whole & leading_zero & (lengths > 1), Form.PADDED)
     long = whole & (lengths > 15)
     if long.any():
@@ -184,8 +246,20 @@ def _is_plain(cells: pa.Array, marks: str) -> bool:
 
 
 def _bytes_of(cells: pa.Array) -> bytes:
-    text = cells.buffers()[2]
-    return b"" if text is None else text.to_pybytes()
+    return _characters(cells).tobytes()
+
+
+def _characters(cells: pa.Array) -> np.ndarray:
+    """Returns the bytes into which `_offsets` point."""
+    return np.frombuffer(cells.buffers()[2] or b"", np.uint8)
+
+
+def _offsets(cells: pa.Array) -> np.ndarray:
+    return np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1, 4 * cells.offset)
+
+
+def _lengths(cells: pa.Array) -> np.ndarray:
+    return np.diff(_offsets(cells))
 
 
 def _flag(where: np.ndarray, form: Form) -> np.ndarray:

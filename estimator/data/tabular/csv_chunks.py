@@ -1,9 +1,11 @@
-"""Holds a few megabytes of a CSV file dictionary-encoded, so that each distinct cell is checked and converted once.
+"""Holds a few megabytes of a CSV file, as groups of columns whose cells are checked and converted together.
 
-All columns share one dictionary. The number of calls to pyarrow thus does not grow with the width of the table.
+The number of calls to pyarrow thus hardly grows with the width of the table. Columns whose cells repeat share a
+dictionary, so that each distinct cell is looked at once. The grouping decides only the speed, never the result.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,11 +15,14 @@ import pyarrow.compute as pc
 
 from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, locate
-from estimator.data.tabular.csv_cells import CellCleaner, mask
+from estimator.data.tabular.csv_cells import NOT_PLAIN, CellCleaner, Form, as_floats, mask
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.data.tabular.totals import Chunks, without_totals
 
-_RETRY_CHUNKS = 16  # Where most cells differ, encoding costs more than it saves, and is tried only this often.
+_CACHED_CELLS = 1 << 15  # NumPy widens indices before it uses them, which is quick while they fit the cache.
+_SAMPLE_ROWS = 512
+_SAMPLE_EVERY = 16  # Chunks.
+_MOSTLY_DISTINCT = 0.9  # Of a sample. From here on, a dictionary costs more than it saves.
 
 
 class Cell(NamedTuple):
@@ -32,14 +37,12 @@ class Cell(NamedTuple):
         return f"{self.file.location_of(self.row)}: column {self.column!r} holds {self.text!r}, {problem}"
 
 
-class Chunk:
-    """Some rows of a file.
+class ColumnGroup:
+    """Some columns of some rows of a file.
 
     Attributes:
-        row_numbers: Each row's number in the file.
-        raw: The cells as they stand in the file: each distinct one, or all of them if `encode` is false.
+        raw: The entries: each distinct cell as it stands in the file or, unless `is_encoded`, all cells by column.
         text: The same, trimmed and with null for missing ones.
-        codes: For each column and row, the index of its cell in `raw`, `text` and `forms`.
     """
 
     def __init__(
@@ -48,29 +51,72 @@ class Chunk:
         self.file = file
         self.row_numbers = row_numbers
         self.names = list(columns)
+        self.is_encoded = encode
         self._cleaner = cleaner
-        self.raw, codes = _entries(list(columns.values()), encode)
-        self.text = cleaner.text(self.raw)
-        for name in cleaner.suffixed:  # A label is cleaned in its own way, so it cannot share its entries.
-            labels, label_codes = _entries([columns[name]], encode)
-            codes = codes.astype(np.uint32)
-            codes[self.names.index(name)] = label_codes[0].astype(np.uint32) + len(self.raw)
-            self.raw = pa.concat_arrays([self.raw, labels])
-            self.text = pa.concat_arrays([self.text, cleaner.text(labels, suffixed=True)])
-        self.codes = codes.astype(np.min_scalar_type(len(self.raw)), copy=False)
+        self._shape = (len(columns), len(row_numbers))
+        if encode:
+            self.raw, self._codes = _encoded(list(columns.values()))
+        else:
+            self.raw = pa.concat_arrays(list(columns.values()))
+        self.text = cleaner.text(self.raw, suffixed=self.names[0] in cleaner.suffixed)
+
+    @functools.cached_property
+    def floats(self) -> np.ndarray | None:
+        return as_floats(self.text)
 
     @functools.cached_property
     def forms(self) -> np.ndarray:
-        return self._cleaner.forms(self.text)
+        return self._cleaner.forms(self.text, self.floats)
 
     @property
     def nbytes(self) -> int:
-        cleaned = 0 if self.text is self.raw else self.text.nbytes
-        return self.codes.nbytes + self.row_numbers.nbytes + self.forms.nbytes + self.raw.nbytes + cleaned
+        arrays = [self.forms, self.floats, self._codes if self.is_encoded else None]
+        buffers = {each.address: each.size for each in (*self.raw.buffers(), *self.text.buffers()) if each}
+        return sum(buffers.values()) + sum(each.nbytes for each in arrays if each is not None)
+
+    def codes(self, columns: int | list[int] | slice) -> np.ndarray:
+        """Returns, for each row of these columns, the index of its entry."""
+        if self.is_encoded:
+            return self._codes[columns]
+        width, height = self._shape
+        return np.add.outer(np.arange(width)[columns] * height, np.arange(height))
+
+    def spread(self, values: np.ndarray, columns: list[int] | slice = slice(None)) -> np.ndarray:
+        """Turns a value for each entry into one for each of these columns and each row."""
+        if not self.is_encoded:
+            return values.reshape(self._shape)[columns]
+        codes = self._codes[columns]
+        cells = np.empty(codes.shape, values.dtype)
+        step = max(1, _CACHED_CELLS // codes.shape[1])
+        for start in range(0, len(codes), step):
+            values.take(codes[start : start + step], out=cells[start : start + step], mode="wrap")
+        return cells
 
     def cell(self, column: int, row: int) -> Cell:
-        text = self.raw[int(self.codes[column, row])].as_py().strip()[:60]
+        entry = self._codes[column, row] if self.is_encoded else column * len(self.row_numbers) + row
+        text = self.raw[int(entry)].as_py().strip()[:60]
         return Cell(self.file, int(self.row_numbers[row]), self.names[column], text)
+
+
+class Chunk(NamedTuple):
+    """Some rows of a file, with the number that each has there."""
+
+    file: CsvFile
+    row_numbers: np.ndarray
+    groups: list[ColumnGroup]
+
+    @property
+    def nbytes(self) -> int:
+        return self.row_numbers.nbytes + sum(group.nbytes for group in self.groups)
+
+
+class _Likeness(NamedTuple):
+    """What the columns of a group have in common."""
+
+    is_suffixed: bool
+    repeats: bool
+    is_plain: bool
+    has_fractions: bool
 
 
 def read_chunks(
@@ -78,18 +124,39 @@ def read_chunks(
 ) -> Iterator[Chunk]:
     """Yields the wanted columns of the rows that are neither blank nor totals. Malformed rows go to `bad_rows`."""
     wanted = request.wanted
-    encode = True
+    count = 0
     for file in files:
         places = locate(request.names, file.header, file.path)
         again = functools.partial(_filled_rows, file, None)
         rows = without_totals(_filled_rows(file, bad_rows, len(wanted)), again, file.location_of, warn=bool(bad_rows))
-        for number, (row_numbers, batch) in enumerate(rows):
-            if len(batch):
-                cells = batch.columns
-                encode |= number % _RETRY_CHUNKS == 0
-                chunk = Chunk(file, row_numbers, {name: cells[places[name]] for name in wanted}, cleaner, encode)
-                encode = 2 * len(chunk.raw) < chunk.codes.size
-                yield chunk
+        for row_numbers, batch in rows:
+            if not len(batch):
+                continue
+            cells = batch.columns
+            if count % _SAMPLE_EVERY == 0:
+                sample = {name: cells[places[name]].slice(0, _SAMPLE_ROWS) for name in wanted}
+                alike = _alike(ColumnGroup(file, row_numbers[:_SAMPLE_ROWS], sample, cleaner, True), cleaner)
+            count += 1
+            groups = [
+                ColumnGroup(file, row_numbers, {name: cells[places[name]] for name in names}, cleaner, like.repeats)
+                for like, names in alike.items()
+            ]
+            yield Chunk(file, row_numbers, groups)
+
+
+def _alike(sample: ColumnGroup, cleaner: CellCleaner) -> dict[_Likeness, list[str]]:
+    """Sorts the columns into groups, by their first rows."""
+    codes = np.sort(sample.codes(slice(None)))
+    forms = sample.spread(sample.forms)
+    distinct = 1 + np.count_nonzero(np.diff(codes), axis=1)
+    filled = np.count_nonzero(forms != int(Form.MISSING), axis=1)
+    plain = ((forms & int(Form.VALID_WITH_POINT | Form.MISSING) != 0) & (forms & int(NOT_PLAIN) == 0)).all(axis=1)
+    fractions = (forms & int(Form.HAS_POINT)).any(axis=1)
+    repeats = (distinct < _MOSTLY_DISTINCT * filled) | (2 * filled < codes.shape[1])
+    groups = defaultdict(list)
+    for name, *traits in zip(sample.names, repeats.tolist(), plain.tolist(), (plain & fractions).tolist(), strict=True):
+        groups[_Likeness(name in cleaner.suffixed, *traits)].append(name)
+    return groups
 
 
 def _filled_rows(file: CsvFile, bad_rows: BadRows | None, columns_used: int = 0) -> Chunks:
@@ -110,10 +177,7 @@ def _blank_rows(batch: pa.RecordBatch) -> np.ndarray:
     return blank
 
 
-def _entries(columns: list[pa.Array], encode: bool) -> tuple[pa.Array, np.ndarray]:
-    if not encode:
-        cells = pa.concat_arrays(columns)
-        return cells, np.arange(len(cells), dtype=np.uint32).reshape(len(columns), -1)
+def _encoded(columns: list[pa.Array]) -> tuple[pa.Array, np.ndarray]:
     encoded = pa.chunked_array(columns).dictionary_encode().chunks  # Each holds the whole dictionary.
     dictionary = encoded[0].dictionary
     codes = np.empty((len(columns), len(columns[0])), np.min_scalar_type(len(dictionary)))

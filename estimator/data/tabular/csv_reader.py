@@ -7,6 +7,7 @@ The second converts. It reads the files again only if they were too large to kee
 import functools
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +15,11 @@ import pyarrow.compute as pc
 
 from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, ColumnType
-from estimator.data.tabular.csv_cells import CellCleaner, Form, mask, parse, parse_plain
-from estimator.data.tabular.csv_chunks import Chunk, read_chunks
+from estimator.data.tabular.csv_cells import WHOLE, CellCleaner, Form, mask, parse, parse_plain
+from estimator.data.tabular.csv_chunks import Chunk, ColumnGroup, read_chunks
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.data.tabular.csv_types import TEXT_TYPES, Conversion, TypeDetector
+from estimator.data.tabular.encoded_text import without_needless_bitmap
 from estimator.data.tabular.kept_rows import KeptRows
 
 
@@ -30,30 +32,37 @@ def read(
     cleaner: CellCleaner,
     max_memory_mb: float = 0,
 ) -> Iterator[pa.Table]:
-    """Yields the good rows, a chunk at a time. Up to half of `max_memory_mb` goes to sparing a second reading."""
+    """Yields the good rows, a chunk at a time, with text that repeats still dictionary-encoded.
+
+    Up to half of `max_memory_mb` goes to sparing a second reading.
+    """
     detector = TypeDetector(request)
     chunks = read_chunks(files, request, bad_rows, cleaner)
     if detector.is_needed:
         held = _shown_to(chunks, detector, max_memory_mb * 2**19)
         chunks = read_chunks(files, request, None, cleaner) if held is None else held
     conversions, decimal = detector.settle(decimal)
+    labels = set(request.labels)
     for chunk in chunks:
-        entries = _convert(chunk, conversions, decimal)
+        converted = {name: each for group in chunk.groups for name, each in _convert(group, conversions, decimal)}
         bad = np.zeros(len(chunk.row_numbers), bool)
-        for place, (name, conversion) in enumerate(conversions.items()):
-            problems = [(entries[conversion].missing, "so the row has no label.")] if name in request.labels else []
-            if (unreadable := entries[conversion].unreadable) is not None:
-                problems.append((unreadable, _not_a_number(name, conversion, detector.forced[name], decimal)))
+        for name, conversion in conversions.items():
+            group, place, entries, _ = converted[name]
+            problems = [(entries.missing, "so the row has no label.")] if name in labels else []
+            if entries.unreadable is not None:
+                problems.append((entries.unreadable, _not_a_number(name, conversion, detector.forced[name], decimal)))
             for flags, problem in problems:
-                where = flags[chunk.codes[place]] & ~bad
+                where = group.spread(flags, [place])[0] & ~bad
                 if where.any():
-                    cell = chunk.cell(place, int(where.argmax()))
+                    cell = group.cell(place, int(where.argmax()))
                     bad_rows.found(int(where.sum()), functools.partial(cell.describe, problem))
                     bad |= where
         kept.add(chunk.file.path, chunk.row_numbers[~bad], chunk.file.origin_of)
-        codes = chunk.codes[:, ~bad] if bad.any() else chunk.codes
-        columns = [entries[conversion].take(each) for conversion, each in zip(conversions.values(), codes, strict=True)]
-        yield pa.table(columns, chunk.names)
+        columns = [converted[name].cells for name in conversions]
+        if bad.any():
+            good = pa.array(np.flatnonzero(~bad))
+            columns = [without_needless_bitmap(column.take(good)) for column in columns]
+        yield pa.table(columns, list(conversions))
 
 
 def _shown_to(chunks: Iterable[Chunk], detector: TypeDetector, max_bytes: float) -> Iterator[Chunk] | None:
@@ -70,72 +79,112 @@ def _shown_to(chunks: Iterable[Chunk], detector: TypeDetector, max_bytes: float)
 
 
 class _Text:
-    """A chunk's distinct cells as text."""
+    """A group's entries as text."""
 
     unreadable = None
 
-    def __init__(self, cells: pa.Array) -> None:
+    def __init__(self, group: ColumnGroup, cells: pa.Array) -> None:
+        self._group = group
         self._cells = cells
         self.missing = mask(cells.is_null())
 
-    def take(self, codes: np.ndarray) -> pa.Array:
-        cells = self._cells.take(codes)
-        if cells.null_count:
-            return cells
-        # Without the needless bitmap: a table's size decides how it is shuffled on disk, and so how a run resumes.
-        return pa.Array.from_buffers(cells.type, len(cells), [None, *cells.buffers()[1:]])
+    def columns(self, places: list[int]) -> list[pa.Array]:
+        if not self._group.is_encoded:
+            return [without_needless_bitmap(self._cells.take(self._group.codes(place))) for place in places]
+        codes = self._group.codes(places)
+        cells = pa.DictionaryArray.from_arrays(pa.array(codes.ravel()), self._cells, safe=False)
+        return _cut(cells, len(places))
 
 
 class _Numbers:
-    """A chunk's distinct cells as numbers. Only those that occur in `codes` are converted.
+    """A group's entries as numbers. Only those that occur in the columns at `places` have to be converted.
 
     Attributes:
-        unreadable: The cells that make their row a bad one, or None if there are none.
+        unreadable: The entries that make their row a bad one, or None if there are none.
     """
 
-    def __init__(self, chunk: Chunk, codes: np.ndarray, conversion: Conversion, decimal: str) -> None:
+    def __init__(self, group: ColumnGroup, places: list[int], conversion: Conversion, decimal: str) -> None:
+        self._group = group
+        self.unreadable: np.ndarray | None = None
+        if group.floats is not None and _floats_will_do(group, conversion, decimal):
+            self._values = group.floats.astype(conversion.kind, copy=False)
+            self.missing = mask(group.text.is_null())
+        else:
+            self._parse(places, conversion, decimal)
+
+    def columns(self, places: list[int]) -> list[pa.Array]:
+        chosen = slice(None) if len(places) == len(self._group.names) else places
+        values = self._group.spread(self._values, chosen)
+        if not self.missing.any():
+            return _cut(pa.array(values.ravel()), len(places))
+        gaps = self._group.spread(self.missing, chosen)
+        return [pa.array(each, mask=where if where.any() else None) for each, where in zip(values, gaps, strict=True)]
+
+    def _parse(self, places: list[int], conversion: Conversion, decimal: str) -> None:
+        group = self._group
         kind = conversion.kind
         unit = conversion.unit
-        used = np.zeros(len(chunk.text), bool)
-        used[codes] = True
-        if not unit and (numbers := parse_plain(chunk.text.filter(used), kind, decimal)) is not None:
+        used = np.full(len(group.text), len(places) == len(group.names))
+        if not used[0]:
+            used[group.codes(places)] = True
+        if not unit and (numbers := parse_plain(group.text.filter(used), kind, decimal)) is not None:
             valid = used.copy()
-            self.missing = mask(chunk.text.is_null())
+            self.missing = mask(group.text.is_null())
         else:
-            valid = used & conversion.accepts(chunk.forms, decimal)
-            self.missing = chunk.forms == int(Form.MISSING)
-            numbers = parse(chunk.text.filter(valid), kind, decimal, unit)
+            valid = used & conversion.accepts(group.forms, decimal)
+            self.missing = group.forms == int(Form.MISSING)
+            numbers = parse(group.text.filter(valid), kind, decimal, unit)
         if conversion.missing_words:
-            self.missing = self.missing | mask(pc.is_in(chunk.text, pa.array(conversion.missing_words)))
+            self.missing = self.missing | mask(pc.is_in(group.text, pa.array(conversion.missing_words)))
+        self.missing &= used
         self._values = np.zeros(len(used), kind)
         self._values[valid] = numbers.fill_null(0).to_numpy()
         valid[valid] = mask(numbers.is_valid())
-        if conversion.takes_truth_values and (words := used & (chunk.forms == 0)).any():
-            truths = pc.index_in(pc.ascii_lower(chunk.text.filter(words)), pa.array(["false", "true"]))
+        if conversion.takes_truth_values and (words := used & (group.forms == 0)).any():
+            truths = pc.index_in(pc.ascii_lower(group.text.filter(words)), pa.array(["false", "true"]))
             self._values[words] = truths.fill_null(0).to_numpy()
             valid[words] = mask(truths.is_valid())
 
         unreadable = used & ~valid & (~self.missing | (kind == "int64"))
         self.unreadable = unreadable if unreadable.any() else None
-        self._has_gaps = (used & self.missing).any()
-
-    def take(self, codes: np.ndarray) -> pa.Array:
-        gaps = self.missing.take(codes) if self._has_gaps else None
-        return pa.array(self._values.take(codes), mask=gaps)
 
 
-def _convert(chunk: Chunk, conversions: Mapping[str, Conversion], decimal: str) -> dict[Conversion, _Text | _Numbers]:
-    """Converts the chunk's distinct cells once for each way in which its columns are read."""
-    places = defaultdict(list)
-    for place, conversion in enumerate(conversions.values()):
-        places[conversion].append(place)
-    converted: dict[Conversion, _Text | _Numbers] = {}
-    for conversion, columns in places.items():
+def _floats_will_do(group: ColumnGroup, conversion: Conversion, decimal: str) -> bool:
+    """Whether the floats that told the entries' Forms are the numbers that parsing them again would give."""
+    if conversion.unit or decimal != ".":
+        return False
+    return conversion.kind == "float64" or (conversion.kind == "int64" and bool((group.forms == int(WHOLE)).all()))
+
+
+def _cut(cells: pa.Array, count: int) -> list[pa.Array]:
+    length = len(cells) // count
+    return [cells.slice(start, length) for start in range(0, len(cells), length)]
+
+
+class _Converted(NamedTuple):
+    """One column of a chunk, and where it came from."""
+
+    group: ColumnGroup
+    place: int
+    entries: _Text | _Numbers
+    cells: pa.Array
+
+
+def _convert(
+    group: ColumnGroup, conversions: Mapping[str, Conversion], decimal: str
+) -> Iterator[tuple[str, _Converted]]:
+    """Converts the group's entries once for each way in which its columns are read."""
+    by_conversion = defaultdict(list)
+    for place, name in enumerate(group.names):
+        by_conversion[conversions[name]].append(place)
+    for conversion, places in by_conversion.items():
+        entries: _Text | _Numbers
         if conversion.kind in TEXT_TYPES:
-            converted[conversion] = _Text(chunk.raw if conversion.kind == "verbatim" else chunk.text)
+            entries = _Text(group, group.raw if conversion.kind == "verbatim" else group.text)
         else:
-            converted[conversion] = _Numbers(chunk, chunk.codes[columns], conversion, decimal)
-    return converted
+            entries = _Numbers(group, places, conversion, decimal)
+        for place, cells in zip(places, entries.columns(places), strict=True):
+            yield group.names[place], _Converted(group, place, entries, cells)
 
 
 def _not_a_number(name: str, conversion: Conversion, forced: ColumnType | None, decimal: str) -> str:

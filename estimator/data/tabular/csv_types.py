@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,12 @@ import pyarrow.compute as pc
 from estimator.data.cells import MOST_WORDS, WordsAreMissing, are_repeated, is_word
 from estimator.data.files import are_common
 from estimator.data.tabular.columns import ColumnRequest, ColumnType, key
-from estimator.data.tabular.csv_cells import ANY_UNIT, HAS, UNITS, VALID_WITH, Form
-from estimator.data.tabular.csv_chunks import Cell, Chunk
+from estimator.data.tabular.csv_cells import ANY_UNIT, HAS, NOT_PLAIN, UNITS, VALID_WITH, Form
+from estimator.data.tabular.csv_chunks import Cell, Chunk, ColumnGroup
 from estimator.errors import DataError, listed
 
 TEXT_TYPES = ("string", "verbatim")
 _EITHER_MARK = Form.VALID_WITH_POINT | Form.VALID_WITH_COMMA
-_NOT_PLAIN = Form.HAS_COMMA | Form.SPACED | ANY_UNIT
 
 _log = logging.getLogger(__name__)
 
@@ -44,6 +43,20 @@ class _Column:
         self.headings = 0  # How often its own heading recurs, as it does in files that were joined end to end.
         self.strays: Counter[str] = Counter()  # The cells that are nothing like a number, until there are too many.
         self.values: set[str] = set()  # Likewise all cells that are not missing, in the chunks that have strays.
+
+    def note_words(self, group: ColumnGroup, place: int) -> None:
+        """Adds to `strays` and `values`, as long as they are few."""
+        if len(self.strays) > MOST_WORDS:  # The values include the strays.
+            return
+        codes, counts = (each.to_numpy() for each in pa.array(group.codes(place)).value_counts().flatten())
+        forms = group.forms[codes]
+        for form, count, cell in zip(forms.tolist(), counts.tolist(), group.text.take(codes).to_pylist(), strict=True):
+            if not form:
+                self.strays[cell] += count
+            if form != Form.MISSING and len(self.values) <= MOST_WORDS:
+                self.values.add(cell)
+            if len(self.strays) > MOST_WORDS:
+                return
 
     def count(self, flags: int) -> int:
         """Returns the number of cells that have any of these flags."""
@@ -74,7 +87,7 @@ class _Column:
     @property
     def _has_repeated_codes(self) -> bool:
         """Whether codes such as 2A recur among whole numbers."""
-        is_whole = not self.count(_NOT_PLAIN | Form.HAS_POINT)
+        is_whole = not self.count(NOT_PLAIN | Form.HAS_POINT)
         return (
             is_whole and self.has_repeated_strays and any(each.isalnum() and not is_word(each) for each in self.strays)
         )
@@ -129,29 +142,24 @@ class TypeDetector:
         self._labels = request.labels
         self.forced = {name: request.type_of(name) for name in request.wanted}
         self._columns = {name: _Column() for name, kind in self.forced.items() if kind not in TEXT_TYPES}
-        self._places = [place for place, name in enumerate(self.forced) if name in self._columns]
 
     @property
     def is_needed(self) -> bool:
         return bool(self._columns)
 
     def add(self, chunk: Chunk) -> None:
-        words = chunk.text.filter(chunk.forms == 0)
-        headings = words.filter(pc.is_in(words, pa.array(chunk.file.header))).unique().to_pylist()
-        recurring = {key(heading): heading for heading in headings}
-        for place, (name, column) in zip(self._places, self._columns.items(), strict=True):
-            forms = chunk.forms.take(chunk.codes[place])
-            counts = np.bincount(forms)
-            for form in counts.nonzero()[0].tolist():
-                column.counts[form] += int(counts[form])
-                if form not in column.examples:
-                    column.examples[form] = chunk.cell(place, int((forms == form).argmax()))
-            if counts[0] and len(column.strays) <= MOST_WORDS:
-                column.strays.update(chunk.text.take(chunk.codes[place][forms == 0]).to_pylist())
-            if counts[0] and len(column.values) <= MOST_WORDS:
-                column.values.update(chunk.text.take(chunk.codes[place][forms != Form.MISSING]).unique().to_pylist())
-            if recurring and (heading := recurring.get(key(name))):
-                column.headings += pc.equal(chunk.text.take(chunk.codes[place]), heading).true_count
+        for group in chunk.groups:
+            columns = {place: self._columns[name] for place, name in enumerate(group.names) if name in self._columns}
+            if not columns:
+                continue
+            for place, form, count, first_row in _count_forms(group):
+                if column := columns.get(place):
+                    column.counts[form] += count
+                    if form not in column.examples:
+                        column.examples[form] = group.cell(place, first_row)
+                    if not form:
+                        column.note_words(group, place)
+            _count_headings(group, columns)
 
     def settle(self, decimal: str | None) -> tuple[dict[str, Conversion], str]:
         """Returns how to read each column, and the decimal mark."""
@@ -185,7 +193,7 @@ class TypeDetector:
         elif column.is_mostly_words and len(column.values) <= MOST_WORDS:  # Categories, as in "enriched" and 100%.
             are_missing = False
         else:  # Plain numbers with many words may be categories, as in 1, 2 and "more". The model decides.
-            telling = _NOT_PLAIN | (Form.HAS_POINT if name in self._labels else 0)
+            telling = NOT_PLAIN | (Form.HAS_POINT if name in self._labels else 0)
             are_missing = bool(column.count(telling)) or not column.common_words(_EITHER_MARK)
         if not (are_missing and all(map(is_word, column.strays))):
             return ()
@@ -196,6 +204,33 @@ class TypeDetector:
 
     def _may_be_numbers(self, name: str, column: _Column) -> bool:
         return bool(self.forced[name] or column.count(Form.PADDED)) or not column.common_words(_EITHER_MARK)
+
+
+def _count_forms(group: ColumnGroup) -> Iterator[tuple[int, int, int, int]]:
+    """Yields a column's place, a Form that it has, in how many rows, and the first of them. The Forms ascend."""
+    if group.forms.min() == group.forms.max():
+        yield from ((place, int(group.forms[0]), len(group.row_numbers), 0) for place in range(len(group.names)))
+        return
+    forms = group.spread(group.forms)
+    lowest = forms.min(axis=1)
+    highest = forms.max(axis=1)
+    changes = group.forms[1:][group.forms[1:] != group.forms[:-1]]
+    for form in sorted({int(group.forms[0]), *pa.array(changes).unique().to_pylist()}):
+        places = np.flatnonzero((lowest <= form) & (form <= highest))
+        for place, has_it in zip(places.tolist(), forms[places] == form, strict=True):
+            if count := np.count_nonzero(has_it):
+                yield place, form, int(count), int(has_it.argmax())
+
+
+def _count_headings(group: ColumnGroup, columns: Mapping[int, _Column]) -> None:
+    if group.floats is not None:
+        return
+    words = group.text.filter(group.forms == 0)
+    headings = words.filter(pc.is_in(words, pa.array(group.file.header))).unique().to_pylist()
+    recurring = {key(heading): heading for heading in headings}
+    for place, column in columns.items():
+        if recurring and (heading := recurring.get(key(group.names[place]))):
+            column.headings += pc.equal(group.text.take(group.codes(place)), heading).true_count
 
 
 def _decimal_mark(columns: Iterable[_Column]) -> str:

@@ -87,7 +87,7 @@ class JsonLinesFile:
                 numbers, table = self._one_by_one(numbers, lines, schema, bad_rows)
             yield (
                 np.array(numbers, np.int64),
-                pa.table({name: table[self.schema.names[places[name]]] for name in names}),
+                pa.table({name: table[self.schema.field(places[name]).name] for name in names}),
             )
 
     def location_of(self, number: int) -> str:

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from estimator.data.batches import Batch, SparseTensor, ragged_indices
 from estimator.data.sources import ArraySource, Rows
 from estimator.data.tabular.columns import ColumnRequest
+from estimator.data.tabular.encoded_text import Dictionaries, as_strings, decoded, decoded_bytes
 from estimator.errors import DataError
 
 _BLOCK_BYTES = 64 << 10
@@ -30,14 +31,13 @@ def to_source(tables: Iterator[pa.Table], request: ColumnRequest, max_memory_mb:
     for table in tables:
         if len(table):
             held.append(table)
-            size += table.nbytes
+            size += decoded_bytes(table)
             if size > max_memory_mb * 2**20:
                 rows = sum(map(len, held))
-                return SpooledSource(itertools.chain(_draining(held), tables), request, rows, size)
+                return SpooledSource(map(decoded, itertools.chain(_draining(held), tables)), request, rows, size)
     if not held:
         raise DataError(f"{path} has no usable rows.")
-    table = pa.concat_tables(held)
-    return ArraySource(*_to_batch(table, request, _widths(table)))
+    return ArraySource(*_to_batch(_joined(held), request))
 
 
 class SpooledSource:
@@ -71,7 +71,8 @@ class SpooledSource:
         with self._lock:
             blocks = [self._reader.get_batch(int(number)) for number in numbers]
         table = pa.Table.from_batches(blocks).take(places * self._block_rows + rows % self._block_rows)
-        return _to_batch(table, self._request, self._widths)
+        columns = zip(table.column_names, table.columns, strict=True)
+        return _to_batch({name: _to_numpy(column, self._widths.get(name)) for name, column in columns}, self._request)
 
     def _write(self, file: Any, tables: Iterator[pa.Table]) -> None:
         first = next(tables)
@@ -101,15 +102,45 @@ def _draining(tables: list[pa.Table]) -> Iterator[pa.Table]:
 def _widths(table: pa.Table) -> dict[str, int]:
     """Returns the longest row of each list column."""
     lists = (field.name for field in table.schema if pa.types.is_list(field.type))
-    return {name: pc.max(pc.list_value_length(table[name])).as_py() or 0 for name in lists}
+    return {name: _width(table[name]) for name in lists}
 
 
-def _to_batch(table: pa.Table, request: ColumnRequest, widths: dict[str, int]) -> Batch:
-    columns = {name: _to_numpy(table[name], widths.get(name)) for name in table.column_names}
+def _width(lists: pa.ChunkedArray) -> int:
+    return pc.max(pc.list_value_length(lists)).as_py() or 0
+
+
+def _joined(tables: list[pa.Table]) -> dict[str, Any]:
+    """Returns the columns of all tables, end to end. Some of the tables may have a column's text encoded."""
+    strings = Dictionaries(as_strings)
+    columns = {}
+    for name, *parts in zip(tables[0].column_names, *(table.columns for table in tables), strict=True):
+        chunks = [cells for part in parts for cells in part.chunks]
+        if any(isinstance(cells, pa.DictionaryArray) for cells in chunks):
+            columns[name] = _joined_text(chunks, strings)
+        else:
+            column = pa.chunked_array(chunks, parts[0].type)
+            columns[name] = _to_numpy(column, _width(column) if pa.types.is_list(column.type) else None)
+    return columns
+
+
+def _joined_text(chunks: list[pa.Array], strings: Dictionaries) -> np.ndarray:
+    text = np.empty(sum(map(len, chunks)), object)
+    start = 0
+    for cells in chunks:
+        part = text[start : start + len(cells)]
+        if isinstance(cells, pa.DictionaryArray):
+            strings.values_of(cells, out=part)
+        else:
+            part[:] = as_strings(cells)
+        start += len(cells)
+    return text
+
+
+def _to_batch(columns: dict[str, Any], request: ColumnRequest) -> Batch:
     features = {name: columns[name] for name in request.features or ()}
     if request.label is None or isinstance(request.label, str):
         return features, None if request.label is None else columns[request.label]
-    if lists := [name for name in request.labels if name in widths]:
+    if lists := [name for name in request.labels if isinstance(columns[name], SparseTensor)]:
         raise DataError(f"The column {lists[0]!r} holds lists, so it cannot be one of several labels.")
     return features, np.stack([columns[name] for name in request.labels], axis=1)
 

@@ -80,8 +80,9 @@ def _common_types(files: Sequence[TypedFile], request: ColumnRequest) -> dict[st
         schema = file.schema
         places = locate(request.names, schema.names, path)
         for name in request.wanted:
-            kind = _batch_type(schema.types[places[name]], request.type_of(name), name, path)
-            if pa.types.is_duration(schema.types[places[name]]) and not (name in types or request.type_of(name)):
+            stored = schema.field(places[name]).type
+            kind = _batch_type(stored, request.type_of(name), name, path)
+            if pa.types.is_duration(stored) and not (name in types or request.type_of(name)):
                 message = (
                     "%s: column %r holds durations, which are read as text. For seconds, set types: {%r: float64}."
                 )
