@@ -17,6 +17,9 @@ from estimator.data.tabular.columns import ColumnRequest, ColumnType
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
 # These may be real values of a text column.
 _MISSING_NUMBER = ("na", "n/a", "n.a.", "nan", "-nan", "null", "none", "-", "--", "\u2013", "\u2014", ".")
+_INFINITIES = ("inf", "infinity")  # The only numbers that begin with a letter.
+_LONGEST_WORD = max(len(word.encode()) for word in (*_MISSING_NUMBER, *_INFINITIES))
+_IS_LETTER = np.array([bytes([byte]).isalpha() for byte in range(256)])
 
 _SIGN = "[-+\u2212]?"
 _SPACERS = " '\u00a0\u202f\u2019"
@@ -105,12 +108,15 @@ class CellCleaner:
             if len(unusual):
                 forms[unusual] = self.forms(text.take(unusual))
             return forms
-        forms = _plain_forms(text)
-        others = forms == 0
-        if others.any():
-            rest = text.filter(others)
-            missing = mask(rest.is_null()) | mask(pc.is_in(pc.ascii_lower(rest), self._missing_number))
-            forms[others] = np.where(missing, int(Form.MISSING), _other_forms(rest))
+        missing = mask(text.is_null())
+        forms = _flag(missing, Form.MISSING)
+        short = np.flatnonzero(~missing & (_lengths(text) <= _LONGEST_WORD))
+        lower = pc.ascii_lower(text.take(short))
+        may_be_number = ~missing & ~_IS_LETTER.take(first_bytes(text))
+        may_be_number[short] |= mask(pc.is_in(lower, pa.array(_INFINITIES)))
+        if may_be_number.any():
+            forms[may_be_number] = _forms(text if may_be_number.all() else text.filter(may_be_number))
+        forms[short[mask(pc.is_in(lower, self._missing_number))]] = Form.MISSING
         return forms
 
 
@@ -141,7 +147,7 @@ def _float_forms(cells: pa.Array, floats: np.ndarray) -> np.ndarray:
     forms[three_decimals] |= _flag(~leading_zero & (lengths >= 5) & (lengths <= 7), Form.VALID_WITH_COMMA)
 
     whole = np.flatnonzero(floats == np.trunc(floats))
-    if np.count_nonzero(characters == ord(".")):
+    if len(whole) and (characters == ord(".")).any():
         whole = whole[~mask(pc.match_substring(cells.take(whole), "."))]
     lengths, leading_zero = unsigned(whole)
     forms[whole] = _flag(lengths <= 15, WHOLE) | _flag(leading_zero & (lengths > 1) & (lengths <= 15), Form.PADDED)
@@ -151,6 +157,14 @@ def _float_forms(cells: pa.Array, floats: np.ndarray) -> np.ndarray:
     forms[offsets.searchsorted(letters, "right") - 1] = 0
     if cells.null_count:
         forms[np.isnan(floats)] = Form.MISSING
+    return forms
+
+
+def _forms(cells: pa.Array) -> np.ndarray:
+    forms = _plain_forms(cells)
+    others = forms == 0
+    if others.any():
+        forms[others] = _other_forms(cells.filter(others))
     return forms
 
 
@@ -243,6 +257,20 @@ def parse_plain(cells: pa.Array, kind: ColumnType, decimal: str) -> pa.Array | N
 def _is_plain(cells: pa.Array, marks: str) -> bool:
     """Whether the cells hold only digits, signs, exponents and `marks`. A shared buffer may give a false no."""
     return not _bytes_of(cells).translate(None, _PLAIN + marks.encode())
+
+
+def is_ascii(cells: pa.Array) -> bool:
+    return bool(_characters(cells).max(initial=0) < 128)
+
+
+def first_bytes(cells: pa.Array) -> np.ndarray:
+    """Returns the first byte of each cell, and 0 for an empty one."""
+    characters = _characters(cells)
+    if not len(characters):
+        return np.zeros(len(cells), np.uint8)
+    first = characters.take(_offsets(cells)[:-1], mode="clip")
+    first[_lengths(cells) == 0] = 0
+    return first
 
 
 def _bytes_of(cells: pa.Array) -> bytes:

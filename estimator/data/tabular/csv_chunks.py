@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from estimator.data.files import BadRows
 from estimator.data.tabular.columns import ColumnRequest, locate
-from estimator.data.tabular.csv_cells import NOT_PLAIN, CellCleaner, Form, as_floats, mask
+from estimator.data.tabular.csv_cells import NOT_PLAIN, CellCleaner, Form, as_floats, first_bytes, mask
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.data.tabular.totals import Chunks, without_totals
 
@@ -169,11 +169,12 @@ def _filled_rows(file: CsvFile, bad_rows: BadRows | None, columns_used: int = 0)
 
 
 def _blank_rows(batch: pa.RecordBatch) -> np.ndarray:
-    blank = np.ones(len(batch), bool)
+    blank = first_bytes(batch.column(0)).view(np.int8) <= ord(" ")  # What is not ASCII is negative.
     for index in range(batch.num_columns):
-        blank &= mask(pc.equal(pc.utf8_trim_whitespace(batch.column(index)), ""))
-        if not blank.any():
+        rows = np.flatnonzero(blank)
+        if not len(rows):
             break
+        blank[rows] = mask(pc.equal(pc.utf8_trim_whitespace(batch.column(index).take(rows)), ""))
     return blank
 
 

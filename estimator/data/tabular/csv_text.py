@@ -16,20 +16,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from estimator import storage
 from estimator.data.files import COMPRESSIONS, BadRows
 from estimator.data.tabular.columns import ColumnRequest, key, locate, no_such_column, numbered
+from estimator.data.tabular.csv_cells import is_ascii
 from estimator.data.tabular.limits import check_columns
 from estimator.errors import DataError, listed
 
 MAX_ROW_BYTES = 4 << 20
 _BLOCK_BYTES = 256 << 10  # pyarrow reads 32 blocks ahead, so this decides the memory that it takes.
-_COLUMN_BYTES = 1 << 10  # A block costs time for each column, so a wide table gets larger ones.
+_COLUMN_BYTES = 8 << 10  # A block costs time for each column, so a wide table gets larger ones.
 _CHUNK_BYTES = 4 << 20  # The shuffle of a table on disk depends on this, so changing it would break resuming.
 _WIDE_COLUMNS = 1024  # From here on the shuffle's blocks are at their smallest anyway, so chunks may grow too.
+_WIDE_COLUMN_BYTES = 16 << 10
 _HEADER_LINES = 100
 _HEADER_CHARACTERS = 2 * MAX_ROW_BYTES
 _DELIMITERS = ",;\t|"
@@ -119,21 +120,22 @@ class CsvFile:
         size = _BLOCK_BYTES
         chunk_bytes = _CHUNK_BYTES
         if columns_used >= _WIDE_COLUMNS:
-            chunk_bytes = min(columns_used * 16 * _COLUMN_BYTES, 16 * _CHUNK_BYTES)
+            chunk_bytes = min(columns_used * _WIDE_COLUMN_BYTES, 16 * _CHUNK_BYTES)
         while size < min(len(self.header) * _COLUMN_BYTES, _CHUNK_BYTES // 2):
             size *= 2
         with self._as_data_error():
             try:
-                for batch in _joined(self._blocks(size, bad_rows), chunk_bytes // size):
+                for batch in _joined(self._blocks(size, bad_rows, check_utf8=False), chunk_bytes // size):
+                    _check_utf8(batch)
                     yield batch
                     done += len(batch)
             except pa.ArrowInvalid:  # A row must fit a block. Any other fault will come up again.
-                for batch in self._blocks(MAX_ROW_BYTES, bad_rows):
+                for batch in self._blocks(MAX_ROW_BYTES, bad_rows, check_utf8=True):
                     if done < len(batch):
                         yield batch[done:]
                     done = max(0, done - len(batch))
 
-    def _blocks(self, size: int, bad_rows: BadRows | None) -> Iterator[pa.RecordBatch]:
+    def _blocks(self, size: int, bad_rows: BadRows | None, *, check_utf8: bool) -> Iterator[pa.RecordBatch]:
         malformed = 0
         open_quote = False
 
@@ -149,11 +151,11 @@ class CsvFile:
             column_names=names, skip_rows=self.lines_before, encoding=self._encoding, block_size=size, use_threads=False
         )
         parse = pyarrow.csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=skip)
-        convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+        convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=check_utf8)
         # Not a Python file: pyarrow reads ahead in a thread, which must not need Python while the process exits.
         with storage.local_name(self.path) as name, self._bytes(name) as stream:
             for batch in pyarrow.csv.open_csv(stream, read, parse, convert):
-                open_quote |= bool(pc.any(pc.match_substring(batch.column(len(names) - 1)[-1:], "\n")).as_py())
+                open_quote |= len(batch) > 0 and b"\n" in batch.column(len(names) - 1)[-1].as_buffer().to_pybytes()
                 yield batch
         if open_quote and bad_rows:  # pyarrow lets a quote that is never closed swallow the rest of the file.
             self._check_quotes()
@@ -263,6 +265,13 @@ def _joined(blocks: Iterator[pa.RecordBatch], count: int) -> Iterator[pa.RecordB
         yield from pa.Table.from_batches(some).combine_chunks().to_batches()
 
 
+def _check_utf8(batch: pa.RecordBatch) -> None:
+    """Raises ArrowInvalid. pyarrow checks cell by cell, which a column of ASCII can do without."""
+    for column in batch.columns:
+        if not is_ascii(column):
+            column.validate(full=True)
+
+
 def _head(lines: Iterator[str]) -> Iterator[str]:
     size = 0
     for line in lines:
@@ -278,7 +287,7 @@ def _filled_rows(lines: list[str], delimiter: str) -> Iterator[_Row]:
     with contextlib.suppress(csv.Error):
         for cells in reader:
             if "".join(cells).strip(_DELIMITERS + ' "\r\n'):
-                yield _Row(start, reader.line_num, [cell.strip() for cell in cells], delimiter)
+                yield _Row(start, reader.line_num, list(map(str.strip, cells)), delimiter)
             start = reader.line_num
 
 
