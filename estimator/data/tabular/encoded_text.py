@@ -23,26 +23,24 @@ class Dictionaries:
     def values_of(self, cells: pa.DictionaryArray, out: np.ndarray | None = None) -> np.ndarray:
         """The cells must outlive this object, which knows a dictionary by its address."""
         dictionary = cells.dictionary
-        identity = tuple(buffer.address for buffer in dictionary.buffers() if buffer)
+        identity = address_of(dictionary)
         if identity not in self._values:
             self._values[identity] = self._convert(dictionary)
         return self._values[identity].take(cells.indices.to_numpy(), out=out, mode="wrap")
+
+
+def address_of(dictionary: pa.Array) -> tuple[int, ...]:
+    return tuple(buffer.address for buffer in dictionary.buffers() if buffer)
 
 
 def as_strings(dictionary: pa.Array) -> np.ndarray:
     return dictionary.fill_null("").to_numpy(zero_copy_only=False)
 
 
-def decoded(table: pa.Table) -> pa.Table:
-    if not any(map(pa.types.is_dictionary, table.schema.types)):
-        return table
-    return pa.table(list(map(decoded_column, table.columns)), table.column_names)
-
-
-def decoded_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if not pa.types.is_dictionary(column.type):
         return column
-    return pa.chunked_array([without_needless_bitmap(cells.dictionary_decode()) for cells in column.chunks])
+    return pa.chunked_array([cells.dictionary_decode() for cells in column.chunks])
 
 
 def decoded_bytes(table: pa.Table) -> int:

@@ -10,7 +10,7 @@ from estimator.data import copies, splits
 from estimator.data.sources import Rows
 from estimator.data.table_split import TableSplit
 from estimator.data.tabular.columns import ColumnRequest
-from estimator.data.tabular.encoded_text import decoded_column
+from estimator.data.tabular.encoded_text import decoded
 from estimator.errors import ConfigError, DataError
 
 
@@ -34,7 +34,7 @@ class RowSelection:
         """Notes the column to split by, and drops it unless it is also a feature or a label."""
         for table in tables:
             if self.column is not None:
-                self._keys.append(self._keys_of(decoded_column(table[self.column])))
+                self._keys.append(self._keys_of(decoded(table[self.column])))
                 if self.column not in (*(request.features or ()), *request.labels):
                     table = table.drop_columns(self.column)
             yield table

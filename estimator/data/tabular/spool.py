@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 from estimator.data.batches import Batch, SparseTensor, ragged_indices
 from estimator.data.sources import ArraySource, Rows
 from estimator.data.tabular.columns import ColumnRequest
-from estimator.data.tabular.encoded_text import Dictionaries, as_strings, decoded, decoded_bytes
+from estimator.data.tabular.encoded_text import Dictionaries, as_strings, decoded_bytes
+from estimator.data.tabular.packed_rows import Packing
 from estimator.errors import DataError
 
 _BLOCK_BYTES = 64 << 10
@@ -34,7 +35,7 @@ def to_source(tables: Iterator[pa.Table], request: ColumnRequest, max_memory_mb:
             size += decoded_bytes(table)
             if size > max_memory_mb * 2**20:
                 rows = sum(map(len, held))
-                return SpooledSource(map(decoded, itertools.chain(_draining(held), tables)), request, rows, size)
+                return SpooledSource(itertools.chain(_draining(held), tables), request, rows, size)
     if not held:
         raise DataError(f"{path} has no usable rows.")
     return ArraySource(*_to_batch(_joined(held), request))
@@ -71,18 +72,23 @@ class SpooledSource:
         with self._lock:
             blocks = [self._reader.get_batch(int(number)) for number in numbers]
         table = pa.Table.from_batches(blocks).take(places * self._block_rows + rows % self._block_rows)
-        columns = zip(table.column_names, table.columns, strict=True)
-        return _to_batch({name: _to_numpy(column, self._widths.get(name)) for name, column in columns}, self._request)
+        columns = dict(self._packing.unpack(table))
+        for name, column in zip(self._packing.loose, table.columns, strict=False):
+            columns[name] = _to_numpy(column, self._widths.get(name))
+        return _to_batch(columns, self._request)
 
     def _write(self, file: Any, tables: Iterator[pa.Table]) -> None:
         first = next(tables)
-        rest = first[:0]
+        self._packing = Packing(first.schema)
+        rest = self._packing.pack(first[:1])[:0]
         stream = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 1 << 20)  # Or each column of a block is a call.
-        with pa.ipc.new_file(stream, first.schema) as writer:
+        with pa.ipc.new_file(stream, rest.schema) as writer:
             for table in itertools.chain([first], tables):
+                if not len(table):
+                    continue
                 self._length += len(table)
                 self._widths = {name: max(size, self._widths.get(name, 0)) for name, size in _widths(table).items()}
-                table = pa.concat_tables([rest, table])
+                table = pa.concat_tables([rest, self._packing.pack(table)])
                 whole = len(table) - len(table) % self._block_rows
                 if whole:  # Only the first block has rows of two tables, so the others need no copying.
                     for part in (table[: self._block_rows], table[self._block_rows : whole]):
@@ -101,7 +107,7 @@ def _draining(tables: list[pa.Table]) -> Iterator[pa.Table]:
 
 def _widths(table: pa.Table) -> dict[str, int]:
     """Returns the longest row of each list column."""
-    lists = (field.name for field in table.schema if pa.types.is_list(field.type))
+    lists = itertools.compress(table.column_names, map(pa.types.is_list, table.schema.types))
     return {name: _width(table[name]) for name in lists}
 
 
