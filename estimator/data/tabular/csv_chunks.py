@@ -19,7 +19,6 @@ from estimator.data.tabular.csv_cells import NOT_PLAIN, CellCleaner, Form, as_fl
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.data.tabular.totals import Chunks, without_totals
 
-_CACHED_CELLS = 1 << 15  # NumPy widens indices before it uses them, which is quick while they fit the cache.
 _SAMPLE_ROWS = 512
 _SAMPLE_EVERY = 16  # Chunks.
 _MOSTLY_DISTINCT = 0.9  # Of a sample. From here on, a dictionary costs more than it saves.
@@ -86,11 +85,8 @@ class ColumnGroup:
         if not self.is_encoded:
             return values.reshape(self._shape)[columns]
         codes = self._codes[columns]
-        cells = np.empty(codes.shape, values.dtype)
-        step = max(1, _CACHED_CELLS // codes.shape[1])
-        for start in range(0, len(codes), step):
-            values.take(codes[start : start + step], out=cells[start : start + step], mode="wrap")
-        return cells
+        cells = pc.take(pa.array(values), pa.array(codes.ravel()), boundscheck=False)  # NumPy would widen the codes.
+        return cells.to_numpy(zero_copy_only=False).reshape(codes.shape)
 
     def cell(self, column: int, row: int) -> Cell:
         entry = self._codes[column, row] if self.is_encoded else column * len(self.row_numbers) + row

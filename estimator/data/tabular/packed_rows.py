@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from estimator.data.tabular.encoded_text import address_of
 
@@ -75,4 +76,4 @@ def _text_by_row(columns: list[pa.ChunkedArray]) -> pa.Array:
             entries.append(own.fill_null("").cast(_TEXT))
         codes = cells.indices.to_numpy() if is_encoded else np.arange(len(cells), dtype=np.uint32)
         indices.append(np.add(codes, starts[identity], dtype=np.uint32))
-    return pa.concat_arrays(entries).take(_by_row(indices))
+    return pc.take(pa.concat_arrays(entries), _by_row(indices), boundscheck=False)
