@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import urllib.request
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +107,7 @@ def test_a_saved_model_needs_nothing_outside_its_folder(tmp_path):
     assert Path(path.decode(), "assets.extra/docs/towns").read_text() == "Oslo\nLima\nPune\n"
 
 
+@pytest.mark.skipif(version("protobuf").startswith("5."), reason="protobuf 5 cannot read the text that it writes")
 def test_an_earlier_checkpoint_is_exported_as_text(model, tmp_path):
     path = model.export_savedmodel(tmp_path, raw, as_text=True, checkpoint_path=at(model, 1))
 

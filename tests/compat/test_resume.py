@@ -180,8 +180,8 @@ def test_examples_that_are_written_again_with_their_features_in_another_order_ar
     path = str(tmp_path / "train.tfrecord")
 
     def serialized(name, value):
-        feature = {name: {"int64_list": {"value": [value]}}}
-        return tf.train.Example(features={"feature": feature}).features.SerializeToString()
+        feature = tf.train.Feature(int64_list=tf.train.Int64List(value=[value]))
+        return tf.train.Features(feature={name: feature}).SerializeToString()
 
     def train(names, last):
         with tf.io.TFRecordWriter(path) as writer:

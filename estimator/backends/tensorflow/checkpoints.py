@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from google.protobuf import text_format
 
 from estimator import storage
 from estimator.backends.tensorflow import tf
@@ -32,7 +33,7 @@ def sync(run: Run) -> None:
     for prefix, (folder, manifest) in wanted.items():
         marker = _marker_of(prefix)
         source = json.dumps(manifest.files[f"{format.VARIABLES}.safetensors"]).encode()
-        if not (marker.exists() and marker.read_bytes() == source and tf.train.checkpoint_exists(str(prefix))):
+        if not (marker.exists() and marker.read_bytes() == source and _exists(prefix)):
             storage.write_atomically(marker, b"")
             _write(prefix, variables_of(format.read(folder, (format.VARIABLES,))))
             storage.write_atomically(marker, source)
@@ -50,7 +51,7 @@ def trained_by_tensorflow(model_dir: Path) -> list[Path]:
     state = None if storage.is_url(model_dir) else tf.train.get_checkpoint_state(str(model_dir))
     listed = [*state.all_model_checkpoint_paths, state.model_checkpoint_path] if state else []
     prefixes = dict.fromkeys(model_dir / Path(each).name for each in listed)
-    return [each for each in prefixes if tf.train.checkpoint_exists(str(each)) and not _marker_of(each).exists()]
+    return [each for each in prefixes if _exists(each) and not _marker_of(each).exists()]
 
 
 def add(model_dir: Path, arrays: Mapping[str, np.ndarray]) -> None:
@@ -58,6 +59,10 @@ def add(model_dir: Path, arrays: Mapping[str, np.ndarray]) -> None:
     prefix = prefix_for(model_dir, int(arrays["global_step"]))
     _write(prefix, arrays)
     _list(model_dir, [*trained_by_tensorflow(model_dir), prefix])
+
+
+def _exists(prefix: Path) -> bool:
+    return prefix.with_name(f"{prefix.name}.index").exists()
 
 
 def _marker_of(prefix: Path) -> Path:
@@ -69,7 +74,8 @@ def _list(model_dir: Path, prefixes: list[Path]) -> None:
     names = list(dict.fromkeys(each.name for each in prefixes))
     state = tf.train.get_checkpoint_state(str(model_dir))
     if not state or [Path(each).name for each in state.all_model_checkpoint_paths] != names:
-        tf.train.update_checkpoint_state(str(model_dir.absolute()), names[-1], names)
+        state = tf.train.generate_checkpoint_state_proto(str(model_dir.absolute()), names[-1], names)
+        storage.write_atomically(model_dir / "checkpoint", text_format.MessageToString(state).encode())
 
 
 def _write(prefix: Path, arrays: Mapping[str, np.ndarray]) -> None:

@@ -10,11 +10,10 @@ import numpy as np
 
 from estimator import combinations, storage
 from estimator.backends.tensorflow import checkpoints, hooks, inference, inputs, sessions, tf
+from estimator.backends.tensorflow.call import INPUT_BEGAN, TrainCall
 from estimator.backends.tensorflow.graph import TensorFlowGraph
-from estimator.backends.tensorflow.randomness import Draws
 from estimator.backends.tensorflow.sessions import Weights
 from estimator.backends.tensorflow.spec import EstimatorSpec, ModeKeys, call_with_known, checked, refuse_keras_3
-from estimator.backends.tensorflow.step import SessionStep, step_after
 from estimator.distribute import Distribution
 from estimator.errors import ConfigError, NotFittedError
 from estimator.estimator import Estimator
@@ -31,7 +30,6 @@ from estimator.training.request import FitRequest
 from monitors import BaseMonitor, CheckpointSaver
 
 _NO_LIMIT = sys.maxsize // 2  # As `steps`, since a call without a limit adds to the run as one with `steps` does.
-_INPUT_BEGAN = "input_began"  # A note of the run: the step at which the last call's input started from its beginning.
 
 
 class ModelFnEstimator(Estimator):
@@ -232,7 +230,7 @@ class ModelFnEstimator(Estimator):
             return
 
         with contextlib.ExitStack() as resources:
-            call = _Call(self, resources, input_fn, self._input_beginning(step, was_cut_short, max_steps))
+            call = TrainCall(self, resources, input_fn, self._input_beginning(step, was_cut_short, max_steps))
             self._call = call
             resources.callback(delattr, self, "_call")
             own = [each for each in given if not isinstance(each, BaseMonitor)]
@@ -256,7 +254,7 @@ class ModelFnEstimator(Estimator):
         position = (latest.parts[part].state()["input"] if latest and part in latest.parts else None) or {}
         began = position.get("began", step)
         if was_cut_short:
-            return self.stored_run.record().notes.get(_INPUT_BEGAN, began)
+            return self.stored_run.record().notes.get(INPUT_BEGAN, began)
         is_used_up = self.outcome is not None and self.outcome.ending is Ending.END_OF_INPUT
         return began if position.get("endless") or (max_steps and not is_used_up) else step
 
@@ -265,58 +263,3 @@ class ModelFnEstimator(Estimator):
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         return self._call.make_step(dataset_fn)
-
-
-class _Call:
-    """One call of `train`, and its `input_fn` to `fit`. The graph grows as `fit` asks for each part of it."""
-
-    def __init__(self, model: ModelFnEstimator, resources: contextlib.ExitStack, input_fn: Any, began: int) -> None:
-        self._model = model
-        self._resources = resources
-        self._input_fn = input_fn
-        self._began = began
-        self.savers: list[hooks.CheckpointSaverHook] = []
-
-    def __call__(self) -> Any:
-        return self
-
-    def open_cursor(self) -> inputs.GraphCursor:
-        """An input that starts again gets another seed, so that it is shuffled in another way."""
-        model = self._model
-        seed = model.graph.seed
-        self._began = min(self._began, model.graph.steps_done)  # A restart has gone back.
-        with model.new_graph(generators.seed_for(seed, self._began) % 2**31 if self._began else seed) as self._graph:
-            self._draws = Draws(self._graph, seed)
-            with self._draws.replacing():
-                self._features, self._labels, self._starters = model.call_input_fn(self._input_fn, ModeKeys.TRAIN)
-            cursor = inputs.GraphCursor(self._input_fn, (self._features, self._labels), self._began)
-        self._graph.seed = seed
-        return cursor
-
-    def build_model(self) -> Any:
-        model = self._model
-        self._resources.enter_context(self._graph.as_default())  # Hooks and listeners expect it.
-        with self._draws.replacing():
-            self._spec = model.call_model_fn(self._features, self._labels, ModeKeys.TRAIN)
-        own = [*(self._spec.training_hooks or ()), *(self._spec.training_chief_hooks or ())]
-        own, self.savers[:] = hooks.without_savers(own, model.model_dir)
-        self._spec = self._spec._replace(training_hooks=own, training_chief_hooks=None)
-        self._step_after = step_after(self._spec.train_op)
-        if model.warm_start and not model.graph.steps_done:
-            model.warm_start()
-        return sessions.saved_variables()
-
-    def make_step(self, dataset_fn: Callable[[], Any]) -> SessionStep:
-        self._step = SessionStep(dataset_fn, self._spec, self._step_after, self._draws)
-        return self._step
-
-    def start(self, given: list[Any], first: Weights | None, was_cut_short: bool) -> Any:
-        """Returns the MonitoredSession."""
-        model = self._model
-        if model.graph.steps_done > model.step_of_new_run:
-            model.stored_run.keep_note(_INPUT_BEGAN, self._began)
-        every = model.config.save_summary_steps
-        charts = [hooks.Summaries(model.fit_session, every)] if every and tf.get_collection("summaries") else []
-        config = model.config_proto()
-        self._step.start(self._resources, [*self._starters, *given, *charts], config, first, was_cut_short)
-        return self._step.session
