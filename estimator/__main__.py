@@ -1,6 +1,4 @@
-import sys
-
-from estimator.cli import main
+from estimator.cli import run_process
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_process()

@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import errno
+import gc
+import importlib
 import logging
 import os
 import signal
@@ -42,6 +44,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     stdout, stderr = (cast(TextIO, Expendable(each)) for each in (sys.stdout, sys.stderr))
     with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
         return _run(_parse(argv))
+
+
+def run_process() -> NoReturn:
+    """The `estimator` command. Our modules live as long as it does, so the garbage collector is told to pass them over.
+
+    Going through them, while they are imported and again at the exit, is a quarter of a rerun that has nothing to do.
+    """
+    gc.disable()
+    if sys.argv[1:2] == ["train"]:
+        importlib.import_module("estimator.config")
+    gc.freeze()
+    gc.enable()
+    sys.exit(main())
 
 
 def _run(arguments: argparse.Namespace) -> int:
