@@ -265,7 +265,8 @@ class Estimator:
         """Trains on from the latest checkpoint, and leaves the reason for ending in `outcome`.
 
         `max_steps` and `num_epochs` are totals, so repeating the call is safe. `steps` adds to the steps done, but a
-        call that repeats one which was cut short only finishes that.
+        call that repeats one which was cut short only finishes that. A later call on the same object starts an input
+        that is used up again, so a loop may train an epoch at a time.
         Without `num_epochs`, arrays repeat for ever. A bare DataLoader and a file reader's Dataset repeat up to
         `max_steps` or `steps`, the latter also until it is stopped early. Any other input is read once.
         The steps in `skip_steps` read their batch, and make no forward pass and no update.
