@@ -58,6 +58,7 @@ nav:
       - api/errors.md
   - Project:
       - benchmarks.md
+      - reference.md
       - architecture.md
       - Changelog: repository/CHANGELOG-md.md
       - Contributing: repository/CONTRIBUTING-md.md
