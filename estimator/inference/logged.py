@@ -25,10 +25,10 @@ class WithLogged:
     def __call__(self, variables: Any, features: Any, labels: Any, context: Context) -> tuple[Any, ...]:
         objective = as_objective(self.objective(variables, features, labels, context))
         predictions: Any = objective.predictions
-        if not self.keeps_predictions:  # Only in a batch without labels do they help to count the rows.
-            predictions = tuple(map(_emptied, leaves(predictions))) if labels is None else None
-        elif isinstance(predictions, Mapping) and not isinstance(predictions, dict):
+        if isinstance(predictions, Mapping) and not isinstance(predictions, dict):
             predictions = dict(predictions)
+        if not self.keeps_predictions:  # Only in a batch without labels do they help to count the rows.
+            predictions = _emptied_leaves(predictions) if labels is None else None
         logged = {name: value if _is_scalar(value) else None for name, value in context.logged.items()}
         return objective.loss, objective.weight, predictions, logged
 
@@ -57,8 +57,15 @@ class LoggedMeans:
         self.sums[name] = before and part and (before[0] + part[0], before[1] + part[1])
 
 
+def _emptied_leaves(tree: Any) -> tuple[Any, ...]:
+    """A dict stays one: jit sorts its keys, and their order may decide which prediction counts the rows."""
+    return tuple(map(_emptied, leaves(tree, is_leaf=lambda node: type(node) is dict)))
+
+
 def _emptied(value: Any) -> Any:
-    """Returns an array, or a list of them, with its rows and no values."""
+    """Returns an array, or a list or dict of them, with its rows and no values."""
+    if type(value) is dict:
+        return {name: _emptied_leaves(each) for name, each in value.items()}
     if type(value) is list:
         return list(map(_emptied, value))
     shape = getattr(value, "shape", None)

@@ -397,3 +397,26 @@ def test_mps_is_accepted_only_where_there_is_one_and_its_generator_follows_the_s
 
     assert graph.device == torch.device("mps:0")
     assert generator.initial_seed() == 7
+
+
+def test_jax_counts_examples_without_labels_alike_with_and_without_a_metric(tmp_path):
+    jnp = pytest.importorskip("jax.numpy")
+    from estimator.backends.jax import JaxEstimator
+
+    class Graphs(JaxEstimator):
+        def build(self, features, context):
+            return {"w": jnp.ones(2)}
+
+        def objective(self, variables, features, labels, context):
+            scores = {name: features[name] @ variables["w"] for name in ("nodes", "graphs")}
+            return Objective(scores["graphs"].mean(), predictions=scores)
+
+    def batches():
+        return [{"nodes": np.ones((nodes, 2)), "graphs": np.full((3, 2), float(nodes))} for nodes in (9, 5)]
+
+    model = Graphs(tmp_path).fit(input_fn=batches, max_steps=1)
+    plain = model.evaluate(input_fn=batches)
+    measured = model.evaluate(input_fn=batches, metrics={"score": lambda predictions, labels: predictions["graphs"]})
+
+    assert plain["examples"] == measured["examples"] == 6
+    assert plain["loss"] == measured["loss"]
