@@ -118,3 +118,14 @@ def test_a_model_predicts_with_the_weights_that_another_has_saved_since(tmp_path
         assert [next(reader.predict_scores(record)) for _ in range(2)] == [seen[-1]] * 2
 
     assert seen[0] != seen[1]
+
+
+def test_bools_in_a_column_of_whole_numbers_are_served_and_may_be_missing(tmp_path):
+    column = fc.categorical_column_with_vocabulary_list("member", [0, 1])
+    model = LinearRegressor([column], model_dir=tmp_path).fit(X, Y + X["member"], max_steps=5)
+    expected = list(model.predict_scores({"member": np.array([1, 0, -1])}))
+    records = [{"member": True}, {"member": False}, {"member": None}]
+    servable = Servable(load_export(model.export(tmp_path / "export")))
+
+    assert list(model.predict_scores(records)) == expected
+    assert servable.answer("predict", json.dumps({"instances": records}).encode())["predictions"] == expected

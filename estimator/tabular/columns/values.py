@@ -206,11 +206,21 @@ def _to_str(key: str, value: Any) -> str:
     return str(int(value) if isinstance(value, float | np.floating) and value.is_integer() else value)
 
 
+def _to_int(token: str) -> int:
+    """A table reader or a server gives bools as text."""
+    try:
+        return int(plain_code(token) or -1)
+    except ValueError:
+        if (truth := truth_value(token)) is None:
+            raise
+        return int(truth)
+
+
 def _as_integers(key: str, flat: np.ndarray) -> np.ndarray:
     if flat.dtype.kind in "biu":
         return flat.astype(np.int64, copy=False)
     try:
-        return np.array([int(plain_code(token) or -1) for token in _as_text(key, flat)], np.int64)
+        return np.array(list(map(_to_int, _as_text(key, flat))), np.int64)
     except DataError:
         raise
     except (ValueError, OverflowError) as error:
