@@ -237,7 +237,7 @@ class ModelGraph(Graph, ABC):
         arrays = {name: each for name, each in variables.items() if isinstance(each, np.ndarray)}
         return {"": variables, **arrays} if arrays else {}
 
-    def watch_gradients(self, tracker: Tracker, earlier: Tracker) -> Callable[[], None]:
+    def watch_gradients(self, tracker: Tracker, earlier: Tracker, *, is_own_step: bool) -> Callable[[], None]:
         """Returns a function that refuses the parameters among a tracker's values that nothing trains."""
         return lambda: None
 

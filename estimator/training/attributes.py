@@ -16,6 +16,7 @@ from estimator.model.attributes.tracker import AS_MADE, BY_BEGIN, MODEL, Entry, 
 from estimator.model.protocol import Model
 from estimator.model.restoring import OF_MODEL
 from estimator.model.step import Step
+from estimator.model.update import GradientStep
 from estimator.run import Setup
 from estimator.run.setup.changes import Effect
 
@@ -82,7 +83,8 @@ class TrainedAttributes:
         parts = model.graph.named_parts()
         History.of(model).rewind_layers(parts.values())
         tracker = self._tracker = Tracker({MODEL: model, _STEP: step}, parts, left_out=self._of_input).watch()
-        self._check_gradients = model.graph.watch_gradients(tracker, self._unread)
+        is_own_step = not isinstance(step, GradientStep)
+        self._check_gradients = model.graph.watch_gradients(tracker, self._unread, is_own_step=is_own_step)
 
         # No seed governs a layer that the model's constructor has made.
         earlier = {id(node.value) for node in self._unread.nodes.values()}

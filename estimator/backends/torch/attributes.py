@@ -39,13 +39,17 @@ def named_parts(module: nn.Module) -> dict[str, Any]:
     return parts
 
 
-def watch_gradients(tracker: Tracker, earlier: Tracker) -> Callable[[], None]:
-    """Returns a function that refuses parameters outside the module which have got gradients, and no update."""
+def watch_gradients(tracker: Tracker, earlier: Tracker, by_hand: Iterable[torch.Tensor]) -> Callable[[], None]:
+    """Returns a function that refuses parameters outside the module which have got gradients, and no update.
+
+    `by_hand` are the parameters that a Step of the user's may update with no optimizer.
+    """
     values = [node.value for node in (*tracker.nodes.values(), *earlier.nodes.values())]
     optimizers = [value for value in values if isinstance(value, Optimizer)]
     held = {id(each) for optimizer in optimizers for each in slots.parameters_of(optimizer)}
     for optimizer in itertools.filterfalse(managed_optimizer.is_managed, optimizers):
         keep_unapplied_gradients(slots.parameters_of(optimizer))
+    keep_unapplied_gradients(each for each in by_hand if id(each) not in held)
     outside = [node for node in tracker.nodes.values() if isinstance(node.value, nn.Parameter) and not node.is_graphs]
     before = {node: _gradient_of(node.value) for node in outside if id(node.value) not in held}
 

@@ -264,8 +264,8 @@ class TorchGraph(ModelGraph):
     def named_parts(self) -> dict[str, Any]:
         return attributes.named_parts(self.variables)
 
-    def watch_gradients(self, tracker: Tracker, earlier: Tracker) -> Callable[[], None]:
-        return attributes.watch_gradients(tracker, earlier)
+    def watch_gradients(self, tracker: Tracker, earlier: Tracker, *, is_own_step: bool) -> Callable[[], None]:
+        return attributes.watch_gradients(tracker, earlier, self.variables.parameters() if is_own_step else ())
 
     def modules_in(self, value: Any) -> list[Any]:
         return sharing.modules_in(value)
