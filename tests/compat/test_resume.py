@@ -63,6 +63,22 @@ def test_a_resumed_run_has_the_weights_and_curves_of_an_unbroken_one(tmp_path, c
     assert "will not equal" not in caplog.text
 
 
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_resume_at_any_place_in_an_epoch_keeps_the_later_epochs_shuffles(tmp_path, prefetch):
+    def input_fn():
+        rows = tf.data.Dataset.range(10).shuffle(10).map(lambda row: tf.cast(row, tf.float32) + tf.random_uniform([]))
+        return rows.batch(4).repeat().prefetch(prefetch)
+
+    def batches_of(folder, limits):
+        seen = []
+        for max_steps in limits:
+            config = tf.estimator.RunConfig(tf_random_seed=1)
+            tf.estimator.Estimator(recording(seen), tmp_path / folder, config).train(input_fn, max_steps=max_steps)
+        return [batch.tolist() for batch in seen]
+
+    assert batches_of("resumed", range(1, 11)) == batches_of("unbroken", [10])
+
+
 def test_the_crash_test_passes(tmp_path):
     command = [sys.executable, images.__file__, "{model_dir}", "300"]
     report = crash_test(tmp_path, command, kills=2, env={"PYTHONPATH": str(Path(__file__).parents[2])})

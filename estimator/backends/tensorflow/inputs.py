@@ -1,7 +1,8 @@
 """An `input_fn` inside a graph, and the Cursor through which a run knows it and saves its position.
 
 A step fetches its own batch, so the cursor yields none. The position is each iterator's serialized state, which holds
-the shuffle buffer. Where TensorFlow cannot serialize that, as for a generator, the input is read again up to there.
+the shuffle buffer. TensorFlow cannot serialize a generator, and at the end of an epoch it leaves out which epoch a
+shuffle has reached. Then the position is the last whole state, or the start, and the batches to read again from there.
 """
 
 import contextlib
@@ -23,6 +24,9 @@ from estimator.errors import DataError
 
 _NO_BATCH: Batch = ({"batch": np.zeros(1)}, None)
 _FAIL_ON_EXTERNAL_STATE = 2  # The policy that only warns would resume in the wrong place.
+_RESHUFFLING = ("ShuffleDataset", "ShuffleAndRepeatDataset", "RandomDatasetV2")
+_EPOCH_KEY = b"epoch_num_random_samples"  # In the state of each of those, for as long as its iterator lives.
+_RETRIES = 8  # The batches after which a state that was not whole at a save is taken again, for the next save.
 _OPAQUE = ("PyFunc", "PyFuncStateless", "EagerPyFunc", "Placeholder")
 _MOST_FILES = 1024
 
@@ -164,6 +168,9 @@ class GraphCursor:
         self._saved: Mapping[str, Any] = {}
         self._reads = reads_in(graph)
         self._cardinalities = cardinalities_in(graph)
+        self._shuffles = sum(node.op.startswith(_RESHUFFLING) for node in self.nodes)
+        self._whole: dict[str, Any] = {"iterators": None, "iterators_at": 0}
+        self._retries = 0
         self._states = []
         self._restores = {}
         for iterator in dict.fromkeys(each.inputs[0] for each in self._reads):
@@ -209,19 +216,29 @@ class GraphCursor:
     def epochs_done(self) -> int:
         return 0
 
+    def count_batch(self) -> None:
+        self.batches += 1
+        if self._retries:
+            self._retries = 0 if self._take_state() else self._retries - 1
+
     def state_dict(self) -> dict[str, Any]:
         if not self._session:
             return dict(self._saved)
-        state: dict[str, Any] = {
-            "began": self.began,
-            "batches": self.batches,
-            "endless": self._is_endless,
-            "iterators": None,
-        }
-        state["pipeline"] = [self.checksum, self.settings()]
-        with contextlib.suppress(tf.errors.OpError):  # It may fail at some steps only.
-            state["iterators"] = [np.frombuffer(each, np.uint8) for each in self._session.run(self._states)]
-        return state
+        self._retries = 0 if self._take_state() else _RETRIES
+        position = {"began": self.began, "batches": self.batches, "endless": self._is_endless}
+        return position | self._whole | {"pipeline": [self.checksum, self.settings()]}
+
+    def _take_state(self) -> bool:
+        """Keeps the iterators' state if it is whole, and tells whether it is."""
+        try:
+            states = self._session.run(self._states)
+        except tf.errors.OpError:
+            return False
+        is_whole = sum(each.count(_EPOCH_KEY) for each in states) >= self._shuffles
+        if is_whole:
+            arrays = [np.frombuffer(each, np.uint8) for each in states]
+            self._whole = {"iterators": arrays, "iterators_at": self.batches}
+        return is_whole
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("began") == self.began:
@@ -242,11 +259,16 @@ class GraphCursor:
         if saved["iterators"] is not None and is_same_version:
             feeds = dict(zip(self._restores, (each.tobytes() for each in saved["iterators"]), strict=True))
             session.run(list(self._restores.values()), feeds)
-        elif self._reads:
-            _log.info("Reading %d batches again, as TensorFlow cannot save this input's position.", self.batches)
+            self._whole = {
+                "iterators": [each.copy() for each in saved["iterators"]],
+                "iterators_at": saved["iterators_at"],
+            }
+        if self._reads and (count := self.batches - self._whole["iterators_at"]):
+            _log.info("Reading %d batches again, as TensorFlow could not save the input's position.", count)
             with contextlib.suppress(tf.errors.OutOfRangeError):
-                for _ in range(self.batches):
+                for _ in range(count):
                     session.run(self._reads)
+            self._retries = _RETRIES
 
     def close(self) -> None:
         """The session is the graph's to close."""

@@ -94,7 +94,7 @@ class SessionStep(StandardInputStep):
                 outputs = self.session.run(fetches)
             except (tf.errors.OutOfRangeError, StopIteration):
                 raise EndOfInput from None
-            self.input_cursor.batches += 1
+            self.input_cursor.count_batch()
             state[GLOBAL_STEP] = int(outputs.pop(GLOBAL_STEP))
             state["loss"] = float(outputs["loss"])
         return outputs | {"loss": state["loss"]}
