@@ -34,13 +34,13 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, stalls: Stalls, la
     # All that can be looked up before the loop is, since an idle step takes only microseconds.
     state = session.state
     monitors = state.monitors
-    # These two are in every run, and act on few steps. On the others they are not even called.
-    sleepers: dict[str, Any] = {
+    # These two kinds are in every run, and act on few steps. Their hooks are not called on the other steps.
+    periodic: dict[str, Any] = {
         key: each for key, each in monitors.items() if type(each) in (SummarySaver, StepCounter)
     }
     all_hooks = _step_hooks(session, monitors)
-    usual_hooks = _step_hooks(session, {key: each for key, each in monitors.items() if key not in sleepers})
-    wake_step: float = 0
+    usual_hooks = _step_hooks(session, {key: each for key, each in monitors.items() if key not in periodic})
+    next_periodic_step: float = 0
     cursor = state.cursor
     fetch = session.timed("input", cursor.peek) if cursor else None
     take_step = state.step.__call__
@@ -62,7 +62,7 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, stalls: Stalls, la
             session.step = step = step + 1
             if cursor and cursor.epoch != epochs.entered:
                 epochs.enter(cursor.epoch)
-            step_begins, step_ends, post_steps = usual_hooks if step < wake_step else all_hooks
+            step_begins, step_ends, post_steps = usual_hooks if step < next_periodic_step else all_hooks
             requests: list[str] = []
             for step_begin in step_begins:
                 if names := step_begin(step):
@@ -90,8 +90,8 @@ def _take_steps(session: TrainingSession, epochs: EpochHooks, stalls: Stalls, la
                 session.stop(key)
         for post_step in post_steps:
             post_step(step, session)
-        if step >= wake_step:
-            wake_step = min((each.next_active_step(step) for each in sleepers.values()), default=math.inf)
+        if step >= next_periodic_step:
+            next_periodic_step = min((each.next_active_step(step) for each in periodic.values()), default=math.inf)
         if epochs.is_followed:
             epochs.finish()
 

@@ -1,6 +1,6 @@
 """The ModelGraph of a `model_fn`. Its variables live in a session, which opens only when the first step is near."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,6 @@ class TensorFlowGraph(ModelGraph):
         arrays = self._saved.read(self.session) if self.session else self._saved.outlines() | {**(self.assigned or {})}
         del arrays[GLOBAL_STEP]
         return arrays
-
-    def arrays_except(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        return self.arrays()
 
     def takes_any_shape(self, name: str, array: np.ndarray) -> bool:
         return name in self._saved.names and not self._saved.has_fixed_shape(name)

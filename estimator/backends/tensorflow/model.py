@@ -64,7 +64,7 @@ class ModelFnEstimator(Estimator):
 
     @contextlib.contextmanager
     def new_graph(self, seed: int | None = None) -> Iterator[Any]:
-        """Makes a graph with a global step the default. Keras and the user's code get seeded global generators."""
+        """Makes a graph with a global step the default. Without a `seed`, it has the run's."""
         if seed is None:
             seed = self.config.tf_random_seed
         if seed is None:
@@ -76,7 +76,7 @@ class ModelFnEstimator(Estimator):
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        """Holds the user's functions to the behaviour of their version of TensorFlow."""
+        """Gives the user's functions the behaviour of their version of TensorFlow, and seeded global generators."""
         with contextlib.ExitStack() as undo:
             undo.enter_context(self.graph.own_generators())
             undo.enter_context(tf.variable_creator_scope(refuse_keras_3))
@@ -106,13 +106,10 @@ class ModelFnEstimator(Estimator):
 
     def find_weights(self, checkpoint_path: Any = None) -> Weights | None:
         """Returns those at this path, or else the live ones, the run's latest, or the latest that TensorFlow left."""
-        session = live_session(self)
-        if session and checkpoint_path is None:
-            arrays = self.graph.arrays() | {GLOBAL_STEP: np.array(self.graph.steps_done)}
-            return Weights(arrays, arrays.__getitem__, "The model in training")
+        if live_session(self) and checkpoint_path is None:
+            return Weights.at_step(self.graph.arrays(), self.graph.steps_done, "The model in training")
         if checkpoint_path in (None, "latest") and (latest := self.stored_run.read("latest", (format.VARIABLES,))):
-            arrays = latest.parts[format.VARIABLES].arrays | {GLOBAL_STEP: np.array(latest.manifest.step)}
-            return Weights(arrays, arrays.__getitem__, str(latest.path))
+            return Weights.at_step(latest.parts[format.VARIABLES].arrays, latest.manifest.step, str(latest.path))
         if checkpoint_path is None:
             return self._tensorflows_weights()
         path = self.stored_run.pins().get(checkpoint_path) or storage.resolve(checkpoint_path)

@@ -1,7 +1,7 @@
 """Opens a session on a graph that a `model_fn` has built, with the weights of a checkpoint or with its first ones."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from estimator.backends.tensorflow import tf
 from estimator.backends.tensorflow.variables import TEXT, Variables
 from estimator.errors import VariablesChanged, listed
+from estimator.model.graph import GLOBAL_STEP
 from estimator.run.readers.base import CheckpointReader
 
 _log = logging.getLogger(__name__)
@@ -20,6 +21,12 @@ class Weights(NamedTuple):
     names: Collection[str]
     read: Callable[[str], np.ndarray]
     source: str
+
+    @classmethod
+    def at_step(cls, arrays: Mapping[str, np.ndarray], step: int, source: str) -> "Weights":
+        """Our own variables come without the global step, which TensorFlow has among them."""
+        whole = {**arrays, GLOBAL_STEP: np.array(step)}
+        return cls(whole, whole.__getitem__, source)
 
     @classmethod
     def of(cls, reader: CheckpointReader) -> "Weights":

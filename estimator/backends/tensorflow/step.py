@@ -65,8 +65,7 @@ class SessionStep(StandardInputStep):
         self._name_inexact()
         weights = first
         if graph.assigned is not None:
-            arrays = {**graph.assigned, GLOBAL_STEP: np.array(self._state[GLOBAL_STEP])}
-            weights = sessions.Weights(arrays, arrays.__getitem__, "The checkpoint")
+            weights = sessions.Weights.at_step(graph.assigned, self._state[GLOBAL_STEP], "The checkpoint")
         hooks = [*hooks, *(spec.training_hooks or ()), *(spec.training_chief_hooks or ())]
         graph.reseed("input", self.input_cursor.began)
         self.session = resources.enter_context(

@@ -30,7 +30,7 @@ from estimator.model.update import first_non_finite
 
 TrainStep = Callable[[Any, list[Any], Any, Any, Context], Mapping[str, Any]]
 
-_MOST_PLACES = 10007  # A prime, to which the order of a step's updates is hashed.
+_ORDER_HASHES = 10007  # The workers compare the order in which they stepped their optimizers by a hash below this.
 
 
 class ManualUpdate(TorchUpdate):
@@ -107,7 +107,7 @@ class ManualUpdate(TorchUpdate):
         self._averaged: set[torch.Tensor] = set()
         buffers = BufferExchange(self.graph, self.distribution)
         objective, context = self._forward(batch, 0)
-        self._averager.meet(2 + hash(tuple(self._stepped)) % _MOST_PLACES)
+        self._averager.meet(2 + hash(tuple(self._stepped)) % _ORDER_HASHES)
         losses = objective.loss.to(torch.promote_types(objective.loss.dtype, torch.float32))[None]
         _, loss = buffers.exchange(torch.full_like(losses, self._rows), losses)
         buffers.share(counters_too=False)
