@@ -17,7 +17,7 @@ from estimator.errors import EstimatorError
 KILLS = {"numpy": 800, "trees": 50, "ensemble": 40, "torch": 25, "jax": 25, "workers": 20, "fsdp": 20, "virtual": 20}
 KILLS |= dict.fromkeys(["bptt", "teacher", "gan", "dqn"], 10)  # Code that keeps its state in plain attributes.
 KILLS["augmentation"] = 10  # In a DataLoader's persistent workers.
-KILLS |= dict.fromkeys(["train_step", "transformers", "keras", "tensorflow"], 10)  # Each with dropout and shuffling.
+KILLS |= dict.fromkeys(["train_step", "lightning", "transformers", "keras", "tensorflow"], 10)
 
 TRAINING = """
 run_config: {tf_random_seed: 1, save_checkpoints_steps: 13, keep_checkpoint_max: 2, save_summary_steps: 3}

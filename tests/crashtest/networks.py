@@ -54,6 +54,13 @@ def by_hand(model_dir):
     Adversaries(model_dir, CONFIG, {"dropout": 0.2}, ema_decay=0.9).fit(X, Y, batch_size=16, max_steps=600)
 
 
+def from_lightning(model_dir):
+    from estimator.integrations.lightning import LightningEstimator
+    from tests.integrations.lightning_modules import Blobs, Classifier
+
+    LightningEstimator(Classifier, model_dir, CONFIG, accumulate_steps=2, ema_decay=0.9).fit(Blobs(), num_epochs=60)
+
+
 def from_transformers(model_dir):
     import peft
 
@@ -98,6 +105,7 @@ def in_processes(count, train):
 PROGRAMS = {
     "augmentation": augmentation_in_persistent_workers,
     "train_step": by_hand,
+    "lightning": from_lightning,
     "transformers": from_transformers,
     "keras": from_keras,
 }
