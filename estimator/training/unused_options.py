@@ -1,13 +1,10 @@
 """Refuses an option that only the built-in Step would act on, where a `make_step` of the user's leaves it unread."""
 
-from types import FunctionType
-
 from estimator.errors import ConfigError
 from estimator.model.attributes import kinds
 from estimator.model.protocol import Model
 from estimator.model.step import Step
-from estimator.run.setup import origins
-from estimator.run.setup.bytecode import summarize
+from estimator.run.setup import calls, origins
 
 # Each option, with the other members through which code can use it.
 _STEP_OPTIONS = {
@@ -45,10 +42,4 @@ def names_read_by_user(classes: list[type]) -> set[str]:
         for member in vars(each).values()
         for function in origins.unwrapped(member)
     ]
-    names: set[str] = set()
-    for function in functions:
-        summary = summarize(function.__code__)
-        names.update(summary.names)
-        called = [*map(function.__globals__.get, summary.globals), *origins.closure_of(function).values()]
-        functions += [each for each in called if isinstance(each, FunctionType) and each not in functions]
-    return names
+    return {name for summary in calls.reached_from(functions) for name in summary.names}

@@ -8,8 +8,8 @@ from types import FunctionType
 from estimator.errors import EstimatorError
 from estimator.run import Run
 from estimator.run.checkpoints.format import OPTIMIZER
-from estimator.run.setup import origins
-from estimator.run.setup.bytecode import key_of, summarize
+from estimator.run.setup import calls, origins
+from estimator.run.setup.bytecode import key_of
 from estimator.run.setup.changes import INPUT
 
 _LIMITS = ("max_epochs", "max_steps", "estimated_stepping_batches")
@@ -21,17 +21,17 @@ def read_by(*classes: type) -> set[str]:
     methods = itertools.chain.from_iterable(map(origins.functions_of, classes))
     functions = [each for each in methods if not str(each.__module__).startswith(_LIBRARIES)]
     found = set()
-    for function in functions:
-        summary = summarize(function.__code__)
+    for summary in calls.reached_from(functions, _is_method_or_users):
         for path in summary.reads:
             pairs = itertools.pairwise(map(key_of, path))
             found |= {name for owner, name in pairs if name in _LIMITS and "trainer" in str(owner)}
         if "trainer" in summary.names:  # It may keep the trainer under another name.
             found |= summary.names & {"estimated_stepping_batches"}
-        if "self" in function.__code__.co_varnames[:1] or not origins.is_third_party(function):
-            called = map(function.__globals__.get, summary.globals)
-            functions += [each for each in called if isinstance(each, FunctionType) and each not in functions]
     return found
+
+
+def _is_method_or_users(function: FunctionType) -> bool:
+    return "self" in function.__code__.co_varnames[:1] or not origins.is_third_party(function)
 
 
 def as_setting(name: str) -> str:
