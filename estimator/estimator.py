@@ -68,7 +68,8 @@ class Estimator:
         gradient_clip_norm: The largest global norm that a gradient may have.
         accumulate_steps: How many batches make one step.
         ema_decay: Keeps an exponential moving average of the weights, with this decay for each update. Validation,
-            `evaluate`, `predict`, exports and warm starts use the average, and `get_variable_value` the weights.
+            `evaluate`, `predict`, exports and warm starts use the average, and `get_variable_value` the weights. It is
+            corrected for bias. Counters, infinities and whatever has changed shape keep their latest values.
 
     Attributes:
         outcome: How the last `fit` ended, or None before the first.
@@ -332,7 +333,8 @@ class Estimator:
         """Returns `loss`, the metrics, `global_step` and `examples`, and charts them under `eval` or `eval_<name>`.
 
         It reads `steps` batches, or by default all. `checkpoint_path` is a path, "best" or "latest". The default is the
-        best if a ValidationMonitor has pinned one, and else the latest, here and in `predict` and `export`.
+        best if a ValidationMonitor has pinned one, and else the latest, here and in `predict` and `export`. Features
+        may have any shapes for which `build` gives the trained variables, so sequences may differ in length.
         """
         check_optional_counts(0, steps=steps)
         evaluation.check_name(name)

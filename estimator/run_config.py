@@ -54,7 +54,8 @@ class RunConfig:
 
     Args:
         master: Where the tasks meet, if not at the chief's address. None reads as this task's own, from TF_CONFIG.
-        num_cores: The most threads that numerical libraries may use; 0 sets no limit.
+        num_cores: The most threads that numerical libraries may use. With 0, the libraries choose for a new run, and a
+            rerun keeps that number as far as there are cores.
         log_device_placement: Whether to log where each variable lives.
         gpu_memory_fraction: The share of a GPU's memory that this process may take.
         tf_random_seed: Seeds initial weights, shuffling and dropout. None draws a seed, which reruns reuse.
@@ -63,7 +64,7 @@ class RunConfig:
         save_checkpoints_steps: Steps between checkpoints. At most one of the two intervals may be given.
         keep_checkpoint_max: How many recent checkpoints to keep; None or 0 keeps all.
         keep_checkpoint_every_n_hours: Also keeps one checkpoint for good in each such period.
-        evaluation_master: The address to evaluate on.
+        evaluation_master: The address of an evaluator task that runs the ValidationMonitors while the workers wait.
         model_dir: Where checkpoints and summaries go. None takes it from TF_CONFIG, if it is there.
         cluster_timeout_secs: How long a task waits for another before it gives up.
         loggers: Where curves go beside TensorBoard, such as `estimator.loggers.MLflow()`.
@@ -74,7 +75,8 @@ class RunConfig:
         deterministic: Whether kernels are deterministic, and the global random generators follow the run's seed. None
             means True, except in a run that began before that was the default.
         progress: Whether `fit` shows a bar on a terminal or in a notebook.
-        time_limit_secs: Training saves and stops, as on SIGUSR1, so long after this process has set it.
+        time_limit_secs: Training saves and stops, as on SIGUSR1, so long after this process has set it. An Ensemble's
+            or a sweep's covers all of its runs.
     """
 
     master: str | None = None

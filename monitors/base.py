@@ -66,7 +66,12 @@ class BaseMonitor:
         self._current_step = None
 
     def step_begin(self, step: int) -> Sequence[str] | None:
-        """Returns the names of the variables and outputs that `step_end` should find in its `output`."""
+        """Returns the names of the variables and outputs that `step_end` should find in its `output`.
+
+        `grad_norm`, `batch` and `microbatches` are made only when they are named here. `batch` is None on a worker
+        without rows. A variable or logged value of the same name comes first, and a Step of your own has only what it
+        returns.
+        """
         if self._current_step is not None:
             raise ValueError(
                 f"Step {step} began before step {self._current_step} ended. "

@@ -9,7 +9,10 @@ from monitors.terminal import printable
 
 
 class ProgressBar(BaseMonitor):
-    """Shows progress on stderr: a live bar on a terminal, and elsewhere a plain line every `log_secs` seconds."""
+    """Shows progress on stderr: a live bar on a terminal, and elsewhere a plain line every `log_secs` seconds.
+
+    `fit` adds one itself on a terminal or in a notebook, unless `RunConfig(progress=False)`.
+    """
 
     is_passive = True
 

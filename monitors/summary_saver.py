@@ -14,6 +14,7 @@ class SummarySaver(EveryN):
     `loss_max` is the highest loss since the last point, so that no spike falls between two.
 
     `summary_op` names further outputs or variables to chart: a single number as a curve, an array as a histogram.
+    `SummarySaver("grad_norm")` charts the norm of the gradients. A histogram counts only finite values.
     With `histograms`, every trainable variable gets one.
     """
 

@@ -15,7 +15,8 @@ class ValidationMonitor(EveryN):
     """Evaluates the live weights every `every_n_steps`, and pins the best as "best" (or `best_<name>`).
 
     With `every_n_epochs`, it evaluates at the end of every so many passes over the training input instead.
-    The last weights of a run are validated too, so the best are never worse than they are.
+    The last weights of a run are validated too, so the best are never worse than they are. That is skipped after a
+    signal and in `partial_fit`. Ties and non-finite values are not improvements.
 
     `early_stopping_rounds` counts steps, not evaluations: training stops at the first evaluation that comes at least
     that many steps after the best one.

@@ -21,6 +21,7 @@ class Dataset:
 
     `shard` and `shuffle` act on the examples of an epoch, wherever they stand in the chain. Calling a Dataset returns
     it, so it serves as an `input_fn`. In a run it resumes by seeking; iterated by hand, it takes 0 as the run's seed.
+    The seek finds the next example even if the batch size or the number of epochs has changed.
     """
 
     def __init__(self, source: RowSource) -> None:

@@ -36,7 +36,8 @@ class Logger:
 
     Each `fit` or `evaluate` on the chief calls `begin`, then logs, then calls `end` and `close`. The calls come in
     order, on a thread of the logger's own, so one that raises or hangs costs a warning and never stops training.
-    After a kill, the steps after `Run.resumed_step` are logged again.
+    After a kill, the steps after `Run.resumed_step` are logged again. In training, `begin` comes once the first step
+    has been computed. Calls get copies of their arguments, and one that raises is not repeated.
     """
 
     def begin(self, run: Run) -> None:
@@ -64,7 +65,10 @@ class Logger:
         """Called every second in which there is nothing to log: the place to send a batch, or to try again."""
 
     def end(self, step: int, status: Status) -> None:
-        """Says how training has ended. Outside training it repeats that, unless training is still under way."""
+        """Says how training has ended: "finished", "interrupted" or "failed".
+
+        Outside training it repeats that, unless training is still under way.
+        """
 
     def close(self) -> None:
         """Sends what is left and disconnects."""

@@ -38,6 +38,14 @@ _log = logging.getLogger(__name__)
 class MLflow(Logger):
     """Keeps one MLflow run for a model_dir, with its settings, scalars and status, through any kill or outage.
 
+    The run is named after the folder, and gets no histograms, images or text. In a name, each character that MLflow
+    forbids becomes `_`, and a checksum is appended. A final evaluation on changed data adds a later value at the same
+    step.
+
+    Credentials come from MLFLOW_TRACKING_TOKEN, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or the URI.
+    Unless you have set them, it sets MLFLOW_HTTP_REQUEST_MAX_RETRIES=0, MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT=true and
+    MLFLOW_DISABLE_TELEMETRY=true for the process.
+
     Args:
         tracking_uri: A server's URL, or a store such as "sqlite:///mlflow.db". None leaves it to MLflow, which reads
             MLFLOW_TRACKING_URI.

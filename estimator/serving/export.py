@@ -30,7 +30,8 @@ class Export:
         positive_class: Of two classes, the one that `logistic` and `threshold` are about. Otherwise None.
         threshold: The probability above which it predicts the positive class, or None if it takes the likeliest.
         training_data: The number of training `rows`, and figures for each of the `columns`, by which `predict` notices
-            drift. It is empty for a model of your own, and for a run that began without them.
+            drift: its `type`, its share `missing`, and its range or commonest values, from up to 4,096 rows. It is
+            empty for a model of your own, and for a run that began without them.
     """
 
     def __init__(self, content: Checkpoint, model: Estimator) -> None:

@@ -26,13 +26,20 @@ class DNNClassifier(Classifier):
         label_keys: Every class, in the order of `probabilities`; by default the training labels, sorted.
             Of two, the second is the positive one. By default that is the one that says yes, or else the rarer.
         class_weight: What each class's examples count for in training: a dict, in which the default is 1, or
-            "balanced", with which all classes count alike. Evaluation does not use it.
+            "balanced", with which all classes count alike, counting any weight column. Evaluation does not use it.
         threshold: The positive class is predicted if its probability is above this. It may also name a metric to
             maximise on the ValidationMonitor's rows: f1, macro_f1, accuracy, balanced_accuracy, precision or recall.
+            Ties go to the more accurate. Choosing takes one more pass at each validation and save. Of several
+            validators, the unnamed one counts.
         infer_dates: Whether inferred columns read dates as calendar parts, as they do by default, or as categories.
-        infer_text: Whether inferred columns read free text as hashed words, as they do by default.
+            Text such as `12/31/2020 6:30 PM`, `20201231` or `2020-12` counts. Up to 5% of the column may be other text,
+            which is missing. A later date that contradicts the order of day and month in training is an error.
+        infer_text: Whether inferred columns read free text as hashed words, as they do by default. That is text of
+            three words or more on average, or shorter phrases that seldom recur.
         numeric_embeddings: Whether each number is also read robustly scaled, smoothly clipped and through a periodic
-            embedding, and each input has a trained scale. On tables this is usually more accurate.
+            embedding, and each input has a trained scale. On tables this is usually more accurate. The numbers are then
+            standardised whatever their columns say, and their quantiles take a second pass over the data. A warm start
+            from a model without it gives the new inputs fresh weights.
     """
 
     def __init__(
@@ -88,7 +95,10 @@ class DNNRegressor(Regressor):
 
     Args:
         standardize_labels: Whether the output is fitted to the labels' mean and standard deviation, as it is by
-            default, except after a warm start from TensorFlow. Scores are in the labels' units either way.
+            default, except after a warm start from TensorFlow. Scores are in the labels' units either way. They are
+            float64, and the optimizer sees the loss on standardised labels, if the deviation is below 0.5 or a
+            thousandth of the mean, a label is beyond `2**24`, or outputs' deviations differ over tenfold. The deviation
+            must lie between 1e-150 and 1e150, as the loss is its square.
     """
 
     def __init__(

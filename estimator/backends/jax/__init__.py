@@ -61,7 +61,8 @@ class JaxEstimator(Estimator):
     def get_module(self, checkpoint_path: PathArg | None = None) -> Any:
         """Returns a pytree like that from `build`, in eval mode, with the weights that `evaluate` would use.
 
-        With `ema_decay` they are the average. It has arrays of its own, so further training leaves it as it is.
+        With `ema_decay` they are the average. It has arrays of its own, so further training leaves it as it is. `build`
+        gets zeros shaped like the run's first batch.
         """
         weights = self.load_predictor(checkpoint_path).weights
         graph: Any = self.graph

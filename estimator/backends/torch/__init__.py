@@ -58,12 +58,16 @@ class TorchEstimator(Estimator):
         scheduler: A torch scheduler, a function from the optimizer to one, or one of `estimator.schedules`. For
             several optimizers, a function or a schedule serves each, or a list has one for each.
         scheduler_interval: Whether the scheduler moves on with every "step" or every "epoch". One that is usually
-            counted in epochs, such as StepLR, needs it. Others move with every step.
+            counted in epochs needs it: StepLR, MultiStepLR, ExponentialLR, MultiplicativeLR,
+            CosineAnnealingWarmRestarts, and CosineAnnealingLR in a run known to be longer than twice its `T_max`.
+            Others move with every step.
         device: "cpu", "cuda", "cuda:N" or "mps". By default, a CUDA GPU if there is one: in a cluster, the worker's.
         autocast: The type for mixed precision. "float16" comes with loss scaling.
         compile: Whether training goes through `torch.compile`, or the name of a back end for it.
         save_frozen: With False, checkpoints hold a checksum in place of each parameter that has never been trained,
-            which must then come from `build` and any warm start again. True keeps them, and does not suggest False.
+            which must then come from `build` and any warm start again. It can be switched in mid-run. By default, a
+            warning suggests False if over half of a model of 50 MB or more is frozen. True keeps them without that
+            warning.
         fsdp: Shards parameters, gradients and optimizer state over the workers, with torch's FSDP2. See `fsdp_blocks`.
         **options: Those of Estimator.
 
@@ -127,7 +131,8 @@ class TorchEstimator(Estimator):
     def get_module(self, checkpoint_path: PathArg | None = None) -> torch.nn.Module:
         """Returns a module from `build`, in eval mode, with the weights that `evaluate` would use.
 
-        With `ema_decay` they are the average. If `build` reuses one module, it is that one which is filled.
+        With `ema_decay` they are the average. If `build` reuses one module, it is that one which is filled, but not
+        during `fit`. `build` gets zeros shaped like the run's first batch.
         """
         return load_module(self, checkpoint_path)
 
@@ -144,7 +149,8 @@ class TorchEstimator(Estimator):
         """Define it to write the update by hand, as for a GAN. It returns a dict of outputs, with "loss".
 
         `optimizers` is a list of those from `make_optimizer`. Call `zero_grad`, `backward` and `step` as in any torch
-        loop. Mixed precision, clipping, schedulers and the average over several workers are applied for you.
+        loop. Mixed precision, clipping, schedulers and the average over several workers are applied for you. To step a
+        scheduler yourself, make it in `make_optimizer`, under another name than `self.scheduler`.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define train_step.")
 

@@ -65,7 +65,8 @@ def read_csv(
         num_epochs: By default, training repeats up to its limit, and all else is one pass. None repeats without end.
         columns: The features. By default, every column that has a name and is not a label.
         exclude: Columns that are not to be features, such as an id or one that gives the label away.
-        types: The type of some columns, or one type for all. "verbatim" is text with its spaces and NAs left in.
+        types: The type of some columns, or one type for all. "verbatim" is text with its spaces and NAs left in. As
+            numbers, TRUE and FALSE are 1 and 0.
         names: The names of all columns, for files that have no header.
         delimiter: By default, whichever of comma, semicolon, tab and bar reveals the header.
         decimal: The decimal mark, for files in which no number settles whether 1,234 is small or large.
@@ -74,9 +75,11 @@ def read_csv(
         label_suffix: Text to remove from the end of each label, such as a full stop.
         skip_bad_rows: Leave out, and count, rows with the wrong number of cells, a stray word, or no label.
         split: A fraction of the rows, spread evenly: (0, 0.8) and (0.8, 1) divide a table 80/20.
-            The copies of a row stay on one side.
-        split_group: A column, such as a customer's id. Rows with the same value stay on one side of `split`.
+            The copies of a row stay on one side. Finding them takes one more pass, or three if any rows are equal.
+        split_group: A column, such as a customer's id. Rows with the same value stay on one side of `split`. Missing
+            values are one group, as are 007 and 7.
         split_time: A column of dates or numbers that orders `split`, so that (0.8, 1) is the latest fifth of the rows.
+            A missing time is an error, as are dates whose order of day and month is unclear.
         max_memory_mb: A table larger than this goes to a temporary file and is shuffled by blocks.
     """
     from estimator.data.tabular.csv_text import CsvFile
@@ -118,8 +121,8 @@ def read_parquet(
 ) -> Dataset:
     """Reads Parquet files or folders as `read_csv` reads text.
 
-    Folders such as `town=Oslo/` below `path` give partition columns. List columns come as SparseTensors, dates and
-    times as text.
+    Folders such as `town=Oslo/` below `path` give partition columns. One higher up does so only if an option names it.
+    Files such as `_SUCCESS` are ignored. List columns come as SparseTensors, dates and times as text.
     """
     from estimator.data.tabular import parquet_files
     from estimator.data.tabular.table_reader import TableReader

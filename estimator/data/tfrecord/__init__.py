@@ -40,7 +40,8 @@ def read_batch_examples(
         read_batch_size: How many neighbouring records a shuffle reads together. Raise it where seeking is slow.
         parse_fn: Makes one example of one record: an array, a dict of them, or a tuple (features, label).
         name: Labels this input in logs and errors.
-        skip_bad_records: Checks every record first, and leaves out and counts the bad ones.
+        skip_bad_records: Checks every record first, and leaves out and counts the bad ones. The wrong `compression` is
+            still an error.
     """
     return _examples(**locals(), keyed=False)
 

@@ -46,17 +46,22 @@ class TransformersEstimator(TorchEstimator):
     """Trains a Hugging Face or PEFT model with Trainer's defaults, and exports a folder that `pipeline` loads.
 
     `fit`, `evaluate`, `predict`, `replay` and a ValidationMonitor take a `datasets.Dataset`, a torch Dataset, a list
-    of dicts or a DataLoader. With no limit, `fit` trains for three epochs.
+    of dicts or a DataLoader. With no limit, `fit` trains for three epochs. Training shuffles all but a stream and a
+    DataLoader, which is used as it is. An accumulated step ends with its epoch.
+
+    Predictions are the model's outputs, with `logistic` if examples have several labels. A causal model's metrics are
+    of the next token. An export of adapters holds their base model too.
 
     Args:
         model: The model, or a function that makes it. A function runs under the run's seed, which so decides a new
             head's first weights too.
         tokenizer: Pads the batches, and goes into exports. It may also be a processor.
-        collator: Makes a batch of a list of examples. By default it pads them with the tokenizer.
+        collator: Makes a batch of a list of examples. By default it pads them with the tokenizer. It gets only the
+            columns that the model takes, or all if that takes none.
         learning_rate: That of AdamW. It falls linearly to 0 at the run's last step, unless there is a `scheduler`.
         weight_decay: That of AdamW, for all but biases and normalisation layers.
         warmup_steps: For how many steps the rate first rises from 0. Below 1, it is a share of the run.
-        batch_size: For a call that gives none.
+        batch_size: For a call that gives none. It is that of all workers together.
         **options: Those of TorchEstimator. `gradient_clip_norm` is 1 by default.
     """
 

@@ -16,6 +16,8 @@ from estimator.storage import PathArg
 class VocabInfo:
     """Says that the entries along one axis of a variable are the lines of a vocabulary file, which has changed.
 
+    A file has one token a line, spaces included, in UTF-8. A blank line and a repeated token are errors.
+
     Args:
         new_vocab_size: How many lines of `new_vocab` the variable uses.
         num_oov_buckets: How many out-of-vocabulary entries follow them. These start afresh.
@@ -51,8 +53,8 @@ class WarmStartSettings:
     """Chooses which variables start from saved values, and from which.
 
     Args:
-        ckpt_to_initialize_from: A model_dir, a checkpoint or an export; a TensorFlow folder or prefix; or a
-            .safetensors file.
+        ckpt_to_initialize_from: A model_dir or a checkpoint; an export or a SavedModel, or their parent for the newest;
+            a TensorFlow folder or prefix; a .safetensors file; or Lightning's .ckpt.
         vars_to_warm_start: One or more regular expressions for the start of the model's variable names, trainable or
             not. The variables in the two mappings are always included; None chooses only those.
         var_name_to_prev_var_name: The source's name for each variable that has been renamed.

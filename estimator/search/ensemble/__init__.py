@@ -54,11 +54,14 @@ class Ensemble(Estimator):
             With none, `fit` chooses them as `estimator init` does, and needs no limit. It also leaves out running
             numbers and restatements of the label, and splits by a date that the label follows.
         task, weight_column_name: For the members that it chooses. By default the labels decide the task.
-        folds: How many parts the rows are divided into, by default 5. A canned classifier's are stratified by class.
+        folds: How many parts the rows are divided into, by default 5, or without members 4 for up to 3,000 rows. A
+            canned classifier's are stratified by class.
         split_group: A column whose rows stay together in one fold.
         split_time: A column that orders the rows. Each fold is then scored on the period after its training rows,
             and two more runs, over all periods, predict. A table reader may `exclude` either column.
-        patience: How many validations without improvement end a run. One comes every epoch, or every 10 trees.
+        patience: How many validations without improvement end a run. One comes every epoch, but 20 to 1,000 steps
+            apart, or every 10 rounds of trees. For a canned model on under 2,500 rows, that is at least 40 steps or 20
+            rounds.
     """
 
     builds_from_batch = False
@@ -105,7 +108,9 @@ class Ensemble(Estimator):
     def cross_validation(self) -> dict[str, dict[str, Any]]:
         """For each member, and for "blend" if there are several: its `weight`, and its out-of-fold `metrics`.
 
-        Each metric has its `mean` and its standard deviation `std` over the folds, and its values in `folds`.
+        Each metric has its `mean` and its standard deviation `std` over the folds, and its values in `folds`. A member
+        that was stopped after one fold has that fold's scores, and no `std`. If a fold lacks a class, the means of
+        precision, recall and F1 are those of all folds' rows together.
         """
         self.load_predictor()
         return self._blend.report
@@ -115,6 +120,7 @@ class Ensemble(Estimator):
         """For each row of the training input, in its order: its `fold`, its `label`, and the outputs of `predict`.
 
         Those are the blend of the runs that held the row out. With `split_time`, the first period's rows are null.
+        Outputs of more than a vector a row are left out, and an export has no such table.
         """
         return kept.as_table(self.load_predictor(), kept.read(self.stored_run))
 

@@ -32,7 +32,7 @@ class VocabularyColumn(FeatureColumn, CategoricalColumn):
     """A value's index in a list of words or of whole numbers.
 
     A code is found with or without its leading zeros. Any other value is hashed into `num_oov_buckets` further ids, or
-    else gets the id `default_value`; -1 is no id.
+    else gets the id `default_value`; -1 is no id. A Series' `unique()` serves as the list, without its missing value.
     """
 
     kind = "vocabulary"

@@ -143,8 +143,9 @@ class BoostedTreesClassifier(BoostedTrees, Classifier):
         num_leaves: The most leaves that a tree may have.
         max_depth: The most levels that a tree may have. None sets no limit.
         min_child_samples: The fewest rows in a leaf, as LightGBM estimates them from the hessians. None is a
-            hundredth of the rows, from 2 to 10.
-        min_child_weight: The least sum of hessians in a leaf.
+            hundredth of the rows, from 2 to 10. For a median or quantile it is raised until two rows lie beyond that,
+            up to a tenth of the table.
+        min_child_weight: The least sum of hessians in a leaf. Example weights are divided by their mean first.
         reg_lambda: The L2 penalty on a leaf's value.
         max_delta_step: The largest value of a leaf, before the learning rate.
         subsample: The share of the rows that a round learns from.
@@ -209,7 +210,10 @@ class BoostedTreesRegressor(BoostedTrees, Regressor):
 
     Args:
         objective: The loss, and so what a score estimates: "squared_error" the mean, "absolute_error" the median,
-            "quantile" that `quantile`, and "poisson" the mean of a count or other label that is never negative.
+            "quantile" that `quantile`, and "poisson" the mean of a count or other label that is never negative. The
+            reported `loss` is the mean squared error, mean absolute error, pinball loss or Poisson deviance. For a
+            median or quantile, `reg_lambda` bears only on splits. Under "poisson", the trees and `max_delta_step` work
+            on the logarithm.
         quantile: The share of the labels that are to lie below their score, such as 0.9.
     """
 
