@@ -86,11 +86,7 @@ def test_a_bad_batch_is_named_and_never_saved_or_else_skipped(tmp_path, twin):
 def test_a_run_with_dropout_and_batch_norm_passes_the_crash_test(tmp_path, name, monkeypatch):
     monkeypatch.chdir(ROOT)
     command = [sys.executable, "-m", "tests.backends.twins", name, "{model_dir}"]
-    env = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "CUDA_VISIBLE_DEVICES": "",  # A GPU's kernels need not be deterministic.
-    }
+    env = {"CUDA_VISIBLE_DEVICES": ""}  # A GPU's kernels need not be deterministic.
 
     report = crash_test(tmp_path / "runs", command, kills=1, seed=5, env=env)  # Which aims past the middle.
 

@@ -19,7 +19,6 @@ import equinox as eqx  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 import optax  # noqa: E402
 from flax import linen, nnx  # noqa: E402
-from jax.experimental.compilation_cache import compilation_cache  # noqa: E402
 
 from estimator.backends.jax import JaxEstimator  # noqa: E402
 
@@ -28,27 +27,8 @@ Y = X @ np.array([1, -2, 3], np.float32)
 ROWS = {"x": X, "y": Y, "batch_size": 8}
 SEEDED = RunConfig(tf_random_seed=3)
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="There is no GPU.")
-
-
-def configure(settings):
-    for name, value in settings.items():
-        jax.config.update(name, value)
-    compilation_cache.reset_cache()
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation(tmp_path_factory):
-    """Compiling is nearly all the time that these small models take, and each `fit` does it anew."""
-    quick = {
-        "jax_disable_most_optimizations": True,
-        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-    }
-    usual = {name: jax.config.values[name] for name in quick}
-    configure(quick)
-    yield
-    configure(usual)
 
 
 class Line(JaxEstimator):

@@ -127,10 +127,6 @@ RUNS = {
 
 
 def train(folder, names, max_steps):
-    import jax
-
-    jax.config.update("jax_compilation_cache_dir", str(folder.parent / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     for name in names:
         model, data, held_out = RUNS[name](folder / name)
         monitors = [ValidationMonitor(**held_out, batch_size=16, every_n_steps=2), NanLoss(max_skips=100)]

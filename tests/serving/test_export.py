@@ -161,7 +161,6 @@ def test_a_stop_at_any_change_to_an_export_dir_leaves_no_half_export_and_a_rerun
     left = [0]
     for name in ("mkdir", "replace", "unlink", "rmdir", "chmod"):
         monkeypatch.setattr(os, name, stopping(getattr(os, name)))
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     run_experiment(tmp_path / "straight")
     changes = -left[0]
 
