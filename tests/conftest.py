@@ -1,14 +1,18 @@
-"""Spares every test three costs that prove nothing."""
+"""Spares every test costs that prove nothing."""
 
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
 
 def pytest_configure(config):
-    """JAX compiles each program once. It reads these variables on import, in child processes too."""
+    startup = str(Path(__file__).with_name("startup"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
+
+    # JAX compiles each program once. It reads these variables on import, in child processes too.
     compiled = tempfile.TemporaryDirectory(prefix="jax-")
     config.add_cleanup(compiled.cleanup)
     os.environ.update(JAX_COMPILATION_CACHE_DIR=compiled.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
