@@ -1,5 +1,7 @@
 """Models and checks that many tests share."""
 
+import signal
+
 import numpy as np
 
 from estimator import Estimator, RunConfig
@@ -68,6 +70,10 @@ def crash_at(step):
         raise Crash
 
     return At(step, crash)
+
+
+def kill_at(step):
+    return At(step, lambda: signal.raise_signal(signal.SIGKILL))
 
 
 def make_rows(count=40, seed=0):

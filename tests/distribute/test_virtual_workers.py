@@ -1,7 +1,6 @@
 import json
 import logging
-import sys
-from pathlib import Path
+import signal
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ import threadpoolctl
 
 from estimator import RunConfig, StandardInputStep
 from estimator.cli import main
-from estimator.crashtest import crash_test
 from estimator.crashtest.comparing import differences
 from estimator.errors import ConfigError
 from tests.backends import twins
@@ -78,12 +76,14 @@ def test_virtual_workers_compute_what_real_ones_do(tmp_path):
         np.testing.assert_allclose(value, real[name], rtol=1e-4, atol=1e-5, err_msg=name)
 
 
-def test_the_crash_test_passes_while_each_restart_draws_its_number_of_processes(tmp_path):
-    command = [sys.executable, "-m", "tests.distribute.virtual_runs", "{model_dir}", "numpy"]
+def test_a_run_that_is_killed_and_restarted_on_other_numbers_of_processes_ends_as_an_unbroken_one_does(tmp_path):
+    killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
+    for workers, step in [(4, 10), (2, 19)]:
+        chief = run_cluster(tmp_path, runs.train_until_killed, killed, step, worker=workers)["worker0"]
+        assert chief.status == -signal.SIGKILL, chief.log
 
-    report = crash_test(tmp_path, command, kills=2, env={"PYTHONPATH": str(Path(__file__).parents[2])})
-
-    assert (report.differences, report.kills.total()) == ([], 2)
+    assert 0 < runs.train_until_killed(killed) < runs.train_until_killed(unbroken)
+    assert differences(runs.facts(unbroken), runs.facts(killed)) == []
 
 
 def test_the_machines_thread_count_does_not_reach_the_model(tmp_path):

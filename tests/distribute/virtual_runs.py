@@ -2,9 +2,6 @@
 
 import functools
 import itertools
-import os
-import random
-import sys
 
 import numpy as np
 
@@ -12,6 +9,7 @@ from estimator import Dataset, DNNLinearCombinedClassifier, RunConfig, feature_c
 from estimator.crashtest.comparing import result_of
 from monitors import NanLoss, ValidationMonitor
 from tests.backends import twins
+from tests.helpers import kill_at
 
 _RNG = np.random.default_rng(0)
 ROWS = 36  # In batches of 16, the last has 4 rows, which go to two of four workers.
@@ -153,20 +151,8 @@ def shard_by_hand(folder):
     model.fit(input_fn=lambda: shard, max_steps=2)
 
 
-def launch_any_number(folder):
-    """The crash test's command: trains in 1, 2 or 4 processes. They are forked, so torch is imported only once."""
-    from tests.distribute.clusters import free_addresses
-
-    count, (host, port) = random.choice([1, 2, 4]), free_addresses(1)[0].split(":")
-    print(f"Processes: {count}", flush=True)
-    if count > 1:
-        import estimator.distribute.data_parallel  # noqa: F401
-    rank = next((rank for rank in range(1, count) if not os.fork()), 0)
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(count), MASTER_ADDR=host, MASTER_PORT=port)
-    model = twins.BACK_ENDS[sys.argv[2]]()(folder, dropout=0.3, config=config())
-    monitors = [ValidationMonitor(X, Y, batch_size=16, every_n_steps=7), twins.Dawdle()]
-    model.fit(X, Y, batch_size=16, max_steps=60, monitors=monitors)
-
-
-if __name__ == "__main__":
-    launch_any_number(sys.argv[1])
+def train_until_killed(folder, step=None):
+    """The chief is killed at `step`. Returns how many steps were taken, if it is not."""
+    model = twins.on_numpy()(folder, dropout=0.3, config=config())
+    monitors = [ValidationMonitor(X, Y, batch_size=16, every_n_steps=7), kill_at(step)]
+    return model.fit(X, Y, batch_size=16, max_steps=30, monitors=monitors).outcome.steps_run

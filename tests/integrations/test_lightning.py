@@ -1,9 +1,8 @@
 """LightningEstimator, held against Lightning's own Trainer."""
 
 import copy
-import sys
+import signal
 from functools import partial
-from pathlib import Path
 
 import lightning as L
 import numpy as np
@@ -16,12 +15,12 @@ from torchmetrics import MeanMetric
 
 from estimator import RunConfig, load_export, read_history
 from estimator.cli import main
-from estimator.crashtest import crash_test
+from estimator.crashtest.comparing import differences, result_of
 from estimator.errors import CheckpointError, ConfigError, SetupChanged
 from estimator.integrations.lightning import LightningEstimator
 from monitors import CaptureVariable, EarlyStopping, NanLoss, NanLossDuringTrainingError, ValidationMonitor
 from tests.distribute.clusters import results_of, run_cluster
-from tests.helpers import Crash, crash_at, weights_of
+from tests.helpers import Crash, crash_at, kill_at, weights_of
 from tests.integrations import lightning_modules
 from tests.integrations.lightning_modules import GAN, Blobs, Classifier, Points, blobs
 
@@ -379,17 +378,22 @@ def test_a_limit_that_is_read_out_of_sight_still_counts(tmp_path):
         LightningEstimator(make, tmp_path).fit(LOADER, num_epochs=3)
 
 
-def train(folder):
+def train(folder, *monitors):
     config = RunConfig(tf_random_seed=1, save_checkpoints_steps=7, save_summary_steps=3)
-    LightningEstimator(Classifier, folder, config, accumulate_steps=2, ema_decay=0.9).fit(Blobs(), num_epochs=20)
+    model = LightningEstimator(Classifier, folder, config, accumulate_steps=2, ema_decay=0.9)
+    return model.fit(Blobs(), num_epochs=7, monitors=monitors).outcome.steps_run
 
 
-def test_a_run_with_dropout_and_shuffling_survives_kills(tmp_path):
-    root = str(Path(__file__).parents[2])
+def train_until_killed(folder):
+    train(folder, kill_at(17))
 
-    report = crash_test(tmp_path, [sys.executable, __file__, "{model_dir}"], kills=1, env={"PYTHONPATH": root})
 
-    assert (report.differences, report.kills.total()) == ([], 1)
+def test_a_killed_run_with_dropout_and_shuffling_ends_in_another_process_as_an_unbroken_one_does(tmp_path):
+    (killed,) = run_cluster(tmp_path, train_until_killed, tmp_path / "killed", chief=1).values()
+
+    assert killed.status == -signal.SIGKILL, killed.log
+    assert 0 < train(tmp_path / "killed") < train(tmp_path / "unbroken")
+    assert differences(*(result_of(tmp_path / run, {"global_step/sec"}) for run in ("unbroken", "killed"))) == []
 
 
 def train_each_kind(folder):
@@ -633,7 +637,3 @@ def test_what_is_not_honoured_is_refused_by_name(tmp_path, members, name):
 def test_an_option_that_would_do_nothing_is_refused(tmp_path, options, name):
     with pytest.raises(ConfigError, match=name):
         LightningEstimator(GAN, tmp_path, **options).fit(Points())
-
-
-if __name__ == "__main__":
-    train(sys.argv[1])

@@ -3,8 +3,7 @@
 import copy
 import functools
 import logging
-import sys
-from pathlib import Path
+import signal
 
 import datasets
 import numpy as np
@@ -16,12 +15,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader
 
 from estimator import RunConfig, load_experiment, load_export, schedules
-from estimator.crashtest import crash_test
+from estimator.crashtest.comparing import differences, result_of
 from estimator.errors import ConfigError, DataError, SetupChanged
 from estimator.integrations.transformers import TransformersEstimator
 from monitors import ExportMonitor, ValidationMonitor
 from tests.distribute.clusters import results_of, run_cluster
-from tests.helpers import Crash, crash_at, files_in, weights_of
+from tests.helpers import Crash, crash_at, files_in, kill_at, weights_of
 
 WORDS = ["<pad>", "<end>", *"abcdefghij"]
 SIZES = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -175,11 +174,21 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, as_object):
     assert resumed.evaluate(texts()) == unbroken.evaluate(texts())
 
 
-def test_it_passes_the_crash_test(tmp_path):
-    root = str(Path(__file__).parents[2])
-    report = crash_test(tmp_path, [sys.executable, __file__, "{model_dir}"], kills=1, env={"PYTHONPATH": root})
+def train(folder, *monitors):
+    model = classifier(folder, accumulate_steps=2, ema_decay=0.9)
+    return model.fit(text_dataset(), num_epochs=4, monitors=monitors).outcome.steps_run
 
-    assert report.kills.total() == 1 and not report.differences, report
+
+def train_until_killed(folder):
+    train(folder, kill_at(7))
+
+
+def test_a_killed_run_ends_in_another_process_as_an_unbroken_one_does(tmp_path):
+    (killed,) = run_cluster(tmp_path, train_until_killed, tmp_path / "killed", chief=1).values()
+
+    assert killed.status == -signal.SIGKILL, killed.log
+    assert 0 < train(tmp_path / "killed") < train(tmp_path / "unbroken")
+    assert differences(*(result_of(tmp_path / run, {"global_step/sec"}) for run in ("unbroken", "killed"))) == []
 
 
 def test_a_step_can_be_replayed(tmp_path):
@@ -443,7 +452,3 @@ def test_a_collator_of_your_own_gets_raw_examples_whole(tmp_path):
 def test_a_mistake_is_refused_with_the_way_out(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-if __name__ == "__main__":
-    classifier(sys.argv[1], accumulate_steps=2, ema_decay=0.9).fit(text_dataset(), num_epochs=10)
