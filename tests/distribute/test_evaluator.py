@@ -1,12 +1,13 @@
 import os
-import re
 import signal
+import socket
 import time
 
 import numpy as np
 import pytest
 
 from estimator import LinearClassifier, RunConfig, feature_column, list_checkpoints, optimizers
+from estimator.distribute.cluster import split_address
 from estimator.errors import ConfigError
 from estimator.loggers.tensorboard import read_curves
 from monitors import BaseMonitor, ValidationMonitor
@@ -107,6 +108,11 @@ class OwnEvaluation(BaseMonitor):
             self.examples = session.evaluate(X[:7], Y[:7] > 0, name="own")["examples"]
 
 
+def is_closed(address):
+    with socket.socket() as probe:
+        return probe.connect_ex(split_address(address)) != 0
+
+
 def validate_at(folder, address, fault=None, timeout=30):
     config = RunConfig(tf_random_seed=3, evaluation_master=address, cluster_timeout_secs=timeout)
     reads, own = [], OwnEvaluation()
@@ -120,7 +126,10 @@ def validate_at(folder, address, fault=None, timeout=30):
 
     validator = ValidationMonitor(input_fn=held_out, every_n_steps=5, early_stopping_rounds=10)
     model = LinearClassifier(model_dir=folder, config=config)
-    model.fit(X, Y > 0, batch_size=16, max_steps=1000, monitors=[validator, own])
+    monitors = [validator, own]
+    if fault == "terminate":  # Or the next question would race with the evaluator's exit.
+        monitors.append(At(11, lambda: wait_until(lambda: is_closed(address))))
+    model.fit(X, Y > 0, batch_size=16, max_steps=1000, monitors=monitors)
     return [model.outcome.step, len(reads), validator.best_metrics, getattr(own, "examples", None)]
 
 
@@ -156,8 +165,7 @@ def test_a_signal_lets_the_evaluator_finish_its_answer(tmp_path):
 
     assert endings["evaluator0"].status == 128 + signal.SIGTERM
     assert steps_in(run / "eval") == [5, 10]
-    # The next question may come just before the evaluator has closed its port.
-    assert re.search(rf"the evaluator (did not open {address}|\({address}\) has died)", endings["chief0"].log)
+    assert f"the evaluator did not open {address}" in endings["chief0"].log
 
 
 def with_tables(folder, address=""):
