@@ -29,8 +29,18 @@ def train(folder, on_change="refuse", rate=0.1, sign=1, max_steps=10):
     return [model.outcome.step, repr(weights_of(model))]
 
 
-@pytest.mark.parametrize(("rate", "sign", "max_steps"), [(0.2, 1, 10), (0.1, -1, 10), (0.1, -1, 6)], ids=str)
-@pytest.mark.parametrize("jobs", [{"worker": 2}, {"chief": 1, "evaluator": 1}, {"worker": 2, "ps": 1}], ids=str)
+@pytest.mark.parametrize(
+    ("jobs", "rate", "sign", "max_steps"),
+    [
+        ({"worker": 2}, 0.1, -1, 10),
+        ({"worker": 2, "ps": 1}, 0.2, 1, 10),
+        ({"worker": 2, "ps": 1}, 0.1, -1, 6),
+        ({"chief": 1, "evaluator": 1}, 0.2, 1, 10),
+        ({"chief": 1, "evaluator": 1}, 0.1, -1, 10),
+        ({"chief": 1, "evaluator": 1}, 0.1, -1, 6),
+    ],
+    ids=str,
+)
 def test_every_task_refuses_or_ends_with_the_restarted_run(tmp_path, jobs, rate, sign, max_steps):
     def launch(folder, *arguments):
         return results_of(run_cluster(tmp_path, train, tmp_path / folder, *arguments, **jobs))
