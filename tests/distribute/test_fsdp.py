@@ -322,6 +322,13 @@ def test_options_that_cannot_go_with_fsdp_are_refused(tmp_path):
         TorchEstimator(tmp_path, RunConfig(virtual_workers=2), fsdp=True)
 
 
+def test_a_torch_that_is_too_old_to_shard_is_refused_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.delattr("torch.distributed.fsdp.FSDPModule.set_reduce_scatter_unused_params")  # As up to 2.12.
+
+    with pytest.raises(ConfigError, match=r"fsdp needs torch 2\.13 or later"):
+        Model(tmp_path)
+
+
 def test_a_meta_tensor_that_nothing_fills_is_refused(tmp_path):
     class Unfilled(Model):
         def build(self, features, context):

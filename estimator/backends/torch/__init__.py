@@ -68,7 +68,8 @@ class TorchEstimator(Estimator):
             which must then come from `build` and any warm start again. It can be switched in mid-run. By default, a
             warning suggests False if over half of a model of 50 MB or more is frozen. True keeps them without that
             warning.
-        fsdp: Shards parameters, gradients and optimizer state over the workers, with torch's FSDP2. See `fsdp_blocks`.
+        fsdp: Shards parameters, gradients and optimizer state over the workers, with the FSDP2 of torch 2.13 or
+            later. See `fsdp_blocks`.
         **options: Those of Estimator.
 
     Attributes:
@@ -99,9 +100,10 @@ class TorchEstimator(Estimator):
             raise ConfigError(f"fsdp must be True or False, not {fsdp!r}.", argument="fsdp")
         self.fsdp = fsdp
         if fsdp:
-            from estimator.backends.torch.fsdp.graph import ShardedGraph  # FSDP is slow to import.
+            from estimator.backends.torch.fsdp import graph, root  # FSDP is slow to import.
 
-            self._graph_type = ShardedGraph
+            root.check_torch()
+            self._graph_type = graph.ShardedGraph
         super().__init__(model_dir, config, params, **options)
         if autocast not in _PRECISIONS:
             raise ConfigError(f"autocast must be 'bfloat16', 'float16' or None, not {autocast!r}.", argument="autocast")

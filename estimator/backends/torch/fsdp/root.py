@@ -98,6 +98,15 @@ class Root(nn.Module):
                 whole.register_post_accumulate_grad_hook(lambda _, used=self.used, name=name: used.add(name))
 
 
+def check_torch() -> None:
+    if not all(hasattr(FSDPModule, name) for name in ("set_reduce_scatter_unused_params", "reset_iter_state")):
+        raise ConfigError(
+            f"fsdp needs torch 2.13 or later, but this is {torch.__version__}. "
+            'Remove fsdp, or upgrade with: pip install "torch>=2.13"',
+            argument="fsdp",
+        )
+
+
 def shard(
     module: nn.Module, choose: Callable[[nn.Module], Sequence[nn.Module]], device: torch.device, group: Group
 ) -> Root:
