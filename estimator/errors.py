@@ -83,6 +83,10 @@ class ClusterError(EstimatorError, RuntimeError):
         return f"{printable(self.cause).rstrip('.')}. Restart all the tasks to resume from the last checkpoint."
 
 
+class MissingExtra(EstimatorError, ImportError):
+    """A feature needs a library that is not installed."""
+
+
 class EndOfInput(Exception):
     """A Step has no batch left. It is not StopIteration, which any generator on the way up would swallow."""
 
@@ -104,9 +108,22 @@ def failing_to(action: str) -> Iterator[None]:
         raise CheckpointError(f"Cannot {action}: {error}. Remove the cause and run the same command again.") from error
 
 
-def install_command(extra: str) -> str:
-    """Says how to install an extra. The package is on no index, where its bare name could be a stranger's."""
-    return f"pip install '.[{extra}]' in estimator's checkout, or pip install 'estimator-kit[{extra}] @ git+URL'"
+def how_to_install(extra: str) -> str:
+    """Returns a sentence that ends in a command to paste, however this package was installed.
+
+    The command lists what the extra requires. The package is on no index, where its own name could be a stranger's.
+    """
+    from importlib import metadata  # It is slow to import.
+
+    try:
+        requirements = metadata.requires("estimator-kit") or []
+    except metadata.PackageNotFoundError:
+        requirements = []
+    marker = f'; extra == "{extra}"'
+    wanted = [f'"{each.removesuffix(marker)}"' for each in requirements if each.endswith(marker)]
+    if not wanted:
+        return f"Install the extra `{extra}`, in estimator's checkout, with: pip install '.[{extra}]'"
+    return f"Install the extra `{extra}` with: pip install {' '.join(wanted)}"
 
 
 @contextlib.contextmanager
@@ -115,7 +132,7 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ImportError(f"This needs {error.name}: {install_command(extra)}") from error
+        raise MissingExtra(f"This needs {error.name}. {how_to_install(extra)}") from error
 
 
 def check_count(name: str, value: Any, least: int = 1, *, of: object = None) -> int:

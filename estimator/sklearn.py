@@ -18,7 +18,7 @@ from estimator.data import Batch, Dataset, InputFn, count_rows
 from estimator.data.batches import normalise
 from estimator.data.containers import frame_columns, is_data_frame, to_array
 from estimator.data.loaders import callable_input, is_loader
-from estimator.errors import ConfigError, DataError, check_optional_counts, install_command, listed
+from estimator.errors import ConfigError, DataError, MissingExtra, check_optional_counts, how_to_install, listed
 from estimator.estimator import Estimator, copy_sharing_modules
 from estimator.inference import export
 from estimator.model import restoring
@@ -40,7 +40,7 @@ try:
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 except ImportError as error:
-    raise ImportError(f"SKCompat needs scikit-learn 1.6 or later: {install_command('sklearn')}") from error
+    raise MissingExtra(f"SKCompat needs scikit-learn 1.6 or later. {how_to_install('sklearn')}") from error
 
 _NESTED = "estimator__"
 _WEIGHTS = "sample_weight"

@@ -24,6 +24,7 @@ from estimator.errors import (
     DataError,
     EstimatorError,
     Interrupted,
+    MissingExtra,
     NotFittedError,
     out_of_memory,
 )
@@ -116,7 +117,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def _status_of(error: Exception) -> int | None:
     if isinstance(error, NanLossDuringTrainingError):
         return DIVERGED
-    if isinstance(error, ConfigError | DataError | NotFittedError | SettingError):
+    if isinstance(error, ConfigError | DataError | MissingExtra | NotFittedError | SettingError):
         return FAILED if _comes_of_outage(error) else BAD_INPUT
     return FAILED if isinstance(error, EstimatorError) else None
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from estimator.distribute import launcher
 from estimator.distribute.cluster import Cluster, read_tf_config
-from estimator.errors import counted, install_command
+from estimator.errors import counted, how_to_install
 from estimator.run import Run
 from estimator.run_config import ON_CHANGE
 from estimator.storage import PathArg, is_url, resolve, size_of
@@ -98,7 +98,7 @@ def shown(path: PathArg) -> str:
 def tensorboard_rows(title: str, folder: PathArg) -> list[tuple[str, str]]:
     rows = [(title, f"tensorboard --logdir {shlex.quote(shown(folder))}")]
     if not (find_spec("tensorboard") or shutil.which("tensorboard")):
-        rows.append(("", f"(after {install_command('tensorboard')})"))
+        rows.append(("", how_to_install("tensorboard")))
     return rows
 
 

@@ -24,10 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        from estimator.serving.server import serve
-    except ImportError as error:
-        raise ConfigError(str(error)) from None
+    from estimator.serving.server import serve
     from estimator.serving.versions import Versions
 
     if not re.fullmatch(r"[\w.-]+", arguments.name):

@@ -16,17 +16,18 @@ import monitors
 from estimator import feature_column, loggers, metrics, optimizers, schedules
 from estimator.config.document import Node
 from estimator.data.formats import FORMATS
-from estimator.errors import install_command, suggest
+from estimator.errors import MissingExtra, how_to_install, suggest
 from estimator.model.registry import READY_MADE, ready_made
 
 _REFERENCE = re.compile(r"(?P<source>.+\.py|(.*/)?[\w.]+):(?P<name>[^\W\d]\w*)")
-_INSTALL_COMMANDS = {
-    "torch": install_command("torch"),
-    "jax": install_command("jax"),
-    "optax": install_command("jax"),
-    "keras": install_command("keras"),
-    "flax": "pip install flax",
-    "transformers": install_command("transformers"),
+_EXTRA_OF_MODULE = {
+    "torch": "torch",
+    "jax": "jax",
+    "optax": "jax",
+    "keras": "keras",
+    "lightning": "lightning",
+    "tensorflow": "tensorflow",
+    "transformers": "transformers",
 }
 
 
@@ -63,6 +64,8 @@ def look_up(node: Node, table: dict[str, Any]) -> Any:
         if (folder := str(_source_path(node).parent)) not in sys.path:
             sys.path.append(folder)
         module = _import_file(file) if file else importlib.import_module(_source_path(node).name)
+    except MissingExtra as error:
+        raise node.error(str(error)) from error
     except Exception as error:
         raise node.error(f"Importing {source} failed: {describe_failure(error)}{_install_hint(error)}") from error
     found = getattr(module, name, None)
@@ -102,8 +105,10 @@ def describe_failure(error: Exception) -> str:
 
 def _install_hint(error: Exception) -> str:
     """A user's file imports its framework before our back end does, so the back end's own hint comes too late."""
-    command = _INSTALL_COMMANDS.get(str(error.name)) if isinstance(error, ModuleNotFoundError) else None
-    return f". Install it with: {command}" if command else ""
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    if missing in _EXTRA_OF_MODULE:
+        return f". {how_to_install(_EXTRA_OF_MODULE[missing])}"
+    return ". Install it with: pip install flax" if missing == "flax" else ""
 
 
 def _import_file(file: Path) -> ModuleType:

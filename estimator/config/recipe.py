@@ -19,7 +19,7 @@ from estimator.data import Dataset, formats
 from estimator.data.files import BadRowError
 from estimator.errors import ConfigError, DataError
 from estimator.tabular.audit import audit
-from estimator.tabular.recipe import Task, has_trees, plan_for
+from estimator.tabular.recipe import Task, notes_on_plan, plan_for
 
 _MOST_CLASSES = 20  # Whole numbers with more values than this are taken for a quantity.
 _NOT_OPTIONS = ("path", "label", "batch_size", "shuffle", "num_epochs", "split", "split_group", "split_time")
@@ -94,8 +94,7 @@ def for_table(path: Path, label: str, task: Task | None, folder: Path, assignmen
     notes += findings.notes
     if findings.exclude:
         options["exclude"] = [*(options.get("exclude") or ()), *findings.exclude]
-    if not has_trees():
-        notes.append("It has no boosted trees, which lower the error on most tables. They need the extra `trees`.")
+    notes += notes_on_plan()
 
     plan = plan_for(task, len(labels), len(set(labels.ravel().tolist())) if task == "classification" else 0)
     options = {"type": name, "path": storage.relative(path, folder), **options, "batch_size": plan.batch_size}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from estimator.errors import ConfigError, install_command
+from estimator.errors import ConfigError, how_to_install
 
 Value = TypeVar("Value")
 _REMINDER_SECS = 10.0
@@ -83,4 +83,4 @@ def require_torch() -> None:
             "or use WSL."
         )
     if not importlib.util.find_spec("torch"):
-        raise ConfigError(f"A cluster needs torch.distributed: {install_command('distributed')}")
+        raise ConfigError(f"A cluster needs torch.distributed. {how_to_install('distributed')}")

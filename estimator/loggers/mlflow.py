@@ -14,7 +14,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from estimator import storage
-from estimator.errors import ConfigError, install_command
+from estimator.errors import ConfigError, how_to_install
 from estimator.loggers import tensorboard
 from estimator.loggers.base import Logger, Run, Status
 from estimator.loggers.mlflow_run import Curves, MLflowRun
@@ -63,7 +63,7 @@ class MLflow(Logger):
         try:
             import mlflow.tracking  # noqa: F401  Not on the logger's thread, where it would race with others' imports.
         except ModuleNotFoundError as error:
-            raise ConfigError(f"The MLflow logger needs {error.name}: {install_command('mlflow')}") from error
+            raise ConfigError(f"The MLflow logger needs {error.name}. {how_to_install('mlflow')}") from error
         self.tracking_uri = tracking_uri
         self.experiment = experiment
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from estimator.errors import ConfigError, EstimatorError, install_command
+from estimator.errors import ConfigError, EstimatorError, how_to_install
 
 Result = TypeVar("Result")
 
@@ -40,11 +40,10 @@ class Outage(StoreError):
 
 def check_driver(url: str) -> None:
     scheme = url.partition("://")[0]
-    install = f"Install it with: {install_command('remote')}"
     try:
         import fsspec
     except ImportError:
-        raise ConfigError(f"{url} is a URL, which needs fsspec. {install}") from None
+        raise ConfigError(f"{url} is a URL, which needs fsspec. {how_to_install('remote')}") from None
     try:
         fsspec.get_filesystem_class(scheme)
     except ValueError:
@@ -52,7 +51,7 @@ def check_driver(url: str) -> None:
             f"{url} has the unknown scheme {scheme!r}. Use a local path, or a URL such as s3://bucket/folder."
         ) from None
     except ImportError as error:
-        advice = install if scheme in _IN_THE_EXTRA else error
+        advice = how_to_install("remote") if scheme in _IN_THE_EXTRA else error
         raise ConfigError(f"The driver for {url} is missing. {advice}") from None
 
 

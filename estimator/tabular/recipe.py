@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from estimator.errors import how_to_install
+
 Task = Literal["classification", "regression"]
 
 _SMALL_TABLE = 3000  # Rows. Up to here, what each run and step costs by itself outweighs what its rows cost.
@@ -26,8 +28,15 @@ class Plan:
     max_steps: int
 
 
-def has_trees() -> bool:
+def _has_trees() -> bool:
     return find_spec("lightgbm") is not None
+
+
+def notes_on_plan() -> list[str]:
+    """Returns what to tell whoever asks for a plan on this machine."""
+    if _has_trees():
+        return []
+    return [f"It has no boosted trees, which lower the error on most tables. {how_to_install('trees')}"]
 
 
 def plan_for(task: Task, rows: int, classes: int = 0) -> Plan:
@@ -53,7 +62,7 @@ def plan_for(task: Task, rows: int, classes: int = 0) -> Plan:
         max_steps = max(steps, 2000)
         trees = [deep, shallow] if rows <= _MEDIUM_TABLE else [deep]
         network = _network(kind, steps, 0.005)
-    if not has_trees():
+    if not _has_trees():
         trees = []
     # A member is dropped if it loses to those before it, and trees cost more with each class.
     members = [network, *trees] if has_many_classes else [*trees, network]

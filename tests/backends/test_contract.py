@@ -99,12 +99,12 @@ def test_without_the_extra_the_error_says_what_to_install(monkeypatch, extra, mi
     monkeypatch.setitem(sys.modules, missing, None)
     monkeypatch.delitem(sys.modules, f"estimator.backends.{extra}", raising=False)
 
-    with pytest.raises(ImportError, match=rf"needs {missing}: pip install '\.\[{extra}\]'"):
+    with pytest.raises(ImportError, match=f"needs {missing}. Install the extra `{extra}`"):
         importlib.import_module(f"estimator.backends.{extra}")
 
 
 def test_without_the_extra_an_example_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
 
-    with pytest.raises(ConfigError, match=r"pip install '\.\[torch\]'"):
+    with pytest.raises(ConfigError, match="Install the extra `torch`"):
         Config(ROOT / "examples/torch/fashion_cnn.yaml")

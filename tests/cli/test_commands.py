@@ -105,7 +105,7 @@ def test_the_tensorboard_command_comes_with_what_to_install_if_that_is_missing(r
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     monkeypatch.setenv("PATH", "")
 
-    assert run(*TRAIN).out.removeprefix(with_it.out).strip().startswith("(after pip install '.[tensorboard]' in ")
+    assert run(*TRAIN).out.removeprefix(with_it.out).strip().startswith("Install the extra `tensorboard`")
 
 
 def test_init_overwrites_nothing(run):

@@ -248,7 +248,7 @@ def test_a_file_url_is_a_local_folder(tmp_path):
 def test_fsspec_is_not_needed_until_there_is_a_url_and_then_the_extra_is_named(missing):
     script = f"import sys; sys.modules[{missing!r}] = None; import estimator; estimator.Estimator('s3://bucket/run')"
 
-    assert "pip install '.[remote]'" in subprocess.getoutput(f'{sys.executable} -c "{script}"')
+    assert "Install the extra `remote`" in subprocess.getoutput(f'{sys.executable} -c "{script}"')
 
 
 @pytest.mark.parametrize(

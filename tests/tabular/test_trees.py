@@ -285,9 +285,8 @@ def test_what_trees_cannot_do_is_refused(tmp_path, monkeypatch):
 
 def test_without_lightgbm_the_error_names_the_extra():
     code = "import sys; sys.modules['lightgbm'] = None; import estimator; estimator.BoostedTreesClassifier()"
-    assert (
-        "pip install '.[trees]'" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    )
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert 'Install the extra `trees` with: pip install "lightgbm>=' in error
 
 
 def test_a_gap_in_a_declared_column_that_had_none_counts_as_the_mean(tmp_path):

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from estimator.data.tabular.csv_text import CsvFile
 from estimator.data.tabular.excel_limits import WorkbookLimits
-from estimator.errors import DataError, did_you_mean, install_command, listed
+from estimator.errors import DataError, did_you_mean, how_to_install, listed
 
 
 class ExcelSheet(CsvFile):
@@ -67,7 +67,7 @@ def _load(path: Path, sheet: str | None) -> tuple[str, list[list[Any]]]:
     try:
         import python_calamine as calamine
     except ModuleNotFoundError as error:
-        raise DataError(f"Reading {path} needs python-calamine: {install_command('excel')}") from error
+        raise DataError(f"Reading {path} needs python-calamine. {how_to_install('excel')}") from error
 
     try:
         with path.open("rb") as file:

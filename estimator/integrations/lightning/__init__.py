@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-from estimator.backends.torch import TorchEstimator
 from estimator.data import InputFn, as_input_fn
 from estimator.data.containers import is_loader
 from estimator.data.loaders import LoaderInput
@@ -34,6 +33,7 @@ from monitors.validation import validators
 with needs_extra("lightning"):
     import torch
 
+    from estimator.backends.torch import TorchEstimator
     from estimator.backends.torch.devices import check_devices
     from estimator.integrations.lightning import batches, data, inference, limits
     from estimator.integrations.lightning.data import DataInput, DataSource

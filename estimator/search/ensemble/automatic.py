@@ -22,7 +22,7 @@ from estimator.errors import DataError
 from estimator.estimator import Estimator
 from estimator.search.ensemble import folds
 from estimator.tabular.audit import audit
-from estimator.tabular.recipe import plan_for
+from estimator.tabular.recipe import notes_on_plan, plan_for
 from estimator.training.request import FitRequest
 from monitors.announcing import announce
 
@@ -92,7 +92,7 @@ def choose(ensemble: Any, dataset: Dataset) -> Choice:
     labels = np.array(_labels(dataset).tolist())  # pandas may hold numbers as objects.
     task, notes = choose_task(labels, "y", ensemble.task, option='task="{}"')
     findings = audit(dataset, keep=named, group=ensemble.split_group, is_split=bool(ensemble.split_time))
-    for note in [*notes, *findings.notes]:
+    for note in [*notes, *findings.notes, *notes_on_plan()]:
         announce(_log, note)
     recipe = plan_for(task, len(labels), len(set(labels.ravel().tolist())) if task == "classification" else 0)
     shared: dict[str, Any] = {"weight_column_name": ensemble.weight_column_name}

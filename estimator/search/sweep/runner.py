@@ -12,7 +12,7 @@ from typing import Any
 
 from estimator import storage
 from estimator.distribute import signals
-from estimator.errors import ConfigError, SetupChanged, failing_to, install_command
+from estimator.errors import ConfigError, SetupChanged, failing_to, how_to_install
 from estimator.run import Run
 from estimator.search.sweep import edits, results
 from estimator.search.sweep.definition import Definition, Search
@@ -55,7 +55,7 @@ def _search_for(definition: Definition) -> Search:
     try:
         from estimator.search.sweep.study import Study
     except ModuleNotFoundError as error:
-        raise node.error(f"This needs {error.name}: {install_command('sweep')}") from error
+        raise node.error(f"This needs {error.name}. {how_to_install('sweep')}") from error
     return Study(definition)
 
 

@@ -83,7 +83,7 @@ def test_without_optuna_the_error_says_what_to_install(tmp_path, sweep, monkeypa
     monkeypatch.setitem(sys.modules, "optuna", None)
     monkeypatch.delitem(sys.modules, "estimator.search.sweep.study", raising=False)
 
-    assert "sweep.pruner: This needs optuna: pip install '.[sweep]'" in sweep().err
+    assert "sweep.pruner: This needs optuna. Install the extra `sweep`" in sweep().err
 
 
 def test_other_commands_take_the_config_as_it_is_written(tmp_path, sweep):
