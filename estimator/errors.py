@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, TypeGuard
 
 from monitors.errors import is_count as is_count
+from monitors.notebook import brief_traceback
 from monitors.terminal import printable
 
 __all__ = [
@@ -31,6 +32,8 @@ TO_RESTART = (
 
 class EstimatorError(Exception):
     """A failure that its message explains in full, so the command line shows no traceback for it."""
+
+    _render_traceback_ = brief_traceback
 
     def __str__(self) -> str:
         return printable(Exception.__str__(self))  # Not super(): a KeyError would add quotes.

@@ -3,6 +3,7 @@
 from numbers import Integral
 from typing import Any
 
+from monitors.notebook import brief_traceback
 from monitors.terminal import printable
 
 
@@ -12,6 +13,8 @@ class SettingError(ValueError):
     Args:
         argument: The name of the argument at fault, if it is one. For a config, the error then shows that key's line.
     """
+
+    _render_traceback_ = brief_traceback
 
     def __init__(self, *args: object, argument: str | None = None) -> None:
         super().__init__(*args)

@@ -7,6 +7,7 @@ import numpy as np
 
 from monitors.base import BaseMonitor
 from monitors.errors import SettingError, check_count
+from monitors.notebook import brief_traceback
 from monitors.session import Session
 
 # Requesting GUARD asks the Step to withhold an update that is not finite. It answers, under the same name, whether it
@@ -26,6 +27,7 @@ class NanLossDuringTrainingError(RuntimeError):
     """
 
     diagnosis = ""
+    _render_traceback_ = brief_traceback
 
     def __init__(self, step: int | None = None, detail: str | None = None) -> None:
         super().__init__(step, detail)

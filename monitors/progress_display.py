@@ -1,10 +1,11 @@
-"""Progress on stderr: a live bar on a terminal or in a notebook, and elsewhere a plain line now and then."""
+"""Progress: a live bar in a notebook or on a terminal's stderr, and elsewhere a plain line now and then."""
 
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any, TextIO, cast
 
+from monitors.notebook import LiveLine, is_notebook
 from monitors.terminal import Expendable
 
 _REDRAW_SECS = 0.1
@@ -13,15 +14,11 @@ _BAR_WIDTH = 20
 
 def is_watched() -> bool:
     """Tells whether stderr goes to a person, and not to a log."""
-    return _is_terminal() or _is_notebook()
+    return _is_terminal() or is_notebook()
 
 
 def _is_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
-
-
-def _is_notebook() -> bool:
-    return type(sys.stderr).__module__.startswith("ipykernel.")
 
 
 class ProgressDisplay:
@@ -34,7 +31,7 @@ class ProgressDisplay:
         self._started = time.monotonic()
         self._due = 0.0
         self._bar: Any = None
-        self._drawn = 0  # The length of the line in a notebook.
+        self._line = LiveLine()
 
     def __enter__(self) -> "ProgressDisplay":
         return self
@@ -42,10 +39,7 @@ class ProgressDisplay:
     def __exit__(self, *error: object) -> None:
         if self._bar:
             self._bar.stop()
-        if self._drawn:
-            print(file=sys.stderr)
         self._bar = None
-        self._drawn = 0
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
@@ -53,7 +47,7 @@ class ProgressDisplay:
     def show(self, step: int, lines: Sequence[str]) -> None:
         now = time.monotonic()
         self._due = now + self._period
-        if _is_notebook():
+        if is_notebook():
             return self._redraw(step, "  ".join(lines))
         if _is_terminal():  # On one line they would leave no room for the bar in 80 columns.
             self._bar = self._bar or self._start_bar()
@@ -64,12 +58,11 @@ class ProgressDisplay:
         print("  ".join(lines) + rate, file=Expendable(sys.stderr), flush=True)
 
     def _redraw(self, step: int, text: str) -> None:
-        """A notebook obeys a carriage return, whereas rich would need ipywidgets."""
+        """In a notebook, rich would need ipywidgets."""
         if self._total:
             done = "█" * (_BAR_WIDTH * min(step, self._total) // self._total)
             text = f"{done:░<{_BAR_WIDTH}} {text}"
-        print(f"\r{text:<{self._drawn}}", end="", file=sys.stderr, flush=True)
-        self._drawn = len(text)
+        self._line.show(text)
 
     def _start_bar(self) -> Any:
         from rich import console, progress

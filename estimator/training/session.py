@@ -24,6 +24,7 @@ from estimator.training import validation_data
 from estimator.training.remote_validation import RemoteValidator
 from estimator.training.state import TrainState
 from monitors.nan_loss import GUARD
+from monitors.notebook import shorten_traceback
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -93,6 +94,7 @@ class TrainingSession:
         except KeyboardInterrupt as interrupt:  # In a notebook, its text is all that the user sees.
             if 0 < session.saved_step == session.global_step and not (writer.busy or writer.failed):
                 interrupt.args = (f"Step {session.saved_step} is saved. Call fit again to continue.",)
+            shorten_traceback(interrupt)
             raise
         except Exception:
             writer.settle()
