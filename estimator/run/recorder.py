@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import logging
 import secrets
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,6 +21,10 @@ from estimator.run.outcome import Outcome
 from estimator.run.resumes import ResumeCheck
 from estimator.run.setup import Setup
 from monitors import NanLossDuringTrainingError
+from monitors.announcing import announce
+
+_log = logging.getLogger(__name__)
+_last_saves: dict[Path, threading.Thread] = {}  # Those that have outlived their `fit`. The next one waits for them.
 
 
 class Recorder:
@@ -50,6 +55,7 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         with self.run.reporting_faults(), contextlib.ExitStack() as held:
             if self._is_chief:
+                self._wait_for_last_save()
                 held.enter_context(self.run.locked())
                 if self.run.unfinished_move():
                     self.run.move_to_previous()
@@ -63,7 +69,8 @@ class Recorder:
         self.held.callback(self.writer.close)
         if kind is KeyboardInterrupt and self.writer.busy:
             # A second Ctrl-C waits for nothing. If the process lives on, the save ends and then frees the lock.
-            threading.Thread(target=self.held.close, daemon=True).start()
+            last_save = _last_saves[self.run.path] = threading.Thread(target=self.held.close, daemon=True)
+            last_save.start()
         else:
             self.held.close()
 
@@ -170,6 +177,12 @@ class Recorder:
         if self._is_chief:
             self.logger.sync()
             self.run.update(ended=outcome.to_json() | dict(closing), results={})
+
+    def _wait_for_last_save(self) -> None:
+        last_save = _last_saves.get(self.run.path)
+        if last_save and last_save.is_alive():
+            announce(_log, "Waiting for the save that the last fit was making when it was interrupted.")
+            last_save.join()
 
     def _move_old_run(self) -> None:
         if self._on_move:

@@ -117,16 +117,14 @@ train(sys.argv[1], 50, At(17, lambda: signal.raise_signal(signal.SIGINT)))
     assert train(tmp_path, 20).outcome.steps_run == 10
 
 
-def test_a_save_that_outlives_a_second_ctrl_c_holds_the_lock_until_it_ends(tmp_path, monkeypatch):
-    disk, save_file, threads = threading.Event(), safetensors.numpy.save_file, set(threading.enumerate())
+def test_a_save_that_outlives_a_second_ctrl_c_keeps_the_lock_and_the_next_fit_waits_for_it(tmp_path, monkeypatch):
+    disk, save_file = threading.Event(), safetensors.numpy.save_file
     monkeypatch.setattr(safetensors.numpy, "save_file", lambda *args: disk.wait() and save_file(*args))
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, 50, At(11, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)]))
-    with pytest.raises(CheckpointError, match="Another trainer"):
-        train(tmp_path, 20)
-    disk.set()
-    for thread in set(threading.enumerate()) - threads:
-        thread.join()
+    with pytest.raises(CheckpointError, match="Another trainer"), Run(tmp_path).locked():
+        pass
+    threading.Timer(0.1, disk.set).start()
 
     assert train(tmp_path, 20).outcome.steps_run == 10
 
