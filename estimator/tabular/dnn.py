@@ -7,7 +7,7 @@ from estimator.optimizers import ByPrefix, Optimizer
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 from estimator.tabular.layers.network import ActivationName, Network
-from estimator.tabular.model import Classifier, Regressor
+from estimator.tabular.model import Classifier, Regressor, own_list
 from estimator.tabular.preprocessing.class_weights import ClassWeight
 from estimator.tabular.preprocessing.features import Columns
 from estimator.tabular.preprocessing.targets import Classes, Scores
@@ -84,8 +84,8 @@ class DNNClassifier(Classifier):
             class_weight=class_weight,
             threshold=threshold,
         )
-        self.hidden_units = hidden_units
-        self.feature_columns = feature_columns
+        self.hidden_units = own_list(hidden_units)
+        self.feature_columns = own_list(feature_columns)
         self.activation_fn = activation_fn
         self.dropout = dropout
 
@@ -139,8 +139,8 @@ class DNNRegressor(Regressor):
             optimizer=optimizer,
             numeric_embeddings=numeric_embeddings,
         )
-        self.hidden_units = hidden_units
-        self.feature_columns = feature_columns
+        self.hidden_units = own_list(hidden_units)
+        self.feature_columns = own_list(feature_columns)
         self.activation_fn = activation_fn
         self.dropout = dropout
         self.label_dimension = label_dimension

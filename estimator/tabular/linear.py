@@ -6,7 +6,7 @@ from estimator.model.warm_start.settings import WarmStartSettings
 from estimator.optimizers import ByPrefix, Optimizer
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
-from estimator.tabular.model import Classifier, Regressor
+from estimator.tabular.model import Classifier, Regressor, own_list
 from estimator.tabular.preprocessing.class_weights import ClassWeight
 from estimator.tabular.preprocessing.features import Columns
 from estimator.tabular.preprocessing.targets import Classes, Scores
@@ -55,7 +55,7 @@ class LinearClassifier(Classifier):
             class_weight=class_weight,
             threshold=threshold,
         )
-        self.feature_columns = feature_columns
+        self.feature_columns = own_list(feature_columns)
 
 
 class LinearRegressor(Regressor):
@@ -93,5 +93,5 @@ class LinearRegressor(Regressor):
             ema_decay=ema_decay,
             optimizer=optimizer,
         )
-        self.feature_columns = feature_columns
+        self.feature_columns = own_list(feature_columns)
         self.label_dimension = label_dimension

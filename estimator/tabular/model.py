@@ -376,3 +376,8 @@ class Regressor(CannedModel):
     def predict_scores(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
         """Yields a number for each example, or `label_dimension` of them. The options are those of `predict`."""
         return self._predict_one("scores", x, input_fn, **options)
+
+
+def own_list(argument: Any) -> Any:
+    """A model is made from its arguments once, so a list that the caller goes on to change must not be its record."""
+    return argument.copy() if isinstance(argument, list) else argument

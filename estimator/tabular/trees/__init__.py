@@ -18,7 +18,7 @@ from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 from estimator.tabular.columns.base import to_plain
 from estimator.tabular.layers.heads import head_for
-from estimator.tabular.model import CannedModel, Classifier, Regressor
+from estimator.tabular.model import CannedModel, Classifier, Regressor, own_list
 from estimator.tabular.preprocessing import checked_weights
 from estimator.tabular.preprocessing.class_weights import ClassWeight
 from estimator.tabular.preprocessing.features import Columns
@@ -49,7 +49,7 @@ class BoostedTrees(CannedModel):
     def __init__(self, feature_columns: Columns | None, target: Target, booster: Settings, **options: Any) -> None:
         import_lightgbm()
         super().__init__({"trees": feature_columns}, None, target, **options)
-        self.feature_columns = feature_columns
+        self.feature_columns = own_list(feature_columns)
         vars(self).update(vars(booster))
         check_columns(self._preprocessor.features.declared("trees"))
         self._held_out: HeldOutBatches | None = None
