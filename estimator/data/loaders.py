@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from estimator.data.attributes import attributes, set_state
@@ -35,6 +36,23 @@ def torch_generators(loader: Any) -> list[Any]:
     owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     found = (getattr(owner, "generator", None) for owner in owners)
     return list(dict.fromkeys(each for each in found if isinstance(each, sys.modules["torch"].Generator)))
+
+
+def from_its_seeds(input_fn: Callable[[], Any]) -> Callable[[], Any]:
+    """Returns an input_fn whose first DataLoader shuffles as if its generators had never been used.
+
+    A run knows a generator only by its seed, so an earlier run or a look at a batch must not decide the order.
+    """
+    calls = itertools.count()
+
+    def opened() -> Any:
+        batches = input_fn()
+        if next(calls) == 0:
+            for generator in torch_generators(batches):
+                generator.manual_seed(generator.initial_seed())
+        return batches
+
+    return opened
 
 
 def given_generator(loader: Any) -> Any:

@@ -12,6 +12,7 @@ from estimator import combinations
 from estimator.data import Cursor, InputFn
 from estimator.data.batches import fingerprint
 from estimator.data.cursor import peek_or_none
+from estimator.data.loaders import from_its_seeds
 from estimator.distribute import Distribution, signals
 from estimator.errors import ConfigError, DataError
 from estimator.model import loading, restoring
@@ -136,7 +137,7 @@ class TrainState(contextlib.ExitStack):
         """Makes the `feed`, at the input's start."""
         self.attributes.before_input()
         self.feed = feed_type(
-            input_fn,
+            input_fn if self.checkpoint else from_its_seeds(input_fn),
             seed=self._input_seed,
             num_epochs=passes,
             transform=self.model.transform,
