@@ -40,6 +40,7 @@ from estimator.run.checkpoints.format import Checkpoint
 from estimator.run.readers.base import CheckpointReader
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
+from estimator.training.calls import Calls
 from estimator.training.evaluator import Evaluator
 from estimator.training.fit import fit
 from estimator.training.replay.replayer import Replayer
@@ -82,6 +83,7 @@ class Estimator:
     # subclass's own.
     fit_session: TrainingSession | None = None  # The `fit` in progress, in any thread.
     fitting_thread: int | None = None  # It is set from before the session opens until after it closes.
+    calls_of_fit = Calls()
     loaded_predictor: tuple[Any, Predictor] | None = None  # The last one, with the version of its weights.
     resolved_yaml: str | None = None  # The config that the model is trained from.
     config_read_options: Mapping[str, Any] = {}  # How that config reads files, so that `estimator predict` reads alike.
@@ -267,7 +269,8 @@ class Estimator:
 
         `max_steps` and `num_epochs` are totals, so repeating the call is safe. `steps` adds to the steps done, but a
         call that repeats one which was cut short only finishes that. A later call on the same object starts an input
-        that is used up again, so a loop may train an epoch at a time.
+        that is used up again, so a loop may train an epoch at a time. If the program is run again, its calls repeat
+        no pass that is done. In a notebook, each execution of a cell counts as a program of its own.
         Without `num_epochs`, arrays repeat for ever. A bare DataLoader and a file reader's Dataset repeat up to
         `max_steps` or `steps`, the latter also until it is stopped early. Any other input is read once.
         The steps in `skip_steps` read their batch, and make no forward pass and no update.
@@ -485,6 +488,8 @@ class Estimator:
         twin = copy_sharing_modules(self, self.graph, left_out)  # Loaded weights cannot always be copied.
         create_global_step(twin.graph)
         twin.stored_run = Run(twin.model_dir)
+        twin.outcome = None
+        twin.calls_of_fit = Calls()
         if config:
             twin._move_to(config, storage.resolve(config.model_dir or ""))  # noqa: SLF001
             twin.graph.settings = config.tf_config

@@ -7,6 +7,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -163,6 +164,10 @@ class ModelGraph(Graph, ABC):
     def may_be_held(self) -> bool:
         """Whether `build` may return a module that the user holds, and so expects to find trained after `fit`."""
         return False
+
+    def training_in(self, model_dir: Path, *, is_new_run: bool) -> contextlib.AbstractContextManager[None]:
+        """A `fit` runs inside this, so that a later run can tell which one has trained such a module."""
+        return contextlib.nullcontext()
 
     def hand_back(self) -> None:
         """Gives the weights to such a module, if training works on copies, and the modes that it came in."""

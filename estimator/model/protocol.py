@@ -51,6 +51,7 @@ class Model(Protocol):
     has_temporary_dir: bool
     fit_session: Any  # A FitSession, or None.
     fitting_thread: int | None
+    calls_of_fit: Any
     loaded_predictor: Any
     resolved_yaml: str | None
     config_read_options: Mapping[str, Any]

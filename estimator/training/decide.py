@@ -40,6 +40,7 @@ class Limits:
         stop_verdicts: For each monitor that stopped the run, whether it would today, or None if it cannot tell.
         first_phase: The first of the saved phases that the caller has not gone past.
         is_repeating: Whether the caller has been through a phase that was done, as a script is that is run again.
+        is_behind: Whether the run has been trained by a later call of the caller's than this one.
         goal: The step at which these `steps` were to end, in a `fit` that was cut short.
     """
 
@@ -49,6 +50,7 @@ class Limits:
     stop_verdicts: Mapping[str, bool | None] = dataclasses.field(default_factory=dict)
     first_phase: int = 0
     is_repeating: bool = False
+    is_behind: bool = False
     goal: int | None = None
 
     def last_step(self, saved_step: int) -> int | None:
@@ -90,7 +92,7 @@ def decide(saved: Saved, setup: Setup, limits: Limits) -> Decision:
         limits = dataclasses.replace(limits, goal=None)
     last_step = limits.last_step(saved.step)
     is_reached = last_step is not None and saved.step >= last_step
-    phase = _earlier_phase(saved, setup, limits) if limits.on_change == "continue" else None
+    phase = _earlier_phase(saved, setup, limits) if limits.on_change == "continue" or limits.is_behind else None
     if phase is not None and (limits.is_repeating or saved.setup.as_phase() != setup.as_phase()):
         return Decision(Action.SKIP, changes, phase=phase)
     if edits and saved.is_resumable and last_step is not None and saved.step > last_step:

@@ -21,7 +21,7 @@ from estimator.run import Change, Ending, Outcome, Setup, heartbeat
 from estimator.run.checkpoints.format import Checkpoint
 from estimator.run.checkpoints.writer import Writer
 from estimator.run.recorder import Recorder
-from estimator.run.setup.changes import DATA, INPUT, NOTE, Effect
+from estimator.run.setup.changes import DATA, FIT, INPUT, NOTE, Effect
 from estimator.training import broadcast, describe, first_batch, loop, notices, skipping, stalls, validation_data
 from estimator.training.decide import Action, Decision, Limits, Saved, decide, refusal
 from estimator.training.ending import Closer
@@ -68,7 +68,8 @@ class _Fit:
         self._own_setup = own_setup  # The model's part of today's setup, from before anything is restored into it.
         self._request = request
         self._input_fn = input_fn
-        self._last_phase = model.outcome and model.outcome.phase
+        self._calls = model.calls_of_fit.in_this_cell()
+        self._last_phase = model.outcome.phase if model.outcome and self._calls.count else None
         may_loop = self._last_phase is None and not request.has_planned_length
         # With one, the caller is a program that loops over `fit`.
         self._previous: Outcome | None = model.outcome if may_loop else None
@@ -98,6 +99,8 @@ class _Fit:
                     model.graph.hand_back()
                     self._state.attributes.close()
             model.outcome = dataclasses.replace(model.outcome, phase=decision.phase)
+            if self._request.steps is None:
+                model.calls_of_fit = self._calls.and_one_more()
             # Also after a run that had nothing to do: an earlier process may have been killed just before this.
             is_trained = model.outcome.step and not model.outcome.diverged
             if self._is_chief and is_trained and decision.action is not Action.SKIP:
@@ -117,6 +120,7 @@ class _Fit:
         return recorder
 
     def _restore(self, resources: contextlib.ExitStack, checkpoint: Checkpoint | None, seed: int) -> None:
+        resources.enter_context(self._model.graph.training_in(self._model.model_dir, is_new_run=checkpoint is None))
         self._state = resources.enter_context(TrainState(self._model, self._workers, self._monitors))
         self._state.restore(checkpoint, seed)
         self._closer = Closer(self._state, self._recorder, validates=self._request.validates_last_step)
@@ -139,12 +143,15 @@ class _Fit:
     # Deciding.
 
     def _limits(self) -> Limits:
+        progress = self._state.progress
+        is_past_phases = self._previous and self._calls.count
         return Limits(
             self._request.steps,
             self._request.max_steps,
             self._model.config.on_change,
-            first_phase=len(self._state.progress.phases) if self._previous else self._last_phase or 0,
+            first_phase=len(progress.phases) if is_past_phases else self._last_phase or 0,
             is_repeating=self._last_phase is not None,
+            is_behind=self._calls.count < progress.call,
             goal=self._goal,
         )
 
@@ -188,7 +195,7 @@ class _Fit:
         is_restored = not (state.checkpoint and may_be_replaced)
         if is_restored:
             state.restore_model(self._input_fn)
-        self._starts_again = self._has_seen_input_end()
+        self._starts_again = self._has_seen_input_end() and self._is_further_call() and not self._raises_epochs()
         if self._starts_again and state.position:
             state.count_passes(state.position)
         repeats = self._workers.broadcast(self._request.repeats_readers)
@@ -235,15 +242,19 @@ class _Fit:
     def _go_on(self, decision: Decision) -> None:
         """Finds the next batch, and trains if there is one."""
         state = self._state
+        is_edited = any(change.effect is Effect.WEIGHTS for change in decision.changes)
+        is_next_input = self._has_seen_input_end() and any(change.owner == DATA for change in decision.changes)
         if not decision.keeps_position:
             state.replace_input()
-        elif not self._starts_again and not state.seek():
-            if not self._previous:
+        elif not self._starts_again and (is_next_input or not state.seek()):
+            if not (self._previous and (is_edited or self._is_further_call())):
                 return self._finish(Outcome.used_up(state.first_step), decision)
             state.start_input_again(state.position or {})
             if not isinstance(self._request.input_fn, Dataset):  # It may have drawn other examples for this pass.
                 self._setup = self._describe(self._setup, state.cursor)
 
+        if self._request.steps is None:
+            state.progress.call = max(self._calls.count, 0 if is_edited else state.progress.call)
         if any(weights.changes_scores(self._model, change) for change in decision.changes):
             self._forget_scores()
         if not self._previous:
@@ -293,6 +304,15 @@ class _Fit:
         ran_out = previous and previous.ending is Ending.END_OF_INPUT and previous.step == self._state.first_step
         data = self._state.setup.data
         return bool(ran_out) and not (data and data.identity)
+
+    def _is_further_call(self) -> bool:
+        """Tells whether this call asks for more than those that have trained the run, and does not repeat one."""
+        return self._request.steps is not None or self._calls.count > self._state.progress.call
+
+    def _raises_epochs(self) -> bool:
+        """`num_epochs` is a total, so a higher one leaves more of the input."""
+        recorded = self._state.setup.settings.get(FIT, {}).get("num_epochs", "")
+        return self._request.steps is None and recorded.isdecimal() and (self._request.passes or 0) > int(recorded)
 
     def _brings_new_batches(self, cursor: Cursor) -> bool:
         """`partial_fit` usually gets new data. If an iterable has no checksum to show that, its first batch may."""

@@ -9,9 +9,11 @@ import contextlib
 import functools
 import gc
 import inspect
+import logging
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -52,10 +54,13 @@ from estimator.model.checks import checked_features
 from estimator.model.context import Context, Objective
 from estimator.model.graph import GLOBAL_STEP
 from estimator.model.model_graph import Build, ModelGraph
+from monitors.announcing import announce
 
 _CPU = torch.device("cpu")
 _FULL_PRECISION = contextlib.nullcontext()
 _LOCK = threading.RLock()  # Held while a step, a save or a swap uses a module that another thread may share.
+
+_log = logging.getLogger(__name__)
 
 
 class TorchGraph(ModelGraph):
@@ -79,6 +84,7 @@ class TorchGraph(ModelGraph):
     _dtype = torch.float32
     _training: bool | None = None
     _found_modes: modes.Modes = types.MappingProxyType({})
+    _new_run: Path | None = None  # The folder of the `fit` under way, if that has no checkpoint.
     _names: tuple[str, ...] = ()
     _unfilled: Set[str] = frozenset()  # Built on the meta device, and still without values.
 
@@ -124,11 +130,8 @@ class TorchGraph(ModelGraph):
                 module = unwrapped(module)
             module_state.adopt(module)
             meta.count_writes(module)
-            if sharing.has_been_trained(module) and self.needs_untrained and not self._is_view:
-                raise ConfigError(
-                    "build returns layers that were made outside it, and that an earlier run or fold has trained, so "
-                    "this one cannot start afresh. Make them anew in `build`, or make a new module and a new Estimator."
-                )
+            if sharing.has_been_trained(module) and not self._is_view:
+                self._check_trained(module)
             state.update(context.state)
             return module
 
@@ -161,6 +164,28 @@ class TorchGraph(ModelGraph):
         self._dtype = next(floats, torch.get_default_dtype())
         for name, value in state.items():
             self.add(name, value, trainable=False)
+
+    def _check_trained(self, module: nn.Module) -> None:
+        """A new run may go on from another folder's. But one that begins again must not begin where it had got to."""
+        trainers = sharing.trainers_of(module) if self._new_run else set()
+        if self._new_run in trainers or self.needs_untrained:
+            raise ConfigError(
+                "build returns layers that were made outside it, and that an earlier run or fold has trained, so this "
+                "one cannot start afresh. Make them anew in `build`, or make a new module and a new Estimator: in a "
+                "notebook, run their cells again."
+            )
+        for folder in sorted(trainers):
+            announce(_log, f"This run starts from the weights that the run in {folder} has left in the module.")
+
+    @contextlib.contextmanager
+    def training_in(self, model_dir: Path, *, is_new_run: bool) -> Iterator[None]:
+        self._new_run = model_dir if is_new_run else None
+        try:
+            yield
+        finally:
+            self._new_run = None
+            if self.has_module:
+                sharing.note_trainer(self._module, model_dir)
 
     def add(self, name: str, value: Any, *, trainable: bool = True) -> Any:
         if trainable:
