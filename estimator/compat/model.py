@@ -199,7 +199,7 @@ class Estimator:
 
     def _on_change(self, max_steps: int | None) -> str:
         """As in TensorFlow, a script may go on with other settings. But no edit gets a finished run's result."""
-        is_finished = self._engine.outcome is None and self._engine.stored_run.saved_step() == max_steps
+        is_finished = not self._engine.previous_outcome() and self._engine.stored_run.saved_step() == max_steps
         return self.config.on_change or ("refuse" if is_finished else "continue")
 
 

@@ -99,8 +99,7 @@ class _Fit:
                     model.graph.hand_back()
                     self._state.attributes.close()
             model.outcome = dataclasses.replace(model.outcome, phase=decision.phase)
-            if self._request.steps is None:
-                model.calls_of_fit = self._calls.and_one_more()
+            model.calls_of_fit = self._calls.and_one_more() if self._request.steps is None else self._calls
             # Also after a run that had nothing to do: an earlier process may have been killed just before this.
             is_trained = model.outcome.step and not model.outcome.diverged
             if self._is_chief and is_trained and decision.action is not Action.SKIP:

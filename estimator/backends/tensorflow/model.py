@@ -22,7 +22,7 @@ from estimator.model.context import Context
 from estimator.model.graph import GLOBAL_STEP
 from estimator.model.protocol import live_session
 from estimator.model.step import Step
-from estimator.run import Ending
+from estimator.run import Ending, Outcome
 from estimator.run.checkpoints import format
 from estimator.run.readers import open_reader
 from estimator.run_config import RunConfig
@@ -244,6 +244,10 @@ class ModelFnEstimator(Estimator):
                 for listener in listeners:
                     listener.end(session, self.graph.steps_done)
 
+    def previous_outcome(self) -> Outcome | None:
+        """Returns how this program's last `train` ended. Each execution of a notebook's cell is a program."""
+        return self.outcome if self.calls_of_fit == self.calls_of_fit.in_this_cell() else None
+
     def _input_beginning(self, step: int, was_cut_short: bool, max_steps: int | None) -> int:
         """Returns the step at which the input is to have started: now, or when the saved position's did."""
         part = format.rank_part(0)
@@ -252,7 +256,8 @@ class ModelFnEstimator(Estimator):
         began = position.get("began", step)
         if was_cut_short:
             return self.stored_run.record().notes.get(INPUT_BEGAN, began)
-        is_used_up = self.outcome is not None and self.outcome.ending is Ending.END_OF_INPUT
+        previous = self.previous_outcome()
+        is_used_up = previous is not None and previous.ending is Ending.END_OF_INPUT
         return began if position.get("endless") or (max_steps and not is_used_up) else step
 
     def build(self, features: Any, context: Context) -> Any:
