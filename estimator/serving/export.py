@@ -120,8 +120,8 @@ def _refuse_saved_model(path: Path) -> None:
     if found:
         ours = "".join(f" To load an export of ours, name it: {each}." for each in directory.exports(path)[-1:])
         raise ConfigError(
-            f"{found[-1]} is a SavedModel, which only TensorFlow runs. Load it with tf.saved_model.load, "
-            f"or serve it with `estimator serve`.{ours}"
+            f"{found[-1]} is a SavedModel, which only TensorFlow runs. Load it with "
+            f"tf.compat.v2.saved_model.load, or serve it with `estimator serve`.{ours}"
         )
 
 

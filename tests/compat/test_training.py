@@ -9,6 +9,7 @@ import pytest
 
 import estimator.compat as tf
 import monitors
+from estimator.errors import ConfigError
 
 X = np.linspace(-1, 1, 40, dtype=np.float32)
 SHUFFLED = tf.estimator.inputs.numpy_input_fn({"x": X}, 2 * X, batch_size=6, num_epochs=None, shuffle=True)
@@ -248,3 +249,29 @@ def test_hooks_fetch_a_canned_models_losses_by_name(tmp_path):
     model.train(OPPOSITE, [hook, tf.train.NanTensorHook("loss:0")])
 
     assert seen == [pytest.approx({"loss": np.sum(4 * X**2), "average_loss": np.mean(4 * X**2)})]
+
+
+class Fetches(tf.train.SessionRunHook):
+    def __init__(self, fetches):
+        self.fetches = fetches
+
+    def before_run(self, run_context):
+        return tf.train.SessionRunArgs(self.fetches)
+
+
+@pytest.mark.parametrize("name", ["loss", "global_step", "linear/linear_model/bias_weights"])
+def test_a_hook_that_fetches_a_value_by_its_operations_name_is_told_the_tensors(tmp_path, name):
+    model = tf.estimator.LinearRegressor([tf.feature_column.numeric_column("x")], tmp_path)
+
+    with pytest.raises(ConfigError, match=f"Fetch '{name}:0' instead"):
+        model.train(SHUFFLED, [Fetches({"value": name})], max_steps=1)
+    model.train(SHUFFLED, [Fetches({"value": f"{name}:0"})], max_steps=1)
+
+
+@pytest.mark.parametrize("function", [np.abs, lambda x: x.astype("float32")])
+def test_numpy_on_a_tensor_is_refused_with_the_way_out(tmp_path, function):
+    def input_fn():
+        return tf.data.Dataset.from_tensors(X).map(lambda x: ({"x": function(x)}, x))
+
+    with pytest.raises(ConfigError, match=r"through tf\.numpy_function"):
+        line(tmp_path).train(input_fn, max_steps=1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -30,6 +31,7 @@ from estimator.training.request import FitRequest
 from monitors import BaseMonitor, CheckpointSaver
 
 _NO_LIMIT = sys.maxsize // 2  # As `steps`, since a call without a limit adds to the run as one with `steps` does.
+_TAKEN_FOR_ARRAY = re.compile(r"Cannot convert a symbolic tf\.Tensor|looking for numpy-related methods")
 
 
 class ModelFnEstimator(Estimator):
@@ -78,6 +80,7 @@ class ModelFnEstimator(Estimator):
     def building(self) -> Iterator[None]:
         """Gives the user's functions the behaviour of their version of TensorFlow, and seeded global generators."""
         with contextlib.ExitStack() as undo:
+            undo.enter_context(_refusing_numpy())
             undo.enter_context(self.graph.own_generators())
             undo.enter_context(tf.variable_creator_scope(refuse_keras_3))
             if self.graph.owns_generators:
@@ -265,3 +268,17 @@ class ModelFnEstimator(Estimator):
 
     def make_step(self, dataset_fn: Callable[[], Any], distribution: Distribution) -> Step:
         return self._call.make_step(dataset_fn)
+
+
+@contextlib.contextmanager
+def _refusing_numpy() -> Iterator[None]:
+    """Adds the way out to TensorFlow's errors for a tensor that is used as an array."""
+    try:
+        yield
+    except (NotImplementedError, AttributeError) as error:
+        if not _TAKEN_FOR_ARRAY.search(str(error)):
+            raise
+        raise ConfigError(
+            "NumPy cannot compute with a tensor of a TensorFlow graph, which has no values yet. Use TensorFlow's "
+            "operations on it, or call your function through tf.numpy_function."
+        ) from error

@@ -1,5 +1,6 @@
 """Opens a session on a graph that a `model_fn` has built, with the weights of a checkpoint or with its first ones."""
 
+import functools
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +9,11 @@ import numpy as np
 
 from estimator.backends.tensorflow import tf
 from estimator.backends.tensorflow.variables import TEXT, Variables
-from estimator.errors import VariablesChanged, listed
+from estimator.errors import ConfigError, VariablesChanged, listed
 from estimator.model.graph import GLOBAL_STEP
 from estimator.run.readers.base import CheckpointReader
+
+_ONLY_VALUES = ("Identity", "VarHandleOp", "VariableV2")  # Operations that nobody runs for their effect.
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +61,29 @@ def open_session(
         options["init_op"] = tf.no_op() if is_whole else None
         options["init_fn"] = lambda scaffold, session: restore(session, variables, weights)
     scaffold = tf.train.Scaffold(saver=own_saver or saver, copy_from_scaffold=scaffold, **options)
-    return tf.train.SingularMonitoredSession(list(hooks), scaffold, config=config)
+    session = tf.train.SingularMonitoredSession(list(hooks), scaffold, config=config)
+    raw = session.raw_session()
+    raw.run = functools.partial(_run_checked, raw.run, raw.graph)  # The only place that sees what hooks fetch.
+    return session
+
+
+def _run_checked(run: Callable[..., Any], graph: Any, fetches: Any, *args: Any, **options: Any) -> Any:
+    """Refuses "loss" for "loss:0", which TensorFlow would answer with None."""
+    results = run(fetches, *args, **options)
+    for name in _names_in(fetches):
+        operation = None if ":" in name else graph.get_operation_by_name(name)
+        if operation and operation.type in _ONLY_VALUES and not operation.control_inputs:
+            raise ConfigError(f"A hook fetches {name!r}, an operation, which has no value. Fetch '{name}:0' instead.")
+    return results
+
+
+def _names_in(fetches: Any) -> list[str]:
+    """`tf.nest` would sort a dict's keys, which here are hooks."""
+    if isinstance(fetches, Mapping):
+        fetches = list(fetches.values())
+    if isinstance(fetches, list | tuple):
+        return [name for each in fetches for name in _names_in(each)]
+    return [fetches] if isinstance(fetches, str) else []
 
 
 def missing_from(weights: Weights, variables: Variables) -> list[str]:
