@@ -329,5 +329,5 @@ def test_the_command_serves_a_saved_model(model, tmp_path):
 
 def test_load_export_names_what_loads_a_saved_model(model, tmp_path):
     for path in (tmp_path, model.export_saved_model(tmp_path, raw)):
-        with pytest.raises(ConfigError, match=r"tf\.saved_model\.load"):
+        with pytest.raises(ConfigError, match=r"tf\.compat\.v2\.saved_model\.load"):
             estimator.load_export(path)
