@@ -368,7 +368,7 @@ class _Fit:
         if None in self._changed_validation and state.step.gradient_update:
             state.step.gradient_update.validation_changed()
         if state.first_step and self._is_chief and not self._request.is_quiet:
-            _log.info("Resuming from step %d.", state.first_step)
+            notices.resuming(state.first_step, is_looping=self._previous is not None)
 
         if self._request.steps and decision.last_step:
             self._recorder.goal = [self._request.steps, decision.last_step]
@@ -387,6 +387,8 @@ class _Fit:
                     session.take_over()
                     outcome, closing = self._closer.close(outcome, session)
                 self._closer.end(outcome, closing)
+            if outcome.ending is Ending.INTERRUPTED and self._is_chief and not self._request.is_quiet:
+                notices.interrupted(outcome)
 
     def _finish(self, outcome: Outcome, decision: Decision) -> None:
         if self._state.checkpoint and self._request.skip_steps:

@@ -38,6 +38,19 @@ def before_training(decision: Decision, validation: Mapping[str | None, str], *,
         )
 
 
+def resuming(step: int, *, is_looping: bool) -> None:
+    """A program that loops over `fit` knows that it goes on. One that has just started may not."""
+    message = f"Resuming from step {step}."
+    if is_looping:
+        _log.info(message)
+    else:
+        announce(_log, message)
+
+
+def interrupted(outcome: Outcome) -> None:
+    announce(_log, f"Stopped at step {outcome.step} ({outcome.reason}).")
+
+
 def scores_voided() -> None:
     announce(_log, "Earlier scores are those of another model, so the best checkpoint and early stopping start afresh.")
 

@@ -1,7 +1,9 @@
 """What a program gets without asking: the best weights, the rest of its `steps`, and a progress bar."""
 
+import logging
 import os
 import pty
+import signal
 import subprocess
 import sys
 
@@ -9,8 +11,9 @@ import numpy as np
 import pytest
 
 from estimator import DNNClassifier, RunConfig, latest_checkpoint, load_export
+from estimator.errors import Interrupted
 from monitors import ExportMonitor, StopAtStep, ValidationMonitor
-from tests.helpers import Crash, LeastSquares, crash_at, make_rows, weights_of
+from tests.helpers import At, Crash, LeastSquares, crash_at, make_rows, weights_of
 
 _RNG = np.random.default_rng(0)
 X = _RNG.normal(size=(400, 20))
@@ -103,3 +106,18 @@ def test_a_terminal_shows_a_bar(tmp_path, progress):
 def test_a_log_gets_no_bar(tmp_path, capsys):
     LeastSquares(tmp_path).fit(*make_rows(), max_steps=3)
     assert capsys.readouterr().err == ""
+
+
+def test_a_script_says_where_a_signal_stopped_it_and_where_it_resumes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(logging.root, "handlers", [])  # As in a script.
+    preempt = At(3, lambda: signal.raise_signal(signal.SIGTERM))
+
+    def train():
+        return LeastSquares(tmp_path).fit(*make_rows(), max_steps=5, monitors=[preempt])
+
+    with pytest.raises(Interrupted):
+        train()
+    train().fit(*make_rows(), steps=1, monitors=[preempt])  # A loop over fit knows that it goes on.
+
+    said = capsys.readouterr().err.splitlines()
+    assert said == ["Stopped at step 3 (interrupted by SIGTERM).", "Resuming from step 3."]
