@@ -30,6 +30,7 @@ from estimator.storage import PathArg, scratch
 from estimator.tabular.model import Classifier, Regressor
 from estimator.tabular.trees import BoostedTrees
 from monitors import BaseMonitor, ValidationMonitor
+from monitors.announcing import without_repeating
 from monitors.validation import validators
 
 try:
@@ -49,6 +50,7 @@ _STEPS = 1000
 _FOLDS = 5
 _PREDICT_BATCH = 4096
 _PREDICT_VALUES = 1 << 24
+_PRINTED: set[str] = set()  # A search makes hundreds of fits, each of which would describe the same columns.
 _NO_FILES: dict[str, Any] = {"save_checkpoints_secs": None, "save_checkpoints_steps": None, "save_summary_steps": 0}
 
 
@@ -108,7 +110,7 @@ class SKCompat(BaseEstimator):
         config: RunConfig = given.get("config") or RunConfig()
         if self.random_state is not None:
             config = config.replace(tf_random_seed=int(check_random_state(self.random_state).randint(2**31)))
-        with contextlib.ExitStack() as cleanup:
+        with contextlib.ExitStack() as cleanup, without_repeating(_PRINTED):
             if given.get("model_dir") is None and config.model_dir is None:
                 folder = str(cleanup.enter_context(scratch.folder("fit")))
                 config = config.replace(**_NO_FILES)

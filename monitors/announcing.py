@@ -1,11 +1,14 @@
 """Messages that the user should see, even if they have not set logging up. `estimator` uses this too."""
 
 import contextlib
+import contextvars
 import logging
 import sys
 from collections.abc import Iterator
 
 from monitors.terminal import Expendable, has_handlers, printable
+
+_printed: contextvars.ContextVar[set[str]] = contextvars.ContextVar("printed")
 
 
 def announce(log: logging.Logger, message: str) -> None:
@@ -15,7 +18,20 @@ def announce(log: logging.Logger, message: str) -> None:
     elif log.getEffectiveLevel() <= logging.WARNING and log.filter(
         logging.makeLogRecord({"msg": "%s", "args": (message,)})
     ):
-        print(printable(message), file=Expendable(sys.stderr))
+        printed = _printed.get(set())
+        if message not in printed:
+            print(printable(message), file=Expendable(sys.stderr))
+        printed.add(message)
+
+
+@contextlib.contextmanager
+def without_repeating(printed: set[str]) -> Iterator[None]:
+    """For runs that another library starts one by one: `announce` prints only what is not in `printed`, and adds it."""
+    token = _printed.set(printed)
+    try:
+        yield
+    finally:
+        _printed.reset(token)
 
 
 @contextlib.contextmanager

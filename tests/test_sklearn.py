@@ -1,3 +1,4 @@
+import logging
 import pickle
 import subprocess
 import sys
@@ -171,3 +172,12 @@ def test_an_ensemble_without_members_takes_its_task_from_each_y():
     assert is_classifier(wrapped.fit(X, LABELS))
     assert is_regressor(wrapped.fit(X, SCORES))
     assert is_regressor(wrapped.set_params(task="regression").fit(X, np.sign(SCORES)))
+
+
+def test_a_search_describes_the_same_columns_only_once(monkeypatch, capsys):
+    monkeypatch.setattr(logging.root, "handlers", [])  # As in a script.
+    x = pd.DataFrame({"only_here": np.linspace(0, 1, 20)})
+
+    GridSearchCV(SKCompat(DNNRegressor([2]), max_steps=1), {"batch_size": [4, 8]}, cv=2).fit(x, x["only_here"])
+
+    assert capsys.readouterr().err.count("'only_here': numbers") == 1
