@@ -452,3 +452,14 @@ def test_a_collator_of_your_own_gets_raw_examples_whole(tmp_path):
 def test_a_mistake_is_refused_with_the_way_out(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_new_head_is_reported_once_though_the_model_is_made_again(tmp_path, monkeypatch, caplog):
+    bert().bert.save_pretrained(tmp_path / "pretrained")
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", False)
+    load = functools.partial(transformers.BertForSequenceClassification.from_pretrained, tmp_path / "pretrained")
+
+    TransformersEstimator(load, tmp_path / "run", tokenizer=TOKENIZER).fit(labelled(), max_steps=1)
+
+    assert caplog.text.count("classifier.weight") == 1

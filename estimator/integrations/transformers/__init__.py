@@ -66,7 +66,7 @@ class TransformersEstimator(TorchEstimator):
     """
 
     training_only_settings = (*TorchEstimator.training_only_settings, "collator")
-    transient = ("_traits",)
+    transient = ("_traits", "_reported")
 
     def __init__(
         self,
@@ -104,6 +104,7 @@ class TransformersEstimator(TorchEstimator):
         self.batch_size = batch_size
         self._has_linear_schedule = self.scheduler is None
         self._traits: models.Traits | None = None
+        self._reported: set[str] = set()
         self._refuse_idle_options()
 
     # The mathematics.
@@ -202,7 +203,10 @@ class TransformersEstimator(TorchEstimator):
         return TransformersPredictor(cast(Model, self), held, tokenizer=self.tokenizer)
 
     def _module(self) -> torch.nn.Module:
-        return self.model if isinstance(self.model, torch.nn.Module) else _check_model(self.model())
+        if isinstance(self.model, torch.nn.Module):
+            return self.model
+        with models.reporting_once(self._reported):
+            return _check_model(self.model())
 
     def _call(self, module: Any, features: Mapping[str, Any]) -> Any:
         if "use_cache" in self.traits.inputs:  # It is of use only in generating.

@@ -1,8 +1,11 @@
 """What has to be known of a Hugging Face or PEFT model, and the optimizer that Trainer would give it."""
 
+import contextlib
 import dataclasses
 import inspect
+import logging
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,6 +34,22 @@ class Traits:
         is_encoder_decoder = base.config.is_encoder_decoder
         inputs = tuple(inspect.signature(base.forward).parameters)
         return cls(inputs, base.can_generate() and not is_encoder_decoder, is_encoder_decoder)
+
+
+@contextlib.contextmanager
+def reporting_once(reported: set[str]) -> Iterator[None]:
+    """A model is made more than once, and transformers would warn each time of the same new head."""
+    before = frozenset(reported)
+
+    def is_new(record: logging.LogRecord) -> bool:
+        reported.add(record.getMessage())
+        return record.getMessage() not in before
+
+    with contextlib.ExitStack() as undo:
+        for handler in logging.getLogger("transformers").handlers:
+            handler.addFilter(is_new)
+            undo.callback(handler.removeFilter, is_new)
+        yield
 
 
 def without_peft(module: Any) -> Any:
