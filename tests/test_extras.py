@@ -62,3 +62,11 @@ def test_an_automatic_ensemble_says_that_it_goes_without_trees(without_lightgbm,
     Ensemble(model_dir=tmp_path).fit({"x": x}, 2 * x, max_steps=1)
 
     assert "It has no boosted trees" in caplog.text
+
+
+def test_a_cluster_on_a_torch_that_is_too_old_is_refused_before_workers_start(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("torch.__version__", "2.7.1+cpu")
+    main(["init", str(tmp_path)])
+
+    assert main(["train", str(tmp_path / "experiment.yaml"), "--workers=2"]) == 2
+    assert "needs torch 2.8 or later, but this is 2.7.1+cpu" in capsys.readouterr().err

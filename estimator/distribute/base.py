@@ -84,3 +84,9 @@ def require_torch() -> None:
         )
     if not importlib.util.find_spec("torch"):
         raise ConfigError(f"A cluster needs torch.distributed. {how_to_install('distributed')}")
+    import torch
+
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):  # The `torch` extra allows older ones.
+        raise ConfigError(
+            f"A cluster needs torch 2.8 or later, but this is {torch.__version__}. {how_to_install('distributed')}"
+        )
