@@ -27,7 +27,7 @@ def before_training(decision: Decision, validation: Mapping[str | None, str], *,
         elif change.effect is Effect.NONE:
             announce(_log, f"{change}.")
         elif change.effect is Effect.BITS:
-            _log.warning("%s. Training goes on, but will not match an unbroken run bit for bit.", change)
+            _log.warning("%s. Training goes on, but may not match an unbroken run bit for bit.", change)
         else:
             announce(_log, f"{change}. This holds from now on.")
     for name, description in validation.items():
