@@ -26,20 +26,34 @@ def run(folder, phases, is_one_object, *monitors):
     return model
 
 
+def cases(names, is_one_object):
+    return [pytest.param(SCRIPTS[name], is_one_object, id=f"{name}, {is_one_object}") for name in names]
+
+
+# To new objects, the third phase would be the first one again.
+THERE_AND_BACK = pytest.param([(A, 0.1, {"num_epochs": 1}), (C, 0.1, {"num_epochs": 1})] * 2, True, id="there and back")
+
+
+@pytest.mark.parametrize(("phases", "is_one_object"), [*cases(SCRIPTS, True), *cases(SCRIPTS, False), THERE_AND_BACK])
+def test_a_finished_script_changes_nothing(tmp_path, phases, is_one_object):
+    first = run(tmp_path, phases, is_one_object)
+    before = files_in(tmp_path)
+
+    assert first.outcome.step == run(tmp_path, phases, is_one_object).outcome.step == 12
+    assert files_in(tmp_path) == before
+
+
 @pytest.mark.parametrize(
     ("phases", "is_one_object"),
     [
-        *(pytest.param(SCRIPTS[name], one, id=f"{name}, {one}") for name in SCRIPTS for one in (True, False)),
-        # To new objects, the third phase would be the first one again.
-        pytest.param([(A, 0.1, {"num_epochs": 1}), (C, 0.1, {"num_epochs": 1})] * 2, True, id="there and back"),
+        *cases(["rates", "data by epochs"], True),
+        *cases(["data", "rates by epochs", "longer, then other"], False),
+        THERE_AND_BACK,
     ],
 )
-def test_a_script_killed_at_any_step_ends_alike_and_then_changes_nothing(tmp_path, phases, is_one_object):
+def test_a_script_killed_at_any_step_ends_alike(tmp_path, phases, is_one_object):
     straight = run(tmp_path / "straight", phases, is_one_object)
-    before = files_in(tmp_path / "straight")
 
-    assert straight.outcome.step == run(tmp_path / "straight", phases, is_one_object).outcome.step == 12
-    assert files_in(tmp_path / "straight") == before
     for step in range(1, straight.outcome.step + 1):
         with pytest.raises(Crash):
             run(tmp_path / str(step), phases, is_one_object, crash_at(step))

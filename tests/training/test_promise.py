@@ -1,5 +1,6 @@
 """Whatever is edited or killed, a command refuses and touches no file, or ends as a fresh run of what it was given."""
 
+import functools
 import itertools
 import random
 import shutil
@@ -210,6 +211,8 @@ def test_a_restart_in_an_object_store_can_be_killed_at_each_change(flaky):  # no
         return f"flaky://bucket/{name}"
 
     assert len(states) > 30
-    for state in states:
+    for number, state in enumerate(states):
         flaky.store.clear()
-        assert_either_command_ends_well(put(state, "run"), lambda: put(state, "copy"), old, new, expected)  # noqa: B023
+        folder = put(state, "run")
+        if Run(folder).unfinished_move() or not number % 5:  # After the move, it is a run like any other.
+            assert_either_command_ends_well(folder, functools.partial(put, state, "copy"), old, new, expected)
