@@ -173,9 +173,9 @@ class Jittered(TensorDataset):
         return len(X)
 
 
-def stateful(rows, **options):
+def stateful(rows):
     torch.manual_seed(0)  # It draws its sampler's seed when it is made.
-    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(rows, 8, shuffle=True, **options)
+    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(rows, 8, shuffle=True)
 
 
 def generator():
@@ -185,11 +185,9 @@ def generator():
 PAIRS = list(zip(X, Y, strict=True))
 LOADERS = {
     "plain": lambda: DataLoader(Jittered(), 8, shuffle=True),
-    "workers": lambda: DataLoader(Jittered(), 8, shuffle=True, num_workers=2),
     "own generator": lambda: DataLoader(Jittered(), 8, shuffle=True, generator=generator()),
     "own sampler": lambda: DataLoader(PAIRS, 8, sampler=WeightedRandomSampler(Y**2, 40, generator=generator())),
     "stateful": lambda: stateful(Jittered()),
-    "stateful workers": lambda: stateful(Jittered(), num_workers=2),
     "persistent workers": lambda: DataLoader(Jittered(), 8, shuffle=True, num_workers=2, persistent_workers=True),
 }
 

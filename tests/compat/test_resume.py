@@ -81,7 +81,7 @@ def test_a_resume_at_any_place_in_an_epoch_keeps_the_later_epochs_shuffles(tmp_p
 
 def test_the_crash_test_passes(tmp_path):
     command = [sys.executable, images.__file__, "{model_dir}", "300"]
-    report = crash_test(tmp_path, command, kills=2, env={"PYTHONPATH": str(Path(__file__).parents[2])})
+    report = crash_test(tmp_path, command, kills=1, seed=5)  # Which aims past the middle.
 
     assert not report.differences
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from estimator import RunConfig, load_experiment
+from estimator.cli import main
 from estimator.errors import ConfigError, Interrupted
 from estimator.loggers import MLflow, mlflow_run
 from estimator.loggers.tensorboard import read_curves
@@ -289,7 +290,7 @@ def test_yaml_logs_the_final_evaluation_and_shows_no_secret(store, network, tmp_
 def test_each_trial_of_a_sweep_is_a_run(store, network, tmp_path, folder):
     path = write_config(tmp_path, network.uri, "sweep: {parameters: {run_config.tf_random_seed: [1, 2]}}")
 
-    subprocess.run([sys.executable, "-m", "estimator", "sweep", path], check=True)
+    assert main(["sweep", str(path)]) == 0
 
     runs = runs_in(store, folder.name)
     assert sorted(run.data.params["run_config.tf_random_seed"] for run in runs) == ["1", "2"]

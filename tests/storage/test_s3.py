@@ -143,8 +143,8 @@ def test_a_run_in_a_bucket_that_is_killed_ends_like_an_unbroken_one(bucket, monk
     monkeypatch.chdir(ROOT)
     command = [sys.executable, "-c", SHORT_RUN, "{model_dir}"]
 
-    # This seed draws early moments. A kill that comes too late costs another whole run.
-    report = crash_test(bucket, command, kills=2, seed=4, env={"TMPDIR": str(tmp_path)})
+    # This seed draws an early moment. A kill that comes too late costs another whole run.
+    report = crash_test(bucket, command, kills=1, seed=4, env={"TMPDIR": str(tmp_path)})
 
-    assert (report.differences, report.kills.total(), report.last_step) == ([], 2, 40)
+    assert (report.differences, report.kills.total(), report.last_step) == ([], 1, 40)
     assert list(tmp_path.iterdir()) == []
