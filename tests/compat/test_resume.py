@@ -86,16 +86,20 @@ def test_the_crash_test_passes(tmp_path):
     assert not report.differences
 
 
+@pytest.fixture(scope="module")
+def two_epochs(tmp_path_factory):
+    return weights_of(make(tmp_path_factory.mktemp("unbroken")).train(one_epoch).train(one_epoch))
+
+
 @pytest.mark.parametrize("crash_step", [8, 13], ids=["before its first save", "after it"])
-def test_a_call_that_adds_an_epoch_is_finished_by_its_rerun(tmp_path, crash_step):
-    unbroken = make(tmp_path / "unbroken").train(one_epoch).train(one_epoch)
+def test_a_call_that_adds_an_epoch_is_finished_by_its_rerun(tmp_path, two_epochs, crash_step):
     with pytest.raises(Crash):
         make(tmp_path / "resumed").train(one_epoch).train(one_epoch, [crash_at(crash_step)])
 
     resumed = make(tmp_path / "resumed").train(one_epoch)
 
     assert resumed.get_variable_value("global_step") == 14
-    assert weights_of(resumed) == weights_of(unbroken)
+    assert weights_of(resumed) == two_epochs
 
 
 def test_each_epoch_and_each_call_is_shuffled_and_augmented_in_another_way(tmp_path):
