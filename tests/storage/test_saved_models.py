@@ -33,4 +33,4 @@ def test_serving_one_without_tensorflow_gives_the_install_command(tmp_path, monk
     saved_models.write(tmp_path, save, {"checksum": 1})
 
     assert main(["serve", str(tmp_path), "--port", "0"]) == 2
-    assert "[tensorflow]" in capsys.readouterr().err
+    assert "the extra `tensorflow`" in capsys.readouterr().err
