@@ -38,7 +38,7 @@ def _frozen_imports():
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_wait_for_the_disk():
-    """Only a power cut could tell the difference. Child processes still sync, and tests of syncing watch the calls."""
+    """Only a power cut could tell the difference. New interpreters still sync, and tests of syncing watch the calls."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", os.fstat)
         yield

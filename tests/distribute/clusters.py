@@ -91,6 +91,7 @@ def _hurry():
     ]:
         assert getattr(module, name) > seconds
         setattr(module, name, seconds)
+    os.fsync = os.fstat  # As in tests/conftest.py.
 
 
 def _task(stem, tf_config, function, args):
