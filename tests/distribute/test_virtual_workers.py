@@ -107,7 +107,7 @@ def test_another_number_of_virtual_workers_is_announced_and_cannot_replay(tmp_pa
     with caplog.at_level(logging.WARNING):
         changed.fit(X, Y, batch_size=16, max_steps=8)
 
-    assert f"virtual_workers: 4 -> {count}. Training goes on, but will not match" in caplog.text
+    assert f"virtual_workers: 4 -> {count}. Training goes on, but may not match" in caplog.text
     with pytest.raises(ConfigError, match="taken with virtual_workers=4"):
         changed.replay(3, X, Y, batch_size=16)
 
