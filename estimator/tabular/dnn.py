@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from estimator.model.fixed_arguments import fixes_arguments
 from estimator.model.warm_start.settings import WarmStartSettings
 from estimator.optimizers import ByPrefix, Optimizer
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 from estimator.tabular.layers.network import ActivationName, Network
-from estimator.tabular.model import Classifier, Regressor, own_list
+from estimator.tabular.model import Classifier, Regressor
 from estimator.tabular.preprocessing.class_weights import ClassWeight
 from estimator.tabular.preprocessing.features import Columns
 from estimator.tabular.preprocessing.targets import Classes, Scores
@@ -42,6 +43,7 @@ class DNNClassifier(Classifier):
             from a model without it gives the new inputs fresh weights.
     """
 
+    @fixes_arguments
     def __init__(
         self,
         hidden_units: Sequence[int],
@@ -84,8 +86,8 @@ class DNNClassifier(Classifier):
             class_weight=class_weight,
             threshold=threshold,
         )
-        self.hidden_units = own_list(hidden_units)
-        self.feature_columns = own_list(feature_columns)
+        self.hidden_units = hidden_units
+        self.feature_columns = feature_columns
         self.activation_fn = activation_fn
         self.dropout = dropout
 
@@ -101,6 +103,7 @@ class DNNRegressor(Regressor):
             must lie between 1e-150 and 1e150, as the loss is its square.
     """
 
+    @fixes_arguments
     def __init__(
         self,
         hidden_units: Sequence[int],
@@ -139,8 +142,8 @@ class DNNRegressor(Regressor):
             optimizer=optimizer,
             numeric_embeddings=numeric_embeddings,
         )
-        self.hidden_units = own_list(hidden_units)
-        self.feature_columns = own_list(feature_columns)
+        self.hidden_units = hidden_units
+        self.feature_columns = feature_columns
         self.activation_fn = activation_fn
         self.dropout = dropout
         self.label_dimension = label_dimension

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from estimator.model.fixed_arguments import fixes_arguments
 from estimator.model.warm_start.settings import WarmStartSettings
 from estimator.optimizers import ByPrefix, Optimizer
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
-from estimator.tabular.model import Classifier, Regressor, own_list
+from estimator.tabular.model import Classifier, Regressor
 from estimator.tabular.preprocessing.class_weights import ClassWeight
 from estimator.tabular.preprocessing.features import Columns
 from estimator.tabular.preprocessing.targets import Classes, Scores
@@ -19,6 +20,7 @@ class LinearClassifier(Classifier):
     DNNClassifier.
     """
 
+    @fixes_arguments
     def __init__(
         self,
         feature_columns: Columns | None = None,
@@ -55,12 +57,13 @@ class LinearClassifier(Classifier):
             class_weight=class_weight,
             threshold=threshold,
         )
-        self.feature_columns = own_list(feature_columns)
+        self.feature_columns = feature_columns
 
 
 class LinearRegressor(Regressor):
     """Linear regression of `label_dimension` numbers. Other arguments are as in LinearClassifier and DNNRegressor."""
 
+    @fixes_arguments
     def __init__(
         self,
         feature_columns: Columns | None = None,
@@ -93,5 +96,5 @@ class LinearRegressor(Regressor):
             ema_decay=ema_decay,
             optimizer=optimizer,
         )
-        self.feature_columns = own_list(feature_columns)
+        self.feature_columns = feature_columns
         self.label_dimension = label_dimension

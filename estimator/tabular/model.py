@@ -78,6 +78,10 @@ class CannedModel(Estimator):
     _hidden_units_setting = "hidden_units"
     builds_from_batch = False
     adjustable_settings = ("threshold",)
+    assignable_settings: tuple[str, ...] = (
+        *("optimizer", "linear_optimizer", "dnn_optimizer"),
+        *("params", "gradient_clip_norm", "accumulate_steps", "ema_decay"),
+    )
     # Predictions follow the saved state, which refuses any of these that contradicts it.
     training_only_settings = (
         *Estimator.training_only_settings,
@@ -219,6 +223,11 @@ class CannedModel(Estimator):
         """A subclass that redefines the computation may read whole tables, as a model of the user's own does."""
         is_ours = all(inherits(self, CannedModel, name) for name in _METHODS_THAT_READ_TABLES)
         return super().options_in_use() - ({combinations.OWN_MODEL} if is_ours else set())
+
+    def adjust_setting(self, name: str, value: Any) -> None:
+        """Takes another `threshold`, the only one of the `adjustable_settings`."""
+        self.threshold_keeper = Threshold(value)
+        self.unload_predictor()
 
     def make_predictor(self, held: Weights) -> Predictor:
         decision = self.threshold_keeper
@@ -376,8 +385,3 @@ class Regressor(CannedModel):
     def predict_scores(self, x: Any = None, input_fn: InputFn | None = None, **options: Any) -> Iterator[Any]:
         """Yields a number for each example, or `label_dimension` of them. The options are those of `predict`."""
         return self._predict_one("scores", x, input_fn, **options)
-
-
-def own_list(argument: Any) -> Any:
-    """A model is made from its arguments once, so a list that the caller goes on to change must not be its record."""
-    return argument.copy() if isinstance(argument, list) else argument

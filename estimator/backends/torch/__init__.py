@@ -11,6 +11,7 @@ from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
 from estimator.model.attributes import kinds
 from estimator.model.context import Context
+from estimator.model.fixed_arguments import fixes_arguments
 from estimator.model.protocol import inherits
 from estimator.model.step import Step
 from estimator.model.update import GradientStep
@@ -78,8 +79,10 @@ class TorchEstimator(Estimator):
 
     _graph_type = TorchGraph
     graph: TorchGraph
+    assignable_settings = (*Estimator.assignable_settings, "scheduler", "scheduler_interval", "compile")
     training_only_settings = (*Estimator.training_only_settings, "device", "compile", "save_frozen", "fsdp")
 
+    @fixes_arguments
     def __init__(
         self,
         model_dir: PathArg | None = None,

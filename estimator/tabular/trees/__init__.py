@@ -12,13 +12,14 @@ from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from estimator.model.context import Context
 from estimator.model.feed import Feed
+from estimator.model.fixed_arguments import fixes_arguments
 from estimator.model.protocol import inherits, live_session
 from estimator.model.step import Step
 from estimator.run_config import RunConfig
 from estimator.storage import PathArg
 from estimator.tabular.columns.base import to_plain
 from estimator.tabular.layers.heads import head_for
-from estimator.tabular.model import CannedModel, Classifier, Regressor, own_list
+from estimator.tabular.model import CannedModel, Classifier, Regressor
 from estimator.tabular.preprocessing import checked_weights
 from estimator.tabular.preprocessing.class_weights import ClassWeight
 from estimator.tabular.preprocessing.features import Columns
@@ -41,6 +42,7 @@ class BoostedTrees(CannedModel):
     _graph_type = ForestGraph  # type: ignore[assignment]
 
     steps_per_validation = 10
+    assignable_settings = (*CannedModel.assignable_settings, *(each.name for each in dataclasses.fields(Settings)))
     training_only_settings = (
         *CannedModel.training_only_settings,
         *(each.name for each in dataclasses.fields(Settings)),
@@ -49,7 +51,7 @@ class BoostedTrees(CannedModel):
     def __init__(self, feature_columns: Columns | None, target: Target, booster: Settings, **options: Any) -> None:
         import_lightgbm()
         super().__init__({"trees": feature_columns}, None, target, **options)
-        self.feature_columns = own_list(feature_columns)
+        self.feature_columns = feature_columns
         vars(self).update(vars(booster))
         check_columns(self._preprocessor.features.declared("trees"))
         self._held_out: HeldOutBatches | None = None
@@ -153,6 +155,7 @@ class BoostedTreesClassifier(BoostedTrees, Classifier):
         max_bin: The most ranges into which a number is cut.
     """
 
+    @fixes_arguments
     def __init__(
         self,
         feature_columns: Columns | None = None,
@@ -217,6 +220,7 @@ class BoostedTreesRegressor(BoostedTrees, Regressor):
         quantile: The share of the labels that are to lie below their score, such as 0.9.
     """
 
+    @fixes_arguments
     def __init__(
         self,
         feature_columns: Columns | None = None,
