@@ -17,6 +17,7 @@ class Progress:
         epoch: That of the last step.
         passes: How often a used-up input was started again. Each pass is shuffled differently.
         call: How many calls of `fit` its program had completed before the last one that trained. See `Calls`.
+        done_calls: Those completed calls, as `Calls.done` has them.
         first_epoch: The number of the input's first pass. It grows when a used-up input is started again.
         earlier_epochs: Added to the numbers of the input's passes, once it has replaced another input.
         epoch_hooks: For each monitor that acts on epochs, the `epoch` that it is in, and whether that has `begun`.
@@ -34,6 +35,7 @@ class Progress:
     epoch: int = 0
     passes: int = 0
     call: int = 0
+    done_calls: dict[str, int] = dataclasses.field(default_factory=dict)
     first_epoch: int = 0
     earlier_epochs: int = 0
     epoch_hooks: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)

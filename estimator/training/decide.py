@@ -17,19 +17,20 @@ _CONTINUE = (
 class Action(enum.Enum):
     TRAIN = "train"
     FINISH = "finish"  # There is nothing left to train, but a kill may have cut the closing actions short.
-    SKIP = "skip"  # This is an earlier phase of the run, which has gone on since.
+    SKIP = "skip"  # This is an earlier phase or call of the run, which has gone on since.
     RESTART = "restart"
     REFUSE = "refuse"
 
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """Where a run stands. A new one stands at step 0, with today's setup. See Progress for `phases`."""
+    """Where a run stands. A new one stands at step 0, with today's setup. See Progress for the other fields."""
 
     step: int
     setup: Setup
     phases: Sequence[str] = ()
     is_resumable: bool = True
+    done_calls: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Limits:
         stop_verdicts: For each monitor that stopped the run, whether it would today, or None if it cannot tell.
         first_phase: The first of the saved phases that the caller has not gone past.
         is_repeating: Whether the caller has been through a phase that was done, as a script is that is run again.
-        is_behind: Whether the run has been trained by a later call of the caller's than this one.
+        call: How many calls the caller has completed before this one.
         goal: The step at which these `steps` were to end, in a `fit` that was cut short.
     """
 
@@ -50,7 +51,7 @@ class Limits:
     stop_verdicts: Mapping[str, bool | None] = dataclasses.field(default_factory=dict)
     first_phase: int = 0
     is_repeating: bool = False
-    is_behind: bool = False
+    call: int = 0
     goal: int | None = None
 
     def last_step(self, saved_step: int) -> int | None:
@@ -92,7 +93,9 @@ def decide(saved: Saved, setup: Setup, limits: Limits) -> Decision:
         limits = dataclasses.replace(limits, goal=None)
     last_step = limits.last_step(saved.step)
     is_reached = last_step is not None and saved.step >= last_step
-    phase = _earlier_phase(saved, setup, limits) if limits.on_change == "continue" or limits.is_behind else None
+    phase = _earlier_phase(saved, setup, limits) if limits.on_change == "continue" else None
+    if limits.steps is None and saved.done_calls.get(setup.as_call(), -1) >= limits.call:
+        return Decision(Action.SKIP, changes, phase=phase)
     if phase is not None and (limits.is_repeating or saved.setup.as_phase() != setup.as_phase()):
         return Decision(Action.SKIP, changes, phase=phase)
     if edits and saved.is_resumable and last_step is not None and saved.step > last_step:

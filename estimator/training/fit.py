@@ -21,8 +21,9 @@ from estimator.run import Change, Ending, Outcome, Setup, heartbeat
 from estimator.run.checkpoints.format import Checkpoint
 from estimator.run.checkpoints.writer import Writer
 from estimator.run.recorder import Recorder
-from estimator.run.setup.changes import DATA, FIT, INPUT, NOTE, Effect
+from estimator.run.setup.changes import DATA, FIT, INPUT, INPUT_CODE, NOTE, Effect
 from estimator.training import broadcast, describe, first_batch, loop, notices, skipping, stalls, validation_data
+from estimator.training.calls import Calls
 from estimator.training.decide import Action, Decision, Limits, Saved, decide, refusal
 from estimator.training.ending import Closer
 from estimator.training.monitor_set import MonitorSet
@@ -73,6 +74,7 @@ class _Fit:
         may_loop = self._last_phase is None and not request.has_planned_length
         # With one, the caller is a program that loops over `fit`.
         self._previous: Outcome | None = model.outcome if may_loop else None
+        self._call = ""  # Today's setup, as `Calls` knows it.
         self._is_chief = model.config.is_chief
         everyone = MonitorSet.of(request.monitors, model.config)
         self._monitors = everyone.only(key for key in everyone if self._is_chief or everyone[key].run_on_all_workers)
@@ -99,12 +101,20 @@ class _Fit:
                     model.graph.hand_back()
                     self._state.attributes.close()
             model.outcome = dataclasses.replace(model.outcome, phase=decision.phase)
-            model.calls_of_fit = self._calls.and_one_more() if self._request.steps is None else self._calls
+            model.calls_of_fit = self._calls_after(model.outcome)
             # Also after a run that had nothing to do: an earlier process may have been killed just before this.
             is_trained = model.outcome.step and not model.outcome.diverged
             if self._is_chief and is_trained and decision.action is not Action.SKIP:
                 for monitor in self._monitors.values():
                     monitor.after_training(model)
+
+    def _calls_after(self, outcome: Outcome) -> Calls:
+        if self._request.steps is not None:
+            return self._calls.after_steps()
+        max_steps = self._request.max_steps
+        return self._calls.and_one_more(
+            self._call, has_reached_limit=max_steps is not None and outcome.step >= max_steps
+        )
 
     def _open_recorder(self, resources: contextlib.ExitStack) -> Recorder:
         config = self._model.config
@@ -135,6 +145,7 @@ class _Fit:
         self._state.close()
         self._recorder.replace_run(functools.partial(notices.restarted, decision.changes))
         self._previous = None
+        self._calls = Calls(cell=self._calls.cell)
         self._changed_validation = {}
         self._restore(resources, None, self._model.graph.seed)
         self._state.must_be_untrained()
@@ -150,7 +161,7 @@ class _Fit:
             self._model.config.on_change,
             first_phase=len(progress.phases) if is_past_phases else self._last_phase or 0,
             is_repeating=self._last_phase is not None,
-            is_behind=self._calls.count < progress.call,
+            call=self._calls.count,
             goal=self._goal,
         )
 
@@ -206,7 +217,8 @@ class _Fit:
             self._setup = first_batch.added_to(self._setup, state.setup, state.feed, is_finished=is_reached)
 
         recorded = state.setup if state.checkpoint else self._setup
-        saved = Saved(state.first_step, recorded, state.progress.phases, state.is_resumable)
+        saved = Saved(state.first_step, recorded, state.progress.phases, state.is_resumable, state.progress.done_calls)
+        self._call = self._setup.as_call()
         decision = decide(saved, self._setup, dataclasses.replace(limits, stop_verdicts=self._stop_verdicts()))
         if decision.action is Action.REFUSE:
             raise refusal(self._model.model_dir, decision.changes, can_continue=decision.can_continue)
@@ -242,7 +254,8 @@ class _Fit:
         """Finds the next batch, and trains if there is one."""
         state = self._state
         is_edited = any(change.effect is Effect.WEIGHTS for change in decision.changes)
-        is_next_input = self._has_seen_input_end() and any(change.owner == DATA for change in decision.changes)
+        is_other_input = any(change.owner in (DATA, INPUT_CODE) for change in decision.changes)
+        is_next_input = is_other_input and self._has_seen_input_end()
         if not decision.keeps_position:
             state.replace_input()
         elif not self._starts_again and (is_next_input or not state.seek()):
@@ -253,7 +266,7 @@ class _Fit:
                 self._setup = self._describe(self._setup, state.cursor)
 
         if self._request.steps is None:
-            state.progress.call = max(self._calls.count, 0 if is_edited else state.progress.call)
+            self._calls.record_in(state.progress, is_edited=is_edited)
         if any(weights.changes_scores(self._model, change) for change in decision.changes):
             self._forget_scores()
         if not self._previous:

@@ -65,6 +65,34 @@ def test_a_loop_over_fit_that_is_killed_and_run_again_ends_as_an_unbroken_one(tm
     assert program("killed") == unbroken
 
 
+def test_a_call_that_is_done_does_not_take_up_the_pass_that_a_later_one_left(tmp_path):
+    def program(*monitors):
+        model = LeastSquares(tmp_path, SEEDED)
+        limits = (None, 7)
+        return [model.fit(input_fn=batches, max_steps=each, monitors=monitors).outcome.steps_run for each in limits]
+
+    with pytest.raises(Crash):
+        program(crash_at(7))
+
+    assert program() == [0, 1]
+    assert program() == [0, 0]
+
+
+def test_the_next_generator_gets_all_its_epochs(tmp_path):
+    def same_rows_backwards():
+        yield from reversed(list(batches()))
+
+    model = LeastSquares(tmp_path, RunConfig(on_change="continue")).fit(input_fn=batches)
+
+    assert model.fit(input_fn=same_rows_backwards, num_epochs=2).outcome.steps_run == 8
+
+
+def test_a_call_starts_an_input_again_that_steps_have_used_up(tmp_path):
+    model = LeastSquares(tmp_path).fit(input_fn=batches, steps=4)
+
+    assert model.fit(input_fn=batches).outcome.steps_run == 4
+
+
 def test_a_longer_loop_adds_only_its_new_passes(tmp_path):
     def program(passes):
         model = LeastSquares(tmp_path)

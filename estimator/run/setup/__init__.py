@@ -195,6 +195,10 @@ class Setup:
         epochs = self.settings.get(INPUT, {}).get("num_epochs") or self.settings.get(FIT, {}).get("num_epochs")
         return digest(repr([self.seed, deciding, digests, self.data and self.data.checksum, epochs]))
 
+    def as_call(self) -> str:
+        """Returns the phase with its `max_steps`, by which a program that is run again is known to repeat a `fit`."""
+        return digest(repr([self.as_phase(), self.settings.get(FIT, {}).get("max_steps")]))
+
     def flat_settings(self) -> dict[str, str]:
         """Returns the seed and all settings by dotted name, such as "model.optimizer.learning_rate"."""
         return {f"{RUN_CONFIG}.{SEED}": str(self.seed)} | {
