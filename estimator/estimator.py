@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import logging
 import os
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -25,9 +24,9 @@ from estimator.inference import evaluation, export, variables, weights
 from estimator.inference.predictor import Predictor
 from estimator.inference.result import Result
 from estimator.metrics import Metric, TorchMetric
-from estimator.model import checks, fixed_arguments, restoring, tokens
+from estimator.model import checks, restoring, tokens
 from estimator.model.context import Context, Objective
-from estimator.model.fixed_arguments import FixedArgument, fixes_arguments
+from estimator.model.fixed_settings import refuse_assigned
 from estimator.model.graph import create_global_step
 from estimator.model.model_graph import ModelGraph
 from estimator.model.protocol import live_session
@@ -100,18 +99,14 @@ class Estimator:
     task_of_class: str | None = None  # "classification" or "regression", if the class decides it.
     validates_itself = False  # Whether it scores and stops its own training, on rows that it holds out.
     adds_validator = False  # Whether `complete_request` may add a ValidationMonitor.
+    fixed_settings: Mapping[str, Any] = {}  # Those that the constructor has made into the model's parts.
     adjustable_settings: tuple[str, ...] = ()  # Those that apply to trained weights as they are.
-    assignable_settings: tuple[str, ...] = (  # Those that each `fit` reads from the attribute of their name.
-        *("params", "optimizer", "weight_column_name", "gradient_clip_norm", "accumulate_steps", "ema_decay"),
-    )
-    fixed_arguments: Mapping[str, FixedArgument] = {}  # All others.
     training_only_settings: tuple[str, ...] = (  # The endings of the names of those that bear on no prediction.
         *("optimizer", "scheduler", "scheduler_interval", "learning_rate", "lr", "weight_decay", "dropout"),
         *("ema_decay", "gradient_clip_norm", "accumulate_steps", "weight_column_name", "class_weight"),
         *("warm_start_from", "warmup_steps", "batch_size", "momentum", "epochs", "label_smoothing"),
     )
 
-    @fixes_arguments
     def __init__(
         self,
         model_dir: PathArg | None = None,
@@ -153,13 +148,6 @@ class Estimator:
         return model
 
     vars(__new__)["__wrapped__"] = __init__  # Keeps the class's signature that of __init__.
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.fixed_arguments:
-            caller = sys._getframe(1)  # noqa: SLF001
-            fixed_arguments.assign(self, name, value, by_own_method=caller.f_locals.get("self") is self)
-        else:
-            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         where = f" in {self.model_dir}" if "model_dir" in vars(self) else ""  # A debugger may ask before __init__.
@@ -422,6 +410,7 @@ class Estimator:
 
     def run_fit(self, request: FitRequest) -> None:
         """Carries out `fit`, and sets `outcome`."""
+        refuse_assigned(self.fixed_settings, vars(self))
         combinations.check(self.options_in_use() | request.options_in_use())
         may_be_stopped = not all(each.is_passive for each in request.monitors)
         if request.repeats_itself and not (may_be_stopped or request.has_limit or request.num_epochs):
@@ -505,7 +494,6 @@ class Estimator:
         twin.outcome = None
         twin.calls_of_fit = Calls()
         if config:
-            fixed_arguments.release(twin, "model_dir", "config")
             twin._move_to(config, storage.resolve(config.model_dir or ""))  # noqa: SLF001
             twin.graph.settings = config.tf_config
             twin.graph.deterministic = config.deterministic is not False

@@ -22,7 +22,6 @@ from estimator.errors import ConfigError, DataError, MissingExtra, check_optiona
 from estimator.estimator import Estimator, copy_sharing_modules
 from estimator.inference import export
 from estimator.model import restoring
-from estimator.model.registry import is_ready_made
 from estimator.run.checkpoints import exports
 from estimator.run_config import RunConfig
 from estimator.search.ensemble import Ensemble
@@ -351,17 +350,13 @@ def _checked_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:
 
 
 def _arguments(model: Estimator) -> dict[str, Any]:
-    """Returns what the model's constructor was given, all by name, and what has been assigned to them since."""
+    """Returns what the model's constructor was given, all by name."""
     args, kwargs = vars(model)["constructor_call"]
     inherited = (inspect.signature(vars(cls)["__init__"]) for cls in type(model).__mro__ if "__init__" in vars(cls))
     names: list[str] = []
     while len(names) < len(args):  # What a constructor takes as *args, it passes on to the next.
         names += [name for name, p in next(inherited).parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
-    given = dict(zip(names, args, strict=False)) | kwargs
-    if not is_ready_made(type(model)):  # A subclass may make something else of an argument.
-        return given
-    assignable = _defaults(type(model)).keys() & {*model.assignable_settings, *model.adjustable_settings}
-    return given | {name: value for name, value in vars(model).items() if name in assignable}
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _defaults(model_type: type) -> dict[str, Any]:

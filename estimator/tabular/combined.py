@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from estimator.errors import ConfigError
-from estimator.model.fixed_arguments import fixes_arguments
+from estimator.model.fixed_settings import own_list
 from estimator.model.warm_start.settings import WarmStartSettings
 from estimator.optimizers import Adagrad, ByPrefix, Optimizer
 from estimator.run_config import RunConfig
@@ -32,11 +32,11 @@ class _Combined(CannedModel):
         dnn_dropout: float | None,
         **options: Any,
     ) -> None:
-        self.linear_feature_columns = linear_feature_columns
+        self.linear_feature_columns = own_list(linear_feature_columns)
         self.linear_optimizer = linear_optimizer
-        self.dnn_feature_columns = dnn_feature_columns
+        self.dnn_feature_columns = own_list(dnn_feature_columns)
         self.dnn_optimizer = dnn_optimizer
-        self.dnn_hidden_units = dnn_hidden_units
+        self.dnn_hidden_units = own_list(dnn_hidden_units)
         self.dnn_activation_fn = dnn_activation_fn
         self.dnn_dropout = dnn_dropout
         for name, given in (("linear_optimizer", linear_optimizer), ("dnn_optimizer", dnn_optimizer)):
@@ -72,7 +72,6 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
     the other is left out. If neither is, the columns of both are inferred from the training data.
     """
 
-    @fixes_arguments
     def __init__(
         self,
         model_dir: PathArg | None = None,
@@ -125,7 +124,6 @@ class DNNLinearCombinedClassifier(_Combined, Classifier):
 class DNNLinearCombinedRegressor(_Combined, Regressor):
     """Predicts `label_dimension` numbers. Other arguments are as in DNNLinearCombinedClassifier and DNNRegressor."""
 
-    @fixes_arguments
     def __init__(
         self,
         model_dir: PathArg | None = None,

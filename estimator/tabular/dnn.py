@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from estimator.model.fixed_arguments import fixes_arguments
+from estimator.model.fixed_settings import own_list
 from estimator.model.warm_start.settings import WarmStartSettings
 from estimator.optimizers import ByPrefix, Optimizer
 from estimator.run_config import RunConfig
@@ -43,7 +43,6 @@ class DNNClassifier(Classifier):
             from a model without it gives the new inputs fresh weights.
     """
 
-    @fixes_arguments
     def __init__(
         self,
         hidden_units: Sequence[int],
@@ -86,8 +85,8 @@ class DNNClassifier(Classifier):
             class_weight=class_weight,
             threshold=threshold,
         )
-        self.hidden_units = hidden_units
-        self.feature_columns = feature_columns
+        self.hidden_units = own_list(hidden_units)
+        self.feature_columns = own_list(feature_columns)
         self.activation_fn = activation_fn
         self.dropout = dropout
 
@@ -103,7 +102,6 @@ class DNNRegressor(Regressor):
             must lie between 1e-150 and 1e150, as the loss is its square.
     """
 
-    @fixes_arguments
     def __init__(
         self,
         hidden_units: Sequence[int],
@@ -142,8 +140,8 @@ class DNNRegressor(Regressor):
             optimizer=optimizer,
             numeric_embeddings=numeric_embeddings,
         )
-        self.hidden_units = hidden_units
-        self.feature_columns = feature_columns
+        self.hidden_units = own_list(hidden_units)
+        self.feature_columns = own_list(feature_columns)
         self.activation_fn = activation_fn
         self.dropout = dropout
         self.label_dimension = label_dimension

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from estimator.model.fixed_arguments import fixes_arguments
+from estimator.model.fixed_settings import own_list
 from estimator.model.warm_start.settings import WarmStartSettings
 from estimator.optimizers import ByPrefix, Optimizer
 from estimator.run_config import RunConfig
@@ -20,7 +20,6 @@ class LinearClassifier(Classifier):
     DNNClassifier.
     """
 
-    @fixes_arguments
     def __init__(
         self,
         feature_columns: Columns | None = None,
@@ -57,13 +56,12 @@ class LinearClassifier(Classifier):
             class_weight=class_weight,
             threshold=threshold,
         )
-        self.feature_columns = feature_columns
+        self.feature_columns = own_list(feature_columns)
 
 
 class LinearRegressor(Regressor):
     """Linear regression of `label_dimension` numbers. Other arguments are as in LinearClassifier and DNNRegressor."""
 
-    @fixes_arguments
     def __init__(
         self,
         feature_columns: Columns | None = None,
@@ -96,5 +94,5 @@ class LinearRegressor(Regressor):
             ema_decay=ema_decay,
             optimizer=optimizer,
         )
-        self.feature_columns = feature_columns
+        self.feature_columns = own_list(feature_columns)
         self.label_dimension = label_dimension

@@ -19,6 +19,7 @@ from estimator.estimator import Estimator
 from estimator.inference.predictor import Predictor
 from estimator.inference.weights import Weights
 from estimator.model.context import Context, Objective
+from estimator.model.fixed_settings import own_list
 from estimator.model.protocol import inherits
 from estimator.model.registry import is_ready_made
 from estimator.model.row_wise import row_wise
@@ -27,7 +28,7 @@ from estimator.model.warm_start import Translation
 from estimator.optimizers import SGD, Adagrad, ByPrefix, Ftrl, Optimizer
 from estimator.optimizers.gradients import Gradients
 from estimator.run.readers.base import CheckpointReader
-from estimator.run.setup.settings import arguments_of, flatten
+from estimator.run.setup.settings import arguments_of, flatten, given_arguments
 from estimator.tabular import memory, parameter_servers
 from estimator.tabular.columns.base import DenseColumn, to_plain
 from estimator.tabular.layers import embeddings
@@ -50,6 +51,10 @@ from estimator.training.request import FitRequest
 _PREDICTION_SETTINGS = {
     *("feature_columns", "hidden_units", "activation_fn", "label_dimension", "weight_column_name"),
     *("linear_feature_columns", "dnn_feature_columns", "dnn_hidden_units", "dnn_activation_fn"),
+}
+_FIXED_SETTINGS = _PREDICTION_SETTINGS | {
+    *("dropout", "dnn_dropout", "numeric_embeddings", "infer_dates", "infer_text", "standardize_labels"),
+    *("n_classes", "label_keys", "class_weight", "threshold", "objective", "quantile"),
 }
 _METHODS_THAT_READ_TABLES = ("build", "forward", "loss", "penalty", "objective", "gradients", "make_step")
 
@@ -78,10 +83,6 @@ class CannedModel(Estimator):
     _hidden_units_setting = "hidden_units"
     builds_from_batch = False
     adjustable_settings = ("threshold",)
-    assignable_settings: tuple[str, ...] = (
-        *("optimizer", "linear_optimizer", "dnn_optimizer"),
-        *("params", "gradient_clip_norm", "accumulate_steps", "ema_decay"),
-    )
     # Predictions follow the saved state, which refuses any of these that contradicts it.
     training_only_settings = (
         *Estimator.training_only_settings,
@@ -118,6 +119,9 @@ class CannedModel(Estimator):
         self._towers: list[Tower] = []
         self.threshold_keeper = Threshold(threshold)
         super().__init__(**options)
+        if is_ready_made(type(self)):  # A subclass may have attributes of its own under these names.
+            given = given_arguments(self)
+            self.fixed_settings = {name: own_list(given[name]) for name in _FIXED_SETTINGS & given.keys()}
 
     def build(self, features: Any, context: Context) -> dict[str, np.ndarray]:
         memory.require(list(self._layout().weights()), "for its weights")
@@ -223,11 +227,6 @@ class CannedModel(Estimator):
         """A subclass that redefines the computation may read whole tables, as a model of the user's own does."""
         is_ours = all(inherits(self, CannedModel, name) for name in _METHODS_THAT_READ_TABLES)
         return super().options_in_use() - ({combinations.OWN_MODEL} if is_ours else set())
-
-    def adjust_setting(self, name: str, value: Any) -> None:
-        """Takes another `threshold`, the only one of the `adjustable_settings`."""
-        self.threshold_keeper = Threshold(value)
-        self.unload_predictor()
 
     def make_predictor(self, held: Weights) -> Predictor:
         decision = self.threshold_keeper

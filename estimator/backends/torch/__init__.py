@@ -11,7 +11,6 @@ from estimator.errors import ConfigError, needs_extra
 from estimator.estimator import Estimator
 from estimator.model.attributes import kinds
 from estimator.model.context import Context
-from estimator.model.fixed_arguments import fixes_arguments
 from estimator.model.protocol import inherits
 from estimator.model.step import Step
 from estimator.model.update import GradientStep
@@ -79,10 +78,8 @@ class TorchEstimator(Estimator):
 
     _graph_type = TorchGraph
     graph: TorchGraph
-    assignable_settings = (*Estimator.assignable_settings, "scheduler", "scheduler_interval", "compile")
     training_only_settings = (*Estimator.training_only_settings, "device", "compile", "save_frozen", "fsdp")
 
-    @fixes_arguments
     def __init__(
         self,
         model_dir: PathArg | None = None,
@@ -127,6 +124,7 @@ class TorchEstimator(Estimator):
         if not isinstance(save_frozen, bool | None):
             raise ConfigError(f"save_frozen must be True or False, not {save_frozen!r}.", argument="save_frozen")
         self.save_frozen = save_frozen
+        self.fixed_settings = {"autocast": autocast, "save_frozen": save_frozen, "fsdp": fsdp}
         if fsdp:
             combinations.check(self.options_in_use())
             vars(self.graph).update(cluster=self.config.cluster, choose_blocks=self.fsdp_blocks)

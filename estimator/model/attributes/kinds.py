@@ -7,7 +7,6 @@ import datetime
 import dis
 import enum
 import functools
-import inspect
 import itertools
 import logging
 import pathlib
@@ -195,8 +194,7 @@ def transient_in(cls: type) -> frozenset[str]:
 
 @functools.cache
 def _kept_by(cls: type) -> set[str]:
-    functions = [each for each in vars(cls).values() if isinstance(each, types.FunctionType)]
-    methods = [*functions, *map(inspect.unwrap, functions)]
+    methods = [each for each in vars(cls).values() if isinstance(each, types.FunctionType)]
     pairs = (pair for method in methods for pair in itertools.pairwise(dis.get_instructions(method)))
     return {*vars(cls), *(b.argval for a, b in pairs if b.opname == "STORE_ATTR" and "self" in str(a.argval))}
 

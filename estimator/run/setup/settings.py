@@ -36,7 +36,7 @@ _DEEPEST = 8
 
 def arguments_of(owner: object) -> dict[str, Any]:
     """Returns constructor arguments: as `owner` keeps them, or as it was given them if it drops or changes them."""
-    given = _given_arguments(owner)
+    given = given_arguments(owner)
     state = state_of(owner)
     kept = {name: value for name, value in _kept_arguments(owner).items() if not state & {name, f"_{name}"}}
     if given:  # What a subclass hands to its base, and the base keeps privately, only follows from the rest.
@@ -53,8 +53,8 @@ def _is_of_base(model: object, value: object) -> bool:
     return value is None or is_model_dir(model, value) or type(value) is type(vars(model).get("config"))
 
 
-def _given_arguments(owner: object) -> dict[str, Any]:
-    """Only an Estimator remembers them."""
+def given_arguments(owner: object) -> dict[str, Any]:
+    """Returns what the constructor was called with, defaults included. Only an Estimator remembers that."""
     if "constructor_call" not in vars(owner):
         return {}
     args, kwargs = vars(owner)["constructor_call"]

@@ -20,7 +20,6 @@ from estimator.inference.predictor import Predictor
 from estimator.inference.result import Result
 from estimator.inference.weights import Weights
 from estimator.model.context import Context
-from estimator.model.fixed_arguments import fixes_arguments
 from estimator.model.protocol import inherits
 from estimator.run_config import RunConfig
 from estimator.search.ensemble import kept, out_of_fold, training
@@ -68,12 +67,10 @@ class Ensemble(Estimator):
     builds_from_batch = False
     validates_itself = True
     adjustable_settings = ("threshold",)
-    assignable_settings = ("folds", "split_group", "split_time", "patience")
     # Its state has the members whole.
     training_only_settings = ("members", "task", "weight_column_name", "folds", "split_group", "split_time", "patience")
     _blend: Blend
 
-    @fixes_arguments
     def __init__(
         self,
         members: Sequence[Estimator] | None = None,

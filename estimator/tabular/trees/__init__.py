@@ -12,7 +12,7 @@ from estimator.distribute import Distribution
 from estimator.errors import ConfigError
 from estimator.model.context import Context
 from estimator.model.feed import Feed
-from estimator.model.fixed_arguments import fixes_arguments
+from estimator.model.fixed_settings import own_list
 from estimator.model.protocol import inherits, live_session
 from estimator.model.step import Step
 from estimator.run_config import RunConfig
@@ -42,7 +42,6 @@ class BoostedTrees(CannedModel):
     _graph_type = ForestGraph  # type: ignore[assignment]
 
     steps_per_validation = 10
-    assignable_settings = (*CannedModel.assignable_settings, *(each.name for each in dataclasses.fields(Settings)))
     training_only_settings = (
         *CannedModel.training_only_settings,
         *(each.name for each in dataclasses.fields(Settings)),
@@ -51,7 +50,7 @@ class BoostedTrees(CannedModel):
     def __init__(self, feature_columns: Columns | None, target: Target, booster: Settings, **options: Any) -> None:
         import_lightgbm()
         super().__init__({"trees": feature_columns}, None, target, **options)
-        self.feature_columns = feature_columns
+        self.feature_columns = own_list(feature_columns)
         vars(self).update(vars(booster))
         check_columns(self._preprocessor.features.declared("trees"))
         self._held_out: HeldOutBatches | None = None
@@ -155,7 +154,6 @@ class BoostedTreesClassifier(BoostedTrees, Classifier):
         max_bin: The most ranges into which a number is cut.
     """
 
-    @fixes_arguments
     def __init__(
         self,
         feature_columns: Columns | None = None,
@@ -220,7 +218,6 @@ class BoostedTreesRegressor(BoostedTrees, Regressor):
         quantile: The share of the labels that are to lie below their score, such as 0.9.
     """
 
-    @fixes_arguments
     def __init__(
         self,
         feature_columns: Columns | None = None,
