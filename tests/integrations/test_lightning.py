@@ -1,7 +1,6 @@
 """LightningEstimator, held against Lightning's own Trainer."""
 
 import copy
-import signal
 from functools import partial
 
 import lightning as L
@@ -15,13 +14,13 @@ from torchmetrics import MeanMetric
 
 from estimator import RunConfig, load_export, read_history
 from estimator.cli import main
-from estimator.crashtest.comparing import differences, result_of
 from estimator.errors import CheckpointError, ConfigError, SetupChanged
 from estimator.integrations.lightning import LightningEstimator
 from monitors import CaptureVariable, EarlyStopping, NanLoss, NanLossDuringTrainingError, ValidationMonitor
 from tests.distribute.clusters import results_of, run_cluster
-from tests.helpers import Crash, crash_at, kill_at, weights_of
+from tests.helpers import Crash, crash_at, weights_of
 from tests.integrations import lightning_modules
+from tests.integrations.killing import assert_survives_a_kill
 from tests.integrations.lightning_modules import GAN, Blobs, Classifier, Points, blobs
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
@@ -384,16 +383,8 @@ def train(folder, *monitors):
     return model.fit(Blobs(), num_epochs=7, monitors=monitors).outcome.steps_run
 
 
-def train_until_killed(folder):
-    train(folder, kill_at(17))
-
-
 def test_a_killed_run_with_dropout_and_shuffling_ends_in_another_process_as_an_unbroken_one_does(tmp_path):
-    (killed,) = run_cluster(tmp_path, train_until_killed, tmp_path / "killed", chief=1).values()
-
-    assert killed.status == -signal.SIGKILL, killed.log
-    assert 0 < train(tmp_path / "killed") < train(tmp_path / "unbroken")
-    assert differences(*(result_of(tmp_path / run, {"global_step/sec"}) for run in ("unbroken", "killed"))) == []
+    assert_survives_a_kill(tmp_path, train, step=17)
 
 
 def train_each_kind(folder):

@@ -3,7 +3,6 @@
 import copy
 import functools
 import logging
-import signal
 
 import datasets
 import numpy as np
@@ -15,12 +14,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader
 
 from estimator import RunConfig, load_experiment, load_export, schedules
-from estimator.crashtest.comparing import differences, result_of
 from estimator.errors import ConfigError, DataError, SetupChanged
 from estimator.integrations.transformers import TransformersEstimator
 from monitors import ExportMonitor, ValidationMonitor
 from tests.distribute.clusters import results_of, run_cluster
-from tests.helpers import Crash, crash_at, files_in, kill_at, weights_of
+from tests.helpers import Crash, crash_at, files_in, weights_of
+from tests.integrations.killing import assert_survives_a_kill
 
 WORDS = ["<pad>", "<end>", *"abcdefghij"]
 SIZES = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -179,16 +178,8 @@ def train(folder, *monitors):
     return model.fit(text_dataset(), num_epochs=4, monitors=monitors).outcome.steps_run
 
 
-def train_until_killed(folder):
-    train(folder, kill_at(7))
-
-
 def test_a_killed_run_ends_in_another_process_as_an_unbroken_one_does(tmp_path):
-    (killed,) = run_cluster(tmp_path, train_until_killed, tmp_path / "killed", chief=1).values()
-
-    assert killed.status == -signal.SIGKILL, killed.log
-    assert 0 < train(tmp_path / "killed") < train(tmp_path / "unbroken")
-    assert differences(*(result_of(tmp_path / run, {"global_step/sec"}) for run in ("unbroken", "killed"))) == []
+    assert_survives_a_kill(tmp_path, train, step=7)
 
 
 def test_a_step_can_be_replayed(tmp_path):
