@@ -129,7 +129,8 @@ class _Fit:
         return recorder
 
     def _restore(self, resources: contextlib.ExitStack, checkpoint: Checkpoint | None, seed: int) -> None:
-        resources.enter_context(self._model.graph.training_in(self._model.model_dir, is_new_run=checkpoint is None))
+        is_new_run = self._workers.broadcast(checkpoint is None)  # Only the chief has read it.
+        resources.enter_context(self._model.graph.training_in(self._model.model_dir, is_new_run=is_new_run))
         self._state = resources.enter_context(TrainState(self._model, self._workers, self._monitors))
         self._state.restore(checkpoint, seed)
         self._closer = Closer(self._state, self._recorder, validates=self._request.validates_last_step)
