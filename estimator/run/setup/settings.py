@@ -206,6 +206,8 @@ def _keywords(call: functools.partial[Any]) -> dict[str, Any]:
 
 def _split_items(items: Any) -> tuple[str, Mapping[Any, Any]]:
     """Objects are listed by their names if they have any, as feature columns do, so that adding one moves no other."""
+    if text := _as_vocabulary(items):
+        return text, {}
     split = [_split(item) for item in items]
     names = [getattr(item, "name", None) if parts else None for item, (_, parts) in zip(items, split, strict=True)]
     is_named = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
@@ -216,6 +218,14 @@ def _split_items(items: Any) -> tuple[str, Mapping[Any, Any]]:
         return text, {}
     keys = names if is_named else range(len(items))
     return text, {key: item for key, item, (_, parts) in zip(keys, items, split, strict=True) if parts}
+
+
+def _as_vocabulary(items: Any) -> str | None:
+    """Writes a list of words or ids in one go, as it may have millions. One with a slash may hold a path, to hide."""
+    if not (isinstance(items, list | tuple) and {*map(type, items)} <= {str, int}):
+        return None
+    text = f"[{', '.join(map(str, items))}]"
+    return None if "/" in text or "\\" in text else text
 
 
 def _split_object(value: Any) -> tuple[str, Mapping[Any, Any]]:
