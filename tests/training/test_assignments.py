@@ -1,4 +1,4 @@
-"""Assigning to a constructor's argument afterwards takes effect or is refused. It is never only recorded."""
+"""A canned model's settings and torch's options that are assigned afterwards take effect, or `fit` refuses them."""
 
 import numpy as np
 import pytest

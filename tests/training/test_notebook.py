@@ -3,9 +3,7 @@
 import types
 
 import pytest
-
-manager = pytest.importorskip("jupyter_client.manager")
-pytest.importorskip("ipykernel")
+from jupyter_client import manager
 
 IMPORTS = """
 import signal
